@@ -1,0 +1,29 @@
+"""The error that misuse raises, and the reasons that a call gives for doing less than it was asked."""
+
+from enum import StrEnum
+
+
+class KVTierError(Exception):
+    """Misuse: a wrong shape, a bad setting, a closed cache. A miss, a full tier or damage never raises."""
+
+
+class Reason(StrEnum):
+    """Why a put or a get stopped short. Members compare equal to their text."""
+
+    MISS = "miss"
+    TIMEOUT = "timeout"
+    BUSY = "busy"
+    FULL = "full"
+    DAMAGED = "damaged"
+    IO_ERROR = "io_error"
+    MISSING_PREFIX = "missing_prefix"
+    NOT_ADMITTED = "not_admitted"
+    PARTIAL_CHUNK = "partial_chunk"
+    CLOSED = "closed"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+Faults = dict[int, Reason]
+"""The blocks of a batch that failed, by position. Empty when all went well."""

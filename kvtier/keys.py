@@ -1,0 +1,160 @@
+"""Identity: how namespaces, tenants and tokens become 128-bit keys.
+
+Stores outlive releases, so nothing here may change what it returns. docs/format.md has the recipe.
+"""
+
+import struct
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.errors import KVTierError
+
+Key = bytes
+KEY_BYTES = 16
+NO_KEY = bytes(KEY_BYTES)
+TOKEN_BYTES = 4
+MAX_TOKEN_ID = 2**32 - 1
+
+Phase = Literal["prefill", "decode"]
+Tokens = Any
+"""Token ids: a list, a numpy array or a tensor. `Any`, because naming a tensor would import torch."""
+
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    """The keys of one call, from the root on, and whose they are."""
+
+    keys: list[Key]
+    namespace: bytes
+    tenant: bytes
+    linked: bool = True
+    """False when the keys are independent, and each is its own root."""
+
+    def parent(self, position: int) -> Key:
+        return self.keys[position - 1] if self.linked and position else NO_KEY
+
+    def root(self, position: int) -> Key:
+        return self.keys[0 if self.linked else position]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a batch of blocks stands in its chain, and what the caller said of it."""
+
+    chain: Chain
+    first: int
+    phase: Phase = "prefill"
+    prompt_id: int | None = None
+
+
+def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:
+    """Hash named fields. Each is tagged and measured, so text cannot move from one to another unnoticed."""
+    state = sha256()
+    for name, value in sorted(fields.items()):
+        if value is None:
+            continue
+        if isinstance(value, bytes):
+            tagged = b"b" + value
+        elif isinstance(value, str):
+            tagged = b"s" + value.encode("utf-8", "surrogatepass")
+        else:
+            tagged = b"i%d" % value
+        for part in (name.encode(), tagged):
+            state.update(_LENGTH.pack(len(part)) + part)
+    return state.digest()[:KEY_BYTES]
+
+
+def tenant_digest(tenant: str | None) -> bytes:
+    if tenant is None:
+        return NO_KEY
+    if not isinstance(tenant, str):
+        raise KVTierError(f"tenant must be a str or None, not {type(tenant).__name__}.")
+    return digest({"tenant": tenant})
+
+
+def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) -> bytes:
+    """Return what a chain of tokens starts from. `media` is one digest or a list of them."""
+    items = () if media is None else media if isinstance(media, list | tuple) else (media,)
+    given = {f"media[{position}]": item for position, item in enumerate(items)}
+    if adapter is not None:
+        given["adapter"] = adapter
+    fields: dict[str, str | bytes] = {"namespace": namespace, "tenant": tenant}
+    for name, value in given.items():
+        if not isinstance(value, str | bytes):
+            raise KVTierError(f"{name} must be a digest, as str or bytes, not {type(value).__name__}.")
+        fields[name] = value
+    return digest(fields)
+
+
+def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes]) -> list[Key]:
+    """Scope an engine's own keys to a namespace and a tenant."""
+    scope = b"kvtier block" + namespace + tenant
+    try:
+        return [sha256(scope + name).digest()[:KEY_BYTES] for name in names]
+    except TypeError:
+        raise KVTierError("keys must be a list of bytes objects. Encode text keys first, with key.encode().") from None
+
+
+def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:
+    """Chain the whole chunks of `packed`: each key covers the seed and every token up to its end."""
+    step = chunk_tokens * TOKEN_BYTES
+    state = sha256(b"kvtier chunk" + seed)
+    keys = []
+    for end in range(step, len(packed) + 1, step):
+        state.update(packed[end - step : end])
+        keys.append(state.digest()[:KEY_BYTES])
+    return keys
+
+
+def pack_tokens(tokens: Tokens) -> memoryview:
+    """Return token ids as little-endian 32-bit words."""
+    if isinstance(tokens, list | tuple):
+        ids = _pack_list(tokens)
+    else:
+        ids = as_integers(tokens, "tokens")
+        if ids.size and (ids.min() < 0 or ids.max() > MAX_TOKEN_ID):
+            raise _bad_token(ids.tolist())
+    return np.ascontiguousarray(ids, "<u4").view(np.uint8).data
+
+
+def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
+    """Read a list, an array or a tensor as a flat array of integers."""
+    try:
+        found = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise KVTierError(f"{name} must be a flat list, array or tensor of integers: {error}") from None
+    if found.ndim != 1:
+        given = f"shape {list(found.shape)}" if found.ndim else type(values).__name__
+        raise KVTierError(f"{name} must be a flat list, array or tensor of integers, not {given}.")
+    if not found.size:
+        return found.astype(np.int64)
+    if found.dtype.kind not in "iu":
+        raise KVTierError(f"{name} must be integers, not {found.dtype.name} values.")
+    return found
+
+
+def _pack_list(tokens: Sequence[Any]) -> NDArray[np.integer[Any]]:
+    # `array` checks and packs a list several times faster than numpy does, but it would take a mask of bools.
+    with suppress(TypeError, OverflowError):
+        if not (tokens and isinstance(tokens[0], bool)):
+            return np.frombuffer(array("I", tokens), np.uint32)
+    raise _bad_token(tokens)
+
+
+def _bad_token(tokens: Sequence[Any]) -> KVTierError:
+    for position, token in enumerate(tokens):
+        if isinstance(token, bool) or not isinstance(token, int | np.integer):
+            return KVTierError(f"tokens must be integers, but tokens[{position}] is a {type(token).__name__}.")
+        if not 0 <= token <= MAX_TOKEN_ID:
+            problem = "negative" if token < 0 else f"above the largest token id, {MAX_TOKEN_ID}"
+            return KVTierError(f"tokens[{position}] is {token}, which is {problem}.")
+    return KVTierError("tokens changed while they were being read.")

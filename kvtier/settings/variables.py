@@ -1,0 +1,36 @@
+"""Reading KVTIER_* environment variables."""
+
+import re
+from typing import Any
+
+from pydantic_settings import EnvSettingsSource
+
+PREFIX = "kvtier_"
+
+# What Kubernetes injects into every pod for a service named kvtier, or kvtier-something.
+_INJECTED = re.compile(r"(\w+_)?(service_host|service_port(_\w+)?|port(_\d+_(tcp|udp|sctp)(_\w+)?)?)")
+
+
+class Variables(EnvSettingsSource):
+    """Takes KVTIER_HOST_CAPACITY as well as KVTIER_HOST__CAPACITY, and lets no misspelt name pass."""
+
+    def __call__(self) -> dict[str, Any]:
+        known: dict[str, str | None] = {}
+        unknown: dict[str, Any] = {}
+        for variable, value in self.env_vars.items():
+            name = variable.removeprefix(PREFIX)
+            if name == variable or _INJECTED.fullmatch(name):
+                continue
+            section, _, rest = name.partition("_")
+            if name in self.settings_cls.model_fields:
+                known[variable] = value
+            elif rest and self._is_section(section):
+                known[f"{PREFIX}{section}__{rest.removeprefix('_')}"] = value
+            else:
+                unknown[variable.upper()] = value  # refused by name, as any extra keyword is
+        self.env_vars = known
+        return super().__call__() | unknown
+
+    def _is_section(self, name: str) -> bool:
+        field = self.settings_cls.model_fields.get(name)
+        return field is not None and self._field_is_complex(field)[0]
