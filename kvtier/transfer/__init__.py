@@ -1,0 +1,1 @@
+"""When each move may start. No I/O."""
