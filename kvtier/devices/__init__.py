@@ -1,0 +1,1 @@
+"""How bytes move: memory, worker threads, the ring, files and GPU streams."""

@@ -1,0 +1,146 @@
+"""Host memory by address.
+
+The kernel takes addresses, and so do engines that own their pools, so a batch of blocks is described as
+runs of (address, length). Whoever makes a `HostBuffers` puts the owner of the memory in `keep`.
+"""
+
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import ClassVar, Protocol, Self
+
+PAGE_BYTES = 4096
+
+Run = tuple[int, int]
+Runs = Sequence[Run]
+
+MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
+"""The whole address space. Slicing it is the cheapest way from an address to a buffer."""
+
+# Below this, a copy is over sooner than the GIL could be handed to another thread and back.
+_RELEASE_GIL_BYTES = 64 * 1024
+
+
+class Buffers(Protocol):
+    """A batch of blocks, in host memory, in the HBM pool or in a caller's tensors."""
+
+    rank: ClassVar[int]
+    """Each kind copies to and from its own rank and those below."""
+
+    @property
+    def sizes(self) -> Sequence[int]: ...
+
+    @property
+    def on_gpu(self) -> bool: ...
+
+    def cut(self, start: int, stop: int) -> Self:
+        """Return some of the blocks."""
+
+    def lend(self) -> "HostBuffers | None":
+        """Return the blocks as whole pages that a device can read or write in place, if they are such."""
+
+    async def ready(self) -> None:
+        """Wait until the owner's own work on this memory is done."""
+
+    def copy_to(self, other: "Buffers") -> None: ...
+
+    def copy_from(self, other: "Buffers") -> None: ...
+
+
+def copy(source: Buffers, dest: Buffers) -> None:
+    """Copy a batch, and return when the bytes have arrived."""
+    if source.rank >= dest.rank:
+        source.copy_to(dest)
+    else:
+        dest.copy_from(source)
+
+
+@dataclass(slots=True)
+class HostBuffers:
+    runs: Sequence[Runs]
+    sizes: Sequence[int]
+    keep: object
+    padded: bool = False
+    """Whether each block starts on a page, and owns the rest of its last page."""
+
+    rank: ClassVar[int] = 0
+    on_gpu: ClassVar[bool] = False
+
+    def cut(self, start: int, stop: int) -> "HostBuffers":
+        return HostBuffers(self.runs[start:stop], self.sizes[start:stop], self.keep, self.padded)
+
+    def pick(self, positions: Sequence[int]) -> "HostBuffers":
+        runs, sizes = [self.runs[p] for p in positions], [self.sizes[p] for p in positions]
+        return HostBuffers(runs, sizes, self.keep, self.padded)
+
+    def lend(self) -> "HostBuffers | None":
+        if not self.padded:
+            for runs in self.runs:
+                for address, length in runs:
+                    if (address | length) % PAGE_BYTES:
+                        return None
+        return self
+
+    async def ready(self) -> None:
+        """Host memory has no work queued on it."""
+
+    def copy_to(self, other: Buffers) -> None:
+        assert isinstance(other, HostBuffers)
+        for source, dest, length in pair(merge(self.runs), merge(other.runs)):
+            if length < _RELEASE_GIL_BYTES:
+                MEMORY[dest : dest + length] = MEMORY[source : source + length]
+            else:
+                ctypes.memmove(dest, source, length)
+
+    def copy_from(self, other: Buffers) -> None:
+        other.copy_to(self)
+
+
+def round_up(size_bytes: int, unit_bytes: int = PAGE_BYTES) -> int:
+    return -(-size_bytes // unit_bytes) * unit_bytes
+
+
+def merge(blocks: Iterable[Runs]) -> list[Run]:
+    """Flatten the runs of several blocks, joining those that follow one another."""
+    merged = []
+    start = end = 0
+    for address, length in chain.from_iterable(blocks):
+        if address != end:
+            if end > start:
+                merged.append((start, end - start))
+            start = address
+        end = address + length
+    if end > start:
+        merged.append((start, end - start))
+    return merged
+
+
+def pair(left: Runs, right: Runs) -> Iterator[tuple[int, int, int]]:
+    """Line up two lists of runs of equal total length. Yield (left address, right address, length)."""
+    others = iter(right)
+    other = available = 0
+    for address, length in left:
+        while length:
+            if not available:
+                other, available = next(others)
+            step = length if length < available else available
+            yield address, other, step
+            address, length = address + step, length - step
+            other, available = other + step, available - step
+
+
+def zero(runs: Runs) -> None:
+    for address, length in runs:
+        ctypes.memset(address, 0, length)
+
+
+def address_of(writable: memoryview | bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable))
+
+
+def aligned(size_bytes: int) -> memoryview:
+    """Return a small zeroed buffer that starts on a page, as O_DIRECT wants."""
+    raw = bytearray(size_bytes + PAGE_BYTES)
+    skip = -address_of(raw) % PAGE_BYTES
+    return memoryview(raw)[skip : skip + size_bytes]

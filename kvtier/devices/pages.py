@@ -1,0 +1,41 @@
+"""Handing out the pages of a fixed region."""
+
+from kvtier.devices.memory import Run, Runs, round_up
+
+
+class Pages:
+    """A block gets a list of runs, so any free page serves and mixed sizes cannot fragment the region.
+
+    Freed runs join their neighbours, and the latest freed is used first, while it is still in the CPU's cache.
+    """
+
+    def __init__(self, start: int, size_bytes: int, page_bytes: int) -> None:
+        self.page_bytes = page_bytes
+        self.capacity_bytes = size_bytes - size_bytes % page_bytes
+        self._end_of = {start: start + self.capacity_bytes}
+        self._start_of = {start + self.capacity_bytes: start}
+
+    def take(self, size_bytes: int) -> Runs:
+        """Return runs of exactly this length. The caller has made sure that there is room."""
+        runs: list[Run] = []
+        while size_bytes:
+            start, end = self._end_of.popitem()
+            length = min(size_bytes, end - start)
+            runs.append((start, length))
+            size_bytes -= length
+            rest = start + round_up(length, self.page_bytes)
+            if rest < end:
+                self._end_of[rest] = end
+                self._start_of[end] = rest
+            else:
+                del self._start_of[end]
+        return runs
+
+    def give(self, runs: Runs) -> None:
+        for start, length in runs:
+            end = start + round_up(length, self.page_bytes)
+            start = self._start_of.pop(start, start)
+            end = self._end_of.pop(end, end)
+            self._end_of.pop(start, None)  # so that it moves to the end, where `take` looks
+            self._end_of[start] = end
+            self._start_of[end] = start

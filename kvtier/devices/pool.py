@@ -1,0 +1,107 @@
+"""The HBM tier's memory: one byte tensor on a torch device, handed out in runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from kvtier.devices import gpu
+from kvtier.devices.memory import MEMORY, Buffers, HostBuffers, Runs, merge, pair
+from kvtier.devices.pages import Pages
+from kvtier.errors import KVTierError
+from kvtier.settings.units import format_size
+
+_PAGE_BYTES = 256
+
+
+def resolve_device(name: str) -> torch.device:
+    """Return `hbm.device` with its index. `cuda` is the calling thread's current device."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise KVTierError(
+            f"hbm.device is {name!r}, but torch {torch.__version__} sees {count} GPUs. "
+            "Name one that exists, set hbm.device to 'cpu', or leave hbm out."
+        )
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+class Pool:
+    def __init__(self, size_bytes: int, device: torch.device) -> None:
+        self.device = device
+        self.gpu = gpu.gpu_for(device)
+        self.pages = Pages(0, size_bytes, _PAGE_BYTES)
+        try:
+            self.tensor = torch.empty(self.pages.capacity_bytes, dtype=torch.uint8, device=device)
+        except RuntimeError as error:
+            raise KVTierError(
+                f"hbm.capacity is {format_size(size_bytes)}, which {device} cannot give: {error}"
+            ) from None
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # the allocator may have reused memory that queued kernels still touch
+
+    def buffers(self, runs: Sequence[Runs], sizes: Sequence[int]) -> "PoolBuffers":
+        return PoolBuffers(runs, sizes, self)
+
+    def close(self) -> None:
+        self.tensor = torch.empty(0, dtype=torch.uint8)
+
+
+@dataclass(slots=True)
+class PoolBuffers:
+    runs: Sequence[Runs]
+    sizes: Sequence[int]
+    pool: Pool
+
+    rank: ClassVar[int] = 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.pool.gpu is not None
+
+    def cut(self, start: int, stop: int) -> "PoolBuffers":
+        return PoolBuffers(self.runs[start:stop], self.sizes[start:stop], self.pool)
+
+    def lend(self) -> None:
+        """A drive cannot reach device memory."""
+
+    async def ready(self) -> None:
+        """Every copy to or from the pool is complete before its blocks change hands."""
+
+    def copy_to(self, other: Buffers) -> None:
+        with copying(self.pool.gpu):
+            for mine, theirs in self._beside(other):
+                theirs.copy_(mine, non_blocking=True)
+
+    def copy_from(self, other: Buffers) -> None:
+        with copying(self.pool.gpu):
+            for mine, theirs in self._beside(other):
+                mine.copy_(theirs, non_blocking=True)
+
+    def _beside(self, other: Buffers) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        assert isinstance(other, HostBuffers)
+        for offset, address, length in pair(merge(self.runs), list(gpu.split_at_registrations(merge(other.runs)))):
+            yield self.pool.tensor[offset : offset + length], _host_tensor(address, length)
+
+
+def spans(buffers: Buffers) -> list[torch.Tensor]:
+    """Return a batch in the pool or in host memory as the fewest byte tensors that hold it, in order."""
+    if isinstance(buffers, PoolBuffers):
+        return [buffers.pool.tensor[offset : offset + length] for offset, length in merge(buffers.runs)]
+    assert isinstance(buffers, HostBuffers)
+    return [_host_tensor(*run) for run in gpu.split_at_registrations(merge(buffers.runs))]
+
+
+@contextmanager
+def copying(device: gpu.Gpu | None, after: gpu.Fence | None = None) -> Iterator[None]:
+    """Surround copies on a worker thread. Inference mode lets them write tensors that were made in it."""
+    with torch.inference_mode(), device.side_stream(after) if device else nullcontext():
+        yield
+
+
+def _host_tensor(address: int, length: int) -> torch.Tensor:
+    return torch.frombuffer(MEMORY[address : address + length], dtype=torch.uint8)

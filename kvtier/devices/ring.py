@@ -1,0 +1,144 @@
+"""An io_uring instance, through ctypes: no compiler, no liburing.
+
+Python has no memory barriers. With SINGLE_ISSUER and DEFER_TASKRUN (Linux 6.1) the kernel posts
+completions only inside this thread's own io_uring_enter, so none are needed. Older kernels post them at
+any time, which is safe on x86-64 alone. Either way the ring belongs to the thread that made it.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import platform
+import struct
+
+from kvtier.devices.memory import address_of
+
+OP_READV, OP_WRITEV, OP_FSYNC = 1, 2, 3
+FSYNC_DATASYNC = 1
+
+_SETUP, _ENTER, _REGISTER = 425, 426, 427  # the same on every architecture that torch runs on
+_SINGLE_ISSUER, _DEFER_TASKRUN = 1 << 12, 1 << 13
+_FEATURE_RW_CUR_POS = 1 << 3  # stands for Linux 5.6, which has all that is used here
+_GETEVENTS = 1
+_REGISTER_EVENTFD = 4
+_SQES_OFFSET = 0x10000000
+_WRAP = 0xFFFFFFFF
+
+# entries, completion entries, flags, features; then the offsets of each queue's fields in the shared mapping
+_PARAMETERS = struct.Struct("=III8xI16x II16xI12x II12xI16x")
+# opcode, fd, offset, address, length, flags of the operation, tag
+_SUBMISSION = struct.Struct("=B3xiQQIIQ24x")
+_COMPLETION = struct.Struct("=Qi4x")
+
+
+def _bind(library: ctypes.CDLL) -> "ctypes._NamedFuncPointer":
+    function = library.syscall
+    function.argtypes = [ctypes.c_long] * 7
+    function.restype = ctypes.c_long
+    return function
+
+
+_syscall = _bind(ctypes.CDLL(None, use_errno=True))
+# Beside a busy Python thread, getting the GIL back takes 5 ms, so calls that never block keep it.
+_quick_libc = ctypes.PyDLL(None, use_errno=True)
+_quick_syscall = _bind(_quick_libc)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def _setup(depth: int, flags: int) -> tuple[int, tuple[int, ...]]:
+    parameters = bytearray(_PARAMETERS.size)
+    struct.pack_into("=I", parameters, 8, flags)
+    fd = _checked(_syscall(_SETUP, depth, address_of(parameters), 0, 0, 0, 0))
+    return fd, _PARAMETERS.unpack(parameters)
+
+
+class Ring:
+    """The caller keeps at most `depth` operations outstanding, so neither queue can overflow."""
+
+    def __init__(self, depth: int) -> None:
+        try:
+            self._fd, parameters = _setup(depth, _SINGLE_ISSUER | _DEFER_TASKRUN)
+        except OSError as error:
+            if error.errno != errno.EINVAL or platform.machine() != "x86_64":
+                raise
+            self._fd, parameters = _setup(depth, 0)
+        self.eventfd = -1
+        """Readable when there may be completions."""
+        try:
+            self._map(*parameters)
+            self.eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            handle = ctypes.c_int(self.eventfd)
+            _checked(_syscall(_REGISTER, self._fd, _REGISTER_EVENTFD, ctypes.addressof(handle), 1, 0, 0))
+        except OSError:
+            self.close()
+            raise
+
+    def _map(self, depth: int, slots: int, flags: int, features: int, *offsets: int) -> None:
+        if not features & _FEATURE_RW_CUR_POS:
+            raise OSError(errno.ENOSYS, "the kernel is older than 5.6")
+        sq_head, sq_tail, sq_array, cq_head, cq_tail, self._completions = offsets
+        self.depth, self._completion_slots = depth, slots
+        self._shared = mmap.mmap(self._fd, max(sq_array + 4 * depth, self._completions + _COMPLETION.size * slots))
+        self._submissions = mmap.mmap(self._fd, depth * _SUBMISSION.size, offset=_SQES_OFFSET)
+        self._words = memoryview(self._shared).cast("I")  # loads and stores a head or a tail in one piece
+        self._sq_head, self._sq_tail, self._cq_head, self._cq_tail = (
+            offset // 4 for offset in (sq_head, sq_tail, cq_head, cq_tail)
+        )
+        for position in range(depth):
+            self._words[sq_array // 4 + position] = position
+
+    def push(self, tag: int, opcode: int, fd: int, offset: int, address: int, length: int, flags: int) -> None:
+        tail = self._words[self._sq_tail]
+        at = tail % self.depth * _SUBMISSION.size
+        _SUBMISSION.pack_into(self._submissions, at, opcode, fd, offset, address, length, flags, tag)
+        self._words[self._sq_tail] = (tail + 1) & _WRAP
+
+    def submit(self) -> bool:
+        """Hand the kernel all that was pushed. Return False if it is short of memory and wants a retry."""
+        while waiting := (self._words[self._sq_tail] - self._words[self._sq_head]) & _WRAP:
+            try:
+                if not _checked(_syscall(_ENTER, self._fd, waiting, 0, 0, 0, 0)):
+                    return False
+            except InterruptedError:
+                continue
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EBUSY, errno.ENOMEM):
+                    return False
+                raise
+        return True
+
+    def reap(self) -> list[tuple[int, int]]:
+        """Return the (tag, result) of each operation that has completed, without waiting."""
+        _quick_libc.eventfd_read(self.eventfd, ctypes.byref(ctypes.c_uint64()))
+        found: list[tuple[int, int]] = []
+        words = self._words
+        # One enter runs a bounded amount of deferred work, and what it leaves does not signal again.
+        while True:
+            _quick_syscall(_ENTER, self._fd, 0, 0, _GETEVENTS, 0, 0)
+            head, tail = words[self._cq_head], words[self._cq_tail]
+            if head == tail:
+                return found
+            while head != tail:
+                at = self._completions + head % self._completion_slots * _COMPLETION.size
+                found.append(_COMPLETION.unpack_from(self._shared, at))
+                head = (head + 1) & _WRAP
+            words[self._cq_head] = head
+
+    def close(self) -> None:
+        for name in ("_words", "_shared", "_submissions"):  # each mapping holds the ring open
+            vars(self).pop(name, None)
+        fds, self._fd, self.eventfd = (self._fd, self.eventfd), -1, -1
+        for fd in fds:
+            if fd >= 0:
+                os.close(fd)
+
+    def __del__(self) -> None:
+        if hasattr(self, "eventfd"):
+            self.close()

@@ -1,0 +1,91 @@
+"""Threads for what must not run on the event loop: copies, checksums and calls that block."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+INLINE_BYTES = 128 * 1024
+"""A copy or a checksum of less than this takes less time than the hop to a thread."""
+
+_Job = Callable[[], None]
+
+
+class Workers(Executor):
+    """Daemon threads, started when first needed.
+
+    ThreadPoolExecutor joins its threads at exit, so one call stuck on a dead drive would hang the process.
+    """
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name, self._count = name, count
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._stop = weakref.finalize(self, self._jobs.put, None)
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """Like `run_in_executor`, with one future in place of two."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._enqueue(partial(_run_for_loop, future, function, arguments))
+        return future
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        self._enqueue(partial(_run_for_executor, future, partial(fn, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._stop()
+        for thread in self._threads if wait else ():
+            thread.join()
+
+    def _enqueue(self, job: _Job) -> None:
+        if not self._stop.alive:
+            raise RuntimeError(f"the {self._name} threads have been shut down")
+        if len(self._threads) < self._count:
+            thread = threading.Thread(target=_serve, args=(self._jobs,), name=f"kvtier-{self._name}", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._jobs.put(job)
+
+
+async def run_alone(function: Callable[..., T], *arguments: Any) -> T:
+    """Run one slow call on a thread of its own."""
+    workers = Workers("setup", 1)
+    try:
+        return await workers.run(function, *arguments)
+    finally:
+        workers.shutdown(wait=False)
+
+
+def _serve(jobs: SimpleQueue[_Job | None]) -> None:
+    while (job := jobs.get()) is not None:
+        job()
+        del job  # or the caller's buffers would live until the next job
+    jobs.put(None)  # for the next thread
+
+
+def _run_for_loop(future: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+    settle: Callable[[], None]
+    try:
+        settle = partial(future.set_result, function(*arguments))
+    except Exception as error:
+        settle = partial(future.set_exception, error)
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else settle())
+
+
+def _run_for_executor(future: Future[T], function: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
