@@ -1,0 +1,1 @@
+"""Where blocks live, behind one protocol."""

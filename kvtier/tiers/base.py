@@ -1,0 +1,79 @@
+"""The Tier protocol, and the hold that a transfer has on a tier's blocks."""
+
+from typing import Any, Protocol
+
+from kvtier.devices.memory import Buffers
+from kvtier.errors import Faults
+from kvtier.keys import Origin
+from kvtier.policy.residency import Residency
+from kvtier.transfer.link import Priority
+
+
+class Tier(Protocol):
+    """`blocks` decides what the tier holds. The tier moves the bytes of slots that the caller has pinned."""
+
+    name: str
+    durable: bool
+    """True for a tier on a drive, which reads and writes only buffers that can be lent to a device."""
+    blocks: Residency
+    batch_bytes: int
+    """The most that one `read` or `write` should be given, unless it is a single block."""
+
+    def memory(self, slots: list[int]) -> Buffers | None:
+        """Return the blocks in place, or None for a durable tier."""
+
+    async def write(self, slots: list[int], source: Buffers, origin: Origin, priority: Priority) -> Faults:
+        """Fill pending slots."""
+
+    async def read(self, slots: list[int], dest: Buffers, priority: Priority) -> Faults:
+        """Read stored slots. The buffer of a block that fails is zeroed, and the block is dropped."""
+
+    async def refresh(self) -> bool:
+        """Learn what other processes have stored. Return whether there was news."""
+
+    async def flush(self) -> bool:
+        """Make what was written durable. Return whether all of it is."""
+
+    async def close(self, *, idle: bool) -> None:
+        """Release everything. Unless `idle`, a stuck transfer may still use the tier's memory."""
+
+    def stats(self) -> dict[str, Any]:
+        """Whatever is particular to this tier."""
+
+
+class Hold:
+    """Pins on some of a tier's slots. Those that are still pending at release are given up."""
+
+    __slots__ = ("_pending", "slots", "tier")
+
+    def __init__(self, tier: Tier, slots: list[int], *, reserved: bool) -> None:
+        """Take over freshly reserved slots, or pin stored ones."""
+        self.tier, self.slots = tier, slots
+        self._pending = slots if reserved else []
+        if not reserved:
+            tier.blocks.pin(slots)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def commit(self, faults: Faults) -> None:
+        """Make the reserved blocks visible, except those that failed."""
+        arrived = self._pending
+        self._pending = [arrived[position] for position in faults]
+        self.tier.blocks.commit([s for p, s in enumerate(arrived) if p not in faults] if faults else arrived)
+
+    def shorten(self, count: int) -> None:
+        """Let go of all but the first `count` slots. Not for after `commit`."""
+        surplus = self.slots[count:]
+        if surplus:
+            self.slots = self.slots[:count]
+            if self._pending:
+                self._pending = self.slots
+                self.tier.blocks.drop(surplus)
+            self.tier.blocks.unpin(surplus)
+
+    def release(self) -> None:
+        if self._pending:
+            self.tier.blocks.drop(self._pending)
+        self.tier.blocks.unpin(self.slots)
+        self.slots = self._pending = []

@@ -1,0 +1,26 @@
+"""The HBM tier: a pool of `hbm.capacity` on a torch device."""
+
+from typing import Any, Self
+
+import torch
+
+from kvtier.devices.copier import Copier
+from kvtier.devices.pool import Pool
+from kvtier.devices.workers import run_alone
+from kvtier.tiers.memory import MemoryTier
+
+
+class HbmTier(MemoryTier):
+    name = "hbm"
+
+    def __init__(self, pool: Pool, eviction: str, copier: Copier) -> None:
+        super().__init__(pool, eviction, copier)
+        self.pool = pool
+
+    @classmethod
+    async def open(cls, capacity_bytes: int, device: torch.device, eviction: str, copier: Copier) -> Self:
+        pool = await run_alone(Pool, capacity_bytes, device)
+        return cls(pool, eviction, copier)
+
+    def stats(self) -> dict[str, Any]:
+        return {"device": str(self.pool.device)}

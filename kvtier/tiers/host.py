@@ -1,0 +1,37 @@
+"""The host tier: one arena of exactly `host.capacity`."""
+
+from typing import Any, Self
+
+from kvtier.devices.arena import Arena
+from kvtier.devices.copier import Copier
+from kvtier.devices.machine import available_ram_bytes
+from kvtier.devices.workers import run_alone
+from kvtier.errors import KVTierError
+from kvtier.settings import HostSettings
+from kvtier.settings.units import format_size
+from kvtier.tiers.memory import MemoryTier
+
+
+class HostTier(MemoryTier):
+    name = "host"
+
+    def __init__(self, arena: Arena, eviction: str, copier: Copier) -> None:
+        super().__init__(arena, eviction, copier)
+        self.arena = arena
+
+    @classmethod
+    async def open(cls, settings: HostSettings, eviction: str, copier: Copier) -> Self:
+        asked = f"host.capacity is {format_size(settings.capacity)}"
+        available_bytes = available_ram_bytes()
+        # Populating more than there is would call the OOM killer, not fail.
+        if available_bytes is not None and settings.capacity > available_bytes:
+            raise KVTierError(f"{asked}, but only {format_size(available_bytes)} of RAM is available. Lower it.")
+        try:
+            arena = Arena(settings.capacity)
+        except OSError as error:
+            raise KVTierError(f"{asked}, which cannot be mapped: {error.strerror}. Lower it.") from None
+        await run_alone(arena.populate)
+        return cls(arena, eviction, copier)
+
+    def stats(self) -> dict[str, Any]:
+        return {"pinning": self.arena.pinning}

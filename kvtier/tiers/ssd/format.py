@@ -1,0 +1,197 @@
+"""The bytes of a store: geometry, superblock and index records. No I/O."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import NamedTuple, Self
+
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from kvtier.devices.memory import MEMORY, PAGE_BYTES, Runs, round_up
+from kvtier.errors import KVTierError
+from kvtier.keys import NO_KEY, Key
+from kvtier.settings.units import GIB, KIB, MIB
+
+FORMAT = 1
+MAGIC = b"KVTIER\r\n"
+SUPERBLOCK_OFFSETS = (0, 32 * KIB)
+KNOWN_FEATURES = 0
+BOARD_ENTRY_BYTES = 8
+MAX_BLOCK_BYTES = GIB
+
+# The same in every format, so that any release can tell a newer store from a damaged one:
+# magic, version, and a checksum of the rest of the page, seeded with the version.
+_ENVELOPE = struct.Struct("<8sI4xQ")
+_SUPERBLOCK = struct.Struct("<16sQQQIIQQ16s")
+
+_RECORD = struct.Struct("<16s16s16s16s16sQQQIIIIIIBBH12s16sI")
+_KEY_HALVES = struct.Struct("<QQ")
+_CHECKSUM = struct.Struct("<Q")
+RECORD_BYTES = _RECORD.size + _CHECKSUM.size
+RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
+
+LEASE, EXTENT = 1, 2
+PHASES = {"prefill": 0, "decode": 1}
+
+_TARGET_SEGMENTS = 64
+
+
+class Record(NamedTuple):
+    """One extent of a block, or (kind LEASE) the start of a segment's new life."""
+
+    key: Key = NO_KEY
+    parent: Key = NO_KEY
+    root: Key = NO_KEY
+    namespace: bytes = NO_KEY
+    tenant: bytes = NO_KEY
+    lease: int = 0
+    written_ns: int = 0
+    checksum: int = 0
+    size_bytes: int = 0
+    block_page: int = 0
+    pages: int = 0
+    segment_page: int = 0
+    depth: int = 0
+    purge_epoch: int = 0
+    kind: int = EXTENT
+    phase: int = 0
+    stream: int = 0
+    nonce: bytes = bytes(12)
+    tag: bytes = bytes(16)
+    copy: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Superblock:
+    store_id: bytes
+    capacity_bytes: int
+    header_bytes: int
+    segment_bytes: int
+    segments: int
+    index_pages: int
+    created_ns: int
+    features: int = 0
+    key_check: bytes = bytes(16)
+
+    @classmethod
+    def plan(cls, store_id: bytes, capacity_bytes: int, created_ns: int) -> Self:
+        """Lay out a store so that all of its files fit in `capacity_bytes`."""
+        header_bytes = round_up(min(max(capacity_bytes // 256, 64 * KIB), MIB))
+        # The board, and what the filesystem spends on the directory and the extent tree.
+        room_bytes = capacity_bytes - header_bytes - round_up(32 * KIB + capacity_bytes // 65536)
+        share_bytes = room_bytes // _TARGET_SEGMENTS
+        unit_bytes = 64 * KIB if share_bytes > 4 * MIB else PAGE_BYTES
+        segment_bytes = (share_bytes - _index_pages(share_bytes) * PAGE_BYTES) // unit_bytes * unit_bytes
+        segment_bytes = min(max(segment_bytes, 64 * KIB), GIB)
+        index_pages = _index_pages(segment_bytes)
+        segments = room_bytes // (segment_bytes + index_pages * PAGE_BYTES)
+        return cls(store_id, capacity_bytes, header_bytes, segment_bytes, segments, index_pages, created_ns)
+
+    @classmethod
+    def decode(cls, pages: list[bytes], where: object) -> Self:
+        """Return what the first intact copy says."""
+        claimed = [page.ljust(PAGE_BYTES, b"\0") for page in pages if page.startswith(MAGIC)]
+        intact = [page for page in claimed if page == _envelop(page[_ENVELOPE.size :], _version(page))]
+        if not claimed:
+            raise KVTierError(f"{where} is not a kvtier store: it has no superblock. It was left as it is.")
+        if (version := max(map(_version, intact or claimed))) > FORMAT:
+            raise KVTierError(
+                f"{where} has format {version}, which is newer than format {FORMAT} of this kvtier. "
+                "Upgrade kvtier, or choose another ssd.path."
+            )
+        found = cls(*_SUPERBLOCK.unpack_from(intact[0], _ENVELOPE.size)) if intact else None
+        if found is None or not found._plausible():
+            raise KVTierError(f"Both superblocks of {where} are damaged. Delete the store to start afresh.")
+        if found.features & ~KNOWN_FEATURES:
+            raise KVTierError(f"{where} uses features ({found.features:#x}) of a newer kvtier. Upgrade kvtier.")
+        return found
+
+    def encode(self, version: int = FORMAT) -> bytes:
+        return _envelop(_SUPERBLOCK.pack(*astuple(self)).ljust(PAGE_BYTES - _ENVELOPE.size, b"\0"), version)
+
+    @property
+    def stride_bytes(self) -> int:
+        return self.index_pages * PAGE_BYTES + self.segment_bytes
+
+    @property
+    def file_bytes(self) -> int:
+        return self.index_offset(self.segments)
+
+    @property
+    def records_per_segment(self) -> int:
+        return self.index_pages * RECORDS_PER_PAGE
+
+    def index_offset(self, segment: int) -> int:
+        return self.header_bytes + segment * self.stride_bytes
+
+    def data_offset(self, segment: int) -> int:
+        return self.index_offset(segment) + self.index_pages * PAGE_BYTES
+
+    def encode_record(self, segment: int, record: Record) -> bytes:
+        body = _RECORD.pack(*record)
+        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._record_seed(segment)))
+
+    def decode_records(self, segment: int, pages: bytes) -> list[Record | None]:
+        """Return every position of these index pages, with None where no intact record stands."""
+        seed, segment_pages = self._record_seed(segment), self.segment_bytes // PAGE_BYTES
+        records: list[Record | None] = []
+        for page in range(0, len(pages), PAGE_BYTES):
+            for at in range(page, page + RECORDS_PER_PAGE * RECORD_BYTES, RECORD_BYTES):
+                body = pages[at : at + _RECORD.size]
+                record = None
+                if xxh3_64_intdigest(body, seed) == _CHECKSUM.unpack_from(pages, at + _RECORD.size)[0]:
+                    record = Record._make(_RECORD.unpack(body))
+                    if record.segment_page + record.pages > segment_pages or record.size_bytes > MAX_BLOCK_BYTES:
+                        record = None
+                records.append(record)
+        return records
+
+    def _record_seed(self, segment: int) -> int:
+        # A record that lands in another segment, or comes from another store, fails its check.
+        return int.from_bytes(self.store_id[:8], "little") ^ segment
+
+    def _plausible(self) -> bool:
+        return (
+            self.header_bytes > SUPERBLOCK_OFFSETS[-1]
+            and min(self.segments, self.index_pages, self.segment_bytes) > 0
+            and not (self.header_bytes | self.segment_bytes) % PAGE_BYTES
+            and self.file_bytes <= self.capacity_bytes
+        )
+
+
+def index_image(encoded: list[bytes]) -> bytes:
+    """Lay encoded records out as whole pages. No record spans two, so a lost page takes only its own."""
+    return b"".join(
+        b"".join(encoded[first : first + RECORDS_PER_PAGE]).ljust(PAGE_BYTES, b"\0")
+        for first in range(0, len(encoded), RECORDS_PER_PAGE)
+    )
+
+
+def payload_checksums(keys: Sequence[Key], blocks: Sequence[Runs]) -> list[int]:
+    """XXH3 of each block, seeded with its key so that one block cannot pass for another."""
+    checksums = []
+    for key, runs in zip(keys, blocks, strict=True):
+        low, high = _KEY_HALVES.unpack(key)
+        if len(runs) == 1:
+            address, length = runs[0]
+            checksums.append(xxh3_64_intdigest(MEMORY[address : address + length], low ^ high))
+        else:
+            state = xxh3_64(seed=low ^ high)
+            for address, length in runs:
+                state.update(MEMORY[address : address + length])
+            checksums.append(state.intdigest())
+    return checksums
+
+
+def _envelop(body: bytes, version: int) -> bytes:
+    return _ENVELOPE.pack(MAGIC, version, xxh3_64_intdigest(body, version)) + body
+
+
+def _version(page: bytes) -> int:
+    return int(_ENVELOPE.unpack_from(page)[1])
+
+
+def _index_pages(segment_bytes: int) -> int:
+    """Small segments get a record for every page, and large ones a record for every 16 KiB."""
+    extents = min(segment_bytes // PAGE_BYTES, max(4096, segment_bytes // (16 * KIB)))
+    return -(-(1 + extents) // RECORDS_PER_PAGE)

@@ -1,0 +1,116 @@
+"""Moving payloads between memory and the log: merged commands, with checksums beside them."""
+
+import errno
+import logging
+import os
+from collections.abc import Sequence
+
+from kvtier.devices.drive import MAX_RUNS, Command, Drive
+from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, merge, pair, zero
+from kvtier.devices.waiting import Gate, outlast
+from kvtier.devices.workers import INLINE_BYTES, Workers
+from kvtier.errors import Faults, Reason
+from kvtier.keys import Key
+from kvtier.tiers.ssd.format import payload_checksums
+from kvtier.tiers.ssd.index import Index
+from kvtier.transfer.link import Priority
+
+COMMAND_BYTES = 2 << 20
+IN_FLIGHT_BYTES = 64 << 20
+
+_REASONS = {0: Reason.DAMAGED, errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
+
+log = logging.getLogger("kvtier")
+
+
+class Payloads:
+    def __init__(self, drive: Drive, index: Index, cpu: Workers) -> None:
+        self.reads, self.writes = Gate(IN_FLIGHT_BYTES), Gate(IN_FLIGHT_BYTES)
+        self.commands = 0
+        self._drive, self._index, self._cpu = drive, index, cpu
+        self._reported: set[int] = set()
+
+    async def write(
+        self, keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, priority: Priority
+    ) -> tuple[list[int], Faults]:
+        """Return each block's checksum, which is worked out while the drive writes."""
+        padded = _padded(source)
+        for runs, whole in zip(source.runs, padded, strict=True):
+            if whole is not runs:  # the rest of the last page holds some earlier block, maybe another tenant's
+                zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
+        commands = self._plan(extents, padded)
+        async with self.writes.turn(sum(source.sizes), priority):
+            written = self._drive.write(commands, source)
+            try:
+                checksums = await self._checksums(keys, source)
+            finally:
+                await outlast(written)
+        return checksums, self._faults(commands, extents)
+
+    async def read(self, slots: Sequence[int], dest: HostBuffers, priority: Priority) -> Faults:
+        """Read and verify pinned blocks. The buffer of one that fails is zeroed."""
+        index, faults = self._index, {}
+        async with self.reads.turn(sum(dest.sizes), priority):
+            # Only now, since a block may have been moved or dropped while this waited.
+            extents = [index.extents(slot) for slot in slots]
+            sizes = [index.blocks.size[slot] for slot in slots]
+            if not all(extents) or sizes != list(dest.sizes):
+                faults = {p: Reason.MISS for p in range(len(slots)) if not extents[p] or sizes[p] != dest.sizes[p]}
+            expected = [index.checksum[slot] for slot in slots]
+            present = [position for position in range(len(slots)) if position not in faults]
+            commands = self._plan([extents[p] for p in present], _padded(dest.pick(present) if faults else dest))
+            await outlast(self._drive.read(commands, dest))
+        faults = self._faults(commands, extents) | faults
+        checksums = await self._checksums([index.blocks.table.key(slot) for slot in slots], dest)
+        if checksums != expected:
+            faults = {p: Reason.DAMAGED for p in present if checksums[p] != expected[p]} | faults
+        for position in faults:
+            zero(dest.runs[position])
+        return faults
+
+    async def _checksums(self, keys: Sequence[Key], blocks: HostBuffers) -> list[int]:
+        if sum(blocks.sizes) < 2 * INLINE_BYTES:
+            return payload_checksums(keys, blocks.runs)
+        return await outlast(self._cpu.run(lambda: payload_checksums(keys, blocks.runs)))
+
+    def _plan(self, extents: Sequence[Runs], memory: Sequence[Runs]) -> list[Command]:
+        """Make one command of each stretch that is contiguous on the drive, however it lies in memory."""
+        commands: list[Command] = []
+        command = Command(-1, [], 0)
+        for offset, address, length in pair(merge(extents), merge(memory)):
+            while length:
+                if (
+                    offset != command.offset + command.size_bytes
+                    or command.size_bytes == COMMAND_BYTES
+                    or len(command.runs) == MAX_RUNS
+                ):
+                    commands.append(command := Command(offset, [], 0))
+                step = min(length, COMMAND_BYTES - command.size_bytes)
+                command.runs.append((address, step))
+                command.size_bytes += step
+                offset, address, length = offset + step, address + step, length - step
+        self.commands += len(commands)
+        return commands
+
+    def _faults(self, commands: list[Command], extents: Sequence[Runs]) -> Faults:
+        """Blame each block that overlaps what a command left undone."""
+        faults = {}
+        for command in commands:
+            if command.complete:
+                continue
+            if command.errno and command.errno not in self._reported:
+                self._reported.add(command.errno)
+                log.warning("An SSD command failed: %s. Further ones are only counted.", os.strerror(command.errno))
+            start, end = command.offset + command.done_bytes, command.offset + command.size_bytes
+            for position, runs in enumerate(extents):
+                if any(offset < end and start < offset + length for offset, length in runs):
+                    faults[position] = _REASONS.get(command.errno, Reason.IO_ERROR)
+        return faults
+
+
+def _padded(blocks: HostBuffers) -> Sequence[Runs]:
+    """Stretch each block to the end of its last page."""
+    return [
+        (*runs[:-1], (runs[-1][0], runs[-1][1] + -size % PAGE_BYTES)) if size % PAGE_BYTES else runs
+        for runs, size in zip(blocks.runs, blocks.sizes, strict=True)
+    ]

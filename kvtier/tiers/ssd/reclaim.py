@@ -1,0 +1,94 @@
+"""Emptying a segment ahead of need, by moving the blocks that the policy still wants."""
+
+import asyncio
+from collections.abc import Iterator
+
+from kvtier.devices.arena import Arena
+from kvtier.devices.memory import round_up
+from kvtier.errors import Reason
+from kvtier.policy.reclaim import worth_rewriting
+from kvtier.tiers.ssd.format import Record
+from kvtier.tiers.ssd.index import Segment
+from kvtier.tiers.ssd.leases import RECLAIM_STREAM, candidates, lock
+from kvtier.tiers.ssd.log import Log
+from kvtier.tiers.ssd.payloads import Payloads
+from kvtier.tiers.ssd.segment import Store
+from kvtier.transfer.link import Priority
+
+_BATCH_BYTES = 4 << 20
+
+
+class Cleaner:
+    """The segment is not erased: its other blocks stay readable until somebody leases it."""
+
+    def __init__(self, store: Store, payloads: Payloads, log: Log) -> None:
+        self.rewritten_bytes = 0
+        self._store, self._payloads, self._log = store, payloads, log
+        self._running: asyncio.Task[bool] | None = None
+
+    def clean(self) -> asyncio.Future[bool]:
+        """Start on one segment, unless that is under way. The result tells whether it was emptied."""
+        if self._running is None or self._running.done():
+            self._running = self._store.tasks.spawn(self._clean_one())
+        return asyncio.shield(self._running)
+
+    async def _clean_one(self) -> bool:
+        store = self._store
+        async with store.follower.busy:
+            await store.follower.follow()
+            victim = next((segment for segment in candidates(store) if segment.wanted_bytes), None)
+            if not (victim and worth_rewriting(victim.facts(), store.layout.segment_bytes) and lock(store, victim)):
+                return False
+        try:
+            async for found in store.pages.scan(victim.number, victim.lease):
+                for batch in self._batches(victim, list(found.values())):
+                    if not await self._move(batch):
+                        return False
+            return not victim.wanted_bytes
+        finally:
+            try:
+                # A flushed block stays durable: its new copy is, before anyone may write over the old.
+                await self._log.sync()
+            finally:
+                store.locks.unlock(victim.number)
+
+    def _batches(self, victim: Segment, records: list[Record]) -> Iterator[dict[int, Record]]:
+        """Yield wanted blocks by slot. Each batch is chosen only when its turn has come."""
+        index, blocks = self._store.index, self._store.index.blocks
+        batch: dict[int, Record] = {}
+        batch_bytes = 0
+        for record in records:
+            slot = blocks.table.find(record.key)
+            if blocks.wanted[slot] and index.checksum[slot] == record.checksum and index.residents(victim, [slot]):
+                batch[slot] = record
+                batch_bytes += record.size_bytes
+            if batch_bytes >= _BATCH_BYTES:
+                yield batch
+                batch, batch_bytes = {}, 0
+        if batch:
+            yield batch
+
+    async def _move(self, batch: dict[int, Record]) -> bool:
+        index, slots = self._store.index, list(batch)
+        sizes = [record.size_bytes for record in batch.values()]
+        # Not from the staging pool: writers that wait for this segment may be holding all of it.
+        buffers = Arena(sum(map(round_up, sizes))).take(sizes)
+        index.blocks.pin(slots)
+        try:
+            faults = await self._payloads.read(slots, buffers, Priority.RECLAIM)
+            index.blocks.counters.damaged += sum(reason is Reason.DAMAGED for reason in faults.values())
+            index.drop(slots[position] for position in faults)
+            sound = [position for position in range(len(slots)) if position not in faults]
+            moving = [slots[position] for position in sound]
+            records = [batch[slot] for slot in moving]
+
+            def unchanged(position: int) -> bool:
+                slot = moving[position]
+                return bool(index.extents(slot)) and index.checksum[slot] == records[position].checksum
+
+            source = buffers.pick(sound)
+            failed = await self._log.append(RECLAIM_STREAM, moving, records, source, Priority.RECLAIM, unchanged)
+            self.rewritten_bytes += sum(size for p, size in enumerate(source.sizes) if p not in failed)
+            return not failed
+        finally:
+            index.blocks.unpin(slots)

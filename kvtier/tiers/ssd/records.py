@@ -1,0 +1,61 @@
+"""Reading and writing a segment's index pages."""
+
+from collections.abc import AsyncIterator
+
+from kvtier.devices.drive import Command, Drive
+from kvtier.devices.memory import PAGE_BYTES, address_of, aligned
+from kvtier.devices.waiting import outlast
+from kvtier.tiers.ssd.format import RECORD_BYTES, RECORDS_PER_PAGE, Record, Superblock, index_image
+
+_FIRST_READ_PAGES = 4
+_MOST_READ_PAGES = 8  # about a millisecond of the event loop's time, once the records are taken in
+_END_PAGES = 2  # so many pages without a record end the index. One may just be damaged
+
+
+class IndexPages:
+    def __init__(self, drive: Drive, layout: Superblock) -> None:
+        self._drive, self._layout = drive, layout
+
+    async def lease(self, segment: int) -> tuple[int, int]:
+        """Return a segment's present lease and its stream, or zeros."""
+        records = self._layout.decode_records(segment, await self._read(segment, 0, _END_PAGES))
+        for start in range(0, len(records), RECORDS_PER_PAGE):
+            if leases := [(r.lease, r.stream) for r in records[start : start + RECORDS_PER_PAGE] if r]:
+                return max(leases)
+        return 0, 0
+
+    async def scan(self, segment: int, lease: int, start: int = 0) -> AsyncIterator[dict[int, Record]]:
+        """Yield the lease's records by position, a few pages at a time, from position `start` on."""
+        page = last_page = start // RECORDS_PER_PAGE
+        count = _FIRST_READ_PAGES
+        while page < self._layout.index_pages and page <= last_page + _END_PAGES:
+            records = self._layout.decode_records(segment, await self._read(segment, page, count))
+            positions = enumerate(records, page * RECORDS_PER_PAGE)
+            if found := {at: r for at, r in positions if r and r.lease == lease and at >= start}:
+                last_page = max(found) // RECORDS_PER_PAGE
+                yield found
+            page, count = page + count, _MOST_READ_PAGES
+
+    async def tail(self, segment: int, end: int) -> list[bytes]:
+        """Return the encoded records that share a page with position `end`, and come before it."""
+        page, count = divmod(end, RECORDS_PER_PAGE)
+        raw = await self._read(segment, page, 1)
+        return [raw[at * RECORD_BYTES : (at + 1) * RECORD_BYTES] for at in range(count)]
+
+    async def write(self, segment: int, page: int, encoded: list[bytes]) -> bool:
+        image = index_image(encoded)
+        buffer = aligned(len(image))
+        buffer[:] = image
+        command = self._command(segment, page, buffer)
+        await outlast(self._drive.write([command], buffer))
+        return command.complete
+
+    async def _read(self, segment: int, page: int, count: int) -> bytes:
+        """What cannot be read comes back as zeros, which is no record."""
+        buffer = aligned(min(count, self._layout.index_pages - page) * PAGE_BYTES)
+        await outlast(self._drive.read([self._command(segment, page, buffer)], buffer))
+        return bytes(buffer)
+
+    def _command(self, segment: int, page: int, buffer: memoryview) -> Command:
+        offset = self._layout.index_offset(segment) + page * PAGE_BYTES
+        return Command(offset, [(address_of(buffer), len(buffer))], len(buffer))

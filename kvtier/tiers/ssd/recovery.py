@@ -1,0 +1,122 @@
+"""Bringing the index up to date with the store.
+
+Opening after a kill and following another process are the same job: read the records that are new.
+"""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvtier.devices.waiting import Tasks
+from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
+from kvtier.tiers.ssd.index import Index, Segment
+from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.sharing import Board, SegmentLocks
+
+_SLICE = 256  # blocks, or segments, between two turns of the event loop
+
+
+class Follower:
+    def __init__(self, index: Index, pages: IndexPages, board: Board, locks: SegmentLocks, tasks: Tasks) -> None:
+        self.busy = asyncio.Lock()
+        """Held by whoever reads a segment's records into the index, or starts a lease."""
+        self._index, self._pages, self._board, self._locks, self._tasks = index, pages, board, locks, tasks
+        self._seen = bytearray()  # the board, as far as the index has caught up with it
+        self._queued: asyncio.Task[None] | None = None
+
+    async def load(self) -> None:
+        self._seen = bytearray(self._board.read())
+        await self.catch_up(range(len(self._index.segments)))
+
+    async def refresh(self) -> bool:
+        """Take in all that was announced before this call. Return whether there was anything."""
+        if not self._changed(self._board.read()):
+            return False
+        self._queued = self._queued or self._tasks.spawn(self._refresh_in_turn())
+        await asyncio.shield(self._queued)
+        return True
+
+    async def follow(self) -> None:
+        """`refresh`, for one who holds `busy`."""
+        board = self._board.read()
+        changed = self._changed(board)
+        await self.catch_up(changed)
+        for number in changed:
+            self._seen[_entry(number)] = board[_entry(number)]
+
+    def is_current(self, number: int) -> bool:
+        return self._board.read()[_entry(number)] == self._seen[_entry(number)]
+
+    async def announce(self, number: int) -> None:
+        """Tell the others that a segment of ours has new records."""
+        self._seen[_entry(number)] = token = os.urandom(BOARD_ENTRY_BYTES)
+        await self._board.post(number, token)
+
+    async def catch_up(self, numbers: Sequence[int]) -> None:
+        leases: list[tuple[int, int]] = []
+        for start in range(0, len(numbers), _SLICE):
+            leases += await asyncio.gather(*map(self._pages.lease, numbers[start : start + _SLICE]))
+        lost: list[bytes] = []
+        # Oldest first, so that a block that reclaim moved is at its new place before its old one goes.
+        for (lease, stream), number in sorted(zip(leases, numbers, strict=True)):
+            segment = self._index.segments[number]
+            if lease and lease != segment.lease:
+                lost += await self._vacate(segment)
+                self._index.renew(segment, lease, stream)
+            if lease:
+                await self._read_on(self._index.segments[number])
+        await self._drop_stranded(lost, even_wanted=False)
+
+    async def evict(self, segment: Segment) -> None:
+        """Drop a segment's blocks, and with them those that nothing would lead to any more."""
+        await self._drop_stranded(await self._vacate(segment), even_wanted=True)
+
+    async def _refresh_in_turn(self) -> None:
+        async with self.busy:
+            self._queued = None
+            await self.follow()
+
+    def _changed(self, board: bytes) -> list[int]:
+        if board == self._seen:
+            return []
+        differing = np.flatnonzero(np.frombuffer(board, np.uint64) != np.frombuffer(self._seen, np.uint64))
+        return [number for number in differing.tolist() if number not in self._locks.held]
+
+    async def _read_on(self, segment: Segment) -> None:
+        known, gap = segment.records, None
+        async for found in self._pages.scan(segment.number, segment.lease, segment.unread):
+            self._index.adopt(segment, found.values())
+            for position in found:
+                if gap is None and position > segment.records:
+                    gap = segment.records
+                segment.records = max(segment.records, position + 1)
+        # A new gap may be a write that is still landing, so it gets one more look. An old one is damage.
+        segment.unread = max(known, segment.records if gap is None else gap)
+
+    async def _vacate(self, segment: Segment) -> list[bytes]:
+        """Drop a segment's blocks. Return the keys of those that leave children behind."""
+        blocks, parents = self._index.blocks, []
+        while segment.members:
+            slots = self._index.residents(segment, segment.members[-_SLICE:])
+            del segment.members[-_SLICE:]
+            keys = {slot: blocks.table.key(slot) for slot in slots}
+            self._index.drop(slots)
+            parents += [key for slot, key in keys.items() if blocks.tree.child[slot]]
+            if segment.members:
+                await asyncio.sleep(0)
+        return parents
+
+    async def _drop_stranded(self, keys: list[bytes], *, even_wanted: bool) -> None:
+        blocks = self._index.blocks
+        for start in range(0, len(keys), _SLICE):
+            gone = [s for s in map(blocks.table.find, keys[start : start + _SLICE]) if s and not blocks.state[s]]
+            self._index.drop(
+                blocks.tree.descendants(gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s]))
+            )
+            await asyncio.sleep(0)
+
+
+def _entry(number: int) -> slice:
+    return slice(number * BOARD_ENTRY_BYTES, (number + 1) * BOARD_ENTRY_BYTES)

@@ -1,0 +1,110 @@
+"""A segment that this process has leased and is filling."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from kvtier.devices.memory import Run
+from kvtier.devices.waiting import Tasks
+from kvtier.tiers.ssd.format import LEASE, RECORDS_PER_PAGE, Record, Superblock
+from kvtier.tiers.ssd.index import Index, Segment
+from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.recovery import Follower
+from kvtier.tiers.ssd.sharing import SegmentLocks
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """The parts of an open store that its writers work with."""
+
+    layout: Superblock
+    index: Index
+    pages: IndexPages
+    locks: SegmentLocks
+    follower: Follower
+    tasks: Tasks
+    on_lost_records: Callable[[], None]
+
+
+class OpenSegment:
+    """Hands out extents and appends their records. It keeps its lock until its last user has let go."""
+
+    def __init__(self, store: Store, segment: Segment, tail: list[bytes]) -> None:
+        """`tail` is what the index's last, unfinished page holds."""
+        self.segment = segment
+        self.data_offset = store.layout.data_offset(segment.number)
+        self.broken = False
+        self.committing: asyncio.Task[None] | None = None
+        self._store = store
+        self._tail = tail
+        self._queue: list[bytes] = []
+        self._queued_slots: list[int] = []
+        self._promised_records = segment.records
+        self._users = 1
+        self._begun: Awaitable[None] | None = None
+        if not segment.records:
+            self._promised_records = 1
+            self.append(0, Record(kind=LEASE, lease=segment.lease, stream=segment.stream))
+            self._begun = self.committing
+
+    @property
+    def has_room(self) -> bool:
+        layout = self._store.layout
+        return (
+            not self.broken
+            and self.segment.used_bytes < layout.segment_bytes
+            and self._promised_records < layout.records_per_segment
+        )
+
+    def take(self, size_bytes: int) -> Run:
+        """Return an extent of at most this size, with room for its record."""
+        start = self.segment.used_bytes
+        size_bytes = min(size_bytes, self._store.layout.segment_bytes - start)
+        self.segment.used_bytes += size_bytes
+        self._promised_records += 1
+        return self.data_offset + start, size_bytes
+
+    async def begun(self) -> bool:
+        """Wait until the old lease's records are void, so that a kill cannot leave them over new payloads."""
+        if self._begun is not None:
+            await asyncio.shield(self._begun)
+            self._begun = None
+        return not self.broken
+
+    def append(self, slot: int, record: Record) -> None:
+        """Queue a record. All that queue while one write is in flight go out in the next."""
+        self._queue.append(self._store.layout.encode_record(self.segment.number, record))
+        self._queued_slots.append(slot)
+        if self.committing is None:
+            self.hold()
+            self.committing = self._store.tasks.spawn(self._commit())
+
+    def hold(self) -> None:
+        self._users += 1
+
+    def let_go(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._store.locks.unlock(self.segment.number)
+
+    async def _commit(self) -> None:
+        """Write what is queued now, and leave the rest to a new task, so that a flush has an end to wait for."""
+        store, segment = self._store, self.segment
+        records, slots = self._queue, self._queued_slots
+        self._queue, self._queued_slots = [], []
+        # The unfinished page is written again with its old records unchanged, so a torn write cannot hurt them.
+        encoded = self._tail + records
+        if not self.broken and await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
+            segment.unread = segment.records = segment.records + len(records)
+            self._tail = encoded[len(encoded) - len(encoded) % RECORDS_PER_PAGE :]
+            await store.follower.announce(segment.number)
+        else:
+            self.broken = True
+            segment.used_bytes = store.layout.segment_bytes
+            store.index.drop(store.index.residents(segment, slots))
+            store.on_lost_records()
+        if self._queue:
+            self.committing = store.tasks.spawn(self._commit())
+        else:
+            self.committing = None
+            self.let_go()

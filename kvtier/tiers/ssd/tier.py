@@ -1,0 +1,167 @@
+"""The SSD tier: puts the parts of a store together behind the Tier protocol."""
+
+import io
+import logging
+import time
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
+
+from kvtier.devices.memory import Buffers, HostBuffers
+from kvtier.devices.waiting import Gate, Tasks
+from kvtier.devices.workers import Workers, run_alone
+from kvtier.errors import Faults, Reason
+from kvtier.keys import Origin
+from kvtier.placement import STRATEGIES
+from kvtier.placement.base import Streams
+from kvtier.settings import Settings, SsdSettings
+from kvtier.tiers.ssd import access, directory
+from kvtier.tiers.ssd.format import PHASES, Record, Superblock
+from kvtier.tiers.ssd.index import Index
+from kvtier.tiers.ssd.log import Log
+from kvtier.tiers.ssd.payloads import IN_FLIGHT_BYTES, Payloads
+from kvtier.tiers.ssd.reclaim import Cleaner
+from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.recovery import Follower
+from kvtier.tiers.ssd.segment import Store
+from kvtier.tiers.ssd.sharing import Board, SegmentLocks
+from kvtier.transfer.link import Priority
+
+_BATCH_BYTES = 4 << 20
+_STREAMS = 4
+_STOP_PATIENCE_S = 1.0
+
+log = logging.getLogger("kvtier")
+
+
+class _Files(NamedTuple):
+    layout: Superblock
+    store: io.FileIO
+    why_buffered: str | None
+    board: Board
+
+
+def _open_files(settings: SsdSettings) -> _Files:
+    layout = directory.prepare(settings)
+    with directory.explained(settings.path):
+        file, why_buffered = access.open_file(settings.path / directory.STORE_NAME)
+        board = Board(directory.board_path(settings.path, layout), file, layout.segments)
+    return _Files(layout, file, why_buffered, board)
+
+
+class SsdTier:
+    name = "ssd"
+    durable = True
+
+    def __init__(self, settings: Settings, files: _Files, cpu: Workers) -> None:
+        assert settings.ssd is not None
+        layout, self._file, why_buffered, self._board = files
+        self._drive, self.access = access.open_drive(self._file, why_buffered, settings.ssd.io)
+        index, tasks = Index(layout, settings.eviction), Tasks()
+        pages, locks = IndexPages(self._drive, layout), SegmentLocks(self._file)
+        follower = Follower(index, pages, self._board, locks, tasks)
+        self._store = Store(layout, index, pages, locks, follower, tasks, self._note_lost_records)
+        self._payloads = Payloads(self._drive, index, cpu)
+        self._log: Log = Log(self._store, self._drive, self._payloads, lambda: self._cleaner.clean())
+        self._cleaner: Cleaner = Cleaner(self._store, self._payloads, self._log)
+        self._place = STRATEGIES[settings.ssd.placement]
+        self._streams = Streams(_STREAMS, settings.worker.rank)
+        self._lost_records = False
+        self.blocks = index.blocks
+        self.batch_bytes = min(_BATCH_BYTES, layout.capacity_bytes // 32)
+        # Blocks that have a place and are not written yet keep their segments from everyone else.
+        self._unwritten = Gate(min(2 * IN_FLIGHT_BYTES, layout.capacity_bytes // 8))
+
+    @classmethod
+    async def open(cls, settings: Settings, cpu: Workers) -> Self:
+        assert settings.ssd is not None
+        files = await run_alone(_open_files, settings.ssd)
+        try:
+            tier = cls(settings, files, cpu)
+        except BaseException:
+            files.store.close()
+            files.board.close(idle=True)
+            raise
+        try:
+            await tier._store.follower.load()
+        except BaseException:
+            await tier.close(idle=False)
+            raise
+        if tier.access.fallback:
+            how = "direct" if tier.access.direct else "buffered"
+            log.warning("The store at %s uses %s I/O on threads: %s.", settings.ssd.path, how, tier.access.fallback)
+        return tier
+
+    def memory(self, slots: list[int]) -> None:
+        """Flash is not memory."""
+
+    async def write(self, slots: list[int], source: Buffers, origin: Origin, priority: Priority) -> Faults:
+        assert isinstance(source, HostBuffers)
+        chain, now_ns, phase = origin.chain, time.time_ns(), PHASES[origin.phase]
+        records = [
+            Record(
+                chain.keys[position],
+                chain.parent(position),
+                chain.root(position),
+                chain.namespace,
+                chain.tenant,
+                written_ns=now_ns,
+                size_bytes=size_bytes,
+                depth=position if chain.linked else 0,
+                phase=phase,
+            )
+            for position, size_bytes in enumerate(source.sizes, origin.first)
+        ]
+        async with self._unwritten.turn(sum(source.sizes), priority):
+            faults = await self._log.append(self._place(origin, self._streams), slots, records, source, priority)
+        self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
+        return faults
+
+    async def read(self, slots: list[int], dest: Buffers, priority: Priority) -> Faults:
+        assert isinstance(dest, HostBuffers)
+        faults = await self._payloads.read(slots, dest, priority)
+        if not faults:
+            return faults
+        # Reclaim, here or in another process, may have moved or dropped the block under the read.
+        await self.refresh()
+        failed = list(faults)
+        again = await self._payloads.read([slots[p] for p in failed], dest.pick(failed), priority)
+        faults = {failed[position]: reason for position, reason in again.items()}
+        self.blocks.counters.damaged += sum(reason is Reason.DAMAGED for reason in faults.values())
+        self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
+        self._store.index.drop(slots[p] for p, reason in faults.items() if reason is not Reason.MISS)
+        return faults
+
+    async def refresh(self) -> bool:
+        return await self._store.follower.refresh()
+
+    async def flush(self) -> bool:
+        durable = await self._log.sync() and not self._lost_records
+        self._lost_records = False
+        return durable
+
+    async def close(self, *, idle: bool) -> None:
+        idle = await self._store.tasks.stop(_STOP_PATIENCE_S) and idle
+        self._log.close()
+        self._drive.close()
+        self._board.close(idle=idle)
+        # A thread that is stuck in a call keeps the file, and with it the locks, until it returns.
+        if idle or self.access.io == "uring":
+            self._file.close()
+
+    def stats(self) -> dict[str, Any]:
+        layout = self._store.layout
+        return asdict(self.access) | {
+            "store_bytes": layout.capacity_bytes,
+            "segment_bytes": layout.segment_bytes,
+            "segments": layout.segments,
+            "leased_segments": len(self._store.locks.held),
+            "commands": self._payloads.commands,
+            "rewritten_bytes": self._cleaner.rewritten_bytes,
+        }
+
+    def link_stats(self) -> dict[str, dict[str, int]]:
+        return {"ssd_read": self._payloads.reads.stats(), "ssd_write": self._payloads.writes.stats()}
+
+    def _note_lost_records(self) -> None:
+        self._lost_records = True
+        self.blocks.counters.io_errors += 1
