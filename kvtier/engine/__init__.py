@@ -1,0 +1,1 @@
+"""Keys and bytes: runs what policy decides, through transfer, on tiers."""

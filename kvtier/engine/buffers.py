@@ -1,0 +1,72 @@
+"""Turning a caller's buffers into runs of addresses, without importing torch."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvtier.devices.memory import HostBuffers, Run, Runs
+from kvtier.errors import KVTierError
+from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES
+
+Block = Any
+"""A contiguous buffer or CPU tensor, or a list of them."""
+
+_first_byte, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
+
+
+def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuffers:
+    """The result holds a view of each buffer, so none can be freed or resized while it lives."""
+    if isinstance(blocks, str | bytes | bytearray | memoryview) or not hasattr(blocks, "__len__"):
+        raise KVTierError(f"buffers must be a list with an entry for each key, not {type(blocks).__name__}.")
+    if len(blocks) != count:
+        raise KVTierError(f"There are {count} keys but {len(blocks)} buffers. Each key needs one entry.")
+    runs: list[Runs] = []
+    sizes: list[int] = []
+    keep: list[object] = []
+    try:
+        for block in blocks:
+            if isinstance(block, list | tuple):
+                pieces = [run for piece in block if (run := _run(piece, writable, keep))[1]]
+                size_bytes = sum(length for _, length in pieces)
+            else:
+                pieces = [_run(block, writable, keep)]
+                size_bytes = pieces[0][1]
+            if not 0 < size_bytes <= MAX_BLOCK_BYTES:
+                raise KVTierError(f"has {size_bytes} bytes. A block has from 1 byte to 1 GiB.")
+            runs.append(pieces)
+            sizes.append(size_bytes)
+    except KVTierError as error:
+        raise KVTierError(f"buffers[{len(sizes)}] {error}") from None
+    return HostBuffers(runs, sizes, keep)
+
+
+def _run(buffer: Any, writable: bool, keep: list[object]) -> Run:
+    if hasattr(buffer, "data_ptr"):
+        return _tensor_run(buffer, keep)
+    try:
+        view = memoryview(buffer)
+    except (TypeError, ValueError) as error:
+        raise KVTierError(f"is a {type(buffer).__name__}, which is not a usable buffer: {error}.") from None
+    if not view.c_contiguous:
+        raise KVTierError("is not contiguous. Pass its contiguous pieces as a list.")
+    if view.format == "O":
+        raise KVTierError("holds Python objects, not bytes.")
+    keep.append(view)
+    if not view.nbytes:
+        return 0, 0
+    if not view.readonly:
+        return _addressof(_first_byte(view)), view.nbytes
+    if writable:
+        raise KVTierError(f"is a read-only {type(buffer).__name__}. A get needs a writable buffer.")
+    return np.frombuffer(view, np.uint8).__array_interface__["data"][0], view.nbytes
+
+
+def _tensor_run(tensor: Any, keep: list[object]) -> Run:
+    if tensor.device.type != "cpu":
+        raise KVTierError(f"is on the device {tensor.device}. A BlockCache takes host memory; use a KVCache.")
+    if str(tensor.layout) != "torch.strided" or not tensor.is_contiguous():
+        raise KVTierError("is not contiguous. Pass its contiguous pieces as a list.")
+    keep.append(tensor.untyped_storage())
+    return tensor.data_ptr(), tensor.nbytes

@@ -1,0 +1,76 @@
+"""What `KVCache` and `BlockCache` share: their life, and the checks on the options that both take."""
+
+import math
+import operator
+from collections.abc import Coroutine
+from numbers import Real
+from typing import Any, Self, get_args
+
+from kvtier.engine.core import Engine
+from kvtier.engine.put import Hints
+from kvtier.errors import KVTierError
+from kvtier.keys import Phase
+from kvtier.settings import Settings
+
+_PHASES = get_args(Phase)
+
+
+class Cache:
+    def __init__(self, settings: Settings | None) -> None:
+        if not isinstance(settings, Settings | None):
+            raise KVTierError(f"settings must be a kvtier.Settings, not {type(settings).__name__}.")
+        self._engine = Engine(settings or Settings())
+
+    @property
+    def settings(self) -> Settings:
+        return self._engine.settings
+
+    def open(self) -> Coroutine[Any, Any, None]:
+        """Take the tiers' memory and open the store. `async with` does this."""
+        return self._engine.open()
+
+    async def close(self) -> None:
+        """Let running calls end, flush, and release everything. Bounded, and safe to repeat."""
+        await self._engine.close()
+
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def flush(self) -> bool:
+        """Wait until what was put and admitted survives a crash.
+
+        Return False if some of it does not: a write was dropped or failed since the last flush, or the drive
+        made no progress for `transfer.timeout`.
+        """
+        return await self._engine.flush()
+
+    def stats(self) -> dict[str, Any]:
+        """Return sizes and counters, ready for JSON. Any thread may call this, after `close` too."""
+        return self._engine.stats()
+
+    def _timeout_s(self, timeout: float | None) -> float | None:
+        if timeout is None:
+            return self.settings.transfer.timeout
+        if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+            raise KVTierError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
+        return None if timeout == math.inf else float(timeout)
+
+
+def hints(phase: Phase, prompt_id: int | None, *, more: bool = False) -> Hints:
+    if phase not in _PHASES:
+        raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
+    return Hints(phase, None if prompt_id is None else whole_number(prompt_id, "prompt_id"), more)
+
+
+def whole_number(value: Any, name: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = -1
+    if number < 0 or isinstance(value, bool):
+        raise KVTierError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+    return number

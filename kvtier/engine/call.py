@@ -1,0 +1,224 @@
+"""What a put and a get share: a deadline, a window of steps, and the loan of the caller's memory."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvtier.devices.memory import Buffers, HostBuffers
+from kvtier.devices.waiting import outlast
+from kvtier.engine.parts import Found, Parts
+from kvtier.engine.step import Step
+from kvtier.errors import Reason
+from kvtier.keys import Chain
+from kvtier.metrics import CallCounters
+from kvtier.transfer.link import Priority
+
+STEP_BLOCKS = 256
+
+_WINDOW_BYTES = 64 << 20
+_LEAST_STEPS, _MOST_STEPS = 3, 64
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What a caller asks for. `buffers` stand for the chain's keys from `first` on."""
+
+    chain: Chain
+    first: int
+    buffers: Buffers
+    timeout_s: float | None
+    zero_copy: bool
+
+
+@dataclass(slots=True)
+class Outcome:
+    each: list[bool]
+    """For each of the order's buffers, whether it was taken or filled."""
+    reason: Reason | None
+    held: int = 0
+    """For a put of a chain: how many keys are held, from the root on."""
+    sources: list[tuple[str, int, int]] = field(default_factory=list)
+    """For a get: the tier, first position and count of each run of blocks that was delivered."""
+
+
+class Call(ABC):
+    """Plans steps in the caller's own task, so that a cancel or the deadline stops the planning at once."""
+
+    def __init__(self, parts: Parts, order: Order, counters: CallCounters) -> None:
+        self.parts, self.order, self.chain = parts, order, order.chain
+        self.steps: list[Step] = []
+        self._counters = counters
+        self._batch_bytes = min(tier.batch_bytes for tier in parts.tiers)
+        self._window: deque[Step] = deque()
+        self._window_bytes = 0
+        self._shortfall: tuple[int, Reason] | None = None
+        self._deadline = asyncio.timeout(order.timeout_s)
+        self._expiry = Reason.TIMEOUT
+        self._ended = False
+        self._loans = 0
+        self._returned: asyncio.Future[None] | None = None
+
+    @abstractmethod
+    async def advance(self, position: int) -> int:
+        """Deal with some keys from `position` on. Return how many, which is 0 to be asked again."""
+
+    @abstractmethod
+    def outcome(self, reached: int) -> Outcome:
+        """Sum up, given the position at which planning stopped."""
+
+    async def run(self, position: int) -> Outcome:
+        try:
+            async with self._deadline:
+                while position < len(self.chain.keys) and not self._broken:
+                    if self._window_is_full():
+                        await self.wait_for_own_step()
+                    else:
+                        position += await self.advance(position)
+                while self._window and not (self._broken and self._window[0].first >= self.limit):
+                    await self.wait_for_own_step()
+        except TimeoutError:
+            self.fall_short(position, self._expiry)
+        finally:
+            await self._end()
+        outcome = self.outcome(position)
+        self._counters.calls += 1
+        self._counters.blocks += sum(outcome.each)
+        if outcome.reason is not None:
+            self._counters.stopped[outcome.reason] += 1
+        return outcome
+
+    def expire(self, reason: Reason) -> None:
+        """Bring the deadline forward to now."""
+        if not (self._ended or self._deadline.expired()):
+            self._expiry = reason
+            self._deadline.reschedule(asyncio.get_running_loop().time())
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why the first block that was not done was not."""
+        return self._shortfall[1] if self._shortfall and self._shortfall[0] < len(self.chain.keys) else None
+
+    @property
+    def limit(self) -> int:
+        """The position of the first block that is known not to be done."""
+        return self._shortfall[0] if self._shortfall else len(self.chain.keys)
+
+    def fall_short(self, position: int, reason: Reason) -> None:
+        """Note that a block will not be done. That ends a chain."""
+        if self._shortfall is None or position < self._shortfall[0]:
+            self._shortfall = position, reason
+
+    def survey(self, position: int) -> list[Found]:
+        """Describe the keys that the next step could take."""
+        at = position - self.order.first
+        if at < 0:
+            count = min(-at, STEP_BLOCKS)
+        else:
+            count = self.one_batch(self.order.buffers.sizes[at : at + STEP_BLOCKS])
+        return self.parts.survey(self.chain.keys[position : position + count])
+
+    def one_batch(self, sizes: Sequence[int]) -> int:
+        """Return how many of these blocks one step should move."""
+        room_bytes = self._batch_bytes
+        if sum(sizes) > room_bytes:
+            for count, size_bytes in enumerate(sizes):
+                room_bytes -= size_bytes
+                if room_bytes < 0:
+                    return max(count, 1)
+        return len(sizes)
+
+    def buffers(self, position: int, count: int) -> Buffers:
+        at = position - self.order.first
+        return self.order.buffers.cut(at, at + count)
+
+    def lend(self, buffers: Buffers) -> HostBuffers | None:
+        """Return the caller's memory for a drive to use in place, if that was asked for and can be."""
+        if not self.order.zero_copy:
+            return None
+        lent = buffers.lend()
+        self._counters.zero_copy_fallbacks += lent is None
+        return lent
+
+    @contextmanager
+    def planning(self, position: int, count: int) -> Iterator[Step]:
+        """Yield a step to fill with holds. They are released unless it is launched."""
+        step = Step(self.parts, position, count)
+        try:
+            yield step
+        finally:
+            if step.task is None:
+                step.release()
+
+    def launch(self, step: Step, size_bytes: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        step.size_bytes = size_bytes
+        self.steps.append(step)
+        self._window.append(step)
+        self._window_bytes += size_bytes
+        return step.start(work)
+
+    async def stage(self, step: Step, sizes: Sequence[int]) -> bool:
+        """Get staging buffers for a step, waiting only as `when_busy` allows."""
+        while await step.stage(sizes, Priority.WAITED, wait=self.patient) is None:
+            if not await self.wait_for_own_step():
+                return False
+        return True
+
+    @property
+    def patient(self) -> bool:
+        return self.parts.settings.transfer.when_busy == "wait"
+
+    @property
+    def has_steps_out(self) -> bool:
+        return bool(self._window)
+
+    async def wait_for_own_step(self) -> bool:
+        """Wait until the oldest step has landed. Return False if there is none."""
+        if not self._window:
+            return False
+        await self._window[0].landed
+        self._retire()
+        return True
+
+    @contextmanager
+    def loan(self) -> Iterator[None]:
+        """Surround any use of the caller's memory. The call does not return while a loan is out."""
+        if self._ended:
+            raise asyncio.CancelledError
+        self._loans += 1
+        try:
+            yield
+        finally:
+            self._loans -= 1
+            if self._returned is not None and not self._loans:
+                self._returned.set_result(None)
+
+    @property
+    def _broken(self) -> bool:
+        return self._shortfall is not None and self.chain.linked
+
+    def _window_is_full(self) -> bool:
+        steps = len(self._window)
+        return steps >= _MOST_STEPS or (steps >= _LEAST_STEPS and self._window_bytes >= _WINDOW_BYTES)
+
+    def _retire(self) -> None:
+        step = self._window.popleft()
+        self._window_bytes -= step.size_bytes
+        if step.faults:
+            position = min(step.faults)
+            self.fall_short(step.first + position, step.faults[position])
+
+    async def _end(self) -> None:
+        self._ended = True
+        while self._window:
+            step = self._window[0]
+            if step.faults is None and step.task is not None:
+                step.fail(self._expiry)
+                step.task.cancel()
+            self._retire()
+        if self._loans:
+            self._returned = asyncio.get_running_loop().create_future()
+            await outlast(self._returned)

@@ -1,0 +1,58 @@
+"""The tiers of an open cache, and the means of moving blocks between them."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvtier.devices.copier import Copier
+from kvtier.devices.staging import Staging
+from kvtier.devices.waiting import Signal, Tasks
+from kvtier.keys import Key
+from kvtier.metrics import CallCounters
+from kvtier.settings import Settings
+from kvtier.tiers.base import Tier
+
+
+class Found(NamedTuple):
+    """Some neighbouring keys, all in one state in one tier."""
+
+    tier: Tier
+    state: int
+    slots: list[int]
+
+
+class Parts:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tiers: list[Tier] = []
+        """The fastest first."""
+        self.copier = Copier()
+        self.staging = Staging()
+        self.tasks = Tasks()
+        self.released = Signal()
+        """Pulses when a transfer lets go of what it held."""
+        self.writing: set[asyncio.Task[None]] = set()
+        self.puts, self.gets = CallCounters(), CallCounters()
+
+    def held_until(self, keys: Sequence[Key], position: int = 0) -> int:
+        """Return the position of the first key, from `position` on, that no tier has. Any thread may ask."""
+        tiers, passed, turn = self.tiers, 0, 0
+        while passed < len(tiers) and position < len(keys):
+            reached = tiers[turn % len(tiers)].blocks.held_until(keys, position)
+            passed = 1 if reached > position else passed + 1
+            position, turn = reached, turn + 1
+        return position
+
+    def survey(self, keys: Sequence[Key]) -> list[Found]:
+        """Describe, tier by tier, as many leading keys as fare alike in all of them."""
+        runs = []
+        for tier in self.tiers:
+            state, slots = tier.blocks.run(keys)
+            keys = keys[: len(slots)]
+            runs.append((tier, state, slots))
+        return [Found(tier, state, slots[: len(keys)]) for tier, state, slots in runs]
+
+    async def refresh(self) -> bool:
+        """Learn what other processes have stored. Return whether there was news."""
+        news = [await tier.refresh() for tier in self.tiers]
+        return any(news)

@@ -1,0 +1,1 @@
+"""Tokens and tensors. Torch is imported when the first `KVCache` is made."""

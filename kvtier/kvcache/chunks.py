@@ -1,0 +1,152 @@
+"""Gathering a caller's tokens into chunks, and scattering them back.
+
+A chunk is [layer, kv, token, head, dim], contiguous, however the caller's tensors lie.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvtier.devices.gpu import Fence, Gpu
+from kvtier.devices.memory import PAGE_BYTES, Buffers, HostBuffers, merge
+from kvtier.devices.pool import PoolBuffers, copying, spans
+from kvtier.kvcache.spec import KVSpec
+from kvtier.kvcache.views import View
+
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """Chunks `first` to `first + count` of a view, as `Buffers`. Tokens before `start` are not touched."""
+
+    view: View
+    spec: KVSpec
+    chunk_tokens: int
+    first: int
+    count: int
+    start: int
+    gpu: Gpu | None
+    fence: Fence | None
+
+    rank: ClassVar[int] = 2
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.spec.bytes_per_token * self.chunk_tokens] * self.count
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu is not None
+
+    def cut(self, start: int, stop: int) -> "Chunks":
+        return replace(self, first=self.first + start, count=stop - start)
+
+    def lend(self) -> HostBuffers | None:
+        """The drive can use CPU tensors in place where each page's tokens are whole memory pages."""
+        first_token = self.first * self.chunk_tokens
+        if self.on_gpu or self.start > first_token:
+            return None
+        unit, pages, tokens = self._units(first_token, self.count, self.chunk_tokens)
+        layers, planes, _, heads, dim = self.spec.shape(0)
+        addresses = np.empty((self.count, layers, planes, pages.shape[1]), np.int64)
+        for layer, kv, tensor in self.view.parts:
+            if not tensor[0, 0, 0, :unit].is_contiguous():
+                return None
+            (own_layers, own_planes), strides = tensor.shape[:2], np.array(tensor.stride()) * tensor.itemsize
+            starts = np.add.outer(np.arange(own_layers) * strides[0], np.arange(own_planes) * strides[1])
+            offsets = tensor.data_ptr() + pages * strides[2] + tokens * strides[3]
+            addresses[:, layer : layer + own_layers, kv : kv + own_planes] = offsets[:, None, None] + starts[..., None]
+        length = unit * heads * dim * self.view.parts[0].tensor.itemsize
+        if length % PAGE_BYTES or (addresses % PAGE_BYTES).any():
+            return None
+        rows = addresses.reshape(self.count, -1).tolist()
+        return HostBuffers([merge([[(address, length) for address in row]]) for row in rows], self.sizes, self)
+
+    async def ready(self) -> None:
+        if self.fence is not None:
+            await self.fence.passed()
+
+    def copy_to(self, other: Buffers) -> None:
+        self._exchange(other, gather=True)
+
+    def copy_from(self, other: Buffers) -> None:
+        self._exchange(other, gather=False)
+
+    def _exchange(self, other: Buffers, *, gather: bool) -> None:
+        chunk_bytes, pieces = self.sizes[0], spans(other)
+        lengths = [len(piece) for piece in pieces]
+        with copying(self.gpu or (other.pool.gpu if isinstance(other, PoolBuffers) else None), self.fence):
+            # On a GPU, one kernel and a copy for each piece beat a kernel for each piece.
+            in_place = len(pieces) == 1 if self.on_gpu else not any(length % chunk_bytes for length in lengths)
+            if in_place and self.on_gpu == other.on_gpu:
+                first = self.first
+                for piece in pieces:
+                    self._arrange(piece, first, gather)
+                    first += len(piece) // chunk_bytes
+                return
+            packed = torch.empty(sum(lengths), dtype=torch.uint8, device=self.view.device)
+            if gather:
+                self._arrange(packed, self.first, gather)
+            for mine, theirs in zip(packed.split_with_sizes(lengths), pieces, strict=True):
+                source, dest = (mine, theirs) if gather else (theirs, mine)
+                dest.copy_(source, non_blocking=self.on_gpu)
+            if not gather:
+                self._arrange(packed, self.first, gather)
+
+    def _arrange(self, packed: torch.Tensor, first: int, gather: bool) -> None:
+        """Copy between the view and whole chunks that lie one after another on the same device."""
+        layers, planes, tokens, heads, _ = self.spec.shape(self.chunk_tokens)
+        chunks = packed.view(len(packed) // self.sizes[0], layers, planes, tokens, heads, -1)
+        first_token = first * tokens
+        if self.start > first_token:
+            self._move(chunks[:1, :, :, self.start - first_token :], self.start, gather)
+            chunks, first_token = chunks[1:], first_token + tokens
+        if len(chunks):
+            self._move(chunks, first_token, gather)
+
+    def _move(self, chunks: torch.Tensor, first_token: int, gather: bool) -> None:
+        """One kernel for each of the caller's tensors."""
+        count, tokens = chunks.shape[0], chunks.shape[3]
+        if self.view.table is not None:
+            unit, pages, offsets = self._units(first_token, count, tokens)
+            index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device).unbind()
+        for layer, kv, tensor in self.view.parts:
+            words = _as_words(tensor)
+            theirs = chunks.view(words.dtype)[:, layer : layer + tensor.shape[0], kv : kv + tensor.shape[1]]
+            theirs = theirs.movedim(0, 2)
+            if self.view.table is None:
+                mine = torch.unflatten(words[:, :, 0].narrow(2, first_token, count * tokens), 2, (count, tokens))
+                source, dest = (mine, theirs) if gather else (theirs, mine)
+                dest.copy_(source)
+                continue
+            mine, theirs = torch.unflatten(words, 3, (-1, unit)), torch.unflatten(theirs, 3, (-1, unit))
+            if gather:  # `mine[:, :, *index]`, but straight into place
+                torch.ops.aten.index.Tensor_out(mine, [None, None, *index], out=theirs)
+            else:
+                mine[:, :, index[0], index[1]] = theirs
+
+    def _units(self, first_token: int, count: int, tokens: int) -> tuple[int, NDArray[np.int64], NDArray[np.int64]]:
+        """Cut chunks into the longest units that no page boundary crosses.
+
+        Return that length, and each unit's page and its first token in the page, as [chunk, unit].
+        """
+        table, page_tokens = self.view.table, self.view.page_tokens
+        unit = tokens if table is None else math.gcd(page_tokens, tokens, first_token)
+        starts = np.arange(first_token, first_token + count * tokens, unit).reshape(count, -1)
+        pages, offsets = np.divmod(starts, page_tokens)
+        return unit, pages if table is None else table[pages], offsets
+
+
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """View as the widest integers that fit: they copy faster, keep a NaN's bits, and need no fp8 kernels."""
+    for width in (8, 4, 2):
+        if width > tensor.itemsize and not tensor.data_ptr() % width:
+            with suppress(RuntimeError):
+                return tensor.view(_WORDS[width])
+    return tensor.view(_WORDS[tensor.itemsize])

@@ -1,0 +1,25 @@
+"""`Paged`: one sequence's KV in a pool of pages that the caller owns."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+AXES = ("layer", "kv", "page", "token", "head", "dim")
+
+KV = Any
+"""A dense tensor, a list with a tensor or a (keys, values) pair for each layer, or a `Paged`."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Paged:
+    """Token `t` lies in page `block_table[t // page_tokens]`.
+
+    `pool` is a tensor, or lists of tensors. `axes` names its axes in order, those that are lists first.
+    An axis of size 1, such as MLA's `kv` and `head`, may be left out. So may `page`, for a pool that is
+    one row of token slots: `page_tokens` then says how many make a page.
+    """
+
+    pool: Any
+    block_table: Any
+    _: KW_ONLY
+    axes: str = " ".join(AXES)
+    page_tokens: int | None = None

@@ -1,0 +1,56 @@
+"""Taking a caller's tensors on the caller's thread, where its GPU stream is known."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from kvtier.devices import gpu
+from kvtier.devices.arena import Register
+from kvtier.errors import KVTierError
+from kvtier.kvcache.chunks import Chunks
+from kvtier.kvcache.spec import KVSpec
+from kvtier.kvcache.views import View
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A device, and what the caller had queued on it at the moment of a call."""
+
+    device: torch.device
+    streams: gpu.Gpu | None
+    fence: gpu.Fence | None
+
+    @classmethod
+    def now(cls, device: torch.device | None, hbm_device: torch.device | None) -> Self:
+        """Without a device, take the HBM tier's, or else the CPU."""
+        device = device or hbm_device or torch.device("cpu")
+        if hbm_device is not None and device.type == hbm_device.type == "cuda" and device != hbm_device:
+            raise KVTierError(f"The KV is on the device {device}, but hbm.device is {hbm_device}.")
+        streams = gpu.gpu_for(device)
+        return cls(device, streams, streams.fence() if streams else None)
+
+    def allocate(self, spec: KVSpec, tokens: int, start: int) -> tuple[torch.Tensor, "Place"]:
+        """Return a dense tensor whose first `start` tokens are zero, and the place as it is after that.
+
+        The tensor belongs to the caller's stream, as if the caller had made it, so that freeing it is safe.
+        """
+        streams, fence = self.streams, self.fence
+        with streams.api.stream(fence.stream) if streams and fence else nullcontext():
+            tensor = torch.empty(spec.shape(tokens), dtype=getattr(torch, spec.dtype), device=self.device)
+            if start:
+                tensor[:, :, :start].view(torch.uint8).zero_()
+        return tensor, Place(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
+
+    def chunks(self, view: View, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
+        """Return the chunks that hold tokens `start` to `stop`, which is the end of a chunk."""
+        first = start // chunk_tokens
+        count = max(stop // chunk_tokens - first, 0)
+        return Chunks(view, spec, chunk_tokens, first, count, start, self.streams, self.fence)
+
+
+def current_register() -> Register | None:
+    """Return how to pin host memory for the GPU that this thread uses, if it uses one."""
+    streams = gpu.current_gpu()
+    return streams.register if streams else None
