@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 
 from kvtier.devices import gpu
@@ -75,12 +76,12 @@ class PoolBuffers:
     def copy_to(self, other: Buffers) -> None:
         with copying(self.pool.gpu):
             for mine, theirs in self._beside(other):
-                theirs.copy_(mine, non_blocking=True)
+                assign(theirs, mine, on_gpu=self.on_gpu)
 
     def copy_from(self, other: Buffers) -> None:
         with copying(self.pool.gpu):
             for mine, theirs in self._beside(other):
-                mine.copy_(theirs, non_blocking=True)
+                assign(mine, theirs, on_gpu=self.on_gpu)
 
     def _beside(self, other: Buffers) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         assert isinstance(other, HostBuffers)
@@ -94,6 +95,18 @@ def spans(buffers: Buffers) -> list[torch.Tensor]:
         return [buffers.pool.tensor[offset : offset + length] for offset, length in merge(buffers.runs)]
     assert isinstance(buffers, HostBuffers)
     return [_host_tensor(*run) for run in gpu.split_at_registrations(merge(buffers.runs))]
+
+
+def assign(dest: torch.Tensor, source: torch.Tensor, *, on_gpu: bool) -> None:
+    """Copy integer tensors, inside `copying`.
+
+    Between two CPU tensors numpy does it. Torch would give each worker thread an OpenMP team, and while those
+    exist the caller's own CPU kernels run up to half again as long.
+    """
+    if on_gpu:
+        dest.copy_(source, non_blocking=True)
+    else:
+        np.copyto(dest.numpy(), source.numpy())
 
 
 @contextmanager

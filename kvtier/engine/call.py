@@ -115,10 +115,8 @@ class Call(ABC):
     def survey(self, position: int) -> list[Found]:
         """Describe the keys that the next step could take."""
         at = position - self.order.first
-        if at < 0:
-            count = min(-at, STEP_BLOCKS)
-        else:
-            count = self.one_batch(self.order.buffers.sizes[at : at + STEP_BLOCKS])
+        # Keys before the caller's own have no buffers to measure.
+        count = min(-at, STEP_BLOCKS) if at < 0 else self.one_batch(self.order.buffers.sizes[at : at + STEP_BLOCKS])
         return self.parts.survey(self.chain.keys[position : position + count])
 
     def one_batch(self, sizes: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ A chunk is [layer, kv, token, head, dim], contiguous, however the caller's tenso
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kvtier.devices.gpu import Fence, Gpu
 from kvtier.devices.memory import PAGE_BYTES, Buffers, HostBuffers, merge
-from kvtier.devices.pool import PoolBuffers, copying, spans
+from kvtier.devices.pool import PoolBuffers, assign, copying, spans
 from kvtier.kvcache.spec import KVSpec
 from kvtier.kvcache.views import View
 
@@ -95,7 +95,10 @@ class Chunks:
                 self._arrange(packed, self.first, gather)
             for mine, theirs in zip(packed.split_with_sizes(lengths), pieces, strict=True):
                 source, dest = (mine, theirs) if gather else (theirs, mine)
-                dest.copy_(source, non_blocking=self.on_gpu)
+                if other.on_gpu and not self.on_gpu:
+                    dest.copy_(source)  # and wait, because the CPU goes on from here
+                else:
+                    assign(dest, source, on_gpu=self.on_gpu)
             if not gather:
                 self._arrange(packed, self.first, gather)
 
@@ -115,7 +118,7 @@ class Chunks:
         count, tokens = chunks.shape[0], chunks.shape[3]
         if self.view.table is not None:
             unit, pages, offsets = self._units(first_token, count, tokens)
-            index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device).unbind()
+            index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device)
         for layer, kv, tensor in self.view.parts:
             words = _as_words(tensor)
             theirs = chunks.view(words.dtype)[:, layer : layer + tensor.shape[0], kv : kv + tensor.shape[1]]
@@ -123,13 +126,15 @@ class Chunks:
             if self.view.table is None:
                 mine = torch.unflatten(words[:, :, 0].narrow(2, first_token, count * tokens), 2, (count, tokens))
                 source, dest = (mine, theirs) if gather else (theirs, mine)
-                dest.copy_(source)
+                assign(dest, source, on_gpu=self.on_gpu)
                 continue
             mine, theirs = torch.unflatten(words, 3, (-1, unit)), torch.unflatten(theirs, 3, (-1, unit))
-            if gather:  # `mine[:, :, *index]`, but straight into place
+            if not self.on_gpu:
+                _exchange_pages(mine.numpy(), index.numpy(), theirs.numpy(), gather)
+            elif gather:  # `mine[:, :, *index]`, but straight into place
                 torch.ops.aten.index.Tensor_out(mine, [None, None, *index], out=theirs)
             else:
-                mine[:, :, index[0], index[1]] = theirs
+                _exchange_pages(mine, index, theirs, gather)
 
     def _units(self, first_token: int, count: int, tokens: int) -> tuple[int, NDArray[np.int64], NDArray[np.int64]]:
         """Cut chunks into the longest units that no page boundary crosses.
@@ -141,6 +146,14 @@ class Chunks:
         starts = np.arange(first_token, first_token + count * tokens, unit).reshape(count, -1)
         pages, offsets = np.divmod(starts, page_tokens)
         return unit, pages if table is None else table[pages], offsets
+
+
+def _exchange_pages(pool: Any, index: Any, packed: Any, gather: bool) -> None:
+    """Arrays and tensors index alike."""
+    if gather:
+        packed[...] = pool[:, :, index[0], index[1]]
+    else:
+        pool[:, :, index[0], index[1]] = packed
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:

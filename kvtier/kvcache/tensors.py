@@ -8,6 +8,7 @@ import torch
 
 from kvtier.devices import gpu
 from kvtier.devices.arena import Register
+from kvtier.devices.pool import assign
 from kvtier.errors import KVTierError
 from kvtier.kvcache.chunks import Chunks
 from kvtier.kvcache.spec import KVSpec
@@ -40,7 +41,8 @@ class Place:
         with streams.api.stream(fence.stream) if streams and fence else nullcontext():
             tensor = torch.empty(spec.shape(tokens), dtype=getattr(torch, spec.dtype), device=self.device)
             if start:
-                tensor[:, :, :start].view(torch.uint8).zero_()
+                head = tensor[:, :, :start].view(torch.uint8)
+                assign(head, torch.zeros((), dtype=torch.uint8, device=self.device), on_gpu=streams is not None)
         return tensor, Place(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
 
     def chunks(self, view: View, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
