@@ -1,0 +1,145 @@
+"""`kvtier doctor`: what this host and these settings will really get. It leaves nothing behind."""
+
+import errno
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kvtier.devices import machine
+from kvtier.devices.ring import Ring
+from kvtier.engine.footprint import Footprint
+from kvtier.errors import KVTierError
+from kvtier.settings import HbmSettings, Settings, SsdSettings
+from kvtier.settings.units import format_size
+from kvtier.tiers.ssd import access, directory
+
+Status = Literal["ok", "warn", "fail"]
+
+_COMFORTABLE_SHARE = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    status: Status
+    found: str
+    fix: str | None = None
+
+
+def examine(settings: Settings, footprint: Footprint) -> list[Check]:
+    ssd = settings.ssd
+    on_lack: Status = "fail" if ssd and ssd.io == "uring" else "warn"
+    checks = [
+        _io_uring(on_lack),
+        _direct_io(_nearest_directory(ssd.path) if ssd else Path.cwd(), on_lack),
+        _huge_pages(),
+        _memlock(settings.host.capacity if settings.host else 0),
+        _ram(footprint),
+        _disk(ssd) if ssd else Check("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one."),
+    ]
+    return [*checks, _hbm(settings.hbm)] if settings.hbm else checks
+
+
+def _io_uring(on_lack: Status) -> Check:
+    try:
+        Ring(8).close()
+    except OSError as error:
+        fix = "Use Linux 6.1 or later (5.6 or later on x86-64)."
+        if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+            fix = (
+                "In a container, allow io_uring_setup, io_uring_enter and io_uring_register in the seccomp profile. "
+                f"On the host, run `sysctl kernel.io_uring_disabled=0`. {fix}"
+            )
+        elif error.errno == errno.ENOMEM:
+            fix = "Raise the memlock limit (`ulimit -l`), which rings count against."
+        return Check("io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix)
+    return Check("io_uring", "ok", "Available.")
+
+
+def _direct_io(path: Path, on_lack: Status) -> Check:
+    try:
+        file, why_buffered = access.open_file(path, os.O_RDWR | os.O_TMPFILE)
+    except OSError as error:
+        return Check("O_DIRECT", "warn", f"Cannot try it in {path}: {error.strerror}.", "Check ssd.path.")
+    file.close()
+    if why_buffered:
+        found = f"Not at {path}: {why_buffered}, so I/O there is buffered, on threads."
+        return Check("O_DIRECT", on_lack, found, "Put ssd.path on a local NVMe drive with ext4 or XFS.")
+    return Check("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
+
+
+def _huge_pages() -> Check:
+    mode = machine.huge_page_mode()
+    if mode == "never":
+        fix = "Run `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled` as root."
+        return Check("huge pages", "warn", "Transparent huge pages are off, which slows large transfers.", fix)
+    return Check("huge pages", "ok", f"Transparent huge pages are on ({mode}).")
+
+
+def _memlock(host_bytes: int) -> Check:
+    limit_bytes = machine.memlock_limit_bytes()
+    if limit_bytes is None:
+        return Check("memlock", "ok", "This process may lock any amount.")
+    if host_bytes <= limit_bytes:
+        return Check("memlock", "ok", f"The limit of {format_size(limit_bytes)} covers the host tier.")
+    return Check(
+        "memlock",
+        "warn",
+        f"The limit is {format_size(limit_bytes)}, below host.capacity ({format_size(host_bytes)}). "
+        "Unless a GPU driver pins the host tier, it can be swapped out.",
+        "Use `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, or `--ulimit memlock=-1` in Docker.",
+    )
+
+
+def _ram(footprint: Footprint) -> Check:
+    available_bytes = machine.available_ram_bytes()
+    if available_bytes is None:
+        return Check("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
+    found = f"The cache takes {footprint}. {format_size(available_bytes)} is available."
+    if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * available_bytes:
+        return Check("RAM", "ok", found)
+    status: Status = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
+    return Check("RAM", status, found, "Lower host.capacity, which each process takes in full, or add RAM.")
+
+
+def _disk(ssd: SsdSettings) -> Check:
+    try:
+        if store := directory.inspect(ssd):
+            target, needed_bytes = ssd.path / directory.STORE_NAME, 0
+            found = f"{ssd.path} holds a store of {format_size(store.capacity_bytes)}."
+        else:
+            target, needed_bytes = _nearest_directory(ssd.path), directory.capacity_for_new_store(ssd)
+            found = f"A store of {format_size(needed_bytes)} will be made at {ssd.path}."
+    except KVTierError as error:
+        return Check("disk", "fail", str(error))
+    if not os.access(target, os.R_OK | os.W_OK):
+        return Check("disk", "fail", f"This user cannot write to {target}.", "Change its owner, or ssd.path.")
+    free_bytes = shutil.disk_usage(target).free
+    found += f" {format_size(free_bytes)} is free."
+    if needed_bytes > free_bytes:
+        return Check("disk", "fail", found, "Lower ssd.capacity, or free some space.")
+    return Check("disk", "ok", found)
+
+
+def _hbm(hbm: HbmSettings) -> Check:
+    if hbm.device == "cpu":
+        return Check("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
+    import torch
+
+    from kvtier.devices.pool import resolve_device
+
+    try:
+        device = resolve_device(hbm.device)
+    except KVTierError as error:
+        return Check("HBM", "fail", str(error))
+    free_bytes = torch.cuda.mem_get_info(device)[0]
+    found = f"hbm.capacity is {format_size(hbm.capacity)}, and {device} has {format_size(free_bytes)} free."
+    if hbm.capacity > free_bytes:
+        return Check("HBM", "fail", found, "Lower hbm.capacity.")
+    return Check("HBM", "ok", found)
+
+
+def _nearest_directory(path: Path) -> Path:
+    return next(parent for parent in (path.absolute(), *path.absolute().parents) if os.path.isdir(parent))
