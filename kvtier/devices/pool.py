@@ -101,7 +101,7 @@ def assign(dest: torch.Tensor, source: torch.Tensor, *, on_gpu: bool) -> None:
     """Copy integer tensors, inside `copying`.
 
     Between two CPU tensors numpy does it. Torch would give each worker thread an OpenMP team, and while those
-    exist the caller's own CPU kernels run up to half again as long.
+    exist the caller's own CPU kernels run markedly slower.
     """
     if on_gpu:
         dest.copy_(source, non_blocking=True)

@@ -18,7 +18,8 @@ OP_READV, OP_WRITEV, OP_FSYNC = 1, 2, 3
 FSYNC_DATASYNC = 1
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427  # the same on every architecture that torch runs on
-_SINGLE_ISSUER, _DEFER_TASKRUN = 1 << 12, 1 << 13
+_TASKRUN_FLAG, _SINGLE_ISSUER, _DEFER_TASKRUN = 1 << 9, 1 << 12, 1 << 13
+_SQ_TASKRUN = 1 << 2
 _FEATURE_RW_CUR_POS = 1 << 3  # stands for Linux 5.6, which has all that is used here
 _GETEVENTS = 1
 _REGISTER_EVENTFD = 4
@@ -26,7 +27,7 @@ _SQES_OFFSET = 0x10000000
 _WRAP = 0xFFFFFFFF
 
 # entries, completion entries, flags, features; then the offsets of each queue's fields in the shared mapping
-_PARAMETERS = struct.Struct("=III8xI16x II16xI12x II12xI16x")
+_PARAMETERS = struct.Struct("=III8xI16x II8xI4xI12x II12xI16x")
 # opcode, fd, offset, address, length, flags of the operation, tag
 _SUBMISSION = struct.Struct("=B3xiQQIIQ24x")
 _COMPLETION = struct.Struct("=Qi4x")
@@ -64,7 +65,7 @@ class Ring:
 
     def __init__(self, depth: int) -> None:
         try:
-            self._fd, parameters = _setup(depth, _SINGLE_ISSUER | _DEFER_TASKRUN)
+            self._fd, parameters = _setup(depth, _TASKRUN_FLAG | _SINGLE_ISSUER | _DEFER_TASKRUN)
         except OSError as error:
             if error.errno != errno.EINVAL or platform.machine() != "x86_64":
                 raise
@@ -83,7 +84,7 @@ class Ring:
     def _map(self, depth: int, slots: int, flags: int, features: int, *offsets: int) -> None:
         if not features & _FEATURE_RW_CUR_POS:
             raise OSError(errno.ENOSYS, "the kernel is older than 5.6")
-        sq_head, sq_tail, sq_array, cq_head, cq_tail, self._completions = offsets
+        sq_head, sq_tail, sq_flags, sq_array, cq_head, cq_tail, self._completions = offsets
         self.depth, self._completion_slots = depth, slots
         self._shared = mmap.mmap(self._fd, max(sq_array + 4 * depth, self._completions + _COMPLETION.size * slots))
         self._submissions = mmap.mmap(self._fd, depth * _SUBMISSION.size, offset=_SQES_OFFSET)
@@ -91,6 +92,7 @@ class Ring:
         self._sq_head, self._sq_tail, self._cq_head, self._cq_tail = (
             offset // 4 for offset in (sq_head, sq_tail, cq_head, cq_tail)
         )
+        self._sq_flags = sq_flags // 4
         for position in range(depth):
             self._words[sq_array // 4 + position] = position
 
@@ -124,6 +126,9 @@ class Ring:
             _quick_syscall(_ENTER, self._fd, 0, 0, _GETEVENTS, 0, 0)
             head, tail = words[self._cq_head], words[self._cq_tail]
             if head == tail:
+                # Nor does work that another CPU was still linking into the queue, or any that follows it.
+                if words[self._sq_flags] & _SQ_TASKRUN:
+                    _quick_libc.eventfd_write(self.eventfd, ctypes.c_uint64(1))
                 return found
             while head != tail:
                 at = self._completions + head % self._completion_slots * _COMPLETION.size

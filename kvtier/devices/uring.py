@@ -13,6 +13,7 @@ from kvtier.devices.ring import FSYNC_DATASYNC, OP_FSYNC, OP_READV, OP_WRITEV, R
 
 _DEPTH = 256
 _RETRY_S = 0.001
+_LOOK_AGAIN_S = 0.1
 
 # The kernel may use a command's memory until it completes, even if the loop and the cache are gone by then.
 _IN_FLIGHT: set["_Batch"] = set()
@@ -39,6 +40,7 @@ class UringDrive:
         self._queued: deque[tuple[_Batch, Command]] = deque()
         self._issued: dict[int, tuple[_Batch, Command, array[int]]] = {}
         self._closed = False
+        self._watchdog: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._ring.eventfd, self._complete)
 
     def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
@@ -88,6 +90,14 @@ class UringDrive:
                 self._ring.push(tag, batch.opcode, self._fd, offset, address, words // 2, 0)
         if not self._ring.submit():
             self._loop.call_later(_RETRY_S, self._issue)
+        self._watchdog = self._watchdog or self._loop.call_later(_LOOK_AGAIN_S, self._look_again)
+
+    def _look_again(self) -> None:
+        """Kernels differ in when they signal the eventfd, and one missed signal would stop the tier for good."""
+        self._watchdog = None
+        if self._issued and not self._closed:
+            self._complete()
+            self._issue()
 
     def _complete(self) -> None:
         for tag, result in self._ring.reap():
