@@ -1,7 +1,7 @@
 """Turning a caller's buffers into runs of addresses, without importing torch."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES
 Block = Any
 """A contiguous buffer or CPU tensor, or a list of them."""
 
-_first_byte, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
+_SEQUENCES = (list, tuple)
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+_addressof = ctypes.addressof
 
 
 def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuffers:
@@ -25,13 +27,14 @@ def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuff
     runs: list[Runs] = []
     sizes: list[int] = []
     keep: list[object] = []
+    pieces: Runs
     try:
         for block in blocks:
-            if isinstance(block, list | tuple):
+            if isinstance(block, _SEQUENCES):
                 pieces = [run for piece in block if (run := _run(piece, writable, keep))[1]]
-                size_bytes = sum(length for _, length in pieces)
+                size_bytes = sum([length for _, length in pieces])
             else:
-                pieces = [_run(block, writable, keep)]
+                pieces = (_run(block, writable, keep),)
                 size_bytes = pieces[0][1]
             if not 0 < size_bytes <= MAX_BLOCK_BYTES:
                 raise KVTierError(f"has {size_bytes} bytes. A block has from 1 byte to 1 GiB.")
@@ -43,7 +46,16 @@ def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuff
 
 
 def _run(buffer: Any, writable: bool, keep: list[object]) -> Run:
-    if hasattr(buffer, "data_ptr"):
+    if type(buffer) is np.ndarray and not buffer.dtype.hasobject:
+        # An array keeps its own memory alive. Thousands of views of arrays would set off the garbage collector.
+        try:
+            address = _addressof(_first_byte(buffer))
+        except (TypeError, ValueError):
+            pass  # read-only, empty or strided: see below
+        else:
+            keep.append(buffer)
+            return address, buffer.nbytes
+    elif hasattr(buffer, "data_ptr"):
         return _tensor_run(buffer, keep)
     try:
         view = memoryview(buffer)

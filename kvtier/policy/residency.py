@@ -123,7 +123,8 @@ class Residency:
         self._recycle(named[len(slots) :])
         taken = slots[: self._admit(slots)]
         self.pin(taken)
-        self._clear(slots[len(taken) :])
+        if len(taken) < len(slots):
+            self._clear(slots[len(taken) :])
         return taken
 
     def commit(self, slots: Sequence[int]) -> None:
@@ -150,13 +151,16 @@ class Residency:
         state, wanted, parent = self.state, self.wanted, self.tree.parent
         returning: dict[int, None] = {}
         for slot in slots:
+            if wanted[slot]:
+                continue
             path = []
             while state[slot] == STORED and not wanted[slot] and slot not in returning:
                 path.append(slot)
                 slot = parent[slot]
             if path:
                 returning.update(dict.fromkeys(reversed(path)))
-        self._admit(list(returning))
+        if returning:
+            self._admit(list(returning))
 
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each of these stored blocks."""
@@ -178,7 +182,8 @@ class Residency:
             pins[slot] -= 1
         self.pin_count -= len(slots)
         self._let_go(slots)
-        self._recycle([slot for slot in slots if not state[slot]])
+        if gone := [slot for slot in slots if not state[slot]]:
+            self._recycle(gone)
 
     def pinned(self, slot: int) -> bool:
         return self._pins[slot] > 0

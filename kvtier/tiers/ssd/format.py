@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from kvtier.devices.memory import MEMORY, PAGE_BYTES, Runs, round_up
+from kvtier.devices.memory import MEMORY, PAGE_BYTES, Run, Runs, round_up
 from kvtier.errors import KVTierError
-from kvtier.keys import NO_KEY, Key
+from kvtier.keys import NO_KEY, Key, Origin
 from kvtier.settings.units import GIB, KIB, MIB
 
 FORMAT = 1
@@ -24,7 +24,10 @@ MAX_BLOCK_BYTES = GIB
 _ENVELOPE = struct.Struct("<8sI4xQ")
 _SUPERBLOCK = struct.Struct("<16sQQQIIQQ16s")
 
-_RECORD = struct.Struct("<16s16s16s16s16sQQQIIIIIIBBH12s16sI")
+# A record describes a block, and then places one of its extents.
+_DESCRIPTION = struct.Struct("<16s16s16s16s16sQIIIB12s16s")
+_PLACE = struct.Struct("<BHQQIIII")
+_RECORD = struct.Struct(_DESCRIPTION.format + _PLACE.format[1:])
 _KEY_HALVES = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<Q")
 RECORD_BYTES = _RECORD.size + _CHECKSUM.size
@@ -39,26 +42,49 @@ _TARGET_SEGMENTS = 64
 class Record(NamedTuple):
     """One extent of a block, or (kind LEASE) the start of a segment's new life."""
 
-    key: Key = NO_KEY
-    parent: Key = NO_KEY
-    root: Key = NO_KEY
-    namespace: bytes = NO_KEY
-    tenant: bytes = NO_KEY
-    lease: int = 0
-    written_ns: int = 0
-    checksum: int = 0
-    size_bytes: int = 0
-    block_page: int = 0
-    pages: int = 0
-    segment_page: int = 0
-    depth: int = 0
-    purge_epoch: int = 0
-    kind: int = EXTENT
-    phase: int = 0
-    stream: int = 0
-    nonce: bytes = bytes(12)
-    tag: bytes = bytes(16)
-    copy: int = 0
+    key: Key
+    parent: Key
+    root: Key
+    namespace: bytes
+    tenant: bytes
+    written_ns: int
+    size_bytes: int
+    depth: int
+    purge_epoch: int
+    phase: int
+    nonce: bytes
+    tag: bytes
+
+    kind: int
+    stream: int
+    lease: int
+    checksum: int
+    block_page: int
+    pages: int
+    segment_page: int
+    copy: int
+
+    def description(self) -> bytes:
+        """Return the part that stays the same when the block is moved."""
+        return _RECORD.pack(*self)[: _DESCRIPTION.size]
+
+
+class RecordWriter:
+    """Encodes the records of one lease of one segment."""
+
+    def __init__(self, layout: "Superblock", segment: int, lease: int, stream: int) -> None:
+        self._seed, self._data_offset = layout.record_seed(segment), layout.data_offset(segment)
+        self._lease, self._stream = lease, stream
+
+    def lease(self) -> bytes:
+        body = bytes(_DESCRIPTION.size) + _PLACE.pack(LEASE, self._stream, self._lease, 0, 0, 0, 0, 0)
+        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._seed))
+
+    def extent(self, description: bytes, checksum: int, extent: Run, block_page: int, copy: int) -> bytes:
+        pages, segment_page = extent[1] // PAGE_BYTES, (extent[0] - self._data_offset) // PAGE_BYTES
+        place = _PLACE.pack(EXTENT, self._stream, self._lease, checksum, block_page, pages, segment_page, copy)
+        body = description + place
+        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._seed))
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,13 +153,9 @@ class Superblock:
     def data_offset(self, segment: int) -> int:
         return self.index_offset(segment) + self.index_pages * PAGE_BYTES
 
-    def encode_record(self, segment: int, record: Record) -> bytes:
-        body = _RECORD.pack(*record)
-        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._record_seed(segment)))
-
     def decode_records(self, segment: int, pages: bytes) -> list[Record | None]:
         """Return every position of these index pages, with None where no intact record stands."""
-        seed, segment_pages = self._record_seed(segment), self.segment_bytes // PAGE_BYTES
+        seed, segment_pages = self.record_seed(segment), self.segment_bytes // PAGE_BYTES
         records: list[Record | None] = []
         for page in range(0, len(pages), PAGE_BYTES):
             for at in range(page, page + RECORDS_PER_PAGE * RECORD_BYTES, RECORD_BYTES):
@@ -146,7 +168,7 @@ class Superblock:
                 records.append(record)
         return records
 
-    def _record_seed(self, segment: int) -> int:
+    def record_seed(self, segment: int) -> int:
         # A record that lands in another segment, or comes from another store, fails its check.
         return int.from_bytes(self.store_id[:8], "little") ^ segment
 
@@ -157,6 +179,20 @@ class Superblock:
             and not (self.header_bytes | self.segment_bytes) % PAGE_BYTES
             and self.file_bytes <= self.capacity_bytes
         )
+
+
+def describe(origin: Origin, sizes: Sequence[int], written_ns: int) -> list[bytes]:
+    """Return the first part of the records of each of these new blocks."""
+    chain, pack, phase = origin.chain, _DESCRIPTION.pack, PHASES[origin.phase]
+    keys, namespace, tenant = chain.keys, chain.namespace, chain.tenant
+    descriptions = []
+    for position, size_bytes in enumerate(sizes, origin.first):
+        depth = position if chain.linked else 0
+        key, parent, root = keys[position], keys[position - 1] if depth else NO_KEY, keys[position - depth]
+        descriptions.append(
+            pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, 0, phase, b"", b"")
+        )
+    return descriptions
 
 
 def index_image(encoded: list[bytes]) -> bytes:

@@ -49,12 +49,12 @@ class Index:
         self._layout = layout
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
         # Small blocks run out of records before they run out of pages.
-        self._least_cost = layout.segment_bytes // (layout.records_per_segment - 1)
+        self._least_cost = max(layout.segment_bytes // (layout.records_per_segment - 1), PAGE_BYTES)
         capacity_bytes = int(WANTED_SHARE * layout.segments * layout.segment_bytes)
         self.blocks = Residency(capacity_bytes, POLICIES[eviction](capacity_bytes), self)
 
     def cost(self, size_bytes: int) -> int:
-        return round_up(size_bytes) if size_bytes > self._least_cost else max(self._least_cost, PAGE_BYTES)
+        return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._least_cost else self._least_cost
 
     def grow(self, extra: int) -> None:
         for column in (self.checksum, self._written_ns, self._offset):

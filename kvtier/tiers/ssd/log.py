@@ -4,12 +4,13 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvtier.devices.drive import Drive
-from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Run, round_up
+from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs
 from kvtier.devices.waiting import outlast
 from kvtier.errors import Faults, Reason
-from kvtier.tiers.ssd.format import Record
+from kvtier.keys import Key
 from kvtier.tiers.ssd.leases import Leases
 from kvtier.tiers.ssd.payloads import Payloads
 from kvtier.tiers.ssd.segment import OpenSegment, Store
@@ -17,6 +18,15 @@ from kvtier.transfer.link import Priority
 
 IDLE_S = 1.0
 """A stream that has not written for this long gives its segment back, so any number of writers can share."""
+
+
+class Batch(NamedTuple):
+    """Blocks to append, column by column."""
+
+    slots: Sequence[int]
+    keys: Sequence[Key]
+    written_ns: Sequence[int]
+    descriptions: Sequence[bytes]
 
 
 @dataclass(slots=True)
@@ -37,25 +47,23 @@ class Log:
     async def append(
         self,
         stream: int,
-        slots: Sequence[int],
-        records: Sequence[Record],
+        batch: Batch,
         source: HostBuffers,
         priority: Priority,
         still_wanted: Callable[[int], bool] | None = None,
     ) -> Faults:
-        """Write blocks, then point the index at them and queue their records. `records` lack only the place."""
+        """Write blocks, then point the index at them and queue their records."""
         used: dict[int, OpenSegment] = {}
         try:
             extents = await self._allocate(stream, source.sizes, used)
             count = len(extents)
             if not all([await segment.begun() for segment in used.values()]):
-                return dict.fromkeys(range(len(slots)), Reason.IO_ERROR)
-            keys = [record.key for record in records[:count]]
-            checksums, faults = await self._payloads.write(keys, extents, source.cut(0, count), priority)
+                return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
+            checksums, faults = await self._payloads.write(batch.keys[:count], extents, source.cut(0, count), priority)
             for position, runs in enumerate(extents):
                 if position not in faults and (still_wanted is None or still_wanted(position)):
-                    self._record(slots[position], records[position], checksums[position], runs, used)
-            return faults | dict.fromkeys(range(count, len(slots)), Reason.FULL)
+                    self._record(batch, position, checksums[position], runs, used)
+            return faults | dict.fromkeys(range(count, len(batch.slots)), Reason.FULL)
         finally:
             for segment in used.values():
                 segment.let_go()
@@ -71,26 +79,32 @@ class Log:
         for stream in self._streams.values():
             self._retire(stream)
 
-    async def _allocate(self, number: int, sizes: Sequence[int], used: dict[int, OpenSegment]) -> list[list[Run]]:
+    async def _allocate(self, number: int, sizes: Sequence[int], used: dict[int, OpenSegment]) -> list[Runs]:
         """Return the extents of the leading blocks for which there is room, and hold their segments."""
         stream = self._streams.get(number) or self._streams.setdefault(number, _Stream())
-        blocks: list[list[Run]] = []
+        blocks: list[Runs] = []
+        begun: Runs = ()  # of a block that goes on in the next segment
+        left = [size_bytes + -size_bytes % PAGE_BYTES for size_bytes in sizes]
         async with stream.turn:
-            for size_bytes in sizes:
-                left_bytes, extents = round_up(size_bytes), []
-                while left_bytes:
-                    if stream.open is None or not stream.open.has_room:
-                        # In a task of its own: a caller's cancel must not stop a lease half way.
-                        stream.leasing = stream.leasing or self._store.tasks.spawn(self._lease(number, stream))
-                        await asyncio.shield(stream.leasing)
-                        if stream.open is None:
-                            return blocks
-                    if stream.open.segment.number not in used:
-                        used[stream.open.segment.number] = stream.open
-                        stream.open.hold()
-                    extents.append(stream.open.take(left_bytes))
-                    left_bytes -= extents[-1][1]
-                blocks.append(extents)
+            while left:
+                if stream.open is None or not stream.open.has_room:
+                    # In a task of its own: a caller's cancel must not stop a lease half way.
+                    stream.leasing = stream.leasing or self._store.tasks.spawn(self._lease(number, stream))
+                    await asyncio.shield(stream.leasing)
+                    if stream.open is None:
+                        return blocks
+                if stream.open.segment.number not in used:
+                    used[stream.open.segment.number] = stream.open
+                    stream.open.hold()
+                extents = stream.open.take(left)
+                taken: list[Runs] = [(*begun, extents[0]), *zip(extents[1:])]
+                left = left[len(extents) - 1 :]
+                left[0] -= extents[-1][1]
+                if left[0]:
+                    begun = taken.pop()
+                else:
+                    begun, left = (), left[1:]
+                blocks += taken
             self._watch(stream)
         return blocks
 
@@ -117,23 +131,12 @@ class Log:
             stream.open.let_go()
         stream.open = stream.idle = None
 
-    def _record(
-        self, slot: int, record: Record, checksum: int, extents: list[Run], used: dict[int, OpenSegment]
-    ) -> None:
-        index = self._store.index
-        index.place(slot, extents, checksum, record.written_ns)
+    def _record(self, batch: Batch, position: int, checksum: int, extents: Runs, used: dict[int, OpenSegment]) -> None:
+        index, slot = self._store.index, batch.slots[position]
+        index.place(slot, extents, checksum, batch.written_ns[position])
         copy = int.from_bytes(os.urandom(4)) if len(extents) > 1 else 0
         block_page = 0
-        for offset, length in extents:
-            target = used[index.segment_at(offset).number]
-            placed = record._replace(
-                lease=target.segment.lease,
-                stream=target.segment.stream,
-                checksum=checksum,
-                block_page=block_page,
-                pages=length // PAGE_BYTES,
-                segment_page=(offset - target.data_offset) // PAGE_BYTES,
-                copy=copy,
-            )
-            target.append(slot, placed)
-            block_page += placed.pages
+        for extent in extents:
+            target = used[index.segment_at(extent[0]).number]
+            target.append(slot, target.records.extent(batch.descriptions[position], checksum, extent, block_page, copy))
+            block_page += extent[1] // PAGE_BYTES

@@ -53,10 +53,10 @@ class Payloads:
         async with self.reads.turn(sum(dest.sizes), priority):
             # Only now, since a block may have been moved or dropped while this waited.
             extents = [index.extents(slot) for slot in slots]
-            sizes = [index.blocks.size[slot] for slot in slots]
+            sizes = list(map(index.blocks.size.__getitem__, slots))
             if not all(extents) or sizes != list(dest.sizes):
                 faults = {p: Reason.MISS for p in range(len(slots)) if not extents[p] or sizes[p] != dest.sizes[p]}
-            expected = [index.checksum[slot] for slot in slots]
+            expected = list(map(index.checksum.__getitem__, slots))
             present = [position for position in range(len(slots)) if position not in faults]
             commands = self._plan([extents[p] for p in present], _padded(dest.pick(present) if faults else dest))
             await outlast(self._drive.read(commands, dest))

@@ -10,7 +10,7 @@ from kvtier.policy.reclaim import worth_rewriting
 from kvtier.tiers.ssd.format import Record
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.leases import RECLAIM_STREAM, candidates, lock
-from kvtier.tiers.ssd.log import Log
+from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.payloads import Payloads
 from kvtier.tiers.ssd.segment import Store
 from kvtier.transfer.link import Priority
@@ -87,7 +87,9 @@ class Cleaner:
                 return bool(index.extents(slot)) and index.checksum[slot] == records[position].checksum
 
             source = buffers.pick(sound)
-            failed = await self._log.append(RECLAIM_STREAM, moving, records, source, Priority.RECLAIM, unchanged)
+            keys, times = [record.key for record in records], [record.written_ns for record in records]
+            copies = Batch(moving, keys, times, [record.description() for record in records])
+            failed = await self._log.append(RECLAIM_STREAM, copies, source, Priority.RECLAIM, unchanged)
             self.rewritten_bytes += sum(size for p, size in enumerate(source.sizes) if p not in failed)
             return not failed
         finally:

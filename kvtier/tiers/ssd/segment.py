@@ -1,12 +1,12 @@
 """A segment that this process has leased and is filling."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from kvtier.devices.memory import Run
 from kvtier.devices.waiting import Tasks
-from kvtier.tiers.ssd.format import LEASE, RECORDS_PER_PAGE, Record, Superblock
+from kvtier.tiers.ssd.format import RECORDS_PER_PAGE, RecordWriter, Superblock
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.records import IndexPages
 from kvtier.tiers.ssd.recovery import Follower
@@ -32,10 +32,11 @@ class OpenSegment:
     def __init__(self, store: Store, segment: Segment, tail: list[bytes]) -> None:
         """`tail` is what the index's last, unfinished page holds."""
         self.segment = segment
-        self.data_offset = store.layout.data_offset(segment.number)
+        self.records = RecordWriter(store.layout, segment.number, segment.lease, segment.stream)
         self.broken = False
         self.committing: asyncio.Task[None] | None = None
         self._store = store
+        self._data_offset = store.layout.data_offset(segment.number)
         self._tail = tail
         self._queue: list[bytes] = []
         self._queued_slots: list[int] = []
@@ -44,7 +45,7 @@ class OpenSegment:
         self._begun: Awaitable[None] | None = None
         if not segment.records:
             self._promised_records = 1
-            self.append(0, Record(kind=LEASE, lease=segment.lease, stream=segment.stream))
+            self.append(0, self.records.lease())
             self._begun = self.committing
 
     @property
@@ -56,13 +57,20 @@ class OpenSegment:
             and self._promised_records < layout.records_per_segment
         )
 
-    def take(self, size_bytes: int) -> Run:
-        """Return an extent of at most this size, with room for its record."""
-        start = self.segment.used_bytes
-        size_bytes = min(size_bytes, self._store.layout.segment_bytes - start)
-        self.segment.used_bytes += size_bytes
-        self._promised_records += 1
-        return self.data_offset + start, size_bytes
+    def take(self, sizes: Sequence[int]) -> list[Run]:
+        """Return extents, with room for their records, for as many of these sizes as fit. The last may be short."""
+        layout, start = self._store.layout, self._data_offset + self.segment.used_bytes
+        end, extents = self._data_offset + layout.segment_bytes, []
+        for size_bytes in sizes[: layout.records_per_segment - self._promised_records]:
+            if start + size_bytes >= end:
+                extents.append((start, end - start))
+                start = end
+                break
+            extents.append((start, size_bytes))
+            start += size_bytes
+        self.segment.used_bytes = start - self._data_offset
+        self._promised_records += len(extents)
+        return extents
 
     async def begun(self) -> bool:
         """Wait until the old lease's records are void, so that a kill cannot leave them over new payloads."""
@@ -71,9 +79,9 @@ class OpenSegment:
             self._begun = None
         return not self.broken
 
-    def append(self, slot: int, record: Record) -> None:
+    def append(self, slot: int, record: bytes) -> None:
         """Queue a record. All that queue while one write is in flight go out in the next."""
-        self._queue.append(self._store.layout.encode_record(self.segment.number, record))
+        self._queue.append(record)
         self._queued_slots.append(slot)
         if self.committing is None:
             self.hold()

@@ -15,9 +15,9 @@ from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams
 from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, directory
-from kvtier.tiers.ssd.format import PHASES, Record, Superblock
+from kvtier.tiers.ssd.format import Superblock, describe
 from kvtier.tiers.ssd.index import Index
-from kvtier.tiers.ssd.log import Log
+from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.payloads import IN_FLIGHT_BYTES, Payloads
 from kvtier.tiers.ssd.reclaim import Cleaner
 from kvtier.tiers.ssd.records import IndexPages
@@ -26,7 +26,7 @@ from kvtier.tiers.ssd.segment import Store
 from kvtier.tiers.ssd.sharing import Board, SegmentLocks
 from kvtier.transfer.link import Priority
 
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 8 << 20
 _STREAMS = 4
 _STOP_PATIENCE_S = 1.0
 
@@ -96,23 +96,10 @@ class SsdTier:
 
     async def write(self, slots: list[int], source: Buffers, origin: Origin, priority: Priority) -> Faults:
         assert isinstance(source, HostBuffers)
-        chain, now_ns, phase = origin.chain, time.time_ns(), PHASES[origin.phase]
-        records = [
-            Record(
-                chain.keys[position],
-                chain.parent(position),
-                chain.root(position),
-                chain.namespace,
-                chain.tenant,
-                written_ns=now_ns,
-                size_bytes=size_bytes,
-                depth=position if chain.linked else 0,
-                phase=phase,
-            )
-            for position, size_bytes in enumerate(source.sizes, origin.first)
-        ]
+        keys, now_ns = origin.chain.keys[origin.first : origin.first + len(slots)], time.time_ns()
+        batch = Batch(slots, keys, [now_ns] * len(slots), describe(origin, source.sizes, now_ns))
         async with self._unwritten.turn(sum(source.sizes), priority):
-            faults = await self._log.append(self._place(origin, self._streams), slots, records, source, priority)
+            faults = await self._log.append(self._place(origin, self._streams), batch, source, priority)
         self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
         return faults
 
