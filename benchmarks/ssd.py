@@ -152,7 +152,9 @@ def table(rows):
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--dir", "parent", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to test.")
+@click.option(
+    "--dir", "parent", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to test."
+)
 @click.option("--block", "sizes", multiple=True, default=["192KiB", "2MiB", "32MiB"], type=parse_size, metavar="SIZE")
 @click.option("--total", "total_bytes", default="1GiB", type=parse_size, metavar="SIZE", help="Moved in each run.")
 @click.option("--call", "call_bytes", default="256MiB", type=parse_size, metavar="SIZE", help="Moved in each call.")

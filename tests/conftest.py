@@ -1,0 +1,74 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kvtier.tiers.ssd import access
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"Skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.upper().startswith("KVTIER_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _no_logged_errors(caplog):
+    """A bug in a background transfer is logged and reported as a miss, which a test might accept."""
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def tmpfs():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+def needs_uring(tmp_path):
+    from kvtier.devices.ring import Ring
+
+    try:
+        Ring(8).close()
+    except OSError as error:
+        pytest.skip(f"io_uring is not available: {error}")
+    file, why_buffered = access.open_file(tmp_path, os.O_RDWR | os.O_TMPFILE)
+    file.close()
+    if why_buffered:
+        pytest.skip(f"{why_buffered}; give pytest --basetemp on a disk")
+
+
+@pytest.fixture
+def late_gpu(monkeypatch):
+    """Make the CPU behave as a GPU whose streams run as late as they are allowed to."""
+    from tests.support.late_gpu import install
+
+    return install(monkeypatch)

@@ -1,0 +1,86 @@
+"""Keys, payloads and checks that many tests share. A payload follows from its key, so any hit can be checked."""
+
+import asyncio
+import hashlib
+import mmap
+
+import kvtier
+
+KIB, MIB = 1 << 10, 1 << 20
+BLOCK = 16 * KIB
+
+
+def chain(name, count):
+    return [f"{name}/{position}".encode() for position in range(count)]
+
+
+def payload(key, size=BLOCK):
+    seed = hashlib.shake_128(key).digest(min(size, 4099))
+    return (seed * (size // len(seed) + 1))[:size]
+
+
+def payloads(keys, size=BLOCK):
+    return [payload(key, size) for key in keys]
+
+
+def empties(count, size=BLOCK):
+    return [bytearray(size) for _ in range(count)]
+
+
+def page_aligned(contents):
+    buffers = [mmap.mmap(-1, len(content)) for content in contents]
+    for buffer, content in zip(buffers, contents, strict=True):
+        buffer[:] = content
+    return buffers
+
+
+def open_cache(namespace="test", **settings):
+    return kvtier.BlockCache(namespace, kvtier.Settings(**settings))
+
+
+def ssd_cache(path, capacity=16 * MIB, io="auto", **settings):
+    return open_cache(ssd={"path": path, "capacity": capacity, "io": io}, **settings)
+
+
+async def put(cache, keys, size=BLOCK, **options):
+    return await cache.put(keys, payloads(keys, size), **options)
+
+
+async def get(cache, keys, size=BLOCK, **options):
+    """Get, and check that each buffer has exactly its block if that is reported, and no wrong byte if not."""
+    buffers = empties(len(keys), size)
+    hit = await cache.get(keys, buffers, **options)
+    check(keys, buffers, hit)
+    return hit
+
+
+def check(keys, buffers, hit):
+    assert hit.blocks == sum(hit.each) == sum(hit.by_tier.values())
+    for key, buffer, filled in zip(keys, buffers, hit.each, strict=True):
+        allowed = [payload(key, len(buffer))] + ([] if filled else [bytes(len(buffer))])
+        assert any(bytes(buffer) == content for content in allowed), f"wrong bytes for {key}"
+
+
+def tier(cache, name):
+    return cache.stats()["tiers"][name]
+
+
+def held_resources(cache):
+    stats = cache.stats()
+    held = {f"{name} pins": found["pins"] for name, found in stats["tiers"].items()}
+    held |= {f"{name} {what}": count for name, link in stats["links"].items() for what, count in link.items()}
+    return {name: count for name, count in held.items() if count}
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+async def settled(cache):
+    """Wait until no pin, buffer or share of a link is held. A leak fails the test."""
+    try:
+        await until(lambda: not held_resources(cache))
+    except TimeoutError:
+        raise AssertionError(f"still held: {held_resources(cache)}") from None

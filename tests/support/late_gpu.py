@@ -1,0 +1,113 @@
+"""A stand-in for `torch.cuda` on CPU tensors. Queued work runs only when something waits for it.
+
+That is the latest order that a real GPU may choose, so a missing fence shows as stale bytes every time.
+"""
+
+import threading
+from collections import deque
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kvtier.devices import gpu
+
+
+class Stream:
+    def __init__(self, device=None):
+        self._work, self._running = deque(), threading.RLock()
+        self.queued = self.done = 0
+
+    def enqueue(self, work):
+        self._work.append(work)
+        self.queued += 1
+
+    def run_until(self, position):
+        if self.done >= position:
+            return
+        with self._running, torch.inference_mode():
+            while self.done < position:
+                self._work.popleft()()
+                self.done += 1
+
+    def synchronize(self):
+        self.run_until(self.queued)
+
+    def wait_event(self, event):
+        self.enqueue(event.synchronize)
+
+
+class Event:
+    def __init__(self, blocking=False):
+        self._stream, self._position = None, 0
+
+    def record(self, stream):
+        self._stream, self._position = stream, stream.queued
+
+    def query(self):
+        return self._stream.done >= self._position
+
+    def synchronize(self):
+        self._stream.run_until(self._position)
+
+
+class _Deferred(TorchDispatchMode):
+    def __init__(self, stream, kernels):
+        super().__init__()
+        self._stream, self._kernels = stream, kernels
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if not function._schema.is_mutable:
+            return function(*args, **kwargs)
+        self._kernels.append(function.__name__)
+        self._stream.enqueue(lambda: function(*args, **kwargs))
+        return kwargs.get("out", args[0])
+
+
+class LateGpu:
+    Stream, Event = Stream, Event
+
+    def __init__(self):
+        self.kernels = []
+        self.registered = {}
+        self.registration_error = 0
+        self._default = Stream()
+        self._thread = threading.local()
+
+    def current_stream(self, device=None):
+        return getattr(self._thread, "stream", self._default)
+
+    def set_device(self, device):
+        pass
+
+    @contextmanager
+    def stream(self, stream):
+        before, self._thread.stream = self.current_stream(), stream
+        try:
+            with _Deferred(stream, self.kernels):
+                yield
+        finally:
+            self._thread.stream = before
+
+    def use(self, stream):
+        """Make a stream this thread's current one, without deferring its torch calls."""
+        self._thread.stream = stream
+
+    def cudart(self):
+        return self
+
+    def cudaHostRegister(self, address, length, flags):
+        if not self.registration_error:
+            self.registered[address] = length
+        return self.registration_error
+
+    def cudaHostUnregister(self, address):
+        del self.registered[address]
+
+
+def install(monkeypatch):
+    api = LateGpu()
+    streams = gpu.Gpu(api, torch.device("cpu"))
+    monkeypatch.setattr(gpu, "gpu_for", lambda device: streams)
+    return api

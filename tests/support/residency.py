@@ -1,0 +1,40 @@
+"""A tier's bookkeeping with no bytes behind it."""
+
+from hashlib import sha256
+
+from kvtier.eviction import POLICIES
+from kvtier.keys import NO_KEY
+from kvtier.policy.residency import Residency
+
+
+class _NoSpace:
+    lingers = False
+
+    def cost(self, size_bytes):
+        return size_bytes
+
+    def grow(self, extra):
+        pass
+
+    def want(self, slots, sizes):
+        pass
+
+    unwant = want
+
+
+def key(name):
+    return sha256(repr(name).encode()).digest()[:16]
+
+
+def residency(capacity, eviction):
+    return Residency(capacity, POLICIES[eviction](capacity), _NoSpace())
+
+
+def put(blocks, keys, sizes):
+    held = blocks.held_until(keys, 0)
+    if held == len(keys):
+        return held
+    slots = blocks.reserve(keys[held:], sizes[held:], keys[held - 1] if held else NO_KEY, True)
+    blocks.commit(slots)
+    blocks.unpin(slots)
+    return held + len(slots)
