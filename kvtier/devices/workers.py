@@ -30,6 +30,7 @@ class Workers(Executor):
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._stop.atexit = False  # a cache that was left open closes at exit, and needs its threads for that
 
     def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Like `run_in_executor`, with one future in place of two."""
@@ -52,9 +53,13 @@ class Workers(Executor):
             raise RuntimeError(f"the {self._name} threads have been shut down")
         if len(self._threads) < self._count:
             thread = threading.Thread(target=_serve, args=(self._jobs,), name=f"kvtier-{self._name}", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        self._jobs.put(job)
+            with suppress(RuntimeError):  # at a limit on threads, or at exit since Python 3.12
+                thread.start()
+                self._threads.append(thread)
+        if self._threads:
+            self._jobs.put(job)
+        else:
+            job()
 
 
 async def run_alone(function: Callable[..., T], *arguments: Any) -> T:
