@@ -16,8 +16,16 @@ from kvtier.settings import Settings
 
 __all__ = ["PrefixCache"]
 
-# Each of these replaces the cache, or changes the prompt behind its back.
-_REFUSED_OPTIONS = ("cache", "past_key_values", "cache_implementation", "custom_generate", "token_healing")
+_REFUSED_OPTIONS = {
+    "it replaces the cache": ("cache", "past_key_values", "cache_implementation", "custom_generate"),
+    "it changes the prompt": ("token_healing",),
+    "assisted decoding answers differently from a filled cache": (
+        "assistant_model",
+        "assistant_early_exit",
+        "prompt_lookup_num_tokens",
+        "use_mtp",
+    ),
+}
 _HARMLESS_TENSORS = ("attention_mask", "negative_prompt_ids", "negative_prompt_attention_mask")
 
 
@@ -42,11 +50,14 @@ class PrefixCache:
         """Return what `model.generate` does, computing only the tokens that are not held, and store the rest."""
         self._check_options(options)
         past = self.restore(input_ids, tenant=tenant, adapter=adapter)
+        rows = max(self._option(options, name) or 1 for name in ("num_beams", "num_return_sequences"))
+        if rows > 1:  # `generate` repeats the prompt for each, but not the cache
+            past.batch_repeat_interleave(rows)
         output = self.model.generate(input_ids, cache=past, **options)
         sequences = output if isinstance(output, torch.Tensor) else output.sequences
         stored = self.save(input_ids, past, tenant=tenant, adapter=adapter)
         # With several beams or samples, the cache's first row need not be the first answer's.
-        if stored.reason in (None, Reason.PARTIAL_CHUNK) and len(past.layers[0].keys) == 1:
+        if stored.reason in (None, Reason.PARTIAL_CHUNK) and rows == 1:
             kv = self._layout.read(past)
             self.cache.put(sequences[0], kv, start=stored.tokens, tenant=tenant, adapter=adapter, phase="decode")
         return output
@@ -92,12 +103,18 @@ class PrefixCache:
             raise KVTierError("The model has PEFT adapters, which change the KV. Name the active ones with adapter=.")
         return input_ids[0].cpu()
 
+    def _option(self, options: dict[str, Any], name: str) -> Any:
+        """Return the value that `generate` will use."""
+        configs = options.get("generation_config"), self.model.generation_config
+        values = options.get(name), *(getattr(config, name, None) for config in configs)
+        return next((value for value in values if value is not None), None)
+
     def _check_options(self, options: dict[str, Any]) -> None:
-        config = options.get("generation_config") or self.model.generation_config
-        for name in _REFUSED_OPTIONS:
-            if options.get(name, getattr(config, name, None)) not in (None, False):
-                raise KVTierError(f"{name} cannot be used with a PrefixCache.")
-        if options.get("use_cache", config.use_cache) is False:
+        for problem, names in _REFUSED_OPTIONS.items():
+            for name in names:
+                if self._option(options, name) not in (None, False):
+                    raise KVTierError(f"{name} cannot be used with a PrefixCache: {problem}.")
+        if self._option(options, "use_cache") is False:
             raise KVTierError("use_cache is False, so there is no KV to keep. Pass use_cache=True.")
         for name, value in options.items():
             if isinstance(value, torch.Tensor) and name not in _HARMLESS_TENSORS and not name.endswith("_token_id"):
