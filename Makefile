@@ -1,0 +1,34 @@
+# Every target makes .venv first if it is missing. Pass options with ARGS, as in `make demo ARGS=--json`.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test test-slow test-gpu lint bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt --editable .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/kvtier demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow --no-skips $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu --no-skips $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python benchmarks/ssd.py $(ARGS)
