@@ -18,8 +18,10 @@ def documented_digest(**fields):
     message = b""
     for name in sorted(fields):
         value = fields[name]
-        tagged = {bytes: lambda: b"b" + value, str: lambda: b"s" + value.encode(), int: lambda: b"i%d" % value}
-        for part in (name.encode(), tagged[type(value)]()):
+        tagged = {bytes: b"b", str: b"s", int: b"i"}[type(value)] + (
+            value if type(value) is bytes else f"{value}".encode()
+        )
+        for part in (name.encode(), tagged):
             message += struct.pack("<Q", len(part)) + part
     return sha256(message).digest()[:16]
 
