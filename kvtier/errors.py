@@ -7,6 +7,10 @@ class KVTierError(Exception):
     """Misuse: a wrong shape, a bad setting, a closed cache. A miss, a full tier or damage never raises."""
 
 
+class Overloaded(KVTierError):
+    """A request got no slot in time."""
+
+
 class Reason(StrEnum):
     """Why a put or a get stopped short. Members compare equal to their text."""
 
@@ -18,6 +22,8 @@ class Reason(StrEnum):
     IO_ERROR = "io_error"
     MISSING_PREFIX = "missing_prefix"
     NOT_ADMITTED = "not_admitted"
+    WRITE_BUDGET = "write_budget"
+    SLOWER_THAN_RECOMPUTE = "slower_than_recompute"
     PARTIAL_CHUNK = "partial_chunk"
     CLOSED = "closed"
 

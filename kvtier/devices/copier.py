@@ -2,42 +2,65 @@
 
 import os
 
+from kvtier.devices.gate import Gate
 from kvtier.devices.memory import Buffers, copy
-from kvtier.devices.waiting import Gate, outlast
-from kvtier.devices.workers import INLINE_BYTES, Workers
-from kvtier.transfer.link import Priority
+from kvtier.devices.waiting import outlast
+from kvtier.devices.workers import Workers, stays_on_the_loop
+from kvtier.settings import TransferSettings
+from kvtier.transfer.flow import Flow
+from kvtier.transfer.link import Link
+from kvtier.transfer.window import Window
 
-_IN_FLIGHT_BYTES = 128 << 20
+COPY_BYTES = 16 << 20
+"""The most in one copy, unless it is a single block."""
+
 _MOST_THREADS = 4
+_HBM_RANK = 1
 
 
 class Copier:
-    def __init__(self) -> None:
-        self.cpu = Workers("cpu", max(2, min(_MOST_THREADS, len(os.sched_getaffinity(0)))))
+    def __init__(self, settings: TransferSettings) -> None:
+        threads = max(2, min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+        self.cpu = Workers("cpu", threads)
         """Host copies, and the SSD's checksums."""
         # Two threads each way: one prepares its batch while the other's is on the bus.
-        self._links = {
-            "host_copy": (Gate(_IN_FLIGHT_BYTES), self.cpu),
-            "hbm_write": (Gate(_IN_FLIGHT_BYTES), Workers("to-gpu", 2)),
-            "hbm_read": (Gate(_IN_FLIGHT_BYTES), Workers("from-gpu", 2)),
+        self._workers = {"host_copy": self.cpu, "hbm_write": Workers("to-gpu", 2), "hbm_read": Workers("from-gpu", 2)}
+        rates = {"hbm_write": settings.hbm_write_rate, "hbm_read": settings.hbm_read_rate}
+        # A copy for each thread, so that the rest queue here, in fair order, and not at the threads.
+        self.gates = {
+            name: Gate(Link(Window(workers.count * COPY_BYTES, spare_bytes=COPY_BYTES), rates.get(name)))
+            for name, workers in self._workers.items()
         }
 
-    async def copy(self, source: Buffers, dest: Buffers, priority: Priority) -> None:
+    async def copy(self, source: Buffers, dest: Buffers, flow: Flow) -> None:
         """A cancel stops a copy that has not begun, and waits for one that has."""
         await source.ready()
         await dest.ready()
-        link = "hbm_write" if dest.on_gpu else "hbm_read" if source.on_gpu else "host_copy"
-        gate, workers = self._links[link]
-        size_bytes = sum(source.sizes)
-        async with gate.turn(size_bytes, priority):
-            if size_bytes < INLINE_BYTES and source.rank == dest.rank == 0:
-                copy(source, dest)
-            else:
-                await outlast(workers.run(copy, source, dest))
-
-    def stats(self) -> dict[str, dict[str, int]]:
-        return {name: gate.stats() for name, (gate, _) in self._links.items()}
+        name, size_bytes = link_between(source, dest), sum(source.sizes)
+        gate, count = self.gates[name], len(source.sizes)
+        most_bytes = gate.link.slice_bytes(size_bytes)
+        if most_bytes < size_bytes and count > 1:
+            step = max(count * most_bytes // size_bytes, 1)
+            for start in range(0, count, step):
+                stop = min(start + step, count)
+                await self._copy(name, source.cut(start, stop), dest.cut(start, stop), flow)
+        else:
+            await self._copy(name, source, dest, flow)
 
     def close(self, *, wait: bool) -> None:
-        for _, workers in self._links.values():
+        for workers in self._workers.values():
             workers.shutdown(wait)
+
+    async def _copy(self, name: str, source: Buffers, dest: Buffers, flow: Flow) -> None:
+        size_bytes = sum(source.sizes)
+        async with self.gates[name].turn(size_bytes, flow):
+            if source.rank == dest.rank == 0 and stays_on_the_loop(size_bytes, flow.size_bytes):
+                copy(source, dest)
+            else:
+                await outlast(self._workers[name].run(copy, source, dest))
+
+
+def link_between(source: Buffers, dest: Buffers) -> str:
+    if source.rank == _HBM_RANK:
+        return "hbm_read"
+    return "hbm_write" if dest.rank == _HBM_RANK or dest.on_gpu else "hbm_read" if source.on_gpu else "host_copy"

@@ -5,15 +5,30 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def available_ram_bytes() -> int | None:
     """Return what this process could take without swapping or passing a cgroup's limit, if it can be told."""
-    limits = _cgroup_headroom()
-    if found := re.search(r"MemAvailable:\s+(\d+) kB", _read(Path("/proc/meminfo"))):
-        limits.append(int(found[1]) * 1024)
+    limits = [limit - used for used, limit in _cgroup_use()]
+    if (available := _sizes(_PROC / "meminfo").get("MemAvailable")) is not None:
+        limits.append(available)
     return min(limits, default=None)
+
+
+def memory_readings() -> dict[str, float]:
+    """Return those signs of memory pressure that can be read here, each as a share from 0 to 1."""
+    host, own, readings = _sizes(_PROC / "meminfo"), _sizes(_PROC / "self/status"), {}
+    if shares := [used / limit for used, limit in _cgroup_use() if limit]:
+        readings["cgroup"] = max(shares)
+    if "MemAvailable" in host and host.get("MemTotal"):
+        readings["ram"] = 1 - host["MemAvailable"] / host["MemTotal"]
+    if "VmSwap" in own and own.get("VmRSS"):
+        readings["swap"] = own["VmSwap"] / (own["VmSwap"] + own["VmRSS"])
+    stalls = _read(_CGROUPS / _own_cgroup() / "memory.pressure") or _read(_PROC / "pressure/memory")
+    if found := re.search(r"some avg10=([\d.]+)", stalls):
+        readings["psi"] = float(found[1]) / 100
+    return readings
 
 
 def huge_page_mode() -> str:
@@ -24,10 +39,10 @@ def huge_page_mode() -> str:
 
 def memlock_limit_bytes() -> int | None:
     """Return how much memory this process may lock, or None for any amount."""
-    found = re.search(r"CapEff:\s+(\w+)", _read(Path("/proc/self/status")))
+    found = re.search(r"CapEff:\s+(\w+)", _read(_PROC / "self/status"))
     cap_ipc_lock = found is not None and int(found[1], 16) >> 14 & 1
     # In a user namespace the capability shows, but does not lift the limit.
-    if cap_ipc_lock and "4294967295" in _read(Path("/proc/self/uid_map")):
+    if cap_ipc_lock and "4294967295" in _read(_PROC / "self/uid_map"):
         return None
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return None if limit == resource.RLIM_INFINITY else limit
@@ -37,7 +52,7 @@ def filesystem_type(path: Path) -> str:
     """Return the type of the mount that holds a path, or an empty string if it cannot be told."""
     path = path.resolve()
     depth, kind = -1, ""
-    for line in _read(Path("/proc/self/mounts")).splitlines():
+    for line in _read(_PROC / "self/mounts").splitlines():
         _, escaped, filesystem, *_ = line.split(" ")
         mount = Path(re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped))
         if path.is_relative_to(mount) and len(mount.parts) >= depth:
@@ -45,18 +60,27 @@ def filesystem_type(path: Path) -> str:
     return kind
 
 
-def _cgroup_headroom() -> list[int]:
-    found = re.search(r"^0::/(.*)$", _read(Path("/proc/self/cgroup")), re.MULTILINE)
-    own = Path(found[1] if found else "")
+def _own_cgroup() -> Path:
+    found = re.search(r"^0::/(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE)
+    return Path(found[1] if found else "")
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    return {name: int(kib) * 1024 for name, kib in re.findall(r"^(\w+):\s+(\d+) kB", _read(path), re.MULTILINE)}
+
+
+def _cgroup_use() -> list[tuple[int, int]]:
+    """Return the bytes in use and the limit of each cgroup that limits this process."""
+    own = _own_cgroup()
     groups = [(_CGROUPS / group, "memory.max", "memory.current", "") for group in (own, *own.parents)]
     groups.append((_CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
-    headroom = []
+    found = []
     for group, limit, usage, prefix in groups:
         with suppress(ValueError):  # no such file, or no limit
             # The page cache counts as used, but gives way.
             cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", _read(group / "memory.stat"), re.MULTILINE)
-            headroom.append(int(_read(group / limit)) - int(_read(group / usage)) + sum(map(int, cached)))
-    return headroom
+            found.append((int(_read(group / usage)) - sum(map(int, cached)), int(_read(group / limit))))
+    return found
 
 
 def _read(path: Path) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kvtier.devices import gpu
-from kvtier.devices.memory import MEMORY, Buffers, HostBuffers, Runs, merge, pair
+from kvtier.devices.memory import MEMORY, Buffers, HostBuffers, Runs, merge, pair, round_up
 from kvtier.devices.pages import Pages
 from kvtier.errors import KVTierError
 from kvtier.settings.units import format_size
@@ -29,6 +29,16 @@ def resolve_device(name: str) -> torch.device:
             "Name one that exists, set hbm.device to 'cpu', or leave hbm out."
         )
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def block_stride(block_bytes: int) -> int:
+    return round_up(block_bytes, _PAGE_BYTES)
+
+
+def whole_blocks(capacity_bytes: int, block_bytes: int | None) -> int:
+    """A pool of equal blocks with no remainder keeps each in one piece, at a multiple of their stride."""
+    stride = block_stride(block_bytes or 1)
+    return capacity_bytes - capacity_bytes % stride or capacity_bytes
 
 
 class Pool:

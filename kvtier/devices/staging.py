@@ -1,38 +1,55 @@
 """A fixed pool of kvtier's own memory, between a drive and anything that the drive must not touch."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from kvtier.devices.arena import Arena
+from kvtier.devices.gate import Gate, Turn
 from kvtier.devices.memory import HostBuffers, round_up
-from kvtier.devices.waiting import Gate
-from kvtier.transfer.link import Priority
+from kvtier.transfer.flow import Flow
 
-STAGING_BYTES = 128 << 20
+SHARES = {"write": 64 << 20, "read": 64 << 20, "short_read": 16 << 20}
+"""Apart, so that writes which wait for their rate cannot hold up reads, nor long reads short ones."""
+
+_SHORT_BYTES = 4 << 20
+
+
+class Staged(NamedTuple):
+    buffers: HostBuffers
+    gate: Gate
+    turn: Turn
 
 
 class Staging:
-    """A batch larger than the pool waits until it is alone, and gets memory of its own for the while."""
+    """A batch larger than its share waits until it is alone there, and gets memory of its own for the while."""
 
     def __init__(self) -> None:
-        self.arena = Arena(STAGING_BYTES)
-        self.gate = Gate(STAGING_BYTES)
+        self.arena = Arena(sum(SHARES.values()))
+        self.gates = {name: Gate.of(size_bytes) for name, size_bytes in SHARES.items()}
 
-    async def take(self, sizes: Sequence[int], priority: Priority, *, wait: bool = True) -> HostBuffers | None:
+    async def take(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> Staged | None:
         """Return buffers, to `give` back, or None if there are none now and `wait` is off."""
+        gate = self.gates["write" if not read else "read" if flow.size_bytes > _SHORT_BYTES else "short_read"]
         total_bytes = sum(map(round_up, sizes))
-        if wait:
-            await self.gate.enter(total_bytes, priority)
-        elif not self.gate.link.try_start(total_bytes):
+        turn = await gate.enter(total_bytes, flow) if wait else gate.try_enter(total_bytes, flow)
+        if turn is None:
             return None
         try:
-            fits = total_bytes <= self.arena.pages.capacity_bytes
-            return (self.arena if fits else Arena(total_bytes)).take(sizes)
+            arena = self.arena if total_bytes <= gate.link.window.widest_bytes else Arena(total_bytes)
         except OSError:
-            self.gate.leave(total_bytes)
+            gate.leave([turn])
             return None
+        return Staged(arena.take(sizes), gate, turn)
 
-    def give(self, buffers: HostBuffers) -> None:
-        if buffers.keep is self.arena:
-            for runs in buffers.runs:
+    def give(self, staged: Staged) -> None:
+        if staged.buffers.keep is self.arena:
+            for runs in staged.buffers.runs:
                 self.arena.pages.give(runs)
-        self.gate.leave(sum(map(round_up, buffers.sizes)))
+        staged.gate.leave([staged.turn])
+
+    def stats(self) -> dict[str, Any]:
+        links = [gate.link for gate in self.gates.values()]
+        return {
+            "used_bytes": sum(link.in_flight_bytes for link in links),
+            "queued_bytes": sum(link.queued_bytes for link in links),
+        }

@@ -4,23 +4,20 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, TypeVar
-
-from kvtier.transfer.link import Link, Move, Priority
 
 T = TypeVar("T")
 
 log = logging.getLogger("kvtier")
 
 
-async def outlast(work: asyncio.Future[T]) -> T:
+async def outlast(work: asyncio.Future[T], *, cancelled: bool = False) -> T:
     """Wait for work that cannot be recalled, such as an issued read or a running copy.
 
     A cancel that comes meanwhile takes effect at the task's next wait, so the code that follows still
-    records the outcome and only then lets go of the buffers.
+    records the outcome and only then lets go of the buffers. So does one that was caught already, if
+    `cancelled` says so.
     """
-    cancelled = False
     while not work.done():
         try:
             await asyncio.shield(work)
@@ -75,53 +72,3 @@ class Tasks:
         self.running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("A transfer failed.", exc_info=error)
-
-
-class Gate:
-    """Drives a `Link` on the event loop: `async with gate.turn(...)` around each move."""
-
-    def __init__(self, bound_bytes: int) -> None:
-        self.link: Link[asyncio.Future[None]] = Link(bound_bytes)
-
-    def turn(self, size_bytes: int, priority: Priority) -> "_Turn":
-        return _Turn(self, size_bytes, priority)
-
-    async def enter(self, size_bytes: int, priority: Priority) -> None:
-        if self.link.try_start(size_bytes):
-            return
-        move = Move(size_bytes, priority, asyncio.get_running_loop().create_future())
-        self.link.submit(move)
-        self._start_next()
-        try:
-            await move.ticket
-        except BaseException:
-            self.link.withdraw(move)
-            self._start_next()
-            raise
-
-    def leave(self, size_bytes: int) -> None:
-        self.link.finish(size_bytes)
-        self._start_next()
-
-    def stats(self) -> dict[str, int]:
-        return {"in_flight_bytes": self.link.in_flight_bytes, "queued_bytes": self.link.queued_bytes}
-
-    def _start_next(self) -> None:
-        for move in self.link.next_batch():
-            if not move.ticket.done():
-                move.ticket.set_result(None)
-
-
-class _Turn:
-    __slots__ = ("_gate", "_priority", "_size_bytes")
-
-    def __init__(self, gate: Gate, size_bytes: int, priority: Priority) -> None:
-        self._gate, self._size_bytes, self._priority = gate, size_bytes, priority
-
-    async def __aenter__(self) -> None:
-        await self._gate.enter(self._size_bytes, self._priority)
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._gate.leave(self._size_bytes)

@@ -13,10 +13,15 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-INLINE_BYTES = 128 * 1024
-"""A copy or a checksum of less than this takes less time than the hop to a thread."""
+_CHEAPER_THAN_A_HOP_BYTES = 128 << 10
+_SHORT_CALL_BYTES = 1 << 20
 
 _Job = Callable[[], None]
+
+
+def stays_on_the_loop(size_bytes: int, call_bytes: int) -> bool:
+    """Whether to copy or checksum at once. A short call would wait longer behind bulk work than its own takes."""
+    return size_bytes <= _CHEAPER_THAN_A_HOP_BYTES or max(size_bytes, call_bytes) <= _SHORT_CALL_BYTES
 
 
 class Workers(Executor):
@@ -26,7 +31,7 @@ class Workers(Executor):
     """
 
     def __init__(self, name: str, count: int) -> None:
-        self._name, self._count = name, count
+        self._name, self.count = name, count
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._stop = weakref.finalize(self, self._jobs.put, None)
@@ -51,7 +56,7 @@ class Workers(Executor):
     def _enqueue(self, job: _Job) -> None:
         if not self._stop.alive:
             raise RuntimeError(f"the {self._name} threads have been shut down")
-        if len(self._threads) < self._count:
+        if len(self._threads) < self.count:
             thread = threading.Thread(target=_serve, args=(self._jobs,), name=f"kvtier-{self._name}", daemon=True)
             with suppress(RuntimeError):  # at a limit on threads, or at exit since Python 3.12
                 thread.start()

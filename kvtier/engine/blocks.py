@@ -2,14 +2,17 @@
 
 import copy
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Coroutine, Iterable, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvtier.engine.buffers import Block, describe
-from kvtier.engine.cache import Cache, hints
+from kvtier.engine.cache import Cache, hints, whole_number
 from kvtier.engine.call import Order
+from kvtier.engine.loads import Explanation
 from kvtier.engine.put import Hints
+from kvtier.engine.request import BaseRequest
+from kvtier.engine.visit import Ready
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, Key, Phase, block_keys, digest, tenant_digest
 from kvtier.settings import Settings
@@ -84,11 +87,11 @@ class BlockCache(Cache):
         chain = Chain(before + own, self._namespace, owner, linked=chained)
         if before and not chained:
             raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
-        if chained and len(set(chain.keys)) < len(chain.keys):
-            raise KVTierError("A key appears twice in one chain. Each must stand for its whole prefix.")
+        if chained:
+            _check_distinct(chain.keys)
         source = describe(buffers, len(own), writable=False)
         order = Order(chain, len(before), source, self._timeout_s(timeout), zero_copy)
-        return self._put(order, hints(phase, prompt_id, more=more))
+        return self._put(order, hints(phase, prompt_id, len(before), more=more))
 
     def get(
         self,
@@ -107,6 +110,32 @@ class BlockCache(Cache):
         dest = describe(buffers, len(chain.keys), writable=True)
         return self._get(Order(chain, 0, dest, self._timeout_s(timeout), zero_copy))
 
+    def request(
+        self,
+        keys: Sequence[bytes],
+        *,
+        tenant: str | None = None,
+        kind: str = "",
+        prompt_id: int | None = None,
+        timeout: float | None = None,
+    ) -> "BlockRequest":
+        """Announce a request for this chain. `timeout` is how long it may wait for a slot."""
+        chain = self._chain(keys, tenant)
+        _check_distinct(chain.keys)
+        return BlockRequest(self, chain, kind, prompt_id, self._slot_timeout_s(timeout))
+
+    def done(self, keys: Sequence[bytes], *, tenant: str | None = None) -> None:
+        """Say that this conversation is over, so that the blocks which it shares with no other leave first."""
+        self._engine.done(self._chain(keys, tenant))
+
+    async def explain(self, keys: Sequence[bytes], *, tenant: str | None = None) -> Explanation:
+        """Say why a get of this chain stops where it does."""
+        return await self._engine.explain(self._chain(keys, tenant))
+
+    def _chain(self, names: Iterable[bytes], tenant: str | None) -> Chain:
+        owner = tenant_digest(tenant)
+        return Chain(self._keys(names, owner), self._namespace, owner)
+
     async def _put(self, order: Order, hints: Hints) -> StoredBlocks:
         outcome = await self._engine.put(order, hints)
         return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
@@ -116,10 +145,80 @@ class BlockCache(Cache):
         by_tier: Counter[str] = Counter()
         for tier, _, count in outcome.sources:
             by_tier[tier] += count
-        return BlockHit(by_tier.total(), dict(by_tier), outcome.reason, outcome.each)
+        each = outcome.each + [False] * (len(order.chain.keys) - order.first - len(outcome.each))
+        return BlockHit(by_tier.total(), dict(by_tier), outcome.reason, each)
 
     def _keys(self, names: Iterable[bytes], tenant: bytes) -> list[Key]:
         return block_keys(self._namespace, tenant, names)
+
+
+class BlockRequest(BaseRequest):
+    """One request's chain, from its arrival to its end. Each block stands for `chunk_tokens` tokens."""
+
+    def __init__(
+        self, cache: BlockCache, chain: Chain, kind: str, prompt_id: int | None, timeout_s: float | None
+    ) -> None:
+        super().__init__(
+            cache._engine, chain, len(chain.keys) * cache.settings.chunk_tokens, kind, prompt_id, timeout_s
+        )
+        self._cache = cache
+
+    def get(
+        self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, BlockHit]:
+        """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
+        order = self._order(buffers, start, timeout, zero_copy, writable=True)
+        return self._load(lambda: self._get(order))
+
+    def put(
+        self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, StoredBlocks]:
+        """Store the blocks from `start` on. Those that `extend` added count as decode blocks."""
+        order = self._order(buffers, start, timeout, zero_copy, writable=False)
+        hints = self._hints()
+        return self._store(lambda: self._cache._put(order, hints))
+
+    def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, list[list[Any]]]:
+        """Bring the prefix into the HBM tier, and return each block in place, as the byte tensors that make it up.
+
+        They are for reading, and stay valid until `preempt` or `close`.
+        """
+        order = self._in_place(self._chain, self._cache._timeout_s(timeout))
+
+        async def load() -> list[list[Any]]:
+            hit = await self._get(order)
+            return self._pinned().pieces(order.chain.keys[: hit.blocks])
+
+        return self._load(load)
+
+    def extend(self, keys: Sequence[bytes]) -> Ready:
+        """Add the keys of newly decoded blocks. Return `ready`, which starts again if the request has become long."""
+        self._check()
+        grown = self._chain.keys + self._cache._keys(keys, self._chain.tenant)
+        _check_distinct(grown)
+        return self._grow(grown, len(grown) * self._cache.settings.chunk_tokens)
+
+    def _order(
+        self, buffers: Sequence[Block], start: int, timeout: float | None, zero_copy: bool, *, writable: bool
+    ) -> Order:
+        self._check()
+        start = whole_number(start, "start")
+        keys = self._chain.keys[: start + (len(buffers) if isinstance(buffers, Sized) else 0)]
+        if start > len(keys):
+            raise KVTierError(f"start is {start}, but the request has {len(keys)} keys.")
+        blocks = describe(buffers, len(keys) - start, writable=writable)
+        timeout_s = self._cache._timeout_s(timeout)
+        return Order(replace(self._chain, keys=keys), start, blocks, timeout_s, zero_copy, self._visit.use)
+
+    async def _get(self, order: Order) -> BlockHit:
+        hit = await self._cache._get(order)
+        self._reached = (order.first + hit.blocks) * self._cache.settings.chunk_tokens
+        return hit
+
+
+def _check_distinct(keys: list[Key]) -> None:
+    if len(set(keys)) < len(keys):
+        raise KVTierError("A key appears twice in one chain. Each must stand for its whole prefix.")
 
 
 def _namespace_digest(name: str) -> bytes:

@@ -16,10 +16,11 @@ _PHASES = get_args(Phase)
 
 
 class Cache:
-    def __init__(self, settings: Settings | None) -> None:
+    def __init__(self, settings: Settings | None, token_bytes: int | None = None) -> None:
         if not isinstance(settings, Settings | None):
             raise KVTierError(f"settings must be a kvtier.Settings, not {type(settings).__name__}.")
-        self._engine = Engine(settings or Settings())
+        settings = settings or Settings()
+        self._engine = Engine(settings, token_bytes and token_bytes * settings.chunk_tokens)
 
     @property
     def settings(self) -> Settings:
@@ -59,11 +60,16 @@ class Cache:
             raise KVTierError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
         return None if timeout == math.inf else float(timeout)
 
+    def _slot_timeout_s(self, timeout: float | None) -> float | None:
+        return self._timeout_s(self.settings.long_context.timeout if timeout is None else timeout)
 
-def hints(phase: Phase, prompt_id: int | None, *, more: bool = False) -> Hints:
+
+def hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> Hints:
+    """The phase is that of the caller's own blocks, from position `first` on."""
     if phase not in _PHASES:
         raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
-    return Hints(phase, None if prompt_id is None else whole_number(prompt_id, "prompt_id"), more)
+    prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
+    return Hints(first if phase == "decode" else None, prompt_id, more)
 
 
 def whole_number(value: Any, name: str) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,22 @@ from kvtier.engine.step import Step
 from kvtier.errors import Reason
 from kvtier.keys import Chain
 from kvtier.metrics import CallCounters
-from kvtier.transfer.link import Priority
+from kvtier.transfer.flow import Flow, Label
 
 STEP_BLOCKS = 256
 
 _WINDOW_BYTES = 64 << 20
 _LEAST_STEPS, _MOST_STEPS = 3, 64
+_RECHECK_S = 0.05  # reclaim in the SSD log pins blocks too, and does not say when it lets go
+
+
+@dataclass(slots=True)
+class Use:
+    """What the calls of one request share."""
+
+    label: Label
+    counted: int = 0
+    """How many leading blocks eviction has been told of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +39,14 @@ class Order:
 
     chain: Chain
     first: int
-    buffers: Buffers
+    buffers: Buffers | None
+    """None when blocks move only between tiers."""
     timeout_s: float | None
     zero_copy: bool
+    use: Use | None = None
+    beyond: Reason | None = None
+    """Why the chain is shorter than the caller's was, and by how much."""
+    beyond_blocks: int = 0
 
 
 @dataclass(slots=True)
@@ -48,8 +63,8 @@ class Outcome:
 class Call(ABC):
     """Plans steps in the caller's own task, so that a cancel or the deadline stops the planning at once."""
 
-    def __init__(self, parts: Parts, order: Order, counters: CallCounters) -> None:
-        self.parts, self.order, self.chain = parts, order, order.chain
+    def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
+        self.parts, self.order, self.chain, self.flow = parts, order, order.chain, flow
         self.steps: list[Step] = []
         self._counters = counters
         self._batch_bytes = min(tier.batch_bytes for tier in parts.tiers)
@@ -86,6 +101,7 @@ class Call(ABC):
             await self._end()
         outcome = self.outcome(position)
         self._counters.calls += 1
+        self._counters.asked_blocks += len(outcome.each) + self.order.beyond_blocks
         self._counters.blocks += sum(outcome.each)
         if outcome.reason is not None:
             self._counters.stopped[outcome.reason] += 1
@@ -116,7 +132,9 @@ class Call(ABC):
         """Describe the keys that the next step could take."""
         at = position - self.order.first
         # Keys before the caller's own have no buffers to measure.
-        count = min(-at, STEP_BLOCKS) if at < 0 else self.one_batch(self.order.buffers.sizes[at : at + STEP_BLOCKS])
+        count = min(-at, STEP_BLOCKS) if at < 0 else STEP_BLOCKS
+        if at >= 0 and self.order.buffers is not None:
+            count = self.one_batch(self.order.buffers.sizes[at : at + STEP_BLOCKS])
         return self.parts.survey(self.chain.keys[position : position + count])
 
     def one_batch(self, sizes: Sequence[int]) -> int:
@@ -131,6 +149,7 @@ class Call(ABC):
 
     def buffers(self, position: int, count: int) -> Buffers:
         at = position - self.order.first
+        assert self.order.buffers is not None
         return self.order.buffers.cut(at, at + count)
 
     def lend(self, buffers: Buffers) -> HostBuffers | None:
@@ -158,9 +177,9 @@ class Call(ABC):
         self._window_bytes += size_bytes
         return step.start(work)
 
-    async def stage(self, step: Step, sizes: Sequence[int]) -> bool:
+    async def stage(self, step: Step, sizes: Sequence[int], *, read: bool) -> bool:
         """Get staging buffers for a step, waiting only as `when_busy` allows."""
-        while await step.stage(sizes, Priority.WAITED, wait=self.patient) is None:
+        while await step.stage(sizes, self.flow, read=read, wait=self.patient) is None:
             if not await self.wait_for_own_step():
                 return False
         return True
@@ -169,9 +188,15 @@ class Call(ABC):
     def patient(self) -> bool:
         return self.parts.settings.transfer.when_busy == "wait"
 
-    @property
-    def has_steps_out(self) -> bool:
-        return bool(self._window)
+    async def wait_for_room(self, step: Step | None = None) -> bool:
+        """Wait, holding nothing, for a transfer to end. Return False at once if `when_busy` forbids it."""
+        if not (self.patient or self._window):
+            return False
+        if step is not None:
+            step.release()
+        if not await self.wait_for_own_step():
+            await self.parts.released.wait(_RECHECK_S)
+        return True
 
     async def wait_for_own_step(self) -> bool:
         """Wait until the oldest step has landed. Return False if there is none."""
@@ -184,15 +209,23 @@ class Call(ABC):
     @contextmanager
     def loan(self) -> Iterator[None]:
         """Surround any use of the caller's memory. The call does not return while a loan is out."""
-        if self._ended:
-            raise asyncio.CancelledError
-        self._loans += 1
+        give_back = self.borrow()
         try:
             yield
         finally:
-            self._loans -= 1
-            if self._returned is not None and not self._loans:
-                self._returned.set_result(None)
+            give_back()
+
+    def borrow(self) -> Callable[[], None]:
+        """Begin a loan, and return what ends it."""
+        if self._ended:
+            raise asyncio.CancelledError
+        self._loans += 1
+        return self._give_back
+
+    def _give_back(self) -> None:
+        self._loans -= 1
+        if self._returned is not None and not self._loans:
+            self._returned.set_result(None)
 
     @property
     def _broken(self) -> bool:

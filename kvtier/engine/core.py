@@ -3,40 +3,61 @@
 import asyncio
 import logging
 import os
-from collections.abc import Collection, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from kvtier.devices import clock
 from kvtier.devices.arena import Arena, Register
 from kvtier.devices.workers import run_alone
 from kvtier.engine.call import Call, Order, Outcome
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.get import Get
+from kvtier.engine.lift import Lift
+from kvtier.engine.loads import Explanation, Loads
 from kvtier.engine.parts import Parts
 from kvtier.engine.put import Hints, Put
+from kvtier.engine.requests import Requests
+from kvtier.engine.watch import Watch
 from kvtier.errors import KVTierError, Reason
-from kvtier.keys import Key
+from kvtier.keys import Chain, Key
+from kvtier.metrics import Kinds
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
 from kvtier.tiers.host import HostTier
 from kvtier.tiers.ssd.tier import SsdTier
+from kvtier.transfer.flow import Flow, Label, Priority
+
+if TYPE_CHECKING:
+    from kvtier.tiers.hbm import HbmTier
+
+T = TypeVar("T")
 
 _STOP_PATIENCE_S = 1.0
+_LAST_FLUSH_S = 30.0
 
 log = logging.getLogger("kvtier")
 
 
 class Engine:
-    """Belongs to the event loop that opens it. `check`, `lookup` and `stats` are for any thread."""
+    """Belongs to the event loop that opens it. `check`, `lookup`, `label` and `stats` are for any thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, block_bytes: int | None = None) -> None:
+        """`block_bytes` is for a cache whose blocks all have one size."""
         self.settings = settings
         self.parts = Parts(settings)
+        self.loads, self.requests = Loads(self.parts), Requests(self.parts)
+        self.hop: Callable[[Callable[[], Any]], Any] | None = None
+        """How other threads run a function on the loop, for a cache that has a thread of its own."""
+        self._watch = Watch(self.parts, self.requests)
+        self._kinds = Kinds()
+        self._block_bytes = block_bytes
+        self.hbm: HbmTier | None = None
         self.hbm_device: Any = None
         """The HBM tier's `torch.device`."""
         self._pid = os.getpid()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._open = False
@@ -63,6 +84,22 @@ class Engine:
         if not self._open:
             raise KVTierError("The cache is not open. Use it in `async with`, or `await cache.open()` first.")
 
+    @property
+    def is_open(self) -> bool:
+        return self._open and self._closing is None and self._pid == os.getpid()
+
+    def on_loop(self, work: Callable[[], T]) -> T:
+        if self.hop is not None:
+            result: T = self.hop(work)
+            return result
+        self._bind()
+        return work()
+
+    def label(self, tokens: int, kind: str = "") -> Label:
+        return Label(
+            "long" if tokens > self.settings.long_context.threshold_tokens else "short", self._kinds.label(kind)
+        )
+
     def lookup(self, keys: Sequence[Key]) -> int:
         self.check()
         return self.parts.held_until(keys)
@@ -78,12 +115,33 @@ class Engine:
 
     async def put(self, order: Order, hints: Hints) -> Outcome:
         self._check_loop()
-        return await self._run(Put(self.parts, order, hints), 0)
+        return await self._run(Put(self.parts, order, self._flow(order), self.parts.puts, hints), 0)
 
-    async def get(self, order: Order, beyond: Reason | None = None) -> Outcome:
-        """`beyond` is why the order's chain is shorter than the caller's was."""
+    async def get(self, order: Order) -> Outcome:
+        """An order without buffers is for the HBM tier."""
         self._check_loop()
-        return await self._run(Get(self.parts, order, beyond), order.first)
+        parts, began_s = self.parts, clock.now_s()
+        if self.loads.is_choosy(order):
+            await self.find(order.chain.keys, order.timeout_s, order.first)
+            self.check()
+            order = self.loads.trim(order)
+            if order.timeout_s is not None:
+                order = replace(order, timeout_s=order.timeout_s - (clock.now_s() - began_s))
+        if order.buffers is None:
+            call: Call = Lift(parts, order, self._flow(order), parts.gets, parts.tiers[0])
+        else:
+            call = Get(parts, order, self._flow(order), parts.gets)
+        outcome = await self._run(call, order.first)
+        self.loads.record(order, outcome, clock.now_s() - began_s)
+        return outcome
+
+    async def explain(self, chain: Chain) -> Explanation:
+        await self.find(chain.keys, self.settings.transfer.timeout)
+        return self.loads.explain(chain)
+
+    def done(self, chain: Chain) -> None:
+        self.check()
+        self.on_loop(lambda: self.requests.finish(chain))
 
     def pin_for_gpu(self, register: Register) -> None:
         """Start registering host memory with a GPU's driver, once. Copies work meanwhile, more slowly."""
@@ -105,19 +163,33 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         parts, ssd = self.parts, self._ssd
-        links = parts.copier.stats() | {"staging": parts.staging.gate.stats()}
         return {
             "io": ssd.access.io if ssd else None,
             "tiers": {tier.name: _tier_stats(tier) for tier in parts.tiers},
             "put": asdict(parts.puts),
             "get": asdict(parts.gets),
-            "links": links | (ssd.link_stats() if ssd else {}),
+            "latency": self.loads.stats(),
+            "links": {name: gate.stats() for name, gate in parts.gates.copy().items()},
+            "staging": parts.staging.stats(),
+            "requests": self.requests.stats(),
             "memory": asdict(Footprint.of(self.settings)),
+            **self._watch.stats(),
         }
 
+    def _flow(self, order: Order) -> Flow:
+        chain = order.chain
+        if order.buffers is None:
+            lowest = self.parts.tiers[-1].blocks
+            absent = chain.keys[self.parts.tiers[0].blocks.held_until(chain.keys, 0) :]
+            size_bytes = sum(map(lowest.size.__getitem__, lowest.stored(absent)))
+        else:
+            size_bytes = sum(order.buffers.sizes)
+        label = order.use.label if order.use else self.label(len(chain.keys) * self.settings.chunk_tokens)
+        return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
+
     def _bind(self) -> None:
-        self._loop = self._loop or asyncio.get_running_loop()
-        if self._loop is not asyncio.get_running_loop():
+        self.loop = self.loop or asyncio.get_running_loop()
+        if self.loop is not asyncio.get_running_loop():
             raise KVTierError(
                 "The cache belongs to the event loop that opened it. For other threads, use its Blocking twin."
             )
@@ -140,20 +212,25 @@ class Engine:
     async def _open_tiers(self, register: Register | None) -> None:
         settings, parts = self.settings, self.parts
         if settings.hbm is not None:
+            from kvtier.devices.pool import whole_blocks
             from kvtier.tiers.hbm import HbmTier
 
-            capacity_bytes = settings.hbm.capacity
-            parts.tiers.append(await HbmTier.open(capacity_bytes, self.hbm_device, settings.eviction, parts.copier))
+            capacity_bytes = whole_blocks(settings.hbm.capacity, self._block_bytes)
+            self.hbm = await HbmTier.open(capacity_bytes, self.hbm_device, settings.eviction, parts.copier)
+            parts.tiers.append(self.hbm)
         if settings.host is not None:
             parts.tiers.append(host := await HostTier.open(settings.host, settings.eviction, parts.copier))
             self._unpinned.append(host.arena)
         if settings.ssd is not None:
             self._ssd = await SsdTier.open(settings, parts.copier.cpu)
             parts.tiers.append(self._ssd)
+            parts.gates |= self._ssd.gates
+            parts.ledger = self._ssd.ledger
             self._unpinned.append(parts.staging.arena)
         if register is not None:
             arenas, self._unpinned = self._unpinned, []
             await _register(arenas, register)
+        await self._watch.start()
         self._open = True
         log.info("Opened %s: %s.", ", ".join(tier.name for tier in parts.tiers), Footprint.of(settings))
 
@@ -169,7 +246,7 @@ class Engine:
             return await self._drain(self.parts.writing)
         if not await self._drain(self.parts.writing):
             return False
-        drops, drops_before = self._ssd.blocks.counters.dropped_writes, self._drops_flushed
+        drops, drops_before = sum(self._ssd.blocks.counters.dropped_writes.values()), self._drops_flushed
         syncing = self.parts.tasks.spawn(self._ssd.flush())
         if not await self._drain([syncing]) or syncing.cancelled():
             return False
@@ -177,27 +254,38 @@ class Engine:
         return syncing.result() and drops == drops_before
 
     async def _drain(self, work: Collection[asyncio.Future[Any]]) -> bool:
-        """Wait for work that is under way now, for as long as some of it ends in every `transfer.timeout`."""
+        """Wait for work that is under way now, for as long as it makes progress in every `transfer.timeout`."""
         left = set(work)
+        meters = [self._ssd.gates["ssd_write"].link.meter] if self._ssd else []
         while left:
+            moved = [meter.moved_bytes for meter in meters]
             done, left = await asyncio.wait(left, timeout=self.settings.transfer.timeout)
-            if not done:
+            if not done and moved == [meter.moved_bytes for meter in meters]:
                 return False
         return True
+
+    async def _last_flush(self) -> bool:
+        """Under a low write rate, a backlog could take hours."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(_LAST_FLUSH_S, self.settings.transfer.timeout)):
+                return await self._flush()
+        return False
 
     async def _close(self) -> None:
         parts = self.parts
         if self._opening is not None and self._opening.cancel():
             await asyncio.wait([self._opening], timeout=_STOP_PATIENCE_S)
         try:
+            self.requests.close()
             if self._calls:
                 await asyncio.wait(self._calls.values(), timeout=self.settings.transfer.timeout)
             for call in self._calls:
                 call.expire(Reason.CLOSED)
-            if self._open and not await self._flush():
+            if self._open and not await self._last_flush():
                 log.warning("The cache is closing, and some recent blocks did not reach the store.")
         finally:
             idle = await parts.tasks.stop(_STOP_PATIENCE_S)
+            self._watch.stop()
             for tier in reversed(parts.tiers):
                 await tier.close(idle=idle)
             parts.copier.close(wait=idle)
@@ -216,6 +304,7 @@ def _tier_stats(tier: Tier) -> dict[str, Any]:
         "capacity_bytes": blocks.capacity_bytes,
         "used_bytes": blocks.used_bytes,
         "blocks": blocks.stored_count,
+        "pending_bytes": blocks.pending_bytes,
         "pins": blocks.pin_count,
         **asdict(blocks.counters),
         "eviction": blocks.policy.stats(),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from kvtier.devices.staging import STAGING_BYTES
+from kvtier.devices.staging import SHARES
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
 
@@ -24,7 +24,7 @@ class Footprint:
         gpu_bytes = hbm_bytes if settings.hbm and settings.hbm.device != "cpu" else 0
         ram_bytes = hbm_bytes - gpu_bytes
         ram_bytes += settings.host.capacity if settings.host else 0
-        ram_bytes += STAGING_BYTES if settings.ssd else 0
+        ram_bytes += sum(SHARES.values()) if settings.ssd else 0
         return cls(processes, ram_bytes, gpu_bytes, ram_bytes * processes)
 
     def __str__(self) -> str:

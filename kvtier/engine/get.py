@@ -1,79 +1,136 @@
 """A get: blocks come from the fastest tier that has them, through those above it, to the caller."""
 
 import asyncio
+from collections.abc import Sequence
 
-from kvtier.devices.memory import Buffers, HostBuffers
+from kvtier.devices import clock
+from kvtier.devices.memory import Buffers
 from kvtier.engine.call import Call, Order, Outcome
 from kvtier.engine.parts import Found, Parts
+from kvtier.engine.read import Read, from_first
 from kvtier.engine.step import Step
 from kvtier.errors import Faults, KVTierError, Reason
+from kvtier.metrics import CallCounters
 from kvtier.policy.residency import ABSENT, STORED
-from kvtier.tiers.base import Hold
-from kvtier.transfer.link import Priority
+from kvtier.tiers.base import Hold, Tier
+from kvtier.transfer.flow import Flow
+
+_Sound = asyncio.Future[bool]
+"""Whether the chain is whole up to the end of a step."""
 
 
 class Get(Call):
     """Promotes where there is room at once, and never waits for room.
 
-    A step's holds are its source, then the tiers that it passes through on the way up.
+    A step's holds are its source, then the tiers that it passes through on the way up. Blocks on the drive
+    come through a `Read`.
     """
 
-    def __init__(self, parts: Parts, order: Order, beyond: Reason | None) -> None:
-        super().__init__(parts, order, parts.gets)
-        self._beyond = beyond
+    insists = True
+    """Whether a promotion may take room that waiting requests have claimed."""
+
+    def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
+        super().__init__(parts, order, flow, counters)
         self._refreshed = False
-        self._sources: dict[Step, Found] = {}
-        self._sound: asyncio.Future[bool] | None = None
-        """Whether the chain is whole up to the end of the latest step that has to verify its blocks."""
+        self._sources: dict[Step, tuple[Tier, Sequence[int]]] = {}
+        self._sound: _Sound | None = None  # of the latest step that has to verify its blocks
 
     async def advance(self, position: int) -> int:
         found = self.survey(position)
-        count = len(found[0].slots)
         level = next((level for level, place in enumerate(found) if place.state == STORED), None)
-        if level is None:
-            if not self._refreshed:
-                self._refreshed = True
-                if await self.parts.refresh():
-                    return 0
-            self.fall_short(position, Reason.MISS)
-            return count
-        source, dest = found[level], self.buffers(position, count)
+        if level is not None:
+            return await self.take(position, found, level)
+        if not self._refreshed:
+            self._refreshed = True
+            if await self.parts.refresh():
+                return 0
+        self.fall_short(position, Reason.MISS)
+        return len(found[0].slots)
+
+    async def take(self, position: int, found: list[Found], level: int) -> int:
+        """Start a step for blocks that the tier at this level has."""
+        source, dest = found[level], self.buffers(position, len(found[0].slots))
         self._check_sizes(position, source, dest)
-        with self.planning(position, count) as step:
-            step.add(Hold(source.tier, source.slots, reserved=False))
-            lent = self.lend(dest) if source.tier.durable else None
-            if lent is None:
-                self._reserve_above(step, found[:level], dest)
-                dest = dest.cut(0, step.count)
-            for tier, state, slots in found[level:]:
-                if state == STORED:
-                    tier.blocks.touch(slots[: step.count])
-            if lent is not None:
-                work = self._read_in_place(step, lent)
-            elif self._needs_staging(step) and not await self.stage(step, dest.sizes):
+        with self.planning(position, len(source.slots)) as step:
+            above = [tier for tier, state, _ in found[:level] if state == ABSENT]
+            if not await self.gather(step, found[level:], self._undamped(source, above), dest):
                 self.fall_short(position, Reason.BUSY)
-                return step.count
-            else:
-                before = self._sound
-                if source.tier.durable and self.chain.linked:
-                    self._sound = asyncio.get_running_loop().create_future()
-                work = self._fetch(step, dest, before, None if self._sound is before else self._sound)
-            self._sources[step] = source
-            self.launch(step, sum(dest.sizes), work)
             return step.count
+
+    async def gather(self, step: Step, found: list[Found], above: list[Tier], dest: Buffers | None) -> bool:
+        """Launch a step from the first of `found`, through those tiers `above` that have room. False means busy."""
+        source = found[0]._replace(slots=found[0].slots[: step.count])
+        step.add(Hold(source.tier, source.slots, reserved=False))
+        sizes = list(map(source.tier.blocks.size.__getitem__, source.slots))
+        read, at, lent = None, 0, None
+        if source.tier.durable:
+            read, at = self._under_way(step, source.slots, dest)
+            if read is None and dest is not None:
+                lent = self.lend(dest.cut(0, step.count))
+        if lent is None:
+            self.reserve_above(step, above, sizes)
+        self.count_use(step.first, step.count, found)
+        before = self._sound
+        if source.tier.durable:
+            if read is not None:
+                source.tier.blocks.counters.shared_reads += step.count
+            elif (read := await self._begin_read(step, sizes[: step.count], lent)) is None:
+                return False
+            read.join(step, self.flow)
+            if self.chain.linked:
+                sound = self._sound = asyncio.get_running_loop().create_future()
+                step.undo.append(lambda: _settle(sound, False))
+        self._sources[step] = source.tier, sizes
+        dest = None if dest is None or lent else dest.cut(0, step.count)
+        self.launch(step, sum(sizes[: step.count]), self._fetch(step, read, at, dest, before, self._sound))
+        if read is not None and not read.placed.done():
+            # Or this call's later steps could hold the very staging buffers that this one waits for.
+            await asyncio.shield(read.placed)
+        return True
 
     def outcome(self, reached: int) -> Outcome:
         first = self.order.first
-        outcome = Outcome([False] * (len(self.chain.keys) - first), self.reason or self._beyond)
-        for step, (tier, _, _) in self._sources.items():
+        outcome = Outcome([False] * (len(self.chain.keys) - first), self.reason or self.order.beyond)
+        for step, (tier, sizes) in self._sources.items():
             count = min(step.count, self.limit - step.first) if self.chain.linked else step.count
             for start, stop in _sound_runs(count, step.faults or {}):
                 at = step.first - first
                 outcome.each[at + start : at + stop] = [True] * (stop - start)
                 outcome.sources.append((tier.name, step.first + start, stop - start))
-                tier.blocks.counters.hits += stop - start
-                tier.blocks.counters.read_bytes += sum(self.order.buffers.sizes[at + start : at + stop])
+                tier.blocks.counters.read_bytes += sum(sizes[start:stop])
         return outcome
+
+    def reserve_above(self, step: Step, above: list[Tier], sizes: Sequence[int]) -> None:
+        source = step.holds[0]
+        blocks = source.tier.blocks
+        if not above or (not self.chain.linked and any(map(blocks.tree.parent.__getitem__, source.slots))):
+            return
+        # The source knows where the blocks hang, even when the caller asks from the middle of a chain.
+        parent = blocks.parent_key(source.slots[0])
+        for tier in reversed(above):
+            keys = self.chain.keys[step.first : step.first + step.count]
+            if slots := tier.blocks.reserve(keys, sizes[: step.count], parent, self.chain.linked, insist=self.insists):
+                step.add(Hold(tier, slots, reserved=True))
+        if len(step.holds) > 1:
+            blocks.damper.promoted(source.slots, clock.now_s())
+
+    def count_use(self, position: int, count: int, found: list[Found]) -> None:
+        """A request counts once for each block, however often it asks."""
+        use, skip = self.order.use, 0
+        if use is not None:
+            skip, use.counted = max(use.counted - position, 0), max(use.counted, position + count)
+        for level, (tier, state, slots) in enumerate(found):
+            if state == STORED:
+                tier.blocks.touch(slots[skip:count])
+                if level:
+                    tier.blocks.damper.reset(slots[:count])
+
+    def _undamped(self, source: Found, above: list[Tier]) -> list[Tier]:
+        blocks = source.tier.blocks
+        if not above or self.order.use is not None or blocks.damper.allows(source.slots, clock.now_s()):
+            return above
+        blocks.counters.damped_promotions += len(source.slots)
+        return []
 
     def _check_sizes(self, position: int, source: Found, dest: Buffers) -> None:
         sizes = source.tier.blocks.size
@@ -84,73 +141,80 @@ class Get(Call):
                     "Pass a buffer of the size that was put, or give each layout a namespace of its own."
                 )
 
-    def _reserve_above(self, step: Step, above: list[Found], dest: Buffers) -> None:
-        if not above:
-            return
-        source = step.holds[0]
-        # The source knows where the blocks hang, even when the caller asks from the middle of a chain.
-        parent = source.tier.blocks.parent_key(source.slots[0])
-        if not self.chain.linked and any(map(source.tier.blocks.tree.parent.__getitem__, source.slots)):
-            return
-        for tier, state, _ in reversed(above):
-            keys = self.chain.keys[step.first : step.first + step.count]
-            if state == ABSENT and (
-                slots := tier.blocks.reserve(keys, dest.sizes[: step.count], parent, self.chain.linked)
-            ):
-                step.add(Hold(tier, slots, reserved=True))
+    def _under_way(self, step: Step, slots: list[int], dest: Buffers | None) -> tuple[Read | None, int]:
+        """Shrink a step to blocks that one read has, or that none has. Return that read, and where in it they are."""
+        reading = self.parts.reading
+        read = reading.get(slots[0])
+        if read is None:
+            step.shorten(next((count for count, slot in enumerate(slots) if slot in reading), len(slots)))
+            return None, 0
+        # One who lent memory waits for whoever copies from it, so that must be quick.
+        if read.lent and (dest is None or dest.on_gpu):
+            return None, 0
+        at = read.slots.index(slots[0])
+        pairs = list(zip(slots, read.slots[at:], strict=False))
+        step.shorten(next((count for count, (mine, theirs) in enumerate(pairs) if mine != theirs), len(pairs)))
+        return read, at
 
-    def _needs_staging(self, step: Step) -> bool:
+    async def _begin_read(self, step: Step, sizes: Sequence[int], lent: Buffers | None) -> Read | None:
+        """Read into the caller's memory if it is lent, else into the host tier, else into staging."""
         source, *above = step.holds
-        return source.tier.durable and not (above and _memory(above[0]).lend())
-
-    async def _read_in_place(self, step: Step, lent: HostBuffers) -> None:
-        source = step.holds[0]
-        with self.loan():
-            step.land(await source.tier.read(source.slots, lent, Priority.WAITED))
-        step.release()
+        read = Read(self.parts, step.first, step.count, self.flow)
+        if lent is not None:
+            read.buffers, read.lent = lent, True
+            read.undo.append(self.borrow())
+        elif above and _memory(above[0]).lend():
+            read.buffers = _memory(above[0])
+            read.holds.append(step.holds.pop(1))
+        elif not self.patient:
+            if not await self.stage(read, sizes, read=True):
+                return None
+            read.buffers = read.staged_buffers
+        read.holds.insert(0, Hold(source.tier, source.slots, reserved=False))
+        read.begin(sizes, self._sound, self.chain.linked)
+        return read
 
     async def _fetch(
-        self,
-        step: Step,
-        dest: Buffers,
-        before: asyncio.Future[bool] | None,
-        sound: asyncio.Future[bool] | None,
+        self, step: Step, read: Read | None, at: int, dest: Buffers | None, before: _Sound | None, sound: _Sound | None
     ) -> None:
-        source, *above = step.holds
         faults: Faults = {}
-        try:
-            if source.tier.durable:
-                arrived = step.staged or _memory(above[0])
-                faults = await source.tier.read(source.slots, arrived, Priority.WAITED)
-            else:
-                arrived = _memory(source)
-            # Nothing behind a failed block is promoted or reaches the caller.
-            if before is not None and not await asyncio.shield(before):
-                faults = dict.fromkeys(range(step.count), Reason.MISS)
-            elif faults and self.chain.linked:
-                faults = dict.fromkeys(range(min(faults), step.count), faults[min(faults)])
-            if sound is not None:
-                sound.set_result(not faults)
-        finally:
-            if sound is not None and not sound.done():
-                sound.set_result(False)
-        if source.tier.durable and step.staged is None:
-            above.pop(0).commit(faults)
-        await self._deliver(step, arrived, above, dest, faults)
+        if read is None:
+            arrived: Buffers | None = _memory(step.holds[0])
+        else:
+            await asyncio.shield(read.landed)
+            faults = {p - at: reason for p, reason in (read.faults or {}).items() if at <= p < at + step.count}
+            arrived = read.buffers and read.buffers.cut(at, at + step.count)
+        # Nothing behind a failed block is promoted or reaches the caller.
+        if before is not None and not await asyncio.shield(before):
+            faults = dict.fromkeys(range(step.count), Reason.MISS)
+        elif self.chain.linked:
+            faults = from_first(faults, step.count)
+        if sound is not None and sound is not before:
+            _settle(sound, not faults)
+        if arrived is not None and (runs := _sound_runs(step.count, faults)):
+            await self._deliver(step, arrived, dest, runs, faults)
         step.land(faults)
         step.release()
 
-    async def _deliver(self, step: Step, arrived: Buffers, above: list[Hold], dest: Buffers, faults: Faults) -> None:
-        copy, runs = self.parts.copier.copy, _sound_runs(step.count, faults)
-        for hold in above if runs else ():
+    async def _deliver(
+        self, step: Step, arrived: Buffers, dest: Buffers | None, runs: list[tuple[int, int]], faults: Faults
+    ) -> None:
+        copy = self.parts.copier.copy
+        for hold in step.holds[1:]:
             promoted = _memory(hold)
-            await copy(arrived, promoted, Priority.WAITED)
+            await copy(arrived, promoted, self.flow)
             hold.commit(faults)
-            if dest.on_gpu:  # so that the bytes cross the bus once
+            if dest is not None and dest.on_gpu:  # so that the bytes cross the bus once
                 arrived = promoted
-        with self.loan():
-            for start, stop in runs:
-                await copy(arrived.cut(start, stop), dest.cut(start, stop), Priority.WAITED)
+        if dest is not None:
+            with self.loan():
+                for start, stop in runs:
+                    await copy(arrived.cut(start, stop), dest.cut(start, stop), self.flow)
+
+
+def _settle(sound: _Sound, whole: bool) -> None:
+    if not sound.done():
+        sound.set_result(whole)
 
 
 def _memory(hold: Hold) -> Buffers:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvtier.devices.copier import Copier
 from kvtier.devices.staging import Staging
@@ -11,6 +11,10 @@ from kvtier.keys import Key
 from kvtier.metrics import CallCounters
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
+from kvtier.tiers.ssd.ledger import Ledger
+
+if TYPE_CHECKING:
+    from kvtier.engine.read import Read
 
 
 class Found(NamedTuple):
@@ -26,13 +30,21 @@ class Parts:
         self.settings = settings
         self.tiers: list[Tier] = []
         """The fastest first."""
-        self.copier = Copier()
+        self.copier = Copier(settings.transfer)
+        self.gates = dict(self.copier.gates)
+        """Every link, by name."""
+        self.ledger: Ledger | None = None
         self.staging = Staging()
         self.tasks = Tasks()
         self.released = Signal()
         """Pulses when a transfer lets go of what it held."""
         self.writing: set[asyncio.Task[None]] = set()
+        self.reading: dict[int, Read] = {}
+        """By the drive's slot."""
         self.puts, self.gets = CallCounters(), CallCounters()
+
+    def tier(self, name: str) -> Tier | None:
+        return next((tier for tier in self.tiers if tier.name == name), None)
 
     def held_until(self, keys: Sequence[Key], position: int = 0) -> int:
         """Return the position of the first key, from `position` on, that no tier has. Any thread may ask."""

@@ -1,14 +1,15 @@
 """A step: a few neighbouring blocks of one call on their way, and all that they hold meanwhile."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from kvtier.devices.memory import HostBuffers
+from kvtier.devices.staging import Staged
 from kvtier.engine.parts import Parts
 from kvtier.errors import Faults, Reason
 from kvtier.tiers.base import Hold
-from kvtier.transfer.link import Priority
+from kvtier.transfer.flow import Flow
 
 
 class Step:
@@ -21,7 +22,9 @@ class Step:
         self.first, self.count = first, count
         self.size_bytes = 0
         self.holds: list[Hold] = []
-        self.staged: HostBuffers | None = None
+        self.undo: list[Callable[[], None]] = []
+        """Whatever else is to be done at release."""
+        self._staged: Staged | None = None
         self.faults: Faults | None = None
         """None until it has landed."""
         self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -31,14 +34,21 @@ class Step:
     def add(self, hold: Hold) -> None:
         """Take over a hold. The step shrinks to its shortest."""
         self.holds.append(hold)
-        if len(hold) < self.count:
-            self.count = len(hold)
-            for other in self.holds:
-                other.shorten(self.count)
+        self.shorten(len(hold))
 
-    async def stage(self, sizes: Sequence[int], priority: Priority, *, wait: bool = True) -> HostBuffers | None:
-        self.staged = await self._parts.staging.take(sizes, priority, wait=wait)
-        return self.staged
+    def shorten(self, count: int) -> None:
+        if count < self.count:
+            self.count = count
+            for hold in self.holds:
+                hold.shorten(count)
+
+    @property
+    def staged_buffers(self) -> HostBuffers | None:
+        return None if self._staged is None else self._staged.buffers
+
+    async def stage(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> HostBuffers | None:
+        self._staged = await self._parts.staging.take(sizes, flow, read=read, wait=wait)
+        return self.staged_buffers
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """`work` should end with `release`. The callback covers errors, and a cancel before it began."""
@@ -59,9 +69,11 @@ class Step:
     def release(self) -> None:
         while self.holds:
             self.holds.pop().release()
-        if self.staged is not None:
-            self._parts.staging.give(self.staged)
-            self.staged = None
+        if self._staged is not None:
+            self._parts.staging.give(self._staged)
+            self._staged = None
+        while self.undo:
+            self.undo.pop()()
         if self.task is not None:
             self._parts.released.pulse()
 

@@ -60,6 +60,11 @@ class Arc:
     def touch(self, slots: Sequence[int]) -> None:
         self._queues.refresh(_T2, reversed(slots))
 
+    def renew(self, slots: Sequence[int]) -> None:
+        queues = self._queues
+        for slot in reversed(slots):
+            queues.add(queues.where[slot], slot, queues.cost[slot])
+
     def wake(self, slot: int) -> None:
         self._queues.wake(slot)
 

@@ -28,6 +28,9 @@ class Eviction(Protocol):
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each block."""
 
+    def renew(self, slots: Sequence[int]) -> None:
+        """Count each block as recent, without counting a use."""
+
     def wake(self, slot: int) -> None:
         """Learn that a block's last hold is gone."""
 

@@ -31,6 +31,8 @@ class Lru:
     def touch(self, slots: Sequence[int]) -> None:
         self._queues.refresh(_RESIDENT, reversed(slots))
 
+    renew = touch
+
     def wake(self, slot: int) -> None:
         self._queues.wake(slot)
 

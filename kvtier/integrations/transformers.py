@@ -11,7 +11,7 @@ import torch
 from kvtier.blocking import BlockingKVCache
 from kvtier.errors import KVTierError, Reason
 from kvtier.integrations.transformers_models import Layout, fingerprint, inspect_model, model_name, weight_versions
-from kvtier.kvcache.cache import Digest, Hit, Stored
+from kvtier.kvcache.calls import Digest, Hit, Stored
 from kvtier.settings import Settings
 
 __all__ = ["PrefixCache"]

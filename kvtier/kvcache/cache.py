@@ -2,16 +2,20 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kvtier.engine.cache import Cache, hints, whole_number
-from kvtier.engine.call import Order
+from kvtier.engine.call import Order, Outcome
+from kvtier.engine.loads import Explanation
 from kvtier.engine.put import Hints
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import TOKEN_BYTES, Chain, Phase, Tokens, chain_seed, pack_tokens, tenant_digest, token_keys
+from kvtier.kvcache.calls import Digest, Hit, Media, Owner, Span, Stored
 from kvtier.kvcache.paged import KV
+from kvtier.kvcache.request import Request
 from kvtier.kvcache.spec import KVSpec, namespace_digest
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
@@ -20,40 +24,6 @@ from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES
 if TYPE_CHECKING:
     from kvtier.kvcache.tensors import Place
     from kvtier.kvcache.views import View
-
-Digest = str | bytes
-Media = Digest | Sequence[Digest]
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    tokens: int
-    """How many leading tokens are held now, counted from the first whatever `start` was."""
-    reason: Reason | None
-    """Why not every whole chunk, or None."""
-
-
-@dataclass(frozen=True, slots=True)
-class Hit:
-    tokens: int
-    """How many leading tokens the caller has now: `start`, and those that were loaded after it."""
-    kv: KV = field(repr=False)
-    """A view of those tokens in `out`, or else a new tensor."""
-    by_tier: dict[str, int]
-    reason: Reason | None
-    """Why not every whole chunk, or None."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Span:
-    """The tokens of one call: from `start` to the end of the chain's last chunk."""
-
-    chain: Chain
-    start: int
-    timeout_s: float | None
-    zero_copy: bool
-    too_short: bool
-    """There were tokens, but not a whole chunk of them."""
 
 
 class KVCache(Cache):
@@ -64,7 +34,7 @@ class KVCache(Cache):
 
         if not isinstance(spec, KVSpec):
             raise KVTierError(f"spec must be a kvtier.KVSpec, not {type(spec).__name__}.")
-        super().__init__(settings)
+        super().__init__(settings, spec.bytes_per_token)
         self.spec = spec
         self._tensors, self._views = tensors, views
         self._chunk_tokens = self.settings.chunk_tokens
@@ -118,12 +88,8 @@ class KVCache(Cache):
 
         Chunks that end by `start` are not read from `kv`: they must be held already.
         """
-        self._engine.check()
-        view = self._views.view_of(kv, self.spec, "kv", writable=False)
-        span = self._span(tokens, view, start, (tenant, adapter, media), timeout, zero_copy)
-        span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
-        view.check_pages(span.start, self._end(span), writable=False)
-        return self._put(span, view, self._place(view), hints(phase, prompt_id))
+        span, view = self._source(pack_tokens(tokens), kv, start, Owner(tenant, adapter, media), timeout, zero_copy)
+        return self._put(span, view, self._place(view), hints(phase, prompt_id, span.start // self._chunk_tokens))
 
     def get(
         self,
@@ -138,13 +104,55 @@ class KVCache(Cache):
         zero_copy: bool = False,
     ) -> Coroutine[Any, Any, Hit]:
         """Load the longest prefix that is held, as far as `out` has room, leaving its first `start` tokens alone."""
+        return self._plan_get(pack_tokens(tokens), out, start, Owner(tenant, adapter, media), timeout, zero_copy)()
+
+    def request(
+        self,
+        tokens: Tokens,
+        *,
+        tenant: str | None = None,
+        adapter: Digest | None = None,
+        media: Media | None = None,
+        kind: str = "",
+        prompt_id: int | None = None,
+        timeout: float | None = None,
+    ) -> Request:
+        """Announce a request with this prompt. `timeout` is how long it may wait for a slot."""
+        owner = Owner(tenant, adapter, media)
+        return Request(self, pack_tokens(tokens), owner, kind, prompt_id, self._slot_timeout_s(timeout))
+
+    def done(
+        self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
+    ) -> None:
+        """Say that this conversation is over, so that the blocks which it shares with no other leave first."""
+        self._engine.done(self._chain(pack_tokens(tokens), tenant, adapter, media))
+
+    async def explain(
+        self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
+    ) -> Explanation:
+        """Say why a get of these tokens stops where it does."""
+        return await self._engine.explain(self._chain(pack_tokens(tokens), tenant, adapter, media))
+
+    def _source(
+        self, packed: memoryview, kv: KV, start: int, owner: Owner, timeout: float | None, zero_copy: bool
+    ) -> tuple[Span, "View"]:
+        self._engine.check()
+        view = self._views.view_of(kv, self.spec, "kv", writable=False)
+        span = self._span(packed, view, start, owner, timeout, zero_copy)
+        span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
+        view.check_pages(span.start, self._end(span), writable=False)
+        return span, view
+
+    def _plan_get(
+        self, packed: memoryview, out: KV | None, start: int, owner: Owner, timeout: float | None, zero_copy: bool
+    ) -> Callable[[], Coroutine[Any, Any, Hit]]:
         self._engine.check()
         view = None if out is None else self._views.view_of(out, self.spec, "out", writable=True)
-        span = self._span(tokens, view, start, (tenant, adapter, media), timeout, zero_copy)
+        span = self._span(packed, view, start, owner, timeout, zero_copy)
         if view is None:
-            return self._get_new(span, self._place(None))
+            return partial(self._get_new, span, self._place(None))
         view.check_pages(span.start, self._end(span), writable=True)
-        return self._get(span, out, view, self._place(view))
+        return partial(self._get, span, out, view, self._place(view))
 
     def _chain(self, packed: memoryview, tenant: str | None, adapter: Digest | None, media: Media | None) -> Chain:
         owner = tenant_digest(tenant)
@@ -153,55 +161,62 @@ class KVCache(Cache):
 
     def _span(
         self,
-        tokens: Tokens,
+        packed: memoryview,
         view: "View | None",
         start: int,
-        identity: tuple[str | None, Digest | None, Media | None],
+        owner: Owner,
         timeout: float | None,
         zero_copy: bool,
-    ) -> _Span:
-        packed, start = pack_tokens(tokens), whole_number(start, "start")
+    ) -> Span:
+        start = whole_number(start, "start")
         count = given = len(packed) // TOKEN_BYTES
         if view is not None:
             count = min(given, view.tokens)
         if start > count:
             room = "" if view is None else f", and the KV has room for {view.tokens}"
             raise KVTierError(f"start is {start}, but there are {given} tokens{room}.")
-        chain = self._chain(packed[: count * TOKEN_BYTES], *identity)
-        return _Span(chain, start, self._timeout_s(timeout), zero_copy, too_short=bool(given and not chain.keys))
+        chain = self._chain(packed[: count * TOKEN_BYTES], owner.tenant, owner.adapter, owner.media)
+        return Span(chain, start, self._timeout_s(timeout), zero_copy, bool(given and not chain.keys), owner.use)
 
-    def _end(self, span: _Span) -> int:
+    def _end(self, span: Span) -> int:
         return len(span.chain.keys) * self._chunk_tokens
 
     def _place(self, view: "View | None") -> "Place":
         return self._tensors.Place.now(view.device if view else None, self._engine.hbm_device)
 
-    def _order(self, span: _Span, view: "View", place: "Place") -> Order:
+    def _order(self, span: Span, view: "View", place: "Place") -> Order:
         if place.streams is not None:
             self._engine.pin_for_gpu(place.streams.register)
         chunks = place.chunks(view, self.spec, self._chunk_tokens, span.start, self._end(span))
-        return Order(span.chain, chunks.first, chunks, span.timeout_s, span.zero_copy)
+        beyond = Reason.MISS if span.beyond_blocks else None
+        return Order(
+            span.chain, chunks.first, chunks, span.timeout_s, span.zero_copy, span.use, beyond, span.beyond_blocks
+        )
 
-    async def _put(self, span: _Span, view: "View", place: "Place", hints: Hints) -> Stored:
+    async def _put(self, span: Span, view: "View", place: "Place", hints: Hints) -> Stored:
         outcome = await self._engine.put(self._order(span, view, place), hints)
         return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
 
-    async def _get(self, span: _Span, out: KV, view: "View", place: "Place", beyond: Reason | None = None) -> Hit:
-        outcome = await self._engine.get(self._order(span, view, place), beyond)
+    async def _get(self, span: Span, out: KV, view: "View", place: "Place") -> Hit:
+        hit = self._hit(span, await self._engine.get(self._order(span, view, place)))
+        return replace(hit, kv=self._views.leading(out, self.spec, hit.tokens))
+
+    def _hit(self, span: Span, outcome: Outcome) -> Hit:
         by_tier: Counter[str] = Counter()
         for tier, first, count in outcome.sources:
             by_tier[tier] += (first + count) * self._chunk_tokens - max(first * self._chunk_tokens, span.start)
-        tokens = span.start + by_tier.total()
         reason = Reason.PARTIAL_CHUNK if span.too_short else outcome.reason
-        return Hit(tokens, self._views.leading(out, self.spec, tokens), dict(by_tier), reason)
+        return Hit(span.start + by_tier.total(), None, dict(by_tier), reason)
 
-    async def _get_new(self, span: _Span, place: "Place") -> Hit:
+    async def _get_new(self, span: Span, place: "Place") -> Hit:
         """Allocate for what is held, not for all that was asked."""
         clock = asyncio.get_running_loop().time
         began_s, keys = clock(), span.chain.keys
         held = await self._engine.find(keys, span.timeout_s, span.start // self._chunk_tokens)
         out, place = place.allocate(self.spec, max(held * self._chunk_tokens, span.start), span.start)
         left_s = None if span.timeout_s is None else span.timeout_s - (clock() - began_s)
-        span = replace(span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s)
+        span = replace(
+            span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s, beyond_blocks=len(keys) - held
+        )
         view = self._views.view_of(out, self.spec, "out", writable=False)
-        return await self._get(span, out, view, place, Reason.MISS if held < len(keys) else None)
+        return await self._get(span, out, view, place)

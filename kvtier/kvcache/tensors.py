@@ -1,5 +1,6 @@
 """Taking a caller's tensors on the caller's thread, where its GPU stream is known."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Self
@@ -8,11 +9,14 @@ import torch
 
 from kvtier.devices import gpu
 from kvtier.devices.arena import Register
-from kvtier.devices.pool import assign
+from kvtier.devices.pool import assign, block_stride
 from kvtier.errors import KVTierError
+from kvtier.keys import Key
 from kvtier.kvcache.chunks import Chunks
+from kvtier.kvcache.paged import Paged
 from kvtier.kvcache.spec import KVSpec
 from kvtier.kvcache.views import View
+from kvtier.tiers.hbm import HbmTier
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +54,15 @@ class Place:
         first = start // chunk_tokens
         count = max(stop // chunk_tokens - first, 0)
         return Chunks(view, spec, chunk_tokens, first, count, start, self.streams, self.fence)
+
+
+def as_pages(hbm: HbmTier, keys: Sequence[Key], spec: KVSpec, chunk_tokens: int) -> Paged:
+    """Show the HBM tier as a paged pool, in which a page is a chunk."""
+    size_bytes = spec.bytes_per_token * chunk_tokens
+    stride, pool = block_stride(size_bytes), hbm.pool.tensor
+    rows = pool[: len(pool) - len(pool) % stride].view(-1, stride)[:, :size_bytes].view(getattr(torch, spec.dtype))
+    pages = torch.unflatten(rows, 1, spec.shape(chunk_tokens)).movedim(0, 2)
+    return Paged(pages, [offset // stride for offset in hbm.offsets(keys)])
 
 
 def current_register() -> Register | None:

@@ -1,11 +1,46 @@
-"""Which chains may go to flash."""
+"""What may go to flash: which chains, and how many bytes a day."""
+
+from typing import NamedTuple
 
 from kvtier.keys import Chain
 
+DAY_S = 86400.0
+GRANT_LIFE_S = 60.0
+"""A process draws on the store's budget in grants. One that is not used in this time goes back."""
+
 
 def flash_admits(chain: Chain, *, more: bool, chunk_tokens: int, min_prefix_tokens: int) -> bool:
-    """A chain is admitted whole, from its root, or not at all.
+    """A chain is admitted from its root, or not at all.
 
     Its length is unknown when the caller says that more is coming, or when its keys are independent.
     """
     return more or not chain.linked or len(chain.keys) * chunk_tokens >= min_prefix_tokens
+
+
+class Spending(NamedTuple):
+    """What a store remembers of its writes."""
+
+    at_ns: int = 0
+    debt_bytes: int = 0
+    """Granted, and not yet earned back by the passing of time."""
+    total_bytes: int = 0
+
+
+class WriteBudget(NamedTuple):
+    """A leaky bucket. It refills at the budget less the burst, so that no day can hold more than the budget."""
+
+    per_day_bytes: int
+    burst_bytes: int
+
+    @property
+    def rate(self) -> float:
+        return (self.per_day_bytes - self.burst_bytes) / (DAY_S + GRANT_LIFE_S)
+
+    def available_bytes(self, spending: Spending, now_ns: int) -> int:
+        return self.burst_bytes - self.spend(spending, 0, now_ns).debt_bytes
+
+    def spend(self, spending: Spending, size_bytes: int, now_ns: int) -> Spending:
+        """A negative size gives bytes back. A clock that steps back earns nothing, and one that leaps a burst."""
+        earned_bytes = int(max(now_ns - spending.at_ns, 0) / 1e9 * self.rate)
+        debt_bytes = max(max(spending.debt_bytes - earned_bytes, 0) + size_bytes, 0)
+        return Spending(now_ns, debt_bytes, max(spending.total_bytes + size_bytes, 0))

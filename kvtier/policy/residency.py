@@ -12,12 +12,14 @@ An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from kvtier.eviction.base import FIRST_SLOT, Eviction
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
+from kvtier.policy.damping import Damper
+from kvtier.policy.history import Fate, History
 from kvtier.policy.table import KeyTable
 from kvtier.policy.tree import Tree
 
@@ -48,18 +50,25 @@ class Residency:
     def __init__(self, capacity_bytes: int, policy: Eviction, space: Space) -> None:
         self.capacity_bytes = capacity_bytes
         self.counters = TierCounters()
-        self.used_bytes = 0
+        self.used_bytes = self.pending_bytes = 0
         self.stored_count = 0
         self.pin_count = 0
         self.policy = policy
         self.table = KeyTable(self._grow)
         self.tree = Tree()
+        self.history, self.damper = History(), Damper()
+        self.relent: Callable[[], bool] = lambda: False
+        """Gives up one request's claim when there is no other victim, if it can."""
+        self.finished: set[int] = set()
+        """Blocks whose conversation is over. They are victims before any other."""
+        self._leaving: dict[int, None] = {}  # those of them that were last seen without a hold
         self.state = array("B", [ABSENT] * FIRST_SLOT)
         self.wanted = array("B", [0] * FIRST_SLOT)
         self.size = array("I", [0] * FIRST_SLOT)
         self._pins = array("I", [0] * FIRST_SLOT)
         self._holds = array("I", [0] * FIRST_SLOT)
         self._space = space
+        self.cost = space.cost
 
     def held_until(self, keys: Sequence[Key], position: int) -> int:
         """Return the position of the first key, from `position` on, that is not stored here."""
@@ -90,18 +99,21 @@ class Residency:
         parent = self.tree.parent[slot]
         return self.table.key(parent) if parent else NO_KEY
 
-    def has_room(self, parent_key: Key, size_bytes: int) -> bool:
-        """Whether a block could go under this parent once no transfer holds anything."""
+    def has_room(self, parent_key: Key, size_bytes: int, staying: Iterable[int] = ()) -> bool:
+        """Whether a block could go under this parent, and beside `staying`, once no transfer holds anything."""
         lineage = self.tree.lineage(self.table.find(parent_key))
         if parent_key != NO_KEY and not (lineage and self.state[lineage[0]]):
             return False
-        sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot])]
-        return sum(map(self._space.cost, sizes)) <= self.capacity_bytes
+        sizes = [size_bytes, *(self.size[slot] for slot in {*lineage, *staying} if self.state[slot])]
+        return sum(map(self.cost, sizes)) <= self.capacity_bytes
 
-    def reserve(self, keys: Sequence[Key], sizes: Sequence[int], parent_key: Key, linked: bool) -> list[int]:
+    def reserve(
+        self, keys: Sequence[Key], sizes: Sequence[int], parent_key: Key, linked: bool, *, insist: bool = True
+    ) -> list[int]:
         """Make room for the leading absent keys, as many as fit. Return their slots, PENDING and pinned.
 
-        Linked keys hang one under the other, the first under `parent_key`, which must be here.
+        Linked keys hang one under the other, the first under `parent_key`, which must be here. Unless
+        the caller is to `insist`, no request's claim gives way.
         """
         state, size, attach = self.state, self.size, self.tree.attach
         parent = self.table.find(parent_key)
@@ -121,7 +133,8 @@ class Residency:
             if linked:
                 parent = slot
         self._recycle(named[len(slots) :])
-        taken = slots[: self._admit(slots)]
+        taken = slots[: self._admit(slots, insist)]
+        self.pending_bytes += sum(sizes[: len(slots)])
         self.pin(taken)
         if len(taken) < len(slots):
             self._clear(slots[len(taken) :])
@@ -133,7 +146,9 @@ class Residency:
             self.state[slot] = STORED
         self.stored_count += len(slots)
         self.counters.writes += len(slots)
-        self.counters.written_bytes += sum(map(self.size.__getitem__, slots))
+        size_bytes = sum(map(self.size.__getitem__, slots))
+        self.counters.written_bytes += size_bytes
+        self.pending_bytes -= size_bytes
 
     def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
         """Record absent blocks that turned out to be stored, in any order. The caller then `keep`s them."""
@@ -166,8 +181,17 @@ class Residency:
         """Count one use of each of these stored blocks."""
         wanted = self.wanted
         self.policy.touch([slot for slot in slots if wanted[slot]])
+        self.finished.difference_update(slots)
         if self._space.lingers:
             self.keep(slots)
+
+    def finish(self, slots: Iterable[int]) -> None:
+        """Put these blocks first in line to leave. Lingering is free, so from a log they go at once."""
+        wanted = [slot for slot in slots if self.wanted[slot]]
+        self.finished.update(wanted)
+        self._leaving.update((slot, None) for slot in wanted if not self._holds[slot])
+        if self._space.lingers:
+            self._evict_finished(0)
 
     def pin(self, slots: Sequence[int]) -> None:
         pins, holds = self._pins, self._holds
@@ -188,8 +212,10 @@ class Residency:
     def pinned(self, slot: int) -> bool:
         return self._pins[slot] > 0
 
-    def drop(self, slots: Sequence[int]) -> None:
+    def drop(self, slots: Sequence[int], fate: Fate | None = None) -> None:
         """Remove blocks that the policy did not choose: abandoned, damaged or overwritten ones."""
+        if fate is not None:
+            self.history.note(self.table.fingerprints(slots), fate)
         leaving = [slot for slot in slots if self.wanted[slot]]
         for slot in leaving:
             self.policy.remove(slot)
@@ -197,9 +223,9 @@ class Residency:
         self._space.unwant(leaving, self.size)
         self._clear(slots)
 
-    def _admit(self, slots: Sequence[int]) -> int:
+    def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
-        costs = [self._space.cost(self.size[slot]) for slot in slots]
+        costs = [self.cost(self.size[slot]) for slot in slots]
         count = _fitting(costs, self.capacity_bytes)
         if not count:
             return 0
@@ -208,7 +234,9 @@ class Residency:
         for slot in slots:
             holds[parent[slot]] += 1
         self.policy.expect(slots, costs)
-        self._evict(self.capacity_bytes - sum(costs))
+        down_to_bytes = self.capacity_bytes - sum(costs)
+        while not self._evict(down_to_bytes) and insist and self.relent():
+            pass
         count = _fitting(costs, self.capacity_bytes - self.used_bytes)
         self._let_go([parent[slot] for slot in slots[count:]])
         slots, costs = slots[:count], costs[:count]
@@ -219,20 +247,37 @@ class Residency:
         self._recycle(self.policy.insert(slots, costs))
         return count
 
-    def _evict(self, down_to_bytes: int) -> None:
+    def _evict(self, down_to_bytes: int) -> bool:
+        self._evict_finished(down_to_bytes)
         victims = []
         while self.used_bytes > down_to_bytes and (victim := self.policy.evict(self._holds)):
             self._unwant(victim)
             victims.append(victim)
+        self._send_off(victims, "capacity", Fate.EVICTED)
+        return self.used_bytes <= down_to_bytes
+
+    def _evict_finished(self, down_to_bytes: int) -> None:
+        victims = []
+        while self._leaving and self.used_bytes > down_to_bytes:
+            victim, _ = self._leaving.popitem()
+            if victim in self.finished and not self._holds[victim]:
+                self.policy.remove(victim)
+                self._unwant(victim)
+                victims.append(victim)
+        self._send_off(victims, "finished", Fate.FINISHED)
+
+    def _send_off(self, victims: list[int], reason: str, fate: Fate) -> None:
         if victims:
-            self.counters.evictions += len(victims)
+            self.counters.evictions[reason] += len(victims)
             self._space.unwant(victims, self.size)
             if not self._space.lingers:
+                self.history.note(self.table.fingerprints(victims), fate)
                 self._clear(victims)
 
     def _unwant(self, slot: int) -> None:
         self.wanted[slot] = 0
-        self.used_bytes -= self._space.cost(self.size[slot])
+        self.finished.discard(slot)
+        self.used_bytes -= self.cost(self.size[slot])
         self._let_go((self.tree.parent[slot],))
 
     def _let_go(self, slots: Iterable[int]) -> None:
@@ -241,13 +286,19 @@ class Residency:
             holds[slot] -= 1
             if not holds[slot] and self.wanted[slot]:
                 self.policy.wake(slot)
+                if slot in self.finished:
+                    self._leaving[slot] = None
 
     def _clear(self, slots: Sequence[int]) -> None:
         """Make unwanted blocks ABSENT."""
         state = self.state
         for slot in slots:
-            self.stored_count -= state[slot] == STORED
+            if state[slot] == STORED:
+                self.stored_count -= 1
+            elif state[slot]:
+                self.pending_bytes -= self.size[slot]
             state[slot] = ABSENT
+        self.damper.reset(slots)
         self._recycle([*slots, *map(self.tree.detach, slots)])
 
     def _recycle(self, slots: Iterable[int]) -> None:
@@ -260,7 +311,7 @@ class Residency:
     def _grow(self, extra: int) -> None:
         for column in (self.state, self.wanted, self.size, self._pins, self._holds):
             column.frombytes(bytes(extra * column.itemsize))
-        for part in (self.tree, self.policy, self._space):
+        for part in (self.tree, self.policy, self.damper, self._space):
             part.grow(extra)
 
 

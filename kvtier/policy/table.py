@@ -37,6 +37,10 @@ class KeyTable:
     def key(self, slot: int) -> Key:
         return _HALVES.pack(self._low[slot], self._high[slot])
 
+    def fingerprints(self, slots: Iterable[int]) -> list[int]:
+        """Return the first half of each key."""
+        return list(map(self._low.__getitem__, slots))
+
     def find(self, key: Key) -> int:
         """Return the key's slot, or 0."""
         low, high = _HALVES.unpack(key)

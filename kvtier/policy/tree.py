@@ -40,6 +40,9 @@ class Tree:
             self.parent[slot] = 0
         return parent
 
+    def has_sibling(self, slot: int) -> bool:
+        return bool(self.parent[slot] and (self._previous[slot] or self._next[slot]))
+
     def lineage(self, slot: int) -> list[int]:
         """Return a slot and its ancestors, the root last."""
         found = []

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from kvtier.settings.files import read_file
-from kvtier.settings.units import KIB, MIB, TIB, Seconds, Size, exact_size
+from kvtier.settings.units import KIB, MIB, TIB, Rate, Seconds, Size, exact_size
 from kvtier.settings.variables import PREFIX, Variables
 
 DEFAULT_HOST_BYTES = 256 * MIB
@@ -50,6 +50,7 @@ def _path(value: object) -> object:
 
 
 Count = Annotated[int, BeforeValidator(_not_bool)]
+_LinkRate = Annotated[Rate, _at_least(64 * KIB)]
 _Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
@@ -80,6 +81,18 @@ class SsdSettings(_Section):
     """Which blocks share a segment, and so are reclaimed together."""
     min_prefix_tokens: Count = Field(default=0, ge=0)
     """Shorter prefixes stay off flash."""
+    admit_decode: bool = True
+    """When off, decode blocks reach flash only once a later prompt has them in its prefix."""
+    write_budget_per_day: Annotated[Size, _at_least(MIB)] | None = None
+    """The most that is written to the store in any 24 hours, by all the processes that set it."""
+    write_burst: Annotated[Size, _at_least(64 * KIB)] | None = None
+    """How much of that may be written at once, by default a tenth. The rest is spread over the day."""
+
+    @model_validator(mode="after")
+    def _burst_within_budget(self) -> Self:
+        if self.write_burst and self.write_burst >= (self.write_budget_per_day or 0):
+            raise ValueError("ssd.write_burst is a part of ssd.write_budget_per_day, so set that, and set it higher")
+        return self
 
 
 class TransferSettings(_Section):
@@ -87,6 +100,39 @@ class TransferSettings(_Section):
     """The deadline of a call that names none."""
     when_busy: Annotated[Literal["wait", "drop"], _Folded] = "wait"
     """When all buffers are held by other moves: wait up to the deadline, or give up at once."""
+    ssd_read_rate: _LinkRate | None = None
+    """Each rate is per process. Without one, a link goes as fast as it can."""
+    ssd_write_rate: _LinkRate | None = None
+    hbm_read_rate: _LinkRate | None = None
+    hbm_write_rate: _LinkRate | None = None
+    prefetch_share: float = Field(default=0.25, ge=0, le=1)
+    """How much of the host tier may hold blocks fetched for requests that still wait. 0 turns prefetch off."""
+
+
+class LongContextSettings(_Section):
+    threshold_tokens: Count = Field(default=32768, ge=0)
+    """A request with more tokens than this is long."""
+    slots: Count = Field(default=2, ge=1)
+    """How many long requests may run at once."""
+    timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    """How long a request waits for a slot, by default `transfer.timeout`."""
+
+
+class OverloadSettings(_Section):
+    """A link's saturation is the share of the time in which some caller has to queue for it."""
+
+    enter_share: float = Field(default=0.9, gt=0, le=1)
+    enter_after: Seconds = Field(default=10.0, gt=0)
+    """One more thing is held back each time that a link stays at `enter_share` or above for this long."""
+    recover_share: float = Field(default=0.5, ge=0, lt=1)
+    recover_after: Seconds = Field(default=20.0, gt=0)
+    """One is let go each time that all links stay at `recover_share` or below for this long."""
+
+    @model_validator(mode="after")
+    def _hysteresis(self) -> Self:
+        if self.recover_share >= self.enter_share:
+            raise ValueError(f"overload.recover_share must be below overload.enter_share, {self.enter_share}")
+        return self
 
 
 class WorkerSettings(_Section):
@@ -116,6 +162,8 @@ class Settings(BaseSettings):
     host: HostSettings | None = None
     ssd: SsdSettings | None = None
     transfer: TransferSettings = TransferSettings()
+    long_context: LongContextSettings = LongContextSettings()
+    overload: OverloadSettings = OverloadSettings()
     worker: WorkerSettings = WorkerSettings()
 
     def __init__(self, /, **values: Any) -> None:

@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Sizes, rates and durations as people write them."""
 
 import math
 import re
@@ -46,6 +46,13 @@ def parse_size(value: object) -> int:
     return int(Fraction(number) * _SIZE_UNITS[unit])
 
 
+def parse_rate(value: object) -> int:
+    """Return bytes a second. An integer is that already; text is a size, with or without `/s`."""
+    if isinstance(value, str) and re.search(r"(?<=[kKMGT])(i?b ?/ ?s|bit|bps)", value) and not value.islower():
+        raise ValueError(f"{value!r} counts bits. Write bytes a second, like '500MiB/s'")
+    return parse_size(re.sub(r"(?i)/\s*s(ec|econd)?\s*$", "", value) if isinstance(value, str) else value)
+
+
 def parse_seconds(value: object) -> float:
     """Return seconds. A bare number is seconds already."""
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -83,4 +90,5 @@ def _split(value: object, wanted: str) -> tuple[str, str]:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
+Rate = Annotated[int, BeforeValidator(parse_rate)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]

@@ -21,7 +21,8 @@ class Variables(EnvSettingsSource):
             name = variable.removeprefix(PREFIX)
             if name == variable or _INJECTED.fullmatch(name):
                 continue
-            section, _, rest = name.partition("_")
+            section = next((field for field in self.settings_cls.model_fields if name.startswith(f"{field}_")), "")
+            rest = name.removeprefix(f"{section}_")
             if name in self.settings_cls.model_fields:
                 known[variable] = value
             elif rest and self._is_section(section):

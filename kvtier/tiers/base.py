@@ -4,9 +4,10 @@ from typing import Any, Protocol
 
 from kvtier.devices.memory import Buffers
 from kvtier.errors import Faults
-from kvtier.keys import Origin
+from kvtier.keys import Key, Origin
+from kvtier.policy.claims import Claims
 from kvtier.policy.residency import Residency
-from kvtier.transfer.link import Priority
+from kvtier.transfer.flow import Flow
 
 
 class Tier(Protocol):
@@ -16,16 +17,18 @@ class Tier(Protocol):
     durable: bool
     """True for a tier on a drive, which reads and writes only buffers that can be lent to a device."""
     blocks: Residency
+    claims: Claims | None
+    """None for a tier whose blocks requests do not claim."""
     batch_bytes: int
     """The most that one `read` or `write` should be given, unless it is a single block."""
 
     def memory(self, slots: list[int]) -> Buffers | None:
         """Return the blocks in place, or None for a durable tier."""
 
-    async def write(self, slots: list[int], source: Buffers, origin: Origin, priority: Priority) -> Faults:
+    async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
         """Fill pending slots."""
 
-    async def read(self, slots: list[int], dest: Buffers, priority: Priority) -> Faults:
+    async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         """Read stored slots. The buffer of a block that fails is zeroed, and the block is dropped."""
 
     async def refresh(self) -> bool:
@@ -39,6 +42,14 @@ class Tier(Protocol):
 
     def stats(self) -> dict[str, Any]:
         """Whatever is particular to this tier."""
+
+
+def has_room(tier: Tier, parent_key: Key, size_bytes: int) -> bool:
+    """Whether a block that does not fit now will once transfers have ended. Requests may keep their pins for long."""
+    blocks = tier.blocks
+    return blocks.has_room(parent_key, size_bytes) and (
+        tier.claims is None or blocks.has_room(parent_key, size_bytes, tier.claims.pinned())
+    )
 
 
 class Hold:

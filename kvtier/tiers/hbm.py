@@ -1,5 +1,6 @@
 """The HBM tier: a pool of `hbm.capacity` on a torch device."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from kvtier.devices.copier import Copier
 from kvtier.devices.pool import Pool
 from kvtier.devices.workers import run_alone
+from kvtier.keys import Key
 from kvtier.tiers.memory import MemoryTier
 
 
@@ -21,6 +23,14 @@ class HbmTier(MemoryTier):
     async def open(cls, capacity_bytes: int, device: torch.device, eviction: str, copier: Copier) -> Self:
         pool = await run_alone(Pool, capacity_bytes, device)
         return cls(pool, eviction, copier)
+
+    def offsets(self, keys: Sequence[Key]) -> list[int]:
+        """Return where in the pool each of these stored blocks starts."""
+        return [runs[0][0] for runs in self.runs(self.blocks.stored(keys))]
+
+    def pieces(self, keys: Sequence[Key]) -> list[list[torch.Tensor]]:
+        tensor = self.pool.tensor
+        return [[tensor[at : at + length] for at, length in runs] for runs in self.runs(self.blocks.stored(keys))]
 
     def stats(self) -> dict[str, Any]:
         return {"device": str(self.pool.device)}

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
-from kvtier.devices.copier import Copier
+from kvtier.devices.copier import COPY_BYTES, Copier
 from kvtier.devices.memory import Buffers, Runs, round_up
 from kvtier.devices.pages import Pages
 from kvtier.devices.workers import run_alone
@@ -12,10 +12,9 @@ from kvtier.errors import Faults
 from kvtier.eviction import POLICIES
 from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Origin
+from kvtier.policy.claims import Claims
 from kvtier.policy.residency import Residency
-from kvtier.transfer.link import Priority
-
-_BATCH_BYTES = 16 << 20
+from kvtier.transfer.flow import Flow
 
 
 class Region(Protocol):
@@ -60,24 +59,28 @@ class _PageSpace:
 
 class MemoryTier:
     durable = False
-    batch_bytes = _BATCH_BYTES
+    batch_bytes = COPY_BYTES
 
     def __init__(self, region: Region, eviction: str, copier: Copier) -> None:
         self._region, self._copier = region, copier
         self._space = _PageSpace(region.pages)
         capacity_bytes = region.pages.capacity_bytes
         self.blocks = Residency(capacity_bytes, POLICIES[eviction](capacity_bytes), self._space)
+        self.claims: Claims | None = Claims(self.blocks)
+
+    def runs(self, slots: list[int]) -> list[Runs]:
+        return self._space.runs(slots, self.blocks.size)
 
     def memory(self, slots: list[int]) -> Buffers:
         sizes = self.blocks.size
-        return self._region.buffers(self._space.runs(slots, sizes), [sizes[slot] for slot in slots])
+        return self._region.buffers(self.runs(slots), [sizes[slot] for slot in slots])
 
-    async def write(self, slots: list[int], source: Buffers, origin: Origin, priority: Priority) -> Faults:
-        await self._copier.copy(source, self.memory(slots), priority)
+    async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
+        await self._copier.copy(source, self.memory(slots), flow)
         return {}
 
-    async def read(self, slots: list[int], dest: Buffers, priority: Priority) -> Faults:
-        await self._copier.copy(self.memory(slots), dest, priority)
+    async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
+        await self._copier.copy(self.memory(slots), dest, flow)
         return {}
 
     async def refresh(self) -> bool:

@@ -1,81 +1,122 @@
-"""One link's queue: priorities, and a bound on the bytes in flight."""
+"""One link's queue: priorities, fair shares, a byte rate and a bound on the bytes in flight."""
 
-from collections import OrderedDict
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Generic, TypeVar
+import math
+from typing import Any, Generic, TypeVar
+
+from kvtier.transfer.fair import FairQueue
+from kvtier.transfer.flow import Flow, Move, Priority
+from kvtier.transfer.meter import Meter
+from kvtier.transfer.window import Window
 
 T = TypeVar("T")
 
+SLICE_S = 0.05
+"""Under a rate, a move should take no longer than this. It is also how far a link may catch up after a pause."""
+
 _MOST_PASSES = 8  # how many more urgent moves may overtake a waiting one
-
-
-class Priority(IntEnum):
-    WAITED = 0
-    """A caller is waiting for it."""
-    BACKGROUND = 1
-    RECLAIM = 2
-
-
-@dataclass(eq=False, slots=True)
-class Move(Generic[T]):
-    size_bytes: int
-    priority: Priority
-    ticket: T
-    """The driver's own handle on the move."""
+_MOST_LEAN_PASSES = 64
 
 
 class Link(Generic[T]):
-    """Moves start by priority, then in order. One that exceeds the bound by itself runs alone."""
+    """A move that exceeds the bound by itself runs alone."""
 
-    def __init__(self, bound_bytes: int) -> None:
-        self.bound_bytes = bound_bytes
-        self.in_flight_bytes = 0
-        self.queued_bytes = 0
-        self._queues: list[OrderedDict[Move[T], None]] = [OrderedDict() for _ in Priority]
+    def __init__(self, window: Window, rate: int | None = None, *, yields_to: "Link[Any] | None" = None) -> None:
+        """`rate` is in bytes a second. While the link that this one `yields_to` is busy, its window is narrow."""
+        self.window, self.rate = window, rate
+        self.lean = False
+        """Set under overload, to give less to what nobody waits for."""
+        self.meter = Meter()
+        self.in_flight_bytes = self.queued_bytes = 0
+        self.paid_until_s = -math.inf
+        """When the rate lets the next move start."""
+        self._yields_to = yields_to
+        self._queues: list[FairQueue[T]] = [FairQueue() for _ in Priority]
         self._passed = [0] * len(Priority)
 
-    def try_start(self, size_bytes: int) -> bool:
+    def slice_bytes(self, most_bytes: int) -> int:
+        return most_bytes if self.rate is None else min(most_bytes, int(self.rate * SLICE_S))
+
+    def try_start(self, move: Move[T], now_s: float) -> bool:
         """Start a move without queueing it, if none waits and there is room."""
-        if self.queued_bytes or not self._fits(size_bytes):
+        if self.queued_bytes or not self._may_start(move, now_s):
             return False
-        self.in_flight_bytes += size_bytes
+        self._arrive(move, now_s)
+        self._start(move, now_s)
         return True
 
-    def submit(self, move: Move[T]) -> None:
-        self._queues[move.priority][move] = None
-        self.queued_bytes += move.size_bytes
+    def submit(self, move: Move[T], now_s: float) -> None:
+        self._arrive(move, now_s)
+        self._queues[move.flow.priority].push(move)
+        self._count_queued(move, 1, now_s)
 
-    def withdraw(self, move: Move[T]) -> None:
-        """Take back a move, whether it is still queued or was started."""
-        if move in self._queues[move.priority]:
-            self._dequeue(move)
-        else:
-            self.finish(move.size_bytes)
-
-    def finish(self, size_bytes: int) -> None:
-        self.in_flight_bytes -= size_bytes
-
-    def next_batch(self) -> list[Move[T]]:
-        """Return the moves that may start now, most urgent first."""
-        batch = []
+    def next_batch(self, now_s: float) -> list[Move[T]]:
+        """Return the moves that may start now, most urgent first, within the link's budget."""
+        batch, passed = [], self._passed
+        most_passes = _MOST_LEAN_PASSES if self.lean else _MOST_PASSES
         while self.queued_bytes:
-            waiting = [priority for priority in Priority if self._queues[priority]]
-            chosen = next((p for p in waiting if self._passed[p] >= _MOST_PASSES), waiting[0])
-            move = next(iter(self._queues[chosen]))
-            if not self._fits(move.size_bytes):
+            waiting = [priority for priority, queue in enumerate(self._queues) if queue]
+            chosen = next((priority for priority in waiting if passed[priority] >= most_passes), waiting[0])
+            move = self._queues[chosen].peek()
+            if not self._may_start(move, now_s):
                 break
             for priority in waiting:
-                self._passed[priority] += priority > chosen
-            self._passed[chosen] = 0
-            self._dequeue(move)
-            self.in_flight_bytes += move.size_bytes
+                passed[priority] += priority > chosen
+            passed[chosen] = 0
+            self._queues[chosen].pop()
+            self._count_queued(move, -1, now_s)
+            self._start(move, now_s)
             batch.append(move)
         return batch
 
-    def _dequeue(self, move: Move[T]) -> None:
-        del self._queues[move.priority][move]
-        self.queued_bytes -= move.size_bytes
+    def finish(self, move: Move[T], now_s: float) -> None:
+        """End a move, whether it was started or is still queued."""
+        if move.started:
+            self.in_flight_bytes -= move.size_bytes
+            self.window.in_flight_bytes -= move.size_bytes
+            self.meter.finished(move, now_s)
+        else:
+            self._queues[move.flow.priority].withdraw(move)
+            self._count_queued(move, -1, now_s)
 
-    def _fits(self, size_bytes: int) -> bool:
-        return not self.in_flight_bytes or self.in_flight_bytes + size_bytes <= self.bound_bytes
+    def charge(self, size_bytes: int, now_s: float) -> None:
+        """Count bytes against the rate."""
+        if self.rate is not None:
+            self.paid_until_s = max(self.paid_until_s, now_s - SLICE_S) + size_bytes / self.rate
+
+    def recall(self, flow: Flow, now_s: float) -> list[Move[T]]:
+        """Take a flow's moves out of the queue, to submit them again when its priority has changed."""
+        moves = self._queues[flow.priority].extract(flow)
+        for move in moves:
+            self._count_queued(move, -1, now_s)
+        return moves
+
+    def estimate_s(self, size_bytes: int, now_s: float) -> float:
+        """Return how long a new waited flow would take, beside those that are here now."""
+        rivals_bytes = sum(min(flow.size_bytes, size_bytes) for flow in self._queues[Priority.WAITED].flows())
+        pace_s = max(self.meter.seconds_per_byte(size_bytes, now_s), 1 / self.rate if self.rate else 0.0)
+        return (size_bytes + rivals_bytes + self.in_flight_bytes) * pace_s
+
+    def _arrive(self, move: Move[T], now_s: float) -> None:
+        move.queued_s = now_s
+        if self._yields_to is None and move.flow.priority is Priority.WAITED:
+            self.window.notice(move.flow, now_s)
+
+    def _may_start(self, move: Move[T], now_s: float) -> bool:
+        if now_s < self.paid_until_s:
+            return False
+        limit_bytes = self.window.limit_bytes(move.flow, now_s)
+        if self._yields_to is not None and self._yields_to.in_flight_bytes:
+            limit_bytes = 0 if self.lean else self.window.narrowest_bytes
+        return not self.in_flight_bytes or self.in_flight_bytes + move.size_bytes <= limit_bytes
+
+    def _start(self, move: Move[T], now_s: float) -> None:
+        move.started = True
+        self.meter.started(move, now_s, was_idle=not self.in_flight_bytes)
+        self.in_flight_bytes += move.size_bytes
+        self.window.in_flight_bytes += move.size_bytes
+        self.charge(move.size_bytes, now_s)
+
+    def _count_queued(self, move: Move[T], sign: int, now_s: float) -> None:
+        self.queued_bytes += sign * move.size_bytes
+        if move.flow.priority is Priority.WAITED:
+            self.meter.count_waiters(sign, now_s)

@@ -36,17 +36,18 @@ def drive(monkeypatch):
 
 @pytest.fixture
 def two_staging_buffers(monkeypatch):
-    monkeypatch.setattr(staging, "STAGING_BYTES", 2 * BLOCK)
+    monkeypatch.setattr(staging, "SHARES", dict.fromkeys(staging.SHARES, 2 * BLOCK))
 
 
 async def hold_every_staging_buffer(cache, drive):
     for key in (b"a", b"b", b"c"):
         await put(cache, [key])
     await cache.flush()
-    drive.hung.add("read")
-    for key in (b"a", b"b"):
-        assert (await get(cache, [key], timeout=0.02)).reason == "timeout"
-    await until(lambda: len(drive.waiting) == 2)
+    drive.hung |= {"read", "write"}
+    for count, (call, key) in enumerate([(get, b"a"), (put, b"x"), (get, b"b"), (put, b"y")], 1):
+        waiting = asyncio.ensure_future(call(cache, [key]))
+        await until(lambda count=count: len(drive.waiting) == count)
+        waiting.cancel()
     drive.hung.clear()
 
 
@@ -56,8 +57,8 @@ async def test_with_every_buffer_held_calls_end_and_releasing_one_restores_progr
         assert (await get(cache, [b"c"], timeout=0.05)).reason == "timeout"
         assert (await put(cache, [b"d"], timeout=0.05)).reason == "timeout"
         waiting = asyncio.gather(get(cache, [b"c"]), put(cache, [b"d"]))
-        await until(lambda: cache.stats()["links"]["staging"]["queued_bytes"])
-        drive.release(1)
+        await until(lambda: cache.stats()["staging"]["queued_bytes"] == 2 * BLOCK)
+        drive.release(2)
         assert [result.blocks for result in await waiting] == [1, 1]
         drive.release()
         await settled(cache)
@@ -129,10 +130,10 @@ async def cancel_during_a_copy(monkeypatch, store):
         go_on.wait()
         copy(source, dest)
 
-    async with ssd_cache(store, host={"capacity": MIB}) as cache:
-        await put(cache, [b"k"], 256 * KIB)
+    async with ssd_cache(store, host={"capacity": 4 * MIB}) as cache:
+        await put(cache, [b"k"], 2 * MIB)
         monkeypatch.setattr(copier, "copy", slow_copy)
-        buffer = bytearray(256 * KIB)
+        buffer = bytearray(2 * MIB)
         call = asyncio.create_task(cache.get([b"k"], [buffer]))
         await until(begun.is_set)
         call.cancel()

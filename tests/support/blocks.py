@@ -68,7 +68,13 @@ def tier(cache, name):
 def held_resources(cache):
     stats = cache.stats()
     held = {f"{name} pins": found["pins"] for name, found in stats["tiers"].items()}
-    held |= {f"{name} {what}": count for name, link in stats["links"].items() for what, count in link.items()}
+    held |= {f"{name} pending": found["pending_bytes"] for name, found in stats["tiers"].items()}
+    held |= {f"staging {what}": count for what, count in stats["staging"].items()}
+    for name, link in stats["links"].items():
+        held |= {f"{name} {what}": link[what] for what in ("in_flight_bytes", "queued_bytes")}
+    requests = stats["requests"]
+    held |= {f"{name} slots": slots["in_use"] + slots["queued"] for name, slots in requests["slots"].items()}
+    held |= requests["states"] | {"prefetch": requests["prefetch"]["used_bytes"]}
     return {name: count for name, count in held.items() if count}
 
 

@@ -1,4 +1,4 @@
-"""The bytes of a store: geometry, superblock and index records. No I/O."""
+"""The bytes of a store: geometry, superblock, ledger and index records. No I/O."""
 
 import struct
 from collections.abc import Sequence
@@ -10,11 +10,15 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from kvtier.devices.memory import MEMORY, PAGE_BYTES, Run, Runs, round_up
 from kvtier.errors import KVTierError
 from kvtier.keys import NO_KEY, Key, Origin
+from kvtier.policy.admission import Spending
 from kvtier.settings.units import GIB, KIB, MIB
 
 FORMAT = 1
 MAGIC = b"KVTIER\r\n"
 SUPERBLOCK_OFFSETS = (0, 32 * KIB)
+LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
+LEDGER_LOCK = 1 << 40
+"""The byte whose lock guards the ledger, beyond those that stand for segments."""
 KNOWN_FEATURES = 0
 BOARD_ENTRY_BYTES = 8
 MAX_BLOCK_BYTES = GIB
@@ -23,6 +27,7 @@ MAX_BLOCK_BYTES = GIB
 # magic, version, and a checksum of the rest of the page, seeded with the version.
 _ENVELOPE = struct.Struct("<8sI4xQ")
 _SUPERBLOCK = struct.Struct("<16sQQQIIQQ16s")
+_LEDGER = struct.Struct("<QQQQ")  # sequence, time, debt, total
 
 # A record describes a block, and then places one of its extents.
 _DESCRIPTION = struct.Struct("<16s16s16s16s16sQIIIB12s16s")
@@ -167,6 +172,17 @@ class Superblock:
                         record = None
                 records.append(record)
         return records
+
+    def encode_ledger(self, sequence: int, spending: Spending) -> bytes:
+        body = _LEDGER.pack(sequence, *spending).ljust(PAGE_BYTES - _CHECKSUM.size, b"\0")
+        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self.record_seed(LEDGER_LOCK)))
+
+    def decode_ledger(self, page: bytes) -> tuple[int, Spending] | None:
+        body, checksum = page[: -_CHECKSUM.size], page[-_CHECKSUM.size :]
+        if _CHECKSUM.pack(xxh3_64_intdigest(body, self.record_seed(LEDGER_LOCK))) != checksum:
+            return None
+        sequence, *spending = _LEDGER.unpack_from(body)
+        return sequence, Spending(*spending)
 
     def record_seed(self, segment: int) -> int:
         # A record that lands in another segment, or comes from another store, fails its check.

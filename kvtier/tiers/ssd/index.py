@@ -8,6 +8,7 @@ from kvtier.devices.memory import PAGE_BYTES, Run, Runs, round_up
 from kvtier.eviction import POLICIES
 from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Key
+from kvtier.policy.history import Fate
 from kvtier.policy.reclaim import WANTED_SHARE, SegmentFacts
 from kvtier.policy.residency import PENDING, STORED, Residency
 from kvtier.tiers.ssd.format import EXTENT, Record, Superblock
@@ -98,10 +99,10 @@ class Index:
             segment.members.append(slot)
             segment.wanted_bytes += cost
 
-    def drop(self, slots: Iterable[int]) -> None:
+    def drop(self, slots: Iterable[int], fate: Fate | None) -> None:
         """Forget those of these blocks that are stored."""
         stored = [slot for slot in dict.fromkeys(slots) if self.blocks.state[slot] == STORED]
-        self.blocks.drop(stored)
+        self.blocks.drop(stored, fate)
         for slot in stored:
             self._offset[slot] = 0
             self._split.pop(slot, None)
@@ -134,7 +135,7 @@ class Index:
                 moved.append(slot)
             else:
                 if state:
-                    self.drop((slot,))
+                    self.drop((slot,), None)
                 fresh[record.key] = record, extents
         found = [record for record, _ in fresh.values()]
         slots = blocks.adopt(list(fresh), [r.size_bytes for r in found], [r.parent for r in found])

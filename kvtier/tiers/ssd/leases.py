@@ -99,7 +99,7 @@ class Leases:
             doomed = index.residents(segment, segment.members)
             doomed += blocks.tree.descendants(doomed, bool)
             if not any(map(blocks.pinned, doomed)) and lock(self._store, segment):
-                blocks.counters.evictions += sum(blocks.wanted[slot] for slot in doomed)
+                blocks.counters.evictions["reclaim"] += sum(blocks.wanted[slot] for slot in doomed)
                 return segment
         return None
 

@@ -14,7 +14,7 @@ from kvtier.keys import Key
 from kvtier.tiers.ssd.leases import Leases
 from kvtier.tiers.ssd.payloads import Payloads
 from kvtier.tiers.ssd.segment import OpenSegment, Store
-from kvtier.transfer.link import Priority
+from kvtier.transfer.flow import Flow
 
 IDLE_S = 1.0
 """A stream that has not written for this long gives its segment back, so any number of writers can share."""
@@ -49,7 +49,7 @@ class Log:
         stream: int,
         batch: Batch,
         source: HostBuffers,
-        priority: Priority,
+        flow: Flow,
         still_wanted: Callable[[int], bool] | None = None,
     ) -> Faults:
         """Write blocks, then point the index at them and queue their records."""
@@ -59,7 +59,7 @@ class Log:
             count = len(extents)
             if not all([await segment.begun() for segment in used.values()]):
                 return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
-            checksums, faults = await self._payloads.write(batch.keys[:count], extents, source.cut(0, count), priority)
+            checksums, faults = await self._payloads.write(batch.keys[:count], extents, source.cut(0, count), flow)
             for position, runs in enumerate(extents):
                 if position not in faults and (still_wanted is None or still_wanted(position)):
                     self._record(batch, position, checksums[position], runs, used)

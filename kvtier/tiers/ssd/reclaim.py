@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from kvtier.devices.arena import Arena
 from kvtier.devices.memory import round_up
 from kvtier.errors import Reason
+from kvtier.policy.history import Fate
 from kvtier.policy.reclaim import worth_rewriting
 from kvtier.tiers.ssd.format import Record
 from kvtier.tiers.ssd.index import Segment
@@ -13,7 +14,7 @@ from kvtier.tiers.ssd.leases import RECLAIM_STREAM, candidates, lock
 from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.payloads import Payloads
 from kvtier.tiers.ssd.segment import Store
-from kvtier.transfer.link import Priority
+from kvtier.transfer.flow import Flow, Priority
 
 _BATCH_BYTES = 4 << 20
 
@@ -24,6 +25,7 @@ class Cleaner:
     def __init__(self, store: Store, payloads: Payloads, log: Log) -> None:
         self.rewritten_bytes = 0
         self._store, self._payloads, self._log = store, payloads, log
+        self._flow = Flow(Priority.RECLAIM, store.layout.segment_bytes)
         self._running: asyncio.Task[bool] | None = None
 
     def clean(self) -> asyncio.Future[bool]:
@@ -42,7 +44,7 @@ class Cleaner:
         try:
             async for found in store.pages.scan(victim.number, victim.lease):
                 for batch in self._batches(victim, list(found.values())):
-                    if not await self._move(batch):
+                    if not (await self._pay(victim, batch) and await self._move(batch)):
                         return False
             return not victim.wanted_bytes
         finally:
@@ -68,6 +70,17 @@ class Cleaner:
         if batch:
             yield batch
 
+    async def _pay(self, victim: Segment, batch: dict[int, Record]) -> bool:
+        """Moving part of a segment frees nothing, so the write budget must have room for all that is left."""
+        if (ledger := self._store.ledger) is None:
+            return True
+        size_bytes = sum(round_up(record.size_bytes) for record in batch.values())
+        if not await ledger.secure(max(victim.wanted_bytes, size_bytes)):
+            return False
+        ledger.charge(size_bytes)
+        find = self._store.index.blocks.table.find
+        return all(find(record.key) == slot for slot, record in batch.items())  # or they left during the wait
+
     async def _move(self, batch: dict[int, Record]) -> bool:
         index, slots = self._store.index, list(batch)
         sizes = [record.size_bytes for record in batch.values()]
@@ -75,9 +88,9 @@ class Cleaner:
         buffers = Arena(sum(map(round_up, sizes))).take(sizes)
         index.blocks.pin(slots)
         try:
-            faults = await self._payloads.read(slots, buffers, Priority.RECLAIM)
+            faults = await self._payloads.read(slots, buffers, self._flow)
             index.blocks.counters.damaged += sum(reason is Reason.DAMAGED for reason in faults.values())
-            index.drop(slots[position] for position in faults)
+            index.drop((slots[position] for position in faults), Fate.DAMAGED)
             sound = [position for position in range(len(slots)) if position not in faults]
             moving = [slots[position] for position in sound]
             records = [batch[slot] for slot in moving]
@@ -89,7 +102,7 @@ class Cleaner:
             source = buffers.pick(sound)
             keys, times = [record.key for record in records], [record.written_ns for record in records]
             copies = Batch(moving, keys, times, [record.description() for record in records])
-            failed = await self._log.append(RECLAIM_STREAM, copies, source, Priority.RECLAIM, unchanged)
+            failed = await self._log.append(RECLAIM_STREAM, copies, source, self._flow, unchanged)
             self.rewritten_bytes += sum(size for p, size in enumerate(source.sizes) if p not in failed)
             return not failed
         finally:

@@ -1,6 +1,6 @@
 """Reading and writing a segment's index pages."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from kvtier.devices.drive import Command, Drive
 from kvtier.devices.memory import PAGE_BYTES, address_of, aligned
@@ -13,8 +13,9 @@ _END_PAGES = 2  # so many pages without a record end the index. One may just be 
 
 
 class IndexPages:
-    def __init__(self, drive: Drive, layout: Superblock) -> None:
-        self._drive, self._layout = drive, layout
+    def __init__(self, drive: Drive, layout: Superblock, on_write: Callable[[int], None]) -> None:
+        """Index pages do not queue behind payloads. `on_write` is told their bytes, to count them all the same."""
+        self._drive, self._layout, self._on_write = drive, layout, on_write
 
     async def lease(self, segment: int) -> tuple[int, int]:
         """Return a segment's present lease and its stream, or zeros."""
@@ -46,6 +47,7 @@ class IndexPages:
         image = index_image(encoded)
         buffer = aligned(len(image))
         buffer[:] = image
+        self._on_write(len(image))
         command = self._command(segment, page, buffer)
         await outlast(self._drive.write([command], buffer))
         return command.complete

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvtier.devices.waiting import Tasks
+from kvtier.policy.history import Fate
 from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.records import IndexPages
@@ -102,7 +103,7 @@ class Follower:
             slots = self._index.residents(segment, segment.members[-_SLICE:])
             del segment.members[-_SLICE:]
             keys = {slot: blocks.table.key(slot) for slot in slots}
-            self._index.drop(slots)
+            self._index.drop(slots, Fate.OVERWRITTEN)
             parents += [key for slot, key in keys.items() if blocks.tree.child[slot]]
             if segment.members:
                 await asyncio.sleep(0)
@@ -112,9 +113,10 @@ class Follower:
         blocks = self._index.blocks
         for start in range(0, len(keys), _SLICE):
             gone = [s for s in map(blocks.table.find, keys[start : start + _SLICE]) if s and not blocks.state[s]]
-            self._index.drop(
-                blocks.tree.descendants(gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s]))
+            stranded = blocks.tree.descendants(
+                gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s])
             )
+            self._index.drop(stranded, Fate.OVERWRITTEN)
             await asyncio.sleep(0)
 
 

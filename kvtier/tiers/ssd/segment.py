@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from kvtier.devices.memory import Run
 from kvtier.devices.waiting import Tasks
+from kvtier.policy.history import Fate
 from kvtier.tiers.ssd.format import RECORDS_PER_PAGE, RecordWriter, Superblock
 from kvtier.tiers.ssd.index import Index, Segment
+from kvtier.tiers.ssd.ledger import Ledger
 from kvtier.tiers.ssd.records import IndexPages
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.sharing import SegmentLocks
@@ -23,6 +25,7 @@ class Store:
     locks: SegmentLocks
     follower: Follower
     tasks: Tasks
+    ledger: Ledger | None
     on_lost_records: Callable[[], None]
 
 
@@ -109,7 +112,7 @@ class OpenSegment:
         else:
             self.broken = True
             segment.used_bytes = store.layout.segment_bytes
-            store.index.drop(store.index.residents(segment, slots))
+            store.index.drop(store.index.residents(segment, slots), Fate.IO_ERROR)
             store.on_lost_records()
         if self._queue:
             self.committing = store.tasks.spawn(self._commit())

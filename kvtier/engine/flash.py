@@ -1,0 +1,50 @@
+"""Whether one put's blocks go to flash, as it walks its chain."""
+
+from collections.abc import Sequence
+
+from kvtier.devices.memory import round_up
+from kvtier.engine.parts import Parts
+from kvtier.keys import Chain
+from kvtier.policy.admission import flash_admits
+from kvtier.policy.history import Fate
+
+_LEAST_BACKLOG_BYTES = 64 << 20
+
+
+class FlashDoor:
+    """Once it has turned a block away it stays shut, so what flash has of a chain is whole from the root."""
+
+    def __init__(self, parts: Parts, chain: Chain, decode_from: int | None, *, more: bool) -> None:
+        settings = parts.settings
+        assert settings.ssd is not None
+        self._parts = parts
+        self._decode_from = None if settings.ssd.admit_decode else decode_from
+        least_tokens, chunk_tokens = settings.ssd.min_prefix_tokens, settings.chunk_tokens
+        self._least_blocks = -(-least_tokens // chunk_tokens) if chain.linked else 0
+        admitted = flash_admits(chain, more=more, chunk_tokens=chunk_tokens, min_prefix_tokens=least_tokens)
+        if self._decode_from is not None and self._decode_from < self._least_blocks and not more:
+            admitted = False
+        self.refusal = None if admitted else Fate.SHORT_PREFIX
+
+    async def ask(self, position: int, sizes: Sequence[int]) -> bool:
+        """Decide on the blocks from `position` on. Return True if that meant a wait, in which the tiers changed."""
+        parts, ledger = self._parts, self._parts.ledger
+        if self.refusal is not None:
+            return False
+        if self._decode_from is not None and position >= self._decode_from:
+            self.refusal = Fate.DECODE
+        elif parts.settings.transfer.when_busy == "drop" and self._backlog_is_full():
+            self.refusal = Fate.BUSY
+        elif ledger is not None:
+            # A head that is shorter than the least prefix would be wear for nothing.
+            needed_bytes = round_up(sizes[0]) * max(self._least_blocks - position, 1)
+            if not ledger.covers(needed_bytes):
+                if not await ledger.secure(needed_bytes, sum(map(round_up, sizes))):
+                    self.refusal = Fate.WRITE_BUDGET
+                return True
+        return False
+
+    def _backlog_is_full(self) -> bool:
+        """Blocks that wait for the drive are pinned in RAM. Half of it stays free of them, to go on caching."""
+        *ram, ssd = (tier.blocks for tier in self._parts.tiers)
+        return bool(ram) and ssd.pending_bytes >= max(ram[-1].capacity_bytes // 2, _LEAST_BACKLOG_BYTES)

@@ -1,0 +1,144 @@
+"""Around each load: whether it is worth making, what it cost, and why it stopped short."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvtier.devices import clock
+from kvtier.engine.call import STEP_BLOCKS, Order, Outcome
+from kvtier.engine.parts import Parts
+from kvtier.errors import Reason
+from kvtier.keys import Chain, Key
+from kvtier.metrics import LATENCY_BOUNDS_S, Histogram
+from kvtier.policy.recompute import Prefill, Stretch, worth_loading
+from kvtier.policy.residency import STORED
+
+_REMEMBERED_STOPS = 4096
+_STOPS = {
+    Reason.TIMEOUT: "is held, but the last get reached its deadline first",
+    Reason.BUSY: "is held, but the last get found every buffer taken",
+    Reason.FULL: "is held, but HBM had no room for it beside the pinned blocks",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    tokens: int
+    """How many leading tokens are not in question. A `BlockCache` counts `chunk_tokens` for each block."""
+    cause: str | None
+    """Of the miss after them: never_stored, evicted, not_admitted, damaged, declined, timeout, busy or full."""
+    tier: str | None
+    detail: str
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class Loads:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._prefill: dict[bytes, Prefill] = {}  # by namespace
+        self._stops: OrderedDict[Key, tuple[str, str]] = OrderedDict()  # held blocks at which a get stopped
+        self._latency = {source: Histogram() for source in ("hbm", "host", "ssd", "recompute")}
+
+    def report_prefill(self, namespace: bytes, start: int, stop: int, seconds: float) -> None:
+        self._prefill.setdefault(namespace, Prefill()).report(start, stop, seconds)
+        self._latency["recompute"].observe(seconds)
+
+    def is_choosy(self, order: Order) -> bool:
+        """Whether any of this order may be declined."""
+        return order.chain.linked and order.chain.namespace in self._prefill
+
+    def trim(self, order: Order) -> Order:
+        """Leave out the end of the chain if recomputing it would be quicker."""
+        chain, gates, now_s = order.chain, self._parts.gates, clock.now_s()
+        stretches = list(self._stretches(order))
+        stop, load_s, recompute_s = worth_loading(
+            order.first,
+            stretches,
+            self._prefill[chain.namespace],
+            self._parts.settings.chunk_tokens,
+            lambda link, size_bytes: gates[link].link.estimate_s(size_bytes, now_s),
+        )
+        if not stretches or stop == stretches[-1].stop:
+            return order
+        words = f"is held, but loading on from it would have taken {load_s:.3g} s, and recomputing {recompute_s:.3g} s"
+        self._note_stop(chain.keys[stop], "declined", words)
+        self._parts.gets.declined_blocks += stretches[-1].stop - stop
+        return replace(
+            order,
+            chain=replace(chain, keys=chain.keys[:stop]),
+            beyond=Reason.SLOWER_THAN_RECOMPUTE,
+            beyond_blocks=order.beyond_blocks + len(chain.keys) - stop,
+        )
+
+    def record(self, order: Order, outcome: Outcome, seconds: float) -> None:
+        keys, served = order.chain.keys, {name for name, _, _ in outcome.sources}
+        tiers = {tier.name: tier for tier in self._parts.tiers if tier.name in served}
+        for name, position, count in outcome.sources:
+            tiers[name].blocks.counters.hits += count
+            for key in keys[position : position + count] if self._stops else ():
+                self._stops.pop(key, None)
+        if tiers:
+            self._latency[list(tiers)[-1]].observe(seconds)  # the slowest tier that took part
+        if outcome.reason in _STOPS and False in outcome.each:
+            self._note_stop(keys[order.first + outcome.each.index(False)], outcome.reason.value, _STOPS[outcome.reason])
+
+    def explain(self, chain: Chain) -> Explanation:
+        keys, chunk_tokens = chain.keys, self._parts.settings.chunk_tokens
+        held = self._parts.held_until(keys)
+        if (position := next((at for at in range(held) if keys[at] in self._stops), None)) is not None:
+            cause, words = self._stops[keys[position]]
+            tier = next(tier.name for tier, state, _ in self._parts.survey([keys[position]]) if state == STORED)
+        elif (position := held) < len(keys):
+            cause, tier_name, words = self._fate(keys[held])
+            return Explanation(held * chunk_tokens, cause, tier_name, _sentence(held * chunk_tokens, words))
+        else:
+            return Explanation(held * chunk_tokens, None, None, "Every whole chunk is held.")
+        return Explanation(position * chunk_tokens, cause, tier, _sentence(position * chunk_tokens, words))
+
+    def stats(self) -> dict[str, Any]:
+        sources = {name: {"counts": h.counts.copy(), "sum_s": h.sum_s} for name, h in self._latency.items()}
+        return {"bounds_s": list(LATENCY_BOUNDS_S), "sources": sources}
+
+    def _fate(self, key: Key) -> tuple[str, str | None, str]:
+        """The lowest tier that knows of a block was its last chance."""
+        histories = {tier.name: tier.blocks.history for tier in self._parts.tiers}
+        fates = {name: fate.value for name, history in histories.items() if (fate := history.latest(key))}
+        if not fates:
+            whole = all(history.complete for history in histories.values())
+            return (
+                "never_stored",
+                None,
+                "was never stored, or left " + ("before this cache opened" if whole else "long ago"),
+            )
+        tier = list(fates)[-1]
+        return fates[tier][0], tier, ", and ".join(words.format(tier=name) for name, (_, words) in fates.items())
+
+    def _note_stop(self, key: Key, cause: str, words: str) -> None:
+        self._stops[key] = cause, words
+        if len(self._stops) > _REMEMBERED_STOPS:
+            self._stops.popitem(last=False)
+
+    def _stretches(self, order: Order) -> Iterator[Stretch]:
+        keys, position = order.chain.keys, order.first
+        while position < len(keys):
+            found = self._parts.survey(keys[position : position + STEP_BLOCKS])
+            source = next((place for place in found if place.state == STORED), None)
+            if source is None:
+                return
+            position += len(source.slots)
+            size_bytes = sum(map(source.tier.blocks.size.__getitem__, source.slots))
+            yield Stretch(position, size_bytes, _route(source.tier.name, order))
+
+
+def _route(source: str, order: Order) -> Sequence[str]:
+    if source == "hbm":
+        return ("hbm_read",)
+    last = "hbm_write" if order.buffers is None or order.buffers.on_gpu else "host_copy"
+    return ("ssd_read", last) if source == "ssd" else (last,)
+
+
+def _sentence(token: int, words: str) -> str:
+    return f"The chunk at token {token} {words}."

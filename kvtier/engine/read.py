@@ -1,0 +1,94 @@
+"""One read of the drive, shared by every get that wants its blocks while it lasts."""
+
+import asyncio
+from collections.abc import Sequence
+
+from kvtier.devices import clock
+from kvtier.devices.memory import Buffers
+from kvtier.engine.parts import Parts
+from kvtier.engine.step import Step
+from kvtier.errors import Faults, Reason
+from kvtier.transfer.flow import Flow, Priority
+
+
+class Read(Step):
+    """It belongs to no call: it goes on while any wants it, and keeps its buffers until the last has left.
+
+    Its holds are the drive's blocks, and then their new place in the host tier, if it reads into that.
+    """
+
+    def __init__(self, parts: Parts, first: int, count: int, flow: Flow) -> None:
+        super().__init__(parts, first, count)
+        self.flow = flow
+        self.slots: list[int] = []
+        self.buffers: Buffers | None = None
+        self.lent = False
+        """Whether the buffers are the memory of the caller who began it."""
+        self.placed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Done once it has its buffers, or has failed."""
+        self._users = 0
+
+    def begin(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
+        """Without buffers yet, it waits for staging."""
+        self.slots = self.holds[0].slots
+        self._parts.reading.update(dict.fromkeys(self.slots, self))
+        if self.buffers is not None:
+            self.placed.set_result(None)
+        self.start(self._read(sizes, parent_arrives, linked))
+
+    def join(self, step: Step, flow: Flow) -> None:
+        self._users += 1
+        step.undo.append(self._leave)
+        if flow.priority is Priority.WAITED:
+            hasten(self._parts, self.flow)
+
+    def land(self, faults: Faults) -> None:
+        self._unlist()
+        if not self.placed.done():
+            self.placed.set_result(None)
+        super().land(faults)
+
+    def release(self) -> None:
+        if not self._users:
+            super().release()
+
+    def _leave(self) -> None:
+        self._users -= 1
+        if self.faults is not None:
+            self.release()
+        elif not self._users and self.task is not None:
+            self._unlist()
+            self.task.cancel()
+
+    def _unlist(self) -> None:
+        reading = self._parts.reading
+        for slot in self.slots:
+            if reading.get(slot) is self:
+                del reading[slot]
+
+    async def _read(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
+        source, *above = self.holds
+        if self.buffers is None:
+            self.buffers = await self.stage(sizes, self.flow, read=True)
+            if self.buffers is None:
+                return self.fail(Reason.BUSY)
+            self.placed.set_result(None)
+        faults = await source.tier.read(source.slots, self.buffers, self.flow)
+        # Nothing behind a failed block is promoted.
+        if above and (parent_arrives is None or await asyncio.shield(parent_arrives)):
+            above[0].commit(from_first(faults, self.count) if linked else faults)
+        return self.land(faults)
+
+
+def hasten(parts: Parts, flow: Flow) -> None:
+    """Somebody has come to wait for a prefetch."""
+    if flow.priority is not Priority.WAITED:
+        gate = parts.gates["ssd_read"]
+        turns = gate.link.recall(flow, clock.now_s())
+        flow.priority = Priority.WAITED
+        gate.submit(turns)
+
+
+def from_first(faults: Faults, count: int) -> Faults:
+    """In a chain, a block that fails takes with it all that follow."""
+    return dict.fromkeys(range(min(faults), count), faults[min(faults)]) if faults else faults

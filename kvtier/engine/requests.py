@@ -1,0 +1,186 @@
+"""Carrying out the table of request states: claims, prefetch, demotion and the end of a conversation."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvtier.devices.gate import Gate
+from kvtier.engine.admission import Admission
+from kvtier.engine.call import Order
+from kvtier.engine.lift import Lift
+from kvtier.engine.parts import Parts
+from kvtier.engine.put import Hints, Put
+from kvtier.engine.visit import Fence, Visit, release
+from kvtier.keys import Chain, Key
+from kvtier.metrics import CallCounters
+from kvtier.policy.claims import Claim, Claims
+from kvtier.policy.states import OPEN_STATES, RULES, Event, State, after
+from kvtier.tiers.base import Tier
+from kvtier.transfer.flow import Flow, Priority
+from kvtier.transfer.ladder import Rung
+
+_LEAN_PREFETCH = 4  # the prefetch share is divided by this under overload
+
+
+class Requests:
+    def __init__(self, parts: Parts) -> None:
+        settings = parts.settings
+        self._parts = parts
+        self._admission = Admission(settings.long_context)
+        self._open: set[Visit] = set()
+        self._states = {state.value: 0 for state in OPEN_STATES}
+        self._prefetch_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
+        self._prefetch_room = Gate.of(self._prefetch_bytes)
+        self._prefetches = CallCounters()
+
+    def begin(self, visit: Visit) -> None:
+        self._open.add(visit)
+        self._states[visit.state] += 1
+        self._claim(visit, visit.chain.keys)
+        self._admission.ask(visit)
+        self._start_prefetch(visit)
+
+    def apply(self, visit: Visit, event: Event, fences: Sequence[Fence] = ()) -> None:
+        """`fences` mark the end of the caller's work on the request's pages."""
+        before, state = visit.state, after(visit.state, event)
+        if event is Event.PREEMPT and before in OPEN_STATES:
+            self._admission.ask(visit)
+        if state is before:
+            return
+        visit.state, rule = state, RULES[state]
+        for name, change in ((before, -1), (state, 1)):
+            if name in self._states:
+                self._states[name] += change
+        if state not in OPEN_STATES:
+            self._open.discard(visit)
+            self._admission.leave(visit, "The request is closed.")
+        if rule.grips != RULES[before].grips:
+            held, visit.claims = visit.claims, []
+            self._claim(visit, visit.chain.keys)
+            if state not in OPEN_STATES or not visit.prefetching:
+                self.stop_prefetch(visit)
+            self._let_go(visit, held, fences, demote=rule.home == "host")
+        if state is State.WAITING:
+            self._start_prefetch(visit)
+        if rule.home is None:
+            self.finish(visit.chain)
+
+    def grow(self, visit: Visit, chain: Chain, long: bool) -> None:
+        if visit.state in OPEN_STATES:
+            self._claim(visit, chain.keys[len(visit.chain.keys) :])
+            visit.chain = chain
+            if long and not visit.long:
+                visit.long, visit.use.label = True, visit.use.label._replace(length="long")
+                self._admission.ask(visit)
+            self.apply(visit, Event.EXTEND)
+
+    def finish(self, chain: Chain) -> None:
+        """Send a conversation's own blocks first: those after the last point at which another branches off."""
+        found = [(tier.blocks, list(map(tier.blocks.table.find, chain.keys))) for tier in self._parts.tiers]
+        forks = (at for blocks, slots in found for at, slot in enumerate(slots) if blocks.tree.has_sibling(slot))
+        own = max(forks, default=0)
+        for blocks, slots in found:
+            blocks.finish(slots[own:])
+
+    def stop_prefetch(self, visit: Visit) -> None:
+        if visit.prefetch is not None:
+            visit.prefetch.cancel()
+        visit.prefetch, visit.prefetching = None, False
+
+    def hold_back(self, rung: Rung) -> None:
+        self._admission.hold_back(rung)
+        self._prefetch_room.link.window.widest_bytes = self._prefetch_bytes // (_LEAN_PREFETCH if rung.lean else 1)
+        self._prefetch_room.start_next()
+
+    def close(self) -> None:
+        visits = list(self._open)
+        for visit in sorted(visits, key=lambda visit: visit.ready.done()):  # so that no slot is passed on
+            self._admission.leave(visit, "The cache is closed.")
+        for visit in visits:
+            self.apply(visit, Event.CLOSE)
+
+    def stats(self) -> dict[str, Any]:
+        room = self._prefetch_room.link
+        return {
+            "states": self._states.copy(),
+            "slots": self._admission.stats(),
+            "prefetch": {
+                "capacity_bytes": room.window.widest_bytes,
+                "used_bytes": room.in_flight_bytes,
+                "blocks": self._prefetches.blocks,
+            },
+        }
+
+    def _claim(self, visit: Visit, keys: Sequence[Key]) -> None:
+        grips = RULES[visit.state].grips
+        for tier in self._parts.tiers:
+            if keys and tier.claims is not None and tier.name in grips:
+                visit.claims.append((tier.claims, tier.claims.take(keys, grips[tier.name])))
+
+    def _let_go(self, visit: Visit, held: list[tuple[Claims, Claim]], fences: Sequence[Fence], *, demote: bool) -> None:
+        hbm, host, chain = self._parts.tier("hbm"), self._parts.tier("host"), visit.chain
+        in_hbm = hbm.blocks.held_until(chain.keys, 0) if hbm and host and demote else 0
+        if host is None or host.blocks.held_until(chain.keys, 0) >= in_hbm:
+            in_hbm = 0
+
+        def let_go(task: object = None) -> None:
+            release(held)
+            self._parts.released.pulse()
+            if visit.leaving is task:
+                visit.leaving = None
+            if visit.leaving is None and visit.state not in OPEN_STATES and not visit.released.done():
+                visit.released.set_result(None)
+
+        if fences or in_hbm:
+            work = self._wind_down(visit.leaving, fences, replace(chain, keys=chain.keys[:in_hbm]), visit)
+            visit.leaving = self._parts.tasks.spawn(work)
+            visit.leaving.add_done_callback(let_go)
+        else:
+            let_go()
+
+    async def _wind_down(
+        self, earlier: asyncio.Task[None] | None, fences: Sequence[Fence], in_hbm: Chain, visit: Visit
+    ) -> None:
+        """Copy to host RAM what only HBM has, and wait for kernels that still read the pages."""
+        parts = self._parts
+        order = Order(in_hbm, len(in_hbm.keys), None, parts.settings.transfer.timeout, False)
+        flow = Flow(Priority.BACKGROUND, 0, in_hbm.tenant, visit.use.label)
+        await Put(parts, order, flow, CallCounters(), Hints(ram_only=True)).run(0)
+        for fence in fences:
+            await fence.passed()
+        if earlier is not None:
+            await asyncio.wait([earlier])
+
+    def _start_prefetch(self, visit: Visit) -> None:
+        host, ssd = self._parts.tier("host"), self._parts.tier("ssd")
+        self.stop_prefetch(visit)
+        if host and ssd and self._prefetch_bytes:
+            visit.prefetch = self._parts.tasks.spawn(self._prefetch(visit, host, ssd))
+
+    async def _prefetch(self, visit: Visit, host: Tier, ssd: Tier) -> None:
+        """Its room stays taken until the request has had its blocks, or has gone."""
+        parts, chain = self._parts, visit.chain
+        if parts.held_until(chain.keys) < len(chain.keys):
+            await parts.refresh()
+        first = stop = host.blocks.held_until(chain.keys, 0)
+        on_ssd = ssd.blocks.stored(chain.keys[first : ssd.blocks.held_until(chain.keys, first)])
+        # Half at most, so that one long request cannot keep all others from being prefetched.
+        size_bytes, most_bytes = 0, self._prefetch_room.link.window.widest_bytes // 2
+        for slot in on_ssd:
+            if size_bytes + (cost := host.blocks.cost(ssd.blocks.size[slot])) > most_bytes:
+                break
+            stop, size_bytes = stop + 1, size_bytes + cost
+        if not size_bytes or ((hbm := parts.tier("hbm")) and hbm.blocks.held_until(chain.keys, 0) >= stop):
+            return
+        flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, visit.use.label)
+        async with self._prefetch_room.turn(size_bytes, replace(flow)):
+            visit.prefetching = True
+            held, visit.claims = visit.claims, []
+            self._claim(visit, visit.chain.keys)  # afresh, in case they gave way during the wait
+            release(held)
+            order = Order(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=visit.use)
+            await Lift(parts, order, flow, self._prefetches, host).run(first)
+            visit.prefetching = False
+            if visit.state is State.WAITING:
+                await asyncio.get_running_loop().create_future()

@@ -1,0 +1,72 @@
+"""A request as the event loop knows it: its state, its slot, and its claims on the tiers."""
+
+import asyncio
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from kvtier.engine.call import Use
+from kvtier.keys import Chain
+from kvtier.policy.claims import Claim, Claims
+from kvtier.policy.slots import Slots
+from kvtier.policy.states import State
+
+
+class Fence(Protocol):
+    async def passed(self) -> None: ...
+
+
+class Ready(Future[None]):
+    """Something that will have happened: await it, wait with `result()`, or poll with `done()` or `if`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()  # so that a waiter's cancel ends only its own wait
+
+    def __bool__(self) -> bool:
+        """Raises what it has failed with, so that a loop which polls cannot wait for ever."""
+        return self.done() and self.result() is None
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if not self.done():
+            woken = asyncio.Event()
+            loop = asyncio.get_running_loop()
+
+            def wake(_: object) -> None:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(woken.set)
+
+            self.add_done_callback(wake)
+            yield from woken.wait().__await__()
+        return self.result()
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    """`Requests` changes it, on the event loop. Other threads may read `state`, `ready` and `released`."""
+
+    chain: Chain
+    long: bool
+    timeout_s: float | None
+    use: Use
+    state: State = State.WAITING
+    ready: Ready = field(default_factory=Ready)
+    released: Ready = field(default_factory=Ready)
+    slots: "Slots[Visit] | None" = None
+    """Where it has a slot, or queues for one."""
+    asked_s: float = 0.0
+    timer: asyncio.TimerHandle | None = None
+    claims: list[tuple[Claims, Claim]] = field(default_factory=list)
+    prefetch: asyncio.Task[None] | None = None
+    prefetching: bool = False
+    """Whether that task is reading now, rather than waiting for room or keeping it."""
+    leaving: asyncio.Task[None] | None = None
+    """Lets go of the claims of an earlier state, once that is safe."""
+
+
+def release(claims: Sequence[tuple[Claims, Claim]]) -> None:
+    """Tail first, so that a head stays the more recent."""
+    for owner, claim in reversed(claims):
+        owner.release(claim)

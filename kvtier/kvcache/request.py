@@ -1,0 +1,86 @@
+"""`Request`: one request's tokens, from its arrival to its end."""
+
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from kvtier.engine.request import BaseRequest
+from kvtier.engine.visit import Ready
+from kvtier.keys import TOKEN_BYTES, Tokens, pack_tokens
+from kvtier.kvcache.calls import Hit, Owner, Stored
+from kvtier.kvcache.paged import KV
+
+if TYPE_CHECKING:
+    from kvtier.kvcache.cache import KVCache
+
+
+class Request(BaseRequest):
+    """Made by `KVCache.request`."""
+
+    def __init__(
+        self,
+        cache: "KVCache",
+        packed: memoryview,
+        owner: Owner,
+        kind: str,
+        prompt_id: int | None,
+        timeout_s: float | None,
+    ) -> None:
+        self._cache, self._packed = cache, bytearray(packed)
+        chain = cache._chain(packed, owner.tenant, owner.adapter, owner.media)
+        super().__init__(cache._engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
+        self._owner = replace(owner, use=self._visit.use)
+
+    def get(
+        self, out: KV | None = None, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, Hit]:
+        """Wait for the slot, then do what `KVCache.get` does for the request's tokens."""
+        self._check()
+        get = self._cache._plan_get(self._all_tokens(), out, start, self._owner, timeout, zero_copy)
+
+        async def load() -> Hit:
+            return self._note(await get())
+
+        return self._load(load)
+
+    def put(
+        self, kv: KV, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, Stored]:
+        """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks."""
+        self._check()
+        cache, hints = self._cache, self._hints()
+        span, view = cache._source(self._all_tokens(), kv, start, self._owner, timeout, zero_copy)
+        place = cache._place(view)
+        return self._store(lambda: cache._put(span, view, place, hints))
+
+    def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:
+        """Bring the prefix into the HBM tier, and return it in place: the hit's `kv` is a `Paged` over the tier.
+
+        The pages are for reading, and stay valid until `preempt` or `close`.
+        """
+        cache = self._cache
+        span = cache._span(self._all_tokens(), None, 0, self._owner, timeout, False)
+        order = self._in_place(span.chain, span.timeout_s)
+
+        async def load() -> Hit:
+            hit, chunk_tokens = cache._hit(span, await self._engine.get(order)), cache.settings.chunk_tokens
+            keys = order.chain.keys[: hit.tokens // chunk_tokens]
+            return self._note(replace(hit, kv=cache._tensors.as_pages(self._pinned(), keys, cache.spec, chunk_tokens)))
+
+        return self._load(load)
+
+    def extend(self, tokens: Tokens) -> Ready:
+        """Add newly decoded tokens. Return `ready`, which starts again if the request has become long."""
+        self._check()
+        self._packed += pack_tokens(tokens)
+        count, keys, owner = len(self._packed) // TOKEN_BYTES, self._chain.keys, self._owner
+        if count // self._cache.settings.chunk_tokens > len(keys):
+            keys = self._cache._chain(self._all_tokens(), owner.tenant, owner.adapter, owner.media).keys
+        return self._grow(keys, count)
+
+    def _all_tokens(self) -> memoryview:
+        return memoryview(bytes(self._packed))
+
+    def _note(self, hit: Hit) -> Hit:
+        self._reached = hit.tokens
+        return hit

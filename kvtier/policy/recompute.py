@@ -1,0 +1,72 @@
+"""Load or recompute: how much of a prefix is worth fetching."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+_KEEP = 0.9  # of what is known, at each report
+_MARGIN = 1.2  # a tie goes to loading, which leaves the GPU to others
+
+
+class Prefill:
+    """One model's reported speed. Attention makes later tokens dearer, so each doubling of depth has its own."""
+
+    def __init__(self) -> None:
+        self._reports: dict[int, tuple[float, float]] = {}  # tokens and seconds
+
+    def report(self, start: int, stop: int, seconds: float) -> None:
+        depth = _depth(start, stop)
+        known_tokens, known_s = self._reports.get(depth, (0.0, 0.0))
+        self._reports[depth] = _KEEP * known_tokens + stop - start, _KEEP * known_s + seconds
+
+    def estimate_s(self, start: int, stop: int) -> float:
+        """Beyond the nearest report, assume the worst: that cost grows in proportion to depth."""
+        depth = _depth(start, stop)
+        nearest = min(self._reports, key=lambda known: (abs(known - depth), -known))
+        tokens, seconds = self._reports[nearest]
+        return (stop - start) * seconds / tokens * (1 << max(depth - nearest, 0))
+
+
+class Stretch(NamedTuple):
+    """Neighbouring blocks that one tier would serve, up to position `stop`."""
+
+    stop: int
+    size_bytes: int
+    links: Sequence[str]
+
+
+class Verdict(NamedTuple):
+    stop: int
+    """Load up to here."""
+    load_s: float
+    """What the blocks beyond would cost either way."""
+    recompute_s: float
+
+
+def worth_loading(
+    first: int,
+    stretches: Iterable[Stretch],
+    prefill: Prefill,
+    chunk_tokens: int,
+    estimate_s: Callable[[str, int], float],
+) -> Verdict:
+    """Choose the prefix that saves most time. Links work side by side, so the slowest decides."""
+    link_bytes: defaultdict[str, int] = defaultdict(int)
+    best = total = Verdict(first, 0.0, 0.0)
+    for stop, size_bytes, links in stretches:
+        for link in links:
+            link_bytes[link] += size_bytes
+        load_s = max(total.load_s, *(estimate_s(link, link_bytes[link]) for link in links))
+        recompute_s = total.recompute_s + prefill.estimate_s(total.stop * chunk_tokens, stop * chunk_tokens)
+        total = Verdict(stop, load_s, recompute_s)
+        if _saving_s(total) >= _saving_s(best):
+            best = total
+    return Verdict(best.stop, total.load_s - best.load_s, total.recompute_s - best.recompute_s)
+
+
+def _saving_s(verdict: Verdict) -> float:
+    return _MARGIN * verdict.recompute_s - verdict.load_s
+
+
+def _depth(start: int, stop: int) -> int:
+    return max((start + stop) // 2, 512).bit_length()

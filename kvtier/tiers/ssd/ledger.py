@@ -1,0 +1,120 @@
+"""The store's write budget: a ledger in its header, and this process's grant from it.
+
+Bytes are paid for before they are written, so a kill can only waste budget, never hide a write.
+"""
+
+import asyncio
+import math
+from collections.abc import Sequence
+
+from kvtier.devices import clock
+from kvtier.devices.drive import Command, Drive
+from kvtier.devices.memory import PAGE_BYTES, address_of, aligned, round_up
+from kvtier.devices.waiting import Tasks, outlast
+from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
+from kvtier.tiers.ssd.format import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
+from kvtier.tiers.ssd.sharing import SegmentLocks
+
+_GRANTS_PER_BURST = 64
+_MOST_GRANT_BYTES = 256 << 20
+_RETRY_S, _POLL_S = 1.0, 0.002
+
+
+class Ledger:
+    def __init__(
+        self, budget: WriteBudget, drive: Drive, layout: Superblock, locks: SegmentLocks, tasks: Tasks
+    ) -> None:
+        self.budget = budget
+        self._drive, self._layout, self._locks, self._tasks = drive, layout, locks, tasks
+        self._spending = Spending()  # as last seen
+        self._seen_s = -math.inf
+        self._credit_bytes = 0  # below zero after index pages, which are charged and never refused
+        self._drawing: asyncio.Task[bool] | None = None
+
+    @property
+    def unsettled(self) -> bool:
+        return self._credit_bytes != 0
+
+    def covers(self, size_bytes: int) -> bool:
+        return size_bytes <= self._credit_bytes and clock.now_s() - self._seen_s < GRANT_LIFE_S
+
+    def affordable(self, sizes: Sequence[int]) -> int:
+        """Return how many of these blocks the grant covers."""
+        left_bytes = self._credit_bytes
+        for count, size_bytes in enumerate(sizes):
+            left_bytes -= round_up(size_bytes)
+            if left_bytes < 0:
+                return count
+        return len(sizes)
+
+    def charge(self, size_bytes: int) -> None:
+        self._credit_bytes -= size_bytes
+
+    async def secure(self, needed_bytes: int, wanted_bytes: int = 0) -> bool:
+        """Draw on the store until the grant covers `needed_bytes`. Return False if its budget does not."""
+        while not self.covers(needed_bytes):
+            if self._drawing is not None:
+                await asyncio.shield(self._drawing)
+                continue
+            if clock.now_s() - self._seen_s < _RETRY_S and self.available_bytes() < needed_bytes:
+                return False
+            usual_bytes = min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MOST_GRANT_BYTES)
+            self._drawing = self._tasks.spawn(self.settle(needed_bytes, max(wanted_bytes, needed_bytes) + usual_bytes))
+            if not await asyncio.shield(self._drawing):
+                return False
+        return True
+
+    async def settle(self, needed_bytes: int = 0, wanted_bytes: int = 0) -> bool:
+        """Hand back what is left of the grant, and take a new one. Return whether that covers what is needed."""
+        try:
+            while not self._locks.try_lock(LEDGER_LOCK):
+                await asyncio.sleep(_POLL_S)
+            try:
+                return await self._settle(needed_bytes, wanted_bytes)
+            finally:
+                self._locks.unlock(LEDGER_LOCK)
+        finally:
+            self._drawing = None
+
+    def available_bytes(self) -> int:
+        return max(self.budget.available_bytes(self._spending, clock.wall_ns()) + self._credit_bytes, 0)
+
+    def stats(self) -> dict[str, int]:
+        return self.budget._asdict() | {
+            "available_bytes": min(self.available_bytes(), self.budget.burst_bytes),
+            "spent_bytes": self._spending.total_bytes - self._credit_bytes,
+        }
+
+    async def load(self) -> int:
+        """Read the ledger, and return its sequence number. One that is lost counts as spent."""
+        pages = [aligned(PAGE_BYTES) for _ in LEDGER_OFFSETS]
+        commands = [_command(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
+        await outlast(self._drive.read(commands, pages))
+        intact = [found for page in pages if (found := self._layout.decode_ledger(bytes(page)))]
+        untouched = all(command.complete for command in commands) and not any(map(any, pages))
+        lost = Spending(clock.wall_ns(), self.budget.burst_bytes, self._spending.total_bytes)
+        sequence, self._spending = max(intact, default=(0, Spending() if untouched else lost))
+        return sequence
+
+    async def _settle(self, needed_bytes: int, wanted_bytes: int) -> bool:
+        sequence, now_ns = await self.load() + 1, clock.wall_ns()
+        returned_bytes, self._credit_bytes = self._credit_bytes, 0
+        spending = self.budget.spend(self._spending, -returned_bytes, now_ns)
+        grant_bytes = min(wanted_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
+        if grant_bytes < needed_bytes:
+            grant_bytes = 0
+        # A refusal is not worth a write, unless there is something to put right.
+        if grant_bytes or returned_bytes or now_ns < self._spending.at_ns or sequence == 1:
+            self._spending = self.budget.spend(spending, grant_bytes + PAGE_BYTES, now_ns)
+            page = aligned(PAGE_BYTES)
+            page[:] = self._layout.encode_ledger(sequence, self._spending)
+            command = _command(LEDGER_OFFSETS[sequence % 2], page)
+            await outlast(self._drive.write([command], page))
+            grant_bytes *= command.complete
+        self._credit_bytes += grant_bytes
+        self._seen_s = clock.now_s()
+        return grant_bytes >= needed_bytes
+
+
+def _command(offset: int, page: memoryview) -> Command:
+    return Command(offset, [(address_of(page), PAGE_BYTES)], PAGE_BYTES)

@@ -1,0 +1,47 @@
+"""Whose bytes a link is moving, and how urgent they are."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Priority(IntEnum):
+    WAITED = 0
+    """A caller is waiting for it."""
+    PREFETCH = 1
+    BACKGROUND = 2
+    RECLAIM = 3
+
+
+class Label(NamedTuple):
+    """A request's class in the metrics."""
+
+    length: str
+    """`short` or `long`, or `none` for the cache's own work."""
+    kind: str
+
+
+OWN_WORK = Label("none", "")
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    """All the moves of one call."""
+
+    priority: Priority
+    size_bytes: int
+    tenant: bytes = b""
+    label: Label = OWN_WORK
+
+
+@dataclass(eq=False, slots=True)
+class Move(Generic[T]):
+    size_bytes: int
+    flow: Flow
+    ticket: T
+    """The driver's own handle on the move."""
+    queued_s: float = 0.0
+    started: bool = False
+    withdrawn: bool = False
