@@ -1,0 +1,204 @@
+"""A cache's `stats()` as Prometheus metrics.
+
+prometheus_client.REGISTRY.register(Collector(cache))
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any, Protocol
+
+from kvtier.policy.pressure import ALARMS
+
+try:
+    from prometheus_client import registry
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+except ImportError as error:
+    raise ImportError("This needs prometheus-client. Install kvtier with its extra: kvtier[prometheus].") from error
+
+__all__ = ["Collector"]
+
+_Stats = Mapping[str, Any]
+_Rows = Iterable[tuple[dict[str, str], _Stats]]
+
+
+def _by(label: str, found: _Stats) -> _Rows:
+    return (({label: name}, row) for name, row in found.items())
+
+
+def _ssd(stats: _Stats) -> _Rows:
+    return [({}, stats["tiers"]["ssd"])] if "ssd" in stats["tiers"] else []
+
+
+def _classes(stats: _Stats) -> _Rows:
+    for name, link in stats["links"].items():
+        for row in link["classes"]:
+            yield {"link": name, "length": row["length"], "kind": row["kind"]}, row
+
+
+def _arc(stats: _Stats) -> _Rows:
+    for labels, tier in _by("tier", stats["tiers"]):
+        if arc := tier["eviction"]:
+            yield labels, {"lists": {name: arc[f"{name}_bytes"] for name in ("t1", "t2", "b1", "b2")}, **arc}
+
+
+def _pressure(stats: _Stats) -> _Rows:
+    found = stats["memory_pressure"]
+    return [({}, found | {"alarms": {sign: sign in found["alarms"] for sign in ALARMS}})]
+
+
+# Where to find some rows, and for each metric its field and its help. A counter's name ends in _total.
+# "field by label" is a dict, which becomes that label.
+_METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
+    (
+        lambda stats: _by("call", {call: stats[call] for call in ("get", "put")}),
+        {
+            "calls_total": ("calls", "Calls that have ended."),
+            "asked_blocks_total": ("asked_blocks", "Blocks that calls asked for."),
+            "done_blocks_total": ("blocks", "Blocks that calls loaded or stored."),
+            "stopped_calls_total": ("stopped by reason", "Calls that stopped short."),
+            "zero_copy_fallbacks_total": ("zero_copy_fallbacks", "Batches that were staged despite zero_copy."),
+        },
+    ),
+    (
+        lambda stats: [({}, stats["get"])],
+        {"declined_load_blocks_total": ("declined_blocks", "Held blocks that were quicker to recompute.")},
+    ),
+    (
+        lambda stats: _by("tier", stats["tiers"]),
+        {
+            "tier_capacity_bytes": ("capacity_bytes", "What the eviction policy may fill."),
+            "tier_used_bytes": ("used_bytes", "What it has filled."),
+            "tier_pending_bytes": ("pending_bytes", "Admitted, and not yet written."),
+            "tier_blocks": ("blocks", "Blocks that can be read."),
+            "tier_pins": ("pins", "Holds that transfers and requests have on blocks."),
+            "hit_blocks_total": ("hits", "Blocks that gets took from this tier."),
+            "written_blocks_total": ("writes", "Blocks put or promoted into this tier."),
+            "decode_blocks_total": ("decode_writes", "Those of them that a put marked as decode."),
+            "evicted_blocks_total": ("evictions by reason", "Blocks that were evicted."),
+            "dropped_blocks_total": ("dropped_writes by reason", "Blocks that were admitted and not written."),
+            "declined_write_blocks_total": ("declined_writes by reason", "Blocks that were not admitted."),
+            "damaged_blocks_total": ("damaged", "Blocks that failed their checksum."),
+            "io_errors_total": ("io_errors", "Blocks that met an I/O error."),
+            "shared_read_blocks_total": ("shared_reads", "Blocks served by another call's read."),
+            "damped_promotions_total": ("damped_promotions", "Blocks not promoted because they kept bouncing."),
+        },
+    ),
+    (
+        _arc,
+        {
+            "arc_list_bytes": ("lists by list", "The sizes of ARC's four lists."),
+            "arc_target_bytes": ("t1_target_bytes", "The size that ARC wants for t1."),
+        },
+    ),
+    (
+        _ssd,
+        {
+            "flash_written_bytes_total": ("flash_bytes", "Payloads, rewrites and index pages from this process."),
+            "flash_rewritten_bytes_total": ("rewritten_bytes", "The part of that which reclaim moved."),
+        },
+    ),
+    (
+        lambda stats: [({}, ssd["write_budget"]) for _, ssd in _ssd(stats) if ssd["write_budget"]],
+        {
+            "write_budget_per_day_bytes": ("per_day_bytes", "The store's daily budget."),
+            "write_budget_burst_bytes": ("burst_bytes", "The most that may be written at once."),
+            "write_budget_available_bytes": ("available_bytes", "What may be written now."),
+        },
+    ),
+    (
+        lambda stats: _by("link", stats["links"]),
+        {
+            "link_in_flight_bytes": ("in_flight_bytes", "Moves that have started."),
+            "link_queued_bytes": ("queued_bytes", "Moves that wait."),
+            "link_window_bytes": ("window_bytes", "The present bound on bytes in flight."),
+            "link_rate_bytes_per_second": ("rate_bytes_per_s", "The configured rate."),
+            "link_saturated_seconds_total": ("saturated_s", "Time in which some caller had to queue."),
+        },
+    ),
+    (
+        _classes,
+        {
+            "link_moves_total": ("moves", "Moves that have started."),
+            "link_moved_bytes_total": ("moved_bytes", "Their bytes."),
+            "link_queue_wait_seconds_total": ("queue_wait_s", "The time that they spent in the queue."),
+        },
+    ),
+    (lambda stats: [({}, stats["requests"])], {"requests": ("states by state", "Open requests.")}),
+    (
+        lambda stats: _by("length", stats["requests"]["slots"]),
+        {
+            "slots": ("limit", "How many requests may be admitted, where that is limited."),
+            "slots_in_use": ("in_use", "Requests that are admitted."),
+            "slots_queued": ("queued", "Requests that wait for a slot."),
+            "slots_granted_total": ("granted", "Slots that were given out."),
+            "slot_wait_seconds_total": ("wait_s", "The time that those were waited for."),
+            "slot_timeouts_total": ("timeouts", "Requests that got Overloaded."),
+        },
+    ),
+    (
+        lambda stats: [({}, stats["requests"]["prefetch"])],
+        {
+            "prefetch_capacity_bytes": ("capacity_bytes", "Prefetch's share of the host tier."),
+            "prefetch_used_bytes": ("used_bytes", "What waiting requests have taken of it."),
+            "prefetched_blocks_total": ("blocks", "Blocks that were prefetched."),
+        },
+    ),
+    (
+        lambda stats: [({}, stats["overload"])],
+        {
+            "overload_level": ("level", "The rung of the overload ladder, from 0 to 3."),
+            "overload_steps_total": ("steps by direction", "Moves on the ladder."),
+        },
+    ),
+    (
+        _pressure,
+        {
+            "memory_pressure": ("alarms by sign", "1 while this sign says that memory is short."),
+            "memory_pressure_ratio": ("readings by sign", "The reading behind it."),
+        },
+    ),
+]
+
+
+class _Cache(Protocol):
+    def stats(self) -> dict[str, Any]: ...
+
+
+class Collector(registry.Collector):
+    """Reads the cache at each scrape, from any thread. `labels` go on every series, to tell several caches apart."""
+
+    def __init__(self, cache: _Cache, *, labels: Mapping[str, str] | None = None) -> None:
+        self._cache, self._labels = cache, dict(labels or {})
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._cache.stats()
+        for find_rows, metrics in _METRICS:
+            rows = list(find_rows(stats))
+            for name, (source, help_text) in metrics.items():
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"kvtier_{name}", help_text)
+                for labels, value in _samples(rows, source):
+                    family.add_sample(f"kvtier_{name}", self._labels | labels, float(value))
+                yield family
+        yield self._latency(stats["latency"])
+
+    def _latency(self, latency: _Stats) -> Metric:
+        family = HistogramMetricFamily(
+            "kvtier_latency_seconds",
+            "Gets by the slowest tier that served them, and the prefills that callers reported.",
+            labels=[*self._labels, "source"],
+        )
+        bounds = [f"{bound_s:g}" for bound_s in latency["bounds_s"]] + ["+Inf"]
+        for source, found in latency["sources"].items():
+            buckets = list(zip(bounds, accumulate(found["counts"]), strict=True))
+            family.add_metric([*self._labels.values(), source], buckets, found["sum_s"])
+        return family
+
+
+def _samples(rows: _Rows, source: str) -> Iterator[tuple[dict[str, str], float]]:
+    field, _, label = source.partition(" by ")
+    for labels, row in rows:
+        if label:
+            yield from ((labels | {label: name}, value) for name, value in row[field].items())
+        elif row[field] is not None:
+            yield labels, row[field]
