@@ -1,0 +1,75 @@
+"""A concurrent serving loop on asyncio: one task for each conversation, and more of them than HBM holds.
+
+python examples/serve_async.py
+"""
+
+import asyncio
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import uvloop
+from paged_model import ANSWER_TOKENS, QUESTIONS, PagedModel
+
+import kvtier
+
+
+class Server:
+    def __init__(self, model, cache):
+        self.model, self.cache = model, cache
+        self.room = asyncio.Semaphore(len(model.free_tables))
+        self.compute = ThreadPoolExecutor(1)  # the model runs off the loop, which keeps moving blocks meanwhile
+
+    async def converse(self, conversation):
+        for question in QUESTIONS:
+            self.model.ask(conversation, question)
+            await self.answer(conversation)
+        self.cache.done(conversation.tokens)  # its blocks now leave before any other's
+
+    async def answer(self, conversation):
+        # Made on arrival, so that its prefix is prefetched while it waits. The last token is always computed.
+        request = self.cache.request(conversation.tokens[:-1], kind="chat")
+        try:
+            await request.ready  # a long request takes no pages until it has a slot
+            async with self.room:
+                table = self.model.free_tables.pop()
+                try:
+                    await self.run(request, conversation, table)
+                finally:
+                    self.model.free_tables.append(table)
+        finally:
+            request.close()
+
+    async def run(self, request, conversation, table):
+        tokens, prompt_tokens = conversation.tokens, len(conversation.tokens)
+        kv = kvtier.Paged(self.model.pool, table)
+        hit = await request.get(kv)
+        token, seconds = await self.step(tokens, hit.tokens, table)
+        request.report_prefill(prompt_tokens - hit.tokens, seconds)
+        await request.extend(tokens[-1:])
+        for _ in range(ANSWER_TOKENS):
+            tokens.append(token)
+            token, _ = await self.step(tokens, len(tokens) - 1, table)
+            await request.extend(tokens[-1:])  # waits only if the request has just become long
+        await request.put(kv, start=hit.tokens)
+        self.model.report(conversation, prompt_tokens, hit)
+
+    async def step(self, tokens, start, table):
+        def timed():
+            began = time.perf_counter()
+            return self.model.step(tokens, start, table), time.perf_counter() - began
+
+        return await asyncio.get_running_loop().run_in_executor(self.compute, timed)
+
+
+async def main():
+    model = PagedModel()
+    with tempfile.TemporaryDirectory() as store:
+        async with kvtier.KVCache(model.spec, model.settings(store)) as cache:
+            server = Server(model, cache)
+            await asyncio.gather(*map(server.converse, model.conversations()))
+            print("Evicted from HBM:", cache.stats()["tiers"]["hbm"]["evictions"])
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
