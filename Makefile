@@ -32,3 +32,4 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/ssd.py $(ARGS)
+	$(BIN)/python benchmarks/fairness.py $(ARGS)

@@ -1,37 +1,24 @@
 """The SSD tier beside fio, on one disk, in shuffled rounds. docs/performance.md has the method and the figures."""
 
-import asyncio
 import json
-import mmap
 import os
 import random
 import re
 import shutil
 import statistics
 import subprocess
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import click
-import numpy as np
-import uvloop
+import harness
 
 import kvtier
-from kvtier.settings.units import GIB, MIB, format_size, parse_size
+from kvtier.settings.units import GIB, format_size, parse_size
 
 CONTENDERS = ("fio", "zero_copy", "default")
 TARGET = 0.8
-
-
-def huge_pages(size_bytes):
-    region = mmap.mmap(-1, size_bytes + 2 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    region.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(region, np.uint8)
-    array = array[-array.ctypes.data % (2 * MIB) :][:size_bytes]
-    array[:] = 0
-    return array
 
 
 def bytes_read_from_disk():
@@ -89,30 +76,27 @@ async def run_kvtier(directory, block_bytes, source, dest, call_bytes, zero_copy
         get_s = time.perf_counter() - began
         cold = bytes_read_from_disk() - read_before >= len(source)
     whole = all(result.reason is None for result in stored + hits)
-    if not (durable and whole and cold and np.array_equal(source.view(np.uint64), dest.view(np.uint64))):
+    if not (durable and whole and cold and harness.same_bytes(source, dest)):
         raise click.ClickException(f"The run does not count: {durable=}, {whole=}, {cold=}, or the bytes differ.")
     return {"put": len(source) / put_s / GIB, "get": len(source) / get_s / GIB}
 
 
 def measure(parent, sizes, total_bytes, call_bytes, rounds):
-    source, dest = huge_pages(total_bytes), huge_pages(total_bytes)
-    source.view(np.uint64)[:] = np.random.default_rng(0).integers(0, 2**64, total_bytes // 8, np.uint64)
+    source, dest = harness.huge_pages(total_bytes, seed=0), harness.huge_pages(total_bytes)
     rates, order = defaultdict(list), random.Random(0)
     for number in range(rounds):
         click.echo(f"Round {number + 1} of {rounds}", err=True)
         for block_bytes in sizes:
             used_bytes = total_bytes - total_bytes % block_bytes
             for name in order.sample(CONTENDERS, len(CONTENDERS)):
-                with tempfile.TemporaryDirectory(prefix="kvtier-bench-", dir=parent) as directory:
+                with harness.scratch(parent) as directory:
                     if name == "fio":
-                        found = run_fio(Path(directory), block_bytes, used_bytes)
+                        found = run_fio(directory, block_bytes, used_bytes)
                     else:
                         buffers = source[:used_bytes], dest[:used_bytes]
-                        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-                            found = runner.run(
-                                run_kvtier(directory, block_bytes, *buffers, call_bytes, name == "zero_copy")
-                            )
-                os.sync()  # so that the next run does not pay for this one's discards
+                        found = harness.run(
+                            run_kvtier(directory, block_bytes, *buffers, call_bytes, name == "zero_copy")
+                        )
                 for work, rate in found.items():
                     rates[block_bytes, work, name].append(rate)
     return rates
@@ -152,14 +136,12 @@ def table(rows):
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option(
-    "--dir", "parent", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to test."
-)
+@harness.directory_option
 @click.option("--block", "sizes", multiple=True, default=["192KiB", "2MiB", "32MiB"], type=parse_size, metavar="SIZE")
 @click.option("--total", "total_bytes", default="1GiB", type=parse_size, metavar="SIZE", help="Moved in each run.")
 @click.option("--call", "call_bytes", default="256MiB", type=parse_size, metavar="SIZE", help="Moved in each call.")
 @click.option("--rounds", default=7, type=click.IntRange(1))
-@click.option("--json", "as_json", is_flag=True)
+@harness.json_option
 def main(parent, sizes, total_bytes, call_bytes, rounds, as_json):
     if shutil.which("fio") is None:
         raise click.ClickException("fio is not installed. On Debian or Ubuntu: apt-get install fio")

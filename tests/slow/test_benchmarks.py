@@ -23,3 +23,10 @@ def test_the_ssd_benchmark_covers_each_size_both_ways(tmp_path):
         (kib, work) for kib in (192, 2048, 32768) for work in ("put", "get")
     ]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_fairness_benchmark_covers_both_kinds_of_bulk_in_both_modes(tmp_path):
+    found = rows("fairness.py", "--dir", tmp_path, "--total", "64MiB", "--seconds", 0.2, "--rounds", 1)
+    assert [(row["bulk"], row["mode"]) for row in found] == [
+        (bulk, mode) for bulk in ("loads", "writes") for mode in ("zero_copy", "default")
+    ]
