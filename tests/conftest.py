@@ -67,6 +67,13 @@ def needs_uring(tmp_path):
 
 
 @pytest.fixture
+def fake(monkeypatch):
+    from tests.support.fake_time import FakeTime
+
+    return FakeTime(monkeypatch)
+
+
+@pytest.fixture
 def late_gpu(monkeypatch):
     """Make the CPU behave as a GPU whose streams run as late as they are allowed to."""
     from tests.support.late_gpu import install

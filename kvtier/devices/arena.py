@@ -48,7 +48,13 @@ class Arena:
         start, size_bytes = ctypes.c_void_p(self.address), self.pages.capacity_bytes
         if _libc.mlock(start, ctypes.c_size_t(size_bytes)) == 0:
             self.pinning = "locked"
-        elif _libc.madvise(start, ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE) != 0:
+        else:
+            self.touch(size_bytes)
+
+    def touch(self, size_bytes: int) -> None:
+        """Make the first pages resident, before anything uses them. Slow: not for the event loop."""
+        start, size_bytes = ctypes.c_void_p(self.address), min(round_up(size_bytes), self.pages.capacity_bytes)
+        if _libc.madvise(start, ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE) != 0:
             ctypes.memset(start, 0, size_bytes)  # before Linux 5.14
 
     def register(self, register: Register) -> None:

@@ -1,6 +1,7 @@
 """Threads for what must not run on the event loop: copies, checksums and calls that block."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -77,6 +78,8 @@ async def run_alone(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
+    with suppress(OSError):  # so that handing over a job does not cost the event loop its own core
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while (job := jobs.get()) is not None:
         job()
         del job  # or the caller's buffers would live until the next job

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvtier.devices import clock
 from kvtier.devices.arena import Arena, Register
+from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import run_alone
 from kvtier.engine.call import Call, Order, Outcome
 from kvtier.engine.footprint import Footprint
@@ -188,8 +189,11 @@ class Engine:
         return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
 
     def _bind(self) -> None:
-        self.loop = self.loop or asyncio.get_running_loop()
-        if self.loop is not asyncio.get_running_loop():
+        running = None
+        with suppress(RuntimeError):
+            running = asyncio.get_running_loop()
+        self.loop = self.loop or running
+        if self.loop is not running:
             raise KVTierError(
                 "The cache belongs to the event loop that opened it. For other threads, use its Blocking twin."
             )
@@ -227,6 +231,10 @@ class Engine:
             parts.gates |= self._ssd.gates
             parts.ledger = self._ssd.ledger
             self._unpinned.append(parts.staging.arena)
+            # Or the first reads would fault these pages in as they are submitted, on the loop's time.
+            await outlast(
+                asyncio.ensure_future(run_alone(parts.staging.arena.touch, self._ssd.blocks.capacity_bytes // 8))
+            )
         if register is not None:
             arenas, self._unpinned = self._unpinned, []
             await _register(arenas, register)

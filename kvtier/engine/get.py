@@ -13,7 +13,7 @@ from kvtier.errors import Faults, KVTierError, Reason
 from kvtier.metrics import CallCounters
 from kvtier.policy.residency import ABSENT, STORED
 from kvtier.tiers.base import Hold, Tier
-from kvtier.transfer.flow import Flow
+from kvtier.transfer.flow import Flow, Priority
 
 _Sound = asyncio.Future[bool]
 """Whether the chain is whole up to the end of a step."""
@@ -26,11 +26,10 @@ class Get(Call):
     come through a `Read`.
     """
 
-    insists = True
-    """Whether a promotion may take room that waiting requests have claimed."""
-
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
         super().__init__(parts, order, flow, counters)
+        self.insists = order.use is not None and flow.priority is Priority.WAITED
+        """Only a running request's promotions take room that others have claimed."""
         self._refreshed = False
         self._sources: dict[Step, tuple[Tier, Sequence[int]]] = {}
         self._sound: _Sound | None = None  # of the latest step that has to verify its blocks
@@ -109,7 +108,8 @@ class Get(Call):
         parent = blocks.parent_key(source.slots[0])
         for tier in reversed(above):
             keys = self.chain.keys[step.first : step.first + step.count]
-            if slots := tier.blocks.reserve(keys, sizes[: step.count], parent, self.chain.linked, insist=self.insists):
+            insist = self.insists and self.parts.may_insist(tier)
+            if slots := tier.blocks.reserve(keys, sizes[: step.count], parent, self.chain.linked, insist=insist):
                 step.add(Hold(tier, slots, reserved=True))
         if len(step.holds) > 1:
             blocks.damper.promoted(source.slots, clock.now_s())

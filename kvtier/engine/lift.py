@@ -10,7 +10,7 @@ from kvtier.errors import Reason
 from kvtier.metrics import CallCounters
 from kvtier.policy.residency import ABSENT, PENDING
 from kvtier.tiers.base import Tier, has_room
-from kvtier.transfer.flow import Flow, Priority
+from kvtier.transfer.flow import Flow
 
 
 class _NoRoom(Exception):
@@ -22,7 +22,6 @@ class Lift(Get):
 
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters, target: Tier) -> None:
         super().__init__(parts, order, flow, counters)
-        self.insists = flow.priority is Priority.WAITED
         self._target, self._level = target, parts.tiers.index(target)
         self._in_place: list[tuple[int, int]] = []
 
@@ -48,8 +47,8 @@ class Lift(Get):
                     self.fall_short(position, Reason.BUSY)
                 return step.count
         except _NoRoom:
-            in_time = self.insists and has_room(self._target, self.chain.parent(position), sizes[0])
-            if in_time and await self.wait_for_room():
+            comes = self.insists or not self.parts.may_insist(self._target)
+            if comes and has_room(self._target, self.chain.parent(position), sizes[0]) and await self.wait_for_room():
                 return 0
             self.fall_short(position, Reason.FULL)
             return len(slots)

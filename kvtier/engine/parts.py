@@ -46,6 +46,11 @@ class Parts:
     def tier(self, name: str) -> Tier | None:
         return next((tier for tier in self.tiers if tier.name == name), None)
 
+    def may_insist(self, tier: Tier) -> bool:
+        """Whether requests' claims on a tier should give way, or room will come as blocks on their way down arrive."""
+        below = self.tiers[self.tiers.index(tier) + 1 :]
+        return not below or below[0].blocks.pending_bytes < tier.blocks.capacity_bytes // 4
+
     def held_until(self, keys: Sequence[Key], position: int = 0) -> int:
         """Return the position of the first key, from `position` on, that no tier has. Any thread may ask."""
         tiers, passed, turn = self.tiers, 0, 0

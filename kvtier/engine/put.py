@@ -146,7 +146,9 @@ class Put(Call):
                 continue
             count = min(ledger.affordable(sizes), step.count) if tier.durable and ledger else step.count
             keys = chain.keys[step.first : step.first + count]
-            if slots := tier.blocks.reserve(keys, sizes[:count], parent, chain.linked):
+            if slots := tier.blocks.reserve(
+                keys, sizes[:count], parent, chain.linked, insist=self.parts.may_insist(tier)
+            ):
                 step.add(Hold(tier, slots, reserved=True))
             else:
                 lacking[tier] = Fate.BUSY if has_room(tier, parent, sizes[0]) else Fate.FULL

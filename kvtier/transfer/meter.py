@@ -6,7 +6,7 @@ from typing import Any
 
 from kvtier.transfer.flow import Label, Move
 
-_KEEP = 0.95  # of a speed's history, at each move
+_HALF_LIFE_S = 2.0
 _FRESH_S = 30.0
 
 
@@ -40,7 +40,7 @@ class Meter:
         self.moved_bytes += move.size_bytes
         size = _size_class(move.flow.size_bytes)
         moved, seconds, measured_s = self._speeds.get(size, (0.0, 0.0, now_s))
-        keep = _KEEP if now_s - measured_s < _FRESH_S else 0.0
+        keep = 0.5 ** ((now_s - measured_s) / _HALF_LIFE_S)
         self._speeds[size] = keep * moved + move.size_bytes, keep * seconds + now_s - self._mark_s, now_s
         self._mark_s = now_s
 

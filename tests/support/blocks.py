@@ -38,12 +38,19 @@ def open_cache(namespace="test", **settings):
     return kvtier.BlockCache(namespace, kvtier.Settings(**settings))
 
 
-def ssd_cache(path, capacity=16 * MIB, io="auto", **settings):
-    return open_cache(ssd={"path": path, "capacity": capacity, "io": io}, **settings)
+def ssd_cache(path, capacity=16 * MIB, io="auto", ssd=None, **settings):
+    return open_cache(ssd={"path": path, "capacity": capacity, "io": io, **(ssd or {})}, **settings)
 
 
 async def put(cache, keys, size=BLOCK, **options):
     return await cache.put(keys, payloads(keys, size), **options)
+
+
+async def prefilled(path, capacity, chains, size=BLOCK):
+    """Leave a store in which these chains are on the SSD alone."""
+    async with ssd_cache(path, capacity) as cache:
+        for keys in chains:
+            assert (await put(cache, keys, size)).blocks == len(keys)
 
 
 async def get(cache, keys, size=BLOCK, **options):
