@@ -118,3 +118,32 @@ async def test_totals_are_shown_per_process_and_per_host(caplog):
         assert cache.stats()["memory"]["host_ram_bytes"] == 8 << 20
     assert "2 MiB of RAM per process, 8 MiB of RAM per host with 4 processes" in caplog.text
     assert Footprint.of(Settings(hbm={"capacity": "1GiB"})).process_ram_bytes == 0
+
+
+@pytest.mark.parametrize("rate", ["500MiB/s", "500 mib / s", "500MiB", "500Mi/sec", 500 << 20])
+def test_a_rate_may_be_written_in_several_ways(rate):
+    assert Settings(transfer={"ssd_write_rate": rate}).transfer.ssd_write_rate == 500 << 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"transfer": {"ssd_read_rate": "500/s"}}, "has no unit"),
+        ({"transfer": {"ssd_read_rate": "500Mb/s"}}, "counts bits"),
+        ({"transfer": {"ssd_read_rate": "10Gbps"}}, "counts bits"),
+        ({"transfer": {"hbm_read_rate": 500}}, "at least|between 64KiB"),
+        ({"transfer": {"prefetch_share": 25}}, "prefetch_share"),
+        ({"long_context": {"slots": 0}}, "slots"),
+        ({"overload": {"enter_share": 0.4}}, "must be below overload.enter_share"),
+        ({"ssd": {"path": "p", "write_burst": "1GiB"}}, "a part of ssd.write_budget_per_day"),
+    ],
+)
+def test_bad_rates_and_limits_name_their_cause(settings, cause):
+    with pytest.raises(pydantic.ValidationError, match=cause):
+        Settings(**settings)
+
+
+def test_a_section_with_an_underscore_can_be_set_by_variable(monkeypatch):
+    monkeypatch.setenv("KVTIER_LONG_CONTEXT_SLOTS", "5")
+    monkeypatch.setenv("KVTIER_LONG_CONTEXT__THRESHOLD_TOKENS", "9")
+    assert (Settings().long_context.slots, Settings().long_context.threshold_tokens) == (5, 9)

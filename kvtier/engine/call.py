@@ -91,8 +91,10 @@ class Call(ABC):
                 while position < len(self.chain.keys) and not self._broken:
                     if self._window_is_full():
                         await self.wait_for_own_step()
-                    else:
-                        position += await self.advance(position)
+                        continue
+                    position += await self.advance(position)
+                    if self._window and position < len(self.chain.keys):
+                        await asyncio.sleep(0)  # the step gets going, and other calls get a turn
                 while self._window and not (self._broken and self._window[0].first >= self.limit):
                     await self.wait_for_own_step()
         except TimeoutError:

@@ -1,9 +1,9 @@
-"""The engine's life: opening the tiers, running calls on them, flushing and closing."""
+"""The engine's life: opening the tiers, running calls on them, and closing."""
 
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,6 +13,7 @@ from kvtier.devices.arena import Arena, Register
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import run_alone
 from kvtier.engine.call import Call, Order, Outcome
+from kvtier.engine.flush import Flusher
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.get import Get
 from kvtier.engine.lift import Lift
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STOP_PATIENCE_S = 1.0
-_LAST_FLUSH_S = 30.0
 
 log = logging.getLogger("kvtier")
 
@@ -65,7 +65,7 @@ class Engine:
         self._calls: dict[Call, asyncio.Future[None]] = {}
         self._ssd: SsdTier | None = None
         self._unpinned: list[Arena] = []
-        self._drops_flushed = 0
+        self._flusher = Flusher(self.parts)
 
     def open(self, register: Register | None = None) -> Coroutine[Any, Any, None]:
         """`hbm.device = "cuda"` means the current device of the thread that calls this."""
@@ -153,7 +153,7 @@ class Engine:
 
     async def flush(self) -> bool:
         self._check_loop()
-        return await self._flush()
+        return await self._flusher.flush()
 
     async def close(self) -> None:
         if self._pid != os.getpid() or (self._closing is not None and self._closing.done()):
@@ -249,36 +249,6 @@ class Engine:
         finally:
             self._calls.pop(call).set_result(None)
 
-    async def _flush(self) -> bool:
-        if self._ssd is None:
-            return await self._drain(self.parts.writing)
-        if not await self._drain(self.parts.writing):
-            return False
-        drops, drops_before = sum(self._ssd.blocks.counters.dropped_writes.values()), self._drops_flushed
-        syncing = self.parts.tasks.spawn(self._ssd.flush())
-        if not await self._drain([syncing]) or syncing.cancelled():
-            return False
-        self._drops_flushed = max(drops, self._drops_flushed)
-        return syncing.result() and drops == drops_before
-
-    async def _drain(self, work: Collection[asyncio.Future[Any]]) -> bool:
-        """Wait for work that is under way now, for as long as it makes progress in every `transfer.timeout`."""
-        left = set(work)
-        meters = [self._ssd.gates["ssd_write"].link.meter] if self._ssd else []
-        while left:
-            moved = [meter.moved_bytes for meter in meters]
-            done, left = await asyncio.wait(left, timeout=self.settings.transfer.timeout)
-            if not done and moved == [meter.moved_bytes for meter in meters]:
-                return False
-        return True
-
-    async def _last_flush(self) -> bool:
-        """Under a low write rate, a backlog could take hours."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(_LAST_FLUSH_S, self.settings.transfer.timeout)):
-                return await self._flush()
-        return False
-
     async def _close(self) -> None:
         parts = self.parts
         if self._opening is not None and self._opening.cancel():
@@ -289,7 +259,7 @@ class Engine:
                 await asyncio.wait(self._calls.values(), timeout=self.settings.transfer.timeout)
             for call in self._calls:
                 call.expire(Reason.CLOSED)
-            if self._open and not await self._last_flush():
+            if self._open and not await self._flusher.last_flush():
                 log.warning("The cache is closing, and some recent blocks did not reach the store.")
         finally:
             idle = await parts.tasks.stop(_STOP_PATIENCE_S)

@@ -182,8 +182,8 @@ async def test_a_request_counts_once_for_each_block_and_leaves_them_recent(fake)
 @on_fake_time
 async def test_prefetch_stays_within_its_share_and_moves_on_as_requests_start(fake, store):
     chains = [chain(number, 4) for number in range(12)]
-    await prefilled(store, 16 * MIB, [*chains, chain("long", 60)])
-    async with ssd_cache(store, host=host(64)) as cache:
+    await prefilled(store, 32 * MIB, [*chains, chain("long", 60)])
+    async with ssd_cache(store, None, host=host(64)) as cache:
         long, *requests = (cache.request(keys) for keys in (chain("long", 60), *chains))
         await asyncio.sleep(1)
         assert tier(cache, "host")["blocks"] == 16
