@@ -30,3 +30,7 @@ def test_the_fairness_benchmark_covers_both_kinds_of_bulk_in_both_modes(tmp_path
     assert [(row["bulk"], row["mode"]) for row in found] == [
         (bulk, mode) for bulk in ("loads", "writes") for mode in ("zero_copy", "default")
     ]
+
+
+def test_the_opening_benchmark_finds_every_block(tmp_path):
+    assert rows("opening.py", "--dir", tmp_path, "--chains", 5)["blocks"] == 5000
