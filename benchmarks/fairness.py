@@ -22,15 +22,15 @@ from kvtier.tiers.ssd import payloads
 
 SHORT_BLOCKS, SHORT_BLOCK_BYTES, SHORT_PREFIXES, SHORTS_PER_S = 4, 192 * KIB, 32, 200
 WRITERS = 4
+SETTLE_S = 0.5
 TARGET_GAIN, TARGET_KEPT = 10, 0.8
 
 
 def scheduler_off(call_bytes):
     """Lift every bound, so that each transfer goes to the drive whole, in order of arrival."""
     stack = ExitStack()
-    for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (call, "_WINDOW_BYTES")):
+    for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (call, "_MOST_STEPS")):
         stack.enter_context(patch.object(module, name, 1 << 50))
-    stack.enter_context(patch.object(call, "_MOST_STEPS", 1 << 50))
     stack.enter_context(patch.dict(staging.SHARES, read=call_bytes, write=call_bytes, short_read=call_bytes // 4))
     return stack
 
@@ -56,14 +56,15 @@ async def short_gets(cache, contents, seconds, zero_copy):
         out = spare.pop() if spare else harness.huge_pages(contents[0].nbytes)
         blocks = list(out.reshape(SHORT_BLOCKS, -1))
         whole(await cache.get(keys_of(number, SHORT_BLOCKS), blocks, zero_copy=zero_copy))
-        latencies_s.append(time.perf_counter() - due_s)
+        if due_s >= began_s + SETTLE_S:
+            latencies_s.append(time.perf_counter() - due_s)
         if not harness.same_bytes(out, contents[number]):
             raise click.ClickException("A short get returned wrong bytes.")
         spare.append(out)
 
     began_s = time.perf_counter()
     async with asyncio.TaskGroup() as tasks:
-        for turn in range(int(seconds * SHORTS_PER_S)):
+        for turn in range(int((SETTLE_S + seconds) * SHORTS_PER_S)):
             due_s = began_s + turn / SHORTS_PER_S
             await asyncio.sleep(due_s - time.perf_counter())
             tasks.create_task(one(choose.randrange(SHORT_PREFIXES), min(due_s, time.perf_counter())))

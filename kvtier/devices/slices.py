@@ -25,11 +25,11 @@ class Slices:
 
     async def wait(self) -> None:
         """Return when the drive is done with the memory. A cancel recalls the commands that it does not have yet."""
-        if self._ended.done():
-            return
         try:
-            await asyncio.shield(self._ended)
+            await self._ended
         except asyncio.CancelledError:
+            # In place of a shield, which would cost every transfer one more turn of the loop.
+            self._ended = asyncio.get_running_loop().create_future()
             unissued, self._turns = self._turns[self._issued :], self._turns[: self._issued]
             self._gate.leave(unissued)
             self._end_if_idle()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvtier.devices import clock
 from kvtier.devices.memory import Buffers, HostBuffers
 from kvtier.devices.waiting import outlast
 from kvtier.engine.parts import Found, Parts
@@ -20,7 +21,7 @@ from kvtier.transfer.flow import Flow, Label
 STEP_BLOCKS = 256
 
 _WINDOW_BYTES = 64 << 20
-_LEAST_STEPS, _MOST_STEPS = 3, 64
+_LEAST_STEPS, _MOST_STEPS = 2, 64
 _RECHECK_S = 0.05  # reclaim in the SSD log pins blocks too, and does not say when it lets go
 
 
@@ -234,8 +235,10 @@ class Call(ABC):
         return self._shortfall is not None and self.chain.linked
 
     def _window_is_full(self) -> bool:
-        steps = len(self._window)
-        return steps >= _MOST_STEPS or (steps >= _LEAST_STEPS and self._window_bytes >= _WINDOW_BYTES)
+        """Plan twice what the drive may have in flight. More would only be a burst of work for the loop."""
+        steps, gate = len(self._window), self.parts.gates.get("ssd_read")
+        ahead_bytes = 2 * gate.link.window.width_bytes(clock.now_s()) if gate else _WINDOW_BYTES
+        return steps >= _MOST_STEPS or (steps >= _LEAST_STEPS and self._window_bytes >= ahead_bytes)
 
     def _retire(self) -> None:
         step = self._window.popleft()

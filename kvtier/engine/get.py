@@ -181,8 +181,7 @@ class Get(Call):
         if read is None:
             arrived: Buffers | None = _memory(step.holds[0])
         else:
-            await asyncio.shield(read.landed)
-            faults = {p - at: reason for p, reason in (read.faults or {}).items() if at <= p < at + step.count}
+            faults = {p - at: reason for p, reason in (await read.arrival()).items() if at <= p < at + step.count}
             arrived = read.buffers and read.buffers.cut(at, at + step.count)
         # Nothing behind a failed block is promoted or reaches the caller.
         if before is not None and not await asyncio.shield(before):

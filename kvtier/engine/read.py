@@ -27,6 +27,7 @@ class Read(Step):
         self.placed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once it has its buffers, or has failed."""
         self._users = 0
+        self._wakers: list[asyncio.Future[None]] = []
 
     def begin(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
         """Without buffers yet, it waits for staging."""
@@ -42,10 +43,17 @@ class Read(Step):
         if flow.priority is Priority.WAITED:
             hasten(self._parts, self.flow)
 
+    async def arrival(self) -> Faults:
+        if self.faults is None:
+            self._wakers.append(waker := asyncio.get_running_loop().create_future())
+            await waker
+        return self.faults or {}
+
     def land(self, faults: Faults) -> None:
         self._unlist()
-        if not self.placed.done():
-            self.placed.set_result(None)
+        for future in (self.placed, *self._wakers):
+            if not future.done():
+                future.set_result(None)
         super().land(faults)
 
     def release(self) -> None:
