@@ -47,7 +47,7 @@ class TierCounters:
     """Served by a read that another call had begun."""
     damped_promotions: int = 0
     evictions: dict[str, int] = field(default_factory=_zeros("capacity", "finished", "reclaim"))
-    dropped_writes: dict[str, int] = field(default_factory=_zeros("busy", "full", "io_error", "closed"))
+    dropped_writes: dict[str, int] = field(default_factory=_zeros("busy", "full", "io_error", "abandoned"))
     """Admitted, and then not written."""
     declined_writes: dict[str, int] = field(default_factory=_zeros("short_prefix", "decode", "write_budget"))
 

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+from collections import OrderedDict
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_WOKEN_AT_ONCE, _WOKEN_BY_TIMER = 2, 16
+_RECHECK_S = 0.05
 
 log = logging.getLogger("kvtier")
 
@@ -18,33 +21,55 @@ async def outlast(work: asyncio.Future[T], *, cancelled: bool = False) -> T:
     records the outcome and only then lets go of the buffers. So does one that was caught already, if
     `cancelled` says so.
     """
+    if (await sit_out(work) or cancelled) and (task := asyncio.current_task()):
+        task.uncancel()
+        task.cancel()
+    return work.result()
+
+
+async def sit_out(work: asyncio.Future[Any]) -> bool:
+    """Wait for work whatever happens. Return whether a cancel came, which the caller must pass on."""
+    cancelled = False
     while not work.done():
         try:
             await asyncio.shield(work)
         except asyncio.CancelledError:
             cancelled = True
         except Exception:
-            break  # raised below
-    if cancelled and (task := asyncio.current_task()):
-        task.uncancel()
-        task.cancel()
-    return work.result()
+            break  # it is the work's own
+    return cancelled
 
 
 class Signal:
-    """Wakes all that wait for something to change."""
+    """A line of those who wait for something to change.
+
+    A pulse wakes only the first few, or a thousand waiters would all try again whenever one buffer came free.
+    Whoever gets on pulses in turn, and a timer covers changes that nobody announces.
+    """
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._line: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._timer: asyncio.TimerHandle | None = None
 
-    def pulse(self) -> None:
-        self._event.set()
-        self._event.clear()
+    def pulse(self, count: int = _WOKEN_AT_ONCE) -> None:
+        while self._line and count:
+            waiter, _ = self._line.popitem(last=False)
+            if not waiter.done():
+                waiter.set_result(None)
+                count -= 1
 
-    async def wait(self, at_most_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(at_most_s):
-                await self._event.wait()
+    async def wait(self) -> None:
+        waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._line[waiter] = None
+        self._timer = self._timer or waiter.get_loop().call_later(_RECHECK_S, self._recheck)
+        try:
+            await waiter
+        finally:
+            self._line.pop(waiter, None)
+
+    def _recheck(self) -> None:
+        self.pulse(_WOKEN_BY_TIMER)
+        self._timer = asyncio.get_running_loop().call_later(_RECHECK_S, self._recheck) if self._line else None
 
 
 class Tasks:

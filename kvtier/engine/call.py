@@ -1,6 +1,7 @@
 """What a put and a get share: a deadline, a window of steps, and the loan of the caller's memory."""
 
 import asyncio
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from kvtier.devices import clock
 from kvtier.devices.memory import Buffers, HostBuffers
-from kvtier.devices.waiting import outlast
+from kvtier.devices.waiting import sit_out
 from kvtier.engine.parts import Found, Parts
 from kvtier.engine.step import Step
 from kvtier.errors import Reason
@@ -22,7 +23,7 @@ STEP_BLOCKS = 256
 
 _WINDOW_BYTES = 64 << 20
 _LEAST_STEPS, _MOST_STEPS = 2, 64
-_RECHECK_S = 0.05  # reclaim in the SSD log pins blocks too, and does not say when it lets go
+_PLANS_PER_TURN = 8
 
 
 @dataclass(slots=True)
@@ -87,6 +88,7 @@ class Call(ABC):
         """Sum up, given the position at which planning stopped."""
 
     async def run(self, position: int) -> Outcome:
+        plans = itertools.count(1)
         try:
             async with self._deadline:
                 while position < len(self.chain.keys) and not self._broken:
@@ -94,7 +96,7 @@ class Call(ABC):
                         await self.wait_for_own_step()
                         continue
                     position += await self.advance(position)
-                    if self._window and position < len(self.chain.keys):
+                    if (self._window or not next(plans) % _PLANS_PER_TURN) and position < len(self.chain.keys):
                         await asyncio.sleep(0)  # the step gets going, and other calls get a turn
                 while self._window and not (self._broken and self._window[0].first >= self.limit):
                     await self.wait_for_own_step()
@@ -198,7 +200,7 @@ class Call(ABC):
         if step is not None:
             step.release()
         if not await self.wait_for_own_step():
-            await self.parts.released.wait(_RECHECK_S)
+            await self.parts.released.wait()
         return True
 
     async def wait_for_own_step(self) -> bool:
@@ -249,6 +251,7 @@ class Call(ABC):
 
     async def _end(self) -> None:
         self._ended = True
+        self.parts.released.pulse()
         while self._window:
             step = self._window[0]
             if step.faults is None and step.task is not None:
@@ -257,4 +260,5 @@ class Call(ABC):
             self._retire()
         if self._loans:
             self._returned = asyncio.get_running_loop().create_future()
-            await outlast(self._returned)
+            if await sit_out(self._returned):
+                raise asyncio.CancelledError

@@ -114,6 +114,10 @@ class Engine:
                     await self.parts.refresh()
         return self.parts.held_until(keys, first)
 
+    async def look_ahead(self, keys: Sequence[Key], timeout_s: float | None, first: int) -> int:
+        """`find` before a get. A hung drive must leave it time for the other tiers."""
+        return await self.find(keys, None if timeout_s is None else timeout_s / 4, first)
+
     async def put(self, order: Order, hints: Hints) -> Outcome:
         self._check_loop()
         return await self._run(Put(self.parts, order, self._flow(order), self.parts.puts, hints), 0)
@@ -123,7 +127,7 @@ class Engine:
         self._check_loop()
         parts, began_s = self.parts, clock.now_s()
         if self.loads.is_choosy(order):
-            await self.find(order.chain.keys, order.timeout_s, order.first)
+            await self.look_ahead(order.chain.keys, order.timeout_s, order.first)
             self.check()
             order = self.loads.trim(order)
             if order.timeout_s is not None:

@@ -1,23 +1,30 @@
 """Whether one put's blocks go to flash, as it walks its chain."""
 
+import asyncio
+import math
 from collections.abc import Sequence
 
 from kvtier.devices.memory import round_up
+from kvtier.engine.call import Order
 from kvtier.engine.parts import Parts
-from kvtier.keys import Chain
 from kvtier.policy.admission import flash_admits
 from kvtier.policy.history import Fate
 
 _LEAST_BACKLOG_BYTES = 64 << 20
+_DROP_PATIENCE_S = 0.1
 
 
 class FlashDoor:
     """Once it has turned a block away it stays shut, so what flash has of a chain is whole from the root."""
 
-    def __init__(self, parts: Parts, chain: Chain, decode_from: int | None, *, more: bool) -> None:
-        settings = parts.settings
+    def __init__(self, parts: Parts, order: Order, decode_from: int | None, *, more: bool) -> None:
+        settings, chain = parts.settings, order.chain
         assert settings.ssd is not None
         self._parts = parts
+        # The budget is on the drive, and a put that RAM can take must not fail because that hangs.
+        half_s = math.inf if order.timeout_s is None else order.timeout_s / 2
+        patience_s = min(half_s, _DROP_PATIENCE_S) if settings.transfer.when_busy == "drop" else half_s
+        self._patience_s = patience_s if len(parts.tiers) > 1 and patience_s < math.inf else None
         self._decode_from = None if settings.ssd.admit_decode else decode_from
         least_tokens, chunk_tokens = settings.ssd.min_prefix_tokens, settings.chunk_tokens
         self._least_blocks = -(-least_tokens // chunk_tokens) if chain.linked else 0
@@ -39,8 +46,12 @@ class FlashDoor:
             # A head that is shorter than the least prefix would be wear for nothing.
             needed_bytes = round_up(sizes[0]) * max(self._least_blocks - position, 1)
             if not ledger.covers(needed_bytes):
-                if not await ledger.secure(needed_bytes, sum(map(round_up, sizes))):
-                    self.refusal = Fate.WRITE_BUDGET
+                try:
+                    async with asyncio.timeout(self._patience_s):
+                        if not await ledger.secure(needed_bytes, sum(map(round_up, sizes))):
+                            self.refusal = Fate.WRITE_BUDGET
+                except TimeoutError:
+                    self.refusal = Fate.BUSY
                 return True
         return False
 

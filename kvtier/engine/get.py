@@ -148,7 +148,7 @@ class Get(Call):
         if read is None:
             step.shorten(next((count for count, slot in enumerate(slots) if slot in reading), len(slots)))
             return None, 0
-        # One who lent memory waits for whoever copies from it, so that must be quick.
+        # One who lent memory waits for whoever copies from it, who must not be waiting for a GPU.
         if read.lent and (dest is None or dest.on_gpu):
             return None, 0
         at = read.slots.index(slots[0])

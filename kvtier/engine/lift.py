@@ -9,7 +9,7 @@ from kvtier.engine.step import Step
 from kvtier.errors import Reason
 from kvtier.metrics import CallCounters
 from kvtier.policy.residency import ABSENT, PENDING
-from kvtier.tiers.base import Tier, has_room
+from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow
 
 
@@ -48,7 +48,11 @@ class Lift(Get):
                 return step.count
         except _NoRoom:
             comes = self.insists or not self.parts.may_insist(self._target)
-            if comes and has_room(self._target, self.chain.parent(position), sizes[0]) and await self.wait_for_room():
+            if (
+                comes
+                and self._target.blocks.has_room(self.chain.parent(position), sizes[0])
+                and await self.wait_for_room()
+            ):
                 return 0
             self.fall_short(position, Reason.FULL)
             return len(slots)

@@ -15,7 +15,7 @@ from kvtier.keys import Origin
 from kvtier.metrics import CallCounters
 from kvtier.policy.history import Fate
 from kvtier.policy.residency import ABSENT, PENDING, STORED
-from kvtier.tiers.base import Hold, Tier, has_room
+from kvtier.tiers.base import Hold, Tier
 from kvtier.transfer.flow import Flow, Priority
 
 _REFUSALS = {
@@ -49,7 +49,7 @@ class Put(Call):
         self._hints = hints
         self._behind = replace(flow, priority=Priority.BACKGROUND)
         self._refreshed = hints.ram_only
-        self._door = FlashDoor(parts, self.chain, hints.decode_from, more=hints.more) if parts.settings.ssd else None
+        self._door = FlashDoor(parts, order, hints.decode_from, more=hints.more) if parts.settings.ssd else None
         self._passed_over: dict[Tier, Fate] = {}  # why each tier first went without a block of this chain
 
     def survey(self, position: int) -> list[Found]:
@@ -101,7 +101,8 @@ class Put(Call):
             if not step.holds:
                 fates = list(lacking.values())
                 fate = Fate.BUSY if Fate.BUSY in fates else fates[0]
-                step.shorten(1 if Fate.FULL in fates else step.count)
+                if Fate.FULL in fates:  # a smaller block may fit yet
+                    step.shorten(next((n for n, size in enumerate(source.sizes) if size < source.sizes[0]), step.count))
                 self._account(step, lacking, rest=self.chain.linked)
                 return self._decline(position, step.count, _REFUSALS[fate])
             self._account(step, lacking)
@@ -151,13 +152,13 @@ class Put(Call):
             ):
                 step.add(Hold(tier, slots, reserved=True))
             else:
-                lacking[tier] = Fate.BUSY if has_room(tier, parent, sizes[0]) else Fate.FULL
+                lacking[tier] = Fate.BUSY if tier.blocks.has_room(parent, sizes[0]) else Fate.FULL
         if any(fate is Fate.BUSY and not (door and tier.durable and door.refusal) for tier, fate in lacking.items()):
             with self._behind_flash():
                 if await self.wait_for_room(step):
                     return None
         if ledger is not None and step.holds and step.holds[-1].tier.durable:
-            ledger.charge(sum(map(round_up, sizes[: step.count])))
+            step.undo.append(ledger.set_aside(sum(map(round_up, sizes[: step.count]))))
         return lacking
 
     def _behind_flash(self) -> AbstractContextManager[None]:
@@ -217,7 +218,7 @@ class Put(Call):
                 self.parts.released.pulse()
         finally:
             for hold in step.holds[1:]:
-                hold.tier.blocks.counters.dropped_writes["closed"] += len(hold)
+                hold.tier.blocks.counters.dropped_writes["abandoned"] += len(hold)
             step.release()
 
     async def _fill(self, step: Step, hold: Hold, source: Buffers, flow: Flow) -> Faults:

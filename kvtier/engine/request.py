@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from kvtier.tiers.hbm import HbmTier
 
 T = TypeVar("T")
-_Fencers = dict[object, Callable[[], Fence]]
 
 
 class BaseRequest:
@@ -38,11 +37,11 @@ class BaseRequest:
         self._prompt_blocks = len(chain.keys)
         self._prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
         self._reached = 0  # tokens that were loaded or reported as computed
-        self._fencers: _Fencers = {}
+        self._fencers: dict[object, Callable[[], Fence]] = {}
         self._visit = visit = Visit(chain, self._is_long, timeout_s, Use(engine.label(tokens, kind)))
         engine.check()
         engine.on_loop(partial(engine.requests.begin, visit))
-        self._abandon = weakref.finalize(self, _abandon, engine, visit, self._fencers)
+        self._abandon = weakref.finalize(self, _abandon, engine, visit)
         self._abandon.atexit = False
 
     @property
@@ -119,6 +118,7 @@ class BaseRequest:
     def _pinned(self) -> "HbmTier":
         if RULES[self._visit.state].home != "hbm":
             raise KVTierError("The request was preempted or closed while its pages were being loaded.")
+        self._visit.shown = True
         return self._hbm()
 
     def _in_place(self, chain: Chain, timeout_s: float | None) -> Order:
@@ -133,9 +133,7 @@ class BaseRequest:
         self._engine.on_loop(partial(self._engine.requests.apply, self._visit, event, fences or ()))
 
     def _fences(self) -> list[Fence]:
-        fences = [take() for take in self._fencers.values()]
-        self._fencers.clear()
-        return fences
+        return [take() for take in self._fencers.values()]
 
     def _grow(self, keys: list[Key], tokens: int) -> Ready:
         """Most tokens change nothing that the loop knows of, and then it is not told."""
@@ -146,7 +144,8 @@ class BaseRequest:
         return self.ready
 
     async def _run(self) -> None:
-        await self.ready
+        while not self.ready:  # a preempt may come between the grant and this task's turn
+            await self.ready
         self._check()
         self._send(Event.RUN)
 
@@ -165,10 +164,7 @@ class BaseRequest:
         return await store()
 
 
-def _abandon(engine: Engine, visit: Visit, fencers: _Fencers) -> None:
-    def close() -> None:
-        engine.requests.apply(visit, Event.CLOSE, [take() for take in fencers.values()])
-
+def _abandon(engine: Engine, visit: Visit) -> None:
     with suppress(RuntimeError):  # the loop has closed
         if engine.is_open and engine.loop is not None:
-            engine.loop.call_soon_threadsafe(close)
+            engine.loop.call_soon_threadsafe(engine.requests.abandon, visit)

@@ -1,6 +1,7 @@
 """Carrying out the table of request states: claims, prefetch, demotion and the end of a conversation."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ from kvtier.transfer.flow import Flow, Priority
 from kvtier.transfer.ladder import Rung
 
 _LEAN_PREFETCH = 4  # the prefetch share is divided by this under overload
+
+log = logging.getLogger("kvtier")
 
 
 class Requests:
@@ -56,7 +59,7 @@ class Requests:
             self._open.discard(visit)
             self._admission.leave(visit, "The request is closed.")
         if rule.grips != RULES[before].grips:
-            held, visit.claims = visit.claims, []
+            held, visit.claims, visit.shown = visit.claims, [], False
             self._claim(visit, visit.chain.keys)
             if state not in OPEN_STATES or not visit.prefetching:
                 self.stop_prefetch(visit)
@@ -65,6 +68,14 @@ class Requests:
             self._start_prefetch(visit)
         if rule.home is None:
             self.finish(visit.chain)
+
+    def abandon(self, visit: Visit) -> None:
+        """Nobody can close this request any more, but somebody may still be reading its pages."""
+        if visit.shown and visit.state in OPEN_STATES:
+            log.warning("A request was dropped without close() after pages(). They stay pinned until the cache closes.")
+            self._admission.leave(visit, "The request is closed.")
+        else:
+            self.apply(visit, Event.CLOSE)
 
     def grow(self, visit: Visit, chain: Chain, long: bool) -> None:
         if visit.state in OPEN_STATES:

@@ -1,7 +1,7 @@
 """A request as the event loop knows it: its state, its slot, and its claims on the tiers."""
 
 import asyncio
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,6 +29,19 @@ class Ready(Future[None]):
         """Raises what it has failed with, so that a loop which polls cannot wait for ever."""
         return self.done() and self.result() is None
 
+    def add_done_callback(self, fn: Callable[[Future[None]], object]) -> None:
+        """On an event loop it runs in a later turn, so it never finds the cache half way through a change."""
+
+        def later(future: Future[None]) -> None:
+            try:
+                loop = asyncio.get_running_loop()
+            except RuntimeError:
+                fn(future)
+            else:
+                loop.call_soon(fn, future)
+
+        super().add_done_callback(later)
+
     def __await__(self) -> Generator[Any, None, None]:
         if not self.done():
             woken = asyncio.Event()
@@ -38,7 +51,7 @@ class Ready(Future[None]):
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(woken.set)
 
-            self.add_done_callback(wake)
+            super().add_done_callback(wake)
             yield from woken.wait().__await__()
         return self.result()
 
@@ -59,6 +72,8 @@ class Visit:
     asked_s: float = 0.0
     timer: asyncio.TimerHandle | None = None
     claims: list[tuple[Claims, Claim]] = field(default_factory=list)
+    shown: bool = False
+    """Whether the caller has its pages."""
     prefetch: asyncio.Task[None] | None = None
     prefetching: bool = False
     """Whether that task is reading now, rather than waiting for room or keeping it."""

@@ -212,7 +212,7 @@ class KVCache(Cache):
         """Allocate for what is held, not for all that was asked."""
         clock = asyncio.get_running_loop().time
         began_s, keys = clock(), span.chain.keys
-        held = await self._engine.find(keys, span.timeout_s, span.start // self._chunk_tokens)
+        held = await self._engine.look_ahead(keys, span.timeout_s, span.start // self._chunk_tokens)
         out, place = place.allocate(self.spec, max(held * self._chunk_tokens, span.start), span.start)
         left_s = None if span.timeout_s is None else span.timeout_s - (clock() - began_s)
         span = replace(

@@ -34,7 +34,7 @@ class WriteBudget(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return (self.per_day_bytes - self.burst_bytes) / (DAY_S + GRANT_LIFE_S)
+        return (self.per_day_bytes - self.burst_bytes) / (DAY_S + 2 * GRANT_LIFE_S)
 
     def available_bytes(self, spending: Spending, now_ns: int) -> int:
         return self.burst_bytes - self.spend(spending, 0, now_ns).debt_bytes

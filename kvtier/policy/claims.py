@@ -37,6 +37,7 @@ class Claims:
         self._blocks.pin(claim.slots)
         self._blocks.finished.difference_update(claim.slots)
         self._by_grip[grip][claim] = None
+        self._count_firm(claim, 1)
         return claim
 
     def release(self, claim: Claim) -> None:
@@ -46,16 +47,24 @@ class Claims:
             self._blocks.policy.renew([slot for slot in claim.slots if wanted[slot]])
             self._end(claim)
 
-    def pinned(self) -> set[int]:
-        return {slot for claim in self._by_grip[Grip.PINNED] for slot in claim.slots}
-
     def _relent(self) -> bool:
+        wanted = self._blocks.wanted
         for claims in self._by_grip[: Grip.PINNED]:
-            if claims:
-                self._end(next(reversed(claims)))
+            if claim := next((claim for claim in reversed(claims) if wanted[claim.slots[0]]), None):
+                self._end(claim)
                 return True
         return False
 
     def _end(self, claim: Claim) -> None:
         del self._by_grip[claim.grip][claim]
+        self._count_firm(claim, -1)
         self._blocks.unpin(claim.slots)
+
+    def _count_firm(self, claim: Claim, change: int) -> None:
+        blocks = self._blocks
+        for slot in claim.slots if claim.grip is Grip.PINNED else ():
+            before = blocks.firm.pop(slot, 0)
+            if before + change:
+                blocks.firm[slot] = before + change
+            if blocks.wanted[slot] and not (before and before + change):
+                blocks.firm_bytes += change * blocks.cost(blocks.size[slot])

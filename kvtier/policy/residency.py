@@ -59,6 +59,9 @@ class Residency:
         self.history, self.damper = History(), Damper()
         self.relent: Callable[[], bool] = lambda: False
         """Gives up one request's claim when there is no other victim, if it can."""
+        self.firm: dict[int, int] = {}
+        """Slots that running requests pin for as long as they like, with how many do."""
+        self.firm_bytes = 0
         self.finished: set[int] = set()
         """Blocks whose conversation is over. They are victims before any other."""
         self._leaving: dict[int, None] = {}  # those of them that were last seen without a hold
@@ -99,13 +102,13 @@ class Residency:
         parent = self.tree.parent[slot]
         return self.table.key(parent) if parent else NO_KEY
 
-    def has_room(self, parent_key: Key, size_bytes: int, staying: Iterable[int] = ()) -> bool:
-        """Whether a block could go under this parent, and beside `staying`, once no transfer holds anything."""
+    def has_room(self, parent_key: Key, size_bytes: int) -> bool:
+        """Whether a block could go under this parent once no transfer holds anything."""
         lineage = self.tree.lineage(self.table.find(parent_key))
         if parent_key != NO_KEY and not (lineage and self.state[lineage[0]]):
             return False
-        sizes = [size_bytes, *(self.size[slot] for slot in {*lineage, *staying} if self.state[slot])]
-        return sum(map(self.cost, sizes)) <= self.capacity_bytes
+        sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot] and slot not in self.firm)]
+        return self.firm_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
 
     def reserve(
         self, keys: Sequence[Key], sizes: Sequence[int], parent_key: Key, linked: bool, *, insist: bool = True
@@ -235,13 +238,15 @@ class Residency:
             holds[parent[slot]] += 1
         self.policy.expect(slots, costs)
         down_to_bytes = self.capacity_bytes - sum(costs)
-        while not self._evict(down_to_bytes) and insist and self.relent():
+        while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
             pass
         count = _fitting(costs, self.capacity_bytes - self.used_bytes)
         self._let_go([parent[slot] for slot in slots[count:]])
         slots, costs = slots[:count], costs[:count]
         for slot in slots:
             self.wanted[slot] = 1
+        if self.firm:
+            self.firm_bytes += sum(cost for slot, cost in zip(slots, costs, strict=True) if slot in self.firm)
         self.used_bytes += sum(costs)
         self._space.want(slots, self.size)
         self._recycle(self.policy.insert(slots, costs))
@@ -277,7 +282,9 @@ class Residency:
     def _unwant(self, slot: int) -> None:
         self.wanted[slot] = 0
         self.finished.discard(slot)
-        self.used_bytes -= self.cost(self.size[slot])
+        self.used_bytes -= (cost := self.cost(self.size[slot]))
+        if slot in self.firm:
+            self.firm_bytes -= cost
         self._let_go((self.tree.parent[slot],))
 
     def _let_go(self, slots: Iterable[int]) -> None:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from kvtier.devices.memory import Buffers
 from kvtier.errors import Faults
-from kvtier.keys import Key, Origin
+from kvtier.keys import Origin
 from kvtier.policy.claims import Claims
 from kvtier.policy.residency import Residency
 from kvtier.transfer.flow import Flow
@@ -42,14 +42,6 @@ class Tier(Protocol):
 
     def stats(self) -> dict[str, Any]:
         """Whatever is particular to this tier."""
-
-
-def has_room(tier: Tier, parent_key: Key, size_bytes: int) -> bool:
-    """Whether a block that does not fit now will once transfers have ended. Requests may keep their pins for long."""
-    blocks = tier.blocks
-    return blocks.has_room(parent_key, size_bytes) and (
-        tier.claims is None or blocks.has_room(parent_key, size_bytes, tier.claims.pinned())
-    )
 
 
 class Hold:

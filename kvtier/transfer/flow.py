@@ -42,6 +42,8 @@ class Move(Generic[T]):
     flow: Flow
     ticket: T
     """The driver's own handle on the move."""
+    priority: Priority = Priority.WAITED
+    """Its flow's when it arrived. A flow's may rise meanwhile."""
     queued_s: float = 0.0
     started: bool = False
     withdrawn: bool = False

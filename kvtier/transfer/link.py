@@ -46,7 +46,7 @@ class Link(Generic[T]):
 
     def submit(self, move: Move[T], now_s: float) -> None:
         self._arrive(move, now_s)
-        self._queues[move.flow.priority].push(move)
+        self._queues[move.priority].push(move)
         self._count_queued(move, 1, now_s)
 
     def next_batch(self, now_s: float) -> list[Move[T]]:
@@ -75,7 +75,7 @@ class Link(Generic[T]):
             self.window.in_flight_bytes -= move.size_bytes
             self.meter.finished(move, now_s)
         else:
-            self._queues[move.flow.priority].withdraw(move)
+            self._queues[move.priority].withdraw(move)
             self._count_queued(move, -1, now_s)
 
     def charge(self, size_bytes: int, now_s: float) -> None:
@@ -97,8 +97,8 @@ class Link(Generic[T]):
         return (size_bytes + rivals_bytes + self.in_flight_bytes) * pace_s
 
     def _arrive(self, move: Move[T], now_s: float) -> None:
-        move.queued_s = now_s
-        if self._yields_to is None and move.flow.priority is Priority.WAITED:
+        move.priority, move.queued_s = move.flow.priority, now_s
+        if self._yields_to is None and move.priority is Priority.WAITED:
             self.window.notice(move.flow, now_s)
 
     def _may_start(self, move: Move[T], now_s: float) -> bool:
@@ -118,5 +118,5 @@ class Link(Generic[T]):
 
     def _count_queued(self, move: Move[T], sign: int, now_s: float) -> None:
         self.queued_bytes += sign * move.size_bytes
-        if move.flow.priority is Priority.WAITED:
+        if move.priority is Priority.WAITED:
             self.meter.count_waiters(sign, now_s)

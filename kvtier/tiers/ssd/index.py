@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kvtier.devices.memory import PAGE_BYTES, Run, Runs, round_up
+from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
 from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Key
@@ -106,6 +107,14 @@ class Index:
         for slot in stored:
             self._offset[slot] = 0
             self._split.pop(slot, None)
+
+    def drop_failed(self, slots: Sequence[int], faults: Faults) -> None:
+        """Count and forget the blocks that a read could not deliver."""
+        for position, reason in faults.items():
+            self.blocks.counters.damaged += reason is Reason.DAMAGED
+            self.blocks.counters.io_errors += reason is Reason.IO_ERROR
+            if reason is not Reason.MISS:
+                self.drop([slots[position]], Fate.DAMAGED if reason is Reason.DAMAGED else Fate.IO_ERROR)
 
     def renew(self, segment: Segment, lease: int, stream: int) -> None:
         """Start a segment's new lease. Its residents must have been dropped."""

@@ -5,7 +5,8 @@ Bytes are paid for before they are written, so a kill can only waste budget, nev
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from kvtier.devices import clock
 from kvtier.devices.drive import Command, Drive
@@ -29,6 +30,7 @@ class Ledger:
         self._spending = Spending()  # as last seen
         self._seen_s = -math.inf
         self._credit_bytes = 0  # below zero after index pages, which are charged and never refused
+        self._lapse: asyncio.TimerHandle | None = None
         self._drawing: asyncio.Task[bool] | None = None
 
     @property
@@ -49,6 +51,15 @@ class Ledger:
 
     def charge(self, size_bytes: int) -> None:
         self._credit_bytes -= size_bytes
+
+    def set_aside(self, size_bytes: int) -> Callable[[], None]:
+        """Keep budget for a write, which is charged for what it does write. Return what ends that."""
+        self.charge(size_bytes)
+        return partial(self.charge, -size_bytes)
+
+    def close(self) -> None:
+        if self._lapse is not None:
+            self._lapse.cancel()
 
     async def secure(self, needed_bytes: int, wanted_bytes: int = 0) -> bool:
         """Draw on the store until the grant covers `needed_bytes`. Return False if its budget does not."""
@@ -99,6 +110,8 @@ class Ledger:
     async def _settle(self, needed_bytes: int, wanted_bytes: int) -> bool:
         sequence, now_ns = await self.load() + 1, clock.wall_ns()
         returned_bytes, self._credit_bytes = self._credit_bytes, 0
+        if clock.now_s() - self._seen_s > 2 * GRANT_LIFE_S:  # time has earned it back already, maybe for others
+            returned_bytes = min(returned_bytes, 0)
         spending = self.budget.spend(self._spending, -returned_bytes, now_ns)
         grant_bytes = min(wanted_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
         if grant_bytes < needed_bytes:
@@ -113,7 +126,13 @@ class Ledger:
             grant_bytes *= command.complete
         self._credit_bytes += grant_bytes
         self._seen_s = clock.now_s()
+        self.close()
+        self._lapse = asyncio.get_running_loop().call_later(GRANT_LIFE_S, self._hand_back)
         return grant_bytes >= needed_bytes
+
+    def _hand_back(self) -> None:
+        if self.unsettled and self._drawing is None:
+            self._drawing = self._tasks.spawn(self.settle())
 
 
 def _command(offset: int, page: memoryview) -> Command:

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kvtier.devices.drive import MAX_RUNS, Command, Drive
 from kvtier.devices.gate import Gate
@@ -31,12 +31,14 @@ log = logging.getLogger("kvtier")
 
 
 class Payloads:
-    def __init__(self, drive: Drive, index: Index, cpu: Workers, settings: TransferSettings) -> None:
+    def __init__(
+        self, drive: Drive, index: Index, cpu: Workers, settings: TransferSettings, on_write: Callable[[int], None]
+    ) -> None:
         window = Window(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
         self.reads = Gate(Link(window, settings.ssd_read_rate))
         self.writes = Gate(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
         self.commands = 0
-        self._drive, self._index, self._cpu = drive, index, cpu
+        self._drive, self._index, self._cpu, self._on_write = drive, index, cpu, on_write
         self._reported: set[int] = set()
 
     async def write(
@@ -52,7 +54,10 @@ class Payloads:
         try:
             checksums = await self._checksums(keys, source, flow)
         finally:
-            await slices.wait()
+            try:
+                await slices.wait()
+            finally:
+                self._on_write(sum(command.done_bytes for command in commands))
         return checksums, self._faults(commands, extents)
 
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow) -> Faults:

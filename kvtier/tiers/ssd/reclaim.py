@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 from kvtier.devices.arena import Arena
 from kvtier.devices.memory import round_up
-from kvtier.errors import Reason
-from kvtier.policy.history import Fate
 from kvtier.policy.reclaim import worth_rewriting
 from kvtier.tiers.ssd.format import Record
 from kvtier.tiers.ssd.index import Segment
@@ -44,7 +42,7 @@ class Cleaner:
         try:
             async for found in store.pages.scan(victim.number, victim.lease):
                 for batch in self._batches(victim, list(found.values())):
-                    if not (await self._pay(victim, batch) and await self._move(batch)):
+                    if not await self._move_if_paid(victim, batch):
                         return False
             return not victim.wanted_bytes
         finally:
@@ -70,16 +68,18 @@ class Cleaner:
         if batch:
             yield batch
 
-    async def _pay(self, victim: Segment, batch: dict[int, Record]) -> bool:
+    async def _move_if_paid(self, victim: Segment, batch: dict[int, Record]) -> bool:
         """Moving part of a segment frees nothing, so the write budget must have room for all that is left."""
         if (ledger := self._store.ledger) is None:
-            return True
+            return await self._move(batch)
         size_bytes = sum(round_up(record.size_bytes) for record in batch.values())
         if not await ledger.secure(max(victim.wanted_bytes, size_bytes)):
             return False
-        ledger.charge(size_bytes)
-        find = self._store.index.blocks.table.find
-        return all(find(record.key) == slot for slot, record in batch.items())  # or they left during the wait
+        find, end = self._store.index.blocks.table.find, ledger.set_aside(size_bytes)
+        try:  # unless they left during the wait
+            return all(find(record.key) == slot for slot, record in batch.items()) and await self._move(batch)
+        finally:
+            end()
 
     async def _move(self, batch: dict[int, Record]) -> bool:
         index, slots = self._store.index, list(batch)
@@ -89,8 +89,7 @@ class Cleaner:
         index.blocks.pin(slots)
         try:
             faults = await self._payloads.read(slots, buffers, self._flow)
-            index.blocks.counters.damaged += sum(reason is Reason.DAMAGED for reason in faults.values())
-            index.drop((slots[position] for position in faults), Fate.DAMAGED)
+            index.drop_failed(slots, faults)
             sound = [position for position in range(len(slots)) if position not in faults]
             moving = [slots[position] for position in sound]
             records = [batch[slot] for slot in moving]

@@ -17,7 +17,6 @@ from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
-from kvtier.policy.history import Fate
 from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, directory
 from kvtier.tiers.ssd.format import Superblock, describe
@@ -73,9 +72,9 @@ class SsdTier:
             self.ledger = Ledger(budget, self._drive, layout, locks, tasks)
         follower = Follower(index, pages, self._board, locks, tasks)
         self._store = Store(layout, index, pages, locks, follower, tasks, self.ledger, self._note_lost_records)
-        self._payloads = Payloads(self._drive, index, cpu, settings.transfer)
+        self._payloads = Payloads(self._drive, index, cpu, settings.transfer, self._count_write)
         self.gates = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
-        self._index_bytes = 0
+        self._flash_bytes = 0
         self._log: Log = Log(self._store, self._drive, self._payloads, lambda: self._cleaner.clean())
         self._cleaner: Cleaner = Cleaner(self._store, self._payloads, self._log)
         self._place = STRATEGIES[settings.ssd.placement]
@@ -134,11 +133,7 @@ class SsdTier:
         failed = list(faults)
         again = await self._payloads.read([slots[p] for p in failed], dest.pick(failed), flow)
         faults = {failed[position]: reason for position, reason in again.items()}
-        self.blocks.counters.damaged += sum(reason is Reason.DAMAGED for reason in faults.values())
-        self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
-        for position, reason in faults.items():
-            if reason is not Reason.MISS:
-                self._store.index.drop([slots[position]], Fate.DAMAGED if reason is Reason.DAMAGED else Fate.IO_ERROR)
+        self._store.index.drop_failed(slots, faults)
         return faults
 
     async def refresh(self) -> bool:
@@ -155,6 +150,8 @@ class SsdTier:
         if idle and self.ledger is not None and self.ledger.unsettled:
             await asyncio.wait([tasks.spawn(self.ledger.settle())], timeout=_STOP_PATIENCE_S)
             idle = await tasks.stop(_STOP_PATIENCE_S)
+        if self.ledger is not None:
+            self.ledger.close()
         self._log.close()
         self._drive.close()
         self._board.close(idle=idle)
@@ -171,13 +168,16 @@ class SsdTier:
             "leased_segments": len(self._store.locks.held),
             "commands": self._payloads.commands,
             "rewritten_bytes": self._cleaner.rewritten_bytes,
-            "flash_bytes": self._payloads.writes.link.meter.moved_bytes + self._index_bytes,
+            "flash_bytes": self._flash_bytes,
             "write_budget": self.ledger.stats() if self.ledger else None,
         }
 
     def _count_index_write(self, size_bytes: int) -> None:
-        self._index_bytes += size_bytes
         self._payloads.writes.link.charge(size_bytes, clock.now_s())
+        self._count_write(size_bytes)
+
+    def _count_write(self, size_bytes: int) -> None:
+        self._flash_bytes += size_bytes
         if self.ledger is not None:
             self.ledger.charge(size_bytes)
 
