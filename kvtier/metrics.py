@@ -49,7 +49,9 @@ class TierCounters:
     evictions: dict[str, int] = field(default_factory=_zeros("capacity", "finished", "reclaim"))
     dropped_writes: dict[str, int] = field(default_factory=_zeros("busy", "full", "io_error", "abandoned"))
     """Admitted, and then not written."""
-    declined_writes: dict[str, int] = field(default_factory=_zeros("short_prefix", "decode", "write_budget"))
+    declined_writes: dict[str, int] = field(
+        default_factory=_zeros("short_prefix", "decode", "write_budget", "write_burst")
+    )
 
 
 @dataclass(slots=True)

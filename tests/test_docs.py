@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import kvtier
 from kvtier.integrations.prometheus import Collector
 from tests.support.blocks import ssd_cache
@@ -16,6 +18,7 @@ def page(name):
     return (ROOT / name).read_text()
 
 
+@pytest.mark.slow
 def test_the_readmes_example_prints_what_it_says(tmp_path):
     code = re.search(r"```python\n(.*?)```", page("README.md"), re.DOTALL)[1]
     runs = [subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) for _ in range(2)]

@@ -14,6 +14,13 @@ _RECHECK_S = 0.05
 log = logging.getLogger("kvtier")
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 async def outlast(work: asyncio.Future[T], *, cancelled: bool = False) -> T:
     """Wait for work that cannot be recalled, such as an issued read or a running copy.
 

@@ -25,7 +25,7 @@ class Admission:
         """Join the back of the queue, giving up any slot that the request has."""
         self._vacate(visit)
         if visit.ready.done():
-            visit.ready = Ready()
+            visit.ready = Ready(asyncio.get_running_loop())
         visit.slots, visit.asked_s = self._long if visit.long else self._short, clock.now_s()
         visit.slots.ask(visit)
         self._grant(visit.slots)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvtier.devices import clock
 from kvtier.devices.arena import Arena, Register
-from kvtier.devices.waiting import outlast
+from kvtier.devices.waiting import outlast, running_loop
 from kvtier.devices.workers import run_alone
 from kvtier.engine.call import Call, Order, Outcome
 from kvtier.engine.flush import Flusher
@@ -89,6 +89,11 @@ class Engine:
     def is_open(self) -> bool:
         return self._open and self._closing is None and self._pid == os.getpid()
 
+    def check_thread(self) -> None:
+        self.check()
+        if self.hop is None:
+            self._bind()
+
     def on_loop(self, work: Callable[[], T]) -> T:
         if self.hop is not None:
             result: T = self.hop(work)
@@ -125,18 +130,21 @@ class Engine:
     async def get(self, order: Order) -> Outcome:
         """An order without buffers is for the HBM tier."""
         self._check_loop()
-        parts, began_s = self.parts, clock.now_s()
+        parts, began_s, flow = self.parts, clock.now_s(), self._flow(order)
         if self.loads.is_choosy(order):
             await self.look_ahead(order.chain.keys, order.timeout_s, order.first)
             self.check()
-            order = self.loads.trim(order)
+            order = self.loads.trim(order, flow)
             if order.timeout_s is not None:
                 order = replace(order, timeout_s=order.timeout_s - (clock.now_s() - began_s))
         if order.buffers is None:
-            call: Call = Lift(parts, order, self._flow(order), parts.gets, parts.tiers[0])
+            call: Call = Lift(parts, order, flow, parts.gets, parts.tiers[0])
         else:
-            call = Get(parts, order, self._flow(order), parts.gets)
-        outcome = await self._run(call, order.first)
+            call = Get(parts, order, flow, parts.gets)
+        try:
+            outcome = await self._run(call, order.first)
+        finally:
+            self.loads.forget(flow)
         self.loads.record(order, outcome, clock.now_s() - began_s)
         return outcome
 
@@ -193,9 +201,7 @@ class Engine:
         return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
 
     def _bind(self) -> None:
-        running = None
-        with suppress(RuntimeError):
-            running = asyncio.get_running_loop()
+        running = running_loop()
         self.loop = self.loop or running
         if self.loop is not running:
             raise KVTierError(

@@ -10,7 +10,6 @@ from kvtier.engine.parts import Parts
 from kvtier.policy.admission import flash_admits
 from kvtier.policy.history import Fate
 
-_LEAST_BACKLOG_BYTES = 64 << 20
 _DROP_PATIENCE_S = 0.1
 
 
@@ -31,6 +30,7 @@ class FlashDoor:
         admitted = flash_admits(chain, more=more, chunk_tokens=chunk_tokens, min_prefix_tokens=least_tokens)
         if self._decode_from is not None and self._decode_from < self._least_blocks and not more:
             admitted = False
+        self.admitted_bytes = 0
         self.refusal = None if admitted else Fate.SHORT_PREFIX
 
     async def ask(self, position: int, sizes: Sequence[int]) -> bool:
@@ -45,7 +45,9 @@ class FlashDoor:
         elif ledger is not None:
             # A head that is shorter than the least prefix would be wear for nothing.
             needed_bytes = round_up(sizes[0]) * max(self._least_blocks - position, 1)
-            if not ledger.covers(needed_bytes):
+            if not ledger.could_cover(needed_bytes):
+                self.refusal = Fate.WRITE_BURST
+            elif not ledger.covers(needed_bytes):
                 try:
                     async with asyncio.timeout(self._patience_s):
                         if not await ledger.secure(needed_bytes, sum(map(round_up, sizes))):
@@ -56,6 +58,6 @@ class FlashDoor:
         return False
 
     def _backlog_is_full(self) -> bool:
-        """Blocks that wait for the drive are pinned in RAM. Half of it stays free of them, to go on caching."""
+        """Blocks that wait for the drive are pinned in RAM. Other puts' may take half of it."""
         *ram, ssd = (tier.blocks for tier in self._parts.tiers)
-        return bool(ram) and ssd.pending_bytes >= max(ram[-1].capacity_bytes // 2, _LEAST_BACKLOG_BYTES)
+        return bool(ram) and ssd.pending_bytes - self.admitted_bytes >= ram[-1].capacity_bytes // 2

@@ -1,8 +1,9 @@
 """Around each load: whether it is worth making, what it cost, and why it stopped short."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from kvtier.devices import clock
@@ -13,6 +14,7 @@ from kvtier.keys import Chain, Key
 from kvtier.metrics import LATENCY_BOUNDS_S, Histogram
 from kvtier.policy.recompute import Prefill, Stretch, worth_loading
 from kvtier.policy.residency import STORED
+from kvtier.transfer.flow import Flow
 
 _REMEMBERED_STOPS = 4096
 _STOPS = {
@@ -40,6 +42,7 @@ class Loads:
         self._parts = parts
         self._prefill: dict[bytes, Prefill] = {}  # by namespace
         self._stops: OrderedDict[Key, tuple[str, str]] = OrderedDict()  # held blocks at which a get stopped
+        self._coming: dict[Flow, tuple[Key | None, Counter[str]]] = {}  # first block on the drive, and bytes by link
         self._latency = {source: Histogram() for source in ("hbm", "host", "ssd", "recompute")}
 
     def report_prefill(self, namespace: bytes, start: int, stop: int, seconds: float) -> None:
@@ -50,17 +53,31 @@ class Loads:
         """Whether any of this order may be declined."""
         return order.chain.linked and order.chain.namespace in self._prefill
 
-    def trim(self, order: Order) -> Order:
-        """Leave out the end of the chain if recomputing it would be quicker."""
+    def trim(self, order: Order, flow: Flow) -> Order:
+        """Leave out the end of the chain if that is quicker to recompute. The rest is a rival until `forget`."""
         chain, gates, now_s = order.chain, self._parts.gates, clock.now_s()
         stretches = list(self._stretches(order))
+        starts = zip((order.first, *(stretch.stop for stretch in stretches)), stretches, strict=False)
+        first_read = next((chain.keys[start] for start, stretch in starts if "ssd_read" in stretch.links), None)
+
+        @cache
+        def announced(link: str) -> dict[Flow, int]:
+            """Gets that start at the same block of the drive share their reads."""
+            return {
+                other: 0 if link == "ssd_read" and key == first_read else link_bytes[link]
+                for other, (key, link_bytes) in self._coming.items()
+            }
+
         stop, load_s, recompute_s = worth_loading(
             order.first,
             stretches,
             self._prefill[chain.namespace],
             self._parts.settings.chunk_tokens,
-            lambda link, size_bytes: gates[link].link.estimate_s(size_bytes, now_s),
+            lambda link, size_bytes: gates[link].link.estimate_s(size_bytes, chain.tenant, announced(link), now_s),
         )
+        self._coming[flow] = first_read, (link_bytes := Counter[str]())
+        for stretch in stretches:
+            link_bytes.update(dict.fromkeys(stretch.links if stretch.stop <= stop else (), stretch.size_bytes))
         if not stretches or stop == stretches[-1].stop:
             return order
         words = f"is held, but loading on from it would have taken {load_s:.3g} s, and recomputing {recompute_s:.3g} s"
@@ -72,6 +89,9 @@ class Loads:
             beyond=Reason.SLOWER_THAN_RECOMPUTE,
             beyond_blocks=order.beyond_blocks + len(chain.keys) - stop,
         )
+
+    def forget(self, flow: Flow) -> None:
+        self._coming.pop(flow, None)
 
     def record(self, order: Order, outcome: Outcome, seconds: float) -> None:
         keys, served = order.chain.keys, {name for name, _, _ in outcome.sources}
@@ -88,6 +108,8 @@ class Loads:
     def explain(self, chain: Chain) -> Explanation:
         keys, chunk_tokens = chain.keys, self._parts.settings.chunk_tokens
         held = self._parts.held_until(keys)
+        if not keys:
+            return Explanation(0, "never_stored", None, "There is less than one chunk, and only whole ones are kept.")
         if (position := next((at for at in range(held) if keys[at] in self._stops), None)) is not None:
             cause, words = self._stops[keys[position]]
             tier = next(tier.name for tier, state, _ in self._parts.survey([keys[position]]) if state == STORED)

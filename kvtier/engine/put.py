@@ -22,6 +22,7 @@ _REFUSALS = {
     Fate.SHORT_PREFIX: Reason.NOT_ADMITTED,
     Fate.DECODE: Reason.NOT_ADMITTED,
     Fate.WRITE_BUDGET: Reason.WRITE_BUDGET,
+    Fate.WRITE_BURST: Reason.WRITE_BUDGET,
     Fate.BUSY: Reason.BUSY,
     Fate.FULL: Reason.FULL,
 }
@@ -157,8 +158,13 @@ class Put(Call):
             with self._behind_flash():
                 if await self.wait_for_room(step):
                     return None
-        if ledger is not None and step.holds and step.holds[-1].tier.durable:
-            step.undo.append(ledger.set_aside(sum(map(round_up, sizes[: step.count]))))
+            if step.holds and step.holds[0].tier.durable:  # going round RAM would be a wait for the drive
+                lacking[step.holds[0].tier] = Fate.BUSY
+                step.release()
+        if door is not None and step.holds and step.holds[-1].tier.durable:
+            door.admitted_bytes += sum(sizes[: step.count])
+            if ledger is not None:
+                step.undo.append(ledger.set_aside(sum(map(round_up, sizes[: step.count]))))
         return lacking
 
     def _behind_flash(self) -> AbstractContextManager[None]:

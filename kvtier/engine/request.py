@@ -1,13 +1,13 @@
 """What a request of either cache offers its caller. It runs on the caller's thread."""
 
-import math
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
 
 from kvtier.engine.cache import whole_number
 from kvtier.engine.call import Order, Use
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_MOST_REPORTED = 2**32
+
 
 class BaseRequest:
     """`async with` waits for the slot and closes at the end. One that is dropped unclosed is closed then."""
@@ -38,8 +40,9 @@ class BaseRequest:
         self._prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
         self._reached = 0  # tokens that were loaded or reported as computed
         self._fencers: dict[object, Callable[[], Fence]] = {}
-        self._visit = visit = Visit(chain, self._is_long, timeout_s, Use(engine.label(tokens, kind)))
         engine.check()
+        use, loop = Use(engine.label(tokens, kind)), engine.loop
+        self._visit = visit = Visit(chain, self._is_long, timeout_s, use, Ready(loop), Ready(loop))
         engine.on_loop(partial(engine.requests.begin, visit))
         self._abandon = weakref.finalize(self, _abandon, engine, visit)
         self._abandon.atexit = False
@@ -63,9 +66,14 @@ class BaseRequest:
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
         self._check()
-        tokens = whole_number(tokens, "tokens")
-        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
-            raise KVTierError(f"seconds must be a number above 0, not {seconds!r}.")
+        if (tokens := whole_number(tokens, "tokens")) > _MOST_REPORTED:
+            raise KVTierError(f"tokens must be at most {_MOST_REPORTED}.")
+        if (
+            isinstance(seconds, bool)
+            or not isinstance(seconds, int | float | np.floating)
+            or not 0 < seconds <= _MOST_REPORTED
+        ):
+            raise KVTierError(f"seconds must be a finite number above 0, not {seconds!r}.")
         if tokens:
             start = max(min(self._reached, self._tokens - tokens), 0)
             self._reached = start + tokens
@@ -98,7 +106,7 @@ class BaseRequest:
         return self._tokens > self._engine.settings.long_context.threshold_tokens
 
     def _check(self) -> None:
-        self._engine.check()
+        self._engine.check_thread()
         if self._visit.state not in OPEN_STATES:
             raise KVTierError("The request is closed.")
 

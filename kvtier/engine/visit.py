@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from kvtier.devices.waiting import running_loop
 from kvtier.engine.call import Use
+from kvtier.errors import KVTierError
 from kvtier.keys import Chain
 from kvtier.policy.claims import Claim, Claims
 from kvtier.policy.slots import Slots
@@ -21,24 +23,30 @@ class Fence(Protocol):
 class Ready(Future[None]):
     """Something that will have happened: await it, wait with `result()`, or poll with `done()` or `if`."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         super().__init__()
+        self._loop = loop
         self.set_running_or_notify_cancel()  # so that a waiter's cancel ends only its own wait
 
     def __bool__(self) -> bool:
         """Raises what it has failed with, so that a loop which polls cannot wait for ever."""
-        return self.done() and self.result() is None
+        if done := self.done():
+            self.result()
+        return done
+
+    def result(self, timeout: float | None = None) -> None:
+        if not self.done() and self._loop is not None and self._loop is running_loop():
+            raise KVTierError("result() would stop the cache's own event loop. Await this, or poll it with `if`.")
+        super().result(timeout)
 
     def add_done_callback(self, fn: Callable[[Future[None]], object]) -> None:
         """On an event loop it runs in a later turn, so it never finds the cache half way through a change."""
 
         def later(future: Future[None]) -> None:
-            try:
-                loop = asyncio.get_running_loop()
-            except RuntimeError:
-                fn(future)
-            else:
+            if loop := running_loop():
                 loop.call_soon(fn, future)
+            else:
+                fn(future)
 
         super().add_done_callback(later)
 
@@ -53,7 +61,7 @@ class Ready(Future[None]):
 
             super().add_done_callback(wake)
             yield from woken.wait().__await__()
-        return self.result()
+        self.result()
 
 
 @dataclass(eq=False, slots=True)
@@ -64,9 +72,9 @@ class Visit:
     long: bool
     timeout_s: float | None
     use: Use
+    ready: Ready
+    released: Ready
     state: State = State.WAITING
-    ready: Ready = field(default_factory=Ready)
-    released: Ready = field(default_factory=Ready)
     slots: "Slots[Visit] | None" = None
     """Where it has a slot, or queues for one."""
     asked_s: float = 0.0

@@ -3,10 +3,12 @@
 prometheus_client.REGISTRY.register(Collector(cache))
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, Protocol
 
+from kvtier.errors import KVTierError
 from kvtier.policy.pressure import ALARMS
 
 try:
@@ -16,6 +18,8 @@ except ImportError as error:
     raise ImportError("This needs prometheus-client. Install kvtier with its extra: kvtier[prometheus].") from error
 
 __all__ = ["Collector"]
+
+_OWN_LABELS = ("call", "direction", "kind", "le", "length", "link", "list", "reason", "sign", "source", "state", "tier")
 
 _Stats = Mapping[str, Any]
 _Rows = Iterable[tuple[dict[str, str], _Stats]]
@@ -165,34 +169,47 @@ class _Cache(Protocol):
 
 
 class Collector(registry.Collector):
-    """Reads the cache at each scrape, from any thread. `labels` go on every series, to tell several caches apart."""
+    """Reads its caches at each scrape, from any thread. `labels` go on every series of a cache."""
 
-    def __init__(self, cache: _Cache, *, labels: Mapping[str, str] | None = None) -> None:
-        self._cache, self._labels = cache, dict(labels or {})
+    def __init__(self, cache: _Cache, *, labels: Mapping[str, object] | None = None) -> None:
+        self._caches: list[tuple[dict[str, str], _Cache]] = []
+        self.add(cache, labels=labels or {})
+
+    def add(self, cache: _Cache, *, labels: Mapping[str, object]) -> None:
+        """Serve one more cache, with the same label names and other values. A registry takes only one collector."""
+        own = {name: str(value) for name, value in labels.items()}
+        for name in own:
+            if not (isinstance(name, str) and re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", name)) or name in _OWN_LABELS:
+                raise KVTierError(
+                    f"{name!r} cannot name a label. Use letters, digits and _, and none of {_OWN_LABELS}."
+                )
+        if any(own == other or own.keys() != other.keys() for other, _ in self._caches):
+            raise KVTierError(f"The labels {own} must have the names of the other caches' labels, and other values.")
+        self._caches.append((own, cache))
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._cache.stats()
+        caches = [(own, cache.stats()) for own, cache in self._caches]
         for find_rows, metrics in _METRICS:
-            rows = list(find_rows(stats))
+            rows = [(own | labels, row) for own, stats in caches for labels, row in find_rows(stats)]
             for name, (source, help_text) in metrics.items():
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 family = kind(f"kvtier_{name}", help_text)
                 for labels, value in _samples(rows, source):
-                    family.add_sample(f"kvtier_{name}", self._labels | labels, float(value))
+                    family.add_sample(f"kvtier_{name}", labels, float(value))
                 yield family
-        yield self._latency(stats["latency"])
+        yield _latency(caches)
 
-    def _latency(self, latency: _Stats) -> Metric:
-        family = HistogramMetricFamily(
-            "kvtier_latency_seconds",
-            "Gets by the slowest tier that served them, and the prefills that callers reported.",
-            labels=[*self._labels, "source"],
-        )
-        bounds = [f"{bound_s:g}" for bound_s in latency["bounds_s"]] + ["+Inf"]
-        for source, found in latency["sources"].items():
+
+def _latency(caches: list[tuple[dict[str, str], dict[str, Any]]]) -> Metric:
+    names = list(caches[0][0])
+    help_text = "Gets by the slowest tier that served them, and the prefills that callers reported."
+    family = HistogramMetricFamily("kvtier_latency_seconds", help_text, labels=[*names, "source"])
+    for own, stats in caches:
+        bounds = [f"{bound_s:g}" for bound_s in stats["latency"]["bounds_s"]] + ["+Inf"]
+        for source, found in stats["latency"]["sources"].items():
             buckets = list(zip(bounds, accumulate(found["counts"]), strict=True))
-            family.add_metric([*self._labels.values(), source], buckets, found["sum_s"])
-        return family
+            family.add_metric([*(own[name] for name in names), source], buckets, found["sum_s"])
+    return family
 
 
 def _samples(rows: _Rows, source: str) -> Iterator[tuple[dict[str, str], float]]:

@@ -22,6 +22,7 @@ class Fate(Enum):
     SHORT_PREFIX = "not_admitted", "was kept off {tier}, because its prefix is under ssd.min_prefix_tokens"
     DECODE = "not_admitted", "was kept off {tier}, because ssd.admit_decode is off"
     WRITE_BUDGET = "not_admitted", "was kept off {tier}, because ssd.write_budget_per_day was spent"
+    WRITE_BURST = "not_admitted", "was kept off {tier}, because it needs more than ssd.write_burst at once"
     FULL = "not_admitted", "found no room in {tier}"
     BUSY = "not_admitted", "was dropped, because {tier} was busy"
 

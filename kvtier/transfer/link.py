@@ -1,6 +1,8 @@
 """One link's queue: priorities, fair shares, a byte rate and a bound on the bytes in flight."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from kvtier.transfer.fair import FairQueue
@@ -90,11 +92,21 @@ class Link(Generic[T]):
             self._count_queued(move, -1, now_s)
         return moves
 
-    def estimate_s(self, size_bytes: int, now_s: float) -> float:
-        """Return how long a new waited flow would take, beside those that are here now."""
-        rivals_bytes = sum(min(flow.size_bytes, size_bytes) for flow in self._queues[Priority.WAITED].flows())
+    def estimate_s(self, size_bytes: int, tenant: bytes, announced: Mapping[Flow, int], now_s: float) -> float:
+        """Return how long a new waited flow would take, with its fair share.
+
+        Its rivals are the flows in the queue, and those that have `announced` their bytes for this link.
+        """
+        rivals = {flow: flow.size_bytes for flow in self._queues[Priority.WAITED].flows()} | dict(announced)
+        own_bytes, others = size_bytes, Counter[bytes]()
+        for flow, rival_bytes in rivals.items():
+            if flow.tenant == tenant:
+                own_bytes += min(rival_bytes, size_bytes)
+            else:
+                others[flow.tenant] += rival_bytes
+        ahead_bytes = self.in_flight_bytes + sum(min(total, own_bytes) for total in others.values())
         pace_s = max(self.meter.seconds_per_byte(size_bytes, now_s), 1 / self.rate if self.rate else 0.0)
-        return (size_bytes + rivals_bytes + self.in_flight_bytes) * pace_s
+        return (own_bytes + ahead_bytes) * pace_s
 
     def _arrive(self, move: Move[T], now_s: float) -> None:
         move.priority, move.queued_s = move.flow.priority, now_s

@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.tiers.ssd.format import LEDGER_OFFSETS
 from tests.support import processes
-from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payloads, put, ssd_cache, tier
+from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payloads, put, settled, ssd_cache, tier
 from tests.support.fake_time import on_fake_time
 
 DAY_S = 86400
@@ -145,3 +145,37 @@ async def test_a_request_that_puts_its_prompt_in_parts_keeps_its_head_on_flash(s
         async with cache.request(chain("b", 7)) as request:
             assert (await request.put(payloads(chain("b", 7)))).reason == "not_admitted"
     assert await on_flash(store, keys) == 8
+
+
+@on_fake_time
+async def test_puts_that_time_out_pay_only_for_what_they_wrote(fake, store):
+    async with ssd_cache(store, ssd=BUDGET, transfer={"ssd_write_rate": "256KiB/s"}) as cache:
+        for number in range(10):
+            assert (await put(cache, chain(number, 64), timeout=0.1)).reason == "timeout"
+        await settled(cache)
+        assert tier(cache, "ssd")["write_budget"]["spent_bytes"] == fake.drive.moved_bytes("write") < MIB
+
+
+@on_fake_time
+async def test_an_idle_process_hands_back_its_grant_and_learns_what_others_spent(fake, store):
+    async with ssd_cache(store, ssd=BUDGET) as idle, ssd_cache(store, ssd=BUDGET) as busy:
+        await put(idle, chain("a", 1))
+        await write_until_refused(busy, "b")
+        await asyncio.sleep(200)
+        budgets = [tier(cache, "ssd")["write_budget"] for cache in (idle, busy)]
+        assert budgets[0] == budgets[1] and budgets[0]["spent_bytes"] == fake.drive.moved_bytes("write")
+
+
+@pytest.mark.parametrize("when_busy", ["wait", "drop"])
+@on_fake_time
+async def test_a_budget_on_a_hung_drive_does_not_keep_a_put_from_ram(fake, store, when_busy):
+    async with ssd_cache(store, ssd=BUDGET, transfer={"when_busy": when_busy}, **HOST) as cache:
+        fake.drive.hung = True
+        assert (await put(cache, chain("a", 2))).blocks == tier(cache, "ssd")["dropped_writes"]["busy"] == 2
+        fake.drive.release()
+
+
+async def test_a_block_larger_than_the_burst_names_the_setting(store, caplog):
+    async with ssd_cache(store, ssd=BUDGET) as cache:
+        assert (await put(cache, [b"k"], 3 * MIB)).reason == "write_budget"
+        assert "ssd.write_burst" in (await cache.explain([b"k"])).detail and "Raise ssd.write_burst" in caplog.text

@@ -134,3 +134,36 @@ async def test_history_is_bounded_and_says_when_it_has_forgotten(monkeypatch):
         ]
         assert "long ago" in (await cache.explain(chain(1, 4))).detail
         assert tier(cache, "host")["evictions"]["capacity"] == 20
+
+
+@pytest.mark.parametrize(("names", "loaded"), [("abcdef", 3), ("aaaaaa", 6)], ids=["rivals", "shared"])
+@on_fake_time
+async def test_gets_that_start_together_know_of_each_other(fake, store, names, loaded):
+    await prefilled(store, 16 * MIB, [chain(name, 64) for name in names])
+    async with ssd_cache(store, None, transfer={"ssd_read_rate": "1MiB/s"}) as cache:
+        await report(cache, 3.0)
+        hits = await asyncio.gather(*(get(cache, chain(name, 64)) for name in names))
+        assert [hit.blocks for hit in hits] == [64] * loaded + [0] * (6 - loaded)
+
+
+@on_fake_time
+async def test_another_tenants_many_loads_count_as_one_rival(fake, store):
+    await prefilled(store, 16 * MIB, [chain(number, 64) for number in range(6)])
+    async with ssd_cache(store, None, transfer={"ssd_read_rate": "1MiB/s"}) as cache:
+        await put(cache, KEYS, tenant="quiet")
+        running = asyncio.gather(*(get(cache, chain(number, 64)) for number in range(6)))
+        await asyncio.sleep(0.1)
+        await report(cache, 2.5)
+        assert (await get(cache, KEYS, tenant="quiet")).blocks == 64
+        await running
+
+
+@on_fake_time
+async def test_weighing_a_load_does_not_let_a_hung_drive_cost_hits_in_ram(fake, store):
+    async with ssd_cache(store, host={"capacity": MIB}) as cache:
+        await put(cache, KEYS[:4])
+        await report(cache, 100)
+        await prefilled(store, None, [PROBE])
+        fake.drive.hung = True
+        assert (await get(cache, KEYS)).by_tier == {"host": 4}
+        fake.drive.release()

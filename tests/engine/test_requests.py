@@ -312,6 +312,7 @@ async def test_closing_the_cache_ends_its_requests(fake):
         (lambda c, r: r.put(payloads(A), start=5), "start is 5"),
         (lambda c, r: r.pages(), "there is none"),
         (lambda c, r: r.report_prefill(10, 0), "seconds must be"),
+        (lambda c, r: r.report_prefill(10**400, 1), "tokens must be"),
         (lambda c, r: r.report_prefill(0.5, 1), "tokens must be"),
     ],
 )
@@ -322,3 +323,41 @@ async def test_bad_input_names_its_cause_and_leaves_the_request_as_it_was(call, 
                 call(cache, request)
             assert (await request.put(payloads(A))).blocks == 4
         assert not held_resources(cache)
+
+
+@on_fake_time
+async def test_pages_stay_pinned_when_their_request_is_dropped(fake, caplog):
+    async with open_cache(hbm=hbm(8), **LONG_ONES) as cache:
+        await put(cache, keys := chain("x", 5))
+        pages = await cache.request(keys).pages()
+        await flood(cache)
+        assert [block[0].numpy().tobytes() for block in pages] == payloads(keys)
+        assert cache.request(chain("y", 5)).ready and "dropped without close" in caplog.text
+
+
+@on_fake_time
+async def test_a_preempt_right_after_a_grant_keeps_the_request_from_running(fake):
+    async with open_cache(**LONG_ONES) as cache:
+        first, second, third = (cache.request(chain(name, 5)) for name in "xyz")
+        getting = asyncio.ensure_future(second.get(empties(5)))
+        await asyncio.sleep(1)
+        with pytest.raises(KVTierError, match="would stop the cache's own event loop"):
+            second.ready.result()
+        third.ready.add_done_callback(lambda _: third.close())
+        first.close()
+        second.preempt()
+        assert (second.state, bool(third.ready)) == ("waiting", True)
+        await getting
+        second.close()
+        assert not held_resources(cache)
+
+
+@on_fake_time
+async def test_a_put_that_cannot_fit_takes_nobodys_claim(fake):
+    async with open_cache(hbm=hbm(4)) as cache, cache.request(A) as running:
+        await running.put(payloads(A))
+        waiting = cache.request(A[:2] + B)
+        pins = tier(cache, "hbm")["pins"]
+        assert (await put(cache, chain("many", 1000), chained=False)).blocks == 0
+        assert tier(cache, "hbm")["pins"] == pins
+        waiting.close()

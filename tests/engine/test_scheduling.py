@@ -235,3 +235,24 @@ async def test_background_writes_saturate_a_link_only_when_callers_wait_for_them
             await put(cache, chain(number, 16))
         assert await cache.flush()
         assert cache.stats()["overload"]["level"] == level
+
+
+@on_fake_time
+async def test_with_drop_a_small_host_tier_goes_on_caching_and_never_waits(fake, store):
+    transfer = {"when_busy": "drop", "ssd_write_rate": "64KiB/s"}
+    async with ssd_cache(store, host={"capacity": 16 * BLOCK}, transfer=transfer) as cache:
+        results = [await fake.timed(put(cache, chain(number, 4))) for number in range(20)]
+        assert {(stored.blocks, took_s) for stored, took_s in results} == {(4, 0)}
+        assert tier(cache, "ssd")["dropped_writes"]["busy"] == 72
+
+
+@on_fake_time
+async def test_an_outer_timeout_during_a_zero_copy_get_is_raised_there_and_not_later(fake, store):
+    await prefilled(store, 16 * MIB, [SHORT])
+    async with ssd_cache(store, None) as cache:
+        fake.drive.hung = True
+        asyncio.get_running_loop().call_later(3, fake.drive.release)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(2):
+                await cache.get(SHORT, page_aligned(empties(4)), zero_copy=True, timeout=1)
+        await settled(cache)

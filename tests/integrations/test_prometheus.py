@@ -1,6 +1,8 @@
+import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvtier import KVTierError
 from kvtier.integrations.prometheus import Collector
 from kvtier.metrics import MAX_KINDS
 from tests.support.blocks import BLOCK, MIB, chain, empties, get, open_cache, prefilled, put, ssd_cache
@@ -51,3 +53,14 @@ async def test_label_sets_are_bounded_and_callers_text_stays_text():
     kinds = {s.labels["kind"] for f in text_string_to_metric_families(text) for s in f.samples if "kind" in s.labels}
     assert {awkward, "other", ""} <= kinds and len(kinds) == MAX_KINDS + 2
     assert "tenant" not in text
+
+
+async def test_one_collector_serves_several_caches_and_checks_their_labels():
+    async with open_cache(host={"capacity": MIB}) as one, open_cache(host={"capacity": 2 * MIB}) as other:
+        collector = Collector(one, labels={"rank": 0})
+        collector.add(other, labels={"rank": 1})
+        for labels, cause in (({"rank": 1}, "other values"), ({}, "names of"), ({"tier": "x"}, "cannot name a label")):
+            with pytest.raises(KVTierError, match=cause):
+                collector.add(other, labels=labels)
+        value = registry_of(collector).get_sample_value
+        assert [value("kvtier_tier_capacity_bytes", {"rank": rank, "tier": "host"}) for rank in "01"] == [MIB, 2 * MIB]

@@ -165,3 +165,12 @@ def test_the_window_narrows_for_a_short_read_among_others_and_widens_again():
     assert (fill(writes, 0.5), fill(writes, 2)) == (4, 32)
     queue(reads, "long", 100, now_s=2)
     assert (len(reads.next_batch(2)), fill(writes, 2)) == (32, 4)
+
+
+def test_a_move_leaves_the_queue_that_it_joined_when_its_flow_has_been_hastened():
+    link = Link(Window(1))
+    started, withdrawn = queue(link, "prefetch", 2, priority=Priority.PREFETCH)
+    started.flow.priority = Priority.WAITED
+    link.finish(withdrawn, 0)
+    assert served(link, 1) == [started]
+    assert (link.queued_bytes, link.meter.waited_s(100)) == (0, 0)

@@ -4,6 +4,7 @@ Bytes are paid for before they are written, so a kill can only waste budget, nev
 """
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,12 +14,15 @@ from kvtier.devices.drive import Command, Drive
 from kvtier.devices.memory import PAGE_BYTES, address_of, aligned, round_up
 from kvtier.devices.waiting import Tasks, outlast
 from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
+from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
 from kvtier.tiers.ssd.sharing import SegmentLocks
 
 _GRANTS_PER_BURST = 64
 _MOST_GRANT_BYTES = 256 << 20
 _RETRY_S, _POLL_S = 1.0, 0.002
+
+log = logging.getLogger("kvtier")
 
 
 class Ledger:
@@ -30,12 +34,24 @@ class Ledger:
         self._spending = Spending()  # as last seen
         self._seen_s = -math.inf
         self._credit_bytes = 0  # below zero after index pages, which are charged and never refused
+        self._warned = self._closed = False
         self._lapse: asyncio.TimerHandle | None = None
         self._drawing: asyncio.Task[bool] | None = None
 
     @property
     def unsettled(self) -> bool:
         return self._credit_bytes != 0
+
+    def could_cover(self, size_bytes: int) -> bool:
+        fits = size_bytes + PAGE_BYTES <= self.budget.burst_bytes
+        if not (fits or self._warned):
+            self._warned = True
+            log.warning(
+                "A block, or ssd.min_prefix_tokens of them, takes %s, so it can never reach flash. "
+                "Raise ssd.write_burst, which is %s, or ssd.write_budget_per_day.",
+                *map(format_size, (size_bytes, self.budget.burst_bytes)),
+            )
+        return fits
 
     def covers(self, size_bytes: int) -> bool:
         return size_bytes <= self._credit_bytes and clock.now_s() - self._seen_s < GRANT_LIFE_S
@@ -58,8 +74,8 @@ class Ledger:
         return partial(self.charge, -size_bytes)
 
     def close(self) -> None:
-        if self._lapse is not None:
-            self._lapse.cancel()
+        self._closed = True
+        self._settle_later()
 
     async def secure(self, needed_bytes: int, wanted_bytes: int = 0) -> bool:
         """Draw on the store until the grant covers `needed_bytes`. Return False if its budget does not."""
@@ -96,7 +112,11 @@ class Ledger:
             "spent_bytes": self._spending.total_bytes - self._credit_bytes,
         }
 
-    async def load(self) -> int:
+    async def open(self) -> None:
+        await self._load()
+        self._settle_later()
+
+    async def _load(self) -> int:
         """Read the ledger, and return its sequence number. One that is lost counts as spent."""
         pages = [aligned(PAGE_BYTES) for _ in LEDGER_OFFSETS]
         commands = [_command(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
@@ -108,7 +128,7 @@ class Ledger:
         return sequence
 
     async def _settle(self, needed_bytes: int, wanted_bytes: int) -> bool:
-        sequence, now_ns = await self.load() + 1, clock.wall_ns()
+        sequence, now_ns = await self._load() + 1, clock.wall_ns()
         returned_bytes, self._credit_bytes = self._credit_bytes, 0
         if clock.now_s() - self._seen_s > 2 * GRANT_LIFE_S:  # time has earned it back already, maybe for others
             returned_bytes = min(returned_bytes, 0)
@@ -126,13 +146,18 @@ class Ledger:
             grant_bytes *= command.complete
         self._credit_bytes += grant_bytes
         self._seen_s = clock.now_s()
-        self.close()
-        self._lapse = asyncio.get_running_loop().call_later(GRANT_LIFE_S, self._hand_back)
+        self._settle_later()
         return grant_bytes >= needed_bytes
 
-    def _hand_back(self) -> None:
-        if self.unsettled and self._drawing is None:
-            self._drawing = self._tasks.spawn(self.settle())
+    def _settle_later(self) -> None:
+        """Hand back an unused grant before it lapses, and learn what the other processes have spent."""
+
+        def settle() -> None:
+            self._drawing = self._drawing or self._tasks.spawn(self.settle())
+
+        if self._lapse is not None:
+            self._lapse.cancel()
+        self._lapse = None if self._closed else asyncio.get_running_loop().call_later(GRANT_LIFE_S, settle)
 
 
 def _command(offset: int, page: memoryview) -> Command:

@@ -102,7 +102,7 @@ class SsdTier:
         try:
             await tier._store.follower.load()
             if tier.ledger is not None:
-                await tier.ledger.load()
+                await tier.ledger.open()
         except BaseException:
             await tier.close(idle=False)
             raise
