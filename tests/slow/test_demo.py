@@ -69,7 +69,10 @@ def environment(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_package_runs_the_demo_and_leaves_torch_alone(environment, tmp_path, source):
-    pip, url = environment / "bin/pip", f"git+{ROOT.as_uri()}"
+    pip, url = (
+        environment / "bin/pip",
+        ROOT.as_uri().replace("file://", "git+file://localhost"),
+    )  # older pips want a host
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
         url = next(tmp_path.glob("*.whl")).as_uri()
