@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from kvtier.devices import clock
 from kvtier.devices.memory import Buffers, HostBuffers
@@ -22,7 +22,7 @@ from kvtier.transfer.flow import Flow, Label
 STEP_BLOCKS = 256
 
 _WINDOW_BYTES = 64 << 20
-_LEAST_STEPS, _MOST_STEPS = 2, 64
+_MOST_STEPS = 64
 _PLANS_PER_TURN = 8
 
 
@@ -64,6 +64,9 @@ class Outcome:
 
 class Call(ABC):
     """Plans steps in the caller's own task, so that a cancel or the deadline stops the planning at once."""
+
+    stages: ClassVar[int]
+    """How many things a step does in turn. So many steps are always under way, to overlap them."""
 
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
         self.parts, self.order, self.chain, self.flow = parts, order, order.chain, flow
@@ -240,7 +243,7 @@ class Call(ABC):
         """Plan twice what the drive may have in flight. More would only be a burst of work for the loop."""
         steps, gate = len(self._window), self.parts.gates.get("ssd_read")
         ahead_bytes = 2 * gate.link.window.width_bytes(clock.now_s()) if gate else _WINDOW_BYTES
-        return steps >= _MOST_STEPS or (steps >= _LEAST_STEPS and self._window_bytes >= ahead_bytes)
+        return steps >= _MOST_STEPS or (steps >= self.stages and self._window_bytes >= ahead_bytes)
 
     def _retire(self) -> None:
         step = self._window.popleft()

@@ -26,6 +26,8 @@ class Get(Call):
     come through a `Read`.
     """
 
+    stages = 3  # read, checksum, copy
+
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
         super().__init__(parts, order, flow, counters)
         self.insists = order.use is not None and flow.priority is Priority.WAITED

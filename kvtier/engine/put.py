@@ -45,6 +45,8 @@ class Put(Call):
     A key that any tier holds is never written from the caller's buffer: the first writer wins everywhere.
     """
 
+    stages = 2  # copy, then write and checksum at once
+
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters, hints: Hints) -> None:
         super().__init__(parts, order, flow, counters)
         self._hints = hints
