@@ -97,7 +97,8 @@ def test_an_interrupt_ends_the_call_before_it_reaches_the_caller(store, monkeypa
     drive, buffers, main = Faults(monkeypatch), empties(8), threading.get_ident()
 
     def interrupt(commands):
-        signal.pthread_kill(main, signal.SIGINT)
+        # Not at once: Python sleeps through a signal that comes just as it begins to wait for a lock.
+        threading.Timer(0.5, signal.pthread_kill, (main, signal.SIGINT)).start()
         return True
 
     with blocks(ssd={"path": store, "capacity": 8 * MIB}) as cache:

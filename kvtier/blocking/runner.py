@@ -29,6 +29,8 @@ class _Job(Future[T]):
     def interrupt(self) -> None:
         if self.task is not None:
             self.task.cancel()
+        elif not self.done():  # the caller was interrupted before it had handed the work over
+            self.set_exception(concurrent.futures.CancelledError())
 
     def _settle(self, task: asyncio.Task[T]) -> None:
         self.task = None
@@ -54,28 +56,31 @@ class Runner:
         self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> _Job[T]:
-        job: _Job[T] = _Job()
-        job.set_running_or_notify_cancel()
-        if self._pid != os.getpid():
-            work.close()
-            raise KVTierError("This cache was made before a fork. Open one in each process.")
-        with self._lock:
-            if self._stopping:
-                work.close()
-                raise KVTierError("The cache is closed.")
-            self._loop.call_soon_threadsafe(job.begin, work)
-        return job
+        return self._hand_over(_Job(), work)
+
+    def _hand_over(self, job: _Job[T], work: Coroutine[Any, Any, T]) -> _Job[T]:
+        refusal = "This cache was made before a fork. Open one in each process."
+        if self._pid == os.getpid():
+            refusal = "The cache is closed."
+            with self._lock:
+                if not self._stopping:
+                    job.set_running_or_notify_cancel()
+                    self._loop.call_soon_threadsafe(job.begin, work)
+                    return job
+        work.close()
+        job.cancel()
+        raise KVTierError(refusal)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         if threading.current_thread() is self._thread:
             work.close()
             raise KVTierError("A future's callback runs on the cache's own thread, so it cannot wait for the cache.")
-        job = self.submit(work)
+        job: _Job[T] = _Job()
         try:
-            return job.result()
+            return self._hand_over(job, work).result()
         finally:
             # After a KeyboardInterrupt, the caller's buffers are not its own until the call has wound down.
-            while not job.done():
+            while not job.done() and self._thread.is_alive():
                 with suppress(KeyboardInterrupt, RuntimeError):
                     self._loop.call_soon_threadsafe(job.interrupt)
                     concurrent.futures.wait([job])
