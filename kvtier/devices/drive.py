@@ -2,9 +2,9 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
-from kvtier.devices.memory import Run
+from kvtier.devices.memory import Run, address_of
 
 MAX_RUNS = 1024
 """The kernel's limit on the vectors of one command."""
@@ -20,6 +20,10 @@ class Command:
     done_bytes: int = 0
     errno: int = 0
     """0 with bytes left undone means that the file ended early."""
+
+    @classmethod
+    def over(cls, offset: int, buffer: memoryview) -> Self:
+        return cls(offset, [(address_of(buffer), len(buffer))], len(buffer))
 
     @property
     def complete(self) -> bool:

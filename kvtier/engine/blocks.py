@@ -105,8 +105,7 @@ class BlockCache(Cache):
     ) -> Coroutine[Any, Any, BlockHit]:
         """Fill each key's buffer, which has the size of its block, up to the first key that is not held."""
         self._engine.check()
-        owner = tenant_digest(tenant)
-        chain = Chain(self._keys(keys, owner), self._namespace, owner, linked=chained)
+        chain = self._chain(keys, tenant, linked=chained)
         dest = describe(buffers, len(chain.keys), writable=True)
         return self._get(Order(chain, 0, dest, self._timeout_s(timeout), zero_copy))
 
@@ -132,9 +131,9 @@ class BlockCache(Cache):
         """Say why a get of this chain stops where it does."""
         return await self._engine.explain(self._chain(keys, tenant))
 
-    def _chain(self, names: Iterable[bytes], tenant: str | None) -> Chain:
+    def _chain(self, names: Iterable[bytes], tenant: str | None, *, linked: bool = True) -> Chain:
         owner = tenant_digest(tenant)
-        return Chain(self._keys(names, owner), self._namespace, owner)
+        return Chain(self._keys(names, owner), self._namespace, owner, linked)
 
     async def _put(self, order: Order, hints: Hints) -> StoredBlocks:
         outcome = await self._engine.put(order, hints)
@@ -175,8 +174,7 @@ class BlockRequest(BaseRequest):
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store the blocks from `start` on. Those that `extend` added count as decode blocks."""
         order = self._order(buffers, start, timeout, zero_copy, writable=False)
-        hints = self._hints()
-        return self._store(lambda: self._cache._put(order, hints))
+        return self._store(lambda: self._cache._put(order, self._hints))
 
     def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, list[list[Any]]]:
         """Bring the prefix into the HBM tier, and return each block in place, as the byte tensors that make it up.

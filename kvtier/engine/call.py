@@ -17,6 +17,7 @@ from kvtier.engine.step import Step
 from kvtier.errors import Reason
 from kvtier.keys import Chain
 from kvtier.metrics import CallCounters
+from kvtier.policy.residency import fitting
 from kvtier.transfer.flow import Flow, Label
 
 STEP_BLOCKS = 256
@@ -147,13 +148,7 @@ class Call(ABC):
 
     def one_batch(self, sizes: Sequence[int]) -> int:
         """Return how many of these blocks one step should move."""
-        room_bytes = self._batch_bytes
-        if sum(sizes) > room_bytes:
-            for count, size_bytes in enumerate(sizes):
-                room_bytes -= size_bytes
-                if room_bytes < 0:
-                    return max(count, 1)
-        return len(sizes)
+        return max(fitting(sizes, self._batch_bytes), 1)
 
     def buffers(self, position: int, count: int) -> Buffers:
         at = position - self.order.first

@@ -101,10 +101,11 @@ class Engine:
         self._bind()
         return work()
 
+    def is_long(self, tokens: int) -> bool:
+        return tokens > self.settings.long_context.threshold_tokens
+
     def label(self, tokens: int, kind: str = "") -> Label:
-        return Label(
-            "long" if tokens > self.settings.long_context.threshold_tokens else "short", self._kinds.label(kind)
-        )
+        return Label("long" if self.is_long(tokens) else "short", self._kinds.label(kind))
 
     def lookup(self, keys: Sequence[Key]) -> int:
         self.check()

@@ -110,15 +110,16 @@ class Loads:
         held = self._parts.held_until(keys)
         if not keys:
             return Explanation(0, "never_stored", None, "There is less than one chunk, and only whole ones are kept.")
+        tier: str | None
         if (position := next((at for at in range(held) if keys[at] in self._stops), None)) is not None:
             cause, words = self._stops[keys[position]]
             tier = next(tier.name for tier, state, _ in self._parts.survey([keys[position]]) if state == STORED)
         elif (position := held) < len(keys):
-            cause, tier_name, words = self._fate(keys[held])
-            return Explanation(held * chunk_tokens, cause, tier_name, _sentence(held * chunk_tokens, words))
+            cause, tier, words = self._fate(keys[held])
         else:
             return Explanation(held * chunk_tokens, None, None, "Every whole chunk is held.")
-        return Explanation(position * chunk_tokens, cause, tier, _sentence(position * chunk_tokens, words))
+        tokens = position * chunk_tokens
+        return Explanation(tokens, cause, tier, f"The chunk at token {tokens} {words}.")
 
     def stats(self) -> dict[str, Any]:
         sources = {name: {"counts": h.counts.copy(), "sum_s": h.sum_s} for name, h in self._latency.items()}
@@ -160,7 +161,3 @@ def _route(source: str, order: Order) -> Sequence[str]:
         return ("hbm_read",)
     last = "hbm_write" if order.buffers is None or order.buffers.on_gpu else "host_copy"
     return ("ssd_read", last) if source == "ssd" else (last,)
-
-
-def _sentence(token: int, words: str) -> str:
-    return f"The chunk at token {token} {words}."

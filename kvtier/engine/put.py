@@ -184,14 +184,10 @@ class Put(Call):
         for tier, fate in lacking.items():
             # A block whose parent was dropped finds no room either, but that is not the cause.
             fate = self._passed_over.setdefault(tier, fate) if self.chain.linked else fate
-            keys, counters = (
-                self.chain.keys[step.first : None if rest else step.first + step.count],
-                tier.blocks.counters,
-            )
-            name = fate.name.lower()
-            (counters.dropped_writes if name in counters.dropped_writes else counters.declined_writes)[name] += len(
-                keys
-            )
+            keys = self.chain.keys[step.first : None if rest else step.first + step.count]
+            name, counters = fate.name.lower(), tier.blocks.counters
+            counts = counters.dropped_writes if name in counters.dropped_writes else counters.declined_writes
+            counts[name] += len(keys)
             tier.blocks.history.note_keys(keys, fate)
 
     def _track(self, task: asyncio.Task[None]) -> None:

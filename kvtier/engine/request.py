@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from kvtier.engine.cache import whole_number
+from kvtier.engine.cache import hints, whole_number
 from kvtier.engine.call import Order, Use
 from kvtier.engine.core import Engine
-from kvtier.engine.put import Hints
 from kvtier.engine.visit import Fence, Ready, Visit
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Key
 from kvtier.metrics import MAX_KIND_CHARACTERS
+from kvtier.policy.admission import flash_admits
 from kvtier.policy.states import OPEN_STATES, RULES, Event, State
 
 if TYPE_CHECKING:
@@ -36,13 +36,16 @@ class BaseRequest:
         if not isinstance(kind, str) or len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
             raise KVTierError(f"kind must be printable text of at most {MAX_KIND_CHARACTERS} characters.")
         self._engine, self._chain, self._tokens = engine, chain, tokens
-        self._prompt_blocks = len(chain.keys)
-        self._prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
+        ssd, chunk_tokens = engine.settings.ssd, engine.settings.chunk_tokens
+        # A prompt that is put in parts is admitted to flash by its whole length.
+        least_tokens = ssd.min_prefix_tokens if ssd else 0
+        admitted = flash_admits(chain, more=False, chunk_tokens=chunk_tokens, min_prefix_tokens=least_tokens)
+        self._hints = hints("decode", prompt_id, len(chain.keys), more=admitted)
         self._reached = 0  # tokens that were loaded or reported as computed
         self._fencers: dict[object, Callable[[], Fence]] = {}
         engine.check()
         use, loop = Use(engine.label(tokens, kind)), engine.loop
-        self._visit = visit = Visit(chain, self._is_long, timeout_s, use, Ready(loop), Ready(loop))
+        self._visit = visit = Visit(chain, timeout_s, use, Ready(loop), Ready(loop))
         engine.on_loop(partial(engine.requests.begin, visit))
         self._abandon = weakref.finalize(self, _abandon, engine, visit)
         self._abandon.atexit = False
@@ -101,22 +104,10 @@ class BaseRequest:
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _is_long(self) -> bool:
-        return self._tokens > self._engine.settings.long_context.threshold_tokens
-
     def _check(self) -> None:
         self._engine.check_thread()
         if self._visit.state not in OPEN_STATES:
             raise KVTierError("The request is closed.")
-
-    def _hints(self) -> Hints:
-        """A prompt that is put in parts is admitted to flash by its whole length."""
-        settings = self._engine.settings
-        admitted = self._prompt_blocks * settings.chunk_tokens >= (
-            settings.ssd.min_prefix_tokens if settings.ssd else 0
-        )
-        return Hints(self._prompt_blocks, self._prompt_id, more=admitted)
 
     def _hbm(self) -> "HbmTier":
         if self._engine.hbm is None:
@@ -145,10 +136,10 @@ class BaseRequest:
 
     def _grow(self, keys: list[Key], tokens: int) -> Ready:
         """Most tokens change nothing that the loop knows of, and then it is not told."""
-        self._tokens, visit = tokens, self._visit
-        if len(keys) > len(self._chain.keys) or self._is_long != visit.long or visit.state is State.PREFILL:
+        self._tokens, visit, long = tokens, self._visit, self._engine.is_long(tokens)
+        if len(keys) > len(self._chain.keys) or long != visit.long or visit.state is State.PREFILL:
             self._chain = replace(self._chain, keys=keys)
-            self._engine.on_loop(partial(self._engine.requests.grow, visit, self._chain, self._is_long))
+            self._engine.on_loop(partial(self._engine.requests.grow, visit, self._chain, long))
         return self.ready
 
     async def _run(self) -> None:

@@ -16,6 +16,7 @@ from kvtier.engine.visit import Fence, Visit, release
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
 from kvtier.policy.claims import Claim, Claims
+from kvtier.policy.residency import fitting
 from kvtier.policy.states import OPEN_STATES, RULES, Event, State, after
 from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow, Priority
@@ -82,7 +83,7 @@ class Requests:
             self._claim(visit, chain.keys[len(visit.chain.keys) :])
             visit.chain = chain
             if long and not visit.long:
-                visit.long, visit.use.label = True, visit.use.label._replace(length="long")
+                visit.use.label = visit.use.label._replace(length="long")
                 self._admission.ask(visit)
             self.apply(visit, Event.EXTEND)
 
@@ -174,14 +175,12 @@ class Requests:
         parts, chain = self._parts, visit.chain
         if parts.held_until(chain.keys) < len(chain.keys):
             await parts.refresh()
-        first = stop = host.blocks.held_until(chain.keys, 0)
+        first = host.blocks.held_until(chain.keys, 0)
         on_ssd = ssd.blocks.stored(chain.keys[first : ssd.blocks.held_until(chain.keys, first)])
         # Half at most, so that one long request cannot keep all others from being prefetched.
-        size_bytes, most_bytes = 0, self._prefetch_room.link.window.widest_bytes // 2
-        for slot in on_ssd:
-            if size_bytes + (cost := host.blocks.cost(ssd.blocks.size[slot])) > most_bytes:
-                break
-            stop, size_bytes = stop + 1, size_bytes + cost
+        costs = [host.blocks.cost(ssd.blocks.size[slot]) for slot in on_ssd]
+        count = fitting(costs, self._prefetch_room.link.window.widest_bytes // 2)
+        stop, size_bytes = first + count, sum(costs[:count])
         if not size_bytes or ((hbm := parts.tier("hbm")) and hbm.blocks.held_until(chain.keys, 0) >= stop):
             return
         flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, visit.use.label)

@@ -69,7 +69,6 @@ class Visit:
     """`Requests` changes it, on the event loop. Other threads may read `state`, `ready` and `released`."""
 
     chain: Chain
-    long: bool
     timeout_s: float | None
     use: Use
     ready: Ready
@@ -87,6 +86,10 @@ class Visit:
     """Whether that task is reading now, rather than waiting for room or keeping it."""
     leaving: asyncio.Task[None] | None = None
     """Lets go of the claims of an earlier state, once that is safe."""
+
+    @property
+    def long(self) -> bool:
+        return self.use.label.length == "long"
 
 
 def release(claims: Sequence[tuple[Claims, Claim]]) -> None:

@@ -48,10 +48,10 @@ class Request(BaseRequest):
     ) -> Coroutine[Any, Any, Stored]:
         """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks."""
         self._check()
-        cache, hints = self._cache, self._hints()
+        cache = self._cache
         span, view = cache._source(self._all_tokens(), kv, start, self._owner, timeout, zero_copy)
         place = cache._place(view)
-        return self._store(lambda: cache._put(span, view, place, hints))
+        return self._store(lambda: cache._put(span, view, place, self._hints))
 
     def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:
         """Bring the prefix into the HBM tier, and return it in place: the hit's `kv` is a `Paged` over the tier.

@@ -229,7 +229,7 @@ class Residency:
     def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
         costs = [self.cost(self.size[slot]) for slot in slots]
-        count = _fitting(costs, self.capacity_bytes)
+        count = fitting(costs, self.capacity_bytes)
         if not count:
             return 0
         slots, costs = slots[:count], costs[:count]
@@ -240,7 +240,7 @@ class Residency:
         down_to_bytes = self.capacity_bytes - sum(costs)
         while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
             pass
-        count = _fitting(costs, self.capacity_bytes - self.used_bytes)
+        count = fitting(costs, self.capacity_bytes - self.used_bytes)
         self._let_go([parent[slot] for slot in slots[count:]])
         slots, costs = slots[:count], costs[:count]
         for slot in slots:
@@ -322,7 +322,8 @@ class Residency:
             part.grow(extra)
 
 
-def _fitting(costs: Sequence[int], room_bytes: int) -> int:
+def fitting(costs: Sequence[int], room_bytes: int) -> int:
+    """Return how many of the leading costs fit."""
     if sum(costs) > room_bytes:
         for count, cost in enumerate(costs):
             room_bytes -= cost

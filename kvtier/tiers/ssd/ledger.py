@@ -11,9 +11,10 @@ from functools import partial
 
 from kvtier.devices import clock
 from kvtier.devices.drive import Command, Drive
-from kvtier.devices.memory import PAGE_BYTES, address_of, aligned, round_up
+from kvtier.devices.memory import PAGE_BYTES, aligned, round_up
 from kvtier.devices.waiting import Tasks, outlast
 from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
+from kvtier.policy.residency import fitting
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
 from kvtier.tiers.ssd.sharing import SegmentLocks
@@ -58,12 +59,7 @@ class Ledger:
 
     def affordable(self, sizes: Sequence[int]) -> int:
         """Return how many of these blocks the grant covers."""
-        left_bytes = self._credit_bytes
-        for count, size_bytes in enumerate(sizes):
-            left_bytes -= round_up(size_bytes)
-            if left_bytes < 0:
-                return count
-        return len(sizes)
+        return fitting([round_up(size_bytes) for size_bytes in sizes], self._credit_bytes)
 
     def charge(self, size_bytes: int) -> None:
         self._credit_bytes -= size_bytes
@@ -119,7 +115,7 @@ class Ledger:
     async def _load(self) -> int:
         """Read the ledger, and return its sequence number. One that is lost counts as spent."""
         pages = [aligned(PAGE_BYTES) for _ in LEDGER_OFFSETS]
-        commands = [_command(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
+        commands = [Command.over(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
         await outlast(self._drive.read(commands, pages))
         intact = [found for page in pages if (found := self._layout.decode_ledger(bytes(page)))]
         untouched = all(command.complete for command in commands) and not any(map(any, pages))
@@ -141,7 +137,7 @@ class Ledger:
             self._spending = self.budget.spend(spending, grant_bytes + PAGE_BYTES, now_ns)
             page = aligned(PAGE_BYTES)
             page[:] = self._layout.encode_ledger(sequence, self._spending)
-            command = _command(LEDGER_OFFSETS[sequence % 2], page)
+            command = Command.over(LEDGER_OFFSETS[sequence % 2], page)
             await outlast(self._drive.write([command], page))
             grant_bytes *= command.complete
         self._credit_bytes += grant_bytes
@@ -158,7 +154,3 @@ class Ledger:
         if self._lapse is not None:
             self._lapse.cancel()
         self._lapse = None if self._closed else asyncio.get_running_loop().call_later(GRANT_LIFE_S, settle)
-
-
-def _command(offset: int, page: memoryview) -> Command:
-    return Command(offset, [(address_of(page), PAGE_BYTES)], PAGE_BYTES)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 
 from kvtier.devices.drive import Command, Drive
-from kvtier.devices.memory import PAGE_BYTES, address_of, aligned
+from kvtier.devices.memory import PAGE_BYTES, aligned
 from kvtier.devices.waiting import outlast
 from kvtier.tiers.ssd.format import RECORD_BYTES, RECORDS_PER_PAGE, Record, Superblock, index_image
 
@@ -59,5 +59,4 @@ class IndexPages:
         return bytes(buffer)
 
     def _command(self, segment: int, page: int, buffer: memoryview) -> Command:
-        offset = self._layout.index_offset(segment) + page * PAGE_BYTES
-        return Command(offset, [(address_of(buffer), len(buffer))], len(buffer))
+        return Command.over(self._layout.index_offset(segment) + page * PAGE_BYTES, buffer)
