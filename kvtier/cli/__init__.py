@@ -11,13 +11,13 @@ import click
 import pydantic
 
 from kvtier.cli.doctor import examine
+from kvtier.cli.options import json_option
+from kvtier.cli.store import store
 from kvtier.engine.footprint import Footprint
 from kvtier.errors import KVTierError
 from kvtier.settings import Settings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 class _Commands(click.Group):
@@ -46,6 +46,9 @@ def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
 
 
+main.add_command(store)
+
+
 @main.command()
 @click.option("--model", default=DEMO_MODEL, show_default=True, help="A name on the Hugging Face hub, or a folder.")
 @click.option("--tokens", type=click.IntRange(256, 131072), default=2048, show_default=True, help="Document length.")
@@ -55,7 +58,7 @@ def main() -> None:
     type=click.Path(exists=True, file_okay=False, writable=True, path_type=Path),
     help="Where to make the demo's store, which is removed afterwards.",
 )
-@_json_option
+@json_option
 def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None:
     """Answer questions about a long document by recompute, then from each tier."""
     if importlib.util.find_spec("transformers") is None:
@@ -72,7 +75,7 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
 @main.command()
 @click.option("--settings", "path", type=click.Path(path_type=Path), help="A TOML, YAML or JSON settings file.")
 @click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
-@_json_option
+@json_option
 def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
     """Say what this host and these settings will really get, and what to change.
 

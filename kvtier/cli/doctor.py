@@ -1,43 +1,28 @@
 """`kvtier doctor`: what this host and these settings will really get. It leaves nothing behind."""
 
 import errno
-import os
-import shutil
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 
+from kvtier.cli.check import Check, Status
+from kvtier.cli.doctor_store import examine_store
 from kvtier.devices import machine
 from kvtier.devices.ring import Ring
 from kvtier.engine.footprint import Footprint
 from kvtier.errors import KVTierError
-from kvtier.settings import HbmSettings, Settings, SsdSettings
+from kvtier.settings import HbmSettings, Settings
 from kvtier.settings.units import format_size
-from kvtier.tiers.ssd import access, directory
-
-Status = Literal["ok", "warn", "fail"]
 
 _COMFORTABLE_SHARE = 0.8
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
-    name: str
-    status: Status
-    found: str
-    fix: str | None = None
-
-
 def examine(settings: Settings, footprint: Footprint) -> list[Check]:
     ssd = settings.ssd
-    on_lack: Status = "fail" if ssd and ssd.io == "uring" else "warn"
+    on_lack: Status = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
     checks = [
         _io_uring(on_lack),
-        _direct_io(_nearest_directory(ssd.path) if ssd else Path.cwd(), on_lack),
         _huge_pages(),
         _memlock(settings.host.capacity if settings.host else 0),
         _ram(footprint),
-        _disk(ssd) if ssd else Check("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one."),
+        *examine_store(ssd, settings.worker, on_lack),
     ]
     return [*checks, _hbm(settings.hbm)] if settings.hbm else checks
 
@@ -56,18 +41,6 @@ def _io_uring(on_lack: Status) -> Check:
             fix = "Raise the memlock limit (`ulimit -l`), which rings count against."
         return Check("io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix)
     return Check("io_uring", "ok", "Available.")
-
-
-def _direct_io(path: Path, on_lack: Status) -> Check:
-    try:
-        file, why_buffered = access.open_file(path, os.O_RDWR | os.O_TMPFILE)
-    except OSError as error:
-        return Check("O_DIRECT", "warn", f"Cannot try it in {path}: {error.strerror}.", "Check ssd.path.")
-    file.close()
-    if why_buffered:
-        found = f"Not at {path}: {why_buffered}, so I/O there is buffered, on threads."
-        return Check("O_DIRECT", on_lack, found, "Put ssd.path on a local NVMe drive with ext4 or XFS.")
-    return Check("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
 
 
 def _huge_pages() -> Check:
@@ -104,25 +77,6 @@ def _ram(footprint: Footprint) -> Check:
     return Check("RAM", status, found, "Lower host.capacity, which each process takes in full, or add RAM.")
 
 
-def _disk(ssd: SsdSettings) -> Check:
-    try:
-        if store := directory.inspect(ssd):
-            target, needed_bytes = ssd.path / directory.STORE_NAME, 0
-            found = f"{ssd.path} holds a store of {format_size(store.capacity_bytes)}."
-        else:
-            target, needed_bytes = _nearest_directory(ssd.path), directory.capacity_for_new_store(ssd)
-            found = f"A store of {format_size(needed_bytes)} will be made at {ssd.path}."
-    except KVTierError as error:
-        return Check("disk", "fail", str(error))
-    if not os.access(target, os.R_OK | os.W_OK):
-        return Check("disk", "fail", f"This user cannot write to {target}.", "Change its owner, or ssd.path.")
-    free_bytes = shutil.disk_usage(target).free
-    found += f" {format_size(free_bytes)} is free."
-    if needed_bytes > free_bytes:
-        return Check("disk", "fail", found, "Lower ssd.capacity, or free some space.")
-    return Check("disk", "ok", found)
-
-
 def _hbm(hbm: HbmSettings) -> Check:
     if hbm.device == "cpu":
         return Check("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
@@ -139,7 +93,3 @@ def _hbm(hbm: HbmSettings) -> Check:
     if hbm.capacity > free_bytes:
         return Check("HBM", "fail", found, "Lower hbm.capacity.")
     return Check("HBM", "ok", found)
-
-
-def _nearest_directory(path: Path) -> Path:
-    return next(parent for parent in (path.absolute(), *path.absolute().parents) if os.path.isdir(parent))

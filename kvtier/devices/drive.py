@@ -2,9 +2,11 @@
 
 import asyncio
 from dataclasses import dataclass
+from errno import errorcode
 from typing import Protocol, Self
 
 from kvtier.devices.memory import Run, address_of
+from kvtier.devices.nvme import status_name
 
 MAX_RUNS = 1024
 """The kernel's limit on the vectors of one command."""
@@ -20,6 +22,10 @@ class Command:
     done_bytes: int = 0
     errno: int = 0
     """0 with bytes left undone means that the file ended early."""
+    status: int = 0
+    """The NVMe status behind the errno, where passthru shows one."""
+    hint: int = 0
+    """Where a write should go, in the drive's own terms. 0 leaves that to the drive."""
 
     @classmethod
     def over(cls, offset: int, buffer: memoryview) -> Self:
@@ -29,14 +35,23 @@ class Command:
     def complete(self) -> bool:
         return self.done_bytes == self.size_bytes
 
-    def remainder(self) -> list[Run]:
-        """Return the memory that is still to be transferred."""
-        skip = self.done_bytes
-        for position, (address, length) in enumerate(self.runs):
-            if skip < length:
-                return [(address + skip, length - skip), *self.runs[position + 1 :]]
-            skip -= length
-        return []
+    @property
+    def error(self) -> str:
+        """A name for what went wrong."""
+        return status_name(self.status) if self.status else errorcode.get(self.errno, "end_of_file")
+
+    def remainder(self, most_bytes: int | None = None) -> list[Run]:
+        """Return the memory that is still to be transferred, or the first part of it."""
+        skip, left = self.done_bytes, most_bytes or self.size_bytes
+        if not skip and left >= self.size_bytes:
+            return self.runs
+        runs = []
+        for address, length in self.runs:
+            if (step := min(length - skip, left)) > 0:
+                runs.append((address + skip, step))
+                left -= step
+            skip = max(skip - length, 0)
+        return runs
 
 
 class Drive(Protocol):
@@ -48,6 +63,9 @@ class Drive(Protocol):
     def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]: ...
 
     def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]: ...
+
+    def discard(self, commands: list[Command]) -> asyncio.Future[None]:
+        """Tell a device that these ranges hold nothing. Not for a file, which would lose its space."""
 
     def sync(self) -> asyncio.Future[int]:
         """Make completed writes durable. The result is an errno, or 0."""

@@ -1,11 +1,20 @@
 """Facts about this host that bear on a cache."""
 
+import platform
 import re
 import resource
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+
+
+class Mount(NamedTuple):
+    path: Path
+    filesystem: str
+    device: str
+    """Its number, as major:minor."""
 
 
 def available_ram_bytes() -> int | None:
@@ -25,24 +34,28 @@ def memory_readings() -> dict[str, float]:
         readings["ram"] = 1 - host["MemAvailable"] / host["MemTotal"]
     if "VmSwap" in own and own.get("VmRSS"):
         readings["swap"] = own["VmSwap"] / (own["VmSwap"] + own["VmRSS"])
-    stalls = _read(_CGROUPS / _own_cgroup() / "memory.pressure") or _read(_PROC / "pressure/memory")
+    stalls = read_text(_CGROUPS / _own_cgroup() / "memory.pressure") or read_text(_PROC / "pressure/memory")
     if found := re.search(r"some avg10=([\d.]+)", stalls):
         readings["psi"] = float(found[1]) / 100
     return readings
 
 
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
 def huge_page_mode() -> str:
     """Return how transparent huge pages are given out: always, madvise or never."""
-    found = re.search(r"\[(\w+)\]", _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
+    found = re.search(r"\[(\w+)\]", read_text(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
     return found[1] if found else "never"
 
 
 def memlock_limit_bytes() -> int | None:
     """Return how much memory this process may lock, or None for any amount."""
-    found = re.search(r"CapEff:\s+(\w+)", _read(_PROC / "self/status"))
+    found = re.search(r"CapEff:\s+(\w+)", read_text(_PROC / "self/status"))
     cap_ipc_lock = found is not None and int(found[1], 16) >> 14 & 1
     # In a user namespace the capability shows, but does not lift the limit.
-    if cap_ipc_lock and "4294967295" in _read(_PROC / "self/uid_map"):
+    if cap_ipc_lock and "4294967295" in read_text(_PROC / "self/uid_map"):
         return None
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return None if limit == resource.RLIM_INFINITY else limit
@@ -52,21 +65,36 @@ def filesystem_type(path: Path) -> str:
     """Return the type of the mount that holds a path, or an empty string if it cannot be told."""
     path = path.resolve()
     depth, kind = -1, ""
-    for line in _read(_PROC / "self/mounts").splitlines():
-        _, escaped, filesystem, *_ = line.split(" ")
-        mount = Path(re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped))
-        if path.is_relative_to(mount) and len(mount.parts) >= depth:
-            depth, kind = len(mount.parts), filesystem
+    for mount in mounts():
+        if path.is_relative_to(mount.path) and len(mount.path.parts) >= depth:
+            depth, kind = len(mount.path.parts), mount.filesystem
     return kind
 
 
+def mounts() -> list[Mount]:
+    found = []
+    for line in read_text(_PROC / "self/mountinfo").split("\n")[:-1]:
+        fields = line.split(" ")
+        path = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), fields[4])
+        found.append(Mount(Path(path), fields[fields.index("-", 6) + 1], fields[2]))
+    return found
+
+
+def read_text(path: Path) -> str:
+    """Return one of the kernel's small files, or nothing."""
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
 def _own_cgroup() -> Path:
-    found = re.search(r"^0::/(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE)
+    found = re.search(r"^0::/(.*)$", read_text(_PROC / "self/cgroup"), re.MULTILINE)
     return Path(found[1] if found else "")
 
 
 def _sizes(path: Path) -> dict[str, int]:
-    return {name: int(kib) * 1024 for name, kib in re.findall(r"^(\w+):\s+(\d+) kB", _read(path), re.MULTILINE)}
+    return {name: int(kib) * 1024 for name, kib in re.findall(r"^(\w+):\s+(\d+) kB", read_text(path), re.MULTILINE)}
 
 
 def _cgroup_use() -> list[tuple[int, int]]:
@@ -78,13 +106,6 @@ def _cgroup_use() -> list[tuple[int, int]]:
     for group, limit, usage, prefix in groups:
         with suppress(ValueError):  # no such file, or no limit
             # The page cache counts as used, but gives way.
-            cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", _read(group / "memory.stat"), re.MULTILINE)
-            found.append((int(_read(group / usage)) - sum(map(int, cached)), int(_read(group / limit))))
+            cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", read_text(group / "memory.stat"), re.MULTILINE)
+            found.append((int(read_text(group / usage)) - sum(map(int, cached)), int(read_text(group / limit))))
     return found
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""

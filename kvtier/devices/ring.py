@@ -14,11 +14,12 @@ import struct
 
 from kvtier.devices.memory import address_of
 
-OP_READV, OP_WRITEV, OP_FSYNC = 1, 2, 3
+OP_READV, OP_WRITEV, OP_FSYNC, _OP_COMMAND = 1, 2, 3, 46
 FSYNC_DATASYNC = 1
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427  # the same on every architecture that torch runs on
 _TASKRUN_FLAG, _SINGLE_ISSUER, _DEFER_TASKRUN = 1 << 9, 1 << 12, 1 << 13
+_WIDE_ENTRIES = 1 << 10 | 1 << 11  # submissions of 128 bytes and completions of 32
 _SQ_TASKRUN = 1 << 2
 _FEATURE_RW_CUR_POS = 1 << 3  # stands for Linux 5.6, which has all that is used here
 _GETEVENTS = 1
@@ -28,8 +29,10 @@ _WRAP = 0xFFFFFFFF
 
 # entries, completion entries, flags, features; then the offsets of each queue's fields in the shared mapping
 _PARAMETERS = struct.Struct("=III8xI16x II8xI4xI12x II12xI16x")
-# opcode, fd, offset, address, length, flags of the operation, tag
-_SUBMISSION = struct.Struct("=B3xiQQIIQ24x")
+# opcode, fd, offset, address, length, flags of the operation, tag, write stream
+_SUBMISSION = struct.Struct("=B3xiQQIIQ4xB19x")
+# opcode, fd, the driver's operation, tag, the driver's command
+_COMMAND = struct.Struct("=B3xiI20xQ8x80s")
 _COMPLETION = struct.Struct("=Qi4x")
 
 
@@ -63,13 +66,16 @@ def _setup(depth: int, flags: int) -> tuple[int, tuple[int, ...]]:
 class Ring:
     """The caller keeps at most `depth` operations outstanding, so neither queue can overflow."""
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, *, wide: bool = False) -> None:
+        """Only a `wide` ring can carry a driver's own commands."""
+        shape = _WIDE_ENTRIES if wide else 0
+        self._submission_bytes, self._completion_bytes = _SUBMISSION.size << wide, _COMPLETION.size << wide
         try:
-            self._fd, parameters = _setup(depth, _TASKRUN_FLAG | _SINGLE_ISSUER | _DEFER_TASKRUN)
+            self._fd, parameters = _setup(depth, shape | _TASKRUN_FLAG | _SINGLE_ISSUER | _DEFER_TASKRUN)
         except OSError as error:
             if error.errno != errno.EINVAL or platform.machine() != "x86_64":
                 raise
-            self._fd, parameters = _setup(depth, 0)
+            self._fd, parameters = _setup(depth, shape)
         self.eventfd = -1
         """Readable when there may be completions."""
         try:
@@ -86,8 +92,9 @@ class Ring:
             raise OSError(errno.ENOSYS, "the kernel is older than 5.6")
         sq_head, sq_tail, sq_flags, sq_array, cq_head, cq_tail, self._completions = offsets
         self.depth, self._completion_slots = depth, slots
-        self._shared = mmap.mmap(self._fd, max(sq_array + 4 * depth, self._completions + _COMPLETION.size * slots))
-        self._submissions = mmap.mmap(self._fd, depth * _SUBMISSION.size, offset=_SQES_OFFSET)
+        shared_bytes = max(sq_array + 4 * depth, self._completions + self._completion_bytes * slots)
+        self._shared = mmap.mmap(self._fd, shared_bytes)
+        self._submissions = mmap.mmap(self._fd, depth * self._submission_bytes, offset=_SQES_OFFSET)
         self._words = memoryview(self._shared).cast("I")  # loads and stores a head or a tail in one piece
         self._sq_head, self._sq_tail, self._cq_head, self._cq_tail = (
             offset // 4 for offset in (sq_head, sq_tail, cq_head, cq_tail)
@@ -96,11 +103,19 @@ class Ring:
         for position in range(depth):
             self._words[sq_array // 4 + position] = position
 
-    def push(self, tag: int, opcode: int, fd: int, offset: int, address: int, length: int, flags: int) -> None:
+    def push(
+        self, tag: int, opcode: int, fd: int, offset: int, address: int, length: int, flags: int, stream: int
+    ) -> None:
+        _SUBMISSION.pack_into(self._submissions, self._next(), opcode, fd, offset, address, length, flags, tag, stream)
+
+    def push_command(self, tag: int, fd: int, operation: int, command: bytes) -> None:
+        _COMMAND.pack_into(self._submissions, self._next(), _OP_COMMAND, fd, operation, tag, command)
+
+    def _next(self) -> int:
+        """Return where the next entry goes. The kernel reads none before `submit`."""
         tail = self._words[self._sq_tail]
-        at = tail % self.depth * _SUBMISSION.size
-        _SUBMISSION.pack_into(self._submissions, at, opcode, fd, offset, address, length, flags, tag)
         self._words[self._sq_tail] = (tail + 1) & _WRAP
+        return tail % self.depth * self._submission_bytes
 
     def submit(self) -> bool:
         """Hand the kernel all that was pushed. Return False if it is short of memory and wants a retry."""
@@ -131,7 +146,7 @@ class Ring:
                     _quick_libc.eventfd_write(self.eventfd, ctypes.c_uint64(1))
                 return found
             while head != tail:
-                at = self._completions + head % self._completion_slots * _COMPLETION.size
+                at = self._completions + head % self._completion_slots * self._completion_bytes
                 found.append(_COMPLETION.unpack_from(self._shared, at))
                 head = (head + 1) & _WRAP
             words[self._cq_head] = head

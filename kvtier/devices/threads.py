@@ -10,6 +10,7 @@ from typing import Any
 
 from aiofiles.base import wrap
 
+from kvtier.devices import block
 from kvtier.devices.drive import Command
 from kvtier.devices.memory import MEMORY
 from kvtier.devices.workers import Workers
@@ -53,6 +54,9 @@ class ThreadDrive:
 
     def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
         return self._start(self._transfer(os.pwritev, commands, keep))
+
+    def discard(self, commands: list[Command]) -> asyncio.Future[None]:
+        return block.discard_soon(self._file, commands)
 
     def sync(self) -> asyncio.Future[int]:
         return self._start(self._sync())

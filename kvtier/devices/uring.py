@@ -1,56 +1,80 @@
-"""A file's commands through io_uring, driven from the event loop."""
+"""A file's or a block device's commands through io_uring, driven from the event loop."""
 
 import asyncio
 import errno
+import io
 from array import array
 from collections import deque
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain, count
 from typing import Any
 
+from kvtier.devices import block
 from kvtier.devices.drive import Command
 from kvtier.devices.ring import FSYNC_DATASYNC, OP_FSYNC, OP_READV, OP_WRITEV, Ring
 
 _DEPTH = 256
 _RETRY_S = 0.001
 _LOOK_AGAIN_S = 0.1
+_PATIENCE_S = 600.0  # as long as the kernel tries to reconnect a fabric, unless it is told otherwise
 
 # The kernel may use a command's memory until it completes, even if the loop and the cache are gone by then.
 _IN_FLIGHT: set["_Batch"] = set()
 
 
+class Job(Enum):
+    READ = auto()
+    WRITE = auto()
+    SYNC = auto()
+    DISCARD = auto()
+
+
+class Next(Enum):
+    """When a command is issued again."""
+
+    DONE = auto()
+    NOW = auto()
+    LATER = auto()
+
+
 @dataclass(eq=False, slots=True)
 class _Batch:
-    opcode: int
+    job: Job
     future: asyncio.Future[Any]
     left: int
     keep: object
+    give_up_s: float | None = None
 
     def settle(self, command: Command) -> None:
         if not self.future.done():
-            self.future.set_result(command.errno if self.opcode == OP_FSYNC else None)
+            self.future.set_result(command.errno if self.job is Job.SYNC else None)
 
 
 class UringDrive:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._ring = Ring(_DEPTH)
+    def __init__(self, file: io.FileIO, *, wide: bool = False) -> None:
+        self._file, self._fd = file, file.fileno()
+        self._ring = Ring(_DEPTH, wide=wide)
         self._loop = asyncio.get_running_loop()
         self._tags = count()
         self._queued: deque[tuple[_Batch, Command]] = deque()
-        self._issued: dict[int, tuple[_Batch, Command, array[int]]] = {}
+        self._put_off: list[tuple[_Batch, Command]] = []
+        self._issued: dict[int, tuple[_Batch, Command, object]] = {}
         self._closed = False
         self._watchdog: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._ring.eventfd, self._complete)
 
     def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
-        return self._start(OP_READV, commands, keep)
+        return self._start(Job.READ, commands, keep)
 
     def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
-        return self._start(OP_WRITEV, commands, keep)
+        return self._start(Job.WRITE, commands, keep)
+
+    def discard(self, commands: list[Command]) -> asyncio.Future[None]:
+        return block.discard_soon(self._file, commands)
 
     def sync(self) -> asyncio.Future[int]:
-        return self._start(OP_FSYNC, [Command(0, [], 0)], None)
+        return self._start(Job.SYNC, [Command(0, [], 0)], None)
 
     def close(self) -> None:
         if self._closed:
@@ -58,16 +82,36 @@ class UringDrive:
         self._closed = True
         self._loop.remove_reader(self._ring.eventfd)
         self._ring.close()
-        for batch, command in (*self._queued, *(issued[:2] for issued in self._issued.values())):
+        for batch, command in (*self._queued, *self._put_off, *(issued[:2] for issued in self._issued.values())):
             command.errno = errno.ECANCELED
             batch.settle(command)
 
-    def _start(self, opcode: int, commands: list[Command], keep: object) -> asyncio.Future[Any]:
-        batch = _Batch(opcode, self._loop.create_future(), len(commands), keep)
+    def _push(self, tag: int, job: Job, command: Command) -> object:
+        """Queue what is left of a command. Return what must live until it completes."""
+        if job is Job.SYNC:
+            self._ring.push(tag, OP_FSYNC, self._fd, 0, 0, 0, FSYNC_DATASYNC, 0)
+            return None
+        vectors = array("Q", chain.from_iterable(command.remainder()))
+        address, words = vectors.buffer_info()
+        opcode, offset = OP_READV if job is Job.READ else OP_WRITEV, command.offset + command.done_bytes
+        self._ring.push(tag, opcode, self._fd, offset, address, words // 2, 0, command.hint)
+        return vectors
+
+    def _take(self, job: Job, command: Command, result: int) -> Next:
+        if result > 0:
+            command.done_bytes += result
+        # Direct I/O can stop short at an extent's edge. Only a result of 0 is the end of the file.
+        if (result > 0 and not command.complete) or -result in (errno.EAGAIN, errno.EINTR):
+            return Next.NOW
+        command.errno = max(-result, 0)
+        return Next.DONE
+
+    def _start(self, job: Job, commands: list[Command], keep: object) -> asyncio.Future[Any]:
+        batch = _Batch(job, self._loop.create_future(), len(commands), keep)
         if self._closed or not commands:
             for command in commands:
                 command.errno = errno.EBADF
-            batch.future.set_result(errno.EBADF if opcode == OP_FSYNC else None)
+            batch.future.set_result(errno.EBADF if job is Job.SYNC else None)
         else:
             _IN_FLIGHT.add(batch)
             self._queued.extend((batch, command) for command in commands)
@@ -79,15 +123,8 @@ class UringDrive:
             return
         while self._queued and len(self._issued) < self._ring.depth:
             batch, command = self._queued.popleft()
-            vectors = array("Q", chain.from_iterable(command.remainder()))
             tag = next(self._tags)
-            self._issued[tag] = batch, command, vectors
-            if batch.opcode == OP_FSYNC:
-                self._ring.push(tag, OP_FSYNC, self._fd, 0, 0, 0, FSYNC_DATASYNC)
-            else:
-                address, words = vectors.buffer_info()
-                offset = command.offset + command.done_bytes
-                self._ring.push(tag, batch.opcode, self._fd, offset, address, words // 2, 0)
+            self._issued[tag] = batch, command, self._push(tag, batch.job, command)
         if not self._ring.submit():
             self._loop.call_later(_RETRY_S, self._issue)
         self._watchdog = self._watchdog or self._loop.call_later(_LOOK_AGAIN_S, self._look_again)
@@ -95,23 +132,28 @@ class UringDrive:
     def _look_again(self) -> None:
         """Kernels differ in when they signal the eventfd, and one missed signal would stop the tier for good."""
         self._watchdog = None
-        if self._issued and not self._closed:
+        if (self._issued or self._put_off) and not self._closed:
+            self._queued += self._put_off
+            self._put_off = []
             self._complete()
             self._issue()
 
     def _complete(self) -> None:
         for tag, result in self._ring.reap():
             batch, command, _ = self._issued.pop(tag)
-            if result > 0:
-                command.done_bytes += result
-            # Direct I/O can stop short at an extent's edge. Only a result of 0 is the end of the file.
-            if (result > 0 and not command.complete) or -result in (errno.EAGAIN, errno.EINTR):
+            then = self._take(batch.job, command, result)
+            if then is Next.NOW:
                 self._queued.append((batch, command))
-                continue
-            command.errno = max(-result, 0)
-            batch.left -= 1
-            if not batch.left:
-                _IN_FLIGHT.remove(batch)
-                batch.settle(command)
+            elif then is Next.LATER and self._is_patient(batch):
+                self._put_off.append((batch, command))
+            else:
+                batch.left -= 1
+                if not batch.left:
+                    _IN_FLIGHT.remove(batch)
+                    batch.settle(command)
         if self._queued:
             self._issue()
+
+    def _is_patient(self, batch: _Batch) -> bool:
+        batch.give_up_s = batch.give_up_s or self._loop.time() + _PATIENCE_S
+        return self._loop.time() < batch.give_up_s

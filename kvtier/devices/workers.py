@@ -1,6 +1,8 @@
 """Threads for what must not run on the event loop: copies, checksums and calls that block."""
 
 import asyncio
+import errno
+import io
 import os
 import threading
 import weakref
@@ -68,13 +70,28 @@ class Workers(Executor):
             job()
 
 
-async def run_alone(function: Callable[..., T], *arguments: Any) -> T:
+def run_alone(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     """Run one slow call on a thread of its own."""
-    workers = Workers("setup", 1)
+    workers = Workers("alone", 1)
     try:
-        return await workers.run(function, *arguments)
+        return workers.run(function, *arguments)
     finally:
         workers.shutdown(wait=False)
+
+
+def run_on_descriptor(function: Callable[..., T], file: io.FileIO, *arguments: Any) -> asyncio.Future[T]:
+    """`run_alone` with a copy of the file's descriptor, whose own number may have gone to another file by then."""
+    if file.closed:
+        raise OSError(errno.EBADF, "the store is closed")
+    copy = os.dup(file.fileno())
+
+    def run() -> T:
+        try:
+            return function(copy, *arguments)
+        finally:
+            os.close(copy)
+
+    return run_alone(run)
 
 
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:

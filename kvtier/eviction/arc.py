@@ -74,6 +74,10 @@ class Arc:
     def remembers(self, slot: int) -> bool:
         return self._queues.where[slot] != 0
 
+    def reused(self, slots: Sequence[int]) -> list[bool]:
+        where = self._queues.where
+        return [where[slot] == _T2 for slot in slots]
+
     def stats(self) -> dict[str, int]:
         total = self._queues.total
         return {

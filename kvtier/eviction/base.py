@@ -40,5 +40,8 @@ class Eviction(Protocol):
     def remembers(self, slot: int) -> bool:
         """Whether the slot is still in use here, for a resident block or as history."""
 
+    def reused(self, slots: Sequence[int]) -> list[bool]:
+        """For each block, whether more than one request is known to have used it."""
+
     def stats(self) -> dict[str, int]:
         """Sizes worth watching, in bytes."""

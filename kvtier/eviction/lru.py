@@ -42,5 +42,9 @@ class Lru:
     def remembers(self, slot: int) -> bool:
         return self._queues.where[slot] != 0
 
+    def reused(self, slots: Sequence[int]) -> list[bool]:
+        """LRU keeps no count."""
+        return [False] * len(slots)
+
     def stats(self) -> dict[str, int]:
         return {}

@@ -19,7 +19,10 @@ except ImportError as error:
 
 __all__ = ["Collector"]
 
-_OWN_LABELS = ("call", "direction", "kind", "le", "length", "link", "list", "reason", "sign", "source", "state", "tier")
+_OWN_LABELS = (
+    *("call", "direction", "error", "handle", "kind", "le", "length"),
+    *("link", "list", "reason", "sign", "source", "state", "tier"),
+)
 
 _Stats = Mapping[str, Any]
 _Rows = Iterable[tuple[dict[str, str], _Stats]]
@@ -99,6 +102,16 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         {
             "flash_written_bytes_total": ("flash_bytes", "Payloads, rewrites and index pages from this process."),
             "flash_rewritten_bytes_total": ("rewritten_bytes", "The part of that which reclaim moved."),
+            "flash_handle_bytes_total": ("handle_bytes by handle", "The same writes by placement handle. 0 is none."),
+            "drive_errors_total": ("drive_errors by error", "Commands that failed, by NVMe status or errno."),
+        },
+    ),
+    (
+        lambda stats: [({}, ssd["drive"]) for _, ssd in _ssd(stats) if ssd["drive"]],
+        {
+            "drive_host_written_bytes_total": ("host_written_bytes", "What an FDP drive has been sent, by anyone."),
+            "drive_media_written_bytes_total": ("media_written_bytes", "What it has written to its media for that."),
+            "drive_media_erased_bytes_total": ("media_erased_bytes", "What it has erased."),
         },
     ),
     (

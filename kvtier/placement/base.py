@@ -1,20 +1,43 @@
 """What the SSD log asks of a placement strategy."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvtier.keys import Origin
 
 
+class Outlook(NamedTuple):
+    """What is known of some blocks as they are written."""
+
+    origin: Origin
+    reused: bool = False
+    """The eviction policy has seen them used by more than one request."""
+    expiring: bool = False
+    """A time to live will end them before eviction would."""
+
+
 @dataclass(frozen=True, slots=True)
 class Streams:
-    """How many streams the store offers, and which worker is asking."""
+    """How many streams the store offers, and which of how many workers is asking."""
 
     count: int
-    rank: int
+    rank: int = 0
+    workers: int = 1
+
+    @property
+    def group(self) -> range:
+        """This worker's streams. Workers get equal shares, and share single streams if there are too few."""
+        size = max(self.count // self.workers, 1)
+        first = self.rank * size % self.count
+        return range(first, first + size)
+
+    def by_life(self, life: int) -> int:
+        """Return the group's stream for a class, 0 being the shortest-lived. The last takes those left over."""
+        group = self.group
+        return group[min(life, len(group) - 1)]
 
 
 class Placement(Protocol):
-    """Picks a batch's stream. Each stream fills segments of its own, which are reclaimed whole."""
+    """Picks a stream. Each stream fills segments of its own, which are reclaimed whole."""
 
-    def __call__(self, origin: Origin, streams: Streams) -> int: ...
+    def __call__(self, outlook: Outlook, streams: Streams) -> int: ...

@@ -1,8 +1,7 @@
-"""One stream: blocks lie in the order in which they came."""
+"""One stream for all workers, and no hints to the drive: blocks lie in the order in which they came."""
 
-from kvtier.keys import Origin
-from kvtier.placement.base import Streams
+from kvtier.placement.base import Outlook, Streams
 
 
-def together(origin: Origin, streams: Streams) -> int:
+def together(outlook: Outlook, streams: Streams) -> int:
     return 0

@@ -1,8 +1,7 @@
 """Decode blocks, which are seldom reused, apart from prefill blocks."""
 
-from kvtier.keys import Origin
-from kvtier.placement.base import Streams
+from kvtier.placement.base import Outlook, Streams
 
 
-def by_phase(origin: Origin, streams: Streams) -> int:
-    return (origin.phase == "decode") % streams.count
+def by_phase(outlook: Outlook, streams: Streams) -> int:
+    return streams.by_life(0 if outlook.origin.phase == "decode" else 1)

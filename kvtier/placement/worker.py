@@ -1,8 +1,7 @@
-"""A stream for each rank, so that a rank never carries on in a segment that another began."""
+"""Each rank apart from the others, and nothing more. One stream of its group is enough for that."""
 
-from kvtier.keys import Origin
-from kvtier.placement.base import Streams
+from kvtier.placement.base import Outlook, Streams
 
 
-def by_worker(origin: Origin, streams: Streams) -> int:
-    return streams.rank % streams.count
+def by_worker(outlook: Outlook, streams: Streams) -> int:
+    return streams.group[0]

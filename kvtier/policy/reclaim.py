@@ -3,25 +3,40 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-WANTED_SHARE = 0.8
-"""How much of the log the eviction policy may want. The slack is what makes segments cheap to reclaim."""
+LEAST_SEGMENTS = 8
 
-SPARE_SEGMENTS = 3
-"""With fewer segments than this free of wanted blocks, reclaim starts in the background."""
-
+_WANTED_SHARE = 0.8
+_NEVER_WANTED = 3  # a stream's open segment, reclaim's, and the spare that reclaim goes on in
+_MOST_SPARES, _SEGMENTS_PER_SPARE = 3, 16
 _WORTH_REWRITING = 0.9
 
 
 class SegmentFacts(NamedTuple):
-    """Sorts into the order of reclaim: the least to save first, and of those the oldest."""
-
     wanted_bytes: int
+    room_bytes: int
+    """What a stream can still append."""
     lease: int
     number: int
 
+    @property
+    def kept_bytes(self) -> int:
+        """What reclaim would not gain. A segment that is only half written is not half dead."""
+        return self.wanted_bytes and self.wanted_bytes + self.room_bytes
+
+
+def wanted_capacity_bytes(segments: int, segment_bytes: int) -> int:
+    """How much of the log the eviction policy may want. The slack is what makes segments cheap to reclaim."""
+    return int(min(_WANTED_SHARE * segments, segments - _NEVER_WANTED) * segment_bytes)
+
+
+def spare_target(segments: int) -> int:
+    """With no more segments than this free of wanted blocks, reclaim starts in the background."""
+    return min(max(segments // _SEGMENTS_PER_SPARE, 1), _MOST_SPARES)
+
 
 def reclaim_order(segments: Iterable[SegmentFacts]) -> list[SegmentFacts]:
-    return sorted(segments)
+    """The least to save first, and of those the oldest."""
+    return sorted(segments, key=lambda facts: (facts.kept_bytes, facts.lease, facts.number))
 
 
 def may_take_spare(spares: int, *, for_reclaim: bool) -> bool:
@@ -31,4 +46,4 @@ def may_take_spare(spares: int, *, for_reclaim: bool) -> bool:
 
 def worth_rewriting(segment: SegmentFacts, segment_bytes: int) -> bool:
     """Whether moving a segment's wanted blocks away frees enough to be worth the wear."""
-    return 0 < segment.wanted_bytes <= _WORTH_REWRITING * segment_bytes
+    return 0 < segment.kept_bytes <= _WORTH_REWRITING * segment_bytes

@@ -45,7 +45,7 @@ def _path(value: object) -> object:
         return value
     text = os.fsdecode(value)
     if not text.strip() or "\0" in text:
-        raise ValueError("must name a directory")
+        raise ValueError("must name a directory or a device")
     return os.path.expanduser(text)
 
 
@@ -72,12 +72,12 @@ class HostSettings(_Section):
 
 class SsdSettings(_Section):
     path: Annotated[Path, BeforeValidator(_path)]
-    """A directory: missing, empty or a store."""
+    """A directory (missing, empty or a store), or a device that `kvtier store init` has prepared."""
     capacity: Annotated[Size, _at_least(MIB)] | None = None
     """The whole store's, fixed when it is made. Leave it out to open an existing store as it is."""
-    io: Annotated[Literal["auto", "uring", "threads"], _Folded] = "auto"
-    """`auto` falls back to threads, with a warning. An explicit choice that cannot be had is an error."""
-    placement: Annotated[Literal["none", "phase", "prompt", "worker"], _Folded] = "none"
+    io: Annotated[Literal["auto", "passthru", "uring", "threads"], _Folded] = "auto"
+    """`auto` takes the best way, and warns if it falls back. An explicit choice that cannot be had is an error."""
+    placement: Annotated[Literal["lifetime", "prompt", "phase", "worker", "none"], _Folded] = "lifetime"
     """Which blocks share a segment, and so are reclaimed together."""
     min_prefix_tokens: Count = Field(default=0, ge=0)
     """Shorter prefixes stay off flash."""

@@ -26,7 +26,7 @@ def checks(result):
 
 def test_sound_settings_pass_and_nothing_is_left_behind(doctor, store, needs_uring):
     found = checks(doctor("--json", ssd={"path": store, "capacity": "16MiB", "io": "uring"}))
-    assert list(found) == ["io_uring", "O_DIRECT", "huge pages", "memlock", "RAM", "disk"]
+    assert list(found) == ["io_uring", "huge pages", "memlock", "RAM", "O_DIRECT", "disk", "hints"]
     assert [found[name]["status"] for name in ("io_uring", "O_DIRECT", "RAM", "disk")] == ["ok"] * 4
     assert [path.name for path in store.parent.iterdir()] == ["kv.json"]
 

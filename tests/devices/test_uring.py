@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import io
 import os
 
 import pytest
@@ -16,10 +17,10 @@ PAGES = 1000
 async def drive(tmp_path, needs_uring):
     fd = os.open(tmp_path / "file", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
     os.posix_fallocate(fd, 0, PAGES * 4096)
-    drive = uring.UringDrive(fd)
-    yield drive
-    drive.close()
-    os.close(fd)
+    with io.FileIO(fd, "r+") as file:
+        drive = uring.UringDrive(file)
+        yield drive
+        drive.close()
 
 
 def page_by_page(arena, count=PAGES):

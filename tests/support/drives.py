@@ -52,6 +52,9 @@ class _Drive:
     def write(self, commands, keep):
         return self._run("write", commands, keep, lambda: self._drive.write(commands, keep))
 
+    def discard(self, commands):
+        return self._run("discard", commands, None, lambda: self._drive.discard(commands))
+
     def sync(self):
         return self._run("sync", [], None, self._drive.sync)
 

@@ -84,6 +84,9 @@ class _Open:
     def write(self, commands, keep):
         return self._run("write", os.pwritev, commands, keep)
 
+    def discard(self, commands):
+        raise AssertionError("a file is never discarded")
+
     def sync(self):
         return self._run("sync", None, [], None, 0)
 

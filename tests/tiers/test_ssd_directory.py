@@ -90,15 +90,15 @@ async def test_a_store_can_be_read_with_the_format_page_alone(store):
     assert struct.unpack_from("<8sI4xQ", raw) == (b"KVTIER\r\n", 1, xxh3_64_intdigest(raw[24:4096], 1))
     store_id, capacity, header, _, _, index_pages = struct.unpack_from("<16sQQQII", raw, 24)
     assert (capacity, raw[32768:36864]) == (16 * MIB, raw[:4096])
-    record = raw[header + 2 * 172 : header + 3 * 172]
-    assert int.from_bytes(record[164:], "little") == xxh3_64_intdigest(
-        record[:164], int.from_bytes(store_id[:8], "little")
+    record = raw[header + 2 * 174 : header + 3 * 174]
+    assert int.from_bytes(record[166:], "little") == xxh3_64_intdigest(
+        record[:166], int.from_bytes(store_id[:8], "little")
     )
     namespace, tenant = keys.digest({"namespace": "test"}), keys.digest({"tenant": "acme"})
     head, tail = keys.block_keys(namespace, tenant, [b"head", b"tail"])
     assert record[:80] == tail + head + head + namespace + tenant
     assert struct.unpack_from("<IIIB", record, 88) == (5000, 1, 0, 1)
-    kind, _, _, checksum, block_page, pages, segment_page = struct.unpack_from("<BHQQIII", record, 129)
+    kind, _, _, _, checksum, block_page, pages, segment_page = struct.unpack_from("<BHHQQIII", record, 129)
     start = header + (index_pages + segment_page) * 4096
     assert (kind, block_page, raw[start : start + pages * 4096]) == (2, 0, payload(b"tail", 5000).ljust(8192, b"\0"))
     low, high = struct.unpack("<QQ", tail)
@@ -140,3 +140,17 @@ def test_without_io_uring_it_falls_back_and_says_so(store, needs_uring):
     )
     assert done.stdout.split() == ["3", "threads", "True"]
     assert "io_uring is not available (Operation not permitted)" in done.stderr
+
+
+@given(st.integers(23, 47).flatmap(lambda power: st.integers(2**power, 2 ** (power + 1))), st.integers(0, 1 << 22))
+def test_on_a_device_segments_are_whole_units_and_the_board_fits(capacity, unit_pages):
+    layout = Superblock.plan_device(bytes(16), capacity, 0, unit_pages * 4096)
+    assert layout.file_bytes <= capacity < layout.file_bytes + layout.stride_bytes
+    assert layout.header_bytes >= 65536 + 8 * layout.segments
+    if unit_pages:
+        assert layout.segment_bytes % layout.unit_bytes == 0 and layout.segments <= 4096
+        assert layout.segment_bytes == layout.unit_bytes or capacity > 4096 * layout.unit_bytes
+
+
+async def test_passthru_on_a_directory_is_refused(store):
+    await refused(store, "ssd.io is 'passthru', but ssd.path is not an NVMe namespace", io="passthru")

@@ -53,7 +53,7 @@ async def test_reopening_costs_no_space(store):
         assert sum(cache.lookup(chain(number, 1)) for number in range(40)) == 40
 
 
-@pytest.mark.parametrize("placement", ["none", "phase", "prompt", "worker"])
+@pytest.mark.parametrize("placement", ["lifetime", "none", "phase", "prompt", "worker"])
 async def test_under_churn_no_block_is_stranded_or_wrong(store, placement):
     chains = {}
 
@@ -87,3 +87,13 @@ async def test_each_stream_fills_a_segment_of_its_own(store, monkeypatch, placem
         for number, phase in enumerate(["prefill", "decode", "prefill"]):
             await put(cache, chain(number, 1), phase=phase, prompt_id=number)
         assert tier(cache, "ssd")["leased_segments"] == segments
+
+
+async def test_a_stream_that_pauses_keeps_its_unfinished_segment(store, monkeypatch):
+    monkeypatch.setattr("kvtier.tiers.ssd.log.IDLE_S", 0)
+    async with ssd_cache(store, 8 * MIB) as cache:
+        await put(cache, chain("answer", 1), phase="decode")
+        for number in range(150):
+            await get(cache, chain("answer", 1))
+            await put(cache, chain(number, 8))
+        assert cache.lookup(chain("answer", 1)) == 1 and tier(cache, "ssd")["rewritten_bytes"] == 0

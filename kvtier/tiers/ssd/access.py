@@ -1,4 +1,4 @@
-"""How commands reach a store's file: io_uring or threads, direct or buffered."""
+"""How commands reach a store: passthru, io_uring or threads, direct or buffered."""
 
 import errno
 import io
@@ -8,9 +8,11 @@ from pathlib import Path
 
 from kvtier.devices.drive import Drive
 from kvtier.devices.machine import filesystem_type
+from kvtier.devices.passthru import PassthruDrive
 from kvtier.devices.threads import ThreadDrive
 from kvtier.devices.uring import UringDrive
 from kvtier.errors import KVTierError
+from kvtier.tiers.ssd.device import Device
 
 _IN_MEMORY = ("tmpfs", "ramfs")  # newer kernels accept O_DIRECT on these, and ignore it
 
@@ -20,29 +22,39 @@ class Access:
     io: str
     direct: bool
     fallback: str | None = None
-    """Why this is not io_uring with O_DIRECT, unless that was the choice."""
+    """Why this is not the way that `auto` prefers."""
+    command_bytes: int | None = None
+    """The most that one command carries, where the kernel does not split them."""
 
 
 def open_file(path: Path, flags: int = os.O_RDWR) -> tuple[io.FileIO, str | None]:
     """Open a file for direct I/O, or else buffered. Return it, and why it is not direct."""
-    filesystem = filesystem_type(path)
+    filesystem, mode = filesystem_type(path), "r+" if flags & os.O_RDWR else "r"
     if filesystem not in _IN_MEMORY:
         try:
-            return io.FileIO(os.open(path, flags | os.O_DIRECT, 0o600), "r+"), None
+            return io.FileIO(os.open(path, flags | os.O_DIRECT, 0o600), mode), None
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-    return io.FileIO(os.open(path, flags, 0o600), "r+"), f"{filesystem or 'its filesystem'} has no O_DIRECT"
+    return io.FileIO(os.open(path, flags, 0o600), mode), f"{filesystem or 'its filesystem'} has no O_DIRECT"
 
 
-def open_drive(file: io.FileIO, why_buffered: str | None, choice: str) -> tuple[Drive, Access]:
+def open_drive(file: io.FileIO, why_buffered: str | None, choice: str, device: Device | None) -> tuple[Drive, Access]:
     """Call this on the event loop that will drive the file."""
     problem = why_buffered
-    if choice != "threads" and problem is None:
+    if choice == "passthru" or (choice == "auto" and device and device.prefers_passthru):
+        problem = device.why_no_passthru if device else "ssd.path is not an NVMe namespace"
+        if device and device.generic and device.namespace:
+            try:
+                drive = PassthruDrive(device.generic, device.namespace, device.block)
+                return drive, Access("passthru", direct=True, command_bytes=drive.command_bytes)
+            except OSError as error:
+                problem = f"io_uring cannot carry NVMe commands here ({error.strerror})"
+    if choice in ("auto", "uring") and why_buffered is None:
         try:
-            return UringDrive(file.fileno()), Access("uring", direct=True)
+            return UringDrive(file), Access("uring", direct=True, fallback=problem)
         except OSError as error:
             problem = f"io_uring is not available ({error.strerror})"
-    if choice == "uring":
-        raise KVTierError(f"ssd.io is 'uring', but {problem}. Set ssd.io to 'auto', or run `kvtier doctor`.")
+    if choice in ("uring", "passthru"):
+        raise KVTierError(f"ssd.io is '{choice}', but {problem}. Set ssd.io to 'auto', or run `kvtier doctor`.")
     return ThreadDrive(file), Access("threads", why_buffered is None, problem)

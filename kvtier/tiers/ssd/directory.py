@@ -1,6 +1,7 @@
-"""A store's directory: making it, recognising it and opening its files. Everything here blocks."""
+"""A store's directory: making it, recognising it and mending it. Everything here blocks."""
 
 import fcntl
+import io
 import os
 import re
 import shutil
@@ -9,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvtier.devices.memory import PAGE_BYTES
+from kvtier.devices.machine import filesystem_type
 from kvtier.errors import KVTierError
 from kvtier.settings import SsdSettings
-from kvtier.settings.units import exact_size, format_size
-from kvtier.tiers.ssd.format import SUPERBLOCK_OFFSETS, Superblock
+from kvtier.settings.units import format_size
+from kvtier.tiers.ssd import header, sharing
+from kvtier.tiers.ssd.format import MAGIC, Superblock
+from kvtier.tiers.ssd.header import explained
 
 STORE_NAME = "kvtier.store"
 
@@ -30,48 +33,46 @@ def inspect(settings: SsdSettings) -> Superblock | None:
     """Return the store's superblock, or None where a store may be made. Nothing is written."""
     path, store = settings.path, settings.path / STORE_NAME
     with explained(path):
-        if not path.exists():
+        if not _holds_a_store(path):
             return None
-        if not path.is_dir():
-            raise KVTierError(f"ssd.path is {path}, which is not a directory, so it is not a kvtier store.")
-        names = sorted(name for name in os.listdir(path) if name != "lost+found" and not name.startswith("."))
-        was_a_store = any(map(_OURS.fullmatch, names))
-        if STORE_NAME not in names:
-            if names and not was_a_store:
-                raise KVTierError(
-                    f"ssd.path is {path}, which is not a kvtier store and is not empty (it holds {names[0]!r}). "
-                    f"Choose a new or empty directory, such as {path / 'kvtier'}."
-                )
-            return None
-        if not store.is_file():
-            raise KVTierError(f"{store} is not a file, so {path} is not a kvtier store.")
-        if was_a_store and not store.stat().st_size:
-            return None  # truncated to nothing
-        superblock = Superblock.decode(_read_superblocks(store), store)
-    if settings.capacity not in (None, superblock.capacity_bytes):
-        raise KVTierError(
-            f"ssd.capacity is {exact_size(settings.capacity or 0)}, but the store at {path} was made with "
-            f"{exact_size(superblock.capacity_bytes)}. Set ssd.capacity back, or delete the store to start afresh."
-        )
+        superblock = Superblock.decode(header.read(store), store)
+    header.check_capacity(settings, superblock)
     return superblock
 
 
-def prepare(settings: SsdSettings) -> Superblock:
-    """Make the store if there is none, or mend what can be mended of the one there is."""
-    path = settings.path
-    with explained(path):
-        if not path.is_dir():
-            inspect(settings)
-            capacity_for_new_store(settings)
-            path.mkdir(0o700, parents=True, exist_ok=True)
-        with _locked(path) as directory_fd:
-            superblock = inspect(settings)
-            if superblock is None:
-                superblock = _create(settings)
-                os.fsync(directory_fd)
-            else:
-                _mend(path / STORE_NAME, superblock)
-            return superblock
+@contextmanager
+def prepared(settings: SsdSettings) -> Iterator[Superblock]:
+    """Make the store if there is none, or mend what can be mended. Nobody can replace it until the block ends."""
+    with _locked(settings) as directory_fd:
+        superblock = inspect(settings)
+        if superblock is None:
+            superblock = _create(settings, directory_fd)
+        else:
+            _mend(settings.path / STORE_NAME, superblock)
+        yield superblock
+
+
+def make_store(settings: SsdSettings, *, erase: bool) -> Superblock:
+    path, store = settings.path, settings.path / STORE_NAME
+    with explained(path), _locked(settings) as directory_fd:
+        if not _holds_a_store(path):
+            return _create(settings, directory_fd)
+        if not any(page.startswith(MAGIC) for page in header.read(store)) and not any(path.glob("kvtier-*.board")):
+            inspect(settings)  # it is somebody else's file, and this says so
+        if not erase:
+            raise KVTierError(f"{path} already holds a store. Add --erase to replace it with an empty one.")
+        with io.FileIO(store, "r+") as old:
+            sharing.take_alone(old, path)
+            _check_room(settings, freed_bytes=store.stat().st_blocks * 512)
+            store.unlink()
+        return _create(settings, directory_fd)
+
+
+def is_missing_device(path: Path) -> bool:
+    """A mistyped device must not become a directory, least of all one in RAM."""
+    path = Path(os.path.realpath(path))
+    in_dev = filesystem_type(path) == "devtmpfs" or path.parent == Path("/dev") or path.is_relative_to("/dev/disk")
+    return in_dev and not os.path.exists(path)
 
 
 def capacity_for_new_store(settings: SsdSettings) -> int:
@@ -80,16 +81,44 @@ def capacity_for_new_store(settings: SsdSettings) -> int:
     return settings.capacity
 
 
-@contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise KVTierError(f"Cannot use {path} as ssd.path: {error}.") from None
+def _holds_a_store(path: Path) -> bool:
+    """Return False where one may be made, and raise where one may not."""
+    store = path / STORE_NAME
+    if not path.exists():
+        if is_missing_device(path):
+            raise KVTierError(f"ssd.path is {path}, and there is no such device.")
+        return False
+    if not path.is_dir():
+        raise KVTierError(f"ssd.path is {path}, which is not a directory or a device, so it is not a kvtier store.")
+    names = sorted(name for name in os.listdir(path) if name != "lost+found" and not name.startswith("."))
+    was_a_store = any(map(_OURS.fullmatch, names))
+    if STORE_NAME not in names:
+        if names and not was_a_store:
+            raise KVTierError(
+                f"ssd.path is {path}, which is not a kvtier store and is not empty (it holds {names[0]!r}). "
+                f"Choose a new or empty directory, such as {path / 'kvtier'}."
+            )
+        return False
+    if not store.is_file():
+        raise KVTierError(f"{store} is not a file, so {path} is not a kvtier store.")
+    return not was_a_store or store.stat().st_size > 0  # or it was truncated to nothing
+
+
+def _check_room(settings: SsdSettings, freed_bytes: int = 0) -> None:
+    capacity_bytes, path = capacity_for_new_store(settings), settings.path
+    if capacity_bytes > (free_bytes := shutil.disk_usage(path).free + freed_bytes):
+        raise KVTierError(
+            f"ssd.capacity is {format_size(capacity_bytes)}, but only {format_size(free_bytes)} is free at {path}."
+        )
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[int]:
+def _locked(settings: SsdSettings) -> Iterator[int]:
+    path = settings.path
+    if not path.is_dir():
+        inspect(settings)
+        capacity_for_new_store(settings)
+        path.mkdir(0o700, parents=True, exist_ok=True)
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         deadline_s = time.monotonic() + _LOCK_PATIENCE_S
@@ -106,7 +135,7 @@ def _locked(path: Path) -> Iterator[int]:
         os.close(fd)
 
 
-def _create(settings: SsdSettings) -> Superblock:
+def _create(settings: SsdSettings, directory_fd: int) -> Superblock:
     """Build the store under another name, so that a kill leaves either a whole store or none."""
     path, capacity_bytes = settings.path, capacity_for_new_store(settings)
     superblock = Superblock.plan(os.urandom(16), capacity_bytes, time.time_ns())
@@ -114,49 +143,24 @@ def _create(settings: SsdSettings) -> Superblock:
     for leftover in leftovers:
         if leftover.suffix == ".new":
             leftover.unlink()
-    if capacity_bytes > (free_bytes := shutil.disk_usage(path).free):
-        raise KVTierError(
-            f"ssd.capacity is {format_size(capacity_bytes)}, but only {format_size(free_bytes)} is free at {path}."
-        )
+    _check_room(settings)
     draft = board_path(path, superblock).with_suffix(".new")
     fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.posix_fallocate(fd, 0, superblock.file_bytes)
-        _write_superblocks(fd, superblock, SUPERBLOCK_OFFSETS)
+        header.write(fd, superblock)
         draft.rename(path / STORE_NAME)
     finally:
         os.close(fd)
         draft.unlink(missing_ok=True)
     for leftover in leftovers:
         leftover.unlink(missing_ok=True)
+    os.fsync(directory_fd)
     return superblock
 
 
 def _mend(store: Path, superblock: Superblock) -> None:
-    copies = zip(SUPERBLOCK_OFFSETS, _read_superblocks(store), strict=True)
-    damaged = tuple(offset for offset, page in copies if page != superblock.encode())
     with store.open("r+b") as file:
         if store.stat().st_size < superblock.file_bytes:
             os.posix_fallocate(file.fileno(), 0, superblock.file_bytes)
-        if damaged:
-            _write_superblocks(file.fileno(), superblock, damaged)
-
-
-def _read_superblocks(store: Path) -> list[bytes]:
-    with store.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        pages = [os.pread(file.fileno(), PAGE_BYTES, offset) for offset in SUPERBLOCK_OFFSETS]
-        _uncache(file.fileno())
-    return pages
-
-
-def _write_superblocks(fd: int, superblock: Superblock, offsets: tuple[int, ...]) -> None:
-    for offset in offsets:
-        os.pwrite(fd, superblock.encode(), offset)
-    os.fsync(fd)
-    _uncache(fd)
-
-
-def _uncache(fd: int) -> None:
-    """While a file has any page in the page cache, each direct command pays for a search of it."""
-    os.posix_fadvise(fd, 0, SUPERBLOCK_OFFSETS[-1] + PAGE_BYTES, os.POSIX_FADV_DONTNEED)
+    header.mend(store, superblock)

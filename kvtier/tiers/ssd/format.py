@@ -19,6 +19,9 @@ SUPERBLOCK_OFFSETS = (0, 32 * KIB)
 LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 LEDGER_LOCK = 1 << 40
 """The byte whose lock guards the ledger, beyond those that stand for segments."""
+USERS_LOCK, CLAIM_LOCK, FIRST_HANDLE_LOCK = LEDGER_LOCK + 1, LEDGER_LOCK + 2, LEDGER_LOCK + (1 << 16)
+DEVICE_BOARD_OFFSET = 64 * KIB
+"""A device's board goes through the page cache, so it shares no page with anything else, whatever their size."""
 KNOWN_FEATURES = 0
 BOARD_ENTRY_BYTES = 8
 MAX_BLOCK_BYTES = GIB
@@ -26,12 +29,12 @@ MAX_BLOCK_BYTES = GIB
 # The same in every format, so that any release can tell a newer store from a damaged one:
 # magic, version, and a checksum of the rest of the page, seeded with the version.
 _ENVELOPE = struct.Struct("<8sI4xQ")
-_SUPERBLOCK = struct.Struct("<16sQQQIIQQ16s")
+_SUPERBLOCK = struct.Struct("<16sQQQIIQQ16sQ")
 _LEDGER = struct.Struct("<QQQQ")  # sequence, time, debt, total
 
 # A record describes a block, and then places one of its extents.
 _DESCRIPTION = struct.Struct("<16s16s16s16s16sQIIIB12s16s")
-_PLACE = struct.Struct("<BHQQIIII")
+_PLACE = struct.Struct("<BHHQQIIII")
 _RECORD = struct.Struct(_DESCRIPTION.format + _PLACE.format[1:])
 _KEY_HALVES = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -39,9 +42,11 @@ RECORD_BYTES = _RECORD.size + _CHECKSUM.size
 RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
 
 LEASE, EXTENT = 1, 2
+RECLAIM_STREAM = 0xFFFF
 PHASES = {"prefill": 0, "decode": 1}
 
-_TARGET_SEGMENTS = 64
+_AFRESH = "`kvtier store init --erase` starts afresh."
+_TARGET_SEGMENTS, _MOST_UNIT_SEGMENTS = 64, 4096
 
 
 class Record(NamedTuple):
@@ -62,6 +67,7 @@ class Record(NamedTuple):
 
     kind: int
     stream: int
+    handle: int
     lease: int
     checksum: int
     block_page: int
@@ -74,20 +80,28 @@ class Record(NamedTuple):
         return _RECORD.pack(*self)[: _DESCRIPTION.size]
 
 
+class Lease(NamedTuple):
+    """One life of a segment. Number 0 is a segment that was never written."""
+
+    number: int = 0
+    stream: int = 0
+    handle: int = 0
+
+
 class RecordWriter:
     """Encodes the records of one lease of one segment."""
 
-    def __init__(self, layout: "Superblock", segment: int, lease: int, stream: int) -> None:
+    def __init__(self, layout: "Superblock", segment: int, lease: Lease) -> None:
         self._seed, self._data_offset = layout.record_seed(segment), layout.data_offset(segment)
-        self._lease, self._stream = lease, stream
+        self._lease = lease.stream, lease.handle, lease.number
 
     def lease(self) -> bytes:
-        body = bytes(_DESCRIPTION.size) + _PLACE.pack(LEASE, self._stream, self._lease, 0, 0, 0, 0, 0)
+        body = bytes(_DESCRIPTION.size) + _PLACE.pack(LEASE, *self._lease, 0, 0, 0, 0, 0)
         return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._seed))
 
     def extent(self, description: bytes, checksum: int, extent: Run, block_page: int, copy: int) -> bytes:
         pages, segment_page = extent[1] // PAGE_BYTES, (extent[0] - self._data_offset) // PAGE_BYTES
-        place = _PLACE.pack(EXTENT, self._stream, self._lease, checksum, block_page, pages, segment_page, copy)
+        place = _PLACE.pack(EXTENT, *self._lease, checksum, block_page, pages, segment_page, copy)
         body = description + place
         return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._seed))
 
@@ -103,6 +117,8 @@ class Superblock:
     created_ns: int
     features: int = 0
     key_check: bytes = bytes(16)
+    unit_bytes: int = 0
+    """The reclaim unit of the FDP drive that it was made on, or 0."""
 
     @classmethod
     def plan(cls, store_id: bytes, capacity_bytes: int, created_ns: int) -> Self:
@@ -110,13 +126,21 @@ class Superblock:
         header_bytes = round_up(min(max(capacity_bytes // 256, 64 * KIB), MIB))
         # The board, and what the filesystem spends on the directory and the extent tree.
         room_bytes = capacity_bytes - header_bytes - round_up(32 * KIB + capacity_bytes // 65536)
-        share_bytes = room_bytes // _TARGET_SEGMENTS
-        unit_bytes = 64 * KIB if share_bytes > 4 * MIB else PAGE_BYTES
-        segment_bytes = (share_bytes - _index_pages(share_bytes) * PAGE_BYTES) // unit_bytes * unit_bytes
-        segment_bytes = min(max(segment_bytes, 64 * KIB), GIB)
-        index_pages = _index_pages(segment_bytes)
-        segments = room_bytes // (segment_bytes + index_pages * PAGE_BYTES)
+        segment_bytes = _share_bytes(room_bytes)
+        segments, index_pages = room_bytes // _stride_bytes(segment_bytes), _index_pages(segment_bytes)
         return cls(store_id, capacity_bytes, header_bytes, segment_bytes, segments, index_pages, created_ns)
+
+    @classmethod
+    def plan_device(cls, store_id: bytes, capacity_bytes: int, created_ns: int, unit_bytes: int) -> Self:
+        """A segment is one reclaim unit, or several where they are tiny. Without FDP it is as in a file."""
+        segment_bytes = _share_bytes(capacity_bytes - 2 * DEVICE_BOARD_OFFSET)
+        if unit_bytes:
+            segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * _MOST_UNIT_SEGMENTS))
+        board_bytes = BOARD_ENTRY_BYTES * max(capacity_bytes // segment_bytes, 1)
+        header_bytes = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET)
+        segments = (capacity_bytes - header_bytes) // _stride_bytes(segment_bytes)
+        geometry = header_bytes, segment_bytes, segments, _index_pages(segment_bytes)
+        return cls(store_id, capacity_bytes, *geometry, created_ns, unit_bytes=unit_bytes)
 
     @classmethod
     def decode(cls, pages: list[bytes], where: object) -> Self:
@@ -132,7 +156,7 @@ class Superblock:
             )
         found = cls(*_SUPERBLOCK.unpack_from(intact[0], _ENVELOPE.size)) if intact else None
         if found is None or not found._plausible():
-            raise KVTierError(f"Both superblocks of {where} are damaged. Delete the store to start afresh.")
+            raise KVTierError(f"Both superblocks of {where} are damaged. {_AFRESH}")
         if found.features & ~KNOWN_FEATURES:
             raise KVTierError(f"{where} uses features ({found.features:#x}) of a newer kvtier. Upgrade kvtier.")
         return found
@@ -241,6 +265,18 @@ def _envelop(body: bytes, version: int) -> bytes:
 
 def _version(page: bytes) -> int:
     return int(_ENVELOPE.unpack_from(page)[1])
+
+
+def _share_bytes(room_bytes: int) -> int:
+    """Return the size of a segment where the drive has no say in it."""
+    share_bytes = room_bytes // _TARGET_SEGMENTS
+    step_bytes = 64 * KIB if share_bytes > 4 * MIB else PAGE_BYTES
+    segment_bytes = (share_bytes - _index_pages(share_bytes) * PAGE_BYTES) // step_bytes * step_bytes
+    return min(max(segment_bytes, 64 * KIB), GIB)
+
+
+def _stride_bytes(segment_bytes: int) -> int:
+    return segment_bytes + _index_pages(segment_bytes) * PAGE_BYTES
 
 
 def _index_pages(segment_bytes: int) -> int:

@@ -10,9 +10,9 @@ from kvtier.eviction import POLICIES
 from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Key
 from kvtier.policy.history import Fate
-from kvtier.policy.reclaim import WANTED_SHARE, SegmentFacts
+from kvtier.policy.reclaim import SegmentFacts, wanted_capacity_bytes
 from kvtier.policy.residency import PENDING, STORED, Residency
-from kvtier.tiers.ssd.format import EXTENT, Record, Superblock
+from kvtier.tiers.ssd.format import EXTENT, Lease, Record, Superblock
 
 
 @dataclass(slots=True)
@@ -22,6 +22,7 @@ class Segment:
     number: int
     lease: int = 0
     stream: int = 0
+    handle: int = 0
     records: int = 0
     """The position after the last record."""
     unread: int = 0
@@ -31,9 +32,6 @@ class Segment:
     members: "array[int]" = field(default_factory=lambda: array("I"))
     """Every slot that was placed here. Some have moved or left since."""
     fragments: list[tuple[Key, int]] = field(default_factory=list)
-
-    def facts(self) -> SegmentFacts:
-        return SegmentFacts(self.wanted_bytes, self.lease, self.number)
 
 
 class Index:
@@ -52,7 +50,7 @@ class Index:
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
         # Small blocks run out of records before they run out of pages.
         self._least_cost = max(layout.segment_bytes // (layout.records_per_segment - 1), PAGE_BYTES)
-        capacity_bytes = int(WANTED_SHARE * layout.segments * layout.segment_bytes)
+        capacity_bytes = wanted_capacity_bytes(layout.segments, layout.segment_bytes)
         self.blocks = Residency(capacity_bytes, POLICIES[eviction](capacity_bytes), self)
 
     def cost(self, size_bytes: int) -> int:
@@ -75,6 +73,22 @@ class Index:
 
     def segment_at(self, offset: int) -> Segment:
         return self.segments[(offset - self._header_bytes) // self._stride_bytes]
+
+    def has_room(self, segment: Segment) -> bool:
+        layout = self._layout
+        return segment.used_bytes < layout.segment_bytes and 0 < segment.records < layout.records_per_segment
+
+    def unfinished(self) -> list[Segment]:
+        """Return the segments in which a writer can carry on. A handle has left all but its latest behind."""
+        latest: dict[int, int] = {}
+        for segment in self.segments:
+            if segment.handle:
+                latest[segment.handle] = max(segment.lease, latest.get(segment.handle, 0))
+        return [s for s in self.segments if self.has_room(s) and s.lease == latest.get(s.handle, s.lease)]
+
+    def facts(self) -> list[SegmentFacts]:
+        room = {segment.number: self._layout.segment_bytes - segment.used_bytes for segment in self.unfinished()}
+        return [SegmentFacts(s.wanted_bytes, room.get(s.number, 0), s.lease, s.number) for s in self.segments]
 
     def residents(self, segment: Segment, among: Iterable[int]) -> list[int]:
         """Return the stored slots that have an extent in the segment."""
@@ -116,11 +130,11 @@ class Index:
             if reason is not Reason.MISS:
                 self.drop([slots[position]], Fate.DAMAGED if reason is Reason.DAMAGED else Fate.IO_ERROR)
 
-    def renew(self, segment: Segment, lease: int, stream: int) -> None:
+    def renew(self, segment: Segment, lease: Lease) -> None:
         """Start a segment's new lease. Its residents must have been dropped."""
         for copy in segment.fragments:
             self._fragments.pop(copy, None)
-        self.segments[segment.number] = Segment(segment.number, lease, stream)
+        self.segments[segment.number] = Segment(segment.number, *lease)
 
     def adopt(self, segment: Segment, records: Iterable[Record]) -> None:
         """Take in records that were read from a segment. Of two copies of a block, the later one counts."""

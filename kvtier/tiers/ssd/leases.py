@@ -5,27 +5,24 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice, takewhile
 
-from kvtier.policy.reclaim import SPARE_SEGMENTS, may_take_spare, reclaim_order
+from kvtier.devices.drive import Command
+from kvtier.devices.memory import PAGE_BYTES
+from kvtier.devices.waiting import outlast
+from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target
+from kvtier.tiers.ssd.format import RECLAIM_STREAM, Lease
+from kvtier.tiers.ssd.handles import Grip, Unplaced
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.segment import OpenSegment, Store
-
-RECLAIM_STREAM = 0xFFFF
 
 _MOST_CLEANINGS = 16
 _PATIENCE_S, _POLL_S = 3.0, 0.02
 
+Discard = Callable[[list[Command]], asyncio.Future[None]]
 
-def candidates(store: Store) -> Iterator[Segment]:
+
+def candidates(store: Store) -> Iterator[SegmentFacts]:
     """Yield the segments that nobody is using, the cheapest to reclaim first."""
-    segments = store.index.segments
-    for facts in reclaim_order(segment.facts() for segment in segments):
-        if store.locks.is_free(facts.number):
-            yield segments[facts.number]
-
-
-def spares(store: Store) -> list[Segment]:
-    """Return the first few segments that can be written over without losing a wanted block."""
-    return list(islice(takewhile(lambda s: not s.wanted_bytes, candidates(store)), SPARE_SEGMENTS + 1))
+    return (facts for facts in reclaim_order(store.index.facts()) if store.locks.is_free(facts.number))
 
 
 def lock(store: Store, segment: Segment) -> bool:
@@ -39,63 +36,82 @@ def lock(store: Store, segment: Segment) -> bool:
 
 
 class Leases:
-    def __init__(self, store: Store, clean: Callable[[], Awaitable[bool]]) -> None:
+    def __init__(
+        self, store: Store, handles: Unplaced, discard: Discard | None, clean: Callable[[], Awaitable[bool]]
+    ) -> None:
         """`clean` starts to empty one more segment, and tells whether it could."""
-        self._store, self._clean = store, clean
+        self._store, self._handles, self._discard, self._clean = store, handles, discard, clean
+        self._spare_target = spare_target(store.layout.segments)
 
     async def acquire(self, stream: int) -> OpenSegment | None:
         """Carry on in an unfinished segment, else take a spare one, else make one, else evict one."""
-        store, for_reclaim = self._store, stream == RECLAIM_STREAM
+        for_reclaim = stream == RECLAIM_STREAM
         cleanings_left = 0 if for_reclaim else _MOST_CLEANINGS
         deadline_s = asyncio.get_running_loop().time() + _PATIENCE_S
         while True:
-            async with store.follower.busy:
-                await store.follower.follow()
-                if resumed := await self._resume(stream):
-                    return resumed
-                free = spares(store)
-                if len(free) <= SPARE_SEGMENTS and not for_reclaim:
-                    self._clean()
-                if may_take_spare(len(free), for_reclaim=for_reclaim):
-                    if lock(store, free[0]):
-                        return await self._begin(free[0], stream)
-                    continue
-                if for_reclaim:
-                    return None
-                if not cleanings_left and (victim := self._lock_victim()):
-                    return await self._begin(victim, stream)
+            async with self._store.follower.busy:
+                if grip := self._handles.take(stream):
+                    try:
+                        opened = await self._open(grip, may_evict=not (for_reclaim or cleanings_left))
+                    finally:
+                        grip.let_go()
+                    if opened or for_reclaim:
+                        return opened
             if cleanings_left:
                 cleanings_left = cleanings_left - 1 if await self._clean() else 0
             elif asyncio.get_running_loop().time() < deadline_s:
-                await asyncio.sleep(_POLL_S)  # every segment is leased. Idle writers give theirs back
+                await asyncio.sleep(_POLL_S)  # all segments are leased, or reclaim's handle is. They are given back
             else:
                 return None
 
-    async def _resume(self, stream: int) -> OpenSegment | None:
+    async def _open(self, grip: Grip, *, may_evict: bool) -> OpenSegment | None:
+        store, for_reclaim = self._store, grip.stream == RECLAIM_STREAM
+        if grip.latest is not None and grip.latest.has_room:
+            grip.latest.hold()
+            return grip.latest
+        while True:
+            await store.follower.follow()
+            if resumed := await self._resume(grip):
+                return resumed
+            free = self._spares()
+            if len(free) <= self._spare_target and not for_reclaim:
+                self._clean()
+            if not may_take_spare(len(free), for_reclaim=for_reclaim):
+                victim = self._lock_victim() if may_evict else None
+                return await self._begin(victim, grip) if victim else None
+            if lock(store, free[0]):
+                return await self._begin(free[0], grip)
+            await asyncio.sleep(0)
+
+    def _spares(self) -> list[Segment]:
+        """Return the first few segments that can be written over without losing a wanted block."""
+        unwanted = takewhile(lambda facts: not facts.wanted_bytes, candidates(self._store))
+        return [self._store.index.segments[facts.number] for facts in islice(unwanted, self._spare_target + 1)]
+
+    async def _resume(self, grip: Grip) -> OpenSegment | None:
         """A close, a kill or a pause must not cost the unused part of a segment."""
-        store = self._store
-        for number in [s.number for s in store.index.segments if self._unfinished(s, stream)]:
+        store, index = self._store, self._store.index
+
+        def is_ours(segment: Segment) -> bool:
+            return segment.handle == grip.handle and (grip.handle > 0 or segment.stream == grip.stream)
+
+        for number in [segment.number for segment in index.unfinished() if is_ours(segment)]:
             if not store.locks.try_lock(number):
                 continue
             await store.follower.catch_up([number])  # a killed writer may not have announced its last records
-            segment = store.index.segments[number]
-            if self._unfinished(segment, stream):
-                return OpenSegment(store, segment, await store.pages.tail(number, segment.records))
+            segment = index.segments[number]
+            if grip.handle and is_ours(segment):
+                await self._handles.catch_up(segment)
+            if is_ours(segment) and index.has_room(segment):
+                return self._opened(segment, grip, await store.pages.tail(number, segment.records))
             store.locks.unlock(number)
         return None
-
-    def _unfinished(self, segment: Segment, stream: int) -> bool:
-        layout = self._store.layout
-        return (
-            segment.stream == stream
-            and segment.used_bytes < layout.segment_bytes
-            and 0 < segment.records < layout.records_per_segment
-        )
 
     def _lock_victim(self) -> Segment | None:
         """Lock the cheapest segment whose loss strands no block that is being moved."""
         index, blocks = self._store.index, self._store.index.blocks
-        for segment in candidates(self._store):
+        for facts in candidates(self._store):
+            segment = index.segments[facts.number]
             doomed = index.residents(segment, segment.members)
             doomed += blocks.tree.descendants(doomed, bool)
             if not any(map(blocks.pinned, doomed)) and lock(self._store, segment):
@@ -103,9 +119,29 @@ class Leases:
                 return segment
         return None
 
-    async def _begin(self, segment: Segment, stream: int) -> OpenSegment:
-        index = self._store.index
-        await self._store.follower.evict(segment)
+    async def _begin(self, old: Segment, grip: Grip) -> OpenSegment:
+        index, layout = self._store.index, self._store.layout
+        await self._store.follower.evict(old)
         # The clock keeps a number from coming back after a power cut, and the maximum survives a clock step.
-        index.renew(segment, max(time.time_ns(), *(known.lease + 1 for known in index.segments)), stream)
-        return OpenSegment(self._store, index.segments[segment.number], [])
+        number = max(time.time_ns(), *(known.lease + 1 for known in index.segments))
+        index.renew(old, Lease(number, grip.stream, grip.handle))
+        segment, before = index.segments[old.number], grip.latest
+
+        async def prepare() -> None:
+            if self._discard is not None and old.lease:
+                # All but the page that has the new lease. A drive that refuses is only written over.
+                offset = layout.index_offset(segment.number) + PAGE_BYTES
+                await outlast(self._discard([Command(offset, [], layout.stride_bytes - PAGE_BYTES)]))
+            if grip.handle:
+                if before is not None:
+                    await before.all_landed()
+                await self._handles.start_unit(segment)
+
+        opened = self._opened(segment, grip, [])
+        opened.begin(prepare)
+        return opened
+
+    def _opened(self, segment: Segment, grip: Grip, tail: list[bytes]) -> OpenSegment:
+        grip.users += 1
+        grip.latest = OpenSegment(self._store, segment, tail, self._handles.hint(segment), grip.let_go)
+        return grip.latest

@@ -17,7 +17,7 @@ from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
 from kvtier.policy.residency import fitting
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
-from kvtier.tiers.ssd.sharing import SegmentLocks
+from kvtier.tiers.ssd.sharing import Locks
 
 _GRANTS_PER_BURST = 64
 _MOST_GRANT_BYTES = 256 << 20
@@ -27,9 +27,7 @@ log = logging.getLogger("kvtier")
 
 
 class Ledger:
-    def __init__(
-        self, budget: WriteBudget, drive: Drive, layout: Superblock, locks: SegmentLocks, tasks: Tasks
-    ) -> None:
+    def __init__(self, budget: WriteBudget, drive: Drive, layout: Superblock, locks: Locks, tasks: Tasks) -> None:
         self.budget = budget
         self._drive, self._layout, self._locks, self._tasks = drive, layout, locks, tasks
         self._spending = Spending()  # as last seen

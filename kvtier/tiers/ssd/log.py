@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from kvtier.devices.waiting import outlast
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
 from kvtier.tiers.ssd.leases import Leases
-from kvtier.tiers.ssd.payloads import Payloads
+from kvtier.tiers.ssd.payloads import Payloads, Write
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 from kvtier.transfer.flow import Flow
 
@@ -28,6 +28,9 @@ class Batch(NamedTuple):
     written_ns: Sequence[int]
     descriptions: Sequence[bytes]
 
+    def pick(self, positions: Sequence[int]) -> "Batch":
+        return Batch._make([column[position] for position in positions] for column in self)
+
 
 @dataclass(slots=True)
 class _Stream:
@@ -38,9 +41,9 @@ class _Stream:
 
 
 class Log:
-    def __init__(self, store: Store, drive: Drive, payloads: Payloads, clean: Callable[[], Awaitable[bool]]) -> None:
+    def __init__(self, store: Store, drive: Drive, payloads: Payloads, leases: Leases) -> None:
         self._store, self._drive, self._payloads = store, drive, payloads
-        self._leases = Leases(store, clean)
+        self._leases = leases
         self._streams: dict[int, _Stream] = {}
         self._segments: dict[int, OpenSegment] = {}  # those that may have records on their way
 
@@ -54,18 +57,24 @@ class Log:
     ) -> Faults:
         """Write blocks, then point the index at them and queue their records."""
         used: dict[int, OpenSegment] = {}
+        writer = object()
         try:
-            extents = await self._allocate(stream, source.sizes, used)
+            extents, why_no_more = await self._allocate(stream, source.sizes, used, writer)
             count = len(extents)
-            if not all([await segment.begun() for segment in used.values()]):
-                return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
-            checksums, faults = await self._payloads.write(batch.keys[:count], extents, source.cut(0, count), flow)
+            write = Write(self._payloads, batch.keys[:count], extents, source.cut(0, count), flow)
+            # One segment after the other: on a handle, the next cannot begin until this one's payloads have landed.
+            for segment in used.values():
+                if await segment.begun():
+                    await write.send(segment.holds, segment.hint, segment.segment.handle)
+                segment.landed(writer)
+            checksums, faults = write.checksums, write.faults()
             for position, runs in enumerate(extents):
                 if position not in faults and (still_wanted is None or still_wanted(position)):
                     self._record(batch, position, checksums[position], runs, used)
-            return faults | dict.fromkeys(range(count, len(batch.slots)), Reason.FULL)
+            return faults | dict.fromkeys(range(count, len(batch.slots)), why_no_more)
         finally:
             for segment in used.values():
+                segment.landed(writer)
                 segment.let_go()
 
     async def sync(self) -> bool:
@@ -75,28 +84,37 @@ class Log:
                 await asyncio.wait(committing)
         return not await outlast(self._drive.sync())
 
+    def pause(self, stream: int) -> None:
+        """Give a stream's segment and handle back now."""
+        if stream in self._streams:
+            self._retire(self._streams[stream])
+
     def close(self) -> None:
         for stream in self._streams.values():
             self._retire(stream)
 
-    async def _allocate(self, number: int, sizes: Sequence[int], used: dict[int, OpenSegment]) -> list[Runs]:
-        """Return the extents of the leading blocks for which there is room, and hold their segments."""
+    async def _allocate(
+        self, number: int, sizes: Sequence[int], used: dict[int, OpenSegment], writer: object
+    ) -> tuple[list[Runs], Reason]:
+        """Return the extents of the leading blocks that find room, and why no more do. Hold their segments."""
         stream = self._streams.get(number) or self._streams.setdefault(number, _Stream())
         blocks: list[Runs] = []
         begun: Runs = ()  # of a block that goes on in the next segment
         left = [size_bytes + -size_bytes % PAGE_BYTES for size_bytes in sizes]
         async with stream.turn:
             while left:
-                if stream.open is None or not stream.open.has_room:
+                while stream.open is None or not stream.open.has_room:  # streams that share one may fill it
                     # In a task of its own: a caller's cancel must not stop a lease half way.
                     stream.leasing = stream.leasing or self._store.tasks.spawn(self._lease(number, stream))
                     await asyncio.shield(stream.leasing)
                     if stream.open is None:
-                        return blocks
+                        return blocks, Reason.FULL
+                    if stream.open.broken:  # going on would evict one segment after another
+                        return blocks, Reason.IO_ERROR
                 if stream.open.segment.number not in used:
                     used[stream.open.segment.number] = stream.open
                     stream.open.hold()
-                extents = stream.open.take(left)
+                extents = stream.open.take(left, writer)
                 taken: list[Runs] = [(*begun, extents[0]), *zip(extents[1:])]
                 left = left[len(extents) - 1 :]
                 left[0] -= extents[-1][1]
@@ -106,7 +124,7 @@ class Log:
                     begun, left = (), left[1:]
                 blocks += taken
             self._watch(stream)
-        return blocks
+        return blocks, Reason.FULL
 
     async def _lease(self, number: int, stream: _Stream) -> None:
         try:
@@ -122,7 +140,11 @@ class Log:
     def _watch(self, stream: _Stream) -> None:
         if stream.idle is not None:
             stream.idle.cancel()
-        stream.idle = asyncio.get_running_loop().call_later(IDLE_S, self._retire, stream)
+        stream.idle = asyncio.get_running_loop().call_later(IDLE_S, self._retire_if_idle, stream)
+
+    def _retire_if_idle(self, stream: _Stream) -> None:
+        """A loop that stalls may run the timer between a lease and the writer who waits for it."""
+        (self._watch if stream.turn.locked() else self._retire)(stream)
 
     def _retire(self, stream: _Stream) -> None:
         if stream.idle is not None:

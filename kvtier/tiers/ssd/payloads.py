@@ -2,8 +2,6 @@
 
 import asyncio
 import errno
-import logging
-import os
 from collections.abc import Callable, Sequence
 
 from kvtier.devices.drive import MAX_RUNS, Command, Drive
@@ -17,6 +15,7 @@ from kvtier.keys import Key
 from kvtier.settings import TransferSettings
 from kvtier.tiers.ssd.format import payload_checksums
 from kvtier.tiers.ssd.index import Index
+from kvtier.tiers.ssd.meter import Meter
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
 from kvtier.transfer.window import Window
@@ -25,40 +24,55 @@ COMMAND_BYTES = 2 << 20
 WIDEST_BYTES = 32 << 20
 NARROWEST_BYTES = 4 << 20
 
-_REASONS = {0: Reason.DAMAGED, errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
-
-log = logging.getLogger("kvtier")
+_REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
 
-class Payloads:
+class Write:
+    """A batch's commands, which go out a segment at a time. Checksums are worked out while the drive writes."""
+
     def __init__(
-        self, drive: Drive, index: Index, cpu: Workers, settings: TransferSettings, on_write: Callable[[int], None]
+        self, payloads: "Payloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
     ) -> None:
-        window = Window(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
-        self.reads = Gate(Link(window, settings.ssd_read_rate))
-        self.writes = Gate(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
-        self.commands = 0
-        self._drive, self._index, self._cpu, self._on_write = drive, index, cpu, on_write
-        self._reported: set[int] = set()
-
-    async def write(
-        self, keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
-    ) -> tuple[list[int], Faults]:
-        """Return each block's checksum, which is worked out while the drive writes."""
         padded = _padded(source)
         for runs, whole in zip(source.runs, padded, strict=True):
             if whole is not runs:  # the rest of the last page holds some earlier block, maybe another tenant's
                 zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
-        commands = self._plan(extents, padded, self.writes)
-        slices = Slices(self.writes, self._drive.write, commands, source, flow)
+        self.checksums: list[int] = []
+        self._payloads, self._keys, self._extents, self._source, self._flow = payloads, keys, extents, source, flow
+        self._commands = payloads.plan(extents, padded, payloads.writes)
+
+    async def send(self, chosen: Callable[[int], bool], hint: int, handle: int) -> None:
+        """Write the commands whose offsets are `chosen`."""
+        payloads = self._payloads
+        commands = [command for command in self._commands if chosen(command.offset)]
+        for command in commands:
+            command.hint = hint
+        slices = Slices(payloads.writes, payloads.drive.write, commands, self._source, self._flow)
         try:
-            checksums = await self._checksums(keys, source, flow)
+            self.checksums = self.checksums or await payloads.checksums(self._keys, self._source, self._flow)
         finally:
             try:
                 await slices.wait()
             finally:
-                self._on_write(sum(command.done_bytes for command in commands))
-        return checksums, self._faults(commands, extents)
+                payloads.meter.count(sum(command.done_bytes for command in commands), handle)
+                payloads.meter.note_errors(commands)
+
+    def faults(self) -> Faults:
+        """What was not written, or never sent."""
+        return _faults(self._commands, self._extents, Reason.IO_ERROR)
+
+
+class Payloads:
+    def __init__(
+        self, drive: Drive, index: Index, cpu: Workers, settings: TransferSettings, meter: Meter, most_bytes: int | None
+    ) -> None:
+        """`most_bytes` is the drive's limit on a command. Keeping to it lets the parts of a large one run at once."""
+        window = Window(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
+        self.reads = Gate(Link(window, settings.ssd_read_rate))
+        self.writes = Gate(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
+        self.commands = 0
+        self.drive, self.meter = drive, meter
+        self._index, self._cpu, self._most_bytes = index, cpu, min(most_bytes or COMMAND_BYTES, COMMAND_BYTES)
 
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow) -> Faults:
         """Read and verify pinned blocks. The buffer of one that fails is zeroed, as is that of one that has left."""
@@ -70,29 +84,38 @@ class Payloads:
         expected = list(map(index.checksum.__getitem__, slots))
         present = [position for position in range(len(slots)) if position not in faults]
         memory = _padded(dest.pick(present) if faults else dest)
-        commands = self._plan([extents[p] for p in present], memory, self.reads)
+        commands = self.plan([extents[p] for p in present], memory, self.reads)
         try:
-            await Slices(self.reads, self._drive.read, commands, dest, flow).wait()
+            await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
         except asyncio.CancelledError:
             if not dest.padded and any(command.done_bytes for command in commands):
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
             raise
-        faults = self._faults(commands, extents) | faults
-        checksums = await self._checksums([index.blocks.table.key(slot) for slot in slots], dest, flow)
+        self.meter.note_errors(commands)
+        faults = _faults(commands, extents, Reason.DAMAGED) | faults
+        checksums = await self.checksums([index.blocks.table.key(slot) for slot in slots], dest, flow)
         if checksums != expected:
             faults = {p: Reason.DAMAGED for p in present if checksums[p] != expected[p]} | faults
         for position in faults:
             zero(dest.runs[position])
         return faults
 
-    async def _checksums(self, keys: Sequence[Key], blocks: HostBuffers, flow: Flow) -> list[int]:
+    async def read_again(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, faults: Faults) -> Faults:
+        """Give the blocks that failed a second read. Return those that fail it too.
+
+        They go one at a time, or the kernel would merge them, and one bad sector would fail them all again.
+        """
+        again = {position: await self.read([slots[position]], dest.pick([position]), flow) for position in faults}
+        return {position: failed[0] for position, failed in again.items() if failed}
+
+    async def checksums(self, keys: Sequence[Key], blocks: HostBuffers, flow: Flow) -> list[int]:
         if stays_on_the_loop(sum(blocks.sizes), flow.size_bytes):
             return payload_checksums(keys, blocks.runs)
         return await outlast(self._cpu.run(lambda: payload_checksums(keys, blocks.runs)))
 
-    def _plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
+    def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
         """Make one command of each stretch that is contiguous on the drive, however it lies in memory."""
-        most_bytes = round_up(gate.link.slice_bytes(COMMAND_BYTES))
+        most_bytes = round_up(gate.link.slice_bytes(self._most_bytes))
         commands: list[Command] = []
         command = Command(-1, [], 0)
         for offset, address, length in pair(merge(extents), merge(memory)):
@@ -110,20 +133,19 @@ class Payloads:
         self.commands += len(commands)
         return commands
 
-    def _faults(self, commands: list[Command], extents: Sequence[Runs]) -> Faults:
-        """Blame each block that overlaps what a command left undone."""
-        faults = {}
-        for command in commands:
-            if command.complete:
-                continue
-            if command.errno and command.errno not in self._reported:
-                self._reported.add(command.errno)
-                log.warning("An SSD command failed: %s. Further ones are only counted.", os.strerror(command.errno))
-            start, end = command.offset + command.done_bytes, command.offset + command.size_bytes
-            for position, runs in enumerate(extents):
-                if any(offset < end and start < offset + length for offset, length in runs):
-                    faults[position] = _REASONS.get(command.errno, Reason.IO_ERROR)
-        return faults
+
+def _faults(commands: list[Command], extents: Sequence[Runs], if_cut_short: Reason) -> Faults:
+    """Blame each block that overlaps what a command left undone."""
+    faults = {}
+    for command in commands:
+        if command.complete:
+            continue
+        reason = _REASONS.get(command.errno, Reason.IO_ERROR) if command.errno else if_cut_short
+        start, end = command.offset + command.done_bytes, command.offset + command.size_bytes
+        for position, runs in enumerate(extents):
+            if any(offset < end and start < offset + length for offset, length in runs):
+                faults[position] = reason
+    return faults
 
 
 def _padded(blocks: HostBuffers) -> Sequence[Runs]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from kvtier.devices.arena import Arena
 from kvtier.devices.memory import round_up
 from kvtier.policy.reclaim import worth_rewriting
-from kvtier.tiers.ssd.format import Record
+from kvtier.tiers.ssd.format import RECLAIM_STREAM, Record
 from kvtier.tiers.ssd.index import Segment
-from kvtier.tiers.ssd.leases import RECLAIM_STREAM, candidates, lock
+from kvtier.tiers.ssd.leases import candidates, lock
 from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.payloads import Payloads
 from kvtier.tiers.ssd.segment import Store
@@ -36,8 +36,10 @@ class Cleaner:
         store = self._store
         async with store.follower.busy:
             await store.follower.follow()
-            victim = next((segment for segment in candidates(store) if segment.wanted_bytes), None)
-            if not (victim and worth_rewriting(victim.facts(), store.layout.segment_bytes) and lock(store, victim)):
+            facts = next((facts for facts in candidates(store) if facts.wanted_bytes), None)
+            if facts is None or not worth_rewriting(facts, store.layout.segment_bytes):
+                return False
+            if not lock(store, victim := store.index.segments[facts.number]):
                 return False
         try:
             async for found in store.pages.scan(victim.number, victim.lease):
@@ -50,6 +52,7 @@ class Cleaner:
                 # A flushed block stays durable: its new copy is, before anyone may write over the old.
                 await self._log.sync()
             finally:
+                self._log.pause(RECLAIM_STREAM)  # so that other processes can fill the same segment
                 store.locks.unlock(victim.number)
 
     def _batches(self, victim: Segment, records: list[Record]) -> Iterator[dict[int, Record]]:
@@ -89,6 +92,8 @@ class Cleaner:
         index.blocks.pin(slots)
         try:
             faults = await self._payloads.read(slots, buffers, self._flow)
+            if faults:
+                faults = await self._payloads.read_again(slots, buffers, self._flow, faults)
             index.drop_failed(slots, faults)
             sound = [position for position in range(len(slots)) if position not in faults]
             moving = [slots[position] for position in sound]

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from kvtier.devices.drive import Command, Drive
 from kvtier.devices.memory import PAGE_BYTES, aligned
 from kvtier.devices.waiting import outlast
-from kvtier.tiers.ssd.format import RECORD_BYTES, RECORDS_PER_PAGE, Record, Superblock, index_image
+from kvtier.tiers.ssd.format import RECORD_BYTES, RECORDS_PER_PAGE, Lease, Record, Superblock, index_image
+from kvtier.tiers.ssd.meter import Meter
 
 _FIRST_READ_PAGES = 4
 _MOST_READ_PAGES = 8  # about a millisecond of the event loop's time, once the records are taken in
@@ -13,17 +14,18 @@ _END_PAGES = 2  # so many pages without a record end the index. One may just be 
 
 
 class IndexPages:
-    def __init__(self, drive: Drive, layout: Superblock, on_write: Callable[[int], None]) -> None:
-        """Index pages do not queue behind payloads. `on_write` is told their bytes, to count them all the same."""
-        self._drive, self._layout, self._on_write = drive, layout, on_write
+    def __init__(
+        self, drive: Drive, layout: Superblock, meter: Meter, hint: Callable[[int], int] = lambda _: 0
+    ) -> None:
+        """Index pages do not queue behind payloads, but are counted all the same. `hint` is for a segment's."""
+        self._drive, self._layout, self._meter, self._hint = drive, layout, meter, hint
 
-    async def lease(self, segment: int) -> tuple[int, int]:
-        """Return a segment's present lease and its stream, or zeros."""
+    async def lease(self, segment: int) -> Lease:
         records = self._layout.decode_records(segment, await self._read(segment, 0, _END_PAGES))
         for start in range(0, len(records), RECORDS_PER_PAGE):
-            if leases := [(r.lease, r.stream) for r in records[start : start + RECORDS_PER_PAGE] if r]:
-                return max(leases)
-        return 0, 0
+            if leases := [(r.lease, r.stream, r.handle) for r in records[start : start + RECORDS_PER_PAGE] if r]:
+                return Lease(*max(leases))
+        return Lease()
 
     async def scan(self, segment: int, lease: int, start: int = 0) -> AsyncIterator[dict[int, Record]]:
         """Yield the lease's records by position, a few pages at a time, from position `start` on."""
@@ -47,15 +49,19 @@ class IndexPages:
         image = index_image(encoded)
         buffer = aligned(len(image))
         buffer[:] = image
-        self._on_write(len(image))
+        self._meter.count_index(len(image))
         command = self._command(segment, page, buffer)
+        command.hint = self._hint(segment)
         await outlast(self._drive.write([command], buffer))
+        self._meter.note_errors([command])
         return command.complete
 
     async def _read(self, segment: int, page: int, count: int) -> bytes:
         """What cannot be read comes back as zeros, which is no record."""
         buffer = aligned(min(count, self._layout.index_pages - page) * PAGE_BYTES)
-        await outlast(self._drive.read([self._command(segment, page, buffer)], buffer))
+        command = self._command(segment, page, buffer)
+        await outlast(self._drive.read([command], buffer))
+        self._meter.note_errors([command])
         return bytes(buffer)
 
     def _command(self, segment: int, page: int, buffer: memoryview) -> Command:

@@ -11,16 +11,16 @@ import numpy as np
 
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
-from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
+from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, Lease
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.records import IndexPages
-from kvtier.tiers.ssd.sharing import Board, SegmentLocks
+from kvtier.tiers.ssd.sharing import Board, Locks
 
 _SLICE = 256  # blocks, or segments, between two turns of the event loop
 
 
 class Follower:
-    def __init__(self, index: Index, pages: IndexPages, board: Board, locks: SegmentLocks, tasks: Tasks) -> None:
+    def __init__(self, index: Index, pages: IndexPages, board: Board, locks: Locks, tasks: Tasks) -> None:
         self.busy = asyncio.Lock()
         """Held by whoever reads a segment's records into the index, or starts a lease."""
         self._index, self._pages, self._board, self._locks, self._tasks = index, pages, board, locks, tasks
@@ -56,17 +56,17 @@ class Follower:
         await self._board.post(number, token)
 
     async def catch_up(self, numbers: Sequence[int]) -> None:
-        leases: list[tuple[int, int]] = []
+        leases: list[Lease] = []
         for start in range(0, len(numbers), _SLICE):
             leases += await asyncio.gather(*map(self._pages.lease, numbers[start : start + _SLICE]))
         lost: list[bytes] = []
         # Oldest first, so that a block that reclaim moved is at its new place before its old one goes.
-        for (lease, stream), number in sorted(zip(leases, numbers, strict=True)):
+        for lease, number in sorted(zip(leases, numbers, strict=True)):
             segment = self._index.segments[number]
-            if lease and lease != segment.lease:
+            if lease.number and lease.number != segment.lease:
                 lost += await self._vacate(segment)
-                self._index.renew(segment, lease, stream)
-            if lease:
+                self._index.renew(segment, lease)
+            if lease.number:
                 await self._read_on(self._index.segments[number])
         await self._drop_stranded(lost, even_wanted=False)
 

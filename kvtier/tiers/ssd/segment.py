@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from kvtier.devices.memory import Run
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
-from kvtier.tiers.ssd.format import RECORDS_PER_PAGE, RecordWriter, Superblock
+from kvtier.tiers.ssd.format import RECORDS_PER_PAGE, Lease, RecordWriter, Superblock
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.ledger import Ledger
 from kvtier.tiers.ssd.records import IndexPages
 from kvtier.tiers.ssd.recovery import Follower
-from kvtier.tiers.ssd.sharing import SegmentLocks
+from kvtier.tiers.ssd.sharing import Locks
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Store:
     layout: Superblock
     index: Index
     pages: IndexPages
-    locks: SegmentLocks
+    locks: Locks
     follower: Follower
     tasks: Tasks
     ledger: Ledger | None
@@ -32,13 +32,15 @@ class Store:
 class OpenSegment:
     """Hands out extents and appends their records. It keeps its lock until its last user has let go."""
 
-    def __init__(self, store: Store, segment: Segment, tail: list[bytes]) -> None:
-        """`tail` is what the index's last, unfinished page holds."""
-        self.segment = segment
-        self.records = RecordWriter(store.layout, segment.number, segment.lease, segment.stream)
+    def __init__(
+        self, store: Store, segment: Segment, tail: list[bytes], hint: int, on_release: Callable[[], None]
+    ) -> None:
+        """`tail` is what the index's last, unfinished page holds. `hint` goes with its payloads."""
+        self.segment, self.hint = segment, hint
+        self.records = RecordWriter(store.layout, segment.number, Lease(segment.lease, segment.stream, segment.handle))
         self.broken = False
         self.committing: asyncio.Task[None] | None = None
-        self._store = store
+        self._store, self._on_release = store, on_release
         self._data_offset = store.layout.data_offset(segment.number)
         self._tail = tail
         self._queue: list[bytes] = []
@@ -46,22 +48,33 @@ class OpenSegment:
         self._promised_records = segment.records
         self._users = 1
         self._begun: Awaitable[None] | None = None
-        if not segment.records:
-            self._promised_records = 1
-            self.append(0, self.records.lease())
-            self._begun = self.committing
+        self._writers: set[object] = set()
+        self._landed = asyncio.Event()
 
     @property
     def has_room(self) -> bool:
         layout = self._store.layout
         return (
-            not self.broken
+            self._users > 0
+            and not self.broken
             and self.segment.used_bytes < layout.segment_bytes
             and self._promised_records < layout.records_per_segment
         )
 
-    def take(self, sizes: Sequence[int]) -> list[Run]:
+    def begin(self, prepare: Callable[[], Awaitable[None]]) -> None:
+        """Start a new lease: void the old one's records, then `prepare` the drive for payloads."""
+        self._promised_records = 1
+        self.append(0, self.records.lease())
+        self.hold()
+        self._begun = self._store.tasks.spawn(self._begin(self.committing, prepare))
+
+    def holds(self, offset: int) -> bool:
+        return 0 <= offset - self._data_offset < self._store.layout.segment_bytes
+
+    def take(self, sizes: Sequence[int], writer: object) -> list[Run]:
         """Return extents, with room for their records, for as many of these sizes as fit. The last may be short."""
+        self._writers.add(writer)
+        self._landed.clear()
         layout, start = self._store.layout, self._data_offset + self.segment.used_bytes
         end, extents = self._data_offset + layout.segment_bytes, []
         for size_bytes in sizes[: layout.records_per_segment - self._promised_records]:
@@ -82,6 +95,17 @@ class OpenSegment:
             self._begun = None
         return not self.broken
 
+    def landed(self, writer: object) -> None:
+        """Learn that a writer has no more payloads on their way here."""
+        self._writers.discard(writer)
+        if not self._writers:
+            self._landed.set()
+
+    async def all_landed(self) -> None:
+        await self.begun()
+        if self._writers:
+            await self._landed.wait()
+
     def append(self, slot: int, record: bytes) -> None:
         """Queue a record. All that queue while one write is in flight go out in the next."""
         self._queue.append(record)
@@ -97,6 +121,15 @@ class OpenSegment:
         self._users -= 1
         if not self._users:
             self._store.locks.unlock(self.segment.number)
+            self._on_release()
+
+    async def _begin(self, voided: Awaitable[None] | None, prepare: Callable[[], Awaitable[None]]) -> None:
+        assert voided is not None
+        try:
+            await asyncio.shield(voided)
+            await prepare()
+        finally:
+            self.let_go()
 
     async def _commit(self) -> None:
         """Write what is queued now, and leave the rest to a new task, so that a flush has an end to wait for."""

@@ -1,4 +1,4 @@
-"""What the processes on one store share besides its bytes: segment locks, and a board of changes.
+"""What the processes on one store share besides its bytes: locks, and a board of changes.
 
 Neither holds anything that must be recovered. The kernel drops a dead process's locks, and the board only
 says *that* a segment's index changed: a wrong or torn entry costs a needless look at the index.
@@ -6,68 +6,113 @@ says *that* a segment's index changed: a wrong or torn entry costs a needless lo
 
 import fcntl
 import io
+import mmap
 import os
 import struct
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers
-from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
+from kvtier.errors import KVTierError
+from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USERS_LOCK
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_MAP_LOCKED = 0x2000
 
 _OPEN_FILES: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
-class SegmentLocks:
-    """Byte `n` of the store's file stands for segment `n`.
+def try_lock(file: io.FileIO, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
+    _OPEN_FILES.add(file)
+    with suppress(BlockingIOError, PermissionError):
+        _call(file, fcntl.F_OFD_SETLK, kind, byte)
+        return True
+    return False
+
+
+def is_locked_elsewhere(file: io.FileIO, byte: int) -> bool:
+    return _call(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
+
+
+def join(file: io.FileIO, where: Path) -> None:
+    """Count as one of a store's users until the file is closed."""
+    if not try_lock(file, USERS_LOCK, fcntl.F_RDLCK):
+        raise KVTierError(f"`kvtier store init` is at work on {where}. Try again when it is done.")
+
+
+def take_alone(file: io.FileIO, where: Path) -> None:
+    if not try_lock(file, USERS_LOCK):
+        raise KVTierError(f"{where} is in use by a kvtier process. Stop that first. It was left as it is.")
+
+
+class Locks:
+    """Byte `n` of the store's file stands for segment `n`. Bytes far beyond stand for the ledger and the handles.
 
     The locks belong to the open file through which the commands go. So they outlast a killed writer until
     its last write has landed, and two caches in one process exclude each other as two processes do.
+    With passthru that is the character node, and the block node is locked as well, for those who use only that.
     """
 
-    def __init__(self, file: io.FileIO) -> None:
-        self._file = file
+    def __init__(self, *files: io.FileIO) -> None:
+        self._files = files
         self.held: set[int] = set()
-        _OPEN_FILES.add(file)
+        _OPEN_FILES.update(files)
 
-    def is_free(self, segment: int) -> bool:
-        return segment not in self.held and self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, segment) == fcntl.F_UNLCK
+    def is_free(self, byte: int) -> bool:
+        return byte not in self.held and not any(is_locked_elsewhere(file, byte) for file in self._files)
 
-    def try_lock(self, segment: int) -> bool:
-        if segment not in self.held:
-            with suppress(BlockingIOError, PermissionError):
-                self._call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, segment)
-                self.held.add(segment)
-                return True
-        return False
+    def try_lock(self, byte: int) -> bool:
+        if byte in self.held or not self._files:
+            return False
+        self.held.add(byte)
+        if not all(try_lock(file, byte) for file in self._files):
+            self.unlock(byte)
+        return byte in self.held
 
-    def unlock(self, segment: int) -> None:
-        self.held.remove(segment)
-        if not self._file.closed:
-            self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, segment)
+    def unlock(self, byte: int) -> None:
+        self.held.remove(byte)
+        for file in reversed(self._files):
+            if not file.closed:
+                _call(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
 
-    def _call(self, command: int, kind: int, segment: int) -> int:
-        answer = fcntl.fcntl(self._file, command, _FLOCK.pack(kind, os.SEEK_SET, segment, 1, 0))
-        return int(_FLOCK.unpack(answer)[0])
+    def abandon(self) -> None:
+        """Leave what is still held to the kernel, which lets go when the last command is over."""
+        self._files = ()
 
 
 class Board:
-    """A small file, read from the page cache, with a token for each segment. A writer changes the token."""
+    """A token for each segment, which a writer changes. It is read from the page cache."""
 
-    def __init__(self, path: Path, store: io.FileIO, segments: int) -> None:
-        self._size_bytes = segments * BOARD_ENTRY_BYTES
+    def __init__(self, file: io.FileIO, offset: int, segments: int) -> None:
+        self._file, self._offset, self._size_bytes = file, offset, segments * BOARD_ENTRY_BYTES
+        self._resident: mmap.mmap | None = None
+        self._writer = Workers("board", 1)  # a buffered write can wait for the filesystem's journal
+
+    @classmethod
+    def in_file(cls, path: Path, store: io.FileIO, segments: int) -> Self:
         # Whoever may use the store may use its board.
         mode = os.fstat(store.fileno()).st_mode & 0o666
-        self._file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
-        os.posix_fallocate(self._file.fileno(), 0, self._size_bytes)
-        self._writer = Workers("board", 1)  # a buffered write can wait for the filesystem's journal
+        file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
+        os.posix_fallocate(file.fileno(), 0, segments * BOARD_ENTRY_BYTES)
+        return cls(file, 0, segments)
+
+    @classmethod
+    def on_device(cls, node: Path, segments: int) -> Self:
+        """A device has one page cache for the whole host, so its users need no directory in common."""
+        board = cls(io.FileIO(node, "r+"), DEVICE_BOARD_OFFSET, segments)
+        fd, flags = board._file.fileno(), mmap.MAP_SHARED | _MAP_LOCKED
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        board.read()
+        with suppress(OSError):  # were it evicted, reading it from a drive that hangs would stop the event loop
+            board._resident = mmap.mmap(fd, board._size_bytes, flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET)
+        return board
 
     def read(self) -> bytes:
         with suppress(OSError):
-            return os.pread(self._file.fileno(), self._size_bytes, 0).ljust(self._size_bytes, b"\0")
+            return os.pread(self._file.fileno(), self._size_bytes, self._offset).ljust(self._size_bytes, b"\0")
         return bytes(self._size_bytes)
 
     async def post(self, segment: int, token: bytes) -> None:
@@ -77,10 +122,17 @@ class Board:
     def close(self, *, idle: bool) -> None:
         self._writer.shutdown(wait=idle)
         if idle:
+            if self._resident is not None:
+                self._resident.close()
             self._file.close()
 
     def _write(self, segment: int, token: bytes) -> None:
-        os.pwrite(self._file.fileno(), token, segment * BOARD_ENTRY_BYTES)
+        os.pwrite(self._file.fileno(), token, self._offset + segment * BOARD_ENTRY_BYTES)
+
+
+def _call(file: io.FileIO, command: int, kind: int, byte: int) -> int:
+    answer = fcntl.fcntl(file, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    return int(_FLOCK.unpack(answer)[0])
 
 
 def _leave_locks_to_the_parent() -> None:

@@ -1,10 +1,10 @@
 """The SSD tier: puts the parts of a store together behind the Tier protocol."""
 
 import asyncio
-import io
 import logging
 from dataclasses import asdict
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, Self
 
 from kvtier.devices import clock
 from kvtier.devices.gate import Gate
@@ -14,45 +14,33 @@ from kvtier.devices.workers import Workers, run_alone
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
-from kvtier.placement.base import Streams
+from kvtier.placement.base import Outlook, Streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
 from kvtier.settings import Settings, SsdSettings
-from kvtier.tiers.ssd import access, directory
-from kvtier.tiers.ssd.format import Superblock, describe
+from kvtier.tiers.ssd import access, hints
+from kvtier.tiers.ssd.files import Files
+from kvtier.tiers.ssd.format import RECLAIM_STREAM, describe
+from kvtier.tiers.ssd.handles import Handles, Unplaced
 from kvtier.tiers.ssd.index import Index
+from kvtier.tiers.ssd.leases import Leases
 from kvtier.tiers.ssd.ledger import Ledger
 from kvtier.tiers.ssd.log import Batch, Log
+from kvtier.tiers.ssd.meter import Meter
 from kvtier.tiers.ssd.payloads import WIDEST_BYTES, Payloads
 from kvtier.tiers.ssd.reclaim import Cleaner
 from kvtier.tiers.ssd.records import IndexPages
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.segment import Store
-from kvtier.tiers.ssd.sharing import Board, SegmentLocks
+from kvtier.tiers.ssd.sharing import Locks
 from kvtier.transfer.flow import Flow
 
 _BATCH_BYTES = 8 << 20
 _BATCH_S = 0.25
-_STREAMS = 4
 _BURSTS_PER_DAY = 10
 _STOP_PATIENCE_S = 1.0
 
 log = logging.getLogger("kvtier")
-
-
-class _Files(NamedTuple):
-    layout: Superblock
-    store: io.FileIO
-    why_buffered: str | None
-    board: Board
-
-
-def _open_files(settings: SsdSettings) -> _Files:
-    layout = directory.prepare(settings)
-    with directory.explained(settings.path):
-        file, why_buffered = access.open_file(settings.path / directory.STORE_NAME)
-        board = Board(directory.board_path(settings.path, layout), file, layout.segments)
-    return _Files(layout, file, why_buffered, board)
 
 
 class SsdTier:
@@ -60,27 +48,35 @@ class SsdTier:
     durable = True
     claims: Claims | None = None
 
-    def __init__(self, settings: Settings, files: _Files, cpu: Workers) -> None:
+    def __init__(self, settings: Settings, files: Files, cpu: Workers) -> None:
         assert settings.ssd is not None
-        layout, self._file, why_buffered, self._board = files
-        self._drive, self.access = access.open_drive(self._file, why_buffered, settings.ssd.io)
-        index, tasks = Index(layout, settings.eviction), Tasks()
-        pages, locks = IndexPages(self._drive, layout, self._count_index_write), SegmentLocks(self._file)
+        self._files, layout, locks, tasks = files, files.layout, files.locks(), Tasks()
+        self._drive, self.access = access.open_drive(files.store, files.why_buffered, settings.ssd.io, files.device)
+        self._hints = hints.available(settings.ssd.placement, self.access.io, layout, files.device)
+        handles = self._take_hints(locks)
+        self._place = STRATEGIES[settings.ssd.placement]
+        self._streams = Streams(handles.streams, settings.worker.rank, settings.worker.count)
+
+        index, self._meter = Index(layout, settings.eviction), Meter(handles.roles.index_handle)
+        self._payloads = Payloads(self._drive, index, cpu, settings.transfer, self._meter, self.access.command_bytes)
+        self._meter.on_index_write = lambda size_bytes: self._payloads.writes.link.charge(size_bytes, clock.now_s())
         self.ledger: Ledger | None = None
         if per_day_bytes := settings.ssd.write_budget_per_day:
             budget = WriteBudget(per_day_bytes, settings.ssd.write_burst or per_day_bytes // _BURSTS_PER_DAY)
             self.ledger = Ledger(budget, self._drive, layout, locks, tasks)
-        follower = Follower(index, pages, self._board, locks, tasks)
+            self._meter.on_write = self.ledger.charge
+
+        pages = IndexPages(self._drive, layout, self._meter, handles.index_hint)
+        follower = Follower(index, pages, files.board, locks, tasks)
         self._store = Store(layout, index, pages, locks, follower, tasks, self.ledger, self._note_lost_records)
-        self._payloads = Payloads(self._drive, index, cpu, settings.transfer, self._count_write)
-        self.gates = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
-        self._flash_bytes = 0
-        self._log: Log = Log(self._store, self._drive, self._payloads, lambda: self._cleaner.clean())
+        discard = self._drive.discard if files.device else None
+        leases = Leases(self._store, handles, discard, lambda: self._cleaner.clean())
+        self._log = Log(self._store, self._drive, self._payloads, leases)
         self._cleaner: Cleaner = Cleaner(self._store, self._payloads, self._log)
-        self._place = STRATEGIES[settings.ssd.placement]
-        self._streams = Streams(_STREAMS, settings.worker.rank)
         self._lost_records = False
+
         self.blocks = index.blocks
+        self.gates = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
         # Under a low rate, batches are small, so that a call that times out has something to show.
         rates = [rate for gate in self.gates.values() if (rate := gate.link.rate)]
         self.batch_bytes = min(_BATCH_BYTES, layout.capacity_bytes // 32, *(int(rate * _BATCH_S) for rate in rates))
@@ -92,23 +88,24 @@ class SsdTier:
     @classmethod
     async def open(cls, settings: Settings, cpu: Workers) -> Self:
         assert settings.ssd is not None
-        files = await run_alone(_open_files, settings.ssd)
+        files = await run_alone(Files.open, settings.ssd)
         try:
             tier = cls(settings, files, cpu)
         except BaseException:
-            files.store.close()
-            files.board.close(idle=True)
+            files.close(idle=True)
             raise
         try:
+            if device := files.device:
+                tier._store.tasks.spawn(device.claim.watch())
+                if device.namespace and device.namespace.hints:
+                    tier._store.tasks.spawn(tier._meter.watch_wear(device.namespace, device.file))
             await tier._store.follower.load()
             if tier.ledger is not None:
                 await tier.ledger.open()
         except BaseException:
             await tier.close(idle=False)
             raise
-        if tier.access.fallback:
-            how = "direct" if tier.access.direct else "buffered"
-            log.warning("The store at %s uses %s I/O on threads: %s.", settings.ssd.path, how, tier.access.fallback)
+        tier._warn_of_fallbacks(settings.ssd)
         return tier
 
     def memory(self, slots: list[int]) -> None:
@@ -118,22 +115,21 @@ class SsdTier:
         assert isinstance(source, HostBuffers)
         keys, now_ns = origin.chain.keys[origin.first : origin.first + len(slots)], clock.wall_ns()
         batch = Batch(slots, keys, [now_ns] * len(slots), describe(origin, source.sizes, now_ns))
-        async with self._unwritten.turn(sum(source.sizes), flow):
-            faults = await self._log.append(self._place(origin, self._streams), batch, source, flow)
+        if self._files.device and self._files.device.claim.lost:
+            faults = dict.fromkeys(range(len(slots)), Reason.IO_ERROR)
+        else:
+            async with self._unwritten.turn(sum(source.sizes), flow):
+                faults = await self._append(batch, source, origin, flow)
         self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
         return faults
 
     async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         assert isinstance(dest, HostBuffers)
-        faults = await self._payloads.read(slots, dest, flow)
-        if not faults:
-            return faults
-        # Reclaim, here or in another process, may have moved or dropped the block under the read.
-        await self.refresh()
-        failed = list(faults)
-        again = await self._payloads.read([slots[p] for p in failed], dest.pick(failed), flow)
-        faults = {failed[position]: reason for position, reason in again.items()}
-        self._store.index.drop_failed(slots, faults)
+        if faults := await self._payloads.read(slots, dest, flow):
+            # Reclaim, here or in another process, may have moved or dropped the block under the read.
+            await self.refresh()
+            faults = await self._payloads.read_again(slots, dest, flow, faults)
+            self._store.index.drop_failed(slots, faults)
         return faults
 
     async def refresh(self) -> bool:
@@ -154,32 +150,65 @@ class SsdTier:
             self.ledger.close()
         self._log.close()
         self._drive.close()
-        self._board.close(idle=idle)
-        # A thread that is stuck in a call keeps the file, and with it the locks, until it returns.
-        if idle or self.access.io == "uring":
-            self._file.close()
+        self._store.locks.abandon()
+        close = partial(self._files.close, idle=idle, in_use=not idle and self.access.io == "threads")
+        if self._files.device:
+            await asyncio.wait([run_alone(close)], timeout=_STOP_PATIENCE_S)
+        else:
+            close()
 
     def stats(self) -> dict[str, Any]:
         layout = self._store.layout
-        return asdict(self.access) | {
+        return {
+            **asdict(self.access),
+            "hints": self._hints.kind,
+            "why_no_hints": self._hints.why_none,
+            "streams": self._streams.count,
             "store_bytes": layout.capacity_bytes,
             "segment_bytes": layout.segment_bytes,
             "segments": layout.segments,
-            "leased_segments": len(self._store.locks.held),
+            "leased_segments": sum(byte < layout.segments for byte in self._store.locks.held.copy()),
             "commands": self._payloads.commands,
             "rewritten_bytes": self._cleaner.rewritten_bytes,
-            "flash_bytes": self._flash_bytes,
+            **self._meter.stats(),
             "write_budget": self.ledger.stats() if self.ledger else None,
         }
 
-    def _count_index_write(self, size_bytes: int) -> None:
-        self._payloads.writes.link.charge(size_bytes, clock.now_s())
-        self._count_write(size_bytes)
+    async def _append(self, batch: Batch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
+        """Give each block to its stream. A chain's head may be reused where its tail is new."""
+        reused = self.blocks.policy.reused(batch.slots)
+        streams = {flag: self._place(Outlook(origin, flag), self._streams) for flag in dict.fromkeys(reused)}
+        if len(set(streams.values())) == 1:
+            return await self._log.append(streams[reused[0]], batch, source, flow)
+        faults: Faults = {}
+        for flag, stream in streams.items():
+            positions = [position for position, own in enumerate(reused) if own == flag]
+            failed = await self._log.append(stream, batch.pick(positions), source.pick(positions), flow)
+            faults |= {positions[position]: reason for position, reason in failed.items()}
+        return faults
 
-    def _count_write(self, size_bytes: int) -> None:
-        self._flash_bytes += size_bytes
-        if self.ledger is not None:
-            self.ledger.charge(size_bytes)
+    def _take_hints(self, locks: Locks) -> Unplaced:
+        layout, store, device = self._files.layout, self._files.store, self._files.device
+        if self._hints.names_handles:
+            assert device and device.namespace
+            return Handles(layout, device.namespace, store, locks)
+        if self._hints.kind != "write_life":
+            return Unplaced(layout, None)
+        self._drive = hints.LifeHinted(self._drive, store)
+        return Unplaced(layout, self._life_of)
+
+    def _life_of(self, stream: int) -> int:
+        group = self._streams.group
+        if stream == RECLAIM_STREAM:
+            return hints.EXTREME_LIFE
+        return min(hints.SHORT_LIFE + stream - group.start, hints.LONG_LIFE) if len(group) > 1 else hints.MEDIUM_LIFE
+
+    def _warn_of_fallbacks(self, settings: SsdSettings) -> None:
+        if self.access.fallback:
+            how, way = "direct" if self.access.direct else "buffered", self.access.io.replace("uring", "io_uring")
+            log.warning("The store at %s uses %s I/O on %s: %s.", settings.path, how, way, self.access.fallback)
+        if self._files.layout.unit_bytes and self._hints.why_none and settings.placement != "none":
+            log.warning("No placement hints reach %s: %s.", settings.path, self._hints.why_none)
 
     def _note_lost_records(self) -> None:
         self._lost_records = True

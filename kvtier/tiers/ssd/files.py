@@ -1,0 +1,49 @@
+"""Opening a store, wherever it lies. Everything here blocks."""
+
+import io
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from kvtier.devices.block import is_device
+from kvtier.settings import SsdSettings
+from kvtier.tiers.ssd import access, directory, header, sharing
+from kvtier.tiers.ssd.device import Device
+from kvtier.tiers.ssd.format import Superblock
+from kvtier.tiers.ssd.sharing import Board, Locks
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    layout: Superblock
+    store: io.FileIO
+    why_buffered: str | None
+    board: Board
+    device: Device | None = None
+
+    @classmethod
+    def open(cls, settings: SsdSettings) -> Self:
+        with header.explained(settings.path), ExitStack() as undo:
+            if is_device(settings.path):
+                undo.callback((device := Device(settings.path)).close)
+                layout = device.enter(settings)
+                header.mend(device.node, layout)
+                files = cls(layout, device.file, None, Board.on_device(device.node, layout.segments), device)
+            else:
+                with directory.prepared(settings) as layout:
+                    store, why_buffered = access.open_file(settings.path / directory.STORE_NAME)
+                    sharing.join(undo.enter_context(store), settings.path)
+                    board = Board.in_file(directory.board_path(settings.path, layout), store, layout.segments)
+                files = cls(layout, store, why_buffered, board)
+            undo.pop_all()
+            return files
+
+    def locks(self) -> Locks:
+        generic = self.device and self.device.generic
+        return Locks(self.store, generic) if generic else Locks(self.store)
+
+    def close(self, *, idle: bool, in_use: bool = False) -> None:
+        """A thread that is stuck in a call is `in_use` of the store, and keeps it and its locks until it returns."""
+        if not in_use:
+            (self.device or self.store).close()
+        self.board.close(idle=idle)  # last, since a device's last close waits for the drive

@@ -1,0 +1,95 @@
+"""What a store holds, read from outside. Nothing is written or locked, so the store may be in use."""
+
+import asyncio
+import io
+import os
+from collections import Counter
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from kvtier.devices.block import is_device
+from kvtier.devices.memory import PAGE_BYTES
+from kvtier.devices.threads import ThreadDrive
+from kvtier.errors import KVTierError
+from kvtier.placement.handles import Roles
+from kvtier.settings import SsdSettings
+from kvtier.tiers.ssd import access, directory, header
+from kvtier.tiers.ssd.device import Device
+from kvtier.tiers.ssd.format import EXTENT, FORMAT, RECORDS_PER_PAGE, USERS_LOCK, Superblock
+from kvtier.tiers.ssd.meter import Meter
+from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.sharing import is_locked_elsewhere
+
+
+def describe(path: Path, layout: Superblock) -> dict[str, Any]:
+    return {
+        "path": str(path),
+        "format": FORMAT,
+        "id": layout.store_id.hex(),
+        "created": datetime.fromtimestamp(layout.created_ns // 10**9, UTC).isoformat(),
+        "capacity_bytes": layout.capacity_bytes,
+        "segments": layout.segments,
+        "segment_bytes": layout.segment_bytes,
+        "unit_bytes": layout.unit_bytes or None,
+    }
+
+
+def survey(path: Path) -> dict[str, Any]:
+    with header.explained(path), ExitStack() as stack:
+        device = None
+        if is_device(path):
+            device = stack.enter_context(closing(Device(path, os.O_RDONLY)))
+            layout, file = device.recognise(), device.file
+        elif found := directory.inspect(SsdSettings(path=path)):
+            layout, file = found, stack.enter_context(access.open_file(path / directory.STORE_NAME, os.O_RDONLY)[0])
+        else:
+            raise KVTierError(f"There is no store at {path}.")
+        roles = Roles.of(len(device.namespace.hints) if device and device.namespace else 0)
+        return {
+            **describe(path, layout),
+            "in_use": is_locked_elsewhere(file, USERS_LOCK),
+            **asyncio.run(_contents(layout, file, roles)),
+            **_drive(device),
+        }
+
+
+async def _contents(layout: Superblock, file: io.FileIO, roles: Roles) -> dict[str, Any]:
+    """Bytes are those that lie in the store now, whether or not a cache still wants them."""
+    keys: set[bytes] = set()
+    segments: Counter[int] = Counter()
+    stored: Counter[int] = Counter()
+    meter = Meter()
+    with closing(ThreadDrive(file)) as drive:
+        pages = IndexPages(drive, layout, meter)
+        for segment in range(layout.segments):
+            if (lease := await pages.lease(segment)).number:
+                segments[lease.handle] += 1
+                last = 0
+                async for found in pages.scan(segment, lease.number):
+                    extents, last = [record for record in found.values() if record.kind == EXTENT], max(found)
+                    keys.update(record.key for record in extents)
+                    stored[lease.handle] += sum(record.pages for record in extents) * PAGE_BYTES
+                # Whoever leased a handle for the payloads also put the index on its own.
+                stored[roles.index_handle if lease.handle else 0] += (last // RECORDS_PER_PAGE + 1) * PAGE_BYTES
+    return {
+        "blocks": len(keys),
+        "used_segments": segments.total(),
+        "read_errors": sum(meter.stats()["drive_errors"].values()),
+        "handles": [
+            {"handle": handle, "use": roles.name(handle), "segments": segments[handle], "bytes": size_bytes}
+            for handle, size_bytes in sorted(stored.items())
+        ],
+    }
+
+
+def _drive(device: Device | None) -> dict[str, Any]:
+    why_no_fdp = device.why_no_fdp if device else "the store is a file"
+    wear, why_no_wear = None, why_no_fdp
+    if device and device.namespace and not why_no_fdp:
+        try:
+            wear = device.namespace.wear(device.file.fileno())._asdict()
+        except OSError as error:
+            why_no_wear = "reading them needs CAP_SYS_ADMIN" if isinstance(error, PermissionError) else str(error)
+    return {"fdp": not why_no_fdp, "why_no_fdp": why_no_fdp, "drive": wear, "why_no_drive_counters": why_no_wear}

@@ -1,0 +1,68 @@
+"""`kvtier store` on directories. Devices are in tests/guest."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from kvtier.cli import main
+from tests.support.blocks import BLOCK, MIB, chain, get, prefilled, ssd_cache
+
+
+async def store_command(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, main, ["store", *map(str, arguments)], catch_exceptions=False)
+
+
+async def test_init_makes_a_store_and_inspect_tells_what_it_holds(store):
+    made = json.loads((await store_command("init", store, "--capacity", "16 MiB", "--json")).stdout)
+    await prefilled(store, None, [chain("a", 5)])
+    before = (store / "kvtier.store").stat().st_mtime_ns
+    found = json.loads((await store_command("inspect", store, "--json")).stdout)
+    assert made.items() <= found.items()
+    assert (found["capacity_bytes"], found["blocks"], found["in_use"], found["fdp"]) == (16 * MIB, 5, False, False)
+    assert found["handles"] == [{"handle": 0, "use": "default", "segments": 1, "bytes": 5 * BLOCK + 4096}]
+    assert "5 blocks" in (await store_command("inspect", store)).stdout
+    assert (store / "kvtier.store").stat().st_mtime_ns == before
+
+
+async def test_a_store_is_replaced_only_with_erase_and_when_nobody_has_it_open(store):
+    await prefilled(store, 8 * MIB, [chain("a", 5)])
+    assert "Add --erase" in (await store_command("init", store, "--capacity=4MiB")).stderr
+    assert "is free" in (await store_command("init", store, "--capacity=200TiB", "--erase")).stderr
+    async with ssd_cache(store, None) as cache:
+        assert "in use" in (await store_command("init", store, "--capacity=4MiB", "--erase")).stderr
+        assert (await get(cache, chain("a", 5))).blocks == 5
+    assert (await store_command("init", store, "--capacity=4MiB", "--erase")).exit_code == 0
+    async with ssd_cache(store, 4 * MIB) as cache:
+        assert cache.lookup(chain("a", 5)) == 0 and len(list(store.iterdir())) == 2
+
+
+async def test_erase_replaces_a_store_whose_superblocks_are_gone(store):
+    await prefilled(store, 4 * MIB, [])
+    with (store / "kvtier.store").open("r+b") as file:
+        file.write(bytes(MIB))
+    assert (await store_command("init", store, "--capacity=4MiB", "--erase")).exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "kvtier.store"])
+async def test_erase_never_touches_the_files_of_others(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    for path in (tmp_path, tmp_path / name):
+        assert "not a kvtier store" in (await store_command("init", path, "--capacity=4MiB", "--erase")).stderr
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
+
+
+async def test_misuse_is_named_and_makes_nothing(store):
+    for arguments, cause in [
+        (("init", store), "needs --capacity"),
+        (("init", store, "--capacity=64"), "has no unit"),
+        (("init", "", "--capacity=4MiB"), "must name a directory or a device"),
+        (("inspect", store), "There is no store"),
+        (("inspect", "/dev/kvtier-no-such-drive"), "no such device"),
+        (("inspect", "/dev/null"), "not a directory, a block device or an NVMe namespace"),
+    ]:
+        refused = await store_command(*arguments)
+        assert refused.exit_code and cause in refused.stderr
+    assert not store.exists() and not Path("/dev/kvtier-no-such-drive").exists()
