@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-gpu lint bench
+.PHONY: setup demo test test-slow test-gpu fdp lint bench
 
 setup: $(READY)
 
@@ -23,6 +23,9 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu --no-skips $(ARGS)
+
+fdp: $(READY)
+	$(BIN)/pytest -m fdp --no-skips tests/fdp $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

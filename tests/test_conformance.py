@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 
+from tests.support import guest
 from tests.support.blocks import (
     BLOCK,
     KIB,
@@ -25,6 +26,13 @@ from tests.support.blocks import (
 
 CAPACITY = 8 * MIB
 SETUPS = ["hbm", "hbm-late", "host", "uring", "threads", "buffered", "all", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Each of these is an emulated drive and a way to reach it.
+DEVICES = {
+    "passthru": ("tiny", "passthru"),
+    "block": ("tiny", "uring"),
+    "fabrics": ("fabrics", "auto"),
+}
+SETUPS += [pytest.param(name, marks=pytest.mark.guest) for name in DEVICES]
 
 
 @pytest.fixture(params=SETUPS)
@@ -33,6 +41,9 @@ def tiers(request, store):
     if name in ("uring", "threads"):
         request.getfixturevalue("needs_uring")
         return {"ssd": {"path": store, "capacity": CAPACITY, "io": name}}
+    if name in DEVICES:
+        drive, io = DEVICES[name]
+        return {"ssd": {"path": guest.store_on(drive, CAPACITY), "io": io}}
     if name == "buffered":
         return {"ssd": {"path": request.getfixturevalue("tmpfs"), "capacity": CAPACITY}}
     if name == "host":

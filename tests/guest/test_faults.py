@@ -1,0 +1,63 @@
+"""Media errors from the drive itself, and a fabric's target that goes away."""
+
+import asyncio
+
+import pytest
+
+from tests.support import guest
+from tests.support.blocks import KIB, chain, get, open_cache, put, tier
+
+pytestmark = pytest.mark.guest
+
+SIZE = 64 * KIB
+
+
+@pytest.mark.parametrize(
+    ("io", "errors"), [("passthru", {"write_fault", "unrecovered_read_error"}), ("uring", {"EIO", "ENODATA"})]
+)
+async def test_media_errors_are_counted_misses_and_a_failed_write_is_never_a_hit(io, errors):
+    settings = {"path": guest.store_on("faulty"), "io": io}
+    chains = [chain(number, 4) for number in range(32)]  # past both bad sectors
+    async with open_cache(ssd=settings) as cache:
+        stored = [await put(cache, keys, SIZE) for keys in chains]
+        assert [result.reason for result in stored if result.blocks < 4] == ["io_error"]
+        assert [cache.lookup(keys) for keys in chains] == [result.blocks for result in stored]
+        assert tier(cache, "ssd")["io_errors"] > 0
+        named = set(tier(cache, "ssd")["drive_errors"])
+    async with open_cache(ssd=settings) as cache:
+        hits = [await get(cache, keys, SIZE) for keys in chains]
+        lost = [hit for hit, result in zip(hits, stored, strict=True) if hit.blocks != result.blocks]
+        assert [hit.reason for hit in lost] == ["io_error"]
+        assert all(hit.blocks <= result.blocks for hit, result in zip(hits, stored, strict=True))
+        assert tier(cache, "ssd")["io_errors"] == 1  # its neighbours in the command were read again, and are sound
+        named |= set(tier(cache, "ssd")["drive_errors"])
+    assert named == errors if io == "passthru" else named <= errors
+
+
+@pytest.mark.parametrize("io", ["auto", "passthru"])
+async def test_a_target_that_goes_away_gives_misses_by_the_deadline_and_hits_when_it_returns(io):
+    keys, clock = chain("a", 8), asyncio.get_running_loop().time
+    async with open_cache(ssd={"path": guest.store_on("fabrics"), "io": io}) as cache:
+        await put(cache, keys)
+        assert await cache.flush()
+        with guest.target_away():
+            for _ in range(3):
+                began_s = clock()
+                hit = await get(cache, keys, timeout=0.5)
+                assert (hit.blocks, hit.reason) == (0, "timeout") and clock() - began_s < 5
+            assert (await put(cache, chain("b", 2), timeout=0.5)).reason == "timeout"
+        assert (await get(cache, keys, timeout=60)).blocks == 8
+        assert (await put(cache, chain("c", 2))).blocks == (await get(cache, chain("c", 2))).blocks == 2
+        assert tier(cache, "ssd")["io_errors"] == 0
+
+
+async def test_a_cache_closes_while_its_target_is_away():
+    path = guest.store_on("fabrics")
+    await (cache := open_cache(ssd={"path": path}, transfer={"timeout": 1})).open()
+    await put(cache, chain("a", 2))
+    await cache.flush()
+    await put(cache, chain("b", 2))
+    with guest.target_away():
+        await asyncio.wait_for(cache.close(), 30)
+    async with open_cache(ssd={"path": path}) as cache:
+        assert (await get(cache, chain("a", 2))).blocks == 2
