@@ -11,6 +11,7 @@ import click
 import pydantic
 
 from kvtier.cli.doctor import examine
+from kvtier.cli.gate import gate
 from kvtier.cli.options import json_option
 from kvtier.cli.store import store
 from kvtier.engine.footprint import Footprint
@@ -46,6 +47,7 @@ def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
 
 
+main.add_command(gate)
 main.add_command(store)
 
 

@@ -1,0 +1,212 @@
+"""`kvtier gate`: the acceptance test of a deployment. What needs the `gate` extra is imported only once it runs."""
+
+import asyncio
+import importlib.util
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvtier.cli.options import json_option
+from kvtier.errors import KVTierError
+from kvtier.gate.plan import Limits, Plan, Workload, option
+from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
+
+EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3, "incomplete": 4}
+INTERRUPTED = 130
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2  # as for a bad option: 1 is a deployment that failed
+
+
+class _Parsed(click.ParamType[Any]):
+    def __init__(
+        self,
+        name: str,
+        parse: Callable[[str], Any],
+        spell: Callable[[Any], str],
+        fits: Callable[[Any], bool],
+        bound: str,
+    ) -> None:
+        self.name, self.spell, self._parse, self._fits, self._bound = name, spell, parse, fits, bound
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            parsed = self._parse(value)
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+        if not self._fits(parsed):
+            self.fail(f"{value!r} must be {self._bound}.", param, ctx)
+        return parsed
+
+
+def _share(text: str) -> float:
+    """A bare 0.25 could mean a quarter, or a quarter of a percent."""
+    if not re.fullmatch(r"0|(\d{1,6}(\.\d+)?|\.\d+) ?%", text):
+        raise ValueError(f"{text!r} is not a percentage, such as '25%'")
+    return float(text.removesuffix("%")) / 100
+
+
+def _seconds(text: str) -> float:
+    """A bare 80 from a data sheet, or 72 for a soak, is not meant as seconds."""
+    if re.fullmatch(r"[\d._ ]+", text) and parse_seconds(text):
+        raise ValueError(f"{text!r} has no unit. Use us, ms, s, m, h or d")
+    number = re.fullmatch(r"([\d.]+) ?[u\u00b5\u03bc]s", text)
+    return parse_seconds(number[1]) / 1e6 if number else parse_seconds(text)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+(, ?\d+)*", text):
+        raise ValueError(f"{text!r} is not a list, such as '1,4,16'")
+    return tuple(sorted({int(part) for part in text.split(",")}))
+
+
+def _spell_time(seconds: float) -> str:
+    return f"{seconds / 3600:g}h" if seconds >= 3600 else f"{seconds:g}s"
+
+
+_percent, _commas = "{:.0%}".format, lambda counts: ",".join(map(str, counts))
+_SHARE = _Parsed("percent", _share, _percent, lambda share: share < 1, "under 100%")
+_GROWTH = _Parsed("percent", _share, _percent, math.isfinite, "finite")
+_CONFIDENCE = _Parsed("percent", _share, _percent, lambda share: 0.5 <= share < 1, "50% or more, and under 100%")
+_TIME = _Parsed("time", _seconds, _spell_time, lambda seconds: seconds > 0, "above 0")
+_SOAK = _Parsed("time", _seconds, _spell_time, lambda seconds: not 0 < seconds < 0.1, "0, or 100ms or more")
+_RATE = _Parsed("rate", parse_rate, str, lambda rate: rate > 0, "above 0")
+_SAMPLE = _Parsed("size", parse_size, exact_size, lambda size: size >= 8 * MIB, "8MiB or more")
+_NATS = _Parsed("nats", float, str, lambda nats: 0 <= nats < math.inf, "0 or more")
+_CLIENTS = _Parsed("n,n,...", _counts, _commas, lambda counts: counts[0] >= 1 and counts[-1] <= 4096, "1 to 4096")
+_COUNT, _TOKENS, _PATH = click.IntRange(1, 1 << 16), click.IntRange(32, 1 << 24), click.Path(path_type=Path)
+
+_OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Limits that each sets
+    "baseline": (str, "The URL of the same model served without kvtier, or a saved run."),
+    "save_baseline": (_PATH, "Measure URL as the baseline, and save it here for a later --baseline."),
+    "model": (str, "The model's name.  [default: the one that /v1/models lists]"),
+    "out": (_PATH, "The directory for result.json and report.html.  [default: gate-DATE-TIME]"),
+    "store": (_PATH, "G1: the store's directory or device, or a settings file."),
+    "read_bandwidth_bytes_per_s": (_RATE, "G1: as stated, such as 6GB/s."),
+    "write_bandwidth_bytes_per_s": (_RATE, "G1: as stated. Optional, and only for a directory."),
+    "read_latency_s": (_TIME, "G1: as stated for one 4 KiB read, such as 80us."),
+    "drive_tolerance": (_SHARE, "G1: how far the drive may fall short."),
+    "drive_sample_bytes": (_SAMPLE, "G1: how much is read, and in a directory written."),
+    "concurrency": (_CLIENTS, "Each mix runs with each of these numbers of clients."),
+    "rounds": (click.IntRange(2, 1000), "Per mix, concurrency and side. More narrow the intervals."),
+    "short_tokens": (_TOKENS, "The length of a short prompt."),
+    "short_requests": (_COUNT, "Per client and round."),
+    "long_tokens": (_TOKENS, "The length of a long prompt."),
+    "long_requests": (_COUNT, "Per client and round."),
+    "documents": (_COUNT, "The reuse mix's working set. Make it outgrow the GPU's cache."),
+    "document_tokens": (_TOKENS, "The length of a document with its question."),
+    "reuse_requests": (_COUNT, "Per client and round."),
+    "output_tokens": (_COUNT, "The length of every answer."),
+    "timeout_s": (_TIME, "A request that takes longer has failed."),
+    "seed": (click.IntRange(0, 1 << 53), "For the prompts' words.  [default: new, or the saved run's]"),
+    "min_ttft_drop": (_SHARE, "G3: on the reuse mix."),
+    "min_throughput_gain": (_GROWTH, "G3: on the reuse mix."),
+    "max_harm": (_GROWTH, "G3: to the short mix's TTFT and throughput."),
+    "max_errors": (_SHARE, "G2 to G4: the requests that may fail."),
+    "confidence": (_CONFIDENCE, "Of every interval."),
+    "soak_s": (_SOAK, "G4: how long. 0 skips it."),
+    "soak_concurrency": (click.IntRange(1, 4096), "G4: its clients."),
+    "max_drift": (_GROWTH, "G4: the rise in TTFT from the first third to the last."),
+    "logprob_tolerance": (_NATS, "G4: an answer further than this from its recompute is wrong."),
+    "max_wrong": (_SHARE, "G4: the checked answers that may be wrong."),
+}
+
+
+def _options(command: Callable[..., None]) -> Callable[..., None]:
+    plan = Plan(out=Path())
+    defaults = {field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "out"}
+    defaults |= dict(plan.workload) | dict(plan.limits)
+    for name, (kind, text) in reversed(_OPTIONS.items()):
+        default = defaults.get(name)
+        if default is not None and isinstance(kind, _Parsed):
+            default = kind.spell(default)
+        command = click.option(option(name), name, type=kind, default=default, show_default=True, help=text)(command)
+    return command
+
+
+@click.command()
+@click.argument("url", required=False)
+@_options
+@click.option("--api-key-env", metavar="NAME", help="The environment variable that holds the servers' API key.")
+@click.option("--resume", is_flag=True, help="Carry on with the run in --out, if there is one.")
+@json_option
+def gate(as_json: bool, **values: Any) -> None:
+    """Decide whether the deployment at URL, an OpenAI-compatible server, is worth it.
+
+    \b
+    G1  The drive meets its stated bandwidth and latency.
+    G2  The baseline is measured, by recompute.
+    G3  Reuse is faster than on the baseline, and short requests are no slower.
+    G4  A soak shows no errors, drift or wrong answers.
+
+    Exits with 0 if all four pass, 1 if one fails, 2 on bad input, 3 if one is inconclusive, 4 if one was skipped and
+    the others pass, and 130 if interrupted.
+    """
+    plan = _plan(values)
+    if missing := [name for name in ("aiohttp", "matplotlib") if importlib.util.find_spec(name) is None]:
+        raise _BadInput(f"The gate needs {' and '.join(missing)}. Install kvtier with its extra: kvtier[gate].")
+    from kvtier.gate import files, wording
+    from kvtier.gate.run import run_gates
+
+    try:
+        run = run_gates(plan, _say)
+    except KVTierError as error:
+        raise _BadInput(str(error)) from None
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        raise SystemExit(INTERRUPTED) from None
+    _say(f"Wrote {plan.out / files.RESULT} and {plan.out / files.REPORT}")
+    click.echo(files.result_text(run) if as_json else wording.describe(run))
+    if run.interrupted:
+        _say(f"To carry on, run the same command with --resume --out {plan.out}")
+        raise SystemExit(INTERRUPTED)
+    if plan.save_baseline:
+        saved = run.gates["G2"].status == "pass"
+        _say(f"Saved the baseline as {plan.save_baseline}" if saved else "No baseline was saved, as G2 did not pass.")
+        if run.verdict == "incomplete":  # which is all that was asked for
+            return
+    raise SystemExit(EXIT_STATUS[run.verdict])
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # a soak outlives the terminal or the pipe that it was started from
+        click.echo(line, err=True)
+
+
+def _plan(values: dict[str, Any]) -> Plan:
+    workload = Workload(**{name: values.pop(name) for name in Workload.model_fields})
+    limits = Limits(**{name: values.pop(name) for name in Limits.model_fields})
+    if values["resume"] and values["out"] is None:
+        raise click.UsageError("--resume needs --out, the directory of the run.")
+    values["out"] = values["out"] or Path(time.strftime("gate-%Y%m%d-%H%M%S"))
+    plan = Plan(api_key=_api_key(values.pop("api_key_env")), workload=workload, limits=limits, **values)
+    if plan.save_baseline and (plan.baseline or not plan.url):
+        raise click.UsageError("--save-baseline measures URL as the baseline, so it needs URL and no --baseline.")
+    if not plan.url and (plan.baseline or not (plan.store and limits.states_the_drive)):
+        raise click.UsageError("Give the server's URL. G1 alone needs --store, --read-bandwidth and --read-latency.")
+    if plan.url and not (
+        plan.baseline or plan.save_baseline or plan.soak_s or (plan.store and limits.states_the_drive)
+    ):
+        raise click.UsageError("With --soak 0 and no --baseline, every gate would be skipped.")
+    if (plan.baseline or plan.save_baseline) and workload.documents < max(workload.concurrency):
+        raise click.UsageError("--documents must be at least the highest --concurrency, or clients would share one.")
+    return plan
+
+
+def _api_key(variable: str | None) -> str | None:
+    """Neither the value nor the name is shown: people pass the key itself by mistake."""
+    if variable is None:
+        return None
+    if not (key := os.environ.get(variable, "").strip()):
+        raise click.UsageError("--api-key-env takes the name of an environment variable, and that one is not set.")
+    if not (key.isascii() and key.isprintable()):
+        raise click.UsageError("The key in the variable of --api-key-env has characters that no header can carry.")
+    return key

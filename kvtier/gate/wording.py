@@ -1,0 +1,47 @@
+"""Numbers and checks in words, the same in the terminal and in the report."""
+
+from collections.abc import Callable
+
+from kvtier.gate.results import Check, Run, Unit
+from kvtier.settings.units import format_size
+
+Say = Callable[[str], None]
+"""Shows a line of progress."""
+
+_TIME_UNITS = (("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3))
+
+
+def quantity(value: float, unit: Unit | None) -> str:
+    if unit == "bytes_per_s":
+        return f"{format_size(round(value))}/s"
+    if unit == "s":
+        name, size_s = next((pair for pair in _TIME_UNITS if value >= pair[1]), ("us", 1e-6) if value else ("s", 1.0))
+        return f"{float(f'{value / size_s:.3g}'):g} {name}"
+    if unit == "change":
+        return f"{value:+.1%}" if value < 100 else "over +10000%"
+    return f"{value * 100:.3g}%"
+
+
+def found(check: Check) -> str:
+    if check.value is None:
+        return ""
+    if check.low is None or check.high is None:
+        return quantity(check.value, check.unit)
+    return "{} ({} to {})".format(*(quantity(value, check.unit) for value in (check.value, check.low, check.high)))
+
+
+def wanted(check: Check) -> str:
+    if check.at_least is not None:
+        return f"at least {quantity(check.at_least, check.unit)}"
+    return "" if check.at_most is None else f"at most {quantity(check.at_most, check.unit)}"
+
+
+def describe(run: Run) -> str:
+    lines = []
+    for name, gate in run.gates.items():
+        lines.append(f"{name}  {gate.status:12}  {gate.title}")
+        for check in gate.checks:
+            facts = "; ".join(filter(None, (found(check), wanted(check), check.detail)))
+            lines.append(f"    {check.status:12}    {check.name}: {facts}")
+        lines += [f"{'':20}{note}" for note in gate.notes]
+    return "\n".join([*lines, *(f"Note: {note}" for note in run.notes), "", f"{run.verdict.upper()}: {run.summary}"])

@@ -1,0 +1,82 @@
+"""Line plots as SVG, described by plain data. No display is needed, and no global state of matplotlib's is kept."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+
+# Told apart with any common colour blindness, and by their markers in grey.
+_STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"), ("#e69f00", "v"))
+_MOST_LARGE_MARKERS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    spans: Sequence[tuple[float, float]] = ()
+    """The low and the high end of each point's interval."""
+
+
+@dataclass(frozen=True, slots=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    marks: dict[str, float] = field(default_factory=dict)
+    """Levels to draw across the panel, such as a limit, by their labels."""
+    x_names: Sequence[str] = ()
+    """Names for x = 0, 1, ..., in place of numbers."""
+    log_y: bool = False
+
+
+def svg(panels: Sequence[Panel]) -> bytes:
+    """Draw the panels side by side."""
+    with matplotlib.rc_context({"font.size": 9, "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure = Figure(figsize=(10, 2.9))
+        figure.subplots_adjust(left=0.075, right=0.99, bottom=0.16, top=0.9, wspace=0.3)
+        for number, panel in enumerate(panels, 1):
+            _draw(figure.add_subplot(1, len(panels), number), panel)
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return image.getvalue()
+
+
+def _draw(axes: Axes, panel: Panel) -> None:
+    for number, series in enumerate(panel.series):
+        colour, marker = _STYLES[number % len(_STYLES)]
+        size = 5 if len(series.x) <= _MOST_LARGE_MARKERS else 2
+        axes.plot(series.x, series.y, color=colour, marker=marker, markersize=size, linewidth=1.2, label=series.label)
+        if series.spans:
+            axes.vlines(series.x, *zip(*series.spans, strict=True), color=colour, linewidth=4, alpha=0.35)
+    for label, level in panel.marks.items():
+        axes.axhline(level, color="#57606a", linestyle="--", linewidth=1, label=label)
+    if panel.x_names:
+        axes.set_xticks(range(len(panel.x_names)), panel.x_names)
+        axes.set_xlim(-0.4, len(panel.x_names) - 0.6)
+    if panel.log_y and any(series.y for series in panel.series):
+        _log_y(axes)
+    else:
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 0), max(high, 0) + (max(high, 0) - min(low, 0)) * 0.08)
+    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.grid(axis="y", color="#e8eaed")
+    axes.spines[["top", "right"]].set_visible(False)
+    if len(panel.series) + len(panel.marks) > 1:
+        axes.legend(frameon=False)
+
+
+def _log_y(axes: Axes) -> None:
+    """The usual labels of a log axis are math text, which is turned off so that a `$` in a label stays one."""
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    axes.set_ylim(low / 2, high * 2)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_locator(NullLocator())
