@@ -29,7 +29,7 @@ def examine_store(ssd: SsdSettings | None, worker: WorkerSettings, on_lack: Stat
         return _device(ssd, worker)
     if directory.is_missing_device(ssd.path):
         return [_disk(ssd)]
-    checks = [_direct_io(_nearest_directory(ssd.path), on_lack), _disk(ssd)]
+    checks = [_direct_io(machine.nearest_directory(ssd.path), on_lack), _disk(ssd)]
     if ssd.io == "passthru":
         checks.append(Check("I/O", "fail", "Passthru needs an NVMe namespace, not a file.", "Set ssd.io to 'auto'."))
     return [*checks, _file_hints(ssd)]
@@ -53,7 +53,7 @@ def _disk(ssd: SsdSettings) -> Check:
             target, needed_bytes = ssd.path / directory.STORE_NAME, 0
             found = f"{ssd.path} holds a store of {format_size(store.capacity_bytes)}."
         else:
-            target, needed_bytes = _nearest_directory(ssd.path), directory.capacity_for_new_store(ssd)
+            target, needed_bytes = machine.nearest_directory(ssd.path), directory.capacity_for_new_store(ssd)
             found = f"A store of {format_size(needed_bytes)} will be made at {ssd.path}."
     except KVTierError as error:
         return Check("disk", "fail", str(error))
@@ -67,17 +67,13 @@ def _disk(ssd: SsdSettings) -> Check:
 
 
 def _file_hints(ssd: SsdSettings) -> Check:
-    if ssd.placement == "none":
-        return Check("hints", "ok", "None are given: ssd.placement is 'none'.")
-    under = BlockDevice.under(_nearest_directory(ssd.path))
-    found = "The store's file gets write-life hints"
-    if under and under.takes_write_life and machine.kernel_version() >= (6, 9):
-        return Check("hints", "ok", f"{found}, and {under.disk.entry.name} takes them if the filesystem passes them.")
-    if under and under.disk.write_streams:
-        fix = "This drive has FDP. To use it, give kvtier a whole namespace with `kvtier store init`."
-        return Check("hints", "warn", f"{found}, but none reach the drive: the NVMe driver drops them.", fix)
-    why = "the NVMe driver drops them" if under and under.is_nvme else "only some SCSI drives take them"
-    return Check("hints", "ok", f"{found}, but none reach the drive: {why}.")
+    given, under = hints.on_file(ssd), BlockDevice.under(ssd.path)
+    if given.kind == "write_life":
+        return Check("hints", "ok", "Write-life hints reach the drive, if the filesystem passes them on, as ext4 does.")
+    found = f"None reach the drive: {given.why_none}."
+    if under and under.disk.write_streams and ssd.placement != "none":
+        return Check("hints", "warn", found, "This drive has FDP. Give kvtier a whole namespace: `kvtier store init`.")
+    return Check("hints", "ok", found)
 
 
 def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Check]:
@@ -104,7 +100,7 @@ async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:
 
 
 def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str) -> Check:
-    given = hints.available(ssd.placement, how, layout, device)
+    given = hints.on_device(ssd, how, layout, device)
     if not given.names_handles or device.namespace is None:
         found = f"None reach the drive: {given.why_none}."
         if ssd.placement == "none" or not (layout.unit_bytes or not device.why_no_fdp):
@@ -122,7 +118,3 @@ def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layo
         found += f" `{ssd.placement}` with worker.count {worker.count} could use {wanted}, so some are shared."
         return Check("hints", "warn", found, "Give the namespace more handles, or the store more capacity.")
     return Check("hints", "ok", found)
-
-
-def _nearest_directory(path: Path) -> Path:
-    return next(parent for parent in (path.absolute(), *path.absolute().parents) if os.path.isdir(parent))

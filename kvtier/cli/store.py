@@ -57,7 +57,7 @@ def inspect(path: str, as_json: bool) -> None:
     if found["read_errors"]:
         rows["Holds"] += f", or more: {found['read_errors']} reads of the index failed"
     for handle in found["handles"]:
-        rows[f"Handle {handle['handle']}"] = f"{format_size(handle['bytes'])} ({handle['use']})"
+        rows[f"Handle {handle['handle']}"] = f"{format_size(handle['stored_bytes'])} ({handle['role']})"
     rows["Drive"] = _wear(found["drive"]) if found["drive"] else f"no counters: {found['why_no_drive_counters']}"
     click.echo(_table(rows))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from kvtier.devices.drive import Command
-from kvtier.devices.machine import read_text
+from kvtier.devices.machine import nearest_directory, read_text
 from kvtier.devices.memory import PAGE_BYTES
 from kvtier.devices.workers import run_on_descriptor
 from kvtier.errors import KVTierError
@@ -52,8 +52,8 @@ class BlockDevice:
 
     @classmethod
     def under(cls, path: Path) -> Self | None:
-        """Return the device that holds a file, if there is just one."""
-        entry = _entry("block", path.stat().st_dev)
+        """Return the device that holds a file, or would, if there is just one."""
+        entry = _entry("block", nearest_directory(path).stat().st_dev)
         return cls(entry) if entry.exists() else None
 
     @property

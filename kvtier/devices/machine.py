@@ -1,5 +1,6 @@
 """Facts about this host that bear on a cache."""
 
+import os
 import platform
 import re
 import resource
@@ -69,6 +70,10 @@ def filesystem_type(path: Path) -> str:
         if path.is_relative_to(mount.path) and len(mount.path.parts) >= depth:
             depth, kind = len(mount.path.parts), mount.filesystem
     return kind
+
+
+def nearest_directory(path: Path) -> Path:
+    return next(parent for parent in (path.absolute(), *path.absolute().parents) if os.path.isdir(parent))
 
 
 def mounts() -> list[Mount]:

@@ -15,6 +15,7 @@ _NAMESPACE_ID, _ADMIN, _IO = 0x4E40, 0xC0484E41, 0xC0484E43
 _IDENTIFY_NAMESPACE, _IDENTIFY_CONTROLLER = 0, 1
 _CONFIGURATIONS, _STATISTICS, _FDP_FEATURE = 0x20, 0x22, 0x1D
 _HANDLE_STATUS = _HANDLE_UPDATE = 1
+_DIRECTIVES = PAGE_BYTES // 4 - 1, 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,9 @@ class Namespace:
             hints.setdefault(status.handle_id, []).append(hint)
         if len(hints) < 2:
             return cls(nsid, found, why_no_fdp="the namespace has only one placement handle")
+        with suppress(OSError):  # only an administrator may ask
+            if nvme.ignores_placement(_receive(fd, _ADMIN, nvme.DIRECTIVE_RECEIVE, nsid, PAGE_BYTES, *_DIRECTIVES)):
+                return cls(nsid, found, why_no_fdp="its data placement directive is off (see `nvme dir-send`)")
         return cls(nsid, found, tuple(status.placement_id for status in listed), tuple(map(tuple, hints.values())))
 
     def room_bytes(self, fd: int) -> dict[int, int]:

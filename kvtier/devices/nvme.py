@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 FLUSH, WRITE, READ, DATASET_MANAGEMENT = 0x00, 0x01, 0x02, 0x09
 MANAGEMENT_RECEIVE, MANAGEMENT_SEND = 0x12, 0x1D
-GET_LOG_PAGE, IDENTIFY, GET_FEATURES = 0x02, 0x06, 0x0A  # admin commands
+GET_LOG_PAGE, IDENTIFY, GET_FEATURES, DIRECTIVE_RECEIVE = 0x02, 0x06, 0x0A, 0x1A  # admin commands
 
 MAX_COMMAND_BLOCKS = 1 << 16
 FDP_DISABLED = 0x029
@@ -108,6 +108,11 @@ class Format(NamedTuple):
 
 def supports_fdp(controller: bytes) -> bool:
     return bool(int.from_bytes(controller[96:100], "little") >> 19 & 1)
+
+
+def ignores_placement(directives: bytes) -> bool:
+    """Whether the directive that carries a placement id is one that the drive supports, and has not enabled."""
+    return bool(directives[0] & ~directives[32] & 1 << 2)
 
 
 class HandleStatus(NamedTuple):

@@ -32,11 +32,11 @@ def uses(device: BlockDevice) -> list[str]:
     return found
 
 
-def signatures(node: Path) -> list[str]:
-    """Name the filesystems, partition tables and volumes that util-linux finds on a device."""
+def signatures(node: Path) -> list[str] | None:
+    """Name the filesystems, partition tables and volumes that util-linux finds on a device, if it is installed."""
     wipefs = shutil.which("wipefs", path=os.pathsep.join((os.environ.get("PATH", ""), "/usr/sbin", "/sbin")))
     if wipefs is None:
-        return [] if _is_blank(node) else ["unknown (install util-linux, whose wipefs would name it)"]
+        return None
     with suppress(subprocess.SubprocessError, ValueError, KeyError):
         # With no option to erase, wipefs only lists.
         command = [wipefs, "--no-act", "--json", "--output", "TYPE,LABEL", os.path.abspath(node)]
@@ -46,7 +46,7 @@ def signatures(node: Path) -> list[str]:
     raise KVTierError(f"Cannot tell what is on {node}: `wipefs {node}` fails.")
 
 
-def _is_blank(node: Path) -> bool:
+def is_blank(node: Path) -> bool:
     with node.open("rb") as file:
         head = file.read(_EDGE_BYTES)
         file.seek(-len(head), os.SEEK_END)

@@ -27,9 +27,6 @@ class Roles(NamedTuple):
     def streams(self, segments: int) -> int:
         return min(max(segments // SEGMENTS_PER_STREAM, 1), len(self.stream_handles) or MAX_STREAMS)
 
-    def name(self, handle: int) -> str:
-        if handle == DEFAULT_HANDLE:
-            return "default"
-        if handle in self.stream_handles:
-            return f"stream {self.stream_handles.index(handle)}"
-        return {self.index_handle: "index", self.reclaim_handle: "reclaim"}.get(handle, "unused")
+    def role(self, handle: int) -> str:
+        own = {self.index_handle: "index", self.reclaim_handle: "reclaim", DEFAULT_HANDLE: "default"}
+        return own.get(handle, "stream")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 LEAST_SEGMENTS = 8
 
 _WANTED_SHARE = 0.8
-_NEVER_WANTED = 3  # a stream's open segment, reclaim's, and the spare that reclaim goes on in
-_MOST_SPARES, _SEGMENTS_PER_SPARE = 3, 16
+_NEVER_WANTED = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
+_LEAST_SPARES, _MOST_SPARES, _SEGMENTS_PER_SPARE = 2, 3, 16  # with one, reclaim would only start once a writer waits
 _WORTH_REWRITING = 0.9
 
 
@@ -31,7 +31,7 @@ def wanted_capacity_bytes(segments: int, segment_bytes: int) -> int:
 
 def spare_target(segments: int) -> int:
     """With no more segments than this free of wanted blocks, reclaim starts in the background."""
-    return min(max(segments // _SEGMENTS_PER_SPARE, 1), _MOST_SPARES)
+    return min(max(segments // _SEGMENTS_PER_SPARE, _LEAST_SPARES), _MOST_SPARES)
 
 
 def reclaim_order(segments: Iterable[SegmentFacts]) -> list[SegmentFacts]:

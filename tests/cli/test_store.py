@@ -22,7 +22,7 @@ async def test_init_makes_a_store_and_inspect_tells_what_it_holds(store):
     found = json.loads((await store_command("inspect", store, "--json")).stdout)
     assert made.items() <= found.items()
     assert (found["capacity_bytes"], found["blocks"], found["in_use"], found["fdp"]) == (16 * MIB, 5, False, False)
-    assert found["handles"] == [{"handle": 0, "use": "default", "segments": 1, "bytes": 5 * BLOCK + 4096}]
+    assert found["handles"] == [{"handle": 0, "role": "default", "segments": 1, "stored_bytes": 5 * BLOCK + 4096}]
     assert "5 blocks" in (await store_command("inspect", store)).stdout
     assert (store / "kvtier.store").stat().st_mtime_ns == before
 

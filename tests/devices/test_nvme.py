@@ -48,3 +48,8 @@ def test_the_parts_of_a_command_cover_its_memory_once_and_in_order(lengths, most
         covered += part
         command.done_bytes += len(part)
     assert covered == [address + at for address, length in command.runs for at in range(length)]
+
+
+def test_placement_is_ignored_only_where_its_directive_is_supported_and_off():
+    pages = [bytes([supported]) + bytes(31) + bytes([enabled]) for supported, enabled in ((5, 1), (5, 5), (1, 1))]
+    assert [nvme.ignores_placement(page) for page in pages] == [True, False, False]

@@ -124,6 +124,15 @@ async def test_a_damaged_superblock_is_mended_but_a_partition_table_in_its_place
     assert guest.read_raw(drive, 0, 4096)[510:512] == b"\x55\xaa"
 
 
+async def test_a_signature_that_spares_both_superblocks_keeps_the_store_shut(drive):
+    guest.store_on("plain")
+    with drive.open("r+b") as file:  # the header of a RAID member, in the format that lies at the end
+        file.seek(-65536, os.SEEK_END)
+        file.write(struct.pack("<III", 0xA92B4EFC, 0, 90).ljust(4096, b"\0"))
+    with pytest.raises(KVTierError, match="linux_raid_member"):
+        await open_cache(ssd={"path": drive}).open()
+
+
 async def test_a_partition_can_be_a_store(drive):
     with partitioned(drive, None):
         partition = Path(f"{drive}p1")
@@ -178,7 +187,8 @@ async def test_the_device_stays_held_for_as_long_as_any_process_has_it_open():
     await until(lambda: not is_held(path))
 
 
-async def test_a_cache_whose_device_was_taken_stops_writing(caplog):
+@pytest.mark.parametrize("stays", [True, False], ids=["held", "overwritten"])
+async def test_a_cache_whose_device_was_taken_stops_writing(caplog, stays):
     path = guest.store_on("fdp")
 
     async def first(say):
@@ -192,9 +202,15 @@ async def test_a_cache_whose_device_was_taken_stops_writing(caplog):
     while not (stranger := open_exclusively(path)):  # before the event loop, and so the cache, has a turn
         pass
     with stranger:
-        await until(lambda: "has taken" in caplog.text)
-        assert (await put(cache, chain("a", 1))).reason == "io_error"
+        if not stays:
+            stranger.write(b"theirs" * MIB)
+            os.fsync(stranger.fileno())
+            stranger.close()
+        before = guest.write_commands(path)
+        assert (await put(cache, chain("a", 1))).reason == "io_error" and "has taken" in caplog.text
         await cache.close()
+        assert guest.write_commands(path) == before
+    guest.wipe("fdp")
 
 
 async def test_a_container_needs_the_hosts_own_node(tmp_path):
@@ -240,4 +256,4 @@ async def test_doctor_knows_whether_a_files_hints_reach_its_drive(name, tmp_path
         said = (await asyncio.to_thread(guest.doctor, path=disk / "kv"))["hints"]["found"]
     guest.wipe(name)
     takes_them = name == "scsi_debug" and kernel_version() >= (6, 9)
-    assert (reached, "none reach the drive" in said) == ((2, False) if takes_them else (0, True))
+    assert (reached, "None reach the drive" in said) == ((2, False) if takes_them else (0, True))

@@ -4,8 +4,11 @@ import asyncio
 
 import pytest
 
+from kvtier.devices import block
+from kvtier.devices.drive import Command
 from tests.support import guest
 from tests.support.blocks import KIB, chain, get, open_cache, put, tier
+from tests.support.emulated import DRIVES
 
 pytestmark = pytest.mark.guest
 
@@ -31,7 +34,7 @@ async def test_media_errors_are_counted_misses_and_a_failed_write_is_never_a_hit
         assert all(hit.blocks <= result.blocks for hit, result in zip(hits, stored, strict=True))
         assert tier(cache, "ssd")["io_errors"] == 1  # its neighbours in the command were read again, and are sound
         named |= set(tier(cache, "ssd")["drive_errors"])
-    assert named == errors if io == "passthru" else named <= errors
+    assert named == errors if io == "passthru" else named and named <= errors
 
 
 @pytest.mark.parametrize("io", ["auto", "passthru"])
@@ -61,3 +64,27 @@ async def test_a_cache_closes_while_its_target_is_away():
         await asyncio.wait_for(cache.close(), 30)
     async with open_cache(ssd={"path": path}) as cache:
         assert (await get(cache, chain("a", 2))).blocks == 2
+
+
+async def test_a_deallocation_that_hangs_does_not_stop_the_event_loop():
+    async with open_cache(ssd={"path": (path := guest.store_on("fabrics"))}) as cache:
+        with guest.target_away():
+            await get(cache, chain("a", 1))
+            discarding = asyncio.ensure_future(asyncio.to_thread(discard_the_last_page, path))
+            await asyncio.sleep(1)
+            assert (await get(cache, chain("a", 1))).reason == "miss" and not discarding.done()
+        await discarding
+
+
+def discard_the_last_page(path):
+    with path.open("r+b") as file:
+        block.discard(file.fileno(), [Command(DRIVES["exported"].size_bytes - 4096, [], 4096)])
+
+
+async def test_a_device_that_is_removed_gives_counted_misses():
+    async with open_cache(ssd={"path": guest.store_on("fabrics")}) as cache:
+        await put(cache, chain("a", 2))
+        await cache.flush()
+        guest.disconnect()
+        assert (await get(cache, chain("a", 2))).blocks == (await put(cache, chain("b", 2))).blocks == 0
+        assert tier(cache, "ssd")["damaged"] + tier(cache, "ssd")["io_errors"] == 2

@@ -157,9 +157,9 @@ async def test_inspect_and_the_metrics_agree_with_the_drive(monkeypatch):
     for reported in (samples["kvtier_drive_host_written_bytes_total",], found["drive"]["host_written_bytes"]):
         assert written <= reported <= guest.host_written_bytes("fdp")
     assert samples["kvtier_drive_media_written_bytes_total",] >= written
-    assert [(row["use"], row["bytes"]) for row in found["handles"]] == [
+    assert [(row["role"], row["stored_bytes"]) for row in found["handles"]] == [
         ("index", 2 * 4096),
-        ("stream 0", filled[FIRST]),
-        ("stream 1", filled[FIRST + 1]),
+        ("stream", filled[FIRST]),
+        ("stream", filled[FIRST + 1]),
     ]
     assert (found["blocks"], found["in_use"], found["unit_bytes"]) == (7, True, MIB)

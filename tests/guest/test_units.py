@@ -5,6 +5,7 @@ import errno
 
 import pytest
 
+from kvtier.devices.namespace import Namespace
 from kvtier.tiers.ssd import header
 from kvtier.tiers.ssd.format import Superblock
 from kvtier.tiers.ssd.handles import Handles
@@ -125,3 +126,31 @@ async def test_a_small_store_on_large_units_uses_fewer_streams():
             assert (await get(cache, chain(number, 2))).blocks == 2
         assert (tier(cache, "ssd")["streams"], tier(cache, "ssd")["leased_segments"]) == (1, 1)
     assert {pid: size for pid, size in guest.filled("huge").items() if pid >= HANDLE} == {HANDLE: 10 * BLOCK}
+
+
+async def test_a_segment_whose_writer_left_before_its_unit_was_started_gets_a_new_one(monkeypatch):
+    path = guest.store_on("fdp")
+    guest.run("nvme", "write", path, "-s", 30000, "-c", 0, "-z", 4096, "-d", "/dev/zero", "-T", 2, "-S", HANDLE)
+
+    async def leave_early(say):
+        monkeypatch.setattr(Handles, "start_unit", lambda *_: say("leased") or asyncio.sleep(600))
+        async with one_stream(path) as cache:
+            await put(cache, chain("never written", 1))
+
+    with guest.Child(leave_early) as writer:
+        assert (writer.hear(), in_unit()) == ("leased", 4096)
+    async with one_stream(path) as cache:
+        await put(cache, chain("a", 1))
+    assert in_unit() == BLOCK
+
+
+async def test_a_segment_ends_early_in_a_unit_that_is_short(monkeypatch):
+    real = Namespace.room_bytes
+    short = lambda *arguments: {hint: room - 64 * KIB for hint, room in real(*arguments).items()}  # noqa: E731
+    path = guest.store_on("fdp")
+    monkeypatch.setattr(Namespace, "room_bytes", short)
+    async with one_stream(path) as cache:
+        for number in range(4):
+            await put(cache, chain(number, 1), 256 * KIB)
+        assert (await get(cache, chain(3, 1), 256 * KIB)).blocks == 1
+    assert in_unit() == 64 * KIB

@@ -32,7 +32,7 @@ def node(name):
     """Return the block node of an emulated drive. Anywhere but in the guest there is none."""
     assert "kvtier.guest" in Path("/proc/cmdline").read_text().split(), "this runs only in the guest: make fdp"
     if name == "fabrics":
-        _attach_over_tcp()
+        _connect()
     deadline_s = time.monotonic() + 30
     while time.monotonic() < deadline_s:
         for entry in Path("/sys/block").iterdir():
@@ -172,9 +172,14 @@ def target_away():
         link.symlink_to(_TARGET / "subsystems/fabrics")
 
 
+def disconnect():
+    run("nvme", "disconnect", "--nqn=fabrics")
+    _connect.cache_clear()
+
+
 @functools.cache
-def _attach_over_tcp():
-    """Export a drive with the kernel's own target, on the guest's loopback, and connect to it."""
+def _export():
+    """With the kernel's own target, on the guest's loopback."""
     values = {
         "subsystems/fabrics/attr_allow_any_host": 1,
         "subsystems/fabrics/attr_serial": "kvtier-fabrics",
@@ -189,6 +194,11 @@ def _attach_over_tcp():
         (_TARGET / name).parent.mkdir(parents=True, exist_ok=True)
         (_TARGET / name).write_text(str(value))
     (_TARGET / "ports/1/subsystems/fabrics").symlink_to(_TARGET / "subsystems/fabrics")
+
+
+@functools.cache
+def _connect():
+    _export()
     host = uuid.uuid4()
     identity = f"--hostid={host} --hostnqn=nqn.2014-08.org.nvmexpress:uuid:{host}"
     run(*f"nvme connect -t tcp -a 127.0.0.1 -s 4420 -n fabrics --reconnect-delay=1 {identity}".split())

@@ -31,7 +31,8 @@ class Device:
         if mode == os.O_RDWR and (unfit := self.block.why_unfit()):
             raise KVTierError(f"{path} {unfit}.")
         self.file = io.FileIO(os.open(self.node, mode | os.O_DIRECT), "r+" if mode == os.O_RDWR else "r")
-        self.claim = Claim(self.node, self.file)
+        self.claim = Claim(self.node, self.file, self._verify)
+        self._layout: Superblock | None = None
         self.namespace: Namespace | None = None
         self.generic: io.FileIO | None = None
         """The character node, once `enter` has found passthru possible."""
@@ -55,8 +56,8 @@ class Device:
                 f"{self.path} is not a kvtier store. {f'It {_listed(found)}.' if found else advice} {_UNTOUCHED}"
             )
         layout = Superblock.decode(pages, self.path)
-        # A partition table or a small header can replace the first superblock and spare its copy.
-        if found := occupancy.uses(self.block) + ([] if pages[0] == layout.encode() else self._carries()):
+        # A partition table or a RAID header can spare one superblock, or both.
+        if found := occupancy.uses(self.block) + self._carries():
             raise KVTierError(f"{self.path} was a kvtier store, but now it {_listed(found)}. {_UNTOUCHED}")
         if layout.header_bytes < DEVICE_BOARD_OFFSET + layout.segments * BOARD_ENTRY_BYTES:
             raise KVTierError(f"{self.path} holds a copy of a store's file, which only opens in a directory.")
@@ -68,13 +69,9 @@ class Device:
     def enter(self, settings: SsdSettings) -> Superblock:
         """Become one of the store's users. Nothing is written."""
         sharing.join(self.file, self.path)
-        layout = self.recognise()
+        layout = self._layout = self.recognise()
         header.check_capacity(settings, layout)
-        if not self.claim.take():
-            raise KVTierError(
-                f"{self.path} is held by another program. If that is kvtier in another container, give both the "
-                "same device nodes by a bind mount, so that they see each other's locks."
-            )
+        self.claim.take()
         if settings.io == "passthru" or (settings.io == "auto" and self.prefers_passthru):
             self._open_generic()
         return layout
@@ -116,8 +113,14 @@ class Device:
             header.write(held.fileno(), layout)
             return layout
 
+    def _verify(self) -> None:
+        if self.recognise() != self._layout:
+            raise KVTierError(f"{self.path} holds another store now.")
+
     def _carries(self) -> list[str]:
         found = occupancy.signatures(self.node)
+        if found is None and not (header.read(self.node)[0].startswith(MAGIC) or occupancy.is_blank(self.node)):
+            found = ["unknown: install util-linux, whose wipefs would name it"]
         return [f"carries another signature ({', '.join(found)})"] if found else []
 
     def _checked_capacity(self, capacity_bytes: int | None) -> int:

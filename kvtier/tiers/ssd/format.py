@@ -19,7 +19,8 @@ SUPERBLOCK_OFFSETS = (0, 32 * KIB)
 LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 LEDGER_LOCK = 1 << 40
 """The byte whose lock guards the ledger, beyond those that stand for segments."""
-USERS_LOCK, CLAIM_LOCK, FIRST_HANDLE_LOCK = LEDGER_LOCK + 1, LEDGER_LOCK + 2, LEDGER_LOCK + (1 << 16)
+USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 5)
+FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 DEVICE_BOARD_OFFSET = 64 * KIB
 """A device's board goes through the page cache, so it shares no page with anything else, whatever their size."""
 KNOWN_FEATURES = 0

@@ -9,6 +9,7 @@ import io
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvtier.devices.memory import round_up
 from kvtier.devices.namespace import Namespace
@@ -39,6 +40,27 @@ class Grip:
             self.on_release()
 
 
+class Placer(Protocol):
+    """Where a store's segments go on its drive."""
+
+    roles: Roles
+    streams: int
+
+    def take(self, stream: int) -> Grip | None:
+        """Return a handle for a stream's next segment. Only reclaim may have to wait for one."""
+
+    def hint(self, segment: Segment) -> int:
+        """Return what goes with a segment's payloads."""
+
+    def index_hint(self, segment: int) -> int: ...
+
+    async def start_unit(self, segment: Segment) -> None:
+        """Bring a new segment's handle to the start of a unit."""
+
+    async def catch_up(self, segment: Segment) -> None:
+        """Skip what a killed writer put into the unit and never recorded, so that both end together."""
+
+
 class Unplaced:
     """For a drive without handles. Any number of segments may be open, for each stream too."""
 
@@ -63,20 +85,20 @@ class Unplaced:
         """Nor is there any position but the records' own."""
 
 
-class Handles(Unplaced):
+class Handles:
     def __init__(self, layout: Superblock, namespace: Namespace, file: io.FileIO, locks: Locks) -> None:
         self.roles = Roles.of(len(namespace.hints))
         self.streams = self.roles.streams(layout.segments)
         self._namespace, self._file, self._locks, self._unit_bytes = namespace, file, locks, layout.unit_bytes
+        self._segment_bytes = layout.segment_bytes
         self._grips: dict[int, Grip] = {}
         self._warned = False
 
     def take(self, stream: int) -> Grip | None:
-        """Return a handle for a stream's next segment. Only reclaim may have to wait for one."""
         if stream == RECLAIM_STREAM:
             # It never shares a stream's segment, since that stream may be waiting for it.
             handle = self.roles.reclaim_handle
-            return self._grip(handle, stream) if handle else super().take(stream)
+            return self._grip(handle, stream) if handle else Grip(handle, stream, users=1)
         handles = self.roles.stream_handles
         # Its own; a free one, from the end that strategies use least; one that this process is using anyway.
         for handle in (handles[stream], *reversed(handles[: self.streams])):
@@ -100,10 +122,13 @@ class Handles(Unplaced):
             try:
                 await outlast(run_on_descriptor(self._namespace.start_unit, self._file, self.hint(segment)))
             except OSError as error:
-                self._warn(error)
+                return self._warn(error)
+            # A unit with defects is smaller than the drive says, and what spilt over would take a whole new one.
+            short_bytes = await self._filled_bytes(segment)
+            segment.used_bytes = min(segment.used_bytes + short_bytes, self._segment_bytes)
+        return None
 
     async def catch_up(self, segment: Segment) -> None:
-        """Skip what a killed writer put into the unit and never recorded, so that both end together."""
         filled_bytes = await self._filled_bytes(segment)
         segment.used_bytes += max(filled_bytes - segment.used_bytes % self._unit_bytes, 0)
 

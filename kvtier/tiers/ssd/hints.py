@@ -1,4 +1,4 @@
-"""Which kind of placement hint a store can give its drive, and write-life hints for a file."""
+"""Which kind of placement hint reaches a store's drive, and write-life hints for a file."""
 
 import asyncio
 import fcntl
@@ -7,7 +7,10 @@ import struct
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from kvtier.devices.block import BlockDevice
 from kvtier.devices.drive import Command, Drive
+from kvtier.devices.machine import kernel_version
+from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd.device import Device
 from kvtier.tiers.ssd.format import Superblock
 
@@ -25,11 +28,22 @@ class Hints(NamedTuple):
         return self.kind in ("fdp", "write_streams")
 
 
-def available(placement: str, how: str, layout: Superblock, device: Device | None) -> Hints:
-    if placement == "none":
-        return Hints("none", "ssd.placement is 'none'")
-    if device is None:
+_NOT_ASKED = Hints("none", "ssd.placement is 'none'")
+
+
+def on_file(settings: SsdSettings) -> Hints:
+    if settings.placement == "none":
+        return _NOT_ASKED
+    under = BlockDevice.under(settings.path)
+    if under and under.takes_write_life and kernel_version() >= (6, 9):
         return Hints("write_life")
+    why = "the NVMe driver drops them" if under and under.is_nvme else "only some SCSI drives take them"
+    return Hints("none", f"the store's file has write-life hints, but {why}")
+
+
+def on_device(settings: SsdSettings, how: str, layout: Superblock, device: Device) -> Hints:
+    if settings.placement == "none":
+        return _NOT_ASKED
     if device.why_no_fdp:
         return Hints("none", device.why_no_fdp)
     assert device.namespace is not None

@@ -114,6 +114,13 @@ class Index:
             segment.members.append(slot)
             segment.wanted_bytes += cost
 
+    def unplace(self, slots: Iterable[int]) -> None:
+        """Forget where these pending blocks are, since they will not be committed."""
+        for slot in slots:
+            self._count((slot,), -self.blocks.wanted[slot])
+            self._offset[slot] = 0
+            self._split.pop(slot, None)
+
     def drop(self, slots: Iterable[int], fate: Fate | None) -> None:
         """Forget those of these blocks that are stored."""
         stored = [slot for slot in dict.fromkeys(slots) if self.blocks.state[slot] == STORED]

@@ -7,17 +7,16 @@ from itertools import islice, takewhile
 
 from kvtier.devices.drive import Command
 from kvtier.devices.memory import PAGE_BYTES
-from kvtier.devices.waiting import outlast
 from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, Lease
-from kvtier.tiers.ssd.handles import Grip, Unplaced
+from kvtier.tiers.ssd.handles import Grip, Placer
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 
 _MOST_CLEANINGS = 16
-_PATIENCE_S, _POLL_S = 3.0, 0.02
+_PATIENCE_S, _POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
 
-Discard = Callable[[list[Command]], asyncio.Future[None]]
+Discard = Callable[[Command], Awaitable[None]]
 
 
 def candidates(store: Store) -> Iterator[SegmentFacts]:
@@ -37,7 +36,7 @@ def lock(store: Store, segment: Segment) -> bool:
 
 class Leases:
     def __init__(
-        self, store: Store, handles: Unplaced, discard: Discard | None, clean: Callable[[], Awaitable[bool]]
+        self, store: Store, handles: Placer, discard: Discard | None, clean: Callable[[], asyncio.Future[bool]]
     ) -> None:
         """`clean` starts to empty one more segment, and tells whether it could."""
         self._store, self._handles, self._discard, self._clean = store, handles, discard, clean
@@ -45,24 +44,48 @@ class Leases:
 
     async def acquire(self, stream: int) -> OpenSegment | None:
         """Carry on in an unfinished segment, else take a spare one, else make one, else evict one."""
-        for_reclaim = stream == RECLAIM_STREAM
-        cleanings_left = 0 if for_reclaim else _MOST_CLEANINGS
-        deadline_s = asyncio.get_running_loop().time() + _PATIENCE_S
+        if stream == RECLAIM_STREAM:
+            return await self._acquire_for_reclaim()
+        cleanings_left, cleaning, now_s = _MOST_CLEANINGS, None, asyncio.get_running_loop().time
+        deadline_s = now_s() + _PATIENCE_S
         while True:
             async with self._store.follower.busy:
-                if grip := self._handles.take(stream):
-                    try:
-                        opened = await self._open(grip, may_evict=not (for_reclaim or cleanings_left))
-                    finally:
-                        grip.let_go()
-                    if opened or for_reclaim:
-                        return opened
+                if opened := await self._open_on(self._handles.take(stream), may_evict=not cleanings_left):
+                    return opened
             if cleanings_left:
-                cleanings_left = cleanings_left - 1 if await self._clean() else 0
-            elif asyncio.get_running_loop().time() < deadline_s:
-                await asyncio.sleep(_POLL_S)  # all segments are leased, or reclaim's handle is. They are given back
+                cleaning = cleaning or self._clean()
+                await asyncio.wait([cleaning], timeout=_LOOK_AGAIN_S)  # another process may empty one sooner
+                if cleaning.done():
+                    cleanings_left, cleaning = cleanings_left - 1 if cleaning.result() else 0, None
+            elif now_s() < deadline_s:
+                await asyncio.sleep(_POLL_S)  # every segment is leased. Idle writers give theirs back
             else:
                 return None
+
+    async def _acquire_for_reclaim(self) -> OpenSegment | None:
+        """Another process may have reclaim's handle. That is worth waiting for, for as long as it gets on."""
+        store, now_s = self._store, asyncio.get_running_loop().time
+        seen, deadline_s = None, 0.0
+        while True:
+            async with store.follower.busy:
+                if grip := self._handles.take(RECLAIM_STREAM):
+                    return await self._open_on(grip, may_evict=False)
+                await store.follower.follow()
+            progress = max(
+                ((s.lease, s.records) for s in store.index.segments if s.stream == RECLAIM_STREAM), default=()
+            )
+            if progress != seen:
+                seen, deadline_s = progress, now_s() + _PATIENCE_S
+            elif now_s() > deadline_s:
+                return None
+            await asyncio.sleep(_POLL_S)
+
+    async def _open_on(self, grip: Grip | None, *, may_evict: bool) -> OpenSegment | None:
+        assert grip is not None
+        try:
+            return await self._open(grip, may_evict=may_evict)
+        finally:
+            grip.let_go()
 
     async def _open(self, grip: Grip, *, may_evict: bool) -> OpenSegment | None:
         store, for_reclaim = self._store, grip.stream == RECLAIM_STREAM
@@ -100,6 +123,9 @@ class Leases:
                 continue
             await store.follower.catch_up([number])  # a killed writer may not have announced its last records
             segment = index.segments[number]
+            if is_ours(segment) and segment.records == 1 and index.has_room(segment):
+                # Its writer may have left before the drive was ready for it.
+                return self._started(segment, grip, await store.pages.tail(number, 1), was_written=True)
             if grip.handle and is_ours(segment):
                 await self._handles.catch_up(segment)
             if is_ours(segment) and index.has_room(segment):
@@ -120,24 +146,27 @@ class Leases:
         return None
 
     async def _begin(self, old: Segment, grip: Grip) -> OpenSegment:
-        index, layout = self._store.index, self._store.layout
+        index = self._store.index
         await self._store.follower.evict(old)
         # The clock keeps a number from coming back after a power cut, and the maximum survives a clock step.
         number = max(time.time_ns(), *(known.lease + 1 for known in index.segments))
         index.renew(old, Lease(number, grip.stream, grip.handle))
-        segment, before = index.segments[old.number], grip.latest
+        return self._started(index.segments[old.number], grip, [], was_written=bool(old.lease))
+
+    def _started(self, segment: Segment, grip: Grip, tail: list[bytes], *, was_written: bool) -> OpenSegment:
+        layout, before = self._store.layout, grip.latest
 
         async def prepare() -> None:
-            if self._discard is not None and old.lease:
+            if self._discard is not None and was_written:
                 # All but the page that has the new lease. A drive that refuses is only written over.
                 offset = layout.index_offset(segment.number) + PAGE_BYTES
-                await outlast(self._discard([Command(offset, [], layout.stride_bytes - PAGE_BYTES)]))
+                await self._discard(Command(offset, [], layout.stride_bytes - PAGE_BYTES))
             if grip.handle:
                 if before is not None:
                     await before.all_landed()
                 await self._handles.start_unit(segment)
 
-        opened = self._opened(segment, grip, [])
+        opened = self._opened(segment, grip, tail)
         opened.begin(prepare)
         return opened
 

@@ -63,8 +63,9 @@ class OpenSegment:
 
     def begin(self, prepare: Callable[[], Awaitable[None]]) -> None:
         """Start a new lease: void the old one's records, then `prepare` the drive for payloads."""
-        self._promised_records = 1
-        self.append(0, self.records.lease())
+        if not self.segment.records:
+            self._promised_records = 1
+            self.append(0, self.records.lease())
         self.hold()
         self._begun = self._store.tasks.spawn(self._begin(self.committing, prepare))
 
@@ -124,9 +125,9 @@ class OpenSegment:
             self._on_release()
 
     async def _begin(self, voided: Awaitable[None] | None, prepare: Callable[[], Awaitable[None]]) -> None:
-        assert voided is not None
         try:
-            await asyncio.shield(voided)
+            if voided is not None:
+                await asyncio.shield(voided)
             await prepare()
         finally:
             self.let_go()

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from kvtier.devices.libc import read_cached
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers
 from kvtier.errors import KVTierError
@@ -105,15 +106,13 @@ class Board:
         board = cls(io.FileIO(node, "r+"), DEVICE_BOARD_OFFSET, segments)
         fd, flags = board._file.fileno(), mmap.MAP_SHARED | _MAP_LOCKED
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        board.read()
-        with suppress(OSError):  # were it evicted, reading it from a drive that hangs would stop the event loop
+        # A read call would stop the event loop behind any discard, and so would a fault on a drive that hangs.
+        with suppress(OSError):
             board._resident = mmap.mmap(fd, board._size_bytes, flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET)
         return board
 
     def read(self) -> bytes:
-        with suppress(OSError):
-            return os.pread(self._file.fileno(), self._size_bytes, self._offset).ljust(self._size_bytes, b"\0")
-        return bytes(self._size_bytes)
+        return self._read(0, self._size_bytes)
 
     async def post(self, segment: int, token: bytes) -> None:
         with suppress(OSError):  # the others will find the records when they next open the store
@@ -125,6 +124,11 @@ class Board:
             if self._resident is not None:
                 self._resident.close()
             self._file.close()
+
+    def _read(self, start: int, size_bytes: int) -> bytes:
+        if self._resident is not None:
+            return self._resident[start : start + size_bytes]
+        return read_cached(self._file.fileno(), size_bytes, self._offset + start)
 
     def _write(self, segment: int, token: bytes) -> None:
         os.pwrite(self._file.fileno(), token, self._offset + segment * BOARD_ENTRY_BYTES)

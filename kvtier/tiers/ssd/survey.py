@@ -78,7 +78,7 @@ async def _contents(layout: Superblock, file: io.FileIO, roles: Roles) -> dict[s
         "used_segments": segments.total(),
         "read_errors": sum(meter.stats()["drive_errors"].values()),
         "handles": [
-            {"handle": handle, "use": roles.name(handle), "segments": segments[handle], "bytes": size_bytes}
+            {"handle": handle, "role": roles.role(handle), "segments": segments[handle], "stored_bytes": size_bytes}
             for handle, size_bytes in sorted(stored.items())
         ],
     }

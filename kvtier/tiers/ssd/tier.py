@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
 
 from kvtier.devices import clock
+from kvtier.devices.drive import Command
 from kvtier.devices.gate import Gate
 from kvtier.devices.memory import Buffers, HostBuffers
-from kvtier.devices.waiting import Tasks
+from kvtier.devices.waiting import Tasks, outlast
 from kvtier.devices.workers import Workers, run_alone
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Origin
@@ -19,9 +19,10 @@ from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
 from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, hints
+from kvtier.tiers.ssd.claim import Guarded
 from kvtier.tiers.ssd.files import Files
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, describe
-from kvtier.tiers.ssd.handles import Handles, Unplaced
+from kvtier.tiers.ssd.handles import Handles, Placer, Unplaced
 from kvtier.tiers.ssd.index import Index
 from kvtier.tiers.ssd.leases import Leases
 from kvtier.tiers.ssd.ledger import Ledger
@@ -52,8 +53,11 @@ class SsdTier:
         assert settings.ssd is not None
         self._files, layout, locks, tasks = files, files.layout, files.locks(), Tasks()
         self._drive, self.access = access.open_drive(files.store, files.why_buffered, settings.ssd.io, files.device)
-        self._hints = hints.available(settings.ssd.placement, self.access.io, layout, files.device)
-        handles = self._take_hints(locks)
+        self._hints = hints.on_file(settings.ssd)
+        if files.device:
+            self._drive = Guarded(self._drive, files.device.claim)
+            self._hints = hints.on_device(settings.ssd, self.access.io, layout, files.device)
+        handles = self._take_hints(settings.ssd, locks)
         self._place = STRATEGIES[settings.ssd.placement]
         self._streams = Streams(handles.streams, settings.worker.rank, settings.worker.count)
 
@@ -69,7 +73,7 @@ class SsdTier:
         pages = IndexPages(self._drive, layout, self._meter, handles.index_hint)
         follower = Follower(index, pages, files.board, locks, tasks)
         self._store = Store(layout, index, pages, locks, follower, tasks, self.ledger, self._note_lost_records)
-        discard = self._drive.discard if files.device else None
+        discard = self._discard if files.device and files.device.block.discard_bytes else None
         leases = Leases(self._store, handles, discard, lambda: self._cleaner.clean())
         self._log = Log(self._store, self._drive, self._payloads, leases)
         self._cleaner: Cleaner = Cleaner(self._store, self._payloads, self._log)
@@ -115,11 +119,8 @@ class SsdTier:
         assert isinstance(source, HostBuffers)
         keys, now_ns = origin.chain.keys[origin.first : origin.first + len(slots)], clock.wall_ns()
         batch = Batch(slots, keys, [now_ns] * len(slots), describe(origin, source.sizes, now_ns))
-        if self._files.device and self._files.device.claim.lost:
-            faults = dict.fromkeys(range(len(slots)), Reason.IO_ERROR)
-        else:
-            async with self._unwritten.turn(sum(source.sizes), flow):
-                faults = await self._append(batch, source, origin, flow)
+        async with self._unwritten.turn(sum(source.sizes), flow):
+            faults = await self._append(batch, source, origin, flow)
         self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
         return faults
 
@@ -160,7 +161,9 @@ class SsdTier:
     def stats(self) -> dict[str, Any]:
         layout = self._store.layout
         return {
-            **asdict(self.access),
+            "io": self.access.io,
+            "direct": self.access.direct,
+            "fallback": self.access.fallback,
             "hints": self._hints.kind,
             "why_no_hints": self._hints.why_none,
             "streams": self._streams.count,
@@ -181,19 +184,28 @@ class SsdTier:
         if len(set(streams.values())) == 1:
             return await self._log.append(streams[reused[0]], batch, source, flow)
         faults: Faults = {}
-        for flag, stream in streams.items():
-            positions = [position for position, own in enumerate(reused) if own == flag]
-            failed = await self._log.append(stream, batch.pick(positions), source.pick(positions), flow)
-            faults |= {positions[position]: reason for position, reason in failed.items()}
+        try:
+            for flag, stream in streams.items():
+                positions = [position for position, own in enumerate(reused) if own == flag]
+                failed = await self._log.append(stream, batch.pick(positions), source.pick(positions), flow)
+                faults |= {positions[position]: reason for position, reason in failed.items()}
+        except BaseException:
+            self._store.index.unplace(batch.slots)
+            raise
         return faults
 
-    def _take_hints(self, locks: Locks) -> Unplaced:
+    async def _discard(self, command: Command) -> None:
+        await outlast(self._drive.discard([command]))
+        self._meter.note_errors([command])
+
+    def _take_hints(self, settings: SsdSettings, locks: Locks) -> Placer:
         layout, store, device = self._files.layout, self._files.store, self._files.device
         if self._hints.names_handles:
             assert device and device.namespace
             return Handles(layout, device.namespace, store, locks)
-        if self._hints.kind != "write_life":
+        if device or settings.placement == "none":
             return Unplaced(layout, None)
+        # Even where they stop short of the drive, since some filesystems place by them.
         self._drive = hints.LifeHinted(self._drive, store)
         return Unplaced(layout, self._life_of)
 
