@@ -25,6 +25,7 @@ class Reason(StrEnum):
     WRITE_BUDGET = "write_budget"
     SLOWER_THAN_RECOMPUTE = "slower_than_recompute"
     PARTIAL_CHUNK = "partial_chunk"
+    PURGED = "purged"
     CLOSED = "closed"
 
     def __repr__(self) -> str:

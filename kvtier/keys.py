@@ -54,6 +54,8 @@ class Origin:
     first: int
     phase: Phase = "prefill"
     prompt_id: int | None = None
+    epoch: int = 0
+    """The latest purge that had been carried out when the call began."""
 
 
 def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:

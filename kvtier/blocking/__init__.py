@@ -157,6 +157,7 @@ class BlockingKVCache(_Blocking[KVCache]):
     request = _requester(KVCache.request, BlockingRequest)
     explain, submit_explain = _twins(KVCache.explain)
     find, submit_find = _twins(KVCache.find)
+    purge, submit_purge = _twins(KVCache.purge)
     put, submit_put = _twins(KVCache.put)
     get, submit_get = _twins(KVCache.get)
 
@@ -177,5 +178,6 @@ class BlockingBlockCache(_Blocking[BlockCache]):
     request = _requester(BlockCache.request, BlockingBlockRequest)
     explain, submit_explain = _twins(BlockCache.explain)
     find, submit_find = _twins(BlockCache.find)
+    purge, submit_purge = _twins(BlockCache.purge)
     put, submit_put = _twins(BlockCache.put)
     get, submit_get = _twins(BlockCache.get)

@@ -9,13 +9,16 @@ from typing import Any, Self, get_args
 from kvtier.engine.core import Engine
 from kvtier.engine.put import Hints
 from kvtier.errors import KVTierError
-from kvtier.keys import Phase
+from kvtier.keys import Phase, tenant_digest
+from kvtier.policy.purge import Kind, Target
 from kvtier.settings import Settings
 
 _PHASES = get_args(Phase)
 
 
 class Cache:
+    _namespace: bytes
+
     def __init__(self, settings: Settings | None, token_bytes: int | None = None) -> None:
         if not isinstance(settings, Settings | None):
             raise KVTierError(f"settings must be a kvtier.Settings, not {type(settings).__name__}.")
@@ -48,6 +51,16 @@ class Cache:
         made no progress for `transfer.timeout`.
         """
         return await self._engine.flush()
+
+    async def purge(self, *, tenant: str | None = None, everything: bool = False, timeout: float | None = None) -> None:
+        """Drop a tenant's blocks in every namespace, or `everything` in this cache's own.
+
+        Once this returns, no process on the store serves them again, nor does any after a crash.
+        """
+        if not isinstance(everything, bool) or everything == (tenant is not None):
+            raise KVTierError("purge takes exactly one of tenant= and everything=True.")
+        target = Target(Kind.NAMESPACE, self._namespace) if everything else Target(Kind.TENANT, tenant_digest(tenant))
+        await self._engine.purge(target, self._timeout_s(timeout))
 
     def stats(self) -> dict[str, Any]:
         """Return sizes and counters, ready for JSON. Any thread may call this, after `close` too."""

@@ -17,6 +17,7 @@ from kvtier.engine.step import Step
 from kvtier.errors import Reason
 from kvtier.keys import Chain
 from kvtier.metrics import CallCounters
+from kvtier.policy.purge import scope_of
 from kvtier.policy.residency import fitting
 from kvtier.transfer.flow import Flow, Label
 
@@ -72,6 +73,9 @@ class Call(ABC):
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
         self.parts, self.order, self.chain, self.flow = parts, order, order.chain, flow
         self.steps: list[Step] = []
+        self.scope = scope_of(order.chain.namespace, order.chain.tenant)
+        self.epoch: int | None = None
+        """The latest purge when it began, which is after any that was due."""
         self._counters = counters
         self._batch_bytes = min(tier.batch_bytes for tier in parts.tiers)
         self._window: deque[Step] = deque()
@@ -95,6 +99,9 @@ class Call(ABC):
         plans = itertools.count(1)
         try:
             async with self._deadline:
+                if self.parts.purges.due:
+                    await self.parts.purges.obey()
+                self.epoch = self.parts.purges.epoch
                 while position < len(self.chain.keys) and not self._broken:
                     if self._window_is_full():
                         await self.wait_for_own_step()

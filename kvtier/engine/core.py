@@ -25,6 +25,7 @@ from kvtier.engine.watch import Watch
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, Key
 from kvtier.metrics import Kinds
+from kvtier.policy.purge import Target
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
 from kvtier.tiers.host import HostTier
@@ -66,6 +67,7 @@ class Engine:
         self._ssd: SsdTier | None = None
         self._unpinned: list[Arena] = []
         self._flusher = Flusher(self.parts)
+        self.parts.purges.stop_calls = self._stop_calls
 
     def open(self, register: Register | None = None) -> Coroutine[Any, Any, None]:
         """`hbm.device = "cuda"` means the current device of the thread that calls this."""
@@ -114,11 +116,13 @@ class Engine:
     async def find(self, keys: Sequence[Key], timeout_s: float | None, first: int = 0) -> int:
         """Return the position of the first key, from `first` on, that is not held."""
         self._check_loop()
-        if self.parts.held_until(keys, first) < len(keys):
+        parts = self.parts
+        if parts.purges.due or parts.held_until(keys, first) < len(keys):
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
-                    await self.parts.refresh()
-        return self.parts.held_until(keys, first)
+                    await parts.purges.obey()
+                    await parts.refresh()
+        return first if parts.purges.due else parts.held_until(keys, first)
 
     async def look_ahead(self, keys: Sequence[Key], timeout_s: float | None, first: int) -> int:
         """`find` before a get. A hung drive must leave it time for the other tiers."""
@@ -168,6 +172,10 @@ class Engine:
         self._check_loop()
         return await self._flusher.flush()
 
+    async def purge(self, target: Target, timeout_s: float | None) -> None:
+        self._check_loop()
+        await self.parts.purges.purge(target, timeout_s)
+
     async def close(self) -> None:
         if self._pid != os.getpid() or (self._closing is not None and self._closing.done()):
             return
@@ -200,6 +208,12 @@ class Engine:
             size_bytes = sum(order.buffers.sizes)
         label = order.use.label if order.use else self.label(len(chain.keys) * self.settings.chunk_tokens)
         return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
+
+    def _stop_calls(self, target: Target) -> list[asyncio.Future[None]]:
+        covered = [call for call in self._calls if call.epoch is not None and target.covers(call.scope)]
+        for call in covered:
+            call.expire(Reason.PURGED)
+        return [self._calls[call] for call in covered]
 
     def _bind(self) -> None:
         running = running_loop()
@@ -241,6 +255,7 @@ class Engine:
             parts.tiers.append(self._ssd)
             parts.gates |= self._ssd.gates
             parts.ledger = self._ssd.ledger
+            parts.purges.follow(self._ssd.rulebook)
             self._unpinned.append(parts.staging.arena)
             # Or the first reads would fault these pages in as they are submitted, on the loop's time.
             await outlast(

@@ -107,11 +107,14 @@ class Get(Call):
         if not above or (not self.chain.linked and any(map(blocks.tree.parent.__getitem__, source.slots))):
             return
         # The source knows where the blocks hang, even when the caller asks from the middle of a chain.
-        parent = blocks.parent_key(source.slots[0])
+        parent, scope = blocks.parent_key(source.slots[0]), blocks.scope[source.slots[0]]
         for tier in reversed(above):
             keys = self.chain.keys[step.first : step.first + step.count]
             insist = self.insists and self.parts.may_insist(tier)
-            if slots := tier.blocks.reserve(keys, sizes[: step.count], parent, self.chain.linked, insist=insist):
+            slots = tier.blocks.reserve(
+                keys, sizes[: step.count], parent, self.chain.linked, scope=scope, insist=insist
+            )
+            if slots:
                 step.add(Hold(tier, slots, reserved=True))
         if len(step.holds) > 1:
             blocks.damper.promoted(source.slots, clock.now_s())

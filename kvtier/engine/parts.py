@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kvtier.devices.copier import Copier
 from kvtier.devices.staging import Staging
 from kvtier.devices.waiting import Signal, Tasks
+from kvtier.engine.purges import Purges
 from kvtier.keys import Key
 from kvtier.metrics import CallCounters
 from kvtier.settings import Settings
@@ -36,6 +37,7 @@ class Parts:
         self.ledger: Ledger | None = None
         self.staging = Staging()
         self.tasks = Tasks()
+        self.purges = Purges(self.tiers, self.tasks)
         self.released = Signal()
         """Pulses when a transfer lets go of what it held."""
         self.writing: set[asyncio.Task[None]] = set()

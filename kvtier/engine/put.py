@@ -151,7 +151,7 @@ class Put(Call):
             count = min(ledger.affordable(sizes), step.count) if tier.durable and ledger else step.count
             keys = chain.keys[step.first : step.first + count]
             if slots := tier.blocks.reserve(
-                keys, sizes[:count], parent, chain.linked, insist=self.parts.may_insist(tier)
+                keys, sizes[:count], parent, chain.linked, scope=self.scope, insist=self.parts.may_insist(tier)
             ):
                 step.add(Hold(tier, slots, reserved=True))
             else:
@@ -228,7 +228,9 @@ class Put(Call):
     async def _fill(self, step: Step, hold: Hold, source: Buffers, flow: Flow) -> Faults:
         decode_from, blocks = self._hints.decode_from, hold.tier.blocks
         decode = decode_from is not None and step.first >= decode_from
-        origin = Origin(self.chain, step.first, "decode" if decode else "prefill", self._hints.prompt_id)
+        origin = Origin(
+            self.chain, step.first, "decode" if decode else "prefill", self._hints.prompt_id, self.epoch or 0
+        )
         faults = await hold.tier.write(hold.slots, source, origin, flow)
         hold.commit(faults)
         blocks.counters.decode_writes += decode * (step.count - len(faults))

@@ -17,6 +17,7 @@ class Fate(Enum):
     EVICTED = "evicted", "was evicted from {tier} to make room"
     FINISHED = "evicted", "left {tier} early, because its conversation was over"
     OVERWRITTEN = "evicted", "was evicted from {tier}, and its segment was reused"
+    PURGED = "purged", "was purged from {tier}"
     DAMAGED = "damaged", "failed its checksum on {tier}"
     IO_ERROR = "damaged", "met an I/O error on {tier}"
     SHORT_PREFIX = "not_admitted", "was kept off {tier}, because its prefix is under ssd.min_prefix_tokens"

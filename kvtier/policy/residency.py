@@ -15,11 +15,14 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from kvtier.eviction.base import FIRST_SLOT, Eviction
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
 from kvtier.policy.damping import Damper
 from kvtier.policy.history import Fate, History
+from kvtier.policy.purge import Target
 from kvtier.policy.table import KeyTable
 from kvtier.policy.tree import Tree
 
@@ -68,6 +71,8 @@ class Residency:
         self.state = array("B", [ABSENT] * FIRST_SLOT)
         self.wanted = array("B", [0] * FIRST_SLOT)
         self.size = array("I", [0] * FIRST_SLOT)
+        self.scope = array("Q", [0] * FIRST_SLOT)
+        """Whose each block is, for a purge. 0 for one that has been through a purge."""
         self._pins = array("I", [0] * FIRST_SLOT)
         self._holds = array("I", [0] * FIRST_SLOT)
         self._space = space
@@ -111,14 +116,21 @@ class Residency:
         return self.firm_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
 
     def reserve(
-        self, keys: Sequence[Key], sizes: Sequence[int], parent_key: Key, linked: bool, *, insist: bool = True
+        self,
+        keys: Sequence[Key],
+        sizes: Sequence[int],
+        parent_key: Key,
+        linked: bool,
+        *,
+        scope: int = 0,
+        insist: bool = True,
     ) -> list[int]:
         """Make room for the leading absent keys, as many as fit. Return their slots, PENDING and pinned.
 
         Linked keys hang one under the other, the first under `parent_key`, which must be here. Unless
         the caller is to `insist`, no request's claim gives way.
         """
-        state, size, attach = self.state, self.size, self.tree.attach
+        state, size, scopes, attach = self.state, self.size, self.scope, self.tree.attach
         parent = self.table.find(parent_key)
         if parent_key != NO_KEY:
             self.keep([parent])
@@ -129,7 +141,7 @@ class Residency:
         for slot, size_bytes in zip(named, sizes, strict=True):
             if state[slot]:
                 break
-            state[slot], size[slot] = PENDING, size_bytes
+            state[slot], size[slot], scopes[slot] = PENDING, size_bytes, scope
             slots.append(slot)
             if parent:
                 attach(slot, parent)
@@ -226,6 +238,22 @@ class Residency:
         self._space.unwant(leaving, self.size)
         self._clear(slots)
 
+    def covered_by(self, target: Target, among: Sequence[int] | None = None) -> list[int]:
+        """Return the stored and pending slots that a purge covers."""
+        chosen = slice(None) if among is None else list(among)
+        scopes, states = np.frombuffer(self.scope, np.uint64)[chosen], np.frombuffer(self.state, np.uint8)[chosen]
+        mask, value = map(np.uint64, target.pattern)
+        found: list[int] = np.flatnonzero((scopes & mask == value) & (scopes != 0) & (states != ABSENT)).tolist()
+        return found if among is None else [among[position] for position in found]
+
+    def disown(self, slots: Sequence[int]) -> None:
+        """Purge blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
+        self.history.note(self.table.fingerprints(slots), Fate.PURGED)
+        self.table.hide(slots)
+        for slot in slots:
+            self.scope[slot] = 0
+        self.finish(slots)
+
     def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
         costs = [self.cost(self.size[slot]) for slot in slots]
@@ -316,7 +344,7 @@ class Residency:
             self.table.remove(unused)
 
     def _grow(self, extra: int) -> None:
-        for column in (self.state, self.wanted, self.size, self._pins, self._holds):
+        for column in (self.state, self.wanted, self.size, self.scope, self._pins, self._holds):
             column.frombytes(bytes(extra * column.itemsize))
         for part in (self.tree, self.policy, self.damper, self._space):
             part.grow(extra)

@@ -75,6 +75,12 @@ class KeyTable:
                 slots.append(slot)
         return slots
 
+    def hide(self, slots: Iterable[int]) -> None:
+        """Give these slots keys that nobody has. The half that picks the bucket stays."""
+        with self.lock:
+            for slot in slots:
+                self._high[slot] = (self._high[slot] + 1) % 2**64
+
     def remove(self, slots: Iterable[int]) -> None:
         following, buckets = self._next, self._buckets
         with self.lock:

@@ -31,6 +31,9 @@ class Tier(Protocol):
     async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         """Read stored slots. The buffer of a block that fails is zeroed, and the block is dropped."""
 
+    def purge(self, slots: list[int]) -> None:
+        """See that no key leads to these blocks any more, stored or pending."""
+
     async def refresh(self) -> bool:
         """Learn what other processes have stored. Return whether there was news."""
 

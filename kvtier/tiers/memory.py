@@ -13,6 +13,7 @@ from kvtier.eviction import POLICIES
 from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Origin
 from kvtier.policy.claims import Claims
+from kvtier.policy.history import Fate
 from kvtier.policy.residency import Residency
 from kvtier.transfer.flow import Flow
 
@@ -82,6 +83,12 @@ class MemoryTier:
     async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         await self._copier.copy(self.memory(slots), dest, flow)
         return {}
+
+    def purge(self, slots: list[int]) -> None:
+        blocks = self.blocks
+        in_use = [slot for slot in slots if blocks.pinned(slot)]
+        blocks.drop([slot for slot in slots if not blocks.pinned(slot)], Fate.PURGED)
+        blocks.disown(in_use)
 
     async def refresh(self) -> bool:
         return False

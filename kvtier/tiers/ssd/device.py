@@ -17,7 +17,7 @@ from kvtier.settings import SsdSettings
 from kvtier.settings.units import GIB, MIB, exact_size, format_size
 from kvtier.tiers.ssd import header, sharing
 from kvtier.tiers.ssd.claim import Claim, open_exclusively
-from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, MAGIC, Superblock
+from kvtier.tiers.ssd.format import DEVICE_BOARD_OFFSET, MAGIC, Superblock, board_size_bytes
 
 _UNTOUCHED = "It was left as it is."
 
@@ -59,7 +59,7 @@ class Device:
         # A partition table or a RAID header can spare one superblock, or both.
         if found := occupancy.uses(self.block) + self._carries():
             raise KVTierError(f"{self.path} was a kvtier store, but now it {_listed(found)}. {_UNTOUCHED}")
-        if layout.header_bytes < DEVICE_BOARD_OFFSET + layout.segments * BOARD_ENTRY_BYTES:
+        if layout.header_bytes < DEVICE_BOARD_OFFSET + board_size_bytes(layout.segments):
             raise KVTierError(f"{self.path} holds a copy of a store's file, which only opens in a directory.")
         if layout.file_bytes > self.block.size_bytes:
             size = format_size(self.block.size_bytes)
@@ -110,7 +110,7 @@ class Device:
                 raise KVTierError(f"This would erase {loss} on {self.path}, all of it. Add --erase to go ahead.")
             layout = self._plan(capacity_bytes)
             self._erase(held.fileno(), layout)
-            header.write(held.fileno(), layout)
+            header.begin(held.fileno(), layout)
             return layout
 
     def _verify(self) -> None:

@@ -148,7 +148,7 @@ def _create(settings: SsdSettings, directory_fd: int) -> Superblock:
     fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.posix_fallocate(fd, 0, superblock.file_bytes)
-        header.write(fd, superblock)
+        header.begin(fd, superblock)
         draft.rename(path / STORE_NAME)
     finally:
         os.close(fd)

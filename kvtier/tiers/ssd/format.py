@@ -11,12 +11,14 @@ from kvtier.devices.memory import MEMORY, PAGE_BYTES, Run, Runs, round_up
 from kvtier.errors import KVTierError
 from kvtier.keys import NO_KEY, Key, Origin
 from kvtier.policy.admission import Spending
+from kvtier.policy.purge import Kind, Rules, Target
 from kvtier.settings.units import GIB, KIB, MIB
 
 FORMAT = 1
 MAGIC = b"KVTIER\r\n"
 SUPERBLOCK_OFFSETS = (0, 32 * KIB)
 LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
+RULES_OFFSETS, RULES_BYTES = (20 * KIB, 52 * KIB), 12 * KIB
 LEDGER_LOCK = 1 << 40
 """The byte whose lock guards the ledger, beyond those that stand for segments."""
 USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 5)
@@ -32,6 +34,7 @@ MAX_BLOCK_BYTES = GIB
 _ENVELOPE = struct.Struct("<8sI4xQ")
 _SUPERBLOCK = struct.Struct("<16sQQQIIQQ16sQ")
 _LEDGER = struct.Struct("<QQQQ")  # sequence, time, debt, total
+_RULES, _RULE = struct.Struct("<III"), struct.Struct("<B16sI")  # epoch, floor, count; kind, digest, number
 
 # A record describes a block, and then places one of its extents.
 _DESCRIPTION = struct.Struct("<16s16s16s16s16sQIIIB12s16s")
@@ -40,6 +43,7 @@ _RECORD = struct.Struct(_DESCRIPTION.format + _PLACE.format[1:])
 _KEY_HALVES = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<Q")
 RECORD_BYTES = _RECORD.size + _CHECKSUM.size
+MOST_RULES = (RULES_BYTES - _RULES.size - _CHECKSUM.size) // _RULE.size
 RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
 
 LEASE, EXTENT = 1, 2
@@ -137,7 +141,7 @@ class Superblock:
         segment_bytes = _share_bytes(capacity_bytes - 2 * DEVICE_BOARD_OFFSET)
         if unit_bytes:
             segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * _MOST_UNIT_SEGMENTS))
-        board_bytes = BOARD_ENTRY_BYTES * max(capacity_bytes // segment_bytes, 1)
+        board_bytes = board_size_bytes(capacity_bytes // segment_bytes)
         header_bytes = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET)
         segments = (capacity_bytes - header_bytes) // _stride_bytes(segment_bytes)
         geometry = header_bytes, segment_bytes, segments, _index_pages(segment_bytes)
@@ -199,15 +203,30 @@ class Superblock:
         return records
 
     def encode_ledger(self, sequence: int, spending: Spending) -> bytes:
-        body = _LEDGER.pack(sequence, *spending).ljust(PAGE_BYTES - _CHECKSUM.size, b"\0")
-        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self.record_seed(LEDGER_LOCK)))
+        return self._seal(_LEDGER.pack(sequence, *spending), PAGE_BYTES, LEDGER_LOCK)
 
     def decode_ledger(self, page: bytes) -> tuple[int, Spending] | None:
-        body, checksum = page[: -_CHECKSUM.size], page[-_CHECKSUM.size :]
-        if _CHECKSUM.pack(xxh3_64_intdigest(body, self.record_seed(LEDGER_LOCK))) != checksum:
+        if page != self._seal(page[: -_CHECKSUM.size], PAGE_BYTES, LEDGER_LOCK):
             return None
-        sequence, *spending = _LEDGER.unpack_from(body)
+        sequence, *spending = _LEDGER.unpack_from(page)
         return sequence, Spending(*spending)
+
+    def encode_rules(self, rules: Rules) -> bytes:
+        listed = b"".join(_RULE.pack(*target, number) for target, number in rules.numbers.items())
+        return self._seal(_RULES.pack(rules.epoch, rules.floor, len(rules.numbers)) + listed, RULES_BYTES, RULES_LOCK)
+
+    def decode_rules(self, pages: bytes) -> Rules | None:
+        if pages != self._seal(pages[: -_CHECKSUM.size], RULES_BYTES, RULES_LOCK):
+            return None
+        epoch, floor, count = _RULES.unpack_from(pages)
+        listed = list(_RULE.iter_unpack(pages[_RULES.size :][: min(count, MOST_RULES) * _RULE.size]))
+        if any(kind not in (Kind.NAMESPACE, Kind.TENANT) for kind, _, _ in listed):
+            return None
+        return Rules(epoch, floor, {Target(Kind(kind), digest): number for kind, digest, number in listed})
+
+    def _seal(self, body: bytes, size_bytes: int, lock: int) -> bytes:
+        body = body.ljust(size_bytes - _CHECKSUM.size, b"\0")
+        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self.record_seed(lock)))
 
     def record_seed(self, segment: int) -> int:
         # A record that lands in another segment, or comes from another store, fails its check.
@@ -215,11 +234,16 @@ class Superblock:
 
     def _plausible(self) -> bool:
         return (
-            self.header_bytes > SUPERBLOCK_OFFSETS[-1]
+            self.header_bytes >= RULES_OFFSETS[-1] + RULES_BYTES
             and min(self.segments, self.index_pages, self.segment_bytes) > 0
             and not (self.header_bytes | self.segment_bytes) % PAGE_BYTES
             and self.file_bytes <= self.capacity_bytes
         )
+
+
+def board_size_bytes(segments: int) -> int:
+    """A token for each segment, and then one for the purge rules."""
+    return (segments + 1) * BOARD_ENTRY_BYTES
 
 
 def describe(origin: Origin, sizes: Sequence[int], written_ns: int) -> list[bytes]:
@@ -231,7 +255,7 @@ def describe(origin: Origin, sizes: Sequence[int], written_ns: int) -> list[byte
         depth = position if chain.linked else 0
         key, parent, root = keys[position], keys[position - 1] if depth else NO_KEY, keys[position - depth]
         descriptions.append(
-            pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, 0, phase, b"", b"")
+            pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, origin.epoch, phase, b"", b"")
         )
     return descriptions
 

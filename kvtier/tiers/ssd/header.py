@@ -7,9 +7,10 @@ from pathlib import Path
 
 from kvtier.devices.memory import PAGE_BYTES
 from kvtier.errors import KVTierError
+from kvtier.policy.purge import Rules
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import exact_size
-from kvtier.tiers.ssd.format import SUPERBLOCK_OFFSETS, Superblock
+from kvtier.tiers.ssd.format import RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
 
 
 @contextmanager
@@ -28,7 +29,15 @@ def read(store: Path) -> list[bytes]:
     return pages
 
 
-def write(fd: int, superblock: Superblock, offsets: tuple[int, ...] = SUPERBLOCK_OFFSETS) -> None:
+def begin(fd: int, superblock: Superblock) -> None:
+    """Write a new store's header. Its rules are there from the start, so that zeros can only mean damage."""
+    for offset in RULES_OFFSETS:
+        os.pwrite(fd, superblock.encode_rules(Rules()), offset)
+    os.fsync(fd)
+    _write(fd, superblock, SUPERBLOCK_OFFSETS)
+
+
+def _write(fd: int, superblock: Superblock, offsets: tuple[int, ...]) -> None:
     for offset in offsets:
         os.pwrite(fd, superblock.encode(), offset)
     os.fsync(fd)
@@ -39,7 +48,7 @@ def mend(store: Path, superblock: Superblock) -> None:
     copies = zip(SUPERBLOCK_OFFSETS, read(store), strict=True)
     if damaged := tuple(offset for offset, page in copies if page != superblock.encode()):
         with store.open("r+b") as file:
-            write(file.fileno(), superblock, damaged)
+            _write(file.fileno(), superblock, damaged)
 
 
 def check_capacity(settings: SsdSettings, superblock: Superblock) -> None:
@@ -51,6 +60,6 @@ def check_capacity(settings: SsdSettings, superblock: Superblock) -> None:
         )
 
 
-def uncache(fd: int, size_bytes: int = SUPERBLOCK_OFFSETS[-1] + PAGE_BYTES) -> None:
+def uncache(fd: int, size_bytes: int = RULES_OFFSETS[-1] + RULES_BYTES) -> None:
     """While a file has any page in the page cache, each direct command pays for a search of it."""
     os.posix_fadvise(fd, 0, size_bytes, os.POSIX_FADV_DONTNEED)

@@ -1,7 +1,7 @@
 """Where each block lies in the log, and what each segment is still good for."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kvtier.devices.memory import PAGE_BYTES, Run, Runs, round_up
@@ -10,6 +10,7 @@ from kvtier.eviction import POLICIES
 from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Key
 from kvtier.policy.history import Fate
+from kvtier.policy.purge import Rules, scope_of
 from kvtier.policy.reclaim import SegmentFacts, wanted_capacity_bytes
 from kvtier.policy.residency import PENDING, STORED, Residency
 from kvtier.tiers.ssd.format import EXTENT, Lease, Record, Superblock
@@ -39,14 +40,14 @@ class Index:
 
     lingers = True
 
-    def __init__(self, layout: Superblock, eviction: str) -> None:
+    def __init__(self, layout: Superblock, eviction: str, rules: Callable[[], Rules]) -> None:
         self.segments = [Segment(number) for number in range(layout.segments)]
         self.checksum = array("Q", [0] * FIRST_SLOT)
         self._written_ns = array("Q", [0] * FIRST_SLOT)
         self._offset = array("Q", [0] * FIRST_SLOT)  # 0 for a slot that is not placed
         self._split: dict[int, Runs] = {}  # blocks that span segments
         self._fragments: dict[tuple[Key, int], dict[int, Run]] = {}  # and those of which only part is known yet
-        self._layout = layout
+        self._layout, self._rules = layout, rules
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
         # Small blocks run out of records before they run out of pages.
         self._least_cost = max(layout.segment_bytes // (layout.records_per_segment - 1), PAGE_BYTES)
@@ -147,12 +148,14 @@ class Index:
         """Take in records that were read from a segment. Of two copies of a block, the later one counts."""
         blocks, base = self.blocks, self._layout.data_offset(segment.number)
         fresh: dict[Key, tuple[Record, Runs]] = {}
-        moved = []
+        moved, rules = [], self._rules()
         for record in records:
             if record.kind != EXTENT or not record.pages:
                 continue
             start, length = record.segment_page * PAGE_BYTES, record.pages * PAGE_BYTES
             segment.used_bytes = max(segment.used_bytes, start + length)
+            if record.purge_epoch < rules.epoch and rules.voids(record.namespace, record.tenant, record.purge_epoch):
+                continue
             extents: Runs = ((base + start, length),)
             if length != round_up(record.size_bytes):
                 extents = self._assemble(segment, record, extents[0])
@@ -170,6 +173,7 @@ class Index:
         found = [record for record, _ in fresh.values()]
         slots = blocks.adopt(list(fresh), [r.size_bytes for r in found], [r.parent for r in found])
         for slot, (record, extents) in zip(slots, fresh.values(), strict=True):
+            blocks.scope[slot] = scope_of(record.namespace, record.tenant)
             self.place(slot, extents, record.checksum, record.written_ns)
         blocks.keep(moved + slots)
 

@@ -18,7 +18,7 @@ from kvtier.devices.libc import read_cached
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers
 from kvtier.errors import KVTierError
-from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USERS_LOCK
+from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USERS_LOCK, board_size_bytes
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _MAP_LOCKED = 0x2000
@@ -85,10 +85,10 @@ class Locks:
 
 
 class Board:
-    """A token for each segment, which a writer changes. It is read from the page cache."""
+    """A token for each segment, and one for the purge rules, which a writer changes. It is read from the page cache."""
 
     def __init__(self, file: io.FileIO, offset: int, segments: int) -> None:
-        self._file, self._offset, self._size_bytes = file, offset, segments * BOARD_ENTRY_BYTES
+        self._file, self._offset, self._segments = file, offset, segments
         self._resident: mmap.mmap | None = None
         self._writer = Workers("board", 1)  # a buffered write can wait for the filesystem's journal
 
@@ -97,7 +97,7 @@ class Board:
         # Whoever may use the store may use its board.
         mode = os.fstat(store.fileno()).st_mode & 0o666
         file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
-        os.posix_fallocate(file.fileno(), 0, segments * BOARD_ENTRY_BYTES)
+        os.posix_fallocate(file.fileno(), 0, board_size_bytes(segments))
         return cls(file, 0, segments)
 
     @classmethod
@@ -108,15 +108,26 @@ class Board:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
         # A read call would stop the event loop behind any discard, and so would a fault on a drive that hangs.
         with suppress(OSError):
-            board._resident = mmap.mmap(fd, board._size_bytes, flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET)
+            board._resident = mmap.mmap(
+                fd, board_size_bytes(segments), flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET
+            )
         return board
 
     def read(self) -> bytes:
-        return self._read(0, self._size_bytes)
+        return self._read(0, self._segments * BOARD_ENTRY_BYTES)
 
-    async def post(self, segment: int, token: bytes) -> None:
-        with suppress(OSError):  # the others will find the records when they next open the store
+    def read_rules_token(self) -> bytes:
+        return self._read(self._segments * BOARD_ENTRY_BYTES, BOARD_ENTRY_BYTES)
+
+    async def post(self, segment: int, token: bytes) -> bool:
+        """If this fails, the others find the change when they next open the store."""
+        with suppress(OSError):
             await outlast(self._writer.run(self._write, segment, token))
+            return True
+        return False
+
+    async def post_rules_token(self, token: bytes) -> bool:
+        return await self.post(self._segments, token)
 
     def close(self, *, idle: bool) -> None:
         self._writer.shutdown(wait=idle)

@@ -11,12 +11,13 @@ from kvtier.devices.gate import Gate
 from kvtier.devices.memory import Buffers, HostBuffers
 from kvtier.devices.waiting import Tasks, outlast
 from kvtier.devices.workers import Workers, run_alone
-from kvtier.errors import Faults, Reason
+from kvtier.errors import Faults, KVTierError, Reason
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Outlook, Streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
+from kvtier.policy.history import Fate
 from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, hints
 from kvtier.tiers.ssd.claim import Guarded
@@ -32,6 +33,7 @@ from kvtier.tiers.ssd.payloads import WIDEST_BYTES, Payloads
 from kvtier.tiers.ssd.reclaim import Cleaner
 from kvtier.tiers.ssd.records import IndexPages
 from kvtier.tiers.ssd.recovery import Follower
+from kvtier.tiers.ssd.rulebook import Rulebook
 from kvtier.tiers.ssd.segment import Store
 from kvtier.tiers.ssd.sharing import Locks
 from kvtier.transfer.flow import Flow
@@ -61,7 +63,9 @@ class SsdTier:
         self._place = STRATEGIES[settings.ssd.placement]
         self._streams = Streams(handles.streams, settings.worker.rank, settings.worker.count)
 
-        index, self._meter = Index(layout, settings.eviction), Meter(handles.roles.index_handle)
+        self.rulebook = Rulebook(self._drive, layout, locks, files.board)
+        index = Index(layout, settings.eviction, lambda: self.rulebook.rules)
+        self._meter = Meter(handles.roles.index_handle)
         self._payloads = Payloads(self._drive, index, cpu, settings.transfer, self._meter, self.access.command_bytes)
         self._meter.on_index_write = lambda size_bytes: self._payloads.writes.link.charge(size_bytes, clock.now_s())
         self.ledger: Ledger | None = None
@@ -103,6 +107,11 @@ class SsdTier:
                 tier._store.tasks.spawn(device.claim.watch())
                 if device.namespace and device.namespace.hints:
                     tier._store.tasks.spawn(tier._meter.watch_wear(device.namespace, device.file))
+            if not await tier.rulebook.load():
+                raise KVTierError(
+                    f"Both copies of the purge rules of {settings.ssd.path} are damaged or cannot be read, so it "
+                    "might serve what was purged. `kvtier store init --erase` starts afresh."
+                )
             await tier._store.follower.load()
             if tier.ledger is not None:
                 await tier.ledger.open()
@@ -132,6 +141,10 @@ class SsdTier:
             faults = await self._payloads.read_again(slots, dest, flow, faults)
             self._store.index.drop_failed(slots, faults)
         return faults
+
+    def purge(self, slots: list[int]) -> None:
+        self._store.index.drop(slots, Fate.PURGED)
+        self.blocks.disown([slot for slot in slots if self.blocks.state[slot]])
 
     async def refresh(self) -> bool:
         return await self._store.follower.refresh()

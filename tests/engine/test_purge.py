@@ -1,0 +1,144 @@
+import asyncio
+import errno
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvtier import KVTierError
+from kvtier.policy.purge import Kind, Rules, Target
+from kvtier.tiers.ssd.format import RULES_OFFSETS
+from kvtier.tiers.ssd.rulebook import Rulebook
+from tests.support import processes
+from tests.support.blocks import MIB, chain, empties, get, open_cache, put, settled, ssd_cache, tier, until
+from tests.support.drives import Faults, is_index
+
+A = chain("a", 4)
+HOST = {"capacity": MIB}
+
+
+async def held(cache, **options):
+    return (await get(cache, A, **options)).blocks
+
+
+@pytest.mark.parametrize("tiers", ["host", "ssd", "host ssd"])
+async def test_a_purge_takes_one_namespace_or_one_tenant_and_the_keys_can_be_used_again(store, tiers):
+    settings = {"host": HOST, "ssd": {"path": store, "capacity": 4 * MIB}}
+    async with open_cache(**{name: settings[name] for name in tiers.split()}) as cache:
+        owners = [(view, tenant) for view in (cache, cache.namespace("other")) for tenant in (None, "acme")]
+        for view, tenant in owners:
+            await put(view, A, tenant=tenant)
+        await cache.flush()
+        await cache.purge(tenant="acme")
+        assert [await held(view, tenant=tenant) for view, tenant in owners] == [4, 0, 4, 0]
+        await cache.purge(everything=True)
+        assert [await held(view, tenant=tenant) for view, tenant in owners] == [0, 0, 4, 0]
+        assert (await cache.explain(A)).cause == "purged"
+        assert {found["blocks"] for found in cache.stats()["tiers"].values()} == {4}
+        await put(cache, A[:3])
+        assert await held(cache) == 3
+    if "ssd" in tiers:
+        async with ssd_cache(store, None) as cache:
+            assert [await held(cache), await held(cache, tenant="acme"), await held(cache.namespace("other"))] == [
+                3,
+                0,
+                4,
+            ]
+
+
+@pytest.mark.parametrize("control", [False, True], ids=["told", "control"])
+async def test_another_process_drops_its_ram_too(store, monkeypatch, control):
+    async with ssd_cache(store, host=HOST) as cache:
+        await put(cache, A)
+        if control:
+            monkeypatch.setattr(Rulebook, "has_changed", False)
+        purge = "with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={'path': sys.argv[1]})) as cache:\n"
+        await asyncio.to_thread(processes.run, purge + "    cache.purge(everything=True); os._exit(0)", store)
+        assert await cache.find(A) == await held(cache) == (4 if control else 0)
+
+
+async def test_blocks_on_their_way_to_flash_do_not_come_back(store, monkeypatch):
+    faults = Faults(monkeypatch)
+    async with ssd_cache(store, host=HOST) as cache:
+        faults.hung, faults.only = {"write"}, lambda commands: not is_index(commands)
+        await put(cache, A)
+        await until(lambda: faults.waiting)
+        await cache.purge(everything=True)
+        assert await held(cache) == 0
+        faults.release()
+        await settled(cache)
+        assert await held(cache) == 0
+    async with ssd_cache(store, None) as cache:
+        assert await held(cache) == 0
+
+
+async def test_a_running_call_is_stopped_and_an_open_request_misses(store, monkeypatch):
+    faults = Faults(monkeypatch)
+    async with ssd_cache(store) as cache, cache.request(A) as request:
+        await put(cache, A)
+        faults.hung, faults.only = {"read"}, lambda commands: not isinstance(commands.keep, memoryview | list)
+        reading = asyncio.create_task(get(cache, A))
+        await until(lambda: faults.waiting)
+        await cache.purge(everything=True)
+        faults.release()
+        assert ((await reading).blocks, (await reading).reason) == (0, "purged")
+        assert (await request.get(empties(4))).blocks == 0
+
+
+async def test_pinned_blocks_keep_their_room_until_they_are_let_go():
+    async with open_cache(hbm={"capacity": "64KiB", "device": "cpu"}) as cache:
+        await put(cache, A)
+        async with cache.request(A) as request:
+            pages = await request.pages()
+            before = [piece.clone() for (piece,) in pages]
+            await cache.purge(everything=True)
+            assert await held(cache) == (await put(cache, chain("b", 4), timeout=0.05)).blocks == 0
+            assert all(piece.equal(old) for (piece,), old in zip(pages, before, strict=True))
+        assert (await put(cache, A)).blocks == await held(cache) == tier(cache, "hbm")["blocks"] == 4
+
+
+async def test_a_purge_that_cannot_be_recorded_raises_and_still_holds_here(store, monkeypatch):
+    faults = Faults(monkeypatch)
+    async with ssd_cache(store) as cache:
+        await put(cache, A)
+        await cache.flush()
+        faults.errno = {"write": errno.EIO}
+        with pytest.raises(KVTierError, match="could not be recorded"):
+            await cache.purge(everything=True)
+        assert await held(cache) == 0
+
+
+@pytest.mark.parametrize("lost", [RULES_OFFSETS[:1], RULES_OFFSETS[1:], RULES_OFFSETS])
+async def test_damaged_rules_never_revive_a_block(store, lost):
+    async with ssd_cache(store) as cache:
+        await put(cache, A)
+        await cache.purge(everything=True)
+    with (store / "kvtier.store").open("r+b") as file:
+        for offset in lost:
+            os.pwrite(file.fileno(), bytes(12288), offset)
+    if lost == RULES_OFFSETS:
+        with pytest.raises(KVTierError, match="purge rules"):
+            await ssd_cache(store).open()
+    else:
+        async with ssd_cache(store) as cache:
+            assert await held(cache) == 0
+
+
+async def test_a_purge_names_exactly_one_thing():
+    async with open_cache() as cache:
+        for options in ({}, {"tenant": "a", "everything": True}, {"everything": "yes"}):
+            with pytest.raises(KVTierError, match="exactly one"):
+                await cache.purge(**options)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 12))
+def test_rules_that_run_out_of_room_void_more_and_never_less(tenants, room):
+    rules = Rules()
+    for tenant in tenants:
+        rules = rules.with_rule(Target(Kind.TENANT, bytes([tenant])), room)
+    assert len(rules.numbers) <= room
+    for epoch in range(len(tenants) + 1):
+        for tenant in range(10):
+            purged, void = tenant in tenants[epoch:], rules.voids(b"", bytes([tenant]), epoch)
+            assert void == purged or (void and len(set(tenants)) > room)
