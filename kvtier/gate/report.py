@@ -33,7 +33,7 @@ def render(run: Run) -> str:
             page.paragraph(note)
         if name == "G1" and run.drive:
             _drive(page, run, run.drive)
-        elif name == "G3" and any(side.rounds for side in run.sides.values()):
+        elif name == ("G3" if run.candidate else "G2") and any(side.rounds for side in run.sides.values()):
             _load(page, run)
         elif name == "G4" and run.soak and run.soak.windows:
             _soak(page, run.soak)
@@ -64,7 +64,8 @@ def _drive(page: Page, run: Run, drive: DriveSamples) -> None:
 def _load(page: Page, run: Run) -> None:
     for label, metric in METRICS.items():
         panels = [_mix_panel(run, mix, metric, *_AXES[label]) for mix in MIXES]
-        page.figure(plots.svg(panels), f"Each mix's {label}: the geometric mean of its rounds, with its interval.")
+        caption = f"Each mix's {label}: the geometric mean of its rounds, and its interval up to three times that."
+        page.figure(plots.svg(panels), caption)
     columns = ["Mix", "Side", "Prompt tokens", "TTFT p50", "TTFT p95", "Tokens/s", "Cached", "Failed"]
     page.table(columns, _cells(run))
     rows = []
@@ -119,13 +120,14 @@ def _soak(page: Page, soak: Soak) -> None:
     for mix in MIXES:
         points = {at: s * 1e3 for at, one in zip(times, soak.windows, strict=True) if (s := timeline.ttft_s(one, mix))}
         latencies.append(Series(mix, list(points), list(points.values())))
-    counts = [
-        Series(label, times, [getattr(window, name) for window in soak.windows])
-        for label, name in (("all", "requests"), ("failed", "failed"), ("wrong", "wrong"))
-    ]
+    requests, *faults = (
+        Series(name, times, [getattr(window, name) for window in soak.windows])
+        for name in ("requests", "failed", "wrong")
+    )
     panels = [
         Panel("Time to first token", unit, "geometric mean, ms", latencies, log_y=True),
-        Panel("Requests", unit, "in a window", counts),
+        Panel("Load", unit, "in a window", [requests]),
+        Panel("Faults", unit, "in a window", faults),
     ]
     page.figure(plots.svg(panels), f"At concurrency {soak.concurrency}, in windows of {quantity(soak.window_s, 's')}.")
     rows = [

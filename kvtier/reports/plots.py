@@ -39,8 +39,8 @@ class Panel:
 def svg(panels: Sequence[Panel]) -> bytes:
     """Draw the panels side by side."""
     with matplotlib.rc_context({"font.size": 9, "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure = Figure(figsize=(10, 2.9))
-        figure.subplots_adjust(left=0.075, right=0.99, bottom=0.16, top=0.9, wspace=0.3)
+        figure = Figure(figsize=(10, 3.1))
+        figure.subplots_adjust(left=0.075, right=0.98, bottom=0.15, top=0.84, wspace=0.3)
         for number, panel in enumerate(panels, 1):
             _draw(figure.add_subplot(1, len(panels), number), panel)
         image = io.BytesIO()
@@ -65,11 +65,12 @@ def _draw(axes: Axes, panel: Panel) -> None:
     else:
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, 0), max(high, 0) + (max(high, 0) - min(low, 0)) * 0.08)
-    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.set_title(panel.title, loc="left", pad=20)
+    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
     axes.grid(axis="y", color="#e8eaed")
     axes.spines[["top", "right"]].set_visible(False)
-    if len(panel.series) + len(panel.marks) > 1:
-        axes.legend(frameon=False)
+    if entries := len(panel.series) + len(panel.marks):
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=entries, frameon=False, borderaxespad=0)
 
 
 def _log_y(axes: Axes) -> None:
