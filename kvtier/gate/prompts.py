@@ -50,8 +50,7 @@ class Prompts:
     def question(self, document: int, tokens: int, name: str) -> str:
         """Return a document with a question after it, in so many tokens together.
 
-        The question starts to quote the document. A model carries on with the quotation, so its answer depends on the
-        document's KV and is seldom a close call.
+        The question starts to quote the document, so that what follows depends on the document's KV.
         """
         title = f"document {document}"
         words = self._words(title, self._count(tokens - _QUESTION_TOKENS))
