@@ -74,7 +74,7 @@ def _ram(footprint: Footprint) -> Check:
     if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * available_bytes:
         return Check("RAM", "ok", found)
     status: Status = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
-    return Check("RAM", status, found, "Lower host.capacity, which each process takes in full, or add RAM.")
+    return Check("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
 
 
 def _hbm(hbm: HbmSettings) -> Check:

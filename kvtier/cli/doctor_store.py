@@ -105,7 +105,7 @@ def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layo
         found = f"None reach the drive: {given.why_none}."
         if ssd.placement == "none" or not (layout.unit_bytes or not device.why_no_fdp):
             return Check("hints", "ok", found)
-        fix = "Set ssd.io to 'auto', and let this user write to both of the namespace's nodes."
+        fix = "Set ssd.io to 'auto'." if ssd.io != "auto" else "See to what keeps passthru or FDP from this process."
         return Check("hints", "warn", found, fix if layout.unit_bytes else "Run `kvtier store init --erase` again.")
     handles = len(device.namespace.hints)
     streams = Streams(Roles.of(handles).streams(layout.segments), worker.rank, worker.count)
@@ -116,5 +116,7 @@ def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layo
     )
     if streams.count < (wanted := _STREAMS_WANTED.get(ssd.placement, 1) * worker.count):
         found += f" `{ssd.placement}` with worker.count {worker.count} could use {wanted}, so some are shared."
-        return Check("hints", "warn", found, "Give the namespace more handles, or the store more capacity.")
+        short_of_handles = streams.count == len(Roles.of(handles).stream_handles)
+        fix = "Give the namespace more handles." if short_of_handles else "Give the store more capacity."
+        return Check("hints", "warn", found, fix)
     return Check("hints", "ok", found)

@@ -52,8 +52,10 @@ def inspect(path: str, as_json: bool) -> None:
         click.echo(json.dumps(found, indent=2))
         return
     rows = {"Store": f"{found['path']}, format {found['format']}, made {found['created']}", **_shape(found)}
-    rows["In use"] = "yes" if found["in_use"] else "no"
-    rows["Holds"] = f"{found['blocks']} blocks in {found['used_segments']} segments"
+    rows["In use"] = "yes" if found["in_use"] else "not through this path"
+    if found["missing_bytes"]:
+        rows["Damage"] = f"its file is short by {format_size(found['missing_bytes'])}, and blocks that lay there miss"
+    rows["Holds"] = f"{found['blocks']} blocks, in {found['used_segments']} of its segments"
     if found["read_errors"]:
         rows["Holds"] += f", or more: {found['read_errors']} reads of the index failed"
     for handle in found["handles"]:
@@ -73,11 +75,12 @@ def _settings(path: str, capacity: str | None = None) -> SsdSettings:
 
 def _shape(found: dict[str, Any]) -> dict[str, str]:
     segments = f"{found['segments']} segments of {format_size(found['segment_bytes'])}"
-    fdp = f"no: {found['why_no_fdp']}"
+    usable = f"{format_size(found['usable_bytes'])}; the rest keeps reclaim cheap"
+    fdp = f"{'made with it, but ' if found['unit_bytes'] else 'no: '}{found['why_no_fdp']}"
     if found["fdp"]:
         unit_bytes = found["unit_bytes"]
         fdp = f"reclaim units of {format_size(unit_bytes)}" if unit_bytes else "on, but the store was made without it"
-    return {"Capacity": f"{format_size(found['capacity_bytes'])}, as {segments}", "FDP": fdp}
+    return {"Capacity": f"{format_size(found['capacity_bytes'])}, as {segments}", "Usable": usable, "FDP": fdp}
 
 
 def _wear(drive: dict[str, int]) -> str:

@@ -64,7 +64,7 @@ def memlock_limit_bytes() -> int | None:
 
 def filesystem_type(path: Path) -> str:
     """Return the type of the mount that holds a path, or an empty string if it cannot be told."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     depth, kind = -1, ""
     for mount in mounts():
         if path.is_relative_to(mount.path) and len(mount.path.parts) >= depth:

@@ -2,13 +2,13 @@
 
 import asyncio
 import random
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 
 from kvtier.tiers.ssd import sharing
 from tests.support import processes
-from tests.support.blocks import BLOCK, MIB, chain, get, put, ssd_cache, tier
+from tests.support.blocks import BLOCK, MIB, chain, get, prefilled, put, ssd_cache, tier
 
 WRITER = """
     async def main(path, capacity, io, name, count):
@@ -133,3 +133,19 @@ async def test_a_kill_during_creation_blocks_nobody(store):
     async with ssd_cache(store) as cache:
         assert (await put(cache, chain("a", 2))).blocks == 2
     assert len(list(store.iterdir())) == 2
+
+
+async def test_more_writers_than_segments_take_turns_and_evict_nothing(store):
+    await prefilled(store, MIB, [chain("old", 1)], 4096)
+
+    async def write(rank, cache):
+        for number in range(5):
+            assert (await put(cache, chain((rank, number), 1), 4096)).blocks == 1
+            await asyncio.sleep(0.15)
+
+    async with AsyncExitStack() as stack:
+        caches = [await stack.enter_async_context(ssd_cache(store, None)) for _ in range(16)]
+        assert tier(caches[0], "ssd")["segments"] < len(caches)
+        await asyncio.gather(*(write(rank, cache) for rank, cache in enumerate(caches)))
+        assert [tier(cache, "ssd")["evictions"]["reclaim"] for cache in caches] == [0] * len(caches)
+        assert (await get(caches[0], chain("old", 1), 4096)).blocks == 1

@@ -1,6 +1,7 @@
 """A store on a raw device: making it, recognising it and opening its nodes. Everything here blocks."""
 
 import io
+import logging
 import os
 import time
 from contextlib import ExitStack, suppress
@@ -21,6 +22,8 @@ from kvtier.tiers.ssd.format import DEVICE_BOARD_OFFSET, MAGIC, Superblock, boar
 
 _UNTOUCHED = "It was left as it is."
 
+log = logging.getLogger("kvtier")
+
 
 class Device:
     """A block device, open through its block node, and what its NVMe namespace says of itself."""
@@ -30,7 +33,10 @@ class Device:
         self.node = self.block.node(path)
         if mode == os.O_RDWR and (unfit := self.block.why_unfit()):
             raise KVTierError(f"{path} {unfit}.")
-        self.file = io.FileIO(os.open(self.node, mode | os.O_DIRECT), "r+" if mode == os.O_RDWR else "r")
+        try:
+            self.file = io.FileIO(os.open(self.node, mode | os.O_DIRECT), "r+" if mode == os.O_RDWR else "r")
+        except PermissionError as error:
+            raise KVTierError(f"{error}. Give this user's group access to it, with a udev rule.") from None
         self.claim = Claim(self.node, self.file, self._verify)
         self._layout: Superblock | None = None
         self.namespace: Namespace | None = None
@@ -41,7 +47,9 @@ class Device:
             try:
                 self.namespace = Namespace.identify(self.file.fileno())
             except OSError as error:
-                self.why_no_passthru = f"{path} takes no NVMe commands from this user ({error.strerror or error})"
+                self.why_no_passthru = f"{path} does not answer NVMe commands ({error})"
+                if isinstance(error, PermissionError):
+                    self.why_no_passthru = f"{path} takes NVMe commands from this user only on Linux 6.2 or later"
 
     @property
     def why_no_fdp(self) -> str | None:
@@ -100,7 +108,7 @@ class Device:
             if foreign := self._carries():
                 found += foreign
             if found:
-                advice = f" If that is not needed, `wipefs --all {self.node}` removes it." if foreign else ""
+                advice = f" To give that up, stop using it and run `wipefs --all {self.node}`." if foreign else ""
                 raise KVTierError(f"{self.path} {_listed(found)}. {_UNTOUCHED}{advice}")
             assert held is not None
             capacity_bytes = self._checked_capacity(capacity_bytes)
@@ -132,6 +140,8 @@ class Device:
 
     def _plan(self, capacity_bytes: int) -> Superblock:
         unit_bytes = 0
+        if self.namespace is None and self.block.is_nvme and not self.block.is_partition:
+            log.warning("The store will never use FDP, if the drive has it: %s.", self.why_no_passthru)
         if self.namespace is not None and self.namespace.hints:
             unit_bytes = self.namespace.unit_bytes(self.file.fileno()) // PAGE_BYTES * PAGE_BYTES
         layout = Superblock.plan_device(os.urandom(16), capacity_bytes, time.time_ns(), unit_bytes)

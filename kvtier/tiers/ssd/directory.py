@@ -35,7 +35,10 @@ def inspect(settings: SsdSettings) -> Superblock | None:
     with explained(path):
         if not _holds_a_store(path):
             return None
-        superblock = Superblock.decode(header.read(store), store)
+        pages = header.read(store)
+        if not any(page.startswith(MAGIC) for page in pages) and any(path.glob("kvtier-*.board")):
+            raise KVTierError(f"{store} has no superblock left. `kvtier store init --erase` starts afresh.")
+        superblock = Superblock.decode(pages, store)
     header.check_capacity(settings, superblock)
     return superblock
 
@@ -85,17 +88,19 @@ def _holds_a_store(path: Path) -> bool:
     """Return False where one may be made, and raise where one may not."""
     store = path / STORE_NAME
     if not path.exists():
+        if path.is_symlink() and not is_missing_device(path):
+            raise KVTierError(f"{path} is a link that leads nowhere.")
         if is_missing_device(path):
-            raise KVTierError(f"ssd.path is {path}, and there is no such device.")
+            raise KVTierError(f"Cannot use {path}: there is no such device.")
         return False
     if not path.is_dir():
-        raise KVTierError(f"ssd.path is {path}, which is not a directory or a device, so it is not a kvtier store.")
+        raise KVTierError(f"{path} is not a directory or a device, so it is not a kvtier store.")
     names = sorted(name for name in os.listdir(path) if name != "lost+found" and not name.startswith("."))
     was_a_store = any(map(_OURS.fullmatch, names))
     if STORE_NAME not in names:
         if names and not was_a_store:
             raise KVTierError(
-                f"ssd.path is {path}, which is not a kvtier store and is not empty (it holds {names[0]!r}). "
+                f"{path} is not a kvtier store and is not empty (it holds {names[0]!r}). "
                 f"Choose a new or empty directory, such as {path / 'kvtier'}."
             )
         return False

@@ -21,7 +21,7 @@ LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 RULES_OFFSETS, RULES_BYTES = (20 * KIB, 52 * KIB), 12 * KIB
 LEDGER_LOCK = 1 << 40
 """The byte whose lock guards the ledger, beyond those that stand for segments."""
-USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 5)
+USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 6)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 DEVICE_BOARD_OFFSET = 64 * KIB
 """A device's board goes through the page cache, so it shares no page with anything else, whatever their size."""

@@ -49,6 +49,9 @@ class Placer(Protocol):
     def take(self, stream: int) -> Grip | None:
         """Return a handle for a stream's next segment. Only reclaim may have to wait for one."""
 
+    def borrow(self, segment: Segment) -> Grip | None:
+        """Return the handle on which another stream began this segment, if it can be had."""
+
     def hint(self, segment: Segment) -> int:
         """Return what goes with a segment's payloads."""
 
@@ -71,6 +74,9 @@ class Unplaced:
 
     def take(self, stream: int) -> Grip | None:
         return Grip(DEFAULT_HANDLE, stream, users=1)
+
+    def borrow(self, segment: Segment) -> Grip | None:
+        return None if segment.handle else self.take(segment.stream)
 
     def hint(self, segment: Segment) -> int:
         return self._life_of(segment.stream) if self._life_of else 0
@@ -110,6 +116,11 @@ class Handles:
         # Then one that the store is too small to use as a rule, and at last no handle.
         others = (*shared, *handles[self.streams :], DEFAULT_HANDLE)
         return next(filter(None, (self._grip(handle, stream if handle else 0) for handle in others)))
+
+    def borrow(self, segment: Segment) -> Grip | None:
+        if segment.handle in self.roles.stream_handles:
+            return self._grip(segment.handle, segment.stream)
+        return None if segment.handle else Grip(DEFAULT_HANDLE, segment.stream, users=1)
 
     def hint(self, segment: Segment) -> int:
         return self._hint(segment.handle, segment.number)

@@ -18,7 +18,7 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise KVTierError(f"Cannot use {path} as ssd.path: {error}.") from None
+        raise KVTierError(f"Cannot use {path}: {error}.") from None
 
 
 def read(store: Path) -> list[bytes]:

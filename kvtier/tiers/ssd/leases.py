@@ -8,13 +8,13 @@ from itertools import islice, takewhile
 from kvtier.devices.drive import Command
 from kvtier.devices.memory import PAGE_BYTES
 from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target
-from kvtier.tiers.ssd.format import RECLAIM_STREAM, Lease
+from kvtier.tiers.ssd.format import RECLAIM_STREAM, WAITING_LOCK, Lease
 from kvtier.tiers.ssd.handles import Grip, Placer
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 
 _MOST_CLEANINGS = 16
-_PATIENCE_S, _POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
+_PATIENCE_S, POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
 
 Discard = Callable[[Command], Awaitable[None]]
 
@@ -41,26 +41,53 @@ class Leases:
         """`clean` starts to empty one more segment, and tells whether it could."""
         self._store, self._handles, self._discard, self._clean = store, handles, discard, clean
         self._spare_target = spare_target(store.layout.segments)
+        self._waiting = 0
+
+    @property
+    def is_contended(self) -> bool:
+        """Whether some writer, here or in another process, waits for a segment that another has open."""
+        return self._waiting > 0 or not self._store.locks.is_free(WAITING_LOCK)
 
     async def acquire(self, stream: int) -> OpenSegment | None:
-        """Carry on in an unfinished segment, else take a spare one, else make one, else evict one."""
+        """Carry on in the stream's unfinished segment, else take a spare one, else make one, else take turns."""
         if stream == RECLAIM_STREAM:
             return await self._acquire_for_reclaim()
-        cleanings_left, cleaning, now_s = _MOST_CLEANINGS, None, asyncio.get_running_loop().time
+        cleanings_left, cleaning = _MOST_CLEANINGS, None
+        while cleanings_left:
+            async with self._store.follower.busy:
+                if opened := await self._open_on(self._handles.take(stream), may_evict=False):
+                    return opened
+            cleaning = cleaning or self._clean()
+            await asyncio.wait([cleaning], timeout=_LOOK_AGAIN_S)  # another process may empty one sooner
+            if cleaning.done():
+                cleanings_left, cleaning = cleanings_left - 1 if cleaning.result() else 0, None
+        self._waiting += 1
+        self._store.locks.show(WAITING_LOCK, True)
+        try:
+            return await self._take_turns(stream)
+        finally:
+            self._waiting -= 1
+            self._store.locks.show(WAITING_LOCK, self._waiting > 0)
+
+    async def _take_turns(self, stream: int) -> OpenSegment | None:
+        """Carry on in any stream's segment. Wanted blocks are evicted only if none has room, or none comes free."""
+        now_s = asyncio.get_running_loop().time
         deadline_s = now_s() + _PATIENCE_S
         while True:
+            late = now_s() > deadline_s
             async with self._store.follower.busy:
-                if opened := await self._open_on(self._handles.take(stream), may_evict=not cleanings_left):
+                await self._store.follower.follow()
+                roomy = [segment for segment in self._store.index.unfinished() if segment.stream != RECLAIM_STREAM]
+                if opened := await self._open_on(self._handles.take(stream), may_evict=late or not roomy):
                     return opened
-            if cleanings_left:
-                cleaning = cleaning or self._clean()
-                await asyncio.wait([cleaning], timeout=_LOOK_AGAIN_S)  # another process may empty one sooner
-                if cleaning.done():
-                    cleanings_left, cleaning = cleanings_left - 1 if cleaning.result() else 0, None
-            elif now_s() < deadline_s:
-                await asyncio.sleep(_POLL_S)  # every segment is leased. Idle writers give theirs back
-            else:
+                for segment in roomy:
+                    if (grip := self._handles.borrow(segment)) and (
+                        opened := await self._open_on(grip, may_evict=False)
+                    ):
+                        return opened
+            if late:
                 return None
+            await asyncio.sleep(POLL_S)
 
     async def _acquire_for_reclaim(self) -> OpenSegment | None:
         """Another process may have reclaim's handle. That is worth waiting for, for as long as it gets on."""
@@ -78,7 +105,7 @@ class Leases:
                 seen, deadline_s = progress, now_s() + _PATIENCE_S
             elif now_s() > deadline_s:
                 return None
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(POLL_S)
 
     async def _open_on(self, grip: Grip | None, *, may_evict: bool) -> OpenSegment | None:
         assert grip is not None

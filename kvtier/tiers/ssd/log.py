@@ -11,13 +11,14 @@ from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs
 from kvtier.devices.waiting import outlast
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
-from kvtier.tiers.ssd.leases import Leases
+from kvtier.tiers.ssd.leases import POLL_S, Leases
 from kvtier.tiers.ssd.payloads import Payloads, Write
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 from kvtier.transfer.flow import Flow
 
 IDLE_S = 1.0
 """A stream that has not written for this long gives its segment back, so any number of writers can share."""
+_TURN_S = 0.25
 
 
 class Batch(NamedTuple):
@@ -38,6 +39,8 @@ class _Stream:
     open: OpenSegment | None = None
     leasing: asyncio.Task[None] | None = None
     idle: asyncio.TimerHandle | None = None
+    turn_ends_s: float = 0.0
+    gave_way: bool = False
 
 
 class Log:
@@ -124,18 +127,29 @@ class Log:
                     begun, left = (), left[1:]
                 blocks += taken
             self._watch(stream)
+            self._give_way(stream)
         return blocks, Reason.FULL
 
     async def _lease(self, number: int, stream: _Stream) -> None:
         try:
             self._retire(stream)
+            if stream.gave_way:
+                await asyncio.sleep(3 * POLL_S)
             stream.open = await self._leases.acquire(number)
+            stream.gave_way, stream.turn_ends_s = False, asyncio.get_running_loop().time() + _TURN_S
         finally:
             stream.leasing = None
         if stream.open is not None:
             self._segments = {n: s for n, s in self._segments.items() if n in self._store.locks.held}
             self._segments[stream.open.segment.number] = stream.open
             self._watch(stream)
+
+    def _give_way(self, stream: _Stream) -> None:
+        """With more writers than segments, each has one for a turn."""
+        if (now_s := asyncio.get_running_loop().time()) > stream.turn_ends_s:
+            stream.turn_ends_s, stream.gave_way = now_s + _TURN_S, self._leases.is_contended
+            if stream.gave_way:
+                self._retire(stream)
 
     def _watch(self, stream: _Stream) -> None:
         if stream.idle is not None:

@@ -79,6 +79,12 @@ class Locks:
             if not file.closed:
                 _call(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
 
+    def show(self, byte: int, shown: bool) -> None:
+        """Take or drop a lock that any number may have. To the others the byte is then not free."""
+        for file in self._files[:1]:
+            if not file.closed:
+                _call(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK if shown else fcntl.F_UNLCK, byte)
+
     def abandon(self) -> None:
         """Leave what is still held to the kernel, which lets go when the last command is over."""
         self._files = ()

@@ -14,6 +14,7 @@ from kvtier.devices.memory import PAGE_BYTES
 from kvtier.devices.threads import ThreadDrive
 from kvtier.errors import KVTierError
 from kvtier.placement.handles import Roles
+from kvtier.policy.reclaim import wanted_capacity_bytes
 from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd import access, directory, header
 from kvtier.tiers.ssd.device import Device
@@ -30,6 +31,7 @@ def describe(path: Path, layout: Superblock) -> dict[str, Any]:
         "id": layout.store_id.hex(),
         "created": datetime.fromtimestamp(layout.created_ns // 10**9, UTC).isoformat(),
         "capacity_bytes": layout.capacity_bytes,
+        "usable_bytes": wanted_capacity_bytes(layout.segments, layout.segment_bytes),
         "segments": layout.segments,
         "segment_bytes": layout.segment_bytes,
         "unit_bytes": layout.unit_bytes or None,
@@ -50,6 +52,7 @@ def survey(path: Path) -> dict[str, Any]:
         return {
             **describe(path, layout),
             "in_use": is_locked_elsewhere(file, USERS_LOCK),
+            "missing_bytes": max(layout.file_bytes - file.seek(0, os.SEEK_END), 0),
             **asyncio.run(_contents(layout, file, roles)),
             **_drive(device),
         }

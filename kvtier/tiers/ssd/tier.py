@@ -232,7 +232,8 @@ class SsdTier:
         if self.access.fallback:
             how, way = "direct" if self.access.direct else "buffered", self.access.io.replace("uring", "io_uring")
             log.warning("The store at %s uses %s I/O on %s: %s.", settings.path, how, way, self.access.fallback)
-        if self._files.layout.unit_bytes and self._hints.why_none and settings.placement != "none":
+        has_fdp = self._files.layout.unit_bytes or (self._files.device and not self._files.device.why_no_fdp)
+        if has_fdp and self._hints.why_none and settings.placement != "none":
             log.warning("No placement hints reach %s: %s.", settings.path, self._hints.why_none)
 
     def _note_lost_records(self) -> None:
