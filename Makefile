@@ -1,9 +1,9 @@
-# Every target makes .venv first if it is missing. Pass options with ARGS, as in `make demo ARGS=--json`.
+# Every target makes its environment first if it is missing. Pass options with ARGS, as in `make demo ARGS=--json`.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-gpu fdp lint bench
+.PHONY: setup demo test test-slow test-gpu fdp sglang lint bench bench-sglang
 
 setup: $(READY)
 
@@ -27,6 +27,9 @@ test-gpu: $(READY)
 fdp: $(READY)
 	$(BIN)/pytest -m fdp --no-skips tests/fdp $(ARGS)
 
+sglang:
+	$(PYTHON) -m tests.sglang.environment -m pytest -m sglang --no-skips tests/sglang $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,3 +39,6 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/ssd.py $(ARGS)
 	$(BIN)/python benchmarks/fairness.py $(ARGS)
+
+bench-sglang:
+	$(PYTHON) -m tests.sglang.environment benchmarks/sglang_pages.py $(ARGS)

@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 import os
+import re
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,10 @@ def huge_pages(size_bytes, *, seed=None):
     words = array.view(np.uint64)
     words[:] = 0 if seed is None else np.random.default_rng(seed).integers(0, 2**64, len(words), np.uint64)
     return array
+
+
+def bytes_read_from_disk():
+    return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.MULTILINE)[1])
 
 
 def same_bytes(left, right):

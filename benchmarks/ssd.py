@@ -3,13 +3,11 @@
 import json
 import os
 import random
-import re
 import shutil
 import statistics
 import subprocess
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import click
 import harness
@@ -19,10 +17,6 @@ from kvtier.settings.units import GIB, format_size, parse_size
 
 CONTENDERS = ("fio", "zero_copy", "default")
 TARGET = 0.8
-
-
-def bytes_read_from_disk():
-    return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.MULTILINE)[1])
 
 
 def run_fio(directory, block_bytes, total_bytes):
@@ -71,10 +65,10 @@ async def run_kvtier(directory, block_bytes, source, dest, call_bytes, zero_copy
         durable = await cache.flush()
         put_s = time.perf_counter() - began
     async with kvtier.BlockCache("benchmark", settings) as cache:
-        read_before, began = bytes_read_from_disk(), time.perf_counter()
+        read_before, began = harness.bytes_read_from_disk(), time.perf_counter()
         hits = [await cache.get(keys[call], outputs[call], zero_copy=zero_copy) for call in calls]
         get_s = time.perf_counter() - began
-        cold = bytes_read_from_disk() - read_before >= len(source)
+        cold = harness.bytes_read_from_disk() - read_before >= len(source)
     whole = all(result.reason is None for result in stored + hits)
     if not (durable and whole and cold and harness.same_bytes(source, dest)):
         raise click.ClickException(f"The run does not count: {durable=}, {whole=}, {cold=}, or the bytes differ.")

@@ -56,6 +56,15 @@ class _Blocking(_Twin[C]):
     def submit_flush(self) -> Future[bool]:
         return self._runner.submit(self._inner.flush())
 
+    def purge(self, *, tenant: str | None = None, everything: bool = False, timeout: float | None = None) -> None:
+        """Drop a tenant's blocks in every namespace, or `everything` in this cache's own."""
+        self._runner.run(self._inner.purge(tenant=tenant, everything=everything, timeout=timeout))
+
+    def submit_purge(
+        self, *, tenant: str | None = None, everything: bool = False, timeout: float | None = None
+    ) -> Future[None]:
+        return self._runner.submit(self._inner.purge(tenant=tenant, everything=everything, timeout=timeout))
+
     def stats(self) -> dict[str, Any]:
         return self._inner.stats()
 
@@ -157,7 +166,6 @@ class BlockingKVCache(_Blocking[KVCache]):
     request = _requester(KVCache.request, BlockingRequest)
     explain, submit_explain = _twins(KVCache.explain)
     find, submit_find = _twins(KVCache.find)
-    purge, submit_purge = _twins(KVCache.purge)
     put, submit_put = _twins(KVCache.put)
     get, submit_get = _twins(KVCache.get)
 
@@ -178,6 +186,5 @@ class BlockingBlockCache(_Blocking[BlockCache]):
     request = _requester(BlockCache.request, BlockingBlockRequest)
     explain, submit_explain = _twins(BlockCache.explain)
     find, submit_find = _twins(BlockCache.find)
-    purge, submit_purge = _twins(BlockCache.purge)
     put, submit_put = _twins(BlockCache.put)
     get, submit_get = _twins(BlockCache.get)

@@ -13,10 +13,11 @@ import pydantic
 from kvtier.cli.doctor import examine
 from kvtier.cli.gate import gate
 from kvtier.cli.options import json_option
+from kvtier.cli.sglang import sglang_flags
 from kvtier.cli.store import store
 from kvtier.engine.footprint import Footprint
 from kvtier.errors import KVTierError
-from kvtier.settings import Settings
+from kvtier.settings import Settings, problems
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,14 +31,7 @@ class _Commands(click.Group):
         except KVTierError as error:
             raise click.ClickException(str(error)) from None
         except pydantic.ValidationError as error:
-            lines = [f"{'.'.join(map(str, e['loc'])) or 'settings'}: {_problem(e)}" for e in error.errors()]
-            raise click.ClickException("\n".join(lines)) from None
-
-
-def _problem(error: Any) -> str:
-    return (
-        "there is no such setting" if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")
-    )
+            raise click.ClickException(problems(error)) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -49,6 +43,7 @@ def main() -> None:
 
 main.add_command(gate)
 main.add_command(store)
+main.add_command(sglang_flags)
 
 
 @main.command()

@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from kvtier.settings.files import read_file
@@ -179,8 +180,7 @@ class Settings(BaseSettings):
                 below = values.get(name)
                 both_sections = isinstance(below, dict) and isinstance(value, dict)
                 values[name] = below | value if both_sections else value
-        # A leading underscore would reach pydantic-settings as an option, not as a setting.
-        return cls(**{repr(name) if name.startswith("_") else name: value for name, value in values.items()})
+        return cls(**as_keywords(values))
 
     @classmethod
     def settings_customise_sources(
@@ -199,3 +199,19 @@ class Settings(BaseSettings):
         if isinstance(values, dict) and all(values.get(tier) is None for tier in ("hbm", "host", "ssd")):
             return values | {"host": {"capacity": DEFAULT_HOST_BYTES}}
         return values
+
+
+def as_keywords(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A leading underscore would reach pydantic-settings as an option, not as a setting."""
+    return {repr(name) if name.startswith("_") else name: value for name, value in values.items()}
+
+
+def problems(error: ValidationError) -> str:
+    """Return a line for each wrong setting, which starts with its name."""
+    lines = []
+    for found in error.errors():
+        unknown, message = found["type"] == "extra_forbidden", found["msg"].removeprefix("Value error, ")
+        lines.append(
+            f"{'.'.join(map(str, found['loc'])) or 'settings'}: {'there is no such setting' if unknown else message}"
+        )
+    return "\n".join(lines)

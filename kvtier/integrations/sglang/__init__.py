@@ -1,0 +1,17 @@
+"""kvtier as SGLang's storage backend. `kvtier sglang-flags` prints what loads it."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvtier.integrations.sglang.storage import KVTierStorage
+
+__all__ = ["KVTierStorage"]
+
+
+def __getattr__(name: str) -> Any:
+    """The flags and the plug-in must be importable without SGLang's own modules."""
+    if name != "KVTierStorage":
+        raise AttributeError(name)
+    from kvtier.integrations.sglang.storage import KVTierStorage
+
+    return KVTierStorage

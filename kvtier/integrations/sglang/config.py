@@ -1,0 +1,76 @@
+"""From SGLang's extra config to kvtier's settings, and from a settings file to SGLang's flags."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+
+from kvtier.errors import KVTierError
+from kvtier.settings import DEFAULT_HOST_BYTES, HostSettings, Settings, WorkerSettings, as_keywords, problems
+
+_KEYS = ("kvtier", "kvtier_weights")
+_PAGE_TOKENS = 64
+_HEADS_IN_RAM = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    settings: Settings
+    weights: str | None
+    """The operator's name for the weights, in place of their checksums."""
+
+    @classmethod
+    def read(cls, extra: Mapping[str, Any]) -> Self:
+        if unknown := [key for key in extra if key.lower().startswith("kvtier") and key not in _KEYS]:
+            raise KVTierError(f"The extra config has the key {unknown[0]!r}. kvtier's are {' and '.join(_KEYS)}.")
+        weights = extra.get("kvtier_weights")
+        if weights is not None and not (isinstance(weights, str) and weights):
+            raise KVTierError(f"kvtier_weights must be a name for the model's weights, not {weights!r}.")
+        return cls(_settings(extra.get("kvtier")), weights)
+
+    def for_rank(self, rank: int, ranks: int, page_tokens: int, page_bytes: int) -> Settings:
+        """The settings' own worker is the whole server, whose group its ranks share out."""
+        settings, ssd = self.settings, self.settings.ssd
+        worker = WorkerSettings(rank=settings.worker.rank * ranks + rank, count=settings.worker.count * ranks)
+        host = settings.host
+        # SGLang offers a page once. One that flash does not take yet must wait somewhere for its prefix to grow.
+        if host is None and ssd is not None and (ssd.min_prefix_tokens or not ssd.admit_decode):
+            heads_bytes = _HEADS_IN_RAM * ssd.min_prefix_tokens // page_tokens * page_bytes
+            host = HostSettings(capacity=max(heads_bytes, DEFAULT_HOST_BYTES))
+        return settings.model_copy(update={"chunk_tokens": page_tokens, "worker": worker, "host": host})
+
+
+def flags(path: Path) -> list[str]:
+    settings = _settings(path)
+    extra = {
+        "backend_name": "kvtier",
+        "module_path": __package__,
+        "class_name": "KVTierStorage",
+        "interface_v1": 1,
+        "hicache_storage_pass_prefix_keys": True,
+        "kvtier": os.path.abspath(path.expanduser()),
+    }
+    page_tokens = settings.chunk_tokens if "chunk_tokens" in settings.model_fields_set else _PAGE_TOKENS
+    return [
+        *("--enable-hierarchical-cache", "--page-size", str(page_tokens)),
+        *(("--hicache-host-memory-mode", "buffer_only") if settings.host else ()),
+        *("--hicache-storage-backend", "dynamic", "--hicache-storage-backend-extra-config", json.dumps(extra)),
+    ]
+
+
+def _settings(given: object) -> Settings:
+    if not isinstance(given, str | Path | Mapping | None):
+        raise KVTierError(f"The extra config's kvtier must be a mapping of settings or a file's path, not {given!r}.")
+    try:
+        settings = Settings.from_file(given) if isinstance(given, str | Path) else Settings(**as_keywords(given or {}))
+    except pydantic.ValidationError as error:
+        raise KVTierError(f"kvtier's settings are wrong. {problems(error)}") from None
+    if settings.hbm is not None:
+        raise KVTierError("kvtier's settings have hbm, but SGLang keeps GPU memory for itself. Leave hbm out.")
+    if given is None and settings.ssd is None:
+        raise KVTierError("The extra config needs the key kvtier, with kvtier's settings or the path of their file.")
+    return settings

@@ -1,0 +1,67 @@
+"""Where a host pool's pages lie in memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kvtier.devices.memory import Buffers
+from kvtier.devices.pieces import Pieces
+from kvtier.engine.buffers import describe
+from kvtier.errors import KVTierError
+
+
+class Pool:
+    """Its pages move in place if it can say where they are, and else through flat copies."""
+
+    def __init__(self, name: str, host: Any, *, in_place: bool) -> None:
+        self.name, self.host = name, host
+        self.page_slots = int(getattr(host, "storage_page_span", None) or host.page_size)
+        self.form = "pieces" if in_place and self._can_point() else "flat"
+
+    @property
+    def page_bytes(self) -> int:
+        return int(self.host.size_per_token) * self.page_slots
+
+    def source(self, indices: Any, pages: int) -> Buffers:
+        if self.form == "pieces":
+            return self._pieces(indices, pages)
+        return flat_buffers([self.host.get_data_page(index) for index in self._starts(indices, pages)])
+
+    def dest(self, indices: Any, pages: int) -> tuple[Buffers, list[Any]]:
+        """Return where to read to, and the flat pages that must then be `deliver`ed, if any."""
+        if self.form == "pieces":
+            return self._pieces(indices, pages), []
+        flat = [self.host.get_dummy_flat_data_page() for _ in self._starts(indices, pages)]
+        return flat_buffers(flat), flat
+
+    def deliver(self, indices: Any, flat: Sequence[Any], loaded: Sequence[bool]) -> None:
+        if flat:
+            for index, page, is_loaded in zip(self._starts(indices, len(flat)), flat, loaded, strict=True):
+                if is_loaded:
+                    self.host.set_from_flat_data_page(index, page)
+
+    def _can_point(self) -> bool:
+        try:
+            return bool(self.host.get_page_buffer_meta(torch.arange(self.page_slots)))
+        except (AttributeError, NotImplementedError, ValueError):
+            return False
+
+    def _pieces(self, indices: Any, pages: int) -> Pieces:
+        self._check(indices, pages)
+        addresses, lengths = self.host.get_page_buffer_meta(indices)
+        return Pieces.of(addresses, lengths, pages, self.host)
+
+    def _starts(self, indices: Any, pages: int) -> list[int]:
+        self._check(indices, pages)
+        starts: list[int] = indices[:: self.page_slots].tolist()
+        return starts
+
+    def _check(self, indices: Any, pages: int) -> None:
+        if len(indices) != pages * self.page_slots:
+            raise KVTierError(f"{pages} pages of {self.name} need {pages * self.page_slots} slots, not {len(indices)}.")
+
+
+def flat_buffers(pages: Sequence[Any]) -> Buffers:
+    """A pool that only stands for others has no bytes. One byte then says that the page is stored."""
+    return describe([page.contiguous() if page.numel() else bytearray(1) for page in pages], len(pages), writable=True)

@@ -1,0 +1,246 @@
+"""SGLang's storage interface. One instance serves one rank, from its scheduler, prefetch and backup threads."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult
+
+from kvtier.errors import KVTierError
+from kvtier.integrations.sglang.config import Config
+from kvtier.integrations.sglang.hits import restorable
+from kvtier.integrations.sglang.identity import Identity, argument, weight_updates
+from kvtier.integrations.sglang.pages import PageCache, Span
+from kvtier.integrations.sglang.plugin import NOTES
+from kvtier.integrations.sglang.pools import Pool, flat_buffers
+from kvtier.integrations.sglang.recent import Recent
+from kvtier.integrations.sglang.upkeep import Upkeep
+from kvtier.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_KV = "kv"
+_LEAST_USEFUL_PAGE_TOKENS = 16
+
+log = logging.getLogger("kvtier")
+
+
+def _or_else(missed: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """An exception that escaped could kill a rank. `missed` makes the answer from the call's first argument."""
+
+    def guard(method: Callable[P, T]) -> Callable[P, T]:
+        reported: set[type] = set()
+
+        @functools.wraps(method)
+        def guarded(*arguments: P.args, **options: P.kwargs) -> T:
+            try:
+                return method(*arguments, **options)
+            except Exception as error:
+                if type(error) not in reported:
+                    reported.add(type(error))
+                    log.exception("%s failed, and counts as a miss. More of the same are not logged.", method.__name__)
+                first = arguments[1] if len(arguments) > 1 else options.get("keys", options.get("transfers"))
+                answer: T = missed(first or ())
+                return answer
+
+        return guarded
+
+    return guard
+
+
+_or_no_pages = _or_else(lambda keys: [False] * len(keys))
+_or_no_transfers = _or_else(lambda transfers: {t.name: [False] * len(t.keys or ()) for t in transfers})
+
+
+class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
+    rank_keyed_mha_drafts = True
+
+    def __init__(self, storage_config: Any, options: object = None) -> None:
+        extra = storage_config.extra_config or {}
+        self._rank, self._config = storage_config, Config.read(extra)
+        self._identity = Identity(storage_config, self._config.weights)
+        self._in_place = bool(extra.get("interface_v1"))
+        self._pools: dict[str, Pool] = {}
+        self._scopes: dict[tuple[str, str, int], bytes] = {}
+        self._lengths: Recent[int] = Recent()  # of the prefixes that were looked up, in tokens, by page
+        self._opening = threading.Lock()
+        self._opened: PageCache | None = None
+        self._upkeep: Upkeep | None = None
+        self._closed = False
+
+    @property
+    def requires_rank_local_backup(self) -> bool:
+        """Rank 0 cannot write for ranks on other hosts, nor for any once each has a namespace of its own."""
+        return (argument("parallel", "nnodes") or 1) > 1 or weight_updates() > 0
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        """The store opens now, when its page size is known, so that what is wrong with it fails the start."""
+        super().register_mem_pool_host(mem_pool_host)
+        self._pools[_KV] = Pool(_KV, mem_pool_host, in_place=self._in_place)
+        self._cache()
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        self._pools.setdefault(str(host_pool_name), Pool(str(host_pool_name), host_pool, in_place=True))
+
+    @_or_else(lambda _: 0)
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        self._note_length(keys, extra_info)
+        return self._cache().look_up(Span(self._scope(_KV), keys))[0]
+
+    @_or_else(lambda _: PoolTransferResult(0, {}))
+    def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
+        self._note_length(keys, extra_info)
+        transfers = pool_transfers or []
+        others = [Span(self._scope(str(transfer.name)), keys) for transfer in transfers]
+        count, present = self._cache().look_up(Span(self._scope(_KV), keys), others)
+        ends, by_pool = restorable(count, transfers, present)
+        return PoolTransferResult(max(ends, default=0), {_KV: count} | by_pool, ends)
+
+    @_or_no_pages
+    def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
+        return self._load([(_KV, keys, host_indices)], extra_info)[0] if keys else []
+
+    @_or_no_pages
+    def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
+        return self._store([self._span(_KV, keys, host_indices, extra_info)], extra_info)[0] if keys else []
+
+    @_or_no_transfers
+    def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        wanted = [(str(t.name), t.keys, t.host_indices) for t in transfers if t.keys]
+        return _by_pool(transfers, self._load(wanted, extra_info) if wanted else [])
+
+    @_or_no_transfers
+    def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        spans = [
+            self._span(str(t.name), t.keys, t.host_indices, extra_info, linked=t.hit_policy == "all_pages")
+            for t in transfers
+            if t.keys
+        ]
+        return _by_pool(transfers, self._store(spans, extra_info) if spans else [])
+
+    @_or_else(lambda keys: [None] * len(keys))
+    def batch_get(self, keys: list[str], target_locations: Any = None, target_sizes: Any = None) -> list[Any]:
+        pages = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
+        if not all(page.is_contiguous() for page in pages):
+            raise KVTierError("A page to read into is not contiguous.")
+        span = Span(self._scope(_KV, "flat"), keys, flat_buffers(pages), linked=False)
+        loaded = self._cache().load([span], self._prefix_tokens(keys, None))[0]
+        return [page if is_loaded else None for page, is_loaded in zip(pages, loaded, strict=True)]
+
+    @_or_else(lambda _: False)
+    def batch_set(
+        self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
+    ) -> bool:
+        return not keys or all(self._store([Span(self._scope(_KV, "flat"), keys, flat_buffers(values))], None)[0])
+
+    def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
+        return self.batch_get([key], None if target_location is None else [target_location])[0]
+
+    def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
+        return self.batch_set([key], [value])
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def clear(self) -> None:
+        try:
+            self._cache().purge(everything=True)
+        except Exception:
+            log.exception("The store was not cleared.")
+
+    @_or_else(lambda _: None)
+    def close(self) -> None:
+        with self._opening:
+            was_open, self._closed = not self._closed, True
+        if was_open and self._opened is not None and self._upkeep is not None:
+            NOTES.backends -= 1
+            self._opened.close()
+            self._upkeep.stop()
+
+    @_or_else(lambda _: None)
+    def get_stats(self) -> Any:
+        return self._upkeep and self._upkeep.take_transfers()
+
+    def _cache(self) -> PageCache:
+        with self._opening:
+            if self._closed:
+                raise KVTierError("The backend is closed.")
+            if self._opened is None:
+                self._opened = PageCache(self._identity.namespace, self._settings())
+                self._upkeep = Upkeep(self._opened, self._rank)
+                NOTES.backends += 1
+            return self._opened
+
+    def _settings(self) -> Settings:
+        rank, pool = self._rank, self._pools.get(_KV)
+        page_tokens = pool.page_slots if pool else self._config.settings.chunk_tokens
+        if page_tokens < _LEAST_USEFUL_PAGE_TOKENS:
+            log.warning("With pages of %d tokens the store is slow, and wastes room. Raise --page-size.", page_tokens)
+        own, writers = (0, 1) if self._identity.is_replicated else (rank.tp_rank, rank.tp_size)
+        place = rank.pp_rank * writers + own, rank.pp_size * writers
+        return self._config.for_rank(*place, page_tokens, pool.page_bytes if pool else 0)
+
+    def _scope(self, name: str, form: str | None = None) -> bytes:
+        pool = self._pools.get(name)
+        form = form or (pool.form if pool else "flat")
+        if (key := (name, form, weight_updates())) not in self._scopes:
+            self._scopes[key] = self._identity.of_pool(name, pool and pool.host, form)
+        return self._scopes[key]
+
+    def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, linked: bool = True) -> Span:
+        buffers = self._pools[name].source(indices, len(keys))
+        return Span(self._scope(name), keys, buffers, _prefix(info) or (), linked)
+
+    def _load(self, wanted: Sequence[tuple[str, list[str], Any]], info: Any) -> list[list[bool]]:
+        places = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]
+        spans = [
+            Span(self._scope(name), keys, buffers, linked=name == _KV)
+            for (name, keys, _), (buffers, _) in zip(wanted, places, strict=True)
+        ]
+        cache = self._cache()
+        assert self._upkeep is not None
+        with self._upkeep.timing("prefetch", spans) as loaded:
+            loaded += cache.load(spans, self._prefix_tokens(wanted[0][1], info))
+        for (name, _, indices), (_, flat), each in zip(wanted, places, loaded, strict=True):
+            self._pools[name].deliver(indices, flat, each)
+        return loaded
+
+    def _store(self, spans: Sequence[Span], info: Any) -> list[list[bool]]:
+        cache, prefix, names = self._cache(), _prefix(info), spans[0].names
+        least_tokens = cache.settings.ssd.min_prefix_tokens if cache.settings.ssd else 0
+        # Without its prefix, a batch may be the end of a long one.
+        admit = prefix is None or self._prefix_tokens(names, info) >= least_tokens
+        decode_from = next((len(names) - at for at, name in enumerate(names) if NOTES.decoded.get(name)), None)
+        tenant = NOTES.tenants.get((prefix or names)[0])
+        assert self._upkeep is not None
+        with self._upkeep.timing("backup", spans) as taken:
+            taken += cache.store(spans, tenant=tenant, decode_from=decode_from, admit=admit)
+        return taken
+
+    def _note_length(self, keys: list[str], info: Any) -> None:
+        """A lookup sees a whole prompt, and the reads and writes that follow only a part of it."""
+        settings = self._cache().settings
+        tokens = (len(_prefix(info) or ()) + len(keys)) * settings.chunk_tokens
+        least_tokens = settings.ssd.min_prefix_tokens if settings.ssd else 0
+        if tokens > settings.long_context.threshold_tokens or 0 < least_tokens <= tokens:
+            self._lengths.note(keys, tokens)
+
+    def _prefix_tokens(self, keys: Sequence[str], info: Any) -> int:
+        known = (len(_prefix(info) or ()) + len(keys)) * self._cache().settings.chunk_tokens
+        return max(known, self._lengths.get(keys[-1]) or 0)
+
+
+def _prefix(info: Any) -> list[str] | None:
+    return None if info is None else info.prefix_keys
+
+
+def _by_pool(transfers: list[Any], results: list[list[bool]]) -> dict[str, list[bool]]:
+    """`results` has an entry for each transfer that has keys."""
+    answers, left = {transfer.name: list[bool]() for transfer in transfers}, iter(results)
+    for transfer in transfers:
+        answers[transfer.name] += next(left) if transfer.keys else []
+    return answers

@@ -1,0 +1,78 @@
+"""What a backend does beside SGLang's calls: it flushes now and then, and reports."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from itertools import compress
+from typing import Any
+
+from sglang.srt.observability.metrics_collector import StorageMetrics
+
+from kvtier.errors import KVTierError
+from kvtier.integrations.prometheus import Collector
+from kvtier.integrations.sglang.identity import argument
+from kvtier.integrations.sglang.pages import PageCache, Span
+from kvtier.integrations.sglang.shared_metrics import SharedMetrics
+
+_EVERY_S = 2.0
+_MOST_TRANSFERS = 4096
+
+
+class Upkeep:
+    def __init__(self, cache: PageCache, rank: Any) -> None:
+        self._cache = cache
+        self._transfers: deque[tuple[str, int, float]] = deque(maxlen=_MOST_TRANSFERS)
+        self._unflushed = False
+        self._metrics = None
+        if rank.enable_storage_metrics and "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            replica = argument("parallel", "dp_rank") or getattr(rank, "dp_rank", 0)
+            labels = {"tp_rank": rank.tp_rank, "pp_rank": rank.pp_rank, "dp_rank": replica}
+            self._metrics = SharedMetrics(Collector(cache, labels=labels))
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="kvtier-upkeep", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def timing(self, kind: str, spans: Sequence[Span]) -> Iterator[list[list[bool]]]:
+        """Yield a list for the outcome of each span."""
+        outcome: list[list[bool]] = []
+        began_s = time.perf_counter()
+        yield outcome
+        self._unflushed |= kind == "backup"
+        done = [list(compress(s.buffers.sizes, each)) for s, each in zip(spans, outcome, strict=True) if s.buffers]
+        if pages := sum(map(len, done)):
+            self._transfers.append((kind, pages, sum(map(sum, done)) / 1e9 / (time.perf_counter() - began_s)))
+
+    def take_transfers(self) -> Any:
+        """SGLang asks at each step of its scheduler, for histograms of its own."""
+        if not self._transfers:
+            return None
+        found = StorageMetrics()
+        while self._transfers:
+            kind, pages, gigabytes_per_s = self._transfers.popleft()
+            getattr(found, f"{kind}_pgs").append(pages)
+            getattr(found, f"{kind}_bandwidth").append(gigabytes_per_s)
+        return found
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        """SGLang has no flush of its own, and its ranks are often killed rather than closed."""
+        flushing: Future[bool] | None = None
+        while True:
+            if self._metrics is not None:
+                self._metrics.publish()
+            if self._stopping.wait(_EVERY_S):
+                break
+            if self._unflushed and (flushing is None or flushing.done()):
+                self._unflushed = False
+                with suppress(KVTierError):  # closed
+                    flushing = self._cache.submit_flush()
+        if self._metrics is not None:
+            self._metrics.publish(last=True)

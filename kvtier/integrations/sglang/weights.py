@@ -1,0 +1,71 @@
+"""A checksum of a model's files, so that new weights under an old name never meet the old weights' KV."""
+
+import fcntl
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from kvtier.devices.machine import read_text
+from kvtier.keys import digest
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz")
+_READ_BYTES = 8 << 20
+_THREADS = 8
+
+
+def model_files(path: Path) -> list[Path]:
+    """Return the weights, with the configuration and code beside them, or nothing if there are no weights."""
+    with suppress(OSError):
+        files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.is_file())
+        if path.is_file() or any(file.suffix in _WEIGHTS for file in files):
+            return [file for file in files if file == path or file.suffix in (*_WEIGHTS, ".json", ".py")]
+    return []
+
+
+def checksum(files: list[Path]) -> bytes:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return digest(dict(zip((file.name for file in files), pool.map(_remembered, files), strict=True)))
+
+
+def changed_since_start(files: list[Path]) -> bool:
+    """Whether what this process loaded may not be what is there now."""
+    ticks = int(read_text(Path("/proc/self/stat")).rpartition(")")[2].split()[19])
+    started_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    # A file may have been written, or a link or a folder on the way to it replaced.
+    folders = {folder for file in files for folder in file.absolute().parents if folder.is_symlink()}
+    times = [file.stat().st_ctime for file in files] + [path.lstat().st_ctime for path in (*files, *folders)]
+    return max(times) > started_s
+
+
+def _remembered(file: Path) -> str:
+    """Each file is read once on a host. Ranks that start together wait for the one that reads it."""
+    found = file.stat()
+    name = f"{found.st_dev}-{found.st_ino}-{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
+    with ExitStack() as stack:
+        try:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvtier/weights")
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            note = stack.enter_context((folder / name).open("a+b", buffering=0))
+            fcntl.flock(note, fcntl.LOCK_EX)
+            known = os.pread(note.fileno(), 64, 0)
+        except (OSError, RuntimeError):
+            return _read(file)
+        if len(known) == 32:
+            return known.decode("ascii", "replace")
+        summed = _read(file)
+        with suppress(OSError):
+            note.truncate(0)
+            note.write(summed.encode())
+        return summed
+
+
+def _read(file: Path) -> str:
+    state, buffer = xxh3_128(), memoryview(bytearray(_READ_BYTES))
+    with file.open("rb", buffering=0) as source:
+        while count := source.readinto(buffer):
+            state.update(buffer[:count])
+    return state.hexdigest()

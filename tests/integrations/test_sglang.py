@@ -1,0 +1,93 @@
+"""The parts of the SGLang backend that need no SGLang. tests/sglang has the rest."""
+
+import json
+import shlex
+from enum import StrEnum
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvtier import KVTierError
+from kvtier.cli import main
+from kvtier.devices import pieces
+from kvtier.devices.arena import Arena
+from kvtier.integrations.sglang import weights
+from kvtier.integrations.sglang.config import Config
+from kvtier.integrations.sglang.hits import restorable
+
+Policy = StrEnum("Policy", "all_pages trailing_pages block_groups")
+
+
+@pytest.mark.parametrize("host", ["", '[host]\ncapacity = "1GiB"\n'])
+def test_the_printed_flags_survive_a_shell_and_lead_back_to_the_settings(tmp_path, host):
+    (path := tmp_path / "it's $mine.toml").write_text(f'{host}[ssd]\npath = "/mnt/kv"\n')
+    words = shlex.split(CliRunner().invoke(main, ["sglang-flags", str(path)]).stdout)
+    assert words == json.loads(CliRunner().invoke(main, ["sglang-flags", str(path), "--json"]).stdout)["flags"]
+    assert str(Config.read(json.loads(words[-1])).settings.ssd.path) == "/mnt/kv"
+    assert ("buffer_only" in words) == bool(host)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({}, "needs the key kvtier"),
+        ({"kvtier": 5}, "a mapping of settings or a file's path"),
+        ({"kvtier": "missing.toml"}, "missing.toml"),
+        ({"kvtier": {"ssd": {"path": "p", "capacity": "64"}}}, "ssd.capacity: '64' has no unit"),
+        ({"kvtier": {"hots": {}}}, "hots: there is no such setting"),
+        ({"kvtier": {"hbm": {"capacity": "1GiB"}}}, "Leave hbm out"),
+        ({"kvtier": {}, "kvtier_wieghts": "a"}, "kvtier_wieghts"),
+        ({"kvtier": {}, "kvtier_weights": 2}, "kvtier_weights must be"),
+    ],
+)
+def test_a_bad_config_is_refused_by_its_key(extra, cause):
+    with pytest.raises(KVTierError, match=cause):
+        Config.read(extra)
+
+
+@given(st.lists(st.booleans(), max_size=12), st.integers(1, 4))
+def test_a_trailing_pool_restores_where_its_window_is_whole(has, window):
+    transfer = SimpleNamespace(name="swa", hit_policy=Policy.trailing_pages, keys=["?"] * window)
+    ends = [end for end in range(1, len(has) + 1) if all(has[max(end - window, 0) : end])]
+    assert restorable(len(has), [transfer], [has]) == (ends, {"swa": max(ends, default=0)})
+
+
+def test_block_groups_have_their_own_verdict_and_never_shorten_the_hit():
+    transfer = SimpleNamespace(name="c128", hit_policy=Policy.block_groups, block_pages=2)
+    assert restorable(6, [transfer], [[False, True, False, False, False, True]]) == ([1, 2, 3, 4, 5, 6], {"c128": 2})
+
+
+@pytest.mark.parametrize("by_the_kernel", [True, False])
+@pytest.mark.parametrize(("blocks", "each", "length"), [(3, 2, 4096), (40, 60, 100), (2, 1500, 8)])
+def test_scattered_pieces_are_gathered_and_scattered_in_order(monkeypatch, by_the_kernel, blocks, each, length):
+    if not by_the_kernel:
+        monkeypatch.setattr(pieces, "copy_vectors", lambda *_, **__: False)
+    random = np.random.default_rng(0)
+    memory = random.integers(0, 256, (2 * blocks * each, length), np.uint8)
+    rows, staged = random.permutation(len(memory)).reshape(2, -1), Arena(1 << 20).take([each * length] * blocks)
+    expected = memory.copy()
+    expected[rows[1]] = memory[rows[0]]
+    source, dest = (pieces.Pieces.of(memory.ctypes.data + own * length, length, blocks, memory) for own in rows)
+    source.copy_to(staged)
+    dest.copy_from(staged)
+    assert np.array_equal(memory, expected)
+
+
+def test_weights_are_read_once_and_any_change_to_them_shows(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text("{}")
+    assert weights.model_files(model) == []
+    (model / "model.safetensors").write_bytes(bytes(100_000))
+    first = weights.checksum(files := weights.model_files(model))
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "_read", None)
+        assert weights.checksum(files) == first
+    (model / "new").write_bytes(bytes(99_999) + b"\1")
+    (model / "new").rename(model / "model.safetensors")
+    assert weights.checksum(files) != first
+    assert weights.changed_since_start(files) and not weights.changed_since_start([weights.Path(json.__file__)])

@@ -1,0 +1,70 @@
+"""Runs Python where SGLang is installed, with no network but loopback: `python -m tests.sglang.environment ARGS`.
+
+The environment takes 2 GB, and is kept between runs in kvtier/sglang under the user's cache directory.
+"""
+
+import fcntl
+import hashlib
+import os
+import socket
+import struct
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+OLDER = "0.5.23"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_RECIPE = hashlib.sha256(REQUIREMENTS.read_bytes() + f"{OLDER} {sys.version}".encode()).hexdigest()[:12]
+HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvtier/sglang", _RECIPE)
+_PYTHON = HOME / "venv/bin/python"
+
+_VARIABLES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # or tensor parallelism spends minutes compiling
+    "TORCH_EXTENSIONS_DIR": str(HOME / "extensions"),
+    "SGLANG_CACHE_DIR": str(HOME / "cache"),
+    "PYTHONPATH": str(ROOT),
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PATH": f"{_PYTHON.parent}:{os.environ['PATH']}",
+}
+
+
+def _install():
+    pip = [_PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+    if not (HOME / "ready").exists():
+        print(f"Installing SGLang in {HOME} ...", flush=True)
+        venv.create(HOME / "venv", with_pip=True, clear=True)
+        subprocess.run([*pip, "--requirement", REQUIREMENTS], check=True)
+        subprocess.run([*pip, "--upgrade", "--target", HOME / OLDER, f"sglang=={OLDER}"], check=True)
+        (HOME / "ready").touch()
+    # For the plug-in's entry point. The code itself comes from PYTHONPATH.
+    installed, wanted = HOME / "installed.toml", (ROOT / "pyproject.toml").read_text()
+    if not installed.exists() or installed.read_text() != wanted:
+        subprocess.run([*pip, "--editable", ROOT], check=True)
+        installed.write_text(wanted)
+    patterns = ["*.json", "model.safetensors", "merges.txt"]
+    download = f"import huggingface_hub as hub; hub.snapshot_download({MODEL!r}, allow_patterns={patterns})"
+    subprocess.run([_PYTHON, "-c", download], check=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+
+
+def _raise_loopback():
+    with socket.socket() as control:
+        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--inside":
+        _raise_loopback()
+        os.execve(_PYTHON, [_PYTHON, *sys.argv[2:]], os.environ | _VARIABLES)
+    _install()
+    # torch's rendezvous listens on every interface, and SGLang may probe for a route to find its own address.
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    os.execvp("unshare", [*unshare, sys.executable, "-m", __spec__.name, "--inside", *sys.argv[1:]])

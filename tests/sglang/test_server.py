@@ -1,0 +1,135 @@
+"""The real server on the real model. Each class is one life of a server, and they follow one another on one store."""
+
+import json
+import os
+
+import pytest
+
+import kvtier
+from kvtier.integrations.prometheus import Collector
+from kvtier.tiers.ssd import header
+from kvtier.tiers.ssd.format import Superblock
+from tests.sglang.environment import HOME, MODEL, OLDER
+from tests.sglang.server import PAGE, backend_flags, prompt, serving, wait_for
+
+pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
+
+DOCUMENT = prompt("document")
+HIT = 384  # its whole pages, short of the last token, which is always computed
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("server")
+
+
+@pytest.fixture(scope="module")
+def first_answer(folder):
+    with serving(*backend_flags(folder)) as server:
+        answer = server.generate(DOCUMENT)
+        server.forget()
+    return answer
+
+
+def open_store(folder):
+    return kvtier.BlockingBlockCache("outside", kvtier.Settings(ssd={"path": folder / "store"}))
+
+
+@pytest.mark.parametrize("change", ["dtype", "revision"])
+def test_another_dtype_or_revision_misses(folder, first_answer, change):
+    from huggingface_hub import snapshot_download
+
+    commit = snapshot_download(MODEL, allow_patterns="config.json").rpartition("/")[2]
+    with serving(*backend_flags(folder), f"--{change}", {"dtype": "bfloat16", "revision": commit}[change]) as server:
+        assert server.generate(DOCUMENT[:100]).from_storage == 0
+        assert server.again(DOCUMENT[:100]).from_storage == 96
+
+
+class TestAfterARestart:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, folder, first_answer):
+        with serving(*backend_flags(folder)) as server:
+            yield server
+
+    def test_a_storage_hit_has_the_first_runs_tokens_and_logprobs(self, server, first_answer):
+        answer = server.generate(DOCUMENT)
+        assert (first_answer.from_storage, answer.from_storage) == (0, HIT)
+        assert answer.agrees_with(first_answer, 1e-4)
+
+    def test_all_of_kvtiers_metrics_are_on_the_servers_page(self, server, folder):
+        wait_for(lambda: server.metric("kvtier_hit_blocks_total", tier="ssd", tp_rank="0") == HIT / PAGE)
+        assert server.metric("kvtier_link_moved_bytes_total", link="ssd_read") > 0
+        assert server.metric("kvtier_latency_seconds_count", source="ssd") == 1
+        assert server.metric("sglang:prefetch_pgs_sum") == HIT / PAGE
+        with open_store(folder) as cache:
+            expected = {sample.name for family in Collector(cache).collect() for sample in family.samples}
+        assert expected <= {sample.name for sample in server.samples()}
+
+    def test_the_plug_in_marks_decoded_pages(self, server):
+        decoded = server.metric("kvtier_decode_blocks_total", tier="ssd")
+        question = prompt("question", 64)
+        reply = server.generate(question, 36).tokens
+        assert server.again([*question, *reply, 5]).from_storage == 96
+        wait_for(lambda: server.metric("kvtier_decode_blocks_total", tier="ssd") == decoded + 2)
+
+    def test_the_plug_in_lets_a_tenant_be_purged(self, server, folder):
+        question = prompt("private", 100)
+        assert [server.generate(question, cache_salt=salt).from_storage for salt in ("acme", "other")] == [0, 0]
+        assert server.again(question, cache_salt="acme").from_storage == 96
+        server.forget()
+        with open_store(folder) as cache:
+            cache.purge(tenant="acme")
+        assert [server.generate(question, cache_salt=salt).from_storage for salt in ("acme", "other")] == [0, 96]
+
+    def test_detach_and_attach_work_and_a_bad_config_is_refused_by_name(self, server, folder):
+        def attach(config):
+            return server.call(
+                "PUT",
+                "/hicache/storage-backend",
+                hicache_storage_backend="dynamic",
+                hicache_storage_backend_extra_config_json=json.dumps(config),
+            )
+
+        config = json.loads(backend_flags(folder)[-1])
+        server.when_idle("DELETE", "/hicache/storage-backend")
+        assert server.again(DOCUMENT[:100]).from_storage == 0
+        server.forget()
+        assert "ssd.size: there is no such setting" in attach(config | {"kvtier": {"ssd": {"size": 1}}}).text
+        assert attach(config).ok
+        assert server.again(DOCUMENT).from_storage == HIT
+
+    def test_damaged_bytes_give_a_recompute_with_the_right_answer(self, server, folder, first_answer):
+        server.forget()
+        layout = Superblock.decode(header.read(path := folder / "store/kvtier.store"), path)
+        with path.open("r+b") as file:  # the document came first, so this is in the middle of it
+            file.seek(layout.data_offset(2) + 12345)
+            file.write(b"\x7f" * 4096)
+        answer = server.generate(DOCUMENT)
+        assert 0 < answer.from_storage < HIT and answer.agrees_with(first_answer, 1e-4)
+        wait_for(lambda: server.metric("kvtier_damaged_blocks_total", tier="ssd") == 1)
+        assert server.again(DOCUMENT).from_storage == HIT
+
+    def test_clear_takes_this_servers_pages_and_no_others(self, server, folder):
+        with open_store(folder) as cache:
+            cache.put([b"key"], [b"value"])
+            server.forget()
+            server.when_idle("POST", "/hicache/storage-backend/clear")
+            assert server.generate(DOCUMENT[:100]).from_storage == 0
+            assert server.again(DOCUMENT[:100]).from_storage == 96
+            assert cache.get([b"key"], [bytearray(5)]).blocks == 1
+
+
+def test_the_older_sglang_works_too(tmp_path):
+    path = f"{HOME / OLDER}:{os.environ['PYTHONPATH']}"
+    with serving(
+        *backend_flags(tmp_path), PYTHONPATH=path, TORCH_EXTENSIONS_DIR=str(HOME / f"{OLDER}-built")
+    ) as server:
+        assert server.call("GET", "/server_info").json()["version"] == OLDER
+        first = server.generate(DOCUMENT[:200], 20, cache_salt="acme")
+        answer = server.again(DOCUMENT[:200], count=20, cache_salt="acme")
+        assert answer.from_storage == 192 and answer.agrees_with(first, 1e-4)
+        server.forget()
+        with open_store(tmp_path) as cache:
+            cache.purge(tenant="acme")
+        assert server.generate(DOCUMENT[:200], cache_salt="acme").from_storage == 0
