@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-gpu fdp sglang lint bench bench-sglang
+.PHONY: setup demo test test-slow test-gpu fdp sglang lint bench bench-sglang bench-gate
 
 setup: $(READY)
 
@@ -42,3 +42,6 @@ bench: $(READY)
 
 bench-sglang:
 	$(PYTHON) -m tests.sglang.environment benchmarks/sglang_pages.py $(ARGS)
+
+bench-gate: $(READY)
+	$(PYTHON) -m tests.sglang.environment benchmarks/sglang_gate.py $(ARGS)

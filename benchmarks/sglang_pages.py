@@ -1,4 +1,4 @@
-"""The SGLang backend beside SGLang's fast_file, through its host pool and its calls. docs/sglang.md has the method."""
+"""The SGLang backend beside SGLang's fast_file, through its host pool and its calls. See docs/performance.md."""
 
 import json
 import os
