@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kvtier.devices.drive import MAX_RUNS
 from kvtier.devices.libc import copy_vectors
-from kvtier.devices.memory import PAGE_BYTES, Buffers, HostBuffers, copy, merge
+from kvtier.devices.memory import Buffers, HostBuffers, copy, merge
 
 
 @dataclass(slots=True)
@@ -23,18 +23,16 @@ class Pieces:
     on_gpu: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, addresses: Sequence[int], lengths: Sequence[int] | int, blocks: int, keep: object) -> "Pieces":
+    def of(cls, addresses: ArrayLike, lengths: ArrayLike, blocks: int, keep: object) -> "Pieces":
         """Each block has as many of the pieces, which are listed one block after the other."""
-        vectors = np.empty((len(addresses), 2), np.int64)
-        vectors[:, 0], vectors[:, 1] = addresses, lengths
-        by_block = vectors.reshape(blocks, -1, 2)
+        by_block = np.stack([np.array(column, np.int64) for column in (addresses, lengths)], -1).reshape(blocks, -1, 2)
         return cls(by_block, by_block[:, :, 1].sum(axis=1).tolist(), keep)
 
     def cut(self, start: int, stop: int) -> "Pieces":
         return Pieces(self.vectors[start:stop], self.sizes[start:stop], self.keep)
 
-    def lend(self) -> HostBuffers | None:
-        return None if (self.vectors % PAGE_BYTES).any() else self._listed()
+    def lend(self) -> None:
+        """Their owner cannot wait for a drive that hangs."""
 
     async def ready(self) -> None:
         """Host memory has no work queued on it."""

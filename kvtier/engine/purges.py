@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from kvtier.devices import clock
 from kvtier.devices.waiting import Tasks
 from kvtier.errors import KVTierError
-from kvtier.policy.purge import EVERYTHING, Target
+from kvtier.policy.purge import EVERYTHING, Target, covered_by
 from kvtier.tiers.base import Tier
 from kvtier.tiers.ssd.rulebook import Rulebook
 
@@ -42,7 +43,7 @@ class Purges:
             await asyncio.shield(self._obeying)
 
     async def purge(self, target: Target, timeout_s: float | None) -> None:
-        recorded = self._rulebook is None
+        recorded, began_s = self._rulebook is None, clock.now_s()
         if self._rulebook is not None:
             adding = self._tasks.spawn(self._rulebook.add(target))
             await asyncio.wait([adding], timeout=timeout_s)
@@ -50,7 +51,8 @@ class Purges:
         if self._rulebook is None or not recorded:
             self._own.append(target)
         with suppress(TimeoutError):  # a drive that hangs. Every later call waits for the same
-            async with asyncio.timeout(timeout_s):
+            left_s = None if timeout_s is None else max(began_s + timeout_s - clock.now_s(), 0)
+            async with asyncio.timeout(left_s):
                 await self.obey()
         if not recorded:
             raise KVTierError(
@@ -75,8 +77,8 @@ class Purges:
 
     async def _drop(self, target: Target) -> None:
         """A prefetch may carry blocks up meanwhile, so this goes on until none is left anywhere."""
-        while found := [(tier, slots) for tier in self._tiers if (slots := tier.blocks.covered_by(target))]:
+        while found := [(tier, slots) for tier in self._tiers if (slots := covered_by(tier.blocks, target))]:
             for tier, slots in reversed(found):
                 for start in range(0, len(slots), _SLICE):
-                    tier.purge(tier.blocks.covered_by(target, slots[start : start + _SLICE]))
+                    tier.purge(covered_by(tier.blocks, target, slots[start : start + _SLICE]))
                     await asyncio.sleep(0)

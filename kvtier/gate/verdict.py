@@ -141,7 +141,11 @@ def _answers(soak: Soak, limits: Limits) -> Check:
         detail += f", {soak.checked_from_cache} from cache"
     if soak.largest_logprob_gap is not None:
         detail += f", largest logprob gap {soak.largest_logprob_gap:.2g} of {soak.logprob_tolerance:g} allowed"
-    status: Status = "pass" if soak.checked and soak.checked_from_cache != 0 else "inconclusive"
+    if never_read_storage := bool(soak.cached_by_tier) and "storage" not in soak.cached_by_tier:
+        detail += ", none from storage"
+    status: Status = (
+        "pass" if soak.checked and soak.checked_from_cache != 0 and not never_read_storage else "inconclusive"
+    )
     status = "fail" if share > limits.max_wrong else status
     return Check(
         name="wrong answers", status=status, unit="share", value=share, at_most=limits.max_wrong, detail=detail

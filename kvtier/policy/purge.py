@@ -1,8 +1,13 @@
 """What a purge covers, and the numbered rules by which a store remembers that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
+
+import numpy as np
+
+from kvtier.policy.history import Fate
+from kvtier.policy.residency import ABSENT, Residency
 
 _HALF = 0xFFFFFFFF
 
@@ -62,3 +67,21 @@ class Rules(NamedTuple):
             return False
         find = self.numbers.get
         return epoch < max(self.floor, find(Target(Kind.NAMESPACE, namespace), 0), find(Target(Kind.TENANT, tenant), 0))
+
+
+def covered_by(blocks: Residency, target: Target, among: Sequence[int] | None = None) -> list[int]:
+    """Return the stored and pending slots that a purge covers."""
+    chosen = slice(None) if among is None else list(among)
+    scopes, states = np.frombuffer(blocks.scope, np.uint64)[chosen], np.frombuffer(blocks.state, np.uint8)[chosen]
+    mask, value = map(np.uint64, target.pattern)
+    found: list[int] = np.flatnonzero((scopes & mask == value) & (scopes != 0) & (states != ABSENT)).tolist()
+    return found if among is None else [among[position] for position in found]
+
+
+def disown(blocks: Residency, slots: Sequence[int]) -> None:
+    """Purge blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
+    blocks.history.note(blocks.table.fingerprints(slots), Fate.PURGED)
+    blocks.table.hide(slots)
+    for slot in slots:
+        blocks.scope[slot] = 0
+    blocks.finish(slots)

@@ -15,14 +15,11 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-import numpy as np
-
 from kvtier.eviction.base import FIRST_SLOT, Eviction
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
 from kvtier.policy.damping import Damper
 from kvtier.policy.history import Fate, History
-from kvtier.policy.purge import Target
 from kvtier.policy.table import KeyTable
 from kvtier.policy.tree import Tree
 
@@ -237,22 +234,6 @@ class Residency:
             self._unwant(slot)
         self._space.unwant(leaving, self.size)
         self._clear(slots)
-
-    def covered_by(self, target: Target, among: Sequence[int] | None = None) -> list[int]:
-        """Return the stored and pending slots that a purge covers."""
-        chosen = slice(None) if among is None else list(among)
-        scopes, states = np.frombuffer(self.scope, np.uint64)[chosen], np.frombuffer(self.state, np.uint8)[chosen]
-        mask, value = map(np.uint64, target.pattern)
-        found: list[int] = np.flatnonzero((scopes & mask == value) & (scopes != 0) & (states != ABSENT)).tolist()
-        return found if among is None else [among[position] for position in found]
-
-    def disown(self, slots: Sequence[int]) -> None:
-        """Purge blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
-        self.history.note(self.table.fingerprints(slots), Fate.PURGED)
-        self.table.hide(slots)
-        for slot in slots:
-            self.scope[slot] = 0
-        self.finish(slots)
 
     def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""

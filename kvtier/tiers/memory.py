@@ -14,6 +14,7 @@ from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Origin
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
+from kvtier.policy.purge import disown
 from kvtier.policy.residency import Residency
 from kvtier.transfer.flow import Flow
 
@@ -88,7 +89,7 @@ class MemoryTier:
         blocks = self.blocks
         in_use = [slot for slot in slots if blocks.pinned(slot)]
         blocks.drop([slot for slot in slots if not blocks.pinned(slot)], Fate.PURGED)
-        blocks.disown(in_use)
+        disown(blocks, in_use)
 
     async def refresh(self) -> bool:
         return False

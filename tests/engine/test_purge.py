@@ -125,6 +125,25 @@ async def test_damaged_rules_never_revive_a_block(store, lost):
             assert await held(cache) == 0
 
 
+async def test_while_new_rules_cannot_be_read_no_record_is_trusted(store, monkeypatch):
+    faults = Faults(monkeypatch)
+    async with ssd_cache(store) as purger, ssd_cache(store) as other:
+        await put(purger, A)
+        await purger.flush()
+        await purger.purge(everything=True)
+        faults.errno, faults.only = (
+            {"read": errno.EIO},
+            lambda commands: any(c.offset in RULES_OFFSETS for c in commands),
+        )
+        monkeypatch.setattr("kvtier.tiers.ssd.rulebook._RETRY_S", 0.2)
+        assert await held(other) == 0
+        faults.errno = {}
+        await asyncio.sleep(0.25)
+        await put(other, A[:2])
+        await other.flush()
+        assert await held(other) == await held(purger) == 2
+
+
 async def test_a_purge_names_exactly_one_thing():
     async with open_cache() as cache:
         for options in ({}, {"tenant": "a", "everything": True}, {"everything": "yes"}):

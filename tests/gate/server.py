@@ -42,6 +42,7 @@ class Server:
     context: int = 100_000
     states_context: bool = True
     counts: bool = True
+    tier: str = "storage"
     logprobs: bool = True
     strict: bool = False
     key: str | None = None
@@ -112,7 +113,7 @@ class Server:
             yield json.dumps({"choices": [choice], "usage": None})
         if self.counts:
             if body.get("return_cached_tokens_details") and asked.cached:
-                details = {"device": 0, "host": 0, "storage": asked.cached, "storage_backend": "kvtier"}
+                details = {"device": 0, "host": 0, "storage": 0, "storage_backend": "kvtier", self.tier: asked.cached}
                 yield json.dumps({"choices": [], "sglext": {"cached_tokens_details": details}})
             usage = {"prompt_tokens": asked.tokens, "completion_tokens": body["max_tokens"]}
             yield json.dumps(

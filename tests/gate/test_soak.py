@@ -26,6 +26,10 @@ def test_a_sound_server_passes_on_answers_from_its_cache_and_documents_are_renew
     assert len({asked.prompt for asked in server.seen if asked.is_reuse}) > 8
 
 
+def test_a_soak_that_never_reads_from_storage_is_inconclusive(gate, serve):
+    assert gate(serve(holds=99, tier="device").url, SOAK).gate("G4") == "inconclusive"
+
+
 @pytest.mark.parametrize(
     ("change", "failing", "tolerance"),
     [

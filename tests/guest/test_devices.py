@@ -12,6 +12,7 @@ import pytest
 
 from kvtier import KVTierError
 from kvtier.devices.machine import kernel_version
+from kvtier.gate.drive import measure
 from kvtier.tiers.ssd.claim import open_exclusively
 from tests.support import guest
 from tests.support.blocks import BLOCK, MIB, chain, get, open_cache, put, tier, until
@@ -164,14 +165,8 @@ async def test_processes_share_a_device_whichever_way_they_reach_it():
         assert "in use by a kvtier process" in refused.stderr
 
 
-def is_held(path):
-    if file := open_exclusively(path):
-        file.close()
-    return file is None
-
-
-async def test_the_device_stays_held_for_as_long_as_any_process_has_it_open():
-    path = guest.store_on("fdp")
+async def left_alone_on(path):
+    """Return a cache that was opened second, just after the process that held the device was killed."""
 
     async def first(say):
         async with open_cache(ssd={"path": path}):
@@ -181,6 +176,19 @@ async def test_the_device_stays_held_for_as_long_as_any_process_has_it_open():
     with guest.Child(first) as child:
         child.hear()
         await (cache := open_cache(ssd={"path": path})).open()
+    return cache
+
+
+def is_held(path):
+    if file := open_exclusively(path):
+        file.close()
+    return file is None
+
+
+async def test_the_device_stays_held_for_as_long_as_any_process_has_it_open():
+    path = guest.store_on("fdp")
+
+    cache = await left_alone_on(path)
     await until(lambda: is_held(path))
     assert (await put(cache, chain("a", 1))).blocks == 1
     await cache.close()
@@ -191,14 +199,7 @@ async def test_the_device_stays_held_for_as_long_as_any_process_has_it_open():
 async def test_a_cache_whose_device_was_taken_stops_writing(caplog, stays):
     path = guest.store_on("fdp")
 
-    async def first(say):
-        async with open_cache(ssd={"path": path}):
-            say("open")
-            await asyncio.sleep(600)
-
-    with guest.Child(first) as child:
-        child.hear()
-        await (cache := open_cache(ssd={"path": path})).open()
+    cache = await left_alone_on(path)
     while not (stranger := open_exclusively(path)):  # before the event loop, and so the cache, has a turn
         pass
     with stranger:
@@ -257,3 +258,13 @@ async def test_doctor_knows_whether_a_files_hints_reach_its_drive(name, tmp_path
     guest.wipe(name)
     takes_them = name == "scsi_debug" and kernel_version() >= (6, 9)
     assert (reached, "None reach the drive" in said) == ((2, False) if takes_them else (0, True))
+
+
+async def test_the_gate_measures_a_device_that_is_in_use_without_writing_to_it():
+    async with open_cache(ssd={"path": (path := guest.store_on("plain"))}) as cache:
+        await put(cache, chain("a", 4), MIB)
+        await cache.flush()
+        before = guest.write_commands(path)
+        samples = await measure(path, 8 * MIB)
+        assert min(samples.read_bytes_per_s) > 0 and guest.write_commands(path) == before
+        assert (await get(cache, chain("a", 4), MIB)).blocks == 4

@@ -1,6 +1,7 @@
 """Writes land on the handles that a strategy chose. The drive is the witness, through nvme-cli."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -163,3 +164,17 @@ async def test_inspect_and_the_metrics_agree_with_the_drive(monkeypatch):
         ("stream", filled[FIRST + 1]),
     ]
     assert (found["blocks"], found["in_use"], found["unit_bytes"]) == (7, True, MIB)
+
+
+async def test_more_writers_than_handles_and_segments_take_turns():
+    path = guest.store_on("fdp", 9 * MIB)
+
+    async def write(rank, cache):
+        for number in range(3):
+            assert (await put(cache, chain((rank, number), 1), timeout=60)).blocks == 1
+        assert await cache.flush()
+
+    async with AsyncExitStack() as stack:
+        caches = [await stack.enter_async_context(placing(path, "worker", rank, 10)) for rank in range(10)]
+        await asyncio.gather(*(write(rank, cache) for rank, cache in enumerate(caches)))
+        assert [(await get(caches[0], chain((rank, 0), 1))).blocks for rank in range(10)] == [1] * 10

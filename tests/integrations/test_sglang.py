@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from enum import StrEnum
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from kvtier.devices.arena import Arena
 from kvtier.integrations.sglang import weights
 from kvtier.integrations.sglang.config import Config
 from kvtier.integrations.sglang.hits import restorable
+from tests.support import processes
 
 Policy = StrEnum("Policy", "all_pages trailing_pages block_groups")
 
@@ -71,7 +73,8 @@ def test_scattered_pieces_are_gathered_and_scattered_in_order(monkeypatch, by_th
     rows, staged = random.permutation(len(memory)).reshape(2, -1), Arena(1 << 20).take([each * length] * blocks)
     expected = memory.copy()
     expected[rows[1]] = memory[rows[0]]
-    source, dest = (pieces.Pieces.of(memory.ctypes.data + own * length, length, blocks, memory) for own in rows)
+    nested = [(memory.ctypes.data + own * length).reshape(-1, 2).tolist() for own in rows]  # as some pools list them
+    source, dest = (pieces.Pieces.of(own, [[length] * 2] * len(own), blocks, memory) for own in nested)
     source.copy_to(staged)
     dest.copy_from(staged)
     assert np.array_equal(memory, expected)
@@ -90,4 +93,18 @@ def test_weights_are_read_once_and_any_change_to_them_shows(tmp_path, monkeypatc
     (model / "new").write_bytes(bytes(99_999) + b"\1")
     (model / "new").rename(model / "model.safetensors")
     assert weights.checksum(files) != first
-    assert weights.changed_since_start(files) and not weights.changed_since_start([weights.Path(json.__file__)])
+
+
+@pytest.mark.parametrize(
+    ("swap", "noticed"),
+    [("touch log", False), ("mv v1 old; mv v2 v1", True), ("ln -sfn v2 current", True), ("echo >> v1/model.bin", True)],
+)
+def test_weights_that_are_swapped_after_the_start_are_noticed(tmp_path, swap, noticed):
+    made = "mkdir v1 v2; touch v1/model.bin v2/model.bin; ln -s v1 current; ln -s current served; sleep 0.05"
+    subprocess.run(made, shell=True, cwd=tmp_path, check=True)
+    code = """
+        from kvtier.integrations.sglang import weights
+        os.chdir(sys.argv[1]); os.system(sys.argv[2])
+        print(weights.changed_since_start(weights.model_files(weights.Path("served"))))
+    """
+    assert processes.run(code, tmp_path, swap).stdout.strip() == str(noticed)

@@ -46,6 +46,8 @@ class Config:
 
 def flags(path: Path) -> list[str]:
     settings = _settings(path)
+    if settings.ssd is None:
+        raise KVTierError(f"{path} names no store. Set ssd.path and ssd.capacity.")
     extra = {
         "backend_name": "kvtier",
         "module_path": __package__,

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import sglang
 from sglang.srt import runtime_context
@@ -20,7 +21,13 @@ _ARGUMENTS = {
     "spec": """speculative_algorithm speculative_draft_model_revision speculative_draft_kv_cache_dtype
         speculative_draft_model_quantization""",
     "serving": "weight_version",
+    "server_args": """model_loader_extra_config decrypted_config_file dsv4_attn_backend forward_hooks
+        enable_decoder_swa_bounded_replay""",
 }
+_WEIGHTS_FROM_ELSEWHERE = "modelopt_checkpoint_restore_path kt_weight_path"
+_VARIABLES = re.compile(
+    r"SGLANG_\w*(LAYOUT|KV_CACHE|KVCACHE)\w*"
+)  # some reorder a page's bytes, and nothing else shows it
 _SHAPE = "tp_size pp_size attn_cp_size dcp_size is_mla_model"
 _PLACE = "pp_rank attn_cp_rank dcp_rank"
 _GEOMETRY = """layout page_size dtype size_per_token layer_num start_layer end_layer head_num head_dim v_head_dim
@@ -47,27 +54,26 @@ def weight_updates() -> int:
 
 
 class Identity:
+    _latest: ClassVar[bytes | None] = None
+
     def __init__(self, config: Any, weights_name: str | None) -> None:
         self._config = config
         self.is_replicated = bool(getattr(config, "is_rank_replicated", config.is_mla_model))
-        fields = {name: repr(argument(part, name)) for part, names in _ARGUMENTS.items() for name in names.split()}
-        self.namespace = digest(
-            {
-                **fields,
-                **_described(config, _SHAPE),
-                "sglang": sglang.__version__,
-                "name": config.model_name,
-                "weights": weights_name or _weights(),
-            }
-        )
+        self._weights_are_known = True
+        # An attach after an update must still clear what was stored before it.
+        self.namespace = (weight_updates() and Identity._latest) or self._namespace(weights_name)
         """The same on every rank. It is what `clear` purges."""
+        Identity._latest = self.namespace
+
+    @property
+    def is_private(self) -> bool:
+        """Nothing tells which weights these are, so what they compute is this process's alone."""
+        return not self._weights_are_known or weight_updates() > 0
 
     def of_pool(self, name: str, pool: Any, form: str) -> bytes:
         """Return the scope of one pool's keys, with the weights as they are now. `form` is the order of its bytes."""
         # Beside replicated KV, these are still split among the ranks.
         split = name == "mamba" or (name.startswith("draft") and hasattr(pool, "head_num"))
-        # Nothing tells what the weights have been updated to, so what they compute is this process's alone.
-        updates = weight_updates()
         return digest(
             {
                 **_described(self._config, _PLACE),
@@ -79,8 +85,45 @@ class Identity:
                 # A host pool holds every FP8 format as bytes. Newer versions put the real one in the name.
                 "device_dtype": repr(getattr(getattr(pool, "device_pool", None), "dtype", None)),
                 "tp_rank": self._config.tp_rank if split or not self.is_replicated else None,
-                "updates": _THIS_PROCESS + b"%d" % updates if updates else None,
+                "process": _THIS_PROCESS + b"%d" % weight_updates() if self.is_private else None,
             }
+        )
+
+    def _namespace(self, weights_name: str | None) -> bytes:
+        fields = {name: repr(argument(part, name)) for part, names in _ARGUMENTS.items() for name in names.split()}
+        fields |= {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+        fields |= _described(self._config, _SHAPE) | {"sglang": sglang.__version__}
+        return digest({**fields, "name": self._config.model_name, "weights": weights_name or self._weights()})
+
+    def _weights(self) -> bytes | None:
+        if (path := argument("model", "model_path")) in _NO_MODEL:
+            return None
+        models = {"model": (path, argument("model", "revision"))}
+        if draft := argument("spec", "speculative_draft_model_path"):
+            models["draft"] = draft, argument("spec", "speculative_draft_model_revision")
+        # These adapters' ids follow from their names and paths alone. One that is loaded later gets a random id.
+        for adapter in argument("lora", "lora_paths") or ():
+            models[f"adapter {adapter.lora_name}"] = adapter.lora_path, None
+        return digest({role: self._checksum(*source) for role, source in models.items()})
+
+    def _checksum(self, path: str, revision: str | None) -> bytes:
+        folder = Path(path) if os.path.exists(path) else _downloaded(path, revision)
+        files = weights.model_files(folder)
+        summed = weights.checksum(files)
+        # The first download of a model comes after the start, and cannot have taken another's place.
+        is_only_download = not os.path.exists(path) and files and len(os.listdir(folder.parent)) == 1
+        if not files or _loads_from_elsewhere():
+            self._doubt(path, "are not loaded from files here")
+        elif not is_only_download and weights.changed_since_start(files):
+            self._doubt(path, "have changed since it started")
+        return summed
+
+    def _doubt(self, path: str, why: str) -> None:
+        self._weights_are_known = False
+        log.warning(
+            "The weights of %s %s, so what this server stores hits in no other, nor after a restart. "
+            "Name them with kvtier_weights in the extra config.",
+            *(path, why),
         )
 
 
@@ -88,31 +131,9 @@ def _described(thing: Any, names: str) -> dict[str, str]:
     return {name: repr(getattr(thing, name, None)) for name in names.split()}
 
 
-def _weights() -> bytes | None:
-    if (path := argument("model", "model_path")) in _NO_MODEL:
-        return None
-    models = {"model": (path, argument("model", "revision"))}
-    if draft := argument("spec", "speculative_draft_model_path"):
-        models["draft"] = draft, argument("spec", "speculative_draft_model_revision")
-    # These adapters' ids follow from their names and paths alone. One that is loaded later gets a random id.
-    for adapter in argument("lora", "lora_paths") or ():
-        models[f"adapter {adapter.lora_name}"] = adapter.lora_path, None
-    return digest({role: _checksum(*source) for role, source in models.items()})
-
-
-def _checksum(path: str, revision: str | None) -> bytes:
-    is_local = os.path.exists(path)
-    files = weights.model_files(Path(path) if is_local else _downloaded(path, revision))
-    summed = weights.checksum(files)
-    if files and not (is_local and weights.changed_since_start(files)):
-        return summed
-    log.warning(
-        "The weights of %s %s, so what this server stores hits in no other, nor after a restart. "
-        "Name them with kvtier_weights in the extra config.",
-        path,
-        "have changed since it started" if files else "are not in files here",
-    )
-    return summed + _THIS_PROCESS
+def _loads_from_elsewhere() -> bool:
+    remote = "remote" in str(argument("model", "load_format")) or argument("model", "weight_cache_mode") == "client"
+    return remote or any(argument("server_args", name) for name in _WEIGHTS_FROM_ELSEWHERE.split())
 
 
 def _downloaded(name: str, revision: str | None) -> Path:

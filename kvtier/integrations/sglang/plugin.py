@@ -9,6 +9,7 @@ from typing import Any
 from kvtier.integrations.sglang.recent import Recent
 
 _CHECKPOINT = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache.checkpoint_into_tree"
+_FLUSH = "sglang.srt.managers.scheduler.Scheduler.flush_cache"
 _WEIGHT_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 log = logging.getLogger("kvtier")
@@ -20,6 +21,7 @@ class Notes:
     def __init__(self) -> None:
         self.backends = 0
         self.weight_updates = 0
+        self.holds_old_pages = False
         self.tenants: Recent[str] = Recent()
         """By the key of a chain's first page, which its salt makes its own."""
         self.decoded: Recent[bool] = Recent()
@@ -36,10 +38,19 @@ def register() -> None:
     # Every kind of update passes through the first, except one that writes into the weights during a session.
     for method in ("_observe_weight_load", "end_weight_update"):
         HookRegistry.register(f"{_WEIGHT_UPDATER}.{method}", _before_weight_update, HookType.BEFORE)
+    HookRegistry.register(_FLUSH, _after_flush, HookType.AFTER)
 
 
 def _before_weight_update(*_: Any, **__: Any) -> None:
     NOTES.weight_updates += 1
+    NOTES.holds_old_pages = True
+
+
+def _after_flush(flushed: bool, *_: Any, **__: Any) -> None:
+    """Until now, SGLang may have offered pages that the old weights computed."""
+    if flushed and NOTES.holds_old_pages:
+        NOTES.weight_updates += 1
+        NOTES.holds_old_pages = False
 
 
 def _before_checkpoint(*arguments: Any, **options: Any) -> None:

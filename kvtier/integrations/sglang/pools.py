@@ -23,6 +23,13 @@ class Pool:
     def page_bytes(self) -> int:
         return int(self.host.size_per_token) * self.page_slots
 
+    def try_out(self) -> None:
+        """A pool that can give no page must fail the start, rather than every call."""
+        try:
+            self.source(torch.arange(self.page_slots), 1)
+        except Exception as error:
+            raise KVTierError(f"SGLang's {type(self.host).__name__} cannot go to storage: {error}") from error
+
     def source(self, indices: Any, pages: int) -> Buffers:
         if self.form == "pieces":
             return self._pieces(indices, pages)

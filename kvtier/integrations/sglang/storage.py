@@ -70,16 +70,23 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         self._opened: PageCache | None = None
         self._upkeep: Upkeep | None = None
         self._closed = False
+        needs_every_rank = (
+            self._identity.is_replicated and storage_config.tp_size > 1 and self.requires_rank_local_backup
+        )
+        if needs_every_rank and not hasattr(HiCacheStorage, "requires_rank_local_backup"):
+            log.warning("In this SGLang only rank 0 writes, and here the others cannot read that. Nothing will hit.")
 
     @property
     def requires_rank_local_backup(self) -> bool:
-        """Rank 0 cannot write for ranks on other hosts, nor for any once each has a namespace of its own."""
-        return (argument("parallel", "nnodes") or 1) > 1 or weight_updates() > 0
+        """Rank 0 can write for the others only if they share a store, and their keys."""
+        shares_a_store = self._config.settings.ssd is not None and (argument("parallel", "nnodes") or 1) == 1
+        return self._identity.is_private or not shares_a_store
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         """The store opens now, when its page size is known, so that what is wrong with it fails the start."""
         super().register_mem_pool_host(mem_pool_host)
         self._pools[_KV] = Pool(_KV, mem_pool_host, in_place=self._in_place)
+        self._pools[_KV].try_out()
         self._cache()
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
@@ -158,8 +165,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             was_open, self._closed = not self._closed, True
         if was_open and self._opened is not None and self._upkeep is not None:
             NOTES.backends -= 1
-            self._opened.close()
             self._upkeep.stop()
+            self._opened.close()
 
     @_or_else(lambda _: None)
     def get_stats(self) -> Any:

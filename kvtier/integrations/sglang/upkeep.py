@@ -66,13 +66,16 @@ class Upkeep:
         """SGLang has no flush of its own, and its ranks are often killed rather than closed."""
         flushing: Future[bool] | None = None
         while True:
-            if self._metrics is not None:
-                self._metrics.publish()
+            self._publish(last=False)
             if self._stopping.wait(_EVERY_S):
                 break
             if self._unflushed and (flushing is None or flushing.done()):
                 self._unflushed = False
                 with suppress(KVTierError):  # closed
                     flushing = self._cache.submit_flush()
+        self._publish(last=True)
+
+    def _publish(self, *, last: bool) -> None:
         if self._metrics is not None:
-            self._metrics.publish(last=True)
+            with suppress(OSError):  # their directory is full, or has gone with the server
+                self._metrics.publish(last=last)

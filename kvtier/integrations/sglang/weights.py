@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -35,10 +36,19 @@ def changed_since_start(files: list[Path]) -> bool:
     """Whether what this process loaded may not be what is there now."""
     ticks = int(read_text(Path("/proc/self/stat")).rpartition(")")[2].split()[19])
     started_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-    # A file may have been written, or a link or a folder on the way to it replaced.
-    folders = {folder for file in files for folder in file.absolute().parents if folder.is_symlink()}
-    times = [file.stat().st_ctime for file in files] + [path.lstat().st_ctime for path in (*files, *folders)]
-    return max(times) > started_s
+    return max(map(_changed_s, {step for file in files for step in _way_to(file.absolute())})) > started_s
+
+
+def _way_to(path: Path) -> set[Path]:
+    """Return every folder, link and file that opening a path passes."""
+    steps = {path, *path.parents}
+    return steps.union(*(_way_to(step.parent / step.readlink()) for step in steps if step.is_symlink()))
+
+
+def _changed_s(step: Path) -> float:
+    """What a folder holds changes all the time, which sets both of its times. Moving it sets only one."""
+    found = step.lstat()
+    return 0.0 if stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns else found.st_ctime
 
 
 def _remembered(file: Path) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple, Self
 
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
-from kvtier.devices.memory import MEMORY, PAGE_BYTES, Run, Runs, round_up
+from kvtier.devices.memory import PAGE_BYTES, Run, round_up
 from kvtier.errors import KVTierError
 from kvtier.keys import NO_KEY, Key, Origin
 from kvtier.policy.admission import Spending
@@ -40,7 +40,6 @@ _RULES, _RULE = struct.Struct("<III"), struct.Struct("<B16sI")  # epoch, floor, 
 _DESCRIPTION = struct.Struct("<16s16s16s16s16sQIIIB12s16s")
 _PLACE = struct.Struct("<BHHQQIIII")
 _RECORD = struct.Struct(_DESCRIPTION.format + _PLACE.format[1:])
-_KEY_HALVES = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<Q")
 RECORD_BYTES = _RECORD.size + _CHECKSUM.size
 MOST_RULES = (RULES_BYTES - _RULES.size - _CHECKSUM.size) // _RULE.size
@@ -266,22 +265,6 @@ def index_image(encoded: list[bytes]) -> bytes:
         b"".join(encoded[first : first + RECORDS_PER_PAGE]).ljust(PAGE_BYTES, b"\0")
         for first in range(0, len(encoded), RECORDS_PER_PAGE)
     )
-
-
-def payload_checksums(keys: Sequence[Key], blocks: Sequence[Runs]) -> list[int]:
-    """XXH3 of each block, seeded with its key so that one block cannot pass for another."""
-    checksums = []
-    for key, runs in zip(keys, blocks, strict=True):
-        low, high = _KEY_HALVES.unpack(key)
-        if len(runs) == 1:
-            address, length = runs[0]
-            checksums.append(xxh3_64_intdigest(MEMORY[address : address + length], low ^ high))
-        else:
-            state = xxh3_64(seed=low ^ high)
-            for address, length in runs:
-                state.update(MEMORY[address : address + length])
-            checksums.append(state.intdigest())
-    return checksums
 
 
 def _envelop(body: bytes, version: int) -> bytes:

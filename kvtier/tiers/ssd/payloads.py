@@ -2,18 +2,20 @@
 
 import asyncio
 import errno
+import struct
 from collections.abc import Callable, Sequence
+
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kvtier.devices.drive import MAX_RUNS, Command, Drive
 from kvtier.devices.gate import Gate
-from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, merge, pair, round_up, zero
+from kvtier.devices.memory import MEMORY, PAGE_BYTES, HostBuffers, Runs, merge, pair, round_up, zero
 from kvtier.devices.slices import Slices
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers, stays_on_the_loop
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
 from kvtier.settings import TransferSettings
-from kvtier.tiers.ssd.format import payload_checksums
 from kvtier.tiers.ssd.index import Index
 from kvtier.tiers.ssd.meter import Meter
 from kvtier.transfer.flow import Flow
@@ -24,6 +26,7 @@ COMMAND_BYTES = 2 << 20
 WIDEST_BYTES = 32 << 20
 NARROWEST_BYTES = 4 << 20
 
+_KEY_HALVES = struct.Struct("<QQ")
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
 
@@ -132,6 +135,22 @@ class Payloads:
                 offset, address, length = offset + step, address + step, length - step
         self.commands += len(commands)
         return commands
+
+
+def payload_checksums(keys: Sequence[Key], blocks: Sequence[Runs]) -> list[int]:
+    """XXH3 of each block, seeded with its key so that one block cannot pass for another."""
+    checksums = []
+    for key, runs in zip(keys, blocks, strict=True):
+        low, high = _KEY_HALVES.unpack(key)
+        if len(runs) == 1:
+            address, length = runs[0]
+            checksums.append(xxh3_64_intdigest(MEMORY[address : address + length], low ^ high))
+        else:
+            state = xxh3_64(seed=low ^ high)
+            for address, length in runs:
+                state.update(MEMORY[address : address + length])
+            checksums.append(state.intdigest())
+    return checksums
 
 
 def _faults(commands: list[Command], extents: Sequence[Runs], if_cut_short: Reason) -> Faults:

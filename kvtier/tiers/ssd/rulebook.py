@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from kvtier.devices import clock
 from kvtier.devices.drive import Command, Drive
 from kvtier.devices.memory import aligned
 from kvtier.devices.waiting import outlast
@@ -10,7 +11,8 @@ from kvtier.policy.purge import Rules, Target
 from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, MOST_RULES, RULES_BYTES, RULES_LOCK, RULES_OFFSETS, Superblock
 from kvtier.tiers.ssd.sharing import Board, Locks
 
-_POLL_S = 0.002
+_POLL_S, _RETRY_S = 0.002, 1.0
+_ALL_VOID = Rules(epoch=1 << 32, floor=1 << 32)
 
 
 class Rulebook:
@@ -18,18 +20,25 @@ class Rulebook:
         self.rules = Rules()
         self._drive, self._layout, self._locks, self._board = drive, layout, locks, board
         self._seen = b""
+        self._retry_s: float | None = None  # while the latest rules are not known
 
     @property
     def has_changed(self) -> bool:
-        return self._board.read_rules_token() != self._seen
+        retry = self._retry_s is not None and clock.now_s() > self._retry_s
+        return retry or self._board.read_rules_token() != self._seen
+
+    def in_force(self) -> Rules:
+        """While there may be a rule that could not be read, no record can be trusted."""
+        return self.rules if self._retry_s is None else _ALL_VOID
 
     async def load(self) -> bool:
-        """Return False if the rules cannot be read."""
+        """Return False if the rules have changed, and cannot be read."""
         token, found = self._board.read_rules_token(), await self._read()
         if found is not None and found.epoch >= self.rules.epoch:
             self.rules = found
-        self._seen = token
-        return found is not None
+        is_news, self._seen = token != self._seen, token
+        self._retry_s = clock.now_s() + _RETRY_S if found is None else None
+        return found is not None or not is_news
 
     async def add(self, target: Target) -> bool:
         """Return whether the rule is durable, and the others have been told."""

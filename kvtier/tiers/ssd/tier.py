@@ -18,6 +18,7 @@ from kvtier.placement.base import Outlook, Streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
+from kvtier.policy.purge import disown
 from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, hints
 from kvtier.tiers.ssd.claim import Guarded
@@ -64,7 +65,7 @@ class SsdTier:
         self._streams = Streams(handles.streams, settings.worker.rank, settings.worker.count)
 
         self.rulebook = Rulebook(self._drive, layout, locks, files.board)
-        index = Index(layout, settings.eviction, lambda: self.rulebook.rules)
+        index = Index(layout, settings.eviction, self.rulebook.in_force)
         self._meter = Meter(handles.roles.index_handle)
         self._payloads = Payloads(self._drive, index, cpu, settings.transfer, self._meter, self.access.command_bytes)
         self._meter.on_index_write = lambda size_bytes: self._payloads.writes.link.charge(size_bytes, clock.now_s())
@@ -144,7 +145,7 @@ class SsdTier:
 
     def purge(self, slots: list[int]) -> None:
         self._store.index.drop(slots, Fate.PURGED)
-        self.blocks.disown([slot for slot in slots if self.blocks.state[slot]])
+        disown(self.blocks, [slot for slot in slots if self.blocks.state[slot]])
 
     async def refresh(self) -> bool:
         return await self._store.follower.refresh()
