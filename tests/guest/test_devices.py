@@ -266,5 +266,5 @@ async def test_the_gate_measures_a_device_that_is_in_use_without_writing_to_it()
         await cache.flush()
         before = guest.write_commands(path)
         samples = await measure(path, 8 * MIB)
-        assert min(samples.read_bytes_per_s) > 0 and guest.write_commands(path) == before
+        assert min(samples.read_bandwidth_bytes_per_s) > 0 and guest.write_commands(path) == before
         assert (await get(cache, chain("a", 4), MIB)).blocks == 4
