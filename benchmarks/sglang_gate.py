@@ -1,4 +1,4 @@
-"""`kvtier gate` on two SGLang servers on this machine's CPU, one with kvtier and one without. Options go to the gate."""
+"""`kvtier gate` on two SGLang servers on the CPU, one with kvtier and one without. Options go to the gate."""
 
 import subprocess
 import sys
