@@ -8,7 +8,7 @@ LEAST_SEGMENTS = 8
 _WANTED_SHARE = 0.8
 _NEVER_WANTED = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
 _LEAST_SPARES, _MOST_SPARES, _SEGMENTS_PER_SPARE = 2, 3, 16  # with one, reclaim would only start once a writer waits
-_WORTH_REWRITING = 0.9
+_WORTH_REWRITING, _WORTH_TAKING_TURNS = 0.9, 0.2
 
 
 class SegmentFacts(NamedTuple):
@@ -47,3 +47,8 @@ def may_take_spare(spares: int, *, for_reclaim: bool) -> bool:
 def worth_rewriting(segment: SegmentFacts, segment_bytes: int) -> bool:
     """Whether moving a segment's wanted blocks away frees enough to be worth the wear."""
     return 0 < segment.kept_bytes <= _WORTH_REWRITING * segment_bytes
+
+
+def worth_taking_turns(open_room_bytes: int, log_bytes: int) -> bool:
+    """Whether a writer with no spare segment should wait for another's. If the log is just full, it evicts."""
+    return open_room_bytes >= _WORTH_TAKING_TURNS * log_bytes

@@ -13,7 +13,7 @@ from tests.guest.reboot import BLOCK_BYTES, BLOCKS, NEWEST, SCENES, keys, notes
 from tests.support import guest
 from tests.support.blocks import get, open_cache, put, tier
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.timeout(400)]
 
 
 async def write(path, scene, near_the_end, writer, say):

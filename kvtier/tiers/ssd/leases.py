@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 
 from kvtier.devices.drive import Command
 from kvtier.devices.memory import PAGE_BYTES
-from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target
+from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target, worth_taking_turns
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, WAITING_LOCK, Lease
 from kvtier.tiers.ssd.handles import Grip, Placer
 from kvtier.tiers.ssd.index import Segment
@@ -70,15 +70,17 @@ class Leases:
             self._store.locks.show(WAITING_LOCK, self._waiting > 0)
 
     async def _take_turns(self, stream: int) -> OpenSegment | None:
-        """Carry on in any stream's segment. Wanted blocks are evicted only if none has room, or none comes free."""
-        now_s = asyncio.get_running_loop().time
+        """Carry on in any stream's segment. Wanted blocks are evicted only if little is open, or none comes free."""
+        now_s, layout = asyncio.get_running_loop().time, self._store.layout
         deadline_s = now_s() + _PATIENCE_S
         while True:
             late = now_s() > deadline_s
             async with self._store.follower.busy:
                 await self._store.follower.follow()
                 roomy = [segment for segment in self._store.index.unfinished() if segment.stream != RECLAIM_STREAM]
-                if opened := await self._open_on(self._handles.take(stream), may_evict=late or not roomy):
+                room_bytes = sum(layout.segment_bytes - segment.used_bytes for segment in roomy)
+                may_evict = late or not worth_taking_turns(room_bytes, layout.segments * layout.segment_bytes)
+                if opened := await self._open_on(self._handles.take(stream), may_evict=may_evict):
                     return opened
                 for segment in roomy:
                     if (grip := self._handles.borrow(segment)) and (
