@@ -56,10 +56,11 @@ class SsdTier:
         assert settings.ssd is not None
         self._files, layout, locks, tasks = files, files.layout, files.locks(), Tasks()
         self._drive, self.access = access.open_drive(files.store, files.why_buffered, settings.ssd.io, files.device)
-        self._hints = hints.on_file(settings.ssd)
         if files.device:
             self._drive = Guarded(self._drive, files.device.claim)
             self._hints = hints.on_device(settings.ssd, self.access.io, layout, files.device)
+        else:
+            self._hints = hints.on_file(settings.ssd)
         handles = self._take_hints(settings.ssd, locks)
         self._place = STRATEGIES[settings.ssd.placement]
         self._streams = Streams(handles.streams, settings.worker.rank, settings.worker.count)
