@@ -13,7 +13,7 @@ from kvtier.engine.loads import Explanation
 from kvtier.engine.put import Hints
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import TOKEN_BYTES, Chain, Phase, Tokens, chain_seed, pack_tokens, tenant_digest, token_keys
-from kvtier.kvcache.calls import Digest, Hit, Media, Owner, Span, Stored
+from kvtier.kvcache.calls import Digest, Hit, Media, Prompt, Span, Stored
 from kvtier.kvcache.paged import KV
 from kvtier.kvcache.request import Request
 from kvtier.kvcache.spec import KVSpec, namespace_digest
@@ -88,7 +88,7 @@ class KVCache(Cache):
 
         Chunks that end by `start` are not read from `kv`: they must be held already.
         """
-        span, view = self._source(pack_tokens(tokens), kv, start, Owner(tenant, adapter, media), timeout, zero_copy)
+        span, view = self._source(self._prompt(tokens, tenant, adapter, media), kv, start, timeout, zero_copy)
         return self._put(span, view, self._place(view), hints(phase, prompt_id, span.start // self._chunk_tokens))
 
     def get(
@@ -104,7 +104,7 @@ class KVCache(Cache):
         zero_copy: bool = False,
     ) -> Coroutine[Any, Any, Hit]:
         """Load the longest prefix that is held, as far as `out` has room, leaving its first `start` tokens alone."""
-        return self._plan_get(pack_tokens(tokens), out, start, Owner(tenant, adapter, media), timeout, zero_copy)()
+        return self._plan_get(self._prompt(tokens, tenant, adapter, media), out, start, timeout, zero_copy)()
 
     def request(
         self,
@@ -118,8 +118,8 @@ class KVCache(Cache):
         timeout: float | None = None,
     ) -> Request:
         """Announce a request with this prompt. `timeout` is how long it may wait for a slot."""
-        owner = Owner(tenant, adapter, media)
-        return Request(self, pack_tokens(tokens), owner, kind, prompt_id, self._slot_timeout_s(timeout))
+        chain_of = partial(self._chain, tenant=tenant, adapter=adapter, media=media)
+        return Request(self, pack_tokens(tokens), chain_of, kind, prompt_id, self._slot_timeout_s(timeout))
 
     def done(
         self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
@@ -134,21 +134,21 @@ class KVCache(Cache):
         return await self._engine.explain(self._chain(pack_tokens(tokens), tenant, adapter, media))
 
     def _source(
-        self, packed: memoryview, kv: KV, start: int, owner: Owner, timeout: float | None, zero_copy: bool
+        self, prompt: Prompt, kv: KV, start: int, timeout: float | None, zero_copy: bool
     ) -> tuple[Span, "View"]:
         self._engine.check()
         view = self._views.view_of(kv, self.spec, "kv", writable=False)
-        span = self._span(packed, view, start, owner, timeout, zero_copy)
+        span = self._span(prompt, view, start, timeout, zero_copy)
         span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
         view.check_pages(span.start, self._end(span), writable=False)
         return span, view
 
     def _plan_get(
-        self, packed: memoryview, out: KV | None, start: int, owner: Owner, timeout: float | None, zero_copy: bool
+        self, prompt: Prompt, out: KV | None, start: int, timeout: float | None, zero_copy: bool
     ) -> Callable[[], Coroutine[Any, Any, Hit]]:
         self._engine.check()
         view = None if out is None else self._views.view_of(out, self.spec, "out", writable=True)
-        span = self._span(packed, view, start, owner, timeout, zero_copy)
+        span = self._span(prompt, view, start, timeout, zero_copy)
         if view is None:
             return partial(self._get_new, span, self._place(None))
         view.check_pages(span.start, self._end(span), writable=True)
@@ -159,24 +159,20 @@ class KVCache(Cache):
         seed = chain_seed(self._namespace, owner, adapter, media)
         return Chain(token_keys(seed, packed, self._chunk_tokens), self._namespace, owner)
 
-    def _span(
-        self,
-        packed: memoryview,
-        view: "View | None",
-        start: int,
-        owner: Owner,
-        timeout: float | None,
-        zero_copy: bool,
-    ) -> Span:
+    def _prompt(self, tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None) -> Prompt:
+        packed = pack_tokens(tokens)
+        return Prompt(len(packed) // TOKEN_BYTES, self._chain(packed, tenant, adapter, media))
+
+    def _span(self, prompt: Prompt, view: "View | None", start: int, timeout: float | None, zero_copy: bool) -> Span:
         start = whole_number(start, "start")
-        count = given = len(packed) // TOKEN_BYTES
+        count = given = prompt.tokens
         if view is not None:
             count = min(given, view.tokens)
         if start > count:
             room = "" if view is None else f", and the KV has room for {view.tokens}"
             raise KVTierError(f"start is {start}, but there are {given} tokens{room}.")
-        chain = self._chain(packed[: count * TOKEN_BYTES], owner.tenant, owner.adapter, owner.media)
-        return Span(chain, start, self._timeout_s(timeout), zero_copy, bool(given and not chain.keys), owner.use)
+        chain = replace(prompt.chain, keys=prompt.chain.keys[: count // self._chunk_tokens])
+        return Span(chain, start, self._timeout_s(timeout), zero_copy, bool(given and not chain.keys), prompt.use)
 
     def _end(self, span: Span) -> int:
         return len(span.chain.keys) * self._chunk_tokens

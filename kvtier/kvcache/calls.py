@@ -32,10 +32,11 @@ class Hit:
 
 
 @dataclass(frozen=True, slots=True)
-class Owner:
-    tenant: str | None
-    adapter: Digest | None
-    media: Media | None
+class Prompt:
+    """A caller's tokens, hashed."""
+
+    tokens: int
+    chain: Chain
     use: Use | None = None
 
 

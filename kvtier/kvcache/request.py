@@ -1,13 +1,13 @@
 """`Request`: one request's tokens, from its arrival to its end."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvtier.engine.request import BaseRequest
 from kvtier.engine.visit import Ready
-from kvtier.keys import TOKEN_BYTES, Tokens, pack_tokens
-from kvtier.kvcache.calls import Hit, Owner, Stored
+from kvtier.keys import TOKEN_BYTES, Chain, Tokens, pack_tokens
+from kvtier.kvcache.calls import Hit, Prompt, Stored
 from kvtier.kvcache.paged import KV
 
 if TYPE_CHECKING:
@@ -21,22 +21,20 @@ class Request(BaseRequest):
         self,
         cache: "KVCache",
         packed: memoryview,
-        owner: Owner,
+        chain_of: Callable[[memoryview], Chain],
         kind: str,
         prompt_id: int | None,
         timeout_s: float | None,
     ) -> None:
-        self._cache, self._packed = cache, bytearray(packed)
-        chain = cache._chain(packed, owner.tenant, owner.adapter, owner.media)
-        super().__init__(cache._engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
-        self._owner = replace(owner, use=self._visit.use)
+        self._cache, self._packed, self._chain_of = cache, bytearray(packed), chain_of
+        super().__init__(cache._engine, chain_of(packed), len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
 
     def get(
         self, out: KV | None = None, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, Hit]:
         """Wait for the slot, then do what `KVCache.get` does for the request's tokens."""
         self._check()
-        get = self._cache._plan_get(self._all_tokens(), out, start, self._owner, timeout, zero_copy)
+        get = self._cache._plan_get(self._prompt(), out, start, timeout, zero_copy)
 
         async def load() -> Hit:
             return self._note(await get())
@@ -49,7 +47,7 @@ class Request(BaseRequest):
         """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks."""
         self._check()
         cache = self._cache
-        span, view = cache._source(self._all_tokens(), kv, start, self._owner, timeout, zero_copy)
+        span, view = cache._source(self._prompt(), kv, start, timeout, zero_copy)
         place = cache._place(view)
         return self._store(lambda: cache._put(span, view, place, self._hints))
 
@@ -59,7 +57,7 @@ class Request(BaseRequest):
         The pages are for reading, and stay valid until `preempt` or `close`.
         """
         cache = self._cache
-        span = cache._span(self._all_tokens(), None, 0, self._owner, timeout, False)
+        span = cache._span(self._prompt(), None, 0, timeout, False)
         order = self._in_place(span.chain, span.timeout_s)
 
         async def load() -> Hit:
@@ -73,13 +71,13 @@ class Request(BaseRequest):
         """Add newly decoded tokens. Return `ready`, which starts again if the request has become long."""
         self._check()
         self._packed += pack_tokens(tokens)
-        count, keys, owner = len(self._packed) // TOKEN_BYTES, self._chain.keys, self._owner
+        count, keys = len(self._packed) // TOKEN_BYTES, self._chain.keys
         if count // self._cache.settings.chunk_tokens > len(keys):
-            keys = self._cache._chain(self._all_tokens(), owner.tenant, owner.adapter, owner.media).keys
+            keys = self._chain_of(memoryview(bytes(self._packed))).keys
         return self._grow(keys, count)
 
-    def _all_tokens(self) -> memoryview:
-        return memoryview(bytes(self._packed))
+    def _prompt(self) -> Prompt:
+        return Prompt(self._tokens, self._chain, self._visit.use)
 
     def _note(self, hit: Hit) -> Hit:
         self._reached = hit.tokens
