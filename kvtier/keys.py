@@ -9,12 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from operator import xor
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.errors import KVTierError
+from kvtier.native import twinned
 
 Key = bytes
 KEY_BYTES = 16
@@ -117,14 +119,22 @@ def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:
     return keys
 
 
+def fold_keys(keys: Sequence[Key]) -> list[int]:
+    """Return the XOR of each key's halves."""
+    halves = struct.unpack(f"<{2 * len(keys)}Q", b"".join(keys))
+    return list(map(xor, halves[::2], halves[1::2]))
+
+
 def pack_tokens(tokens: Tokens) -> memoryview:
     """Return token ids as little-endian 32-bit words."""
     if isinstance(tokens, list | tuple):
-        ids = _pack_list(tokens)
-    else:
-        ids = as_integers(tokens, "tokens")
-        if ids.size and (ids.min() < 0 or ids.max() > MAX_TOKEN_ID):
-            raise _bad_token(ids.tolist())
+        with suppress(TypeError, OverflowError):
+            if not (tokens and isinstance(tokens[0], bool)):  # a mask
+                return memoryview(pack_list(tokens))
+        raise _bad_token(tokens)
+    ids = as_integers(tokens, "tokens")
+    if ids.size and (ids.min() < 0 or ids.max() > MAX_TOKEN_ID):
+        raise _bad_token(ids.tolist())
     return np.ascontiguousarray(ids, "<u4").view(np.uint8).data
 
 
@@ -144,12 +154,10 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     return found
 
 
-def _pack_list(tokens: Sequence[Any]) -> NDArray[np.integer[Any]]:
-    # `array` checks and packs a list several times faster than numpy does, but it would take a mask of bools.
-    with suppress(TypeError, OverflowError):
-        if not (tokens and isinstance(tokens[0], bool)):
-            return np.frombuffer(array("I", tokens), np.uint32)
-    raise _bad_token(tokens)
+@twinned
+def pack_list(tokens: Sequence[Any], /) -> bytes:
+    # `array` checks and packs a list several times faster than numpy does.
+    return np.frombuffer(array("I", tokens), np.uint32).astype("<u4", copy=False).tobytes()
 
 
 def _bad_token(tokens: Sequence[Any]) -> KVTierError:

@@ -1,12 +1,11 @@
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-
-from kvtier.tiers.ssd import access
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -18,6 +17,13 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--pure", action="store_true", help="run this process as if the C module had not been built")
+
+
+def pytest_configure(config):
+    if config.getoption("--pure"):
+        assert "kvtier" not in sys.modules
+        sys.modules["kvtier._native"] = None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -55,6 +61,7 @@ def tmpfs():
 @pytest.fixture
 def needs_uring(tmp_path):
     from kvtier.devices.ring import Ring
+    from kvtier.tiers.ssd import access
 
     try:
         Ring(8).close()

@@ -41,7 +41,7 @@ class Arena:
         return HostBuffers(runs, sizes, self, padded=True)
 
     def take(self, sizes: Sequence[int]) -> HostBuffers:
-        return self.buffers([self.pages.take(size) for size in sizes], sizes)
+        return self.buffers(self.pages.take_all(sizes), sizes)
 
     def populate(self) -> None:
         """Make every page resident, and lock them if the limit allows. Slow: not for the event loop."""

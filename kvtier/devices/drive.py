@@ -1,12 +1,14 @@
 """What the SSD log asks of a drive, whichever way commands reach it."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from errno import errorcode
 from typing import Protocol, Self
 
-from kvtier.devices.memory import Run, address_of
+from kvtier.devices.memory import Run, Runs, address_of, merge, pair
 from kvtier.devices.nvme import status_name
+from kvtier.native import twinned
 
 MAX_RUNS = 1024
 """The kernel's limit on the vectors of one command."""
@@ -52,6 +54,26 @@ class Command:
                 left -= step
             skip = max(skip - length, 0)
         return runs
+
+
+@twinned
+def cut_commands(
+    extents: Sequence[Runs], memory: Sequence[Runs], most_bytes: int, most_runs: int, /
+) -> list[tuple[int, list[Run], int]]:
+    """Return the offset, runs and size of each stretch that is contiguous on the drive, however it lies in memory."""
+    commands: list[tuple[int, list[Run], int]] = []
+    runs: list[Run] = []
+    start = end = -1
+    for offset, address, length in pair(merge(extents), merge(memory)):
+        while length:
+            if offset != end or end - start == most_bytes or len(runs) == most_runs:
+                commands.append((start, runs, end - start))
+                start, end, runs = offset, offset, []
+            step = min(length, most_bytes - (end - start))
+            runs.append((address, step))
+            offset = end = offset + step
+            address, length = address + step, length - step
+    return [*commands, (start, runs, end - start)][1:]
 
 
 class Drive(Protocol):

@@ -28,7 +28,7 @@ def read_cached(fd: int, size_bytes: int, offset: int) -> bytes:
     return buffer.raw
 
 
-def copy_vectors(small: Vectors, large: Vectors, *, gather: bool) -> bool:
+def copy_in_kernel(small: Vectors, large: Vectors, gather: bool) -> bool:
     """Copy many small runs into a few large ones, or out of them, in one call and without the GIL.
 
     Both are at most `MAX_RUNS` long. Return False if the kernel will not, as under some seccomp profiles.

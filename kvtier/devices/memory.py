@@ -7,8 +7,12 @@ runs of (address, length). Whoever makes a `HostBuffers` puts the owner of the m
 import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
+from operator import or_
 from typing import ClassVar, Protocol, Self
+
+from kvtier.native import twinned
 
 PAGE_BYTES = 4096
 
@@ -75,23 +79,15 @@ class HostBuffers:
         return HostBuffers(runs, sizes, self.keep, self.padded)
 
     def lend(self) -> "HostBuffers | None":
-        if not self.padded:
-            for runs in self.runs:
-                for address, length in runs:
-                    if (address | length) % PAGE_BYTES:
-                        return None
-        return self
+        bits = 0 if self.padded else reduce(or_, chain.from_iterable(chain.from_iterable(self.runs)), 0)
+        return None if bits % PAGE_BYTES else self
 
     async def ready(self) -> None:
         """Host memory has no work queued on it."""
 
     def copy_to(self, other: Buffers) -> None:
         assert isinstance(other, HostBuffers)
-        for source, dest, length in pair(merge(self.runs), merge(other.runs)):
-            if length < _RELEASE_GIL_BYTES:
-                MEMORY[dest : dest + length] = MEMORY[source : source + length]
-            else:
-                ctypes.memmove(dest, source, length)
+        copy_runs(self.runs, other.runs)
 
     def copy_from(self, other: Buffers) -> None:
         other.copy_to(self)
@@ -101,7 +97,22 @@ def round_up(size_bytes: int, unit_bytes: int = PAGE_BYTES) -> int:
     return -(-size_bytes // unit_bytes) * unit_bytes
 
 
-def merge(blocks: Iterable[Runs]) -> list[Run]:
+def padded_bytes(sizes: Sequence[int]) -> int:
+    """Return what these blocks take in whole pages."""
+    return sum(map(round_up, sizes)) if reduce(or_, sizes, 0) % PAGE_BYTES else sum(sizes)
+
+
+@twinned
+def copy_runs(source: Iterable[Runs], dest: Iterable[Runs], /) -> None:
+    for start, target, length in pair(merge(source), merge(dest)):
+        if length < _RELEASE_GIL_BYTES:
+            MEMORY[target : target + length] = MEMORY[start : start + length]
+        else:
+            ctypes.memmove(target, start, length)
+
+
+@twinned
+def merge(blocks: Iterable[Runs], /) -> list[Run]:
     """Flatten the runs of several blocks, joining those that follow one another."""
     merged = []
     start = end = 0

@@ -1,5 +1,8 @@
 """Handing out the pages of a fixed region."""
 
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+
 from kvtier.devices.memory import Run, Runs, round_up
 
 
@@ -31,9 +34,37 @@ class Pages:
                 del self._start_of[end]
         return runs
 
-    def give(self, runs: Runs) -> None:
+    def take_all(self, sizes: Sequence[int]) -> list[Runs]:
+        """Return `take` of each size. Blocks of one size are cut from a free range in one go."""
+        if not sizes or sizes.count(size_bytes := sizes[0]) < len(sizes):
+            return list(map(self.take, sizes))
+        stride_bytes = round_up(size_bytes, self.page_bytes)
+        blocks: list[Runs] = []
+        while left := len(sizes) - len(blocks):
+            start, end = next(reversed(self._end_of.items()))
+            if count := min(left, (end - start) // stride_bytes):
+                self.take(count * stride_bytes)
+                blocks += zip(zip(range(start, start + count * stride_bytes, stride_bytes), repeat(size_bytes)))
+            else:
+                blocks.append(self.take(size_bytes))
+        return blocks
+
+    def give(self, runs: Iterable[Run]) -> None:
+        """Neighbours usually come together, in either direction, and are then freed as one."""
+        low = high = 0
         for start, length in runs:
-            end = start + round_up(length, self.page_bytes)
+            end = start + length + -length % self.page_bytes
+            if end == low:
+                low = start
+            elif start == high:
+                high = end
+            else:
+                self._free(low, high)
+                low, high = start, end
+        self._free(low, high)
+
+    def _free(self, start: int, end: int) -> None:
+        if start < end:
             start = self._start_of.pop(start, start)
             end = self._end_of.pop(end, end)
             self._end_of.pop(start, None)  # so that it moves to the end, where `take` looks

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvtier.devices.drive import MAX_RUNS
-from kvtier.devices.libc import copy_vectors
-from kvtier.devices.memory import Buffers, HostBuffers, copy, merge
+from kvtier.devices.libc import copy_in_kernel
+from kvtier.devices.memory import Buffers, HostBuffers, Runs, copy_runs, merge
+from kvtier.native import twinned
 
 
 @dataclass(slots=True)
@@ -45,15 +46,15 @@ class Pieces:
 
     def _copy(self, other: Buffers, *, gather: bool) -> None:
         assert isinstance(other, HostBuffers)
-        blocks, pieces, _ = self.vectors.shape
-        step = max(MAX_RUNS // pieces, 1)
-        for start in range(0, blocks, step):
-            mine, theirs = self.cut(start, start + step), other.cut(start, start + step)
-            small, large = mine.vectors.reshape(-1, 2), np.array(merge(theirs.runs), np.int64)
-            if max(len(small), len(large)) > MAX_RUNS or not copy_vectors(small, large, gather=gather):
-                listed = mine._listed()
-                copy(*((listed, theirs) if gather else (theirs, listed)))
+        copy_vectors(self.vectors, other.runs, gather)
 
-    def _listed(self) -> HostBuffers:
-        runs = [[(address, length) for address, length in block] for block in self.vectors.tolist()]
-        return HostBuffers(runs, self.sizes, self.keep)
+
+@twinned
+def copy_vectors(vectors: NDArray[np.int64], blocks: Sequence[Runs], gather: bool, /) -> None:
+    """Copy each block's pieces into its runs, or out of them. The kernel does it without the GIL, if it will."""
+    step = max(MAX_RUNS // vectors.shape[1], 1)
+    for start in range(0, len(blocks), step):
+        small, theirs = vectors[start : start + step].reshape(-1, 2), merge(blocks[start : start + step])
+        if max(len(small), len(theirs)) > MAX_RUNS or not copy_in_kernel(small, np.array(theirs, np.int64), gather):
+            mine = [(address, length) for address, length in small.tolist()]
+            copy_runs(*(([mine], [theirs]) if gather else ([theirs], [mine])))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kvtier.devices.arena import Arena
 from kvtier.devices.gate import Gate, Turn
-from kvtier.devices.memory import HostBuffers, round_up
+from kvtier.devices.memory import HostBuffers, merge, padded_bytes
 from kvtier.transfer.flow import Flow
 
 SHARES = {"write": 64 << 20, "read": 64 << 20, "short_read": 16 << 20}
@@ -30,7 +30,7 @@ class Staging:
     async def take(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> Staged | None:
         """Return buffers, to `give` back, or None if there are none now and `wait` is off."""
         gate = self.gates["write" if not read else "read" if flow.size_bytes > _SHORT_BYTES else "short_read"]
-        total_bytes = sum(map(round_up, sizes))
+        total_bytes = padded_bytes(sizes)
         turn = await gate.enter(total_bytes, flow) if wait else gate.try_enter(total_bytes, flow)
         if turn is None:
             return None
@@ -43,8 +43,7 @@ class Staging:
 
     def give(self, staged: Staged) -> None:
         if staged.buffers.keep is self.arena:
-            for runs in staged.buffers.runs:
-                self.arena.pages.give(runs)
+            self.arena.pages.give(merge(staged.buffers.runs))
         staged.gate.leave([staged.turn])
 
     def stats(self) -> dict[str, Any]:

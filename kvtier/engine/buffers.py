@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from kvtier.devices.memory import HostBuffers, Run, Runs
 from kvtier.errors import KVTierError
+from kvtier.native import twinned
 from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES
 
 Block = Any
@@ -16,6 +18,7 @@ Block = Any
 _SEQUENCES = (list, tuple)
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
+_has_objects = attrgetter("dtype.hasobject")
 
 
 def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuffers:
@@ -24,6 +27,10 @@ def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuff
         raise KVTierError(f"buffers must be a list with an entry for each key, not {type(blocks).__name__}.")
     if len(blocks) != count:
         raise KVTierError(f"There are {count} keys but {len(blocks)} buffers. Each key needs one entry.")
+    blocks = tuple(blocks)
+    plain = _keep_their_memory(blocks) and plain_runs(blocks, writable)
+    if plain and min(plain[1]) > 0 and max(plain[1]) <= MAX_BLOCK_BYTES:
+        return HostBuffers(*plain, blocks)
     runs: list[Runs] = []
     sizes: list[int] = []
     keep: list[object] = []
@@ -43,6 +50,23 @@ def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuff
     except KVTierError as error:
         raise KVTierError(f"buffers[{len(sizes)}] {error}") from None
     return HostBuffers(runs, sizes, keep)
+
+
+def _keep_their_memory(blocks: tuple[Block, ...]) -> bool:
+    """Whether they are all arrays of numbers, or all bytes: those need no view to keep them from being resized."""
+    kinds = set(map(type, blocks))
+    return kinds == {bytes} or (kinds == {np.ndarray} and not any(map(_has_objects, blocks)))
+
+
+@twinned
+def plain_runs(blocks: tuple[Block, ...], writable: bool, /) -> tuple[list[Runs], list[int]] | None:
+    """Return the runs and sizes of buffers that need no closer look, or None."""
+    try:
+        addresses = list(map(_addressof, map(_first_byte, blocks)))
+    except (TypeError, ValueError):
+        return None
+    sizes = [block.nbytes for block in blocks]
+    return list(zip(zip(addresses, sizes, strict=True))), sizes
 
 
 def _run(buffer: Any, writable: bool, keep: list[object]) -> Run:

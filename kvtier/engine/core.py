@@ -203,7 +203,7 @@ class Engine:
         if order.buffers is None:
             lowest = self.parts.tiers[-1].blocks
             absent = chain.keys[self.parts.tiers[0].blocks.held_until(chain.keys, 0) :]
-            size_bytes = sum(map(lowest.size.__getitem__, lowest.stored(absent)))
+            size_bytes = sum(lowest.sizes(lowest.stored(absent)))
         else:
             size_bytes = sum(order.buffers.sizes)
         label = order.use.label if order.use else self.label(len(chain.keys) * self.settings.chunk_tokens)

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 
-from kvtier.devices.memory import round_up
+from kvtier.devices.memory import padded_bytes, round_up
 from kvtier.engine.call import Order
 from kvtier.engine.parts import Parts
 from kvtier.policy.admission import flash_admits
@@ -50,7 +50,7 @@ class FlashDoor:
             elif not ledger.covers(needed_bytes):
                 try:
                     async with asyncio.timeout(self._patience_s):
-                        if not await ledger.secure(needed_bytes, sum(map(round_up, sizes))):
+                        if not await ledger.secure(needed_bytes, padded_bytes(sizes)):
                             self.refusal = Fate.WRITE_BUDGET
                 except TimeoutError:
                     self.refusal = Fate.BUSY

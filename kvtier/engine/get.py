@@ -62,7 +62,7 @@ class Get(Call):
         """Launch a step from the first of `found`, through those tiers `above` that have room. False means busy."""
         source = found[0]._replace(slots=found[0].slots[: step.count])
         step.add(Hold(source.tier, source.slots, reserved=False))
-        sizes = list(map(source.tier.blocks.size.__getitem__, source.slots))
+        sizes = source.tier.blocks.sizes(source.slots)
         read, at, lent = None, 0, None
         if source.tier.durable:
             read, at = self._under_way(step, source.slots, dest)
@@ -138,11 +138,12 @@ class Get(Call):
         return []
 
     def _check_sizes(self, position: int, source: Found, dest: Buffers) -> None:
-        sizes = source.tier.blocks.size
-        for at, (slot, size_bytes) in enumerate(zip(source.slots, dest.sizes, strict=True), position):
-            if sizes[slot] != size_bytes:
+        if (sizes := source.tier.blocks.sizes(source.slots)) == dest.sizes:
+            return
+        for at, (held_bytes, size_bytes) in enumerate(zip(sizes, dest.sizes, strict=True), position):
+            if held_bytes != size_bytes:
                 raise KVTierError(
-                    f"The block under keys[{at}] has {sizes[slot]} bytes, but its buffer has {size_bytes}. "
+                    f"The block under keys[{at}] has {held_bytes} bytes, but its buffer has {size_bytes}. "
                     "Pass a buffer of the size that was put, or give each layout a namespace of its own."
                 )
 
@@ -151,7 +152,8 @@ class Get(Call):
         reading = self.parts.reading
         read = reading.get(slots[0])
         if read is None:
-            step.shorten(next((count for count, slot in enumerate(slots) if slot in reading), len(slots)))
+            if not reading.keys().isdisjoint(slots):
+                step.shorten(next(count for count, slot in enumerate(slots) if slot in reading))
             return None, 0
         # One who lent memory waits for whoever copies from it, who must not be waiting for a GPU.
         if read.lent and (dest is None or dest.on_gpu):

@@ -152,7 +152,7 @@ class Loads:
             if source is None:
                 return
             position += len(source.slots)
-            size_bytes = sum(map(source.tier.blocks.size.__getitem__, source.slots))
+            size_bytes = sum(source.tier.blocks.sizes(source.slots))
             yield Stretch(position, size_bytes, _route(source.tier.name, order))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from kvtier.devices.memory import Buffers, HostBuffers, round_up
+from kvtier.devices.memory import Buffers, HostBuffers, padded_bytes
 from kvtier.engine.call import Call, Order, Outcome
 from kvtier.engine.flash import FlashDoor
 from kvtier.engine.parts import Found, Parts
@@ -126,7 +126,7 @@ class Put(Call):
         tier, _, slots = found[0]
         if all(place.state != ABSENT for place in found):
             return len(slots)
-        sizes = [tier.blocks.size[slot] for slot in slots]
+        sizes = tier.blocks.sizes(slots)
         count = self.one_batch(sizes)
         with self.planning(position, count) as step:
             step.add(Hold(tier, slots[:count], reserved=False))
@@ -166,7 +166,7 @@ class Put(Call):
         if door is not None and step.holds and step.holds[-1].tier.durable:
             door.admitted_bytes += sum(sizes[: step.count])
             if ledger is not None:
-                step.undo.append(ledger.set_aside(sum(map(round_up, sizes[: step.count]))))
+                step.undo.append(ledger.set_aside(padded_bytes(sizes[: step.count])))
         return lacking
 
     def _behind_flash(self) -> AbstractContextManager[None]:

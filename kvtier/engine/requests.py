@@ -89,7 +89,7 @@ class Requests:
 
     def finish(self, chain: Chain) -> None:
         """Send a conversation's own blocks first: those after the last point at which another branches off."""
-        found = [(tier.blocks, list(map(tier.blocks.table.find, chain.keys))) for tier in self._parts.tiers]
+        found = [(tier.blocks, tier.blocks.table.find_all(chain.keys)) for tier in self._parts.tiers]
         forks = (at for blocks, slots in found for at, slot in enumerate(slots) if blocks.tree.has_sibling(slot))
         own = max(forks, default=0)
         for blocks, slots in found:
@@ -178,7 +178,7 @@ class Requests:
         first = host.blocks.held_until(chain.keys, 0)
         on_ssd = ssd.blocks.stored(chain.keys[first : ssd.blocks.held_until(chain.keys, first)])
         # Half at most, so that one long request cannot keep all others from being prefetched.
-        costs = [host.blocks.cost(ssd.blocks.size[slot]) for slot in on_ssd]
+        costs = list(map(host.blocks.cost, ssd.blocks.sizes(on_ssd)))
         count = fitting(costs, self._prefetch_room.link.window.widest_bytes // 2)
         stop, size_bytes = first + count, sum(costs[:count])
         if not size_bytes or ((hbm := parts.tier("hbm")) and hbm.blocks.held_until(chain.keys, 0) >= stop):

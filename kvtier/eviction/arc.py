@@ -5,78 +5,63 @@ left them. A block that comes back from B1 shows that T1 was too small, and one 
 equal sizes and one block at a time, this is the published algorithm exactly.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import compress
 
-from kvtier.eviction.queues import Queues
+from kvtier.columns import Column, pick
+from kvtier.eviction.queues import OUT, SAME, Queues, route
 
 _T1, _T2, _B1, _B2 = 1, 2, 3, 4
-_GHOST_OF = {_T1: _B1, _T2: _B2}
+_INSERTED, _USED, _EVICTED = route({0: _T1}, _T2), route({}, _T2), route({_T1: _B1, _T2: _B2})
 
 
 class Arc:
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity = capacity_bytes
         self._queues = Queues()
+        self.remembered = self._queues.where
         self._target = 0.0  # the bytes that T1 should hold
-        self._arriving = 0  # bytes of this batch that T1 would hold already, had it come block by block
-        self._from_b2 = False
+        self._keep_bytes = 0  # the same for the batch that is coming
 
     def grow(self, extra: int) -> None:
         self._queues.grow(extra)
 
     def expect(self, slots: Sequence[int], costs: Sequence[int]) -> None:
-        where, total = self._queues.where, self._queues.total
-        fresh = 0
-        for slot, cost in zip(slots, costs, strict=True):
-            queue = where[slot]
+        homes, total = pick(self._queues.where, slots), self._queues.total
+        for queue, cost in compress(zip(homes, costs, strict=True), homes) if any(homes) else ():
             if queue == _B1:
                 self._target = min(self._target + cost * max(total[_B2] / total[_B1], 1), self._capacity)
-            elif queue == _B2:
-                self._target = max(self._target - cost * max(total[_B1] / total[_B2], 1), 0)
             else:
-                fresh += cost
-        last = where[slots[-1]]
-        self._arriving = fresh if last else fresh - costs[-1]
-        self._from_b2 = last == _B2
+                self._target = max(self._target - cost * max(total[_B1] / total[_B2], 1), 0)
+        # What T1 would hold of this batch already, had it come block by block.
+        arriving_bytes = sum(costs) - sum(compress(costs, homes)) - (0 if homes[-1] else costs[-1])
+        # A block from B2 breaks a tie against T1.
+        self._keep_bytes = (math.ceil(self._target) - 1 if homes[-1] == _B2 else int(self._target)) - arriving_bytes
 
-    def evict(self, holds: Sequence[int]) -> int:
-        queues = self._queues
-        recent = queues.total[_T1] + self._arriving
-        over = recent > self._target or (recent == self._target and self._from_b2)
-        for queue in (_T1, _T2) if over else (_T2, _T1):
-            if victim := queues.oldest_free(queue, holds):
-                queues.add(_GHOST_OF[queue], victim, queues.cost[victim])
-                return victim
-        return 0
+    def evict(self, need_bytes: int, holds: Column, parents: Column) -> list[int]:
+        return self._queues.evict(need_bytes, (_T1, _T2), self._keep_bytes, _EVICTED, holds, parents)
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
-        queues = self._queues
-        where, total = queues.where, queues.total
-        for slot, cost in zip(reversed(slots), reversed(costs), strict=True):
-            queues.add(_T2 if where[slot] else _T1, slot, cost)
-        forgotten = self._forget(_B1, total[_T1] + total[_B1] - self._capacity)
-        return forgotten + self._forget(_B2, sum(total) - 2 * self._capacity)
+        queues, total = self._queues, self._queues.total
+        queues.push(slots, _INSERTED, costs)
+        forgotten = queues.forget(_B1, total[_T1] + total[_B1] - self._capacity)
+        return forgotten + queues.forget(_B2, sum(total) - 2 * self._capacity)
 
     def touch(self, slots: Sequence[int]) -> None:
-        self._queues.refresh(_T2, reversed(slots))
+        self._queues.push(slots, _USED, None)
 
     def renew(self, slots: Sequence[int]) -> None:
-        queues = self._queues
-        for slot in reversed(slots):
-            queues.add(queues.where[slot], slot, queues.cost[slot])
+        self._queues.push(slots, SAME, None)
 
-    def wake(self, slot: int) -> None:
-        self._queues.wake(slot)
+    def wake(self, slots: Sequence[int]) -> None:
+        self._queues.wake(slots)
 
-    def remove(self, slot: int) -> None:
-        self._queues.remove(slot)
-
-    def remembers(self, slot: int) -> bool:
-        return self._queues.where[slot] != 0
+    def remove(self, slots: Sequence[int]) -> None:
+        self._queues.push(slots, OUT, None)
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
-        where = self._queues.where
-        return [where[slot] == _T2 for slot in slots]
+        return [queue == _T2 for queue in pick(self._queues.where, slots)]
 
     def stats(self) -> dict[str, int]:
         total = self._queues.total
@@ -87,12 +72,3 @@ class Arc:
             "b2_bytes": total[_B2],
             "t1_target_bytes": round(self._target),
         }
-
-    def _forget(self, ghosts: int, excess_bytes: int) -> list[int]:
-        queues = self._queues
-        forgotten = []
-        while excess_bytes > 0 and (slot := queues.oldest(ghosts)):
-            excess_bytes -= queues.cost[slot]
-            queues.remove(slot)
-            forgotten.append(slot)
-        return forgotten

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-FIRST_SLOT = 8
-"""Blocks are known by slot, a small integer. Slot 0 means none, and the rest below this are the policy's."""
+from kvtier.columns import Column
 
 
 class Eviction(Protocol):
     """Orders a tier's blocks. It knows nothing of prefixes: a block that must stay has a nonzero hold.
 
-    Batches come head first. An admission is `expect`, then `evict` until there is room, then `insert`.
+    Batches come head first. An admission is `expect`, then `evict` if there is no room, then `insert`.
     """
+
+    @property
+    def remembered(self) -> Column:
+        """Not 0 for each slot that is still in use here, for a resident block or as history."""
 
     def grow(self, extra: int) -> None:
         """Make room for `extra` more slots."""
@@ -19,8 +22,11 @@ class Eviction(Protocol):
     def expect(self, slots: Sequence[int], costs: Sequence[int]) -> None:
         """Learn of the blocks for which room is about to be made."""
 
-    def evict(self, holds: Sequence[int]) -> int:
-        """Give up the block that should go first among those without a hold, or return 0."""
+    def evict(self, need_bytes: int, holds: Column, parents: Column) -> list[int]:
+        """Give up blocks without a hold, in order, until so much is free or none is left.
+
+        Each takes its hold off its parent, which may therefore go next.
+        """
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
         """Take blocks in. Return the evicted slots that are no longer remembered."""
@@ -31,14 +37,11 @@ class Eviction(Protocol):
     def renew(self, slots: Sequence[int]) -> None:
         """Count each block as recent, without counting a use."""
 
-    def wake(self, slot: int) -> None:
-        """Learn that a block's last hold is gone."""
+    def wake(self, slots: Sequence[int]) -> None:
+        """Learn that the last hold on each of these slots is gone."""
 
-    def remove(self, slot: int) -> None:
-        """Forget a block that left for a reason of its own."""
-
-    def remembers(self, slot: int) -> bool:
-        """Whether the slot is still in use here, for a resident block or as history."""
+    def remove(self, slots: Sequence[int]) -> None:
+        """Forget blocks that left for a reason of their own."""
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         """For each block, whether more than one request is known to have used it."""

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-from kvtier.eviction.queues import Queues
+from kvtier.columns import Column
+from kvtier.eviction.queues import OUT, Queues, route
 
 _RESIDENT = 1
+_IN = route({}, _RESIDENT)
 
 
 class Lru:
     def __init__(self, capacity_bytes: int) -> None:
         self._queues = Queues()
+        self.remembered = self._queues.where
 
     def grow(self, extra: int) -> None:
         self._queues.grow(extra)
@@ -17,30 +20,23 @@ class Lru:
     def expect(self, slots: Sequence[int], costs: Sequence[int]) -> None:
         """LRU's choice does not depend on what is coming."""
 
-    def evict(self, holds: Sequence[int]) -> int:
-        victim = self._queues.oldest_free(_RESIDENT, holds)
-        if victim:
-            self._queues.remove(victim)
-        return victim
+    def evict(self, need_bytes: int, holds: Column, parents: Column) -> list[int]:
+        return self._queues.evict(need_bytes, (_RESIDENT, _RESIDENT), 0, OUT, holds, parents)
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
-        for slot, cost in zip(reversed(slots), reversed(costs), strict=True):
-            self._queues.add(_RESIDENT, slot, cost)
+        self._queues.push(slots, _IN, costs)
         return []
 
     def touch(self, slots: Sequence[int]) -> None:
-        self._queues.refresh(_RESIDENT, reversed(slots))
+        self._queues.push(slots, _IN, None)
 
     renew = touch
 
-    def wake(self, slot: int) -> None:
-        self._queues.wake(slot)
+    def wake(self, slots: Sequence[int]) -> None:
+        self._queues.wake(slots)
 
-    def remove(self, slot: int) -> None:
-        self._queues.remove(slot)
-
-    def remembers(self, slot: int) -> bool:
-        return self._queues.where[slot] != 0
+    def remove(self, slots: Sequence[int]) -> None:
+        self._queues.push(slots, OUT, None)
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         """LRU keeps no count."""

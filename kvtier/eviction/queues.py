@@ -1,9 +1,20 @@
 """Recency queues, threaded through flat arrays so that a million blocks cost no Python objects."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
-from kvtier.eviction.base import FIRST_SLOT
+from kvtier.columns import FIRST_SLOT, Column, column, extend
+from kvtier.native import twinned
+
+Route = bytes
+"""For a slot in each queue, the queue that it goes to. Queue 0 is none."""
+
+
+def route(to: Mapping[int, int], otherwise: int = 0) -> Route:
+    return bytes(to.get(queue, otherwise) for queue in range(FIRST_SLOT))
+
+
+OUT, SAME = route({}), bytes(range(FIRST_SLOT))
 
 
 class Queues:
@@ -15,49 +26,76 @@ class Queues:
     """
 
     def __init__(self) -> None:
-        self.where = array("B", bytes(FIRST_SLOT))
-        self.cost = array("I", [0] * FIRST_SLOT)
-        self.total = [0] * FIRST_SLOT
+        self.where, self.cost = column("B"), column("I")
+        self.total = column("Q")
+        """By queue."""
         self._newer = array("I", range(FIRST_SLOT))  # 0 for a slot that is not linked
         self._older = array("I", range(FIRST_SLOT))
 
     def grow(self, extra: int) -> None:
-        for column in (self.where, self.cost, self._newer, self._older):
-            column.frombytes(bytes(extra * column.itemsize))
+        extend(extra, self.where, self.cost, self._newer, self._older)
 
-    def add(self, queue: int, slot: int, cost: int) -> None:
-        """Put a slot at the young end of `queue`, taking it from wherever it was."""
-        if self.where[slot]:
-            self.remove(slot)
-        newer, older = self._newer, self._older
-        youngest = older[queue]
-        newer[youngest] = older[queue] = slot
-        newer[slot] = queue
-        older[slot] = youngest
-        self.where[slot] = queue
-        self.cost[slot] = cost
-        self.total[queue] += cost
+    @twinned
+    def push(self, slots: Sequence[int], route: Route, costs: Sequence[int] | None, /) -> None:
+        """Move each slot to the young end of its next queue, the first one youngest. Without `costs`, theirs stay."""
+        where, move = self.where, self._move
+        for slot, cost in zip(slots[::-1], (costs or [self.cost[slot] for slot in slots])[::-1], strict=True):
+            move(slot, route[where[slot]], cost)
 
-    def refresh(self, queue: int, slots: Iterable[int]) -> None:
-        """Move slots to the young end of `queue`, the last one youngest."""
+    @twinned
+    def wake(self, slots: Sequence[int], /) -> None:
         for slot in slots:
-            self.add(queue, slot, self.cost[slot])
+            self._wake(slot)
 
-    def remove(self, slot: int) -> None:
-        self.total[self.where[slot]] -= self.cost[slot]
-        self.where[slot] = 0
+    @twinned
+    def evict(
+        self, need_bytes: int, order: tuple[int, int], keep_bytes: int, route: Route, holds: Column, parents: Column, /
+    ) -> list[int]:
+        """Send the oldest free slots on their route, as `Eviction.evict` says.
+
+        They come from the first queue while that has more than `keep_bytes`, and then from the second. If that
+        queue has no free slot, the other gives one.
+        """
+        victims = []
+        while need_bytes > 0:
+            chosen, other = order if self.total[order[0]] > keep_bytes else order[::-1]
+            if not (victim := self._oldest_free(chosen, holds) or self._oldest_free(other, holds)):
+                break
+            victims.append(victim)
+            need_bytes -= (cost := self.cost[victim])
+            self._move(victim, route[self.where[victim]], cost)
+            if parent := parents[victim]:
+                holds[parent] -= 1
+                if not holds[parent]:
+                    self._wake(parent)
+        return victims
+
+    @twinned
+    def forget(self, queue: int, excess_bytes: int, /) -> list[int]:
+        """Take so much off the old end of a queue."""
+        forgotten = []
+        while excess_bytes > 0 and (slot := self._newer[queue]) != queue:
+            excess_bytes -= self.cost[slot]
+            self._move(slot, 0, 0)
+            forgotten.append(slot)
+        return forgotten
+
+    def _move(self, slot: int, queue: int, cost: int) -> None:
         newer, older = self._newer, self._older
-        after = newer[slot]
-        if after:
+        if left := self.where[slot]:
+            self.total[left] -= self.cost[slot]
+        if after := newer[slot]:
             before = older[after] = older[slot]
             newer[before] = after
             newer[slot] = 0
+        self.where[slot] = queue
+        if queue:
+            youngest = older[queue]
+            newer[youngest] = older[queue] = slot
+            newer[slot], older[slot], self.cost[slot] = queue, youngest, cost
+            self.total[queue] += cost
 
-    def oldest(self, queue: int) -> int:
-        slot = self._newer[queue]
-        return 0 if slot == queue else slot
-
-    def oldest_free(self, queue: int, holds: Sequence[int]) -> int:
+    def _oldest_free(self, queue: int, holds: Column) -> int:
         """Return the oldest slot without a hold, or 0, and park those before it."""
         newer = self._newer
         slot = newer[queue]
@@ -69,10 +107,9 @@ class Queues:
         self._older[slot] = queue
         return 0 if slot == queue else slot
 
-    def wake(self, slot: int) -> None:
+    def _wake(self, slot: int) -> None:
         newer, older = self._newer, self._older
         if not newer[slot] and (queue := self.where[slot]):
             after = newer[queue]
             newer[queue] = older[after] = slot
-            newer[slot] = after
-            older[slot] = queue
+            newer[slot], older[slot] = after, queue

@@ -28,9 +28,9 @@ from kvtier.settings import Settings
 from kvtier.settings.units import MIB, format_size
 from kvtier.tiers.ssd import access, directory
 from kvtier.tiers.ssd.device import Device
-from kvtier.tiers.ssd.format import EXTENT, USERS_LOCK, Superblock
+from kvtier.tiers.ssd.format import USERS_LOCK, Superblock
+from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.meter import Meter
-from kvtier.tiers.ssd.records import IndexPages
 from kvtier.tiers.ssd.sharing import is_locked_elsewhere
 
 _SAMPLES = 8
@@ -66,19 +66,14 @@ async def measure(path: Path, sample_bytes: int) -> DriveSamples:
 
 async def written_ranges(drive: Drive, layout: Superblock, enough_bytes: int) -> list[Run]:
     """Return where the store's payloads lie. A drive answers for unwritten blocks without touching its media."""
-    pages, ranges, found_bytes = IndexPages(drive, layout, Meter()), list[Run](), 0
-    for segment in range(layout.segments):
-        if not (lease := await pages.lease(segment)).number:
-            continue
-        end_page = 0  # a segment is filled from its start
-        async for records in pages.scan(segment, lease.number):
-            end_page = max([end_page, *(r.segment_page + r.pages for r in records.values() if r.kind == EXTENT)])
-            if found_bytes + end_page * PAGE_BYTES >= enough_bytes:
-                return [*ranges, (layout.data_offset(segment), end_page * PAGE_BYTES)]
-        if end_page:
-            ranges.append((layout.data_offset(segment), end_page * PAGE_BYTES))
-            found_bytes += end_page * PAGE_BYTES
-    return ranges
+    ends: dict[int, int] = {}  # a segment is filled from its start
+    found_bytes = 0
+    async for segment, _, found in IndexPages(drive, layout, Meter()).scan_all():
+        if (more_bytes := found.end_bytes() - ends.get(segment, 0)) > 0:
+            ends[segment], found_bytes = found.end_bytes(), found_bytes + more_bytes
+        if found_bytes >= enough_bytes:
+            break
+    return [(layout.data_offset(segment), end_bytes) for segment, end_bytes in ends.items()]
 
 
 async def _on_device(path: Path, sample_bytes: int) -> DriveSamples:

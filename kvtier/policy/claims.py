@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from kvtier.columns import having
 from kvtier.keys import Key
 from kvtier.policy.residency import Residency
 
@@ -43,8 +44,7 @@ class Claims:
     def release(self, claim: Claim) -> None:
         """The blocks were in use until now, so they count as recent, though not as used again."""
         if claim in self._by_grip[claim.grip]:
-            wanted = self._blocks.wanted
-            self._blocks.policy.renew([slot for slot in claim.slots if wanted[slot]])
+            self._blocks.policy.renew(having(self._blocks.wanted, claim.slots))
             self._end(claim)
 
     def _relent(self) -> bool:

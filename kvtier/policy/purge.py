@@ -5,7 +5,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kvtier.columns import fill
 from kvtier.policy.history import Fate
 from kvtier.policy.residency import ABSENT, Residency
 
@@ -22,6 +24,13 @@ class Kind(IntEnum):
 def scope_of(namespace: bytes, tenant: bytes) -> int:
     """Return what a tier keeps of whose a block is. Two that collide only make a purge take more."""
     return int.from_bytes(tenant[:4] + namespace[:4], "little")
+
+
+def scopes_of(namespaces: NDArray[np.void], tenants: NDArray[np.void]) -> list[int]:
+    """Return `scope_of` for columns of digests."""
+    heads = [digests.astype("V4").view("<u4").astype(np.uint64) for digests in (tenants, namespaces)]
+    scopes: list[int] = (heads[0] | heads[1] << np.uint64(32)).tolist()
+    return scopes
 
 
 class Target(NamedTuple):
@@ -82,6 +91,5 @@ def disown(blocks: Residency, slots: Sequence[int]) -> None:
     """Purge blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
     blocks.history.note(blocks.table.fingerprints(slots), Fate.PURGED)
     blocks.table.hide(slots)
-    for slot in slots:
-        blocks.scope[slot] = 0
+    fill(blocks.scope, slots, 0)
     blocks.finish(slots)

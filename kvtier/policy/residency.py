@@ -11,11 +11,12 @@ keeps buffers alive under transfers, and keeps every prefix whole from its root.
 An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or a child points to it.
 """
 
-from array import array
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Protocol
 
-from kvtier.eviction.base import FIRST_SLOT, Eviction
+from kvtier.columns import Column, bump, column, extend, fill, having, lacking, pick, scatter
+from kvtier.eviction.base import Eviction
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
 from kvtier.policy.damping import Damper
@@ -37,10 +38,10 @@ class Space(Protocol):
     def grow(self, extra: int) -> None:
         """Make room for `extra` more slots."""
 
-    def want(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
-        """These blocks now count against the capacity. `sizes` is indexed by slot."""
+    def want(self, slots: Sequence[int], sizes: Column) -> None:
+        """These blocks now count against the capacity."""
 
-    def unwant(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
+    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
         """These blocks no longer do."""
 
 
@@ -65,40 +66,38 @@ class Residency:
         self.finished: set[int] = set()
         """Blocks whose conversation is over. They are victims before any other."""
         self._leaving: dict[int, None] = {}  # those of them that were last seen without a hold
-        self.state = array("B", [ABSENT] * FIRST_SLOT)
-        self.wanted = array("B", [0] * FIRST_SLOT)
-        self.size = array("I", [0] * FIRST_SLOT)
-        self.scope = array("Q", [0] * FIRST_SLOT)
+        self.state, self.wanted, self.size = column("B"), column("B"), column("I")
+        self.scope = column("Q")
         """Whose each block is, for a purge. 0 for one that has been through a purge."""
-        self._pins = array("I", [0] * FIRST_SLOT)
-        self._holds = array("I", [0] * FIRST_SLOT)
+        self._pins, self._holds = column("I"), column("I")
         self._space = space
         self.cost = space.cost
 
     def held_until(self, keys: Sequence[Key], position: int) -> int:
         """Return the position of the first key, from `position` on, that is not stored here."""
-        find, state = self.table.find, self.state
         with self.table.lock:
-            while position < len(keys) and state[find(keys[position])] == STORED:
-                position += 1
+            if position < len(keys) and self.state[self.table.find(keys[position])] == STORED:
+                position += len(self.table.alike(keys, position, self.state))
         return position
 
     def run(self, keys: Sequence[Key]) -> tuple[int, list[int]]:
         """Return the first key's state, and the slots of the leading keys that share it."""
-        find, state = self.table.find, self.state
-        slots = [find(keys[0])]
-        shared = state[slots[0]]
-        for key in keys[1:]:
-            slot = find(key)
-            if state[slot] != shared:
-                break
-            slots.append(slot)
-        return shared, slots
+        slots = self.table.alike(keys, 0, self.state)
+        return self.state[slots[0]], slots
 
-    def stored(self, keys: Iterable[Key]) -> list[int]:
+    def stored(self, keys: Sequence[Key]) -> list[int]:
         """Return the slots of those keys that are stored."""
         state = self.state
-        return [slot for slot in map(self.table.find, keys) if state[slot] == STORED]
+        return [slot for slot in self.table.find_all(keys) if state[slot] == STORED]
+
+    def sizes(self, slots: Iterable[int]) -> list[int]:
+        return pick(self.size, slots)
+
+    def costs(self, slots: Iterable[int]) -> list[int]:
+        sizes = self.sizes(slots)
+        if sizes and sizes.count(sizes[0]) == len(sizes):
+            return [self.cost(sizes[0])] * len(sizes)
+        return list(map(self.cost, sizes))
 
     def parent_key(self, slot: int) -> Key:
         parent = self.tree.parent[slot]
@@ -127,26 +126,22 @@ class Residency:
         Linked keys hang one under the other, the first under `parent_key`, which must be here. Unless
         the caller is to `insist`, no request's claim gives way.
         """
-        state, size, scopes, attach = self.state, self.size, self.scope, self.tree.attach
         parent = self.table.find(parent_key)
         if parent_key != NO_KEY:
             self.keep([parent])
             if not self.wanted[parent]:
                 return []
-        named = self.table.intern(keys)
-        slots = []
-        for slot, size_bytes in zip(named, sizes, strict=True):
-            if state[slot]:
-                break
-            state[slot], size[slot], scopes[slot] = PENDING, size_bytes, scope
-            slots.append(slot)
-            if parent:
-                attach(slot, parent)
-            if linked:
-                parent = slot
+        slots = named = self.table.intern(keys)
+        if any(pick(self.state, named)) or len(set(named)) < len(named):
+            slots = named[: next(at for at, slot in enumerate(named) if self.state[slot] or slot in named[:at])]
+            sizes = sizes[: len(slots)]
+        fill(self.state, slots, PENDING)
+        fill(self.scope, slots, scope)
+        scatter(self.size, slots, sizes)
+        self.tree.attach(slots, [parent, *slots][:-1] if linked else [parent] * len(slots))
         self._recycle(named[len(slots) :])
         taken = slots[: self._admit(slots, insist)]
-        self.pending_bytes += sum(sizes[: len(slots)])
+        self.pending_bytes += sum(sizes)
         self.pin(taken)
         if len(taken) < len(slots):
             self._clear(slots[len(taken) :])
@@ -154,72 +149,52 @@ class Residency:
 
     def commit(self, slots: Sequence[int]) -> None:
         """The bytes of these pending blocks have arrived."""
-        for slot in slots:
-            self.state[slot] = STORED
+        fill(self.state, slots, STORED)
         self.stored_count += len(slots)
         self.counters.writes += len(slots)
-        size_bytes = sum(map(self.size.__getitem__, slots))
+        size_bytes = sum(self.sizes(slots))
         self.counters.written_bytes += size_bytes
         self.pending_bytes -= size_bytes
 
     def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
         """Record absent blocks that turned out to be stored, in any order. The caller then `keep`s them."""
-        slots = self.table.intern(keys)
-        parents = iter(self.table.intern(key for key in parent_keys if key != NO_KEY))
-        for slot, size_bytes, parent_key in zip(slots, sizes, parent_keys, strict=True):
-            self.state[slot], self.size[slot] = STORED, size_bytes
-            if parent_key != NO_KEY:
-                self.tree.attach(slot, next(parents))
+        slots, has_parent = self.table.intern(keys), [key != NO_KEY for key in parent_keys]
+        fill(self.state, slots, STORED)
+        scatter(self.size, slots, sizes)
+        self.tree.attach(list(compress(slots, has_parent)), self.table.intern(list(compress(parent_keys, has_parent))))
         self.stored_count += len(slots)
         return slots
 
-    def keep(self, slots: Iterable[int]) -> None:
+    def keep(self, slots: Sequence[int]) -> None:
         """Want any of these blocks that only linger, and their ancestors. Others are left as they are."""
-        state, wanted, parent = self.state, self.wanted, self.tree.parent
-        returning: dict[int, None] = {}
-        for slot in slots:
-            if wanted[slot]:
-                continue
-            path = []
-            while state[slot] == STORED and not wanted[slot] and slot not in returning:
-                path.append(slot)
-                slot = parent[slot]
-            if path:
-                returning.update(dict.fromkeys(reversed(path)))
-        if returning:
-            self._admit(list(returning))
+        if returning := self.tree.paths(slots, self.state, STORED, self.wanted):
+            self._admit(returning)
 
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each of these stored blocks."""
-        wanted = self.wanted
-        self.policy.touch([slot for slot in slots if wanted[slot]])
-        self.finished.difference_update(slots)
-        if self._space.lingers:
+        self.policy.touch(wanted := having(self.wanted, slots))
+        if self.finished:
+            self.finished.difference_update(slots)
+        if len(wanted) < len(slots):
             self.keep(slots)
 
     def finish(self, slots: Iterable[int]) -> None:
         """Put these blocks first in line to leave. Lingering is free, so from a log they go at once."""
-        wanted = [slot for slot in slots if self.wanted[slot]]
-        self.finished.update(wanted)
-        self._leaving.update((slot, None) for slot in wanted if not self._holds[slot])
+        self.finished.update(wanted := having(self.wanted, slots))
+        self._leaving.update(dict.fromkeys(lacking(self._holds, wanted)))
         if self._space.lingers:
             self._evict_finished(0)
 
     def pin(self, slots: Sequence[int]) -> None:
-        pins, holds = self._pins, self._holds
-        for slot in slots:
-            pins[slot] += 1
-            holds[slot] += 1
+        bump(self._pins, slots, 1)
+        bump(self._holds, slots, 1)
         self.pin_count += len(slots)
 
     def unpin(self, slots: Sequence[int]) -> None:
-        pins, state = self._pins, self.state
-        for slot in slots:
-            pins[slot] -= 1
+        unpinned = bump(self._pins, slots, -1)
         self.pin_count -= len(slots)
         self._let_go(slots)
-        if gone := [slot for slot in slots if not state[slot]]:
-            self._recycle(gone)
+        self._recycle(unpinned)
 
     def pinned(self, slot: int) -> bool:
         return self._pins[slot] > 0
@@ -228,105 +203,109 @@ class Residency:
         """Remove blocks that the policy did not choose: abandoned, damaged or overwritten ones."""
         if fate is not None:
             self.history.note(self.table.fingerprints(slots), fate)
-        leaving = [slot for slot in slots if self.wanted[slot]]
-        for slot in leaving:
-            self.policy.remove(slot)
-            self._unwant(slot)
-        self._space.unwant(leaving, self.size)
+        if leaving := having(self.wanted, slots):
+            self._remove(leaving)
         self._clear(slots)
 
     def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
-        costs = [self.cost(self.size[slot]) for slot in slots]
+        costs = self.costs(slots)
         count = fitting(costs, self.capacity_bytes)
         if not count:
             return 0
         slots, costs = slots[:count], costs[:count]
-        holds, parent = self._holds, self.tree.parent
-        for slot in slots:
-            holds[parent[slot]] += 1
+        bump(self._holds, self._parents(slots), 1)
         self.policy.expect(slots, costs)
         down_to_bytes = self.capacity_bytes - sum(costs)
         while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
             pass
-        count = fitting(costs, self.capacity_bytes - self.used_bytes)
-        self._let_go([parent[slot] for slot in slots[count:]])
-        slots, costs = slots[:count], costs[:count]
-        for slot in slots:
-            self.wanted[slot] = 1
-        if self.firm:
-            self.firm_bytes += sum(cost for slot, cost in zip(slots, costs, strict=True) if slot in self.firm)
-        self.used_bytes += sum(costs)
+        if (count := fitting(costs, self.capacity_bytes - self.used_bytes)) < len(slots):
+            self._let_go(self._parents(slots[count:]))
+            slots, costs = slots[:count], costs[:count]
+        self._set_wanted(slots, costs, True)
         self._space.want(slots, self.size)
         self._recycle(self.policy.insert(slots, costs))
         return count
 
     def _evict(self, down_to_bytes: int) -> bool:
         self._evict_finished(down_to_bytes)
-        victims = []
-        while self.used_bytes > down_to_bytes and (victim := self.policy.evict(self._holds)):
-            self._unwant(victim)
-            victims.append(victim)
-        self._send_off(victims, "capacity", Fate.EVICTED)
+        if self.used_bytes > down_to_bytes:
+            victims = self.policy.evict(self.used_bytes - down_to_bytes, self._holds, self.tree.parent)
+            self._unwant(victims)
+            if self.finished:
+                self._line_up(lacking(self._holds, self._parents(victims)))
+            self._send_off(victims, "capacity", Fate.EVICTED)
         return self.used_bytes <= down_to_bytes
 
     def _evict_finished(self, down_to_bytes: int) -> None:
-        victims = []
-        while self._leaving and self.used_bytes > down_to_bytes:
-            victim, _ = self._leaving.popitem()
-            if victim in self.finished and not self._holds[victim]:
-                self.policy.remove(victim)
-                self._unwant(victim)
-                victims.append(victim)
-        self._send_off(victims, "finished", Fate.FINISHED)
+        """A branch goes from its tip up, for as long as each block is all that held the one before it."""
+        finished, holds, parent = self.finished, self._holds, self.tree.parent
+        while self._leaving and (need_bytes := self.used_bytes - down_to_bytes) > 0:
+            slot, _ = self._leaving.popitem()
+            branch: list[int] = []
+            while need_bytes > 0 and slot in finished and holds[slot] == bool(branch):
+                branch.append(slot)
+                need_bytes -= self.cost(self.size[slot])
+                slot = parent[slot]
+            if branch:
+                self._remove(branch)
+                self._send_off(branch, "finished", Fate.FINISHED)
 
     def _send_off(self, victims: list[int], reason: str, fate: Fate) -> None:
-        if victims:
-            self.counters.evictions[reason] += len(victims)
-            self._space.unwant(victims, self.size)
-            if not self._space.lingers:
-                self.history.note(self.table.fingerprints(victims), fate)
-                self._clear(victims)
+        self.counters.evictions[reason] += len(victims)
+        if not self._space.lingers:
+            self.history.note(self.table.fingerprints(victims), fate)
+            self._clear(victims)
 
-    def _unwant(self, slot: int) -> None:
-        self.wanted[slot] = 0
-        self.finished.discard(slot)
-        self.used_bytes -= (cost := self.cost(self.size[slot]))
-        if slot in self.firm:
-            self.firm_bytes -= cost
-        self._let_go((self.tree.parent[slot],))
+    def _remove(self, slots: list[int]) -> None:
+        self.policy.remove(slots)
+        self._unwant(slots)
+        self._let_go(self._parents(slots))
 
-    def _let_go(self, slots: Iterable[int]) -> None:
-        holds = self._holds
-        for slot in slots:
-            holds[slot] -= 1
-            if not holds[slot] and self.wanted[slot]:
-                self.policy.wake(slot)
-                if slot in self.finished:
-                    self._leaving[slot] = None
+    def _unwant(self, slots: list[int]) -> None:
+        self._set_wanted(slots, self.costs(slots), False)
+        if self.finished:
+            self.finished.difference_update(slots)
+        self._space.unwant(slots, self.size)
+
+    def _set_wanted(self, slots: Sequence[int], costs: Sequence[int], wanted: bool) -> None:
+        fill(self.wanted, slots, wanted)
+        sign = 1 if wanted else -1
+        self.used_bytes += sign * sum(costs)
+        if self.firm:
+            self.firm_bytes += sign * sum(compress(costs, map(self.firm.__contains__, slots)))
+
+    def _parents(self, slots: Sequence[int]) -> list[int]:
+        return list(filter(None, pick(self.tree.parent, slots)))
+
+    def _let_go(self, slots: Sequence[int]) -> None:
+        if free := bump(self._holds, slots, -1):
+            self.policy.wake(free)
+            self._line_up(free)
+
+    def _line_up(self, free: list[int]) -> None:
+        if self.finished:
+            self._leaving.update(dict.fromkeys(filter(self.finished.__contains__, free)))
 
     def _clear(self, slots: Sequence[int]) -> None:
         """Make unwanted blocks ABSENT."""
-        state = self.state
-        for slot in slots:
-            if state[slot] == STORED:
-                self.stored_count -= 1
-            elif state[slot]:
-                self.pending_bytes -= self.size[slot]
-            state[slot] = ABSENT
+        states = pick(self.state, slots)
+        self.stored_count -= states.count(STORED)
+        if PENDING in states:
+            self.pending_bytes -= sum(compress(self.sizes(slots), map(PENDING.__eq__, states)))
+        fill(self.state, slots, ABSENT)
         self.damper.reset(slots)
-        self._recycle([*slots, *map(self.tree.detach, slots)])
+        self._recycle([*slots, *self.tree.detach(slots)])
 
-    def _recycle(self, slots: Iterable[int]) -> None:
+    def _recycle(self, slots: Sequence[int]) -> None:
         """Free those slots that nothing refers to any more."""
-        state, child, pins, remembers = self.state, self.tree.child, self._pins, self.policy.remembers
-        unused = {slot for slot in slots if slot and not (state[slot] or child[slot] or pins[slot] or remembers(slot))}
-        if unused:
-            self.table.remove(unused)
+        for referrers in (self.state, self.policy.remembered, self.tree.child, self._pins):
+            if not (slots := slots and lacking(referrers, slots)):
+                return
+        self.table.remove(list(dict.fromkeys(slots)))
 
     def _grow(self, extra: int) -> None:
-        for column in (self.state, self.wanted, self.size, self.scope, self._pins, self._holds):
-            column.frombytes(bytes(extra * column.itemsize))
+        extend(extra, self.state, self.wanted, self.size, self.scope, self._pins, self._holds)
         for part in (self.tree, self.policy, self.damper, self._space):
             part.grow(extra)
 

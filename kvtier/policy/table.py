@@ -1,17 +1,19 @@
 """The index: keys to slots, in flat arrays.
 
 A dict of a million keys takes hundreds of bytes an entry and stops the event loop for a tenth of a second
-whenever churn makes it rebuild. This is linear hashing with chains: it takes 24 bytes a key, grows one
-bucket at a time, and leaves no tombstones, so it never rebuilds.
+whenever churn makes it rebuild. This is linear hashing with chains: it takes 24 bytes a key, grows by a
+bucket for each key, and leaves no tombstones, so it never rebuilds.
 """
 
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import xor
 
-from kvtier.eviction.base import FIRST_SLOT
+from kvtier.columns import FIRST_SLOT, Column, column, extend, pick
 from kvtier.keys import Key
+from kvtier.native import twinned
 
 _HALVES = struct.Struct("<QQ")
 _GROWTH = 1024
@@ -23,10 +25,8 @@ class KeyTable:
     def __init__(self, on_growth: Callable[[int], None]) -> None:
         self.lock = threading.Lock()
         self._on_growth = on_growth
-        self._low = array("Q", [0] * FIRST_SLOT)
-        self._high = array("Q", [0] * FIRST_SLOT)
-        self._next = array("I", [0] * FIRST_SLOT)  # in a bucket's chain, or in the chain of spare slots
-        self._spare = 0
+        self._low, self._high = column("Q"), column("Q")
+        self._next = column("I")  # in a bucket's chain, or in the chain of spare slots, which starts at slot 0
         self._buckets = array("I", [0] * _GROWTH)
         self._mask = 2 * _GROWTH - 1  # a bucket that does not exist yet is the one with the top bit clear
         self._count = 0
@@ -39,7 +39,11 @@ class KeyTable:
 
     def fingerprints(self, slots: Iterable[int]) -> list[int]:
         """Return the first half of each key."""
-        return list(map(self._low.__getitem__, slots))
+        return pick(self._low, slots)
+
+    def folded(self, slots: Sequence[int]) -> list[int]:
+        """Return `fold_keys` of these slots' keys."""
+        return list(map(xor, pick(self._low, slots), pick(self._high, slots)))
 
     def find(self, key: Key) -> int:
         """Return the key's slot, or 0."""
@@ -51,28 +55,31 @@ class KeyTable:
             slot = self._next[slot]
         return slot
 
-    def intern(self, keys: Iterable[Key]) -> list[int]:
+    @twinned
+    def find_all(self, keys: Sequence[Key], /) -> list[int]:
+        return list(map(self.find, keys))
+
+    @twinned
+    def alike(self, keys: Sequence[Key], position: int, states: Column, /) -> list[int]:
+        """Return the slots of the keys from `position` on, for as long as they have the state of the first."""
+        slots: list[int] = []
+        for slot in map(self.find, map(keys.__getitem__, range(position, len(keys)))):
+            if slots and states[slot] != states[slots[0]]:
+                break
+            slots.append(slot)
+        return slots
+
+    def intern(self, keys: Sequence[Key]) -> list[int]:
         """Return the keys' slots, giving one to each key that has none."""
-        lows, highs, following, buckets = self._low, self._high, self._next, self._buckets
-        slots = []
         with self.lock:
-            for key in keys:
-                low, high = _HALVES.unpack(key)
-                bucket = low & self._mask
-                if bucket >= len(buckets):
-                    bucket &= self._mask >> 1
-                slot = buckets[bucket]
-                while slot and (lows[slot] != low or highs[slot] != high):
-                    slot = following[slot]
-                if not slot:
-                    slot = self._spare or self._grow()
-                    self._spare = following[slot]
-                    lows[slot], highs[slot], following[slot] = low, high, buckets[bucket]
-                    buckets[bucket] = slot
-                    self._count += 1
-                    if self._count > len(buckets):
-                        self._split()
-                slots.append(slot)
+            if (short := FIRST_SLOT + self._count + len(keys) - len(self._next)) > 0:
+                self._grow(max(short, _GROWTH))
+            if (short := self._count + len(keys) - (first := len(self._buckets))) > 0:
+                extend(short, self._buckets)
+                self._mask = (1 << len(self._buckets).bit_length()) - 1
+                self._split(first)
+            slots, added = self._intern(keys)
+            self._count += added
         return slots
 
     def hide(self, slots: Iterable[int]) -> None:
@@ -81,43 +88,65 @@ class KeyTable:
             for slot in slots:
                 self._high[slot] = (self._high[slot] + 1) % 2**64
 
-    def remove(self, slots: Iterable[int]) -> None:
-        following, buckets = self._next, self._buckets
+    def remove(self, slots: Sequence[int]) -> None:
         with self.lock:
-            for slot in slots:
-                bucket = self._low[slot] & self._mask
-                if bucket >= len(buckets):
-                    bucket &= self._mask >> 1
-                before = buckets[bucket]
-                if before == slot:
-                    buckets[bucket] = following[slot]
-                else:
-                    while following[before] != slot:
-                        before = following[before]
-                        assert before, "the slot is not in the table"
-                    following[before] = following[slot]
-                following[slot] = self._spare
-                self._spare = slot
-                self._count -= 1
+            self._remove(slots)
+            self._count -= len(slots)
 
-    def _grow(self) -> int:
+    @twinned
+    def _intern(self, keys: Sequence[Key], /) -> tuple[list[int], int]:
+        lows, highs, following, buckets, mask = self._low, self._high, self._next, self._buckets, self._mask
+        slots, added = [], 0
+        for low, high in map(_HALVES.unpack, keys):
+            bucket = low & mask
+            if bucket >= len(buckets):
+                bucket &= mask >> 1
+            slot = buckets[bucket]
+            while slot and (lows[slot] != low or highs[slot] != high):
+                slot = following[slot]
+            if not slot:
+                slot = following[0]
+                following[0] = following[slot]
+                lows[slot], highs[slot], following[slot] = low, high, buckets[bucket]
+                buckets[bucket] = slot
+                added += 1
+            slots.append(slot)
+        return slots, added
+
+    @twinned
+    def _remove(self, slots: Sequence[int], /) -> None:
+        following, buckets = self._next, self._buckets
+        for slot in slots:
+            bucket = self._low[slot] & self._mask
+            if bucket >= len(buckets):
+                bucket &= self._mask >> 1
+            before = buckets[bucket]
+            if before == slot:
+                buckets[bucket] = following[slot]
+            else:
+                while before and following[before] != slot:
+                    before = following[before]
+                if not before:
+                    raise ValueError("the slot is not in the table")
+                following[before] = following[slot]
+            following[slot], following[0] = following[0], slot
+
+    def _grow(self, extra: int) -> None:
         first = len(self._next)
-        self._low.frombytes(bytes(8 * _GROWTH))
-        self._high.frombytes(bytes(8 * _GROWTH))
-        self._next.extend(range(first + 1, first + _GROWTH))
-        self._next.append(0)
-        self._on_growth(_GROWTH)
-        return first
+        extend(extra, self._low, self._high)
+        self._next.extend(range(first + 1, first + extra))
+        self._next.append(self._next[0])
+        self._next[0] = first
+        self._on_growth(extra)
 
-    def _split(self) -> None:
-        """Add one bucket, and move into it the keys of the bucket that stood in for it."""
-        following, buckets, mask = self._next, self._buckets, self._mask
-        old = len(buckets) & (mask >> 1)
-        slot, buckets[old] = buckets[old], 0
-        buckets.append(0)
-        while slot:
-            after, bucket = following[slot], self._low[slot] & mask
-            following[slot], buckets[bucket] = buckets[bucket], slot
-            slot = after
-        if len(buckets) > mask:
-            self._mask = 2 * mask + 1
+    @twinned
+    def _split(self, first: int, /) -> None:
+        """Move into each new bucket, from `first` on, its share of the keys of the one that stood in for it."""
+        following, buckets = self._next, self._buckets
+        for new in range(first, len(buckets)):
+            top_bit = 1 << new.bit_length() - 1
+            slot, buckets[new - top_bit] = buckets[new - top_bit], 0
+            while slot:
+                after, bucket = following[slot], new if self._low[slot] & top_bit else new - top_bit
+                following[slot], buckets[bucket] = buckets[bucket], slot
+                slot = after

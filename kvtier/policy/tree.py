@@ -1,44 +1,63 @@
 """The prefix tree over a tier's slots."""
 
-from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from kvtier.eviction.base import FIRST_SLOT
+from kvtier.columns import Column, column, extend
+from kvtier.native import twinned
 
 
 class Tree:
     """Parent, child and sibling links. Slot 0 stands for none."""
 
     def __init__(self) -> None:
-        self.parent = array("I", [0] * FIRST_SLOT)
-        self.child = array("I", [0] * FIRST_SLOT)  # the first one
-        self._next = array("I", [0] * FIRST_SLOT)
-        self._previous = array("I", [0] * FIRST_SLOT)
+        self.parent = column("I")
+        self.child = column("I")  # the first one
+        self._next, self._previous = column("I"), column("I")
 
     def grow(self, extra: int) -> None:
-        for column in (self.parent, self.child, self._next, self._previous):
-            column.frombytes(bytes(extra * column.itemsize))
+        extend(extra, self.parent, self.child, self._next, self._previous)
 
-    def attach(self, slot: int, parent: int) -> None:
-        """Give a root a parent, unless that would close a loop, as callers' own keys can ask for."""
-        if parent == slot or (self.child[slot] and slot in self.lineage(parent)):
-            return
-        sibling = self.child[parent]
-        self.parent[slot], self._next[slot], self._previous[slot] = parent, sibling, 0
-        self.child[parent] = self._previous[sibling] = slot
+    @twinned
+    def attach(self, slots: Sequence[int], parents: Sequence[int], /) -> None:
+        """Give each root its parent, unless that would close a loop, as callers' own keys can ask for."""
+        child, following, previous = self.child, self._next, self._previous
+        for slot, parent in zip(slots, parents, strict=True):
+            if parent and parent != slot and not (child[slot] and slot in self.lineage(parent)):
+                sibling = child[parent]
+                self.parent[slot], following[slot], previous[slot] = parent, sibling, 0
+                child[parent] = previous[sibling] = slot
 
-    def detach(self, slot: int) -> int:
-        """Make a slot a root, with its children still under it. Return the parent that it had."""
-        parent = self.parent[slot]
-        if parent:
-            before, after = self._previous[slot], self._next[slot]
-            if before:
-                self._next[before] = after
-            else:
-                self.child[parent] = after
-            self._previous[after] = before
-            self.parent[slot] = 0
-        return parent
+    @twinned
+    def detach(self, slots: Sequence[int], /) -> list[int]:
+        """Make each slot a root, with its children still under it. Return the parents that they had."""
+        following, previous, parents = self._next, self._previous, []
+        for slot in slots:
+            if parent := self.parent[slot]:
+                before, after = previous[slot], following[slot]
+                if before:
+                    following[before] = after
+                else:
+                    self.child[parent] = after
+                previous[after] = before
+                self.parent[slot] = 0
+                parents.append(parent)
+        return parents
+
+    @twinned
+    def paths(self, slots: Sequence[int], states: Column, through: int, ends: Column, /) -> list[int]:
+        """Return these slots and their ancestors, each once and parents first.
+
+        A path goes up only `through` slots of that state, and stops short of one that is set in `ends`.
+        """
+        found: dict[int, None] = {}
+        for slot in slots:
+            path = []
+            while slot and states[slot] == through and not ends[slot] and slot not in found:
+                path.append(slot)
+                slot = self.parent[slot]
+            while path:
+                found[path.pop()] = None
+        return list(found)
 
     def has_sibling(self, slot: int) -> bool:
         return bool(self.parent[slot] and (self._previous[slot] or self._next[slot]))

@@ -1,16 +1,16 @@
 """What the HBM and host tiers share: blocks as runs of pages in one region."""
 
-from array import array
 from collections.abc import Sequence
+from itertools import chain
 from typing import Protocol
 
+from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.devices.copier import COPY_BYTES, Copier
 from kvtier.devices.memory import Buffers, Runs, round_up
 from kvtier.devices.pages import Pages
 from kvtier.devices.workers import run_alone
 from kvtier.errors import Faults
 from kvtier.eviction import POLICIES
-from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Origin
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
@@ -34,29 +34,29 @@ class _PageSpace:
 
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
-        self._start = array("Q", [0] * FIRST_SLOT)
+        self._start = column("Q")
         self._split: dict[int, Runs] = {}
 
     def cost(self, size_bytes: int) -> int:
         return round_up(size_bytes, self._pages.page_bytes)
 
     def grow(self, extra: int) -> None:
-        self._start.frombytes(bytes(extra * self._start.itemsize))
+        extend(extra, self._start)
 
-    def want(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
-        for slot in slots:
-            runs = self._pages.take(sizes[slot])
-            self._start[slot] = runs[0][0]
-            if len(runs) > 1:
-                self._split[slot] = runs
+    def want(self, slots: Sequence[int], sizes: Column) -> None:
+        blocks = self._pages.take_all(pick(sizes, slots))
+        scatter(self._start, slots, [runs[0][0] for runs in blocks])
+        if sum(map(len, blocks)) > len(blocks):
+            self._split.update((slot, runs) for slot, runs in zip(slots, blocks, strict=True) if len(runs) > 1)
 
-    def unwant(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
-        for slot in slots:
-            self._pages.give(self._split.pop(slot, ()) or ((self._start[slot], sizes[slot]),))
+    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+        self._pages.give(chain.from_iterable(self.runs(slots, pick(sizes, slots))))
+        for slot in slots if self._split else ():
+            self._split.pop(slot, None)
 
     def runs(self, slots: Sequence[int], sizes: Sequence[int]) -> list[Runs]:
-        split, start = self._split, self._start
-        return [split.get(slot) or ((start[slot], sizes[slot]),) for slot in slots]
+        whole = zip(zip(pick(self._start, slots), sizes, strict=True))
+        return list(map(self._split.get, slots, whole) if self._split else whole)
 
 
 class MemoryTier:
@@ -71,11 +71,11 @@ class MemoryTier:
         self.claims: Claims | None = Claims(self.blocks)
 
     def runs(self, slots: list[int]) -> list[Runs]:
-        return self._space.runs(slots, self.blocks.size)
+        return self._space.runs(slots, self.blocks.sizes(slots))
 
     def memory(self, slots: list[int]) -> Buffers:
-        sizes = self.blocks.size
-        return self._region.buffers(self.runs(slots), [sizes[slot] for slot in slots])
+        sizes = self.blocks.sizes(slots)
+        return self._region.buffers(self._space.runs(slots, sizes), sizes)
 
     async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
         await self._copier.copy(source, self.memory(slots), flow)

@@ -1,5 +1,6 @@
 """The parts of the SGLang backend that need no SGLang. tests/sglang has the rest."""
 
+import inspect
 import json
 import shlex
 import subprocess
@@ -63,11 +64,13 @@ def test_block_groups_have_their_own_verdict_and_never_shorten_the_hit():
     assert restorable(6, [transfer], [[False, True, False, False, False, True]]) == ([1, 2, 3, 4, 5, 6], {"c128": 2})
 
 
-@pytest.mark.parametrize("by_the_kernel", [True, False])
+@pytest.mark.parametrize("way", ["fastest", "kernel", "loop"])
 @pytest.mark.parametrize(("blocks", "each", "length"), [(3, 2, 4096), (40, 60, 100), (2, 1500, 8)])
-def test_scattered_pieces_are_gathered_and_scattered_in_order(monkeypatch, by_the_kernel, blocks, each, length):
-    if not by_the_kernel:
-        monkeypatch.setattr(pieces, "copy_vectors", lambda *_, **__: False)
+def test_scattered_pieces_are_gathered_and_scattered_in_order(monkeypatch, way, blocks, each, length):
+    if way != "fastest":
+        monkeypatch.setattr(pieces, "copy_vectors", inspect.unwrap(pieces.copy_vectors))
+    if way == "loop":
+        monkeypatch.setattr(pieces, "copy_in_kernel", lambda *_: False)
     random = np.random.default_rng(0)
     memory = random.integers(0, 256, (2 * blocks * each, length), np.uint8)
     rows, staged = random.permutation(len(memory)).reshape(2, -1), Arena(1 << 20).take([each * length] * blocks)

@@ -14,4 +14,4 @@ def test_the_table_agrees_with_a_dict_while_it_grows_and_churns():
         assert not any(map(table.find, gone))
     assert len(table) == len(model) == len(set(model.values()))
     assert all(table.find(key) == slot and table.key(slot) == key for key, slot in model.items())
-    assert table.intern(model) == list(model.values())
+    assert table.intern(list(model)) == list(model.values())

@@ -1,18 +1,17 @@
-"""The bytes of a store: geometry, superblock, ledger and index records. No I/O."""
+"""The bytes of a store: geometry, superblock, ledger and purge rules. No I/O."""
 
 import struct
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
-from kvtier.devices.memory import PAGE_BYTES, Run, round_up
+from kvtier.devices.memory import PAGE_BYTES, round_up
 from kvtier.errors import KVTierError
-from kvtier.keys import NO_KEY, Key, Origin
 from kvtier.policy.admission import Spending
 from kvtier.policy.purge import Kind, Rules, Target
 from kvtier.settings.units import GIB, KIB, MIB
+from kvtier.tiers.ssd.records import RECORDS_PER_PAGE
 
 FORMAT = 1
 MAGIC = b"KVTIER\r\n"
@@ -36,78 +35,12 @@ _SUPERBLOCK = struct.Struct("<16sQQQIIQQ16sQ")
 _LEDGER = struct.Struct("<QQQQ")  # sequence, time, debt, total
 _RULES, _RULE = struct.Struct("<III"), struct.Struct("<B16sI")  # epoch, floor, count; kind, digest, number
 
-# A record describes a block, and then places one of its extents.
-_DESCRIPTION = struct.Struct("<16s16s16s16s16sQIIIB12s16s")
-_PLACE = struct.Struct("<BHHQQIIII")
-_RECORD = struct.Struct(_DESCRIPTION.format + _PLACE.format[1:])
 _CHECKSUM = struct.Struct("<Q")
-RECORD_BYTES = _RECORD.size + _CHECKSUM.size
 MOST_RULES = (RULES_BYTES - _RULES.size - _CHECKSUM.size) // _RULE.size
-RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
-
-LEASE, EXTENT = 1, 2
 RECLAIM_STREAM = 0xFFFF
-PHASES = {"prefill": 0, "decode": 1}
 
 _AFRESH = "`kvtier store init --erase` starts afresh."
 _TARGET_SEGMENTS, _MOST_UNIT_SEGMENTS = 64, 4096
-
-
-class Record(NamedTuple):
-    """One extent of a block, or (kind LEASE) the start of a segment's new life."""
-
-    key: Key
-    parent: Key
-    root: Key
-    namespace: bytes
-    tenant: bytes
-    written_ns: int
-    size_bytes: int
-    depth: int
-    purge_epoch: int
-    phase: int
-    nonce: bytes
-    tag: bytes
-
-    kind: int
-    stream: int
-    handle: int
-    lease: int
-    checksum: int
-    block_page: int
-    pages: int
-    segment_page: int
-    copy: int
-
-    def description(self) -> bytes:
-        """Return the part that stays the same when the block is moved."""
-        return _RECORD.pack(*self)[: _DESCRIPTION.size]
-
-
-class Lease(NamedTuple):
-    """One life of a segment. Number 0 is a segment that was never written."""
-
-    number: int = 0
-    stream: int = 0
-    handle: int = 0
-
-
-class RecordWriter:
-    """Encodes the records of one lease of one segment."""
-
-    def __init__(self, layout: "Superblock", segment: int, lease: Lease) -> None:
-        self._seed, self._data_offset = layout.record_seed(segment), layout.data_offset(segment)
-        self._lease = lease.stream, lease.handle, lease.number
-
-    def lease(self) -> bytes:
-        body = bytes(_DESCRIPTION.size) + _PLACE.pack(LEASE, *self._lease, 0, 0, 0, 0, 0)
-        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._seed))
-
-    def extent(self, description: bytes, checksum: int, extent: Run, block_page: int, copy: int) -> bytes:
-        pages, segment_page = extent[1] // PAGE_BYTES, (extent[0] - self._data_offset) // PAGE_BYTES
-        place = _PLACE.pack(EXTENT, *self._lease, checksum, block_page, pages, segment_page, copy)
-        body = description + place
-        return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self._seed))
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,21 +119,6 @@ class Superblock:
     def data_offset(self, segment: int) -> int:
         return self.index_offset(segment) + self.index_pages * PAGE_BYTES
 
-    def decode_records(self, segment: int, pages: bytes) -> list[Record | None]:
-        """Return every position of these index pages, with None where no intact record stands."""
-        seed, segment_pages = self.record_seed(segment), self.segment_bytes // PAGE_BYTES
-        records: list[Record | None] = []
-        for page in range(0, len(pages), PAGE_BYTES):
-            for at in range(page, page + RECORDS_PER_PAGE * RECORD_BYTES, RECORD_BYTES):
-                body = pages[at : at + _RECORD.size]
-                record = None
-                if xxh3_64_intdigest(body, seed) == _CHECKSUM.unpack_from(pages, at + _RECORD.size)[0]:
-                    record = Record._make(_RECORD.unpack(body))
-                    if record.segment_page + record.pages > segment_pages or record.size_bytes > MAX_BLOCK_BYTES:
-                        record = None
-                records.append(record)
-        return records
-
     def encode_ledger(self, sequence: int, spending: Spending) -> bytes:
         return self._seal(_LEDGER.pack(sequence, *spending), PAGE_BYTES, LEDGER_LOCK)
 
@@ -243,28 +161,6 @@ class Superblock:
 def board_size_bytes(segments: int) -> int:
     """A token for each segment, and then one for the purge rules."""
     return (segments + 1) * BOARD_ENTRY_BYTES
-
-
-def describe(origin: Origin, sizes: Sequence[int], written_ns: int) -> list[bytes]:
-    """Return the first part of the records of each of these new blocks."""
-    chain, pack, phase = origin.chain, _DESCRIPTION.pack, PHASES[origin.phase]
-    keys, namespace, tenant = chain.keys, chain.namespace, chain.tenant
-    descriptions = []
-    for position, size_bytes in enumerate(sizes, origin.first):
-        depth = position if chain.linked else 0
-        key, parent, root = keys[position], keys[position - 1] if depth else NO_KEY, keys[position - depth]
-        descriptions.append(
-            pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, origin.epoch, phase, b"", b"")
-        )
-    return descriptions
-
-
-def index_image(encoded: list[bytes]) -> bytes:
-    """Lay encoded records out as whole pages. No record spans two, so a lost page takes only its own."""
-    return b"".join(
-        b"".join(encoded[first : first + RECORDS_PER_PAGE]).ljust(PAGE_BYTES, b"\0")
-        for first in range(0, len(encoded), RECORDS_PER_PAGE)
-    )
 
 
 def _envelop(body: bytes, version: int) -> bytes:

@@ -1,19 +1,24 @@
 """Where each block lies in the log, and what each segment is still good for."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
-from kvtier.devices.memory import PAGE_BYTES, Run, Runs, round_up
+import numpy as np
+
+from kvtier.columns import Column, column, extend, fill, having, pick, scatter
+from kvtier.devices.memory import PAGE_BYTES, Run, Runs, padded_bytes, round_up
 from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
-from kvtier.eviction.base import FIRST_SLOT
 from kvtier.keys import Key
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import Rules, scope_of
+from kvtier.policy.purge import Rules, scopes_of
 from kvtier.policy.reclaim import SegmentFacts, wanted_capacity_bytes
 from kvtier.policy.residency import PENDING, STORED, Residency
-from kvtier.tiers.ssd.format import EXTENT, Lease, Record, Superblock
+from kvtier.tiers.ssd.format import Superblock
+from kvtier.tiers.ssd.records import Lease, Record, Records
 
 
 @dataclass(slots=True)
@@ -30,7 +35,7 @@ class Segment:
     """The first position that may hold a record that was not seen yet."""
     used_bytes: int = 0
     wanted_bytes: int = 0
-    members: "array[int]" = field(default_factory=lambda: array("I"))
+    members: Column = field(default_factory=lambda: array("I"))
     """Every slot that was placed here. Some have moved or left since."""
     fragments: list[tuple[Key, int]] = field(default_factory=list)
 
@@ -42,9 +47,9 @@ class Index:
 
     def __init__(self, layout: Superblock, eviction: str, rules: Callable[[], Rules]) -> None:
         self.segments = [Segment(number) for number in range(layout.segments)]
-        self.checksum = array("Q", [0] * FIRST_SLOT)
-        self._written_ns = array("Q", [0] * FIRST_SLOT)
-        self._offset = array("Q", [0] * FIRST_SLOT)  # 0 for a slot that is not placed
+        self.checksum = column("Q")
+        self._written_ns = column("Q")
+        self._offset = column("Q")  # 0 for a slot that is not placed
         self._split: dict[int, Runs] = {}  # blocks that span segments
         self._fragments: dict[tuple[Key, int], dict[int, Run]] = {}  # and those of which only part is known yet
         self._layout, self._rules = layout, rules
@@ -58,19 +63,20 @@ class Index:
         return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._least_cost else self._least_cost
 
     def grow(self, extra: int) -> None:
-        for column in (self.checksum, self._written_ns, self._offset):
-            column.frombytes(bytes(extra * column.itemsize))
+        extend(extra, self.checksum, self._written_ns, self._offset)
 
-    def want(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
+    def want(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, 1)
 
-    def unwant(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
+    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, -1)
 
-    def extents(self, slot: int) -> Runs:
-        """Return where a block lies, or nothing."""
-        offset = self._offset[slot]
-        return self._split.get(slot) or (((offset, round_up(self.blocks.size[slot])),) if offset else ())
+    def extents(self, slots: Sequence[int]) -> list[Runs]:
+        """Return where each block lies, or nothing."""
+        offsets, sizes = pick(self._offset, slots), self.blocks.sizes(slots)
+        lengths = sizes if padded_bytes(sizes) == sum(sizes) else map(round_up, sizes)
+        found: list[Runs] = list(map(self._split.get, slots, zip(zip(offsets, lengths, strict=True))))
+        return found if all(offsets) else [runs if runs[0][0] else () for runs in found]
 
     def segment_at(self, offset: int) -> Segment:
         return self.segments[(offset - self._header_bytes) // self._stride_bytes]
@@ -93,42 +99,29 @@ class Index:
 
     def residents(self, segment: Segment, among: Iterable[int]) -> list[int]:
         """Return the stored slots that have an extent in the segment."""
-        state = self.blocks.state
-        return [
-            slot
-            for slot in dict.fromkeys(among)
-            if state[slot] == STORED and any(self.segment_at(at) is segment for at, _ in self.extents(slot))
-        ]
+        return self._by_segment(self._stored(among)).get(segment.number, [])
 
-    def place(self, slot: int, extents: Runs, checksum: int, written_ns: int) -> None:
-        """Record where a block's one valid copy is."""
-        wanted = self.blocks.wanted[slot]
-        if self._offset[slot]:
-            self._count((slot,), -wanted)
-            self._split.pop(slot, None)
-        self._offset[slot], self.checksum[slot], self._written_ns[slot] = extents[0][0], checksum, written_ns
-        if len(extents) > 1:
-            self._split[slot] = extents
-        cost = self.cost(self.blocks.size[slot]) if wanted else 0
-        for offset, _ in extents:
-            segment = self.segment_at(offset)
-            segment.members.append(slot)
-            segment.wanted_bytes += cost
+    def place(
+        self, slots: Sequence[int], extents: Sequence[Runs], checksums: Sequence[int], written_ns: Sequence[int]
+    ) -> None:
+        """Record where each block's one valid copy is."""
+        split = {}
+        if sum(map(len, extents)) > len(slots):
+            split = {slot: runs for slot, runs in zip(slots, extents, strict=True) if len(runs) > 1}
+        self._place(slots, [runs[0][0] for runs in extents], split, checksums, written_ns)
 
-    def unplace(self, slots: Iterable[int]) -> None:
-        """Forget where these pending blocks are, since they will not be committed."""
-        for slot in slots:
-            self._count((slot,), -self.blocks.wanted[slot])
-            self._offset[slot] = 0
-            self._split.pop(slot, None)
+    def unplace(self, slots: Sequence[int]) -> None:
+        """Forget where these blocks are: they have moved or left, or they are pending and will not be committed."""
+        if placed := having(self._offset, slots):
+            self._count(having(self.blocks.wanted, placed), -1)
+            fill(self._offset, placed, 0)
+            for slot in self._split.keys() & placed:
+                del self._split[slot]
 
     def drop(self, slots: Iterable[int], fate: Fate | None) -> None:
         """Forget those of these blocks that are stored."""
-        stored = [slot for slot in dict.fromkeys(slots) if self.blocks.state[slot] == STORED]
-        self.blocks.drop(stored, fate)
-        for slot in stored:
-            self._offset[slot] = 0
-            self._split.pop(slot, None)
+        self.blocks.drop(stored := self._stored(slots), fate)
+        self.unplace(stored)
 
     def drop_failed(self, slots: Sequence[int], faults: Faults) -> None:
         """Count and forget the blocks that a read could not deliver."""
@@ -144,38 +137,52 @@ class Index:
             self._fragments.pop(copy, None)
         self.segments[segment.number] = Segment(segment.number, *lease)
 
-    def adopt(self, segment: Segment, records: Iterable[Record]) -> None:
+    def adopt(self, segment: Segment, found: Records) -> None:
         """Take in records that were read from a segment. Of two copies of a block, the later one counts."""
-        blocks, base = self.blocks, self._layout.data_offset(segment.number)
-        fresh: dict[Key, tuple[Record, Runs]] = {}
-        moved, rules = [], self._rules()
-        for record in records:
-            if record.kind != EXTENT or not record.pages:
-                continue
-            start, length = record.segment_page * PAGE_BYTES, record.pages * PAGE_BYTES
-            segment.used_bytes = max(segment.used_bytes, start + length)
-            if record.purge_epoch < rules.epoch and rules.voids(record.namespace, record.tenant, record.purge_epoch):
-                continue
-            extents: Runs = ((base + start, length),)
-            if length != round_up(record.size_bytes):
-                extents = self._assemble(segment, record, extents[0])
-            slot = blocks.table.find(record.key)
-            state = blocks.state[slot]
-            if not extents or state == PENDING or (state and record.written_ns < self._written_ns[slot]):
-                continue
-            if state and blocks.size[slot] == record.size_bytes:
-                self.place(slot, extents, record.checksum, record.written_ns)
-                moved.append(slot)
-            else:
-                if state:
-                    self.drop((slot,), None)
-                fresh[record.key] = record, extents
-        found = [record for record, _ in fresh.values()]
-        slots = blocks.adopt(list(fresh), [r.size_bytes for r in found], [r.parent for r in found])
-        for slot, (record, extents) in zip(slots, fresh.values(), strict=True):
-            blocks.scope[slot] = scope_of(record.namespace, record.tenant)
-            self.place(slot, extents, record.checksum, record.written_ns)
+        blocks, found, rules = self.blocks, found.extents(), self._rules()
+        segment.used_bytes = max(segment.used_bytes, found.end_bytes())
+        if (found["purge_epoch"] < rules.epoch).any():
+            owners = list(zip(*(found[name].tolist() for name in ("namespace", "tenant", "purge_epoch")), strict=True))
+            void = {owner for owner in set(owners) if rules.voids(*owner)}
+            found = found.pick([row for row, owner in enumerate(owners) if owner not in void])
+        keys = found["key"].tolist()
+        known = np.array(pick(blocks.state, blocks.table.find_all(keys)), bool)
+        odd = known | (found["pages"] != -(-found.numbers("size_bytes") // PAGE_BYTES))
+        plain = np.flatnonzero(~odd).tolist()
+        fresh = dict(zip(map(keys.__getitem__, plain), plain, strict=True))  # each key's row
+        moved: list[int] = []
+        assembled: dict[int, Runs] = {}
+        for row, record in zip(np.flatnonzero(odd).tolist(), found.pick(odd).each(), strict=True):
+            if extents := self._reconcile(segment, record, moved):
+                fresh[record.key], assembled[row] = row, extents
+        if len(fresh) < len(found) or assembled:
+            found, keys = found.pick(list(fresh.values())), list(fresh)
+        slots = blocks.adopt(keys, found["size_bytes"].tolist(), found["parent"].tolist())
+        scatter(blocks.scope, slots, scopes_of(found["namespace"], found["tenant"]))
+        offsets = (self._layout.data_offset(segment.number) + found.numbers("segment_page") * PAGE_BYTES).tolist()
+        split = {}
+        for position, row in enumerate(fresh.values() if assembled else ()):
+            if len(extents := assembled.get(row, ())) > 1:
+                offsets[position], split[slots[position]] = extents[0][0], extents
+        self._place(slots, offsets, split, found["checksum"].tolist(), found["written_ns"].tolist())
         blocks.keep(moved + slots)
+
+    def _reconcile(self, segment: Segment, record: Record, moved: list[int]) -> Runs:
+        """Take in part of a block, or a copy of a known one. Return its extents if that leaves a new block to adopt."""
+        offset = self._layout.data_offset(segment.number) + record.segment_page * PAGE_BYTES
+        extents: Runs = ((offset, record.pages * PAGE_BYTES),)
+        if extents[0][1] != round_up(record.size_bytes):
+            extents = self._assemble(segment, record, extents[0])
+        slot = self.blocks.table.find(record.key)
+        state = self.blocks.state[slot]
+        if not extents or state == PENDING or (state and record.written_ns < self._written_ns[slot]):
+            return ()
+        if state and self.blocks.size[slot] == record.size_bytes:
+            self.place([slot], [extents], [record.checksum], [record.written_ns])
+            moved.append(slot)
+            return ()
+        self.drop([slot], None)
+        return extents
 
     def _assemble(self, segment: Segment, record: Record, extent: Run) -> Runs:
         """Return a block's extents once all of them are known."""
@@ -192,11 +199,44 @@ class Index:
         del self._fragments[copy]
         return extents
 
-    def _count(self, slots: Iterable[int], sign: int) -> None:
+    def _place(
+        self,
+        slots: Sequence[int],
+        offsets: Sequence[int],
+        split: dict[int, Runs],
+        checksums: Sequence[int],
+        written_ns: Sequence[int],
+    ) -> None:
+        self.unplace(slots)
+        scatter(self._offset, slots, offsets)
+        scatter(self.checksum, slots, checksums)
+        scatter(self._written_ns, slots, written_ns)
+        self._split |= split
+        for number, own in self._by_segment(slots).items():
+            self.segments[number].members.extend(own)
+            self.segments[number].wanted_bytes += sum(self.blocks.costs(having(self.blocks.wanted, own)))
+
+    def _count(self, slots: Sequence[int], sign: int) -> None:
         """A block weighs in full on each of its segments, since reclaiming any of them moves all of it."""
-        sizes = self.blocks.size
-        for slot in slots:
-            if self._offset[slot]:
-                cost = sign * self.cost(sizes[slot])
-                for offset, _ in self._split.get(slot) or ((self._offset[slot], 0),):
-                    self.segment_at(offset).wanted_bytes += cost
+        for number, own in self._by_segment(slots).items():
+            self.segments[number].wanted_bytes += sign * sum(self.blocks.costs(own))
+
+    def _by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
+        """Return the slots that have an extent in each segment, by its number."""
+        if not (slots := having(self._offset, slots)):
+            return {}
+        offsets, groups = pick(self._offset, slots), defaultdict[int, list[int]](list)
+        if (first := self.segment_at(min(offsets))) is self.segment_at(max(offsets)):
+            groups[first.number] += slots
+        else:
+            header_bytes, stride_bytes = self._header_bytes, self._stride_bytes
+            for slot, offset in zip(slots, offsets, strict=True):
+                groups[(offset - header_bytes) // stride_bytes].append(slot)
+        for slot in self._split.keys() & slots:
+            for offset, _ in self._split[slot][1:]:
+                groups[self.segment_at(offset).number].append(slot)
+        return groups
+
+    def _stored(self, slots: Iterable[int]) -> list[int]:
+        distinct = list(dict.fromkeys(slots))
+        return list(compress(distinct, map(STORED.__eq__, pick(self.blocks.state, distinct))))

@@ -8,9 +8,10 @@ from itertools import islice, takewhile
 from kvtier.devices.drive import Command
 from kvtier.devices.memory import PAGE_BYTES
 from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target, worth_taking_turns
-from kvtier.tiers.ssd.format import RECLAIM_STREAM, WAITING_LOCK, Lease
+from kvtier.tiers.ssd.format import RECLAIM_STREAM, WAITING_LOCK
 from kvtier.tiers.ssd.handles import Grip, Placer
 from kvtier.tiers.ssd.index import Segment
+from kvtier.tiers.ssd.records import Lease
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 
 _MOST_CLEANINGS = 16

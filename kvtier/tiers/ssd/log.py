@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 from kvtier.devices.drive import Drive
@@ -13,6 +15,7 @@ from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
 from kvtier.tiers.ssd.leases import POLL_S, Leases
 from kvtier.tiers.ssd.payloads import Payloads, Write
+from kvtier.tiers.ssd.records import Entry
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 from kvtier.transfer.flow import Flow
 
@@ -70,10 +73,12 @@ class Log:
                 if await segment.begun():
                     await write.send(segment.holds, segment.hint, segment.segment.handle)
                 segment.landed(writer)
-            checksums, faults = write.checksums, write.faults()
-            for position, runs in enumerate(extents):
-                if position not in faults and (still_wanted is None or still_wanted(position)):
-                    self._record(batch, position, checksums[position], runs, used)
+            faults, checksums, kept = write.faults(), write.checksums, batch
+            if faults or still_wanted is not None or count < len(batch.slots):
+                sound = [p for p in range(count) if p not in faults and (still_wanted is None or still_wanted(p))]
+                kept, checksums, extents = batch.pick(sound), [checksums[p] for p in sound], [extents[p] for p in sound]
+            if extents:
+                self._record(kept, checksums, extents, used)
             return faults | dict.fromkeys(range(count, len(batch.slots)), why_no_more)
         finally:
             for segment in used.values():
@@ -167,12 +172,19 @@ class Log:
             stream.open.let_go()
         stream.open = stream.idle = None
 
-    def _record(self, batch: Batch, position: int, checksum: int, extents: Runs, used: dict[int, OpenSegment]) -> None:
-        index, slot = self._store.index, batch.slots[position]
-        index.place(slot, extents, checksum, batch.written_ns[position])
-        copy = int.from_bytes(os.urandom(4)) if len(extents) > 1 else 0
-        block_page = 0
-        for extent in extents:
-            target = used[index.segment_at(extent[0]).number]
-            target.append(slot, target.records.extent(batch.descriptions[position], checksum, extent, block_page, copy))
-            block_page += extent[1] // PAGE_BYTES
+    def _record(self, batch: Batch, checksums: list[int], extents: list[Runs], used: dict[int, OpenSegment]) -> None:
+        index = self._store.index
+        index.place(batch.slots, extents, checksums, batch.written_ns)
+        if len(used) == 1:
+            (segment,), whole = used.values(), (runs[0] for runs in extents)
+            entries = zip(batch.descriptions, checksums, whole, repeat(0), repeat(0))
+            return segment.append(batch.slots, segment.records.extents(entries))
+        by_segment: defaultdict[int, dict[int, Entry]] = defaultdict(dict)
+        for slot, description, checksum, runs in zip(batch.slots, batch.descriptions, checksums, extents, strict=True):
+            block_page, copy = 0, int.from_bytes(os.urandom(4)) if len(runs) > 1 else 0
+            for extent in runs:
+                by_segment[index.segment_at(extent[0]).number][slot] = description, checksum, extent, block_page, copy
+                block_page += extent[1] // PAGE_BYTES
+        for number, by_slot in by_segment.items():
+            used[number].append(list(by_slot), used[number].records.extents(by_slot.values()))
+        return None

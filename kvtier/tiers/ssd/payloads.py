@@ -2,20 +2,19 @@
 
 import asyncio
 import errno
-import struct
 from collections.abc import Callable, Sequence
 
-from xxhash import xxh3_64, xxh3_64_intdigest
-
-from kvtier.devices.drive import MAX_RUNS, Command, Drive
+from kvtier.columns import pick
+from kvtier.devices.drive import MAX_RUNS, Command, Drive, cut_commands
 from kvtier.devices.gate import Gate
-from kvtier.devices.memory import MEMORY, PAGE_BYTES, HostBuffers, Runs, merge, pair, round_up, zero
+from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, merge, padded_bytes, round_up, zero
 from kvtier.devices.slices import Slices
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers, stays_on_the_loop
 from kvtier.errors import Faults, Reason
-from kvtier.keys import Key
+from kvtier.keys import Key, fold_keys
 from kvtier.settings import TransferSettings
+from kvtier.tiers.ssd.checksums import payload_checksums
 from kvtier.tiers.ssd.index import Index
 from kvtier.tiers.ssd.meter import Meter
 from kvtier.transfer.flow import Flow
@@ -26,7 +25,6 @@ COMMAND_BYTES = 2 << 20
 WIDEST_BYTES = 32 << 20
 NARROWEST_BYTES = 4 << 20
 
-_KEY_HALVES = struct.Struct("<QQ")
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
 
@@ -37,11 +35,12 @@ class Write:
         self, payloads: "Payloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
     ) -> None:
         padded = _padded(source)
-        for runs, whole in zip(source.runs, padded, strict=True):
+        for runs, whole in zip(source.runs, padded, strict=True) if padded is not source.runs else ():
             if whole is not runs:  # the rest of the last page holds some earlier block, maybe another tenant's
                 zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
         self.checksums: list[int] = []
-        self._payloads, self._keys, self._extents, self._source, self._flow = payloads, keys, extents, source, flow
+        self._payloads, self._extents, self._source, self._flow = payloads, extents, source, flow
+        self._seeds = fold_keys(keys)
         self._commands = payloads.plan(extents, padded, payloads.writes)
 
     async def send(self, chosen: Callable[[int], bool], hint: int, handle: int) -> None:
@@ -52,7 +51,7 @@ class Write:
             command.hint = hint
         slices = Slices(payloads.writes, payloads.drive.write, commands, self._source, self._flow)
         try:
-            self.checksums = self.checksums or await payloads.checksums(self._keys, self._source, self._flow)
+            self.checksums = self.checksums or await payloads.checksums(self._seeds, self._source, self._flow)
         finally:
             try:
                 await slices.wait()
@@ -80,14 +79,14 @@ class Payloads:
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow) -> Faults:
         """Read and verify pinned blocks. The buffer of one that fails is zeroed, as is that of one that has left."""
         index, faults = self._index, {}
-        extents = [index.extents(slot) for slot in slots]
-        sizes = list(map(index.blocks.size.__getitem__, slots))
+        extents, sizes = index.extents(slots), index.blocks.sizes(slots)
+        expected, present = pick(index.checksum, slots), list(range(len(slots)))
         if not all(extents) or sizes != list(dest.sizes):
-            faults = {p: Reason.MISS for p in range(len(slots)) if not extents[p] or sizes[p] != dest.sizes[p]}
-        expected = list(map(index.checksum.__getitem__, slots))
-        present = [position for position in range(len(slots)) if position not in faults]
-        memory = _padded(dest.pick(present) if faults else dest)
-        commands = self.plan([extents[p] for p in present], memory, self.reads)
+            faults = {p: Reason.MISS for p in present if not extents[p] or sizes[p] != dest.sizes[p]}
+            present = [position for position in present if position not in faults]
+            commands = self.plan([extents[p] for p in present], _padded(dest.pick(present)), self.reads)
+        else:
+            commands = self.plan(extents, _padded(dest), self.reads)
         try:
             await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
         except asyncio.CancelledError:
@@ -96,7 +95,7 @@ class Payloads:
             raise
         self.meter.note_errors(commands)
         faults = _faults(commands, extents, Reason.DAMAGED) | faults
-        checksums = await self.checksums([index.blocks.table.key(slot) for slot in slots], dest, flow)
+        checksums = await self.checksums(index.blocks.table.folded(slots), dest, flow)
         if checksums != expected:
             faults = {p: Reason.DAMAGED for p in present if checksums[p] != expected[p]} | faults
         for position in faults:
@@ -111,46 +110,16 @@ class Payloads:
         again = {position: await self.read([slots[position]], dest.pick([position]), flow) for position in faults}
         return {position: failed[0] for position, failed in again.items() if failed}
 
-    async def checksums(self, keys: Sequence[Key], blocks: HostBuffers, flow: Flow) -> list[int]:
+    async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
         if stays_on_the_loop(sum(blocks.sizes), flow.size_bytes):
-            return payload_checksums(keys, blocks.runs)
-        return await outlast(self._cpu.run(lambda: payload_checksums(keys, blocks.runs)))
+            return payload_checksums(seeds, blocks.runs)
+        return await outlast(self._cpu.run(lambda: payload_checksums(seeds, blocks.runs)))
 
     def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
-        """Make one command of each stretch that is contiguous on the drive, however it lies in memory."""
         most_bytes = round_up(gate.link.slice_bytes(self._most_bytes))
-        commands: list[Command] = []
-        command = Command(-1, [], 0)
-        for offset, address, length in pair(merge(extents), merge(memory)):
-            while length:
-                if (
-                    offset != command.offset + command.size_bytes
-                    or command.size_bytes == most_bytes
-                    or len(command.runs) == MAX_RUNS
-                ):
-                    commands.append(command := Command(offset, [], 0))
-                step = min(length, most_bytes - command.size_bytes)
-                command.runs.append((address, step))
-                command.size_bytes += step
-                offset, address, length = offset + step, address + step, length - step
+        commands = [Command(*command) for command in cut_commands(extents, memory, most_bytes, MAX_RUNS)]
         self.commands += len(commands)
         return commands
-
-
-def payload_checksums(keys: Sequence[Key], blocks: Sequence[Runs]) -> list[int]:
-    """XXH3 of each block, seeded with its key so that one block cannot pass for another."""
-    checksums = []
-    for key, runs in zip(keys, blocks, strict=True):
-        low, high = _KEY_HALVES.unpack(key)
-        if len(runs) == 1:
-            address, length = runs[0]
-            checksums.append(xxh3_64_intdigest(MEMORY[address : address + length], low ^ high))
-        else:
-            state = xxh3_64(seed=low ^ high)
-            for address, length in runs:
-                state.update(MEMORY[address : address + length])
-            checksums.append(state.intdigest())
-    return checksums
 
 
 def _faults(commands: list[Command], extents: Sequence[Runs], if_cut_short: Reason) -> Faults:
@@ -169,6 +138,8 @@ def _faults(commands: list[Command], extents: Sequence[Runs], if_cut_short: Reas
 
 def _padded(blocks: HostBuffers) -> Sequence[Runs]:
     """Stretch each block to the end of its last page."""
+    if padded_bytes(blocks.sizes) == sum(blocks.sizes):
+        return blocks.runs
     return [
         (*runs[:-1], (runs[-1][0], runs[-1][1] + -size % PAGE_BYTES)) if size % PAGE_BYTES else runs
         for runs, size in zip(blocks.runs, blocks.sizes, strict=True)

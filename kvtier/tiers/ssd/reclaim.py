@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Iterator
+from itertools import compress
 
+from kvtier.columns import pick
 from kvtier.devices.arena import Arena
 from kvtier.devices.memory import round_up
 from kvtier.policy.reclaim import worth_rewriting
-from kvtier.tiers.ssd.format import RECLAIM_STREAM, Record
+from kvtier.tiers.ssd.format import RECLAIM_STREAM
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.leases import candidates, lock
 from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.payloads import Payloads
+from kvtier.tiers.ssd.records import Record, Records
 from kvtier.tiers.ssd.segment import Store
 from kvtier.transfer.flow import Flow, Priority
 
@@ -43,7 +46,7 @@ class Cleaner:
                 return False
         try:
             async for found in store.pages.scan(victim.number, victim.lease):
-                for batch in self._batches(victim, list(found.values())):
+                for batch in self._batches(victim, found):
                     if not await self._move_if_paid(victim, batch):
                         return False
             return not victim.wanted_bytes
@@ -55,12 +58,13 @@ class Cleaner:
                 self._log.pause(RECLAIM_STREAM)  # so that other processes can fill the same segment
                 store.locks.unlock(victim.number)
 
-    def _batches(self, victim: Segment, records: list[Record]) -> Iterator[dict[int, Record]]:
+    def _batches(self, victim: Segment, found: Records) -> Iterator[dict[int, Record]]:
         """Yield wanted blocks by slot. Each batch is chosen only when its turn has come."""
         index, blocks = self._store.index, self._store.index.blocks
         batch: dict[int, Record] = {}
         batch_bytes = 0
-        for record in records:
+        wanted = pick(blocks.wanted, blocks.table.find_all(found["key"].tolist()))
+        for record in found.pick(list(compress(range(len(found)), wanted))).each():
             slot = blocks.table.find(record.key)
             if blocks.wanted[slot] and index.checksum[slot] == record.checksum and index.residents(victim, [slot]):
                 batch[slot] = record
@@ -101,7 +105,7 @@ class Cleaner:
 
             def unchanged(position: int) -> bool:
                 slot = moving[position]
-                return bool(index.extents(slot)) and index.checksum[slot] == records[position].checksum
+                return all(index.extents([slot])) and index.checksum[slot] == records[position].checksum
 
             source = buffers.pick(sound)
             keys, times = [record.key for record in records], [record.written_ns for record in records]

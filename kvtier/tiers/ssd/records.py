@@ -1,68 +1,157 @@
-"""Reading and writing a segment's index pages."""
+"""The bytes of a segment's index: records, each with a checksum of its own. No I/O."""
 
-from collections.abc import AsyncIterator, Callable
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count, repeat
+from typing import Any, NamedTuple
 
-from kvtier.devices.drive import Command, Drive
-from kvtier.devices.memory import PAGE_BYTES, aligned
-from kvtier.devices.waiting import outlast
-from kvtier.tiers.ssd.format import RECORD_BYTES, RECORDS_PER_PAGE, Lease, Record, Superblock, index_image
-from kvtier.tiers.ssd.meter import Meter
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-_FIRST_READ_PAGES = 4
-_MOST_READ_PAGES = 8  # about a millisecond of the event loop's time, once the records are taken in
-_END_PAGES = 2  # so many pages without a record end the index. One may just be damaged
+from kvtier.devices.memory import PAGE_BYTES, Run
+from kvtier.keys import NO_KEY, Key, Origin
+from kvtier.tiers.ssd.checksums import CHECKSUM_BYTES, intact_rows
+
+LEASE, EXTENT = 1, 2
+PHASES = {"prefill": 0, "decode": 1}
+
+# A record describes a block, and then places one of its extents.
+_DESCRIPTION = struct.Struct("<16s 16s 16s 16s 16s Q I I I B 12s 16s")
+_PLACE = struct.Struct("<B H H Q Q I I I I")
+_RECORD = struct.Struct(f"{_DESCRIPTION.format} {_PLACE.format[1:]}")
+RECORD_BYTES = _RECORD.size + CHECKSUM_BYTES
+RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
 
 
-class IndexPages:
-    def __init__(
-        self, drive: Drive, layout: Superblock, meter: Meter, hint: Callable[[int], int] = lambda _: 0
-    ) -> None:
-        """Index pages do not queue behind payloads, but are counted all the same. `hint` is for a segment's."""
-        self._drive, self._layout, self._meter, self._hint = drive, layout, meter, hint
+class Record(NamedTuple):
+    """One extent of a block, or (kind LEASE) the start of a segment's new life."""
 
-    async def lease(self, segment: int) -> Lease:
-        records = self._layout.decode_records(segment, await self._read(segment, 0, _END_PAGES))
-        for start in range(0, len(records), RECORDS_PER_PAGE):
-            if leases := [(r.lease, r.stream, r.handle) for r in records[start : start + RECORDS_PER_PAGE] if r]:
-                return Lease(*max(leases))
-        return Lease()
+    key: Key
+    parent: Key
+    root: Key
+    namespace: bytes
+    tenant: bytes
+    written_ns: int
+    size_bytes: int
+    depth: int
+    purge_epoch: int
+    phase: int
+    nonce: bytes
+    tag: bytes
 
-    async def scan(self, segment: int, lease: int, start: int = 0) -> AsyncIterator[dict[int, Record]]:
-        """Yield the lease's records by position, a few pages at a time, from position `start` on."""
-        page = last_page = start // RECORDS_PER_PAGE
-        count = _FIRST_READ_PAGES
-        while page < self._layout.index_pages and page <= last_page + _END_PAGES:
-            records = self._layout.decode_records(segment, await self._read(segment, page, count))
-            positions = enumerate(records, page * RECORDS_PER_PAGE)
-            if found := {at: r for at, r in positions if r and r.lease == lease and at >= start}:
-                last_page = max(found) // RECORDS_PER_PAGE
-                yield found
-            page, count = page + count, _MOST_READ_PAGES
+    kind: int
+    stream: int
+    handle: int
+    lease: int
+    checksum: int
+    block_page: int
+    pages: int
+    segment_page: int
+    copy: int
 
-    async def tail(self, segment: int, end: int) -> list[bytes]:
-        """Return the encoded records that share a page with position `end`, and come before it."""
-        page, count = divmod(end, RECORDS_PER_PAGE)
-        raw = await self._read(segment, page, 1)
-        return [raw[at * RECORD_BYTES : (at + 1) * RECORD_BYTES] for at in range(count)]
+    def description(self) -> bytes:
+        """Return the part that stays the same when the block is moved."""
+        return _RECORD.pack(*self)[: _DESCRIPTION.size]
 
-    async def write(self, segment: int, page: int, encoded: list[bytes]) -> bool:
-        image = index_image(encoded)
-        buffer = aligned(len(image))
-        buffer[:] = image
-        self._meter.count_index(len(image))
-        command = self._command(segment, page, buffer)
-        command.hint = self._hint(segment)
-        await outlast(self._drive.write([command], buffer))
-        self._meter.note_errors([command])
-        return command.complete
 
-    async def _read(self, segment: int, page: int, count: int) -> bytes:
-        """What cannot be read comes back as zeros, which is no record."""
-        buffer = aligned(min(count, self._layout.index_pages - page) * PAGE_BYTES)
-        command = self._command(segment, page, buffer)
-        await outlast(self._drive.read([command], buffer))
-        self._meter.note_errors([command])
-        return bytes(buffer)
+_TYPES = [f"V{code[:-1]}" if code.endswith("s") else f"<{code}" for code in _RECORD.format[1:].split()]
+_ROW = np.dtype({"names": Record._fields, "formats": _TYPES, "itemsize": RECORD_BYTES})
 
-    def _command(self, segment: int, page: int, buffer: memoryview) -> Command:
-        return Command.over(self._layout.index_offset(segment) + page * PAGE_BYTES, buffer)
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """Intact records, as a table: `records["key"]` is a column. Opening a store makes no object for each."""
+
+    positions: NDArray[np.int64]
+    """In the segment's index."""
+    _rows: NDArray[np.void]
+
+    @classmethod
+    def decode(cls, pages: bytes, first_page: int, seed: int) -> "Records":
+        used_bytes = RECORDS_PER_PAGE * RECORD_BYTES
+        rows = b"".join([pages[start : start + used_bytes] for start in range(0, len(pages), PAGE_BYTES)])
+        intact = np.array(intact_rows(rows, RECORD_BYTES, seed), np.int64)
+        return cls(intact + first_page * RECORDS_PER_PAGE, np.frombuffer(rows, f"V{RECORD_BYTES}")[intact])
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, field: str) -> NDArray[Any]:
+        return self._rows.view(_ROW)[field]
+
+    def numbers(self, field: str) -> NDArray[np.int64]:
+        """Return a column in a type that sums and products do not overflow."""
+        return self[field].astype(np.int64)
+
+    def pick(self, rows: NDArray[Any] | list[int]) -> "Records":
+        """`rows` is a mask, or their numbers."""
+        return Records(self.positions[rows], self._rows[rows])
+
+    def extents(self) -> "Records":
+        return self.pick((self["kind"] == EXTENT) & (self["pages"] > 0))
+
+    def end_bytes(self) -> int:
+        """Return how far into the segment they reach."""
+        return int((self.numbers("segment_page") + self["pages"]).max(initial=0)) * PAGE_BYTES
+
+    def each(self) -> list[Record]:
+        return list(map(Record._make, self._rows.view(_ROW).tolist()))
+
+
+class Lease(NamedTuple):
+    """One life of a segment. Number 0 is a segment that was never written."""
+
+    number: int = 0
+    stream: int = 0
+    handle: int = 0
+
+
+Entry = tuple[bytes, int, Run, int, int]
+"""What an extent's record is made of: description, checksum, extent, `block_page` and `copy`."""
+
+
+class RecordWriter:
+    """Encodes the records of one lease of one segment."""
+
+    def __init__(self, seed: int, data_offset: int, lease: Lease) -> None:
+        self._seed, self._data_offset, self._lease = seed, data_offset, lease
+
+    def lease(self) -> list[bytes]:
+        number, stream, handle = self._lease
+        return self._sealed([bytes(_DESCRIPTION.size) + _PLACE.pack(LEASE, stream, handle, number, 0, 0, 0, 0, 0)])
+
+    def extents(self, entries: Iterable[Entry]) -> list[bytes]:
+        (number, stream, handle), pack, base = self._lease, _PLACE.pack, self._data_offset
+        return self._sealed(
+            description
+            + pack(EXTENT, stream, handle, number, checksum, page, size // PAGE_BYTES, (at - base) // PAGE_BYTES, copy)
+            for description, checksum, (at, size), page, copy in entries
+        )
+
+    def _sealed(self, bodies: Iterable[bytes]) -> list[bytes]:
+        seed = self._seed
+        return [body + xxh3_64_intdigest(body, seed).to_bytes(CHECKSUM_BYTES, "little") for body in bodies]
+
+
+def describe(origin: Origin, sizes: Sequence[int], written_ns: int) -> list[bytes]:
+    """Return the first part of the records of each of these new blocks."""
+    chain, pack, phase, epoch = origin.chain, _DESCRIPTION.pack, PHASES[origin.phase], origin.epoch
+    first, namespace, tenant = origin.first, chain.namespace, chain.tenant
+    keys = chain.keys[first : first + len(sizes)]
+    places: Iterable[tuple[Key, Key, int]] = ((NO_KEY, key, 0) for key in keys)
+    if chain.linked:
+        places = zip([chain.parent(first), *keys], repeat(chain.keys[0]), count(first))
+    return [
+        pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, epoch, phase, b"", b"")
+        for key, size_bytes, (parent, root, depth) in zip(keys, sizes, places, strict=False)
+    ]
+
+
+def index_image(encoded: list[bytes]) -> bytes:
+    """Lay encoded records out as whole pages. No record spans two, so a lost page takes only its own."""
+    return b"".join(
+        b"".join(encoded[first : first + RECORDS_PER_PAGE]).ljust(PAGE_BYTES, b"\0")
+        for first in range(0, len(encoded), RECORDS_PER_PAGE)
+    )

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvtier.columns import having, lacking
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
-from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, Lease
+from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
 from kvtier.tiers.ssd.index import Index, Segment
-from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.index_pages import IndexPages
+from kvtier.tiers.ssd.records import Lease
 from kvtier.tiers.ssd.sharing import Board, Locks
 
 _SLICE = 256  # blocks, or segments, between two turns of the event loop
@@ -88,23 +90,22 @@ class Follower:
     async def _read_on(self, segment: Segment) -> None:
         known, gap = segment.records, None
         async for found in self._pages.scan(segment.number, segment.lease, segment.unread):
-            self._index.adopt(segment, found.values())
-            for position in found:
-                if gap is None and position > segment.records:
-                    gap = segment.records
-                segment.records = max(segment.records, position + 1)
+            self._index.adopt(segment, found)
+            if (new := found.positions[found.positions >= segment.records]).size:
+                if gap is None and (late := np.flatnonzero(new - np.arange(len(new)) > segment.records)).size:
+                    gap = segment.records + int(late[0])
+                segment.records = int(new[-1]) + 1
         # A new gap may be a write that is still landing, so it gets one more look. An old one is damage.
         segment.unread = max(known, segment.records if gap is None else gap)
 
     async def _vacate(self, segment: Segment) -> list[bytes]:
         """Drop a segment's blocks. Return the keys of those that leave children behind."""
-        blocks, parents = self._index.blocks, []
+        blocks, parents = self._index.blocks, list[bytes]()
         while segment.members:
             slots = self._index.residents(segment, segment.members[-_SLICE:])
             del segment.members[-_SLICE:]
-            keys = {slot: blocks.table.key(slot) for slot in slots}
             self._index.drop(slots, Fate.OVERWRITTEN)
-            parents += [key for slot, key in keys.items() if blocks.tree.child[slot]]
+            parents += map(blocks.table.key, having(blocks.tree.child, slots))
             if segment.members:
                 await asyncio.sleep(0)
         return parents
@@ -112,7 +113,7 @@ class Follower:
     async def _drop_stranded(self, keys: list[bytes], *, even_wanted: bool) -> None:
         blocks = self._index.blocks
         for start in range(0, len(keys), _SLICE):
-            gone = [s for s in map(blocks.table.find, keys[start : start + _SLICE]) if s and not blocks.state[s]]
+            gone = list(filter(None, lacking(blocks.state, blocks.table.find_all(keys[start : start + _SLICE]))))
             stranded = blocks.tree.descendants(
                 gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s])
             )

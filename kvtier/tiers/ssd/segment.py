@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from kvtier.devices.memory import Run
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
-from kvtier.tiers.ssd.format import RECORDS_PER_PAGE, Lease, RecordWriter, Superblock
+from kvtier.tiers.ssd.format import Superblock
 from kvtier.tiers.ssd.index import Index, Segment
+from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.ledger import Ledger
-from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.records import RECORDS_PER_PAGE, Lease, RecordWriter
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.sharing import Locks
 
@@ -37,11 +38,12 @@ class OpenSegment:
     ) -> None:
         """`tail` is what the index's last, unfinished page holds. `hint` goes with its payloads."""
         self.segment, self.hint = segment, hint
-        self.records = RecordWriter(store.layout, segment.number, Lease(segment.lease, segment.stream, segment.handle))
         self.broken = False
         self.committing: asyncio.Task[None] | None = None
         self._store, self._on_release = store, on_release
         self._data_offset = store.layout.data_offset(segment.number)
+        lease = Lease(segment.lease, segment.stream, segment.handle)
+        self.records = RecordWriter(store.layout.record_seed(segment.number), self._data_offset, lease)
         self._tail = tail
         self._queue: list[bytes] = []
         self._queued_slots: list[int] = []
@@ -65,7 +67,7 @@ class OpenSegment:
         """Start a new lease: void the old one's records, then `prepare` the drive for payloads."""
         if not self.segment.records:
             self._promised_records = 1
-            self.append(0, self.records.lease())
+            self.append([], self.records.lease())
         self.hold()
         self._begun = self._store.tasks.spawn(self._begin(self.committing, prepare))
 
@@ -107,10 +109,10 @@ class OpenSegment:
         if self._writers:
             await self._landed.wait()
 
-    def append(self, slot: int, record: bytes) -> None:
-        """Queue a record. All that queue while one write is in flight go out in the next."""
-        self._queue.append(record)
-        self._queued_slots.append(slot)
+    def append(self, slots: Sequence[int], records: list[bytes]) -> None:
+        """Queue these blocks' records. All that queue while one write is in flight go out in the next."""
+        self._queue += records
+        self._queued_slots += slots
         if self.committing is None:
             self.hold()
             self.committing = self._store.tasks.spawn(self._commit())

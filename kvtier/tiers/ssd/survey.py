@@ -18,9 +18,10 @@ from kvtier.policy.reclaim import wanted_capacity_bytes
 from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd import access, directory, header
 from kvtier.tiers.ssd.device import Device
-from kvtier.tiers.ssd.format import EXTENT, FORMAT, RECORDS_PER_PAGE, USERS_LOCK, Superblock
+from kvtier.tiers.ssd.format import FORMAT, USERS_LOCK, Superblock
+from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.meter import Meter
-from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.records import RECORDS_PER_PAGE
 from kvtier.tiers.ssd.sharing import is_locked_elsewhere
 
 
@@ -61,21 +62,17 @@ def survey(path: Path) -> dict[str, Any]:
 async def _contents(layout: Superblock, file: io.FileIO, roles: Roles) -> dict[str, Any]:
     """Bytes are those that lie in the store now, whether or not a cache still wants them."""
     keys: set[bytes] = set()
-    segments: Counter[int] = Counter()
+    used: dict[int, tuple[int, int]] = {}  # by segment: its handle, and its pages of index
     stored: Counter[int] = Counter()
     meter = Meter()
     with closing(ThreadDrive(file)) as drive:
-        pages = IndexPages(drive, layout, meter)
-        for segment in range(layout.segments):
-            if (lease := await pages.lease(segment)).number:
-                segments[lease.handle] += 1
-                last = 0
-                async for found in pages.scan(segment, lease.number):
-                    extents, last = [record for record in found.values() if record.kind == EXTENT], max(found)
-                    keys.update(record.key for record in extents)
-                    stored[lease.handle] += sum(record.pages for record in extents) * PAGE_BYTES
-                # Whoever leased a handle for the payloads also put the index on its own.
-                stored[roles.index_handle if lease.handle else 0] += (last // RECORDS_PER_PAGE + 1) * PAGE_BYTES
+        async for segment, lease, found in IndexPages(drive, layout, meter).scan_all():
+            keys.update(found.extents()["key"].tolist())
+            stored[lease.handle] += int(found.numbers("pages").sum()) * PAGE_BYTES
+            used[segment] = lease.handle, int(found.positions[-1]) // RECORDS_PER_PAGE + 1
+    for handle, pages in used.values():  # whoever leased a handle for the payloads also put the index on its own
+        stored[roles.index_handle if handle else 0] += pages * PAGE_BYTES
+    segments = Counter(handle for handle, _ in used.values())
     return {
         "blocks": len(keys),
         "used_segments": segments.total(),

@@ -23,16 +23,17 @@ from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, hints
 from kvtier.tiers.ssd.claim import Guarded
 from kvtier.tiers.ssd.files import Files
-from kvtier.tiers.ssd.format import RECLAIM_STREAM, describe
+from kvtier.tiers.ssd.format import RECLAIM_STREAM
 from kvtier.tiers.ssd.handles import Handles, Placer, Unplaced
 from kvtier.tiers.ssd.index import Index
+from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.leases import Leases
 from kvtier.tiers.ssd.ledger import Ledger
 from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.meter import Meter
 from kvtier.tiers.ssd.payloads import WIDEST_BYTES, Payloads
 from kvtier.tiers.ssd.reclaim import Cleaner
-from kvtier.tiers.ssd.records import IndexPages
+from kvtier.tiers.ssd.records import describe
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.rulebook import Rulebook
 from kvtier.tiers.ssd.segment import Store

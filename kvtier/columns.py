@@ -1,0 +1,65 @@
+"""Flat arrays with an entry for each slot, read and written a batch at a time. A million blocks cost no objects."""
+
+from array import array
+from collections.abc import Iterable
+from itertools import filterfalse
+from typing import TYPE_CHECKING
+
+from kvtier.native import twinned
+
+FIRST_SLOT = 8
+"""Blocks are known by slot, a small integer. Slot 0 means none, and the rest below this are the eviction policy's."""
+
+if TYPE_CHECKING:
+    Column = array[int]
+else:
+    Column = array
+
+
+def column(typecode: str) -> Column:
+    return array(typecode, [0] * FIRST_SLOT)
+
+
+def extend(extra: int, *columns: Column) -> None:
+    for each in columns:
+        each.frombytes(bytes(extra * each.itemsize))
+
+
+@twinned
+def pick(column: Column, slots: Iterable[int], /) -> list[int]:
+    return [column[slot] for slot in slots]
+
+
+@twinned
+def fill(column: Column, slots: Iterable[int], value: int, /) -> None:
+    for slot in slots:
+        column[slot] = value
+
+
+@twinned
+def scatter(column: Column, slots: Iterable[int], values: Iterable[int], /) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        column[slot] = value
+
+
+@twinned
+def bump(column: Column, slots: Iterable[int], change: int, /) -> list[int]:
+    """Add to each slot's count. Return those that reach 0."""
+    zeros = []
+    for slot in slots:
+        column[slot] = count = column[slot] + change
+        if not count:
+            zeros.append(slot)
+    return zeros
+
+
+@twinned
+def having(column: Column, slots: Iterable[int], /) -> list[int]:
+    """Return the slots whose entry is not 0."""
+    return list(filter(column.__getitem__, slots))
+
+
+@twinned
+def lacking(column: Column, slots: Iterable[int], /) -> list[int]:
+    """Return the slots whose entry is 0."""
+    return list(filterfalse(column.__getitem__, slots))

@@ -1,0 +1,63 @@
+/* kvtier._native: C twins of the Python loops that run once for each block.
+ *
+ * Each twin has the name of a function that is marked @twinned in the package, with Class_method for a method. The
+ * Python is the reference and has the documentation. A twin keeps no state and decides nothing: it works on the same
+ * arrays, and leaves them as the Python would.
+ */
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define TWIN(name) PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
+#define ARGUMENTS(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+#define AT_EXIT(function) __attribute__((cleanup(function)))
+
+/* Integers that belong to one call. */
+typedef struct {
+    uint64_t *at;
+    size_t count, room;
+} Numbers;
+
+void free_numbers(Numbers *numbers);
+bool make_room(Numbers *numbers, size_t extra);
+bool read_numbers(Numbers *numbers, PyObject *iterable, uint64_t most);
+PyObject *as_list(const uint64_t *numbers, size_t count);
+
+void free_object(PyObject **object);
+bool borrow(Py_buffer *view, PyObject *owner, const char *attribute, size_t item_bytes, size_t *shortest);
+PyObject *refuse(const char *message);
+
+#define NUMBERS(name) AT_EXIT(free_numbers) Numbers name = {0}
+#define OBJECT(name) AT_EXIT(free_object) PyObject *name
+#define VIEW(name) AT_EXIT(PyBuffer_Release) Py_buffer name = {0}
+
+/* An array with an entry for each slot: `owner` itself, or an attribute of it. It lowers the local `limit`. */
+#define COLUMN(type, name, owner, attribute)                                         \
+    VIEW(name##_view);                                                               \
+    if (!borrow(&name##_view, owner, attribute, sizeof(type), &limit)) return NULL;  \
+    type *name = name##_view.buf
+
+/* Slots that are safe to use on every column declared so far. */
+#define SLOTS(name, iterable) \
+    NUMBERS(name);            \
+    if (!read_numbers(&name, iterable, limit - 1)) return NULL
+
+#define TWINS(each)                                                                                       \
+    each(pick) each(fill) each(scatter) each(bump) each(having) each(lacking)                             \
+    each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
+    each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
+    each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \
+    each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs) each(pack_list)    \
+    each(use_xxh3) each(payload_checksums) each(intact_rows)
+
+#define DECLARE(name) TWIN(name);
+TWINS(DECLARE)
+
+/* Flatten blocks of (address, length) runs into pairs. `ends`, if given, gets the count of words after each block. */
+bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes);
+
+/* Beside a busy Python thread, getting the GIL back takes 5 ms, so work on no more than this keeps it. */
+#define KEEPS_GIL_BYTES (1 << 20)

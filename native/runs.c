@@ -1,0 +1,172 @@
+/* Runs of memory: kvtier/devices/memory.py, pieces.py and drive.py, kvtier/engine/buffers.py and kvtier/keys.py */
+#include "native.h"
+
+bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes) {
+    OBJECT(all) = PySequence_Tuple(blocks);
+    if (!all) return false;
+    *total_bytes = 0;
+    for (Py_ssize_t block = 0, count = PyTuple_Size(all); block < count; block++) {
+        OBJECT(own) = PySequence_Tuple(PyTuple_GetItem(all, block));
+        if (!own) return false;
+        for (Py_ssize_t run = 0; run < PyTuple_Size(own); run++) {
+            size_t before = runs->count;
+            if (!read_numbers(runs, PyTuple_GetItem(own, run), UINT64_MAX)) return false;
+            if (runs->count != before + 2) return refuse("a run is an address and a length");
+            *total_bytes += runs->at[before + 1];
+        }
+        if (ends && !make_room(ends, 1)) return false;
+        if (ends) ends->at[ends->count++] = runs->count;
+    }
+    return true;
+}
+
+static bool read_merged(Numbers *runs, PyObject *blocks, uint64_t *total_bytes) {
+    if (!read_runs(runs, blocks, NULL, total_bytes)) return false;
+    uint64_t *at = runs->at;
+    size_t kept = 0;
+    for (size_t i = 0; i < runs->count; i += 2) {
+        if (kept && at[kept - 2] + at[kept - 1] == at[i]) at[kept - 1] += at[i + 1];
+        else if (at[i + 1]) at[kept] = at[i], at[kept + 1] = at[i + 1], kept += 2;
+    }
+    runs->count = kept;
+    return true;
+}
+
+static bool append(PyObject *list, PyObject *fresh) {
+    OBJECT(item) = fresh;
+    return item && PyList_Append(list, item) == 0;
+}
+
+static PyObject *as_run(uint64_t address, uint64_t length) {
+    OBJECT(first) = PyLong_FromSize_t(address);
+    OBJECT(second) = PyLong_FromSize_t(length);
+    return first && second ? PyTuple_Pack(2, first, second) : NULL;
+}
+
+TWIN(merge) {
+    PyObject *blocks;
+    uint64_t total_bytes;
+    ARGUMENTS("O", &blocks);
+    NUMBERS(runs);
+    OBJECT(merged) = PyList_New(0);
+    if (!merged || !read_merged(&runs, blocks, &total_bytes)) return NULL;
+    for (size_t i = 0; i < runs.count; i += 2)
+        if (!append(merged, as_run(runs.at[i], runs.at[i + 1]))) return NULL;
+    return Py_NewRef(merged);
+}
+
+/* A place in a list of runs. */
+typedef struct {
+    const uint64_t *run;
+    uint64_t done;
+} Cursor;
+
+static uint64_t ahead(Cursor *cursor, uint64_t most) {
+    while (cursor->done == cursor->run[1]) cursor->run += 2, cursor->done = 0;
+    uint64_t left = cursor->run[1] - cursor->done;
+    return left < most ? left : most;
+}
+
+static uint64_t advance(Cursor *cursor, uint64_t length) {
+    cursor->done += length;
+    return cursor->run[0] + cursor->done - length;
+}
+
+static PyObject *copy(const uint64_t *from, uint64_t from_bytes, const uint64_t *to, uint64_t to_bytes) {
+    if (from_bytes != to_bytes) return refuse("the two sides of a copy differ in length");
+    Cursor source = {from, 0}, dest = {to, 0};
+    PyThreadState *thread = from_bytes > KEEPS_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    for (uint64_t left = from_bytes, step; left; left -= step) {
+        step = ahead(&dest, ahead(&source, left));
+        memmove((void *)advance(&dest, step), (void *)advance(&source, step), step);
+    }
+    if (thread) PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+TWIN(copy_runs) {
+    PyObject *from, *to;
+    uint64_t from_bytes, to_bytes;
+    ARGUMENTS("OO", &from, &to);
+    NUMBERS(source);
+    NUMBERS(dest);
+    if (!read_merged(&source, from, &from_bytes) || !read_merged(&dest, to, &to_bytes)) return NULL;
+    return copy(source.at, from_bytes, dest.at, to_bytes);
+}
+
+TWIN(copy_vectors) {
+    PyObject *array, *blocks;
+    int gather;
+    uint64_t own_bytes = 0, other_bytes;
+    ARGUMENTS("OOp", &array, &blocks, &gather);
+    VIEW(view);
+    NUMBERS(other);
+    if (PyObject_GetBuffer(array, &view, PyBUF_CONTIG_RO) < 0 || !read_merged(&other, blocks, &other_bytes)) return NULL;
+    const uint64_t *own = view.buf;
+    for (size_t i = 1; i < view.len / sizeof *own; i += 2) own_bytes += own[i];
+    return gather ? copy(own, own_bytes, other.at, other_bytes) : copy(other.at, other_bytes, own, own_bytes);
+}
+
+TWIN(cut_commands) {
+    PyObject *given_extents, *given_memory;
+    Py_ssize_t most_bytes, most_runs;
+    uint64_t left, memory_bytes;
+    ARGUMENTS("OOnn", &given_extents, &given_memory, &most_bytes, &most_runs);
+    NUMBERS(extents);
+    NUMBERS(memory);
+    OBJECT(commands) = PyList_New(0);
+    if (!commands || !read_merged(&extents, given_extents, &left) || !read_merged(&memory, given_memory, &memory_bytes))
+        return NULL;
+    if (left > memory_bytes || most_bytes < 1 || most_runs < 1) return refuse("the extents do not fit");
+    Cursor drive = {extents.at, 0}, buffer = {memory.at, 0};
+    while (left) {
+        OBJECT(runs) = PyList_New(0);
+        if (!runs) return NULL;
+        uint64_t room = ahead(&drive, most_bytes), size = 0;
+        for (uint64_t step; size < room && PyList_Size(runs) < most_runs; size += step) {
+            step = ahead(&buffer, room - size);
+            if (!append(runs, as_run(advance(&buffer, step), step))) return NULL;
+        }
+        if (!append(commands, Py_BuildValue("kOk", advance(&drive, size), runs, size))) return NULL;
+        left -= size;
+    }
+    return Py_NewRef(commands);
+}
+
+TWIN(plain_runs) {
+    PyObject *blocks;
+    int writable;
+    ARGUMENTS("O!p", &PyTuple_Type, &blocks, &writable);
+    OBJECT(runs) = PyList_New(0);
+    OBJECT(sizes) = PyList_New(0);
+    if (!runs || !sizes) return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(blocks); i++) {
+        VIEW(view);
+        if (PyObject_GetBuffer(PyTuple_GetItem(blocks, i), &view, writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) {
+            PyErr_Clear();
+            Py_RETURN_NONE;
+        }
+        OBJECT(run) = as_run((uintptr_t)view.buf, view.len);
+        if (!run || !append(runs, PyTuple_Pack(1, run)) || PyList_Append(sizes, PyTuple_GetItem(run, 1)) < 0) return NULL;
+    }
+    return PyTuple_Pack(2, runs, sizes);
+}
+
+TWIN(pack_list) {
+    PyObject *tokens;
+    ARGUMENTS("O", &tokens);
+    bool listed = PyList_Check(tokens);
+    Py_ssize_t count = listed ? PyList_Size(tokens) : PyTuple_Size(tokens);
+    OBJECT(packed) = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, count * sizeof(uint32_t));
+    if (!packed) return NULL;
+    char *bytes = PyBytes_AsString(packed);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        /* A token's own __index__ may change the list, so each is fetched afresh and held. */
+        OBJECT(token) = Py_XNewRef(listed ? PyList_GetItem(tokens, i) : PyTuple_GetItem(tokens, i));
+        long id = token ? PyLong_AsLong(token) : -1;
+        if (id < 0 || id > UINT32_MAX) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_OverflowError, "%ld", id);
+        uint32_t word = id;
+        memcpy(bytes + i * sizeof word, &word, sizeof word);
+    }
+    return Py_NewRef(packed);
+}

@@ -1,0 +1,180 @@
+"""Each C twin does what its Python does, and refuses what would take it outside its arrays."""
+
+import random
+from array import array
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from xxhash import xxh3_64_intdigest
+
+from kvtier import columns, keys, native
+from kvtier.devices import drive, memory, pieces
+from kvtier.engine import buffers
+from kvtier.eviction.queues import OUT, Queues
+from kvtier.policy.table import KeyTable
+from kvtier.policy.tree import Tree
+from kvtier.tiers.ssd import checksums
+from tests.support.residency import key, put, residency
+
+pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
+
+CLASSES = KeyTable, Tree, Queues
+MODULES = columns, keys, drive, memory, pieces, buffers, checksums
+
+
+def twins_of(owner):
+    return {name: value for name, value in vars(owner).items() if getattr(value, "__code__", None) is CALL}
+
+
+CALL = columns.pick.__code__
+
+
+def both(function, *arguments):
+    result = function(*arguments)
+    assert result == function.__wrapped__(*arguments)
+    return result
+
+
+@contextmanager
+def python_methods():
+    with ExitStack() as stack:
+        for owner in CLASSES:
+            for name, twin in twins_of(owner).items():
+                stack.enter_context(patch.object(owner, name, twin.__wrapped__))
+        yield
+
+
+def test_every_function_of_the_module_is_in_use():
+    used = {twin.__qualname__.replace(".", "_") for owner in CLASSES + MODULES for twin in twins_of(owner).values()}
+    assert used | {"use_xxh3"} == {name for name in dir(native.MODULE) if not name.startswith("__")}
+
+
+def churn(seed, eviction):
+    """Return every array of a tier, after chains have come, been used, pinned, finished and dropped."""
+    choose, blocks, pinned = random.Random(seed), residency(4000, eviction), []
+    blocks._space.lingers = seed % 2
+    for _ in range(250):
+        path = [choose.randrange(2 + 3 * depth) for depth in range(3)]
+        chain = [key((path[: 1 + at // 16], at)) for at in range(choose.randrange(1, 90))]
+        held = blocks.stored(chain)
+        action = choose.choice(["put"] * 5 + ["touch", "touch", "pin", "finish", "drop"])
+        if action == "put":
+            put(blocks, chain, [1 + name[0] % 5 for name in chain])
+        elif action == "pin":
+            blocks.pin(held)
+            pinned.append(held)
+            if len(pinned) > 3:
+                blocks.unpin(pinned.pop(0))
+        elif action == "drop":
+            blocks.drop(held[len(held) // 2 :])
+        else:
+            getattr(blocks, action)(held)
+    parts = blocks, blocks.table, blocks.tree, blocks.policy._queues
+    assert blocks.counters.evictions["capacity"]
+    return [value.tolist() for part in parts for value in vars(part).values() if isinstance(value, array)]
+
+
+@pytest.mark.parametrize("eviction", ["arc", "lru"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tier_ends_with_the_same_arrays(seed, eviction):
+    with python_methods():
+        expected = churn(seed, eviction)
+    assert churn(seed, eviction) == expected != churn(seed + 1, eviction)
+
+
+@given(st.lists(st.tuples(st.integers(8, 19), st.sampled_from([0, *range(8, 20)])), unique_by=lambda pair: pair[0]))
+def test_links_that_would_close_a_loop_are_left_out_alike(links):
+    trees = Tree(), Tree()
+    for tree, attach in zip(trees, (Tree.attach, Tree.attach.__wrapped__), strict=True):
+        tree.grow(12)
+        attach(tree, [slot for slot, _ in links], [parent for _, parent in links])
+    assert vars(trees[0]) == vars(trees[1])
+
+
+@given(st.sampled_from("BIQ"), st.lists(st.integers(0, 9), max_size=30), st.integers(0, 100))
+def test_columns_agree(typecode, slots, value):
+    found = []
+    for version in (lambda function: function, lambda function: function.__wrapped__):
+        column = array(typecode, [0, 1] * 5)
+        seen = [version(function)(column, slots) for function in (columns.pick, columns.having, columns.lacking)]
+        seen += [version(columns.bump)(column, slots, change) for change in (1, -1)]
+        version(columns.fill)(column, slots[::2], value)
+        version(columns.scatter)(column, slots[::3], range(len(slots[::3])))
+        found.append((seen, column))
+    assert found[0] == found[1]
+
+
+def scattered(choose, start, sizes):
+    """Blocks of these sizes as runs from `start` on, some of them neighbours."""
+    blocks = []
+    for size in sizes:
+        cuts = sorted({0, size, *(choose.randrange(size) for _ in range(choose.randrange(3)))})
+        blocks.append([])
+        for length in np.diff(cuts).tolist():
+            start += choose.choice([0, 0, 7])
+            blocks[-1].append((start, length))
+            start += length
+    return blocks
+
+
+@given(st.integers(), st.lists(st.sampled_from([1, 100, 240, 241, 5000, 600_000]), max_size=6))
+def test_runs_are_merged_cut_hashed_and_copied_alike(seed, sizes):
+    choose, room = random.Random(seed), sum(sizes) + 200
+    source, first, second = np.frombuffer(bytearray(choose.randbytes(room)), np.uint8), *np.zeros((2, room), np.uint8)
+    blocks, shape = scattered(choose, source.ctypes.data, sizes), choose.random()
+    both(memory.merge, blocks)
+    both(drive.cut_commands, scattered(choose, 4096, sizes), blocks, choose.choice([3000, 1 << 20]), 3)
+    both(checksums.payload_checksums, [choose.choice([0, choose.getrandbits(64)]) for _ in sizes], blocks)
+    for dest, copy in ((first, memory.copy_runs), (second, memory.copy_runs.__wrapped__)):
+        copy(blocks, scattered(random.Random(shape), dest.ctypes.data, sizes))
+    assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("gather", [True, False])
+def test_pieces_are_copied_alike(gather):
+    results = []
+    for copy in (pieces.copy_vectors, pieces.copy_vectors.__wrapped__):
+        small, large = np.random.default_rng(0).integers(0, 256, (2, 24, 50), np.uint8)
+        starts = small.ctypes.data + 50 * np.random.default_rng(1).permutation(24)
+        vectors = pieces.Pieces.of(starts, [50] * 24, 4, small).vectors
+        copy(vectors, [[(large.ctypes.data + 300 * block, 300)] for block in range(4)], gather)
+        assert sorted(map(bytes, small)) == sorted(map(bytes, large))
+        results.append(small.tobytes() + large.tobytes())
+    assert results[0] == results[1]
+
+
+def test_rows_buffers_and_tokens_are_read_alike():
+    rows = [body + xxh3_64_intdigest(body, 5).to_bytes(8, "little") for body in (b"one", b"two", b"six")]
+    assert both(checksums.intact_rows, rows[0] + rows[1].upper() + rows[2] + b"!", 11, 5) == [0, 2]
+    square = np.zeros((4, 4), np.int16)
+    assert both(buffers.plain_runs, (square, square[1]), True)[1] == [32, 8]
+    assert both(buffers.plain_runs, (square, square.T), True) is None
+    assert both(buffers.plain_runs, (np.frombuffer(b"fixed", np.uint8),), True) is None
+    assert both(keys.pack_list, [0, np.int64(7), 2**32 - 1]) == both(keys.pack_list, (0, 7, 2**32 - 1))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: columns.pick(columns.column("I"), [8]),
+        lambda: columns.fill(columns.column("B"), [1], 256),
+        lambda: columns.bump(columns.column("I"), [1], -1),
+        lambda: columns.scatter(columns.column("Q"), [1, 2], [1]),
+        lambda: columns.having(columns.column("I"), [-1]),
+        lambda: Tree().attach([8], [0]),
+        lambda: Queues().push([99], OUT, None),
+        lambda: Queues().push([], b"\x09" * 8, None),
+        lambda: KeyTable(print).find_all([b"short"]),
+        lambda: KeyTable(print).remove([3]),
+        lambda: memory.copy_runs([[(4096, 2)]], [[(8192, 1)]]),
+        lambda: checksums.payload_checksums([1, 2], [[]]),
+        lambda: keys.pack_list([2**32]),
+    ],
+)
+def test_a_mistake_is_an_exception(call):
+    with pytest.raises((IndexError, OverflowError, ValueError)):
+        call()
