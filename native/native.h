@@ -51,7 +51,7 @@ PyObject *refuse(const char *message);
     each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \
     each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs) each(pack_list)    \
-    each(use_xxh3) each(payload_checksums) each(intact_rows)
+    each(on_whole_pages) each(use_xxh3) each(payload_checksums) each(intact_rows)
 
 #define DECLARE(name) TWIN(name);
 TWINS(DECLARE)

@@ -37,10 +37,16 @@ static bool append(PyObject *list, PyObject *fresh) {
     return item && PyList_Append(list, item) == 0;
 }
 
+/* A tuple of integers is in no cycle, and thousands of them would keep the garbage collector busy. */
+static PyObject *untracked(PyObject *tuple) {
+    if (tuple) PyObject_GC_UnTrack(tuple);
+    return tuple;
+}
+
 static PyObject *as_run(uint64_t address, uint64_t length) {
     OBJECT(first) = PyLong_FromSize_t(address);
     OBJECT(second) = PyLong_FromSize_t(length);
-    return first && second ? PyTuple_Pack(2, first, second) : NULL;
+    return first && second ? untracked(PyTuple_Pack(2, first, second)) : NULL;
 }
 
 TWIN(merge) {
@@ -53,6 +59,16 @@ TWIN(merge) {
     for (size_t i = 0; i < runs.count; i += 2)
         if (!append(merged, as_run(runs.at[i], runs.at[i + 1]))) return NULL;
     return Py_NewRef(merged);
+}
+
+TWIN(on_whole_pages) {
+    PyObject *blocks;
+    uint64_t page_bytes, total_bytes, bits = 0;
+    ARGUMENTS("Ok", &blocks, &page_bytes);
+    NUMBERS(runs);
+    if (!read_runs(&runs, blocks, NULL, &total_bytes)) return NULL;
+    for (size_t i = 0; i < runs.count; i++) bits |= runs.at[i];
+    return PyBool_FromLong(!(bits & (page_bytes - 1)));
 }
 
 /* A place in a list of runs. */
@@ -101,7 +117,8 @@ TWIN(copy_vectors) {
     ARGUMENTS("OOp", &array, &blocks, &gather);
     VIEW(view);
     NUMBERS(other);
-    if (PyObject_GetBuffer(array, &view, PyBUF_CONTIG_RO) < 0 || !read_merged(&other, blocks, &other_bytes)) return NULL;
+    if (!read_merged(&other, blocks, &other_bytes)) return NULL;
+    if (PyObject_GetBuffer(array, &view, PyBUF_CONTIG_RO) < 0) return NULL;
     const uint64_t *own = view.buf;
     for (size_t i = 1; i < view.len / sizeof *own; i += 2) own_bytes += own[i];
     return gather ? copy(own, own_bytes, other.at, other_bytes) : copy(other.at, other_bytes, own, own_bytes);
@@ -147,7 +164,8 @@ TWIN(plain_runs) {
             Py_RETURN_NONE;
         }
         OBJECT(run) = as_run((uintptr_t)view.buf, view.len);
-        if (!run || !append(runs, PyTuple_Pack(1, run)) || PyList_Append(sizes, PyTuple_GetItem(run, 1)) < 0) return NULL;
+        if (!run || !append(runs, untracked(PyTuple_Pack(1, run)))) return NULL;
+        if (PyList_Append(sizes, PyTuple_GetItem(run, 1)) < 0) return NULL;
     }
     return PyTuple_Pack(2, runs, sizes);
 }

@@ -127,6 +127,7 @@ def test_runs_are_merged_cut_hashed_and_copied_alike(seed, sizes):
     source, first, second = np.frombuffer(bytearray(choose.randbytes(room)), np.uint8), *np.zeros((2, room), np.uint8)
     blocks, shape = scattered(choose, source.ctypes.data, sizes), choose.random()
     both(memory.merge, blocks)
+    both(memory.on_whole_pages, blocks, choose.choice([1, 2, 8]))
     both(drive.cut_commands, scattered(choose, 4096, sizes), blocks, choose.choice([3000, 1 << 20]), 3)
     both(checksums.payload_checksums, [choose.choice([0, choose.getrandbits(64)]) for _ in sizes], blocks)
     for dest, copy in ((first, memory.copy_runs), (second, memory.copy_runs.__wrapped__)):

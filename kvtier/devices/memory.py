@@ -79,8 +79,7 @@ class HostBuffers:
         return HostBuffers(runs, sizes, self.keep, self.padded)
 
     def lend(self) -> "HostBuffers | None":
-        bits = 0 if self.padded else reduce(or_, chain.from_iterable(chain.from_iterable(self.runs)), 0)
-        return None if bits % PAGE_BYTES else self
+        return self if self.padded or on_whole_pages(self.runs, PAGE_BYTES) else None
 
     async def ready(self) -> None:
         """Host memory has no work queued on it."""
@@ -97,9 +96,18 @@ def round_up(size_bytes: int, unit_bytes: int = PAGE_BYTES) -> int:
     return -(-size_bytes // unit_bytes) * unit_bytes
 
 
+def padded_sizes(sizes: Sequence[int]) -> Sequence[int]:
+    """Return each size in whole pages, which is `sizes` itself if they are all such already."""
+    return list(map(round_up, sizes)) if any(size_bytes % PAGE_BYTES for size_bytes in set(sizes)) else sizes
+
+
 def padded_bytes(sizes: Sequence[int]) -> int:
-    """Return what these blocks take in whole pages."""
-    return sum(map(round_up, sizes)) if reduce(or_, sizes, 0) % PAGE_BYTES else sum(sizes)
+    return sum(padded_sizes(sizes))
+
+
+@twinned
+def on_whole_pages(blocks: Iterable[Runs], page_bytes: int, /) -> bool:
+    return not reduce(or_, chain.from_iterable(chain.from_iterable(blocks)), 0) % page_bytes
 
 
 @twinned

@@ -121,7 +121,7 @@ class Ring:
         """Hand the kernel all that was pushed. Return False if it is short of memory and wants a retry."""
         while waiting := (self._words[self._sq_tail] - self._words[self._sq_head]) & _WRAP:
             try:
-                if not _checked(_syscall(_ENTER, self._fd, waiting, 0, 0, 0, 0)):
+                if not _checked(_quick_syscall(_ENTER, self._fd, waiting, 0, 0, 0, 0)):
                     return False
             except InterruptedError:
                 continue

@@ -21,6 +21,13 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
+class Firm(asyncio.Future[T]):
+    """Work that cannot be recalled. It needs no shield, which would cost each wait one more turn of the loop."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
+
+
 async def outlast(work: asyncio.Future[T], *, cancelled: bool = False) -> T:
     """Wait for work that cannot be recalled, such as an issued read or a running copy.
 
@@ -39,7 +46,7 @@ async def sit_out(work: asyncio.Future[Any]) -> bool:
     cancelled = False
     while not work.done():
         try:
-            await asyncio.shield(work)
+            await (work if isinstance(work, Firm) else asyncio.shield(work))
         except asyncio.CancelledError:
             cancelled = True
         except Exception:

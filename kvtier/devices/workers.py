@@ -6,12 +6,14 @@ import io
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
+
+from kvtier.devices.waiting import Firm, outlast
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,6 +47,12 @@ class Workers(Executor):
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._enqueue(partial(_run_for_loop, future, function, arguments))
         return future
+
+    def outlast(self, function: Callable[..., T], *arguments: Any) -> Coroutine[Any, Any, T]:
+        """Run a function, and wait for it as `outlast` does."""
+        future: Firm[T] = Firm()
+        self._enqueue(partial(_run_for_loop, future, function, arguments))
+        return outlast(future)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()

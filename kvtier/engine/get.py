@@ -173,10 +173,12 @@ class Get(Call):
         elif above and _memory(above[0]).lend():
             read.buffers = _memory(above[0])
             read.holds.append(step.holds.pop(1))
-        elif not self.patient:
-            if not await self.stage(read, sizes, read=True):
-                return None
-            read.buffers = read.staged_buffers
+        else:
+            read.buffers = await read.stage(sizes, self.flow, read=True, wait=False)
+            if read.buffers is None and not self.patient:
+                if not await self.stage(read, sizes, read=True):
+                    return None
+                read.buffers = read.staged_buffers
         read.holds.insert(0, Hold(source.tier, source.slots, reserved=False))
         read.begin(sizes, self._sound, self.chain.linked)
         return read

@@ -4,12 +4,12 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import accumulate, compress
 
 import numpy as np
 
 from kvtier.columns import Column, column, extend, fill, having, pick, scatter
-from kvtier.devices.memory import PAGE_BYTES, Run, Runs, padded_bytes, round_up
+from kvtier.devices.memory import PAGE_BYTES, Run, Runs, merge, padded_sizes, round_up
 from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
 from kvtier.keys import Key
@@ -71,12 +71,17 @@ class Index:
     def unwant(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, -1)
 
-    def extents(self, slots: Sequence[int]) -> list[Runs]:
-        """Return where each block lies, or nothing."""
-        offsets, sizes = pick(self._offset, slots), self.blocks.sizes(slots)
-        lengths = sizes if padded_bytes(sizes) == sum(sizes) else map(round_up, sizes)
-        found: list[Runs] = list(map(self._split.get, slots, zip(zip(offsets, lengths, strict=True))))
-        return found if all(offsets) else [runs if runs[0][0] else () for runs in found]
+    def placed(self, slots: Sequence[int]) -> list[bool]:
+        return list(map(bool, pick(self._offset, slots)))
+
+    def extents(self, slots: Sequence[int]) -> Runs:
+        """Return where these placed blocks lie, one after the other. Blocks that were put together are one run."""
+        offsets, lengths = pick(self._offset, slots), padded_sizes(self.blocks.sizes(slots))
+        if not self._split.keys().isdisjoint(slots):
+            return merge(map(self._split.get, slots, zip(zip(offsets, lengths, strict=True))))
+        if offsets and offsets == list(accumulate(lengths[:-1], initial=offsets[0])):
+            return [(offsets[0], sum(lengths))]
+        return list(zip(offsets, lengths, strict=True))
 
     def segment_at(self, offset: int) -> Segment:
         return self.segments[(offset - self._header_bytes) // self._stride_bytes]

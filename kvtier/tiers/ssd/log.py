@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 from kvtier.devices.drive import Drive
-from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs
+from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, padded_sizes
 from kvtier.devices.waiting import outlast
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
@@ -108,7 +107,7 @@ class Log:
         stream = self._streams.get(number) or self._streams.setdefault(number, _Stream())
         blocks: list[Runs] = []
         begun: Runs = ()  # of a block that goes on in the next segment
-        left = [size_bytes + -size_bytes % PAGE_BYTES for size_bytes in sizes]
+        left = list(padded_sizes(sizes))
         async with stream.turn:
             while left:
                 while stream.open is None or not stream.open.has_room:  # streams that share one may fill it
@@ -175,16 +174,17 @@ class Log:
     def _record(self, batch: Batch, checksums: list[int], extents: list[Runs], used: dict[int, OpenSegment]) -> None:
         index = self._store.index
         index.place(batch.slots, extents, checksums, batch.written_ns)
-        if len(used) == 1:
-            (segment,), whole = used.values(), (runs[0] for runs in extents)
-            entries = zip(batch.descriptions, checksums, whole, repeat(0), repeat(0))
-            return segment.append(batch.slots, segment.records.extents(entries))
-        by_segment: defaultdict[int, dict[int, Entry]] = defaultdict(dict)
-        for slot, description, checksum, runs in zip(batch.slots, batch.descriptions, checksums, extents, strict=True):
-            block_page, copy = 0, int.from_bytes(os.urandom(4)) if len(runs) > 1 else 0
-            for extent in runs:
-                by_segment[index.segment_at(extent[0]).number][slot] = description, checksum, extent, block_page, copy
-                block_page += extent[1] // PAGE_BYTES
-        for number, by_slot in by_segment.items():
-            used[number].append(list(by_slot), used[number].records.extents(by_slot.values()))
-        return None
+        entries: list[Entry] = list(
+            zip(batch.descriptions, checksums, (runs[0] for runs in extents), repeat(0), repeat(0))
+        )
+        slots = list(batch.slots)
+        for position in reversed(range(len(slots))) if sum(map(len, extents)) > len(slots) else ():
+            if len(runs := extents[position]) > 1:
+                pages = accumulate((length // PAGE_BYTES for _, length in runs), initial=0)
+                shared, copy = entries[position][:2], int.from_bytes(os.urandom(4))
+                entries[position : position + 1] = [(*shared, run, next(pages), copy) for run in runs]
+                slots[position : position + 1] = [slots[position]] * len(runs)
+        for segment in used.values():  # in the order in which they were filled
+            if count := segment.leading(entries):
+                segment.append(slots[:count], segment.records.extents(entries[:count]))
+                del slots[:count], entries[:count]

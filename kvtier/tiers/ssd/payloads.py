@@ -2,14 +2,15 @@
 
 import asyncio
 import errno
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from kvtier.columns import pick
 from kvtier.devices.drive import MAX_RUNS, Command, Drive, cut_commands
 from kvtier.devices.gate import Gate
-from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, merge, padded_bytes, round_up, zero
+from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, merge, padded_sizes, round_up, zero
 from kvtier.devices.slices import Slices
-from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers, stays_on_the_loop
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key, fold_keys
@@ -39,7 +40,7 @@ class Write:
             if whole is not runs:  # the rest of the last page holds some earlier block, maybe another tenant's
                 zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
         self.checksums: list[int] = []
-        self._payloads, self._extents, self._source, self._flow = payloads, extents, source, flow
+        self._payloads, self._source, self._flow = payloads, source, flow
         self._seeds = fold_keys(keys)
         self._commands = payloads.plan(extents, padded, payloads.writes)
 
@@ -61,7 +62,7 @@ class Write:
 
     def faults(self) -> Faults:
         """What was not written, or never sent."""
-        return _faults(self._commands, self._extents, Reason.IO_ERROR)
+        return _faults(self._commands, self._source.sizes, Reason.IO_ERROR)
 
 
 class Payloads:
@@ -78,15 +79,13 @@ class Payloads:
 
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow) -> Faults:
         """Read and verify pinned blocks. The buffer of one that fails is zeroed, as is that of one that has left."""
-        index, faults = self._index, {}
-        extents, sizes = index.extents(slots), index.blocks.sizes(slots)
-        expected, present = pick(index.checksum, slots), list(range(len(slots)))
-        if not all(extents) or sizes != list(dest.sizes):
-            faults = {p: Reason.MISS for p in present if not extents[p] or sizes[p] != dest.sizes[p]}
-            present = [position for position in present if position not in faults]
-            commands = self.plan([extents[p] for p in present], _padded(dest.pick(present)), self.reads)
-        else:
-            commands = self.plan(extents, _padded(dest), self.reads)
+        index, asked = self._index, dest
+        sizes, placed, present = index.blocks.sizes(slots), index.placed(slots), list(range(len(slots)))
+        if not all(placed) or sizes != list(dest.sizes):
+            present = [position for position in present if placed[position] and sizes[position] == dest.sizes[position]]
+            slots, dest = [slots[position] for position in present], dest.pick(present)
+        expected = pick(index.checksum, slots)
+        commands = self.plan([index.extents(slots)], _padded(dest), self.reads)
         try:
             await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
         except asyncio.CancelledError:
@@ -94,12 +93,18 @@ class Payloads:
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
             raise
         self.meter.note_errors(commands)
-        faults = _faults(commands, extents, Reason.DAMAGED) | faults
+        failed = _faults(commands, dest.sizes, Reason.DAMAGED)
         checksums = await self.checksums(index.blocks.table.folded(slots), dest, flow)
-        if checksums != expected:
-            faults = {p: Reason.DAMAGED for p in present if checksums[p] != expected[p]} | faults
+        if checksums == expected and not failed and dest is asked:
+            return {}
+        faults: Faults = dict.fromkeys(range(len(asked.sizes)), Reason.MISS)
+        for at, position in enumerate(present):
+            if at in failed or checksums[at] != expected[at]:
+                faults[position] = failed.get(at, Reason.DAMAGED)
+            else:
+                del faults[position]
         for position in faults:
-            zero(dest.runs[position])
+            zero(asked.runs[position])
         return faults
 
     async def read_again(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, faults: Faults) -> Faults:
@@ -113,7 +118,7 @@ class Payloads:
     async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
         if stays_on_the_loop(sum(blocks.sizes), flow.size_bytes):
             return payload_checksums(seeds, blocks.runs)
-        return await outlast(self._cpu.run(lambda: payload_checksums(seeds, blocks.runs)))
+        return await self._cpu.outlast(lambda: payload_checksums(seeds, blocks.runs))
 
     def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
         most_bytes = round_up(gate.link.slice_bytes(self._most_bytes))
@@ -122,23 +127,24 @@ class Payloads:
         return commands
 
 
-def _faults(commands: list[Command], extents: Sequence[Runs], if_cut_short: Reason) -> Faults:
-    """Blame each block that overlaps what a command left undone."""
-    faults = {}
+def _faults(commands: list[Command], sizes: Sequence[int], if_cut_short: Reason) -> Faults:
+    """Blame each block that overlaps what a command left undone. The commands cover the blocks in order."""
+    if all(command.complete for command in commands):
+        return {}
+    faults: Faults = {}
+    ends, start = list(accumulate(padded_sizes(sizes))), 0
     for command in commands:
-        if command.complete:
-            continue
-        reason = _REASONS.get(command.errno, Reason.IO_ERROR) if command.errno else if_cut_short
-        start, end = command.offset + command.done_bytes, command.offset + command.size_bytes
-        for position, runs in enumerate(extents):
-            if any(offset < end and start < offset + length for offset, length in runs):
-                faults[position] = reason
+        if not command.complete:
+            reason = _REASONS.get(command.errno, Reason.IO_ERROR) if command.errno else if_cut_short
+            first, last = bisect_right(ends, start + command.done_bytes), bisect_left(ends, start + command.size_bytes)
+            faults |= dict.fromkeys(range(first, last + 1), reason)
+        start += command.size_bytes
     return faults
 
 
 def _padded(blocks: HostBuffers) -> Sequence[Runs]:
     """Stretch each block to the end of its last page."""
-    if padded_bytes(blocks.sizes) == sum(blocks.sizes):
+    if padded_sizes(blocks.sizes) is blocks.sizes:
         return blocks.runs
     return [
         (*runs[:-1], (runs[-1][0], runs[-1][1] + -size % PAGE_BYTES)) if size % PAGE_BYTES else runs

@@ -105,7 +105,7 @@ class Cleaner:
 
             def unchanged(position: int) -> bool:
                 slot = moving[position]
-                return all(index.extents([slot])) and index.checksum[slot] == records[position].checksum
+                return all(index.placed([slot])) and index.checksum[slot] == records[position].checksum
 
             source = buffers.pick(sound)
             keys, times = [record.key for record in records], [record.written_ns for record in records]

@@ -1,8 +1,10 @@
 """A segment that this process has leased and is filling."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from kvtier.devices.memory import Run
 from kvtier.devices.waiting import Tasks
@@ -11,7 +13,7 @@ from kvtier.tiers.ssd.format import Superblock
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.ledger import Ledger
-from kvtier.tiers.ssd.records import RECORDS_PER_PAGE, Lease, RecordWriter
+from kvtier.tiers.ssd.records import RECORDS_PER_PAGE, Entry, Lease, RecordWriter
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.sharing import Locks
 
@@ -74,20 +76,21 @@ class OpenSegment:
     def holds(self, offset: int) -> bool:
         return 0 <= offset - self._data_offset < self._store.layout.segment_bytes
 
+    def leading(self, entries: Sequence[Entry]) -> int:
+        """Return how many of these extents lie here. Those that do come first."""
+        return bisect_left(entries, True, key=lambda entry: not self.holds(entry[2][0]))
+
     def take(self, sizes: Sequence[int], writer: object) -> list[Run]:
         """Return extents, with room for their records, for as many of these sizes as fit. The last may be short."""
         self._writers.add(writer)
         self._landed.clear()
         layout, start = self._store.layout, self._data_offset + self.segment.used_bytes
-        end, extents = self._data_offset + layout.segment_bytes, []
-        for size_bytes in sizes[: layout.records_per_segment - self._promised_records]:
-            if start + size_bytes >= end:
-                extents.append((start, end - start))
-                start = end
-                break
-            extents.append((start, size_bytes))
-            start += size_bytes
-        self.segment.used_bytes = start - self._data_offset
+        end = self._data_offset + layout.segment_bytes
+        bounds = list(accumulate(sizes[: layout.records_per_segment - self._promised_records], initial=start))
+        extents = list(zip(bounds[: bisect_left(bounds, end)], sizes[: len(bounds) - 1], strict=False))
+        if bounds[len(extents)] > end:
+            extents[-1] = extents[-1][0], end - extents[-1][0]
+        self.segment.used_bytes = sum(extents[-1]) - self._data_offset
         self._promised_records += len(extents)
         return extents
 
