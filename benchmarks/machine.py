@@ -1,0 +1,62 @@
+"""The hardware and the versions that a run's figures belong to."""
+
+import os
+import platform
+import re
+import subprocess
+from datetime import UTC, datetime
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+import kvtier
+from benchmarks import environment
+from benchmarks.contenders import fio
+from benchmarks.plan import Plan
+from kvtier.settings.units import format_size
+
+_PEERS = {"LMCache": "lmcache", "SGLang": "sglang", "NIXL": "nixl-cu12"}
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    if Path(kvtier.__file__).parents[1].resolve() != environment.ROOT.resolve():
+        raise RuntimeError(f"kvtier was imported from {kvtier.__file__}, which is not in this checkout.")
+    versions = {
+        "kvtier": kvtier.__version__,
+        "commit": _output("git", "-C", environment.ROOT, "describe", "--always", "--dirty"),
+        "Python": platform.python_version(),
+        "fio": fio.version(),
+    }
+    if plan.peers:
+        versions |= {name: metadata.version(package) for name, package in _PEERS.items()} | {"vLLM": environment.VLLM}
+    hardware = {
+        "CPU": _found(r"model name\s*: (.*)", "/proc/cpuinfo") or platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "RAM": format_size(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
+        "Linux": platform.release(),
+        "huge pages": _found(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled"),
+        "disk": _output("findmnt", "--noheadings", "--output", "FSTYPE,SOURCE", "--target", plan.parent),
+        "load at the start": round(os.getloadavg()[0], 1),
+    }
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"date": date, "versions": versions, "native": _has_native(), "hardware": hardware}
+
+
+def _has_native() -> bool:
+    try:
+        import_module("kvtier._native")
+    except ImportError:
+        return False
+    return True
+
+
+def _found(pattern: str, path: str) -> str | None:
+    match = re.search(pattern, Path(path).read_text()) if Path(path).exists() else None
+    return match and match[1]
+
+
+def _output(*command: str | Path) -> str | None:
+    try:
+        return " ".join(subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).split())
+    except (OSError, subprocess.CalledProcessError):
+        return None
