@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import PURE_VARIABLE, environment, harness, plot, report
+from benchmarks import PURE_VARIABLE, environment, harness, plot, report, traces
 from benchmarks.memory import half_bytes
 from benchmarks.plan import BLOCK_SIZES, ROUNDS, Plan
 from kvtier.settings.units import KIB, format_size, parse_size
@@ -44,7 +44,7 @@ def main(suites, block_sizes, pure, out, earlier, **options) -> None:
     out.mkdir(parents=True, exist_ok=True)
     if earlier is None:
         plan = Plan(suites=list(suites or ROUNDS), block_sizes=list(block_sizes or BLOCK_SIZES), **options)
-        _check_sizes(plan)
+        _check(plan)
         earlier = _measure(plan, out, pure)
     results = json.loads(Path(earlier).read_text())
     (out / "report.md").write_text(report.markdown(results))
@@ -56,7 +56,12 @@ def main(suites, block_sizes, pure, out, earlier, **options) -> None:
         raise click.ClickException("\n".join(["The run is not whole.", *results["failures"]]))
 
 
-def _check_sizes(plan: Plan) -> None:
+def _check(plan: Plan) -> None:
+    if plan.trace:
+        try:
+            traces.read(plan.trace)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
     for size in plan.block_sizes:
         if size % (4 * KIB) or not 0 < size <= half_bytes(plan):
             raise click.UsageError(f"--block takes multiples of 4 KiB, up to {format_size(half_bytes(plan))}.")

@@ -33,6 +33,10 @@ def cold(size_bytes: int) -> Iterator[None]:
     """Refuse what the block did unless the kernel read this much from the disk for it."""
     before = harness.bytes_read_from_disk()
     yield
+    cold_since(before, size_bytes)
+
+
+def cold_since(before: int, size_bytes: int) -> None:
     read_bytes = harness.bytes_read_from_disk() - before
     require(read_bytes >= size_bytes, f"the read was warm: {read_bytes} of {size_bytes} bytes came from the disk")
 

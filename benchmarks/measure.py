@@ -47,12 +47,16 @@ def measure(plan: Plan, save: Callable[[Results], object]) -> None:
                     except Exception as error:
                         runs[contender].append(None)
                         where = f"{contender} in {name}, {case.name}, round {number}"
-                        results["failures"].append(f"{where}: {type(error).__name__}: {error}")
+                        results["failures"].append(f"{where}: {_cause(error)}")
                         print(f"FAILED: {where}\n{traceback.format_exc()}", file=sys.stderr)
             record["seconds"] = time.monotonic() - began_s
             print(f"{name}: round {number} of {rounds}, {record['seconds']:.0f} s", file=sys.stderr)
             save(results)
     save(results | {"complete": True})
+
+
+def _cause(error: Exception) -> str:
+    return _cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else f"{type(error).__name__}: {error}"
 
 
 def _trial(run: Callable[[Path], Awaitable[Figures]], parent: str) -> Figures:

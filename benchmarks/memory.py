@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -58,8 +58,17 @@ class Arena:
             random.Random(seed).shuffle(offsets)
         return offsets
 
+    def landing(self, chain: Chain) -> Chain:
+        """Return the chain with each block in the same slot of the second half."""
+        shift = self.half_bytes - self.half_bytes % chain.block_bytes
+        return replace(chain, offsets=[offset + shift for offset in chain.offsets])
+
     def blocks(self, chain: Chain) -> list[np.ndarray]:
         return [self.array[offset : offset + chain.block_bytes] for offset in chain.offsets]
+
+    def batch(self, chain: Chain) -> tuple[list[bytes], list[np.ndarray]]:
+        """Return the arguments of a `BlockCache`'s put or get."""
+        return chain.keys, self.blocks(chain)
 
     def wipe(self, chain: Chain) -> None:
         for block in self.blocks(chain):

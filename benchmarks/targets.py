@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchmarks.contenders import DEFAULT, FIO, LIBRARIES, ZERO_COPY
+from benchmarks.contenders import DEFAULT, FIO, LIBRARIES, UNBOUNDED, ZERO_COPY
 from benchmarks.plan import Figures, family
 
 Runs = dict[str, list[Figures | None]]
@@ -131,6 +131,11 @@ TARGETS = (
     Target("latency", _FLOOD, "p99 ms", ZERO_COPY, THE_BEST, most=1),
     Target("latency", _FLOOD, "p99 ms", ZERO_COPY, FAST_PEERS, most=1 / 8),
     Target("latency", _FLOOD, BULK, ZERO_COPY, THE_BEST, least=NEAR_THE_BEST),
+    *(
+        Target("latency", case, metric, ZERO_COPY, families(UNBOUNDED), **bound)
+        for case in (_LOADS, _FLOOD)
+        for metric, bound in (("p99 ms", {"most": 0.1}), (BULK, {"least": NEAR_THE_BEST}))
+    ),
     Target("host", "2 MiB", "put GiB/s", "kvtier", families("memcpy"), least=0.85),
     Target("host", "2 MiB", "get GiB/s", "kvtier", families("memcpy"), least=0.85),
     Target("host", "evicting put", "µs a block", "kvtier", families("LMCache"), most=0.2),

@@ -10,7 +10,7 @@ from benchmarks.contenders.base import Room, Store
 from benchmarks.memory import Arena
 from benchmarks.plan import Plan
 
-ZERO_COPY, DEFAULT, FIO = "kvtier zero_copy", "kvtier default", "fio"
+ZERO_COPY, DEFAULT, UNBOUNDED, FIO = "kvtier zero_copy", "kvtier default", "kvtier bounds lifted", "fio"
 LIBRARIES = ("LMCache raw block", "LMCache fs_native", "LMCache", "vLLM fs", "SGLang fast_file")
 """The families that "the best" is taken from. NIXL and fio keep no index, so they are references."""
 
@@ -32,6 +32,7 @@ _ALONE, _BESIDE_BULK = ("throughput",), ("latency",)
 _OWN = {
     ZERO_COPY: Variant("own.KVTier", {"zero_copy": True}),
     DEFAULT: Variant("own.KVTier", {"zero_copy": False}),
+    UNBOUNDED: Variant("own.Unbounded", {"zero_copy": True}, _BESIDE_BULK),
 }
 _PEERS = {
     "LMCache raw block: L2 adapter": Variant("lmcache_l2.RawBlock", {}),

@@ -25,6 +25,8 @@ class Room:
     """Of the largest block."""
     concurrent: bool = False
     """Whether calls overlap. If not, a library that blocks is called directly, with no hop to a thread."""
+    turns_over: bool = True
+    """Whether further blocks will come to replace these."""
 
 
 class Store:

@@ -1,19 +1,22 @@
 """kvtier's SSD tier alone, through `BlockCache`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Self
+from unittest.mock import patch
 
 import kvtier
 from benchmarks import checks
 from benchmarks.contenders.base import Batch, Room, Store
 from benchmarks.memory import Arena, Chain
+from kvtier.engine import call
 from kvtier.settings.units import MIB
+from kvtier.tiers.ssd import payloads
 
 # A fifth of a log is slack. The rest must hold blocks that ARC keeps because they were read, and as many new ones.
-_STORE_PER_ROOM = 3
+_STORE_PER_ROOM, _STORE_PER_LASTING_ROOM = 3, 1.5
 _LEAST_STORE_BYTES = 64 * MIB
 _WRAPS = 1.3
 
@@ -27,11 +30,23 @@ def ssd(directory: Path, capacity_bytes: int) -> dict[str, object]:
     return {"path": directory, "capacity": max(capacity_bytes, _LEAST_STORE_BYTES), "io": "uring"}
 
 
+async def wrap(cache: kvtier.BlockCache, batch: Batch) -> None:
+    """Put a batch under new names until the last tier has turned over, so that each further put has to evict."""
+    for turn in count():
+        *_, stats = cache.stats()["tiers"].values()
+        if stats["written_bytes"] >= _WRAPS * stats.get("store_bytes", stats["capacity_bytes"]):
+            break
+        checks.whole(await cache.namespace(f"filler {turn}").put(*batch, zero_copy=True))
+    checks.require(await cache.flush(), "a flush failed")
+    checks.require(any(stats["evictions"].values()), "the store is not full")
+
+
 class KVTier(Store):
     def __init__(self, directory: Path, arena: Arena, room: Room, *, zero_copy: bool) -> None:
         super().__init__(directory, arena, room)
         self._zero_copy = zero_copy
-        tier = ssd(directory, _STORE_PER_ROOM * room.blocks * room.block_bytes)
+        factor = _STORE_PER_ROOM if room.turns_over else _STORE_PER_LASTING_ROOM
+        tier = ssd(directory, int(factor * room.blocks * room.block_bytes))
         self._cache = kvtier.BlockCache("benchmark", settings(ssd=tier))
 
     async def __aenter__(self) -> Self:
@@ -39,7 +54,7 @@ class KVTier(Store):
         return self
 
     def prepare(self, chain: Chain) -> Batch:
-        return chain.keys, self.arena.blocks(chain)
+        return self.arena.batch(chain)
 
     async def put(self, batch: Batch) -> None:
         checks.whole(await self._cache.put(*batch, zero_copy=self._zero_copy))
@@ -51,18 +66,26 @@ class KVTier(Store):
         checks.require(await self._cache.flush(), "a flush failed")
 
     async def fill(self, chains: Sequence[Chain]) -> None:
-        """Write until the log has wrapped, so that each further put has to evict and reclaim."""
-        for turn in count():
-            stats = self._cache.stats()["tiers"]["ssd"]
-            if stats["written_bytes"] >= _WRAPS * stats["store_bytes"]:
-                break
-            filler = replace(chains[turn % len(chains)], name=f"filler {turn}")
-            checks.whole(await self._cache.put(*self.prepare(filler), zero_copy=True))
-        await self.sync()
-        checks.require(any(stats["evictions"].values()), "the store is not full")
+        await wrap(self._cache, self.prepare(chains[0]))
 
     async def remove(self, batches: Sequence[Batch]) -> None:
         """It evicts by itself, within the put."""
 
     async def close(self) -> None:
         await self._cache.close()
+
+
+class Unbounded(KVTier):
+    """A control with the scheduler's bounds lifted: each transfer goes to the drive whole, in order of arrival."""
+
+    async def __aenter__(self) -> Self:
+        with ExitStack() as patches:
+            for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (call, "_MOST_STEPS")):
+                patches.enter_context(patch.object(module, name, 1 << 50))
+            await super().__aenter__()
+            self._patches = patches.pop_all()
+        return self
+
+    async def close(self) -> None:
+        with self._patches:
+            await super().close()

@@ -1,36 +1,142 @@
-"""The benchmarks still run and still verify what they move. Their speed is not judged here."""
+"""The benchmarks still run, judge by the right arithmetic, and refuse what they should. No speed is judged here."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+import kvtier
+from benchmarks import measure, report, targets, traces
+from benchmarks.contenders import FIO, ZERO_COPY, own
+from benchmarks.plan import ROUNDS, Plan
+from benchmarks.targets import BULK, FAST_PEERS, THE_BEST, Target, judge
+from kvtier.settings.units import KIB
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
+TOY_SCALE = 0.01
+GET = "get GiB/s"
 
-def rows(name, *options):
-    script = Path(__file__).parents[2] / "benchmarks" / name
-    done = subprocess.run([sys.executable, script, "--json", *map(str, options)], capture_output=True, text=True)
+
+def bench(*options):
+    command = [sys.executable, "-m", "benchmarks", "--no-peers", *map(str, options)]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+def toy_run(directory, suite, **options):
+    saved = []
+    plan = Plan(str(directory), [suite], [192 * KIB], rounds=1, scale=TOY_SCALE, peers=False, **options)
+    measure.measure(plan, saved.append)
+    return saved[-1]
+
+
+def rounds(metric, *values):
+    return [None if value is None else {metric: value} for value in values]
+
+
+def test_a_toy_run_measures_every_target_that_needs_no_peer(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    done = bench("--scale", TOY_SCALE, "--rounds", 1, "--dir", disk, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    text = (tmp_path / "results.json").read_text()
+    suites = json.loads(text)["suites"]
+    assert list(suites) == list(ROUNDS)
+    verdicts = targets.verdicts(suites)
+    assert len(verdicts) == len(targets.TARGETS)
+    for verdict in verdicts:
+        target = verdict.target
+        assert all(targets.series(suites[target.suite]["cases"][target.case], target.contender, target.metric)), target
+        needs_peers = target.rivals in (THE_BEST, FAST_PEERS) or (target.rivals and target.rivals.label == "LMCache")
+        assert (verdict.value is None) == bool(needs_peers), target
+    assert "## Targets" in (tmp_path / "report.md").read_text()
+    assert FIO in "".join(ElementTree.parse(tmp_path / "throughput.svg").getroot().itertext())
+    assert str(tmp_path) not in text
+    assert not list(disk.iterdir())
 
 
-def test_the_ssd_benchmark_covers_each_size_both_ways(tmp_path):
-    found = rows("ssd.py", "--dir", tmp_path, "--total", "64MiB", "--rounds", 1)
-    assert [(row["block_bytes"] >> 10, row["work"]) for row in found] == [
-        (kib, work) for kib in (192, 2048, 32768) for work in ("put", "get")
-    ]
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    ("suite", "contenders", "cases"),
+    [
+        ("throughput", "zero_copy", ""),
+        ("latency", "zero_copy", ""),
+        ("host", "kvtier", "MiB|put"),
+        ("paged", "BlockCache", "Smol"),
+        ("stalls", "kvtier", "192"),
+        ("scaling", "1x", "blocks|tenants"),
+        ("steady", "zero_copy: fresh", ""),
+    ],
+)
+def test_one_wrong_byte_refuses_a_run(tmp_path, monkeypatch, suite, contenders, cases):
+    real_get = kvtier.BlockCache.get
+
+    async def get(cache, keys, buffers, **options):
+        hit = await real_get(cache, keys, buffers, **options)
+        buffers[-1][-1] ^= 1
+        return hit
+
+    monkeypatch.setattr(kvtier.BlockCache, "get", get)
+    results = toy_run(tmp_path, suite, contenders=contenders, cases=cases)
+    assert len(results["failures"]) == len(results["suites"][suite]["cases"]) > 0
+    assert all("wrong bytes" in failure for failure in results["failures"])
+    assert "FAILED" in report.markdown(results)
 
 
-def test_the_fairness_benchmark_covers_both_kinds_of_bulk_in_both_modes(tmp_path):
-    found = rows("fairness.py", "--dir", tmp_path, "--total", "64MiB", "--seconds", 0.2, "--rounds", 1)
-    assert [(row["bulk"], row["mode"]) for row in found] == [
-        (bulk, mode) for bulk in ("loads", "writes") for mode in ("zero_copy", "default")
-    ]
+@pytest.mark.parametrize("suite", ["throughput", "latency", "paged", "steady"])
+def test_a_warm_read_refuses_a_run(tmp_path, monkeypatch, suite):
+    monkeypatch.setattr(own, "settings", lambda **tiers: kvtier.Settings(host={"capacity": "512MiB"}, **tiers))
+    results = toy_run(tmp_path, suite, contenders="default$|default: fresh|KVCache", cases="KiB|loads|Smol|chat")
+    (failure,) = results["failures"]
+    assert "the read was warm" in failure
 
 
-def test_the_opening_benchmark_finds_every_block(tmp_path):
-    assert rows("opening.py", "--dir", tmp_path, "--chains", 5)["blocks"] == 5000
+def test_a_ratio_is_the_median_of_each_rounds_ratio():
+    runs = {ZERO_COPY: rounds(GET, 2, 9, 4), "vLLM fs: a": rounds(GET, 1, 3, 4)}
+    verdict = judge(Target("", "", GET, ZERO_COPY, THE_BEST, least=2), runs)
+    assert (verdict.value, verdict.met, verdict.doubtful) == ((2, 1, 3), True, False)
+
+
+def test_the_best_is_the_library_with_the_best_median():
+    runs = {"vLLM fs: lucky": rounds(GET, 1, 1, 9), "LMCache": rounds(GET, 2, 2, 2), FIO: rounds(GET, 9, 9, 9)}
+    assert judge(Target("", "", GET, ZERO_COPY, THE_BEST, least=1), runs).rival == "LMCache"
+
+
+def test_a_latency_is_set_against_the_quickest_peer_or_the_quickest_of_the_fast_ones():
+    figures = {ZERO_COPY: (2, 9), "vLLM fs: slow": (1, 3.9), "vLLM fs: near": (8, 4), "LMCache": (50, 5)}
+    runs = {name: [{"p99 ms": p99_ms, BULK: rate}] for name, (p99_ms, rate) in figures.items()}
+    of_all, of_fast = (
+        judge(Target("", "", "p99 ms", ZERO_COPY, them, most=1), runs) for them in (THE_BEST, FAST_PEERS)
+    )
+    assert (of_all.rival, of_all.value.median, of_all.met) == ("vLLM fs: slow", 2, False)
+    assert (of_fast.rival, of_fast.value.median, of_fast.met) == ("vLLM fs: near", 0.25, True)
+
+
+def test_a_peer_that_failed_puts_a_win_in_doubt():
+    runs = {ZERO_COPY: rounds(GET, 4, 4), "vLLM fs": rounds(GET, 1, 1), "LMCache": rounds(GET, None, None)}
+    verdict = judge(Target("", "", GET, ZERO_COPY, THE_BEST, least=2), runs)
+    assert verdict.met and verdict.doubtful
+
+
+def test_a_target_whose_rivals_were_not_run_is_not_met():
+    verdict = judge(Target("", "", GET, ZERO_COPY, THE_BEST, most=2), {ZERO_COPY: rounds(GET, 1)})
+    assert verdict.value is None and not verdict.met
+
+
+def test_a_target_without_rivals_bounds_the_figure_itself():
+    runs = {"kvtier": rounds("open s", 2, 3, 9)}
+    assert [judge(Target("", "", "open s", "kvtier", None, most=most), runs).met for most in (3, 2.9)] == [True, False]
+
+
+def test_a_trace_gives_each_prompts_whole_blocks(tmp_path):
+    lines = [json.dumps({"input_length": tokens, "hash_ids": [7, 8, 9]}) for tokens in (1100, 511, 1536)]
+    (path := tmp_path / "trace.jsonl").write_text("\n\n".join(lines))
+    assert traces.read(path) == [[7, 8], [7, 8, 9]]
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", "text", '{"input_length": 1024, "hash_ids": [1, 1]}'])
+def test_a_bad_trace_is_refused_before_anything_runs(tmp_path, text):
+    (path := tmp_path / "trace.jsonl").write_text(text)
+    done = bench("--trace", path, "--out", tmp_path)
+    assert done.returncode == 2 and str(path) in done.stderr
