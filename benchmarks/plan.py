@@ -9,13 +9,13 @@ from kvtier.settings.units import KIB, MIB
 
 BLOCK_SIZES = (16 * KIB, 192 * KIB, 2 * MIB, 32 * MIB)
 ROUNDS = {
-    "throughput": 5,
+    "throughput": 4,
     "latency": 3,
-    "host": 7,
-    "paged": 5,
+    "host": 5,
+    "paged": 3,
     "stalls": 3,
     "scaling": 3,
-    "steady": 2,
+    "steady": 1,
     "opening": 1,
 }
 """Each suite, which is a module of `suites`, with its rounds in a full run."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from benchmarks.contenders.base import Room, Store
 from benchmarks.memory import Arena
 from benchmarks.plan import Plan
+from kvtier.settings.units import MIB
 
 ZERO_COPY, DEFAULT, UNBOUNDED, FIO = "kvtier zero_copy", "kvtier default", "kvtier bounds lifted", "fio"
 LIBRARIES = ("LMCache raw block", "LMCache fs_native", "LMCache", "vLLM fs", "SGLang fast_file")
@@ -35,10 +36,18 @@ _OWN = {
     UNBOUNDED: Variant("own.Unbounded", {"zero_copy": True}, _BESIDE_BULK),
 }
 _PEERS = {
-    "LMCache raw block: L2 adapter": Variant("lmcache_l2.RawBlock", {}),
+    "LMCache raw block: L2 adapter": Variant("lmcache_l2.RawBlock", {}, _ALONE),
+    "LMCache raw block: 64 loaders, 1 storer": Variant(
+        "lmcache_l2.RawBlock", {"num_load_workers": 64, "num_store_workers": 1}, _BESIDE_BULK
+    ),
     "LMCache raw block: in-process plug-in": Variant("lmcache_local.RawBlockPlugin", {}, _ALONE),
-    "LMCache fs_native: default workers": Variant("lmcache_l2.FsNative", {}),
-    "LMCache fs_native: 16 workers": Variant("lmcache_l2.FsNative", {"num_workers": 16, "num_read_workers": 16}),
+    "LMCache fs_native: default workers": Variant("lmcache_l2.FsNative", {}, _ALONE),
+    "LMCache fs_native: 16 workers": Variant(
+        "lmcache_l2.FsNative", {"num_workers": 16, "num_read_workers": 16}, _ALONE
+    ),
+    "LMCache fs_native: 8 MiB of reads in flight": Variant(
+        "lmcache_l2.FsNative", {"num_workers": 16, "read_max_bytes_in_flight": 8 * MIB}, _BESIDE_BULK
+    ),
     "vLLM fs: 1 job": Variant("vllm_fs.FsTier", {"jobs": 1}, _BESIDE_BULK),
     "vLLM fs: 4 jobs": Variant("vllm_fs.FsTier", {"jobs": 4}),
     "vLLM fs: 16 jobs": Variant("vllm_fs.FsTier", {"jobs": 16}),

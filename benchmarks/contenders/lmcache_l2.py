@@ -91,19 +91,20 @@ class _Adapter(Store):
 class RawBlock(_Adapter):
     """With io_uring and registered buffers. Its index is never checkpointed while it is timed."""
 
-    def __init__(self, directory: Path, arena: Arena, room: Room) -> None:
+    def __init__(self, directory: Path, arena: Arena, room: Room, **options: int) -> None:
         config = raw_block_l2_adapter.RawBlockL2AdapterConfig(
             device_path=raw_device(directory, room),
             slot_bytes=room.block_bytes + HEADER_BYTES,
             meta_total_bytes=META_BYTES,
             meta_enable_periodic=False,
             io_engine="io_uring",
+            **options,
         )
         memory = L1MemoryDesc(arena.address, len(arena.array), 4 * KIB, len(arena.array))
         super().__init__(directory, arena, room, raw_block_l2_adapter.RawBlockL2Adapter(config, memory))
 
 
 class FsNative(_Adapter):
-    def __init__(self, directory: Path, arena: Arena, room: Room, **workers: int) -> None:
-        config = fs_native_l2_adapter.FSNativeL2AdapterConfig(str(directory), use_odirect=True, **workers)
+    def __init__(self, directory: Path, arena: Arena, room: Room, **options: int) -> None:
+        config = fs_native_l2_adapter.FSNativeL2AdapterConfig(str(directory), use_odirect=True, **options)
         super().__init__(directory, arena, room, fs_native_l2_adapter._create_fs_native_l2_adapter(config))

@@ -1,9 +1,10 @@
-"""Cold gets of 4 blocks of 192 KiB, 200 a second for 2.5 s, beside bulk traffic in blocks of 2 MiB.
+"""Cold gets of 4 blocks of 192 KiB, 200 a second for 2 s, beside bulk traffic in blocks of 2 MiB.
 
 Each is timed from when it was due, and none is left out. Loads are cold gets of 512 MiB, one after the other. The flood
 is four writers with calls of 64 MiB, into a store that has room for all of it; it ends early at 8 GiB, and its rate
 includes a final flush. Every short get is compared, and afterwards the last load or each writer's last call. With its
-*bounds lifted*, kvtier sends every transfer to the drive whole, in order of arrival.
+*bounds lifted*, kvtier sends every transfer to the drive whole, in order of arrival. SGLang's pages are dropped
+from the page cache between loads, a pause that its bulk rate leaves out and its short gets gain by.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from benchmarks.targets import BULK
 from kvtier.settings.units import KIB, MIB
 
 SHORT_BLOCKS, SHORT_BLOCK_BYTES, SHORTS_PER_S = 4, 192 * KIB, 200
-BULK_BLOCK_BYTES, DURATION_MS = 2 * MIB, 2500
+BULK_BLOCK_BYTES, DURATION_MS = 2 * MIB, 2000
 WRITERS, FLOOD_CALLS = 4, 128
 
 

@@ -23,8 +23,8 @@ from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB
 
 BLOCK_BYTES, CHAIN_BLOCKS, FILLER_BLOCKS = 4 * KIB, 32, 512
-BLOCKS, REQUESTS, TENANTS, OPERATIONS = 20_000, 200, 100, 1000
-TENANT_BLOCKS, TENANT_PASSES = 4, 5
+BLOCKS, REQUESTS, TENANTS, OPERATIONS = 20_000, 200, 100, 500
+TENANT_BLOCKS, TENANT_PASSES = 4, 3
 _STORE_PER_BLOCK = 1.27  # the log's slack and its index
 
 
