@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.errors import KVTierError
-from kvtier.native import twinned
+from kvtier.native import borrow, twinned, twinned_if
 
 Key = bytes
 KEY_BYTES = 16
@@ -29,6 +29,7 @@ Tokens = Any
 """Token ids: a list, a numpy array or a tensor. `Any`, because naming a tensor would import torch."""
 
 _LENGTH = struct.Struct("<Q")
+_HAS_SHA256 = borrow("use_sha256", "_hashlib", "SHA256_Init", "SHA256_Update", "SHA256_Final")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,18 +102,25 @@ def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) 
 
 def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes]) -> list[Key]:
     """Scope an engine's own keys to a namespace and a tenant."""
-    scope = b"kvtier block" + namespace + tenant
     try:
-        return [sha256(scope + name).digest()[:KEY_BYTES] for name in names]
+        return scoped_keys(b"kvtier block" + namespace + tenant, names)
     except TypeError:
         raise KVTierError("keys must be a list of bytes objects. Encode text keys first, with key.encode().") from None
 
 
 def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:
     """Chain the whole chunks of `packed`: each key covers the seed and every token up to its end."""
-    step = chunk_tokens * TOKEN_BYTES
-    state = sha256(b"kvtier chunk" + seed)
-    keys = []
+    return chained_keys(b"kvtier chunk" + seed, packed, chunk_tokens * TOKEN_BYTES)
+
+
+@twinned_if(_HAS_SHA256)
+def scoped_keys(scope: bytes, names: Iterable[bytes], /) -> list[Key]:
+    return [sha256(scope + name).digest()[:KEY_BYTES] for name in names]
+
+
+@twinned_if(_HAS_SHA256)
+def chained_keys(scope: bytes, packed: memoryview, step: int, /) -> list[Key]:
+    state, keys = sha256(scope), []
     for end in range(step, len(packed) + 1, step):
         state.update(packed[end - step : end])
         keys.append(state.digest()[:KEY_BYTES])

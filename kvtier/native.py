@@ -1,6 +1,8 @@
 """The optional C module, which has a twin of each loop that runs once for every block. Its sources are in native/."""
 
+import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from types import ModuleType
@@ -26,3 +28,36 @@ def twinned(function: F) -> F:
         return twin(*arguments)
 
     return cast(F, call)
+
+
+def detached(function: F) -> F:
+    """Likewise for a twin that only prepares a job, which needs no GIL. A `Crew` gets the job from `plan`."""
+    if MODULE is None:
+        return function
+    plan, perform = getattr(MODULE, function.__name__), MODULE.perform
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        return perform(plan(*arguments))
+
+    vars(call)["plan"] = plan
+    return cast(F, call)
+
+
+def borrow(user: str, lender: str, *names: str) -> bool:
+    """Tell a function of the C module where some are that another extension has loaded. Return whether it has them."""
+    with suppress(ImportError, OSError, AttributeError):
+        library = ctypes.CDLL(import_module(lender).__file__)
+        # Where there is a variant that dispatches, it picks the CPU's widest vectors.
+        found = [getattr(library, f"{name}_dispatch", None) or getattr(library, name) for name in names]
+        getattr(MODULE, user)(*(ctypes.cast(function, ctypes.c_void_p).value for function in found))
+        return True
+    return False
+
+
+def twinned_if(borrowed: bool) -> Callable[[F], F]:
+    return twinned if borrowed else lambda function: function
+
+
+def detached_if(borrowed: bool) -> Callable[[F], F]:
+    return detached if borrowed else lambda function: function

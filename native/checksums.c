@@ -18,30 +18,36 @@ TWIN(use_xxh3) {
     Py_RETURN_NONE;
 }
 
-TWIN(payload_checksums) {
-    PyObject *given_seeds, *blocks;
-    uint64_t total_bytes;
-    ARGUMENTS("OO", &given_seeds, &blocks);
-    NUMBERS(sums);
-    NUMBERS(runs);
-    NUMBERS(ends);
-    if (!read_numbers(&sums, given_seeds, UINT64_MAX) || !read_runs(&runs, blocks, &ends, &total_bytes)) return NULL;
-    if (!xxh3.whole || sums.count != ends.count) return refuse("XXH3 is missing, or a block's seed is");
-    void *state = xxh3.create();
-    if (!state) return PyErr_NoMemory();
-    PyThreadState *thread = total_bytes > KEEPS_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    for (size_t block = 0, i = 0; block < ends.count; i = ends.at[block++]) {
-        if (ends.at[block] == i + 2) {
-            sums.at[block] = xxh3.whole((void *)runs.at[i], runs.at[i + 1], sums.at[block]);
+bool checksum_of(const void *bytes, size_t length, uint64_t seed, uint64_t *checksum) {
+    if (!xxh3.whole) return refuse("XXH3 is missing");
+    *checksum = xxh3.whole(bytes, length, seed);
+    return true;
+}
+
+/* `from` has the runs, `to` where each block's runs end, and `results` starts as the seeds. */
+static void hash_blocks(Job *job) {
+    uint64_t *runs = job->from.at, *ends = job->to.at, *sums = job->results.at;
+    for (size_t block = 0, i = 0; block < job->to.count; i = ends[block++]) {
+        if (ends[block] == i + 2) {
+            sums[block] = xxh3.whole((void *)runs[i], runs[i + 1], sums[block]);
             continue;
         }
-        xxh3.reset(state, sums.at[block]);
-        for (; i < ends.at[block]; i += 2) xxh3.update(state, (void *)runs.at[i], runs.at[i + 1]);
-        sums.at[block] = xxh3.digest(state);
+        xxh3.reset(job->state, sums[block]);
+        for (; i < ends[block]; i += 2) xxh3.update(job->state, (void *)runs[i], runs[i + 1]);
+        sums[block] = xxh3.digest(job->state);
     }
-    if (thread) PyEval_RestoreThread(thread);
-    xxh3.destroy(state);
-    return as_list(sums.at, sums.count);
+}
+
+TWIN(payload_checksums) {
+    PyObject *seeds, *blocks;
+    ARGUMENTS("OO", &seeds, &blocks);
+    JOB(job, hash_blocks);
+    if (!read_numbers(&job->results, seeds, UINT64_MAX) || !read_runs(&job->from, blocks, &job->to, &job->size_bytes))
+        return NULL;
+    if (!xxh3.whole || job->results.count != job->to.count) return refuse("XXH3 is missing, or a block's seed is");
+    if (!(job->state = xxh3.create())) return PyErr_NoMemory();
+    job->free_state = xxh3.destroy;
+    return Py_NewRef(job_object);
 }
 
 TWIN(intact_rows) {

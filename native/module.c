@@ -10,6 +10,11 @@ PyObject *refuse(const char *message) {
     return NULL;
 }
 
+bool append(PyObject *list, PyObject *fresh) {
+    OBJECT(item) = fresh;
+    return item && PyList_Append(list, item) == 0;
+}
+
 bool make_room(Numbers *numbers, size_t extra) {
     if (numbers->count + extra <= numbers->room) return true;
     size_t room = 2 * numbers->count + extra;

@@ -2,7 +2,7 @@
  *
  * Each twin has the name of a function that is marked @twinned in the package, with Class_method for a method. The
  * Python is the reference and has the documentation. A twin keeps no state and decides nothing: it works on the same
- * arrays, and leaves them as the Python would.
+ * arrays, and leaves them as the Python would. The twin of a @detached function returns a Job, which jobs.c runs.
  */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
@@ -29,6 +29,7 @@ PyObject *as_list(const uint64_t *numbers, size_t count);
 void free_object(PyObject **object);
 bool borrow(Py_buffer *view, PyObject *owner, const char *attribute, size_t item_bytes, size_t *shortest);
 PyObject *refuse(const char *message);
+bool append(PyObject *list, PyObject *fresh);
 
 #define NUMBERS(name) AT_EXIT(free_numbers) Numbers name = {0}
 #define OBJECT(name) AT_EXIT(free_object) PyObject *name
@@ -50,8 +51,10 @@ PyObject *refuse(const char *message);
     each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
     each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \
-    each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs) each(pack_list)    \
-    each(on_whole_pages) each(use_xxh3) each(payload_checksums) each(intact_rows)
+    each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs)                    \
+    each(on_whole_pages) each(use_sha256) each(scoped_keys) each(chained_keys) each(pack_list)            \
+    each(use_xxh3) each(payload_checksums) each(intact_rows) each(describe_blocks) each(encode_extents)   \
+    each(perform) each(open_line) each(post) each(serve) each(collect) each(stop)
 
 #define DECLARE(name) TWIN(name);
 TWINS(DECLARE)
@@ -59,5 +62,22 @@ TWINS(DECLARE)
 /* Flatten blocks of (address, length) runs into pairs. `ends`, if given, gets the count of words after each block. */
 bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes);
 
-/* Beside a busy Python thread, getting the GIL back takes 5 ms, so work on no more than this keeps it. */
-#define KEEPS_GIL_BYTES (1 << 20)
+/* Work on memory that needs nothing more from Python. */
+typedef struct Job {
+    void (*run)(struct Job *job);
+    uint64_t size_bytes;
+    Numbers from, to, results;
+    void *state;
+    int (*free_state)(void *state);
+    PyObject *ticket;
+    struct Job *next;
+} Job;
+
+PyObject *new_job(Job **job, void (*run)(Job *));
+
+#define JOB(name, run)                              \
+    Job *name;                                      \
+    OBJECT(name##_object) = new_job(&name, run);    \
+    if (!name##_object) return NULL
+
+bool checksum_of(const void *bytes, size_t length, uint64_t seed, uint64_t *checksum);

@@ -1,4 +1,4 @@
-/* Runs of memory: kvtier/devices/memory.py, pieces.py and drive.py, kvtier/engine/buffers.py and kvtier/keys.py */
+/* Runs of memory: kvtier/devices/memory.py, pieces.py and drive.py, and kvtier/engine/buffers.py */
 #include "native.h"
 
 bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes) {
@@ -30,11 +30,6 @@ static bool read_merged(Numbers *runs, PyObject *blocks, uint64_t *total_bytes) 
     }
     runs->count = kept;
     return true;
-}
-
-static bool append(PyObject *list, PyObject *fresh) {
-    OBJECT(item) = fresh;
-    return item && PyList_Append(list, item) == 0;
 }
 
 /* A tuple of integers is in no cycle, and thousands of them would keep the garbage collector busy. */
@@ -88,40 +83,36 @@ static uint64_t advance(Cursor *cursor, uint64_t length) {
     return cursor->run[0] + cursor->done - length;
 }
 
-static PyObject *copy(const uint64_t *from, uint64_t from_bytes, const uint64_t *to, uint64_t to_bytes) {
-    if (from_bytes != to_bytes) return refuse("the two sides of a copy differ in length");
-    Cursor source = {from, 0}, dest = {to, 0};
-    PyThreadState *thread = from_bytes > KEEPS_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    for (uint64_t left = from_bytes, step; left; left -= step) {
+static void copy(Job *job) {
+    Cursor source = {job->from.at, 0}, dest = {job->to.at, 0};
+    for (uint64_t left = job->size_bytes, step; left; left -= step) {
         step = ahead(&dest, ahead(&source, left));
         memmove((void *)advance(&dest, step), (void *)advance(&source, step), step);
     }
-    if (thread) PyEval_RestoreThread(thread);
-    Py_RETURN_NONE;
 }
 
 TWIN(copy_runs) {
     PyObject *from, *to;
-    uint64_t from_bytes, to_bytes;
+    uint64_t to_bytes;
     ARGUMENTS("OO", &from, &to);
-    NUMBERS(source);
-    NUMBERS(dest);
-    if (!read_merged(&source, from, &from_bytes) || !read_merged(&dest, to, &to_bytes)) return NULL;
-    return copy(source.at, from_bytes, dest.at, to_bytes);
+    JOB(job, copy);
+    if (!read_merged(&job->from, from, &job->size_bytes) || !read_merged(&job->to, to, &to_bytes)) return NULL;
+    return job->size_bytes == to_bytes ? Py_NewRef(job_object) : refuse("the two sides of a copy differ in length");
 }
 
 TWIN(copy_vectors) {
     PyObject *array, *blocks;
     int gather;
-    uint64_t own_bytes = 0, other_bytes;
+    uint64_t other_bytes;
     ARGUMENTS("OOp", &array, &blocks, &gather);
     VIEW(view);
-    NUMBERS(other);
-    if (!read_merged(&other, blocks, &other_bytes)) return NULL;
-    if (PyObject_GetBuffer(array, &view, PyBUF_CONTIG_RO) < 0) return NULL;
-    const uint64_t *own = view.buf;
-    for (size_t i = 1; i < view.len / sizeof *own; i += 2) own_bytes += own[i];
-    return gather ? copy(own, own_bytes, other.at, other_bytes) : copy(other.at, other_bytes, own, own_bytes);
+    JOB(job, copy);
+    Numbers *own = gather ? &job->from : &job->to, *other = gather ? &job->to : &job->from;
+    if (!read_merged(other, blocks, &other_bytes) || PyObject_GetBuffer(array, &view, PyBUF_CONTIG_RO) < 0) return NULL;
+    if (!make_room(own, view.len / sizeof *own->at + 1)) return NULL;
+    memcpy(own->at, view.buf, view.len);
+    for (size_t i = 1; i < view.len / sizeof *own->at; i += 2) job->size_bytes += own->at[i];
+    return job->size_bytes == other_bytes ? Py_NewRef(job_object) : refuse("the two sides of a copy differ in length");
 }
 
 TWIN(cut_commands) {
@@ -168,23 +159,4 @@ TWIN(plain_runs) {
         if (PyList_Append(sizes, PyTuple_GetItem(run, 1)) < 0) return NULL;
     }
     return PyTuple_Pack(2, runs, sizes);
-}
-
-TWIN(pack_list) {
-    PyObject *tokens;
-    ARGUMENTS("O", &tokens);
-    bool listed = PyList_Check(tokens);
-    Py_ssize_t count = listed ? PyList_Size(tokens) : PyTuple_Size(tokens);
-    OBJECT(packed) = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, count * sizeof(uint32_t));
-    if (!packed) return NULL;
-    char *bytes = PyBytes_AsString(packed);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        /* A token's own __index__ may change the list, so each is fetched afresh and held. */
-        OBJECT(token) = Py_XNewRef(listed ? PyList_GetItem(tokens, i) : PyTuple_GetItem(tokens, i));
-        long id = token ? PyLong_AsLong(token) : -1;
-        if (id < 0 || id > UINT32_MAX) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_OverflowError, "%ld", id);
-        uint32_t word = id;
-        memcpy(bytes + i * sizeof word, &word, sizeof word);
-    }
-    return Py_NewRef(packed);
 }

@@ -17,20 +17,20 @@ from kvtier.engine import buffers
 from kvtier.eviction.queues import OUT, Queues
 from kvtier.policy.table import KeyTable
 from kvtier.policy.tree import Tree
-from kvtier.tiers.ssd import checksums
+from kvtier.tiers.ssd import checksums, records
 from tests.support.residency import key, put, residency
 
 pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
 CLASSES = KeyTable, Tree, Queues
-MODULES = columns, keys, drive, memory, pieces, buffers, checksums
+MODULES = columns, keys, drive, memory, pieces, buffers, checksums, records
 
 
 def twins_of(owner):
-    return {name: value for name, value in vars(owner).items() if getattr(value, "__code__", None) is CALL}
+    return {name: value for name, value in vars(owner).items() if getattr(value, "__code__", None) in CALLS}
 
 
-CALL = columns.pick.__code__
+CALLS = columns.pick.__code__, memory.copy_runs.__code__
 
 
 def both(function, *arguments):
@@ -50,7 +50,8 @@ def python_methods():
 
 def test_every_function_of_the_module_is_in_use():
     used = {twin.__qualname__.replace(".", "_") for owner in CLASSES + MODULES for twin in twins_of(owner).values()}
-    assert used | {"use_xxh3"} == {name for name in dir(native.MODULE) if not name.startswith("__")}
+    used |= {"use_xxh3", "use_sha256", "perform", "open_line", "post", "serve", "collect", "stop"}
+    assert used == {name for name in dir(native.MODULE) if not name.startswith("__")}
 
 
 def churn(seed, eviction):
@@ -148,6 +149,24 @@ def test_pieces_are_copied_alike(gather):
     assert results[0] == results[1]
 
 
+@given(st.binary(max_size=200), st.lists(st.binary(max_size=200), max_size=4), st.integers(1, 70))
+def test_keys_are_hashed_alike(scope, names, step):
+    both(keys.scoped_keys, scope, [*names, bytearray(scope)])
+    both(keys.chained_keys, scope, memoryview(b"".join(names)), step)
+
+
+@given(st.integers(), st.integers(0, 5), st.booleans())
+def test_records_are_encoded_alike(seed, count, linked):
+    choose = random.Random(seed)
+    names, sizes = [choose.randbytes(16) for _ in range(count)], [choose.getrandbits(30) for _ in range(count)]
+    first = choose.randbytes(92) + choose.randbytes(3) + b"\0" + choose.randbytes(33)  # room for the depth to grow
+    entries = [
+        (description, choose.getrandbits(64), (4096 * (2 + size), 4096 * size), size // 2, choose.getrandbits(32))
+        for description, size in zip(both(records.describe_blocks, first, names, sizes, linked), sizes, strict=True)
+    ]
+    both(records.encode_extents, entries, choose.randbytes(13), 8192, choose.getrandbits(64))
+
+
 def test_rows_buffers_and_tokens_are_read_alike():
     rows = [body + xxh3_64_intdigest(body, 5).to_bytes(8, "little") for body in (b"one", b"two", b"six")]
     assert both(checksums.intact_rows, rows[0] + rows[1].upper() + rows[2] + b"!", 11, 5) == [0, 2]
@@ -173,6 +192,9 @@ def test_rows_buffers_and_tokens_are_read_alike():
         lambda: KeyTable(print).remove([3]),
         lambda: memory.copy_runs([[(4096, 2)]], [[(8192, 1)]]),
         lambda: checksums.payload_checksums([1, 2], [[]]),
+        lambda: records.describe_blocks(bytes(129), [], [1], True),
+        lambda: records.encode_extents([(b"short", 0, (0, 0), 0, 0)], bytes(13), 0, 0),
+        lambda: keys.chained_keys(b"", memoryview(b"1234"), 0),
         lambda: keys.pack_list([2**32]),
     ],
 )

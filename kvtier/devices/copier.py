@@ -1,10 +1,12 @@
 """Copies between batches of buffers, each in its turn on the link that it uses."""
 
 import os
+from typing import Any
 
+from kvtier.devices.crew import Crew
 from kvtier.devices.gate import Gate
-from kvtier.devices.memory import Buffers, copy
-from kvtier.devices.waiting import outlast
+from kvtier.devices.memory import Buffers, HostBuffers, copy, copy_runs
+from kvtier.devices.pieces import Pieces, copy_vectors
 from kvtier.devices.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.transfer.flow import Flow
@@ -13,6 +15,10 @@ from kvtier.transfer.window import Window
 
 COPY_BYTES = 16 << 20
 """The most in one copy, unless it is a single block."""
+GPU_COPY_BYTES = 64 << 20
+"""Likewise for a GPU, whose bus would move a smaller copy in less time than Python takes to prepare the next."""
+GPU_THREADS = 2
+"""Each way. One prepares its batch while another's is on the bus."""
 
 _MOST_THREADS = 4
 _HBM_RANK = 1
@@ -21,10 +27,13 @@ _HBM_RANK = 1
 class Copier:
     def __init__(self, settings: TransferSettings) -> None:
         threads = max(2, min(_MOST_THREADS, len(os.sched_getaffinity(0))))
-        self.cpu = Workers("cpu", threads)
+        self.cpu = Crew("cpu", threads)
         """Host copies, and the SSD's checksums."""
-        # Two threads each way: one prepares its batch while the other's is on the bus.
-        self._workers = {"host_copy": self.cpu, "hbm_write": Workers("to-gpu", 2), "hbm_read": Workers("from-gpu", 2)}
+        self._workers = {
+            "host_copy": self.cpu,
+            "hbm_write": Workers("to-gpu", GPU_THREADS),
+            "hbm_read": Workers("from-gpu", GPU_THREADS),
+        }
         rates = {"hbm_write": settings.hbm_write_rate, "hbm_read": settings.hbm_read_rate}
         # A copy for each thread, so that the rest queue here, in fair order, and not at the threads.
         self.gates = {
@@ -53,11 +62,26 @@ class Copier:
 
     async def _copy(self, name: str, source: Buffers, dest: Buffers, flow: Flow) -> None:
         size_bytes = sum(source.sizes)
+        if source.on_gpu or dest.on_gpu:  # the bus idles unless every thread has a copy, however large they are
+            window = self.gates[name].link.window
+            window.widest_bytes = window.narrowest_bytes = max(window.widest_bytes, GPU_THREADS * size_bytes)
         async with self.gates[name].turn(size_bytes, flow):
             if source.rank == dest.rank == 0 and stays_on_the_loop(size_bytes, flow.size_bytes):
                 copy(source, dest)
             else:
-                await outlast(self._workers[name].run(copy, source, dest))
+                await self._workers[name].outlast(*_plainest(source, dest), keep=(source, dest))
+
+
+def _plainest(source: Buffers, dest: Buffers) -> tuple[Any, ...]:
+    """Return a function that makes the copy, and its arguments. Where addresses say it all, it needs no GIL."""
+    match source, dest:
+        case HostBuffers(), HostBuffers():
+            return copy_runs, source.runs, dest.runs
+        case Pieces(), HostBuffers():
+            return copy_vectors, source.vectors, dest.runs, True
+        case HostBuffers(), Pieces():
+            return copy_vectors, dest.vectors, source.runs, False
+    return copy, source, dest
 
 
 def link_between(source: Buffers, dest: Buffers) -> str:

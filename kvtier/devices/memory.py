@@ -12,7 +12,7 @@ from itertools import chain
 from operator import or_
 from typing import ClassVar, Protocol, Self
 
-from kvtier.native import twinned
+from kvtier.native import detached, twinned
 
 PAGE_BYTES = 4096
 
@@ -110,7 +110,7 @@ def on_whole_pages(blocks: Iterable[Runs], page_bytes: int, /) -> bool:
     return not reduce(or_, chain.from_iterable(chain.from_iterable(blocks)), 0) % page_bytes
 
 
-@twinned
+@detached
 def copy_runs(source: Iterable[Runs], dest: Iterable[Runs], /) -> None:
     for start, target, length in pair(merge(source), merge(dest)):
         if length < _RELEASE_GIL_BYTES:

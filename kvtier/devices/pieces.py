@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from kvtier.devices.drive import MAX_RUNS
 from kvtier.devices.libc import copy_in_kernel
 from kvtier.devices.memory import Buffers, HostBuffers, Runs, copy_runs, merge
-from kvtier.native import twinned
+from kvtier.native import detached
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class Pieces:
         copy_vectors(self.vectors, other.runs, gather)
 
 
-@twinned
+@detached
 def copy_vectors(vectors: NDArray[np.int64], blocks: Sequence[Runs], gather: bool, /) -> None:
     """Copy each block's pieces into its runs, or out of them. The kernel does it without the GIL, if it will."""
     step = max(MAX_RUNS // vectors.shape[1], 1)

@@ -48,10 +48,10 @@ class Workers(Executor):
         self._enqueue(partial(_run_for_loop, future, function, arguments))
         return future
 
-    def outlast(self, function: Callable[..., T], *arguments: Any) -> Coroutine[Any, Any, T]:
-        """Run a function, and wait for it as `outlast` does."""
+    def outlast(self, function: Callable[..., T], *arguments: Any, keep: object = None) -> Coroutine[Any, Any, T]:
+        """Run a function, and wait for it as `outlast` does. `keep` lives until it has returned."""
         future: Firm[T] = Firm()
-        self._enqueue(partial(_run_for_loop, future, function, arguments))
+        self._enqueue(partial(_run_for_loop, future, function, arguments, keep))
         return outlast(future)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -67,15 +67,28 @@ class Workers(Executor):
     def _enqueue(self, job: _Job) -> None:
         if not self._stop.alive:
             raise RuntimeError(f"the {self._name} threads have been shut down")
-        if len(self._threads) < self.count:
-            thread = threading.Thread(target=_serve, args=(self._jobs,), name=f"kvtier-{self._name}", daemon=True)
-            with suppress(RuntimeError):  # at a limit on threads, or at exit since Python 3.12
-                thread.start()
-                self._threads.append(thread)
+        if len(self._threads) < self.count and (thread := start_thread(self._name, partial(_serve, self._jobs))):
+            self._threads.append(thread)
         if self._threads:
             self._jobs.put(job)
         else:
             job()
+
+
+def start_thread(name: str, serve: Callable[[], None]) -> threading.Thread | None:
+    """Return None at a limit on threads, or at exit since Python 3.12."""
+
+    def run() -> None:
+        with suppress(OSError):  # so that handing over a job does not cost the event loop its own core
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        serve()
+
+    thread = threading.Thread(target=run, name=f"kvtier-{name}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 def run_alone(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
@@ -103,15 +116,15 @@ def run_on_descriptor(function: Callable[..., T], file: io.FileIO, *arguments: A
 
 
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
-    with suppress(OSError):  # so that handing over a job does not cost the event loop its own core
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while (job := jobs.get()) is not None:
         job()
         del job  # or the caller's buffers would live until the next job
     jobs.put(None)  # for the next thread
 
 
-def _run_for_loop(future: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+def _run_for_loop(
+    future: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...], *_: object
+) -> None:
     settle: Callable[[], None]
     try:
         settle = partial(future.set_result, function(*arguments))

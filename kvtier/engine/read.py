@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import repeat
 
 from kvtier.devices import clock
 from kvtier.devices.memory import Buffers
@@ -27,12 +28,15 @@ class Read(Step):
         self.placed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once it has its buffers, or has failed."""
         self._users = 0
+        self._listed = False
         self._wakers: list[asyncio.Future[None]] = []
 
     def begin(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
         """Without buffers yet, it waits for staging."""
         self.slots = self.holds[0].slots
-        self._parts.reading.update(dict.fromkeys(self.slots, self))
+        self._listed = self._parts.reading.keys().isdisjoint(self.slots)
+        if self._listed:
+            self._parts.reading.update(zip(self.slots, repeat(self)))
         if self.buffers is not None:
             self.placed.set_result(None)
         self.start(self._read(sizes, parent_arrives, linked))
@@ -69,10 +73,9 @@ class Read(Step):
             self.task.cancel()
 
     def _unlist(self) -> None:
-        reading = self._parts.reading
-        for slot in self.slots:
-            if reading.get(slot) is self:
-                del reading[slot]
+        if self._listed:
+            self._listed = False
+            list(map(self._parts.reading.pop, self.slots))
 
     async def _read(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
         source, *above = self.holds

@@ -123,7 +123,7 @@ async def test_a_zero_copy_get_waits_for_the_drive_even_so(store, drive, end):
 
 async def cancel_during_a_copy(monkeypatch, store):
     """Return the caller's buffer as it was when the cancelled get ended, and after all has settled."""
-    begun, go_on, copy = threading.Event(), threading.Event(), copier.copy
+    begun, go_on, copy = threading.Event(), threading.Event(), copier.copy_runs
 
     def slow_copy(source, dest):
         begun.set()
@@ -132,7 +132,7 @@ async def cancel_during_a_copy(monkeypatch, store):
 
     async with ssd_cache(store, host={"capacity": 4 * MIB}) as cache:
         await put(cache, [b"k"], 2 * MIB)
-        monkeypatch.setattr(copier, "copy", slow_copy)
+        monkeypatch.setattr(copier, "copy_runs", slow_copy)
         buffer = bytearray(2 * MIB)
         call = asyncio.create_task(cache.get([b"k"], [buffer]))
         await until(begun.is_set)

@@ -70,7 +70,7 @@ async def test_a_short_get_waits_for_a_bounded_slice_of_bulk_traffic(fake, store
             waits_mib.append(took_s * 100)
         result, took_s = running.result()
         assert (result.blocks, took_s) == (96, pytest.approx(0.96, rel=0.1))
-        assert (waits_mib[0] <= 33 and max(waits_mib[1:]) <= 4.5) == sliced
+        assert (waits_mib[0] <= 65 and max(waits_mib[1:]) <= 4.5) == sliced
 
 
 @on_fake_time

@@ -9,6 +9,7 @@ import os
 import selectors
 
 from kvtier.devices import clock
+from kvtier.devices.crew import Crew
 from kvtier.devices.memory import MEMORY
 from kvtier.devices.workers import Workers
 from kvtier.tiers.ssd import access
@@ -33,6 +34,7 @@ class FakeTime:
         self.drive = Drive(self)
         monkeypatch.setattr(clock, "now_s", lambda: self.now_s)
         monkeypatch.setattr(clock, "wall_ns", lambda: _EPOCH_NS + int((self.now_s + self.wall_offset_s) * 1e9))
+        monkeypatch.delattr(Crew, "outlast")
         monkeypatch.setattr(Workers, "_enqueue", lambda workers, job: job())
         monkeypatch.setattr(
             access, "open_drive", lambda file, *_: (_Open(self.drive, file), access.Access("fake", True))

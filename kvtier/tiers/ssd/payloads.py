@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from kvtier.columns import pick
+from kvtier.devices import clock
 from kvtier.devices.drive import MAX_RUNS, Command, Drive, cut_commands
 from kvtier.devices.gate import Gate
 from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, merge, padded_sizes, round_up, zero
@@ -22,9 +23,11 @@ from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
 from kvtier.transfer.window import Window
 
-COMMAND_BYTES = 2 << 20
-WIDEST_BYTES = 32 << 20
+WIDEST_BYTES = 64 << 20
 NARROWEST_BYTES = 4 << 20
+
+_LEAST_COMMAND_BYTES = 2 << 20
+_COMMANDS_PER_WINDOW = 8
 
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
@@ -75,7 +78,7 @@ class Payloads:
         self.writes = Gate(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
         self.commands = 0
         self.drive, self.meter = drive, meter
-        self._index, self._cpu, self._most_bytes = index, cpu, min(most_bytes or COMMAND_BYTES, COMMAND_BYTES)
+        self._index, self._cpu, self._most_bytes = index, cpu, most_bytes or WIDEST_BYTES
 
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow) -> Faults:
         """Read and verify pinned blocks. The buffer of one that fails is zeroed, as is that of one that has left."""
@@ -118,10 +121,14 @@ class Payloads:
     async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
         if stays_on_the_loop(sum(blocks.sizes), flow.size_bytes):
             return payload_checksums(seeds, blocks.runs)
-        return await self._cpu.outlast(lambda: payload_checksums(seeds, blocks.runs))
+        return await self._cpu.outlast(payload_checksums, seeds, blocks.runs, keep=blocks)
 
     def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
-        most_bytes = round_up(gate.link.slice_bytes(self._most_bytes))
+        """Each command costs the loop about 50 µs, so they are large for as long as nobody needs to overtake them."""
+        share_bytes = max(gate.link.window.width_bytes(clock.now_s()) // _COMMANDS_PER_WINDOW, _LEAST_COMMAND_BYTES)
+        if gate is self.writes and self.reads.link.in_flight_bytes:
+            share_bytes = _LEAST_COMMAND_BYTES
+        most_bytes = round_up(gate.link.slice_bytes(min(share_bytes, self._most_bytes)))
         commands = [Command(*command) for command in cut_commands(extents, memory, most_bytes, MAX_RUNS)]
         self.commands += len(commands)
         return commands

@@ -12,15 +12,17 @@ from xxhash import xxh3_64_intdigest
 
 from kvtier.devices.memory import PAGE_BYTES, Run
 from kvtier.keys import NO_KEY, Key, Origin
-from kvtier.tiers.ssd.checksums import CHECKSUM_BYTES, intact_rows
+from kvtier.native import twinned, twinned_if
+from kvtier.tiers.ssd.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
 
 LEASE, EXTENT = 1, 2
 PHASES = {"prefill": 0, "decode": 1}
 
 # A record describes a block, and then places one of its extents.
 _DESCRIPTION = struct.Struct("<16s 16s 16s 16s 16s Q I I I B 12s 16s")
-_PLACE = struct.Struct("<B H H Q Q I I I I")
-_RECORD = struct.Struct(f"{_DESCRIPTION.format} {_PLACE.format[1:]}")
+_HEAD = struct.Struct("<B H H Q")
+_PLACE = struct.Struct("<Q I I I I")
+_RECORD = struct.Struct(f"{_DESCRIPTION.format} {_HEAD.format[1:]} {_PLACE.format[1:]}")
 RECORD_BYTES = _RECORD.size + CHECKSUM_BYTES
 RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
 
@@ -119,32 +121,43 @@ class RecordWriter:
         self._seed, self._data_offset, self._lease = seed, data_offset, lease
 
     def lease(self) -> list[bytes]:
-        number, stream, handle = self._lease
-        return self._sealed([bytes(_DESCRIPTION.size) + _PLACE.pack(LEASE, stream, handle, number, 0, 0, 0, 0, 0)])
+        return [_sealed(bytes(_DESCRIPTION.size) + self._head(LEASE) + bytes(_PLACE.size), self._seed)]
 
     def extents(self, entries: Iterable[Entry]) -> list[bytes]:
-        (number, stream, handle), pack, base = self._lease, _PLACE.pack, self._data_offset
-        return self._sealed(
-            description
-            + pack(EXTENT, stream, handle, number, checksum, page, size // PAGE_BYTES, (at - base) // PAGE_BYTES, copy)
-            for description, checksum, (at, size), page, copy in entries
-        )
+        return encode_extents(entries, self._head(EXTENT), self._data_offset, self._seed)
 
-    def _sealed(self, bodies: Iterable[bytes]) -> list[bytes]:
-        seed = self._seed
-        return [body + xxh3_64_intdigest(body, seed).to_bytes(CHECKSUM_BYTES, "little") for body in bodies]
+    def _head(self, kind: int) -> bytes:
+        return _HEAD.pack(kind, self._lease.stream, self._lease.handle, self._lease.number)
+
+
+@twinned_if(HAS_XXH3)
+def encode_extents(entries: Iterable[Entry], head: bytes, data_offset: int, seed: int, /) -> list[bytes]:
+    records = []
+    for description, checksum, (offset, length), block_page, copy in entries:
+        place = _PLACE.pack(checksum, block_page, length // PAGE_BYTES, (offset - data_offset) // PAGE_BYTES, copy)
+        records.append(_sealed(description + head + place, seed))
+    return records
+
+
+def _sealed(body: bytes, seed: int) -> bytes:
+    return body + xxh3_64_intdigest(body, seed).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def describe(origin: Origin, sizes: Sequence[int], written_ns: int) -> list[bytes]:
     """Return the first part of the records of each of these new blocks."""
-    chain, pack, phase, epoch = origin.chain, _DESCRIPTION.pack, PHASES[origin.phase], origin.epoch
-    first, namespace, tenant = origin.first, chain.namespace, chain.tenant
-    keys = chain.keys[first : first + len(sizes)]
-    places: Iterable[tuple[Key, Key, int]] = ((NO_KEY, key, 0) for key in keys)
-    if chain.linked:
-        places = zip([chain.parent(first), *keys], repeat(chain.keys[0]), count(first))
+    chain, at = origin.chain, origin.first
+    names = NO_KEY, chain.parent(at), chain.root(at), chain.namespace, chain.tenant
+    first = _DESCRIPTION.pack(*names, written_ns, 0, at * chain.linked, origin.epoch, PHASES[origin.phase], b"", b"")
+    return describe_blocks(first, chain.keys[at : at + len(sizes)], sizes, chain.linked)
+
+
+@twinned
+def describe_blocks(first: bytes, keys: list[Key], sizes: Sequence[int], linked: bool, /) -> list[bytes]:
+    """`first` describes the first block, but for its key and its size."""
+    _, parent, root, namespace, tenant, written_ns, _, depth, *rest = _DESCRIPTION.unpack(first)
+    places = zip([parent, *keys], repeat(root), count(depth)) if linked else zip(repeat(parent), keys, repeat(depth))
     return [
-        pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, epoch, phase, b"", b"")
+        _DESCRIPTION.pack(key, parent, root, namespace, tenant, written_ns, size_bytes, depth, *rest)
         for key, size_bytes, (parent, root, depth) in zip(keys, sizes, places, strict=False)
     ]
 

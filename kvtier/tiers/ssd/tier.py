@@ -40,7 +40,7 @@ from kvtier.tiers.ssd.segment import Store
 from kvtier.tiers.ssd.sharing import Locks
 from kvtier.transfer.flow import Flow
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 16 << 20
 _BATCH_S = 0.25
 _BURSTS_PER_DAY = 10
 _STOP_PATIENCE_S = 1.0
