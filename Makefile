@@ -3,11 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-gpu fdp sglang lint bench bench-sglang bench-gate
+.PHONY: setup demo test test-slow test-gpu fdp sglang lint bench bench-gpu bench-sglang bench-gate
 
 setup: $(READY)
 
-$(READY): pyproject.toml requirements-dev.txt
+$(READY): pyproject.toml requirements-dev.txt setup.py $(wildcard native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt --editable .
 	touch $@
@@ -37,8 +37,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python benchmarks/ssd.py $(ARGS)
-	$(BIN)/python benchmarks/fairness.py $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-sglang:
 	$(PYTHON) -m tests.sglang.environment benchmarks/sglang_pages.py $(ARGS)

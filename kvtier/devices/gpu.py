@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from kvtier.devices.workers import run_alone
 REGISTRATION_BYTES = 1 << 30
 """Host memory is registered in pieces that end at multiples of this. Drivers refuse one huge range."""
 
+_AHEAD_OF_COMPUTE = -1  # or a gather of microseconds would wait for every block of a long kernel to start
 _REGISTER_PORTABLE = 1  # pinned for every device, not only the current one
 
 log = logging.getLogger("kvtier")
@@ -59,7 +61,7 @@ class Gpu:
         """
         if not hasattr(self._threads, "stream"):
             self.api.set_device(self._device)  # or this thread would make a context on device 0
-            self._threads.stream = self.api.Stream(self._device)
+            self._threads.stream = self.api.Stream(self._device, priority=_AHEAD_OF_COMPUTE)
         stream = self._threads.stream
         if after is not None:
             stream.wait_event(after.event)
@@ -68,6 +70,11 @@ class Gpu:
                 yield
         finally:
             self.fence(stream).event.synchronize()
+
+    def bytes_at(self, address: int, size_bytes: int) -> torch.Tensor:
+        """Return a tensor over device addresses. It owns nothing, and may span gaps that nothing must touch."""
+        array = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=self._device)
 
     def register(self, address: int, size_bytes: int) -> Any:
         """Pin host memory for DMA. Return how to undo that, or None if the driver refused.

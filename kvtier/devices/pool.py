@@ -77,6 +77,11 @@ class PoolBuffers:
     def cut(self, start: int, stop: int) -> "PoolBuffers":
         return PoolBuffers(self.runs[start:stop], self.sizes[start:stop], self.pool)
 
+    def on_host(self) -> HostBuffers:
+        """For a pool on the CPU."""
+        base = self.pool.tensor.data_ptr()
+        return HostBuffers([[(base + at, length) for at, length in runs] for runs in self.runs], self.sizes, self.pool)
+
     def lend(self) -> None:
         """A drive cannot reach device memory."""
 

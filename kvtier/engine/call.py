@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from kvtier.devices import clock
+from kvtier.devices.copier import GPU_COPY_BYTES, GPU_THREADS
 from kvtier.devices.memory import Buffers, HostBuffers
 from kvtier.devices.waiting import sit_out
 from kvtier.engine.parts import Found, Parts
@@ -18,7 +19,7 @@ from kvtier.errors import Reason
 from kvtier.keys import Chain
 from kvtier.metrics import CallCounters
 from kvtier.policy.purge import scope_of
-from kvtier.policy.residency import fitting
+from kvtier.policy.residency import STORED, fitting
 from kvtier.transfer.flow import Flow, Label
 
 STEP_BLOCKS = 256
@@ -77,7 +78,8 @@ class Call(ABC):
         self.epoch: int | None = None
         """The latest purge when it began, which is after any that was due."""
         self._counters = counters
-        self._batch_bytes = min(tier.batch_bytes for tier in parts.tiers)
+        self._batch_bytes = self._tier_batch_bytes = min(tier.batch_bytes for tier in parts.tiers)
+        self._bus_batch_bytes = _bus_batch_bytes(parts, order)
         self._window: deque[Step] = deque()
         self._window_bytes = 0
         self._shortfall: tuple[int, Reason] | None = None
@@ -146,12 +148,13 @@ class Call(ABC):
 
     def survey(self, position: int) -> list[Found]:
         """Describe the keys that the next step could take."""
-        at = position - self.order.first
-        # Keys before the caller's own have no buffers to measure.
-        count = min(-at, STEP_BLOCKS) if at < 0 else STEP_BLOCKS
-        if at >= 0 and self.order.buffers is not None:
-            count = self.one_batch(self.order.buffers.sizes[at : at + STEP_BLOCKS])
-        return self.parts.survey(self.chain.keys[position : position + count])
+        self._batch_bytes = max(self._bus_batch_bytes, self._tier_batch_bytes)
+        found = self.parts.survey(self.chain.keys[position : position + self._step_blocks(position)])
+        if self._bus_batch_bytes and next((f for f in found if f.state == STORED), found[0]).tier.durable:
+            self._batch_bytes = self._tier_batch_bytes  # the drive sets the pace
+            count = self._step_blocks(position)
+            return [Found(tier, state, slots[:count]) for tier, state, slots in found]
+        return found
 
     def one_batch(self, sizes: Sequence[int]) -> int:
         """Return how many of these blocks one step should move."""
@@ -241,11 +244,19 @@ class Call(ABC):
     def _broken(self) -> bool:
         return self._shortfall is not None and self.chain.linked
 
+    def _step_blocks(self, position: int) -> int:
+        at = position - self.order.first
+        if at < 0:  # keys before the caller's own have no buffers to measure
+            return min(-at, STEP_BLOCKS)
+        buffers = self.order.buffers
+        return STEP_BLOCKS if buffers is None else self.one_batch(buffers.sizes[at : at + STEP_BLOCKS])
+
     def _window_is_full(self) -> bool:
         """Plan twice what the drive may have in flight. More would only be a burst of work for the loop."""
         steps, gate = len(self._window), self.parts.gates.get("ssd_read")
         ahead_bytes = 2 * gate.link.window.width_bytes(clock.now_s()) if gate else _WINDOW_BYTES
-        return steps >= _MOST_STEPS or (steps >= self.stages and self._window_bytes >= ahead_bytes)
+        least_steps = max(self.stages, GPU_THREADS + 1) if self._bus_batch_bytes else self.stages
+        return steps >= _MOST_STEPS or (steps >= least_steps and self._window_bytes >= ahead_bytes)
 
     def _retire(self) -> None:
         step = self._window.popleft()
@@ -267,3 +278,14 @@ class Call(ABC):
             self._returned = asyncio.get_running_loop().create_future()
             if await sit_out(self._returned):
                 raise asyncio.CancelledError
+
+
+def _bus_batch_bytes(parts: Parts, order: Order) -> int:
+    """Return the size of a step between memory and a GPU, or 0 if the call's steps are like any others."""
+    hbm, transfer = parts.settings.hbm, parts.settings.transfer
+    on_gpu = order.buffers.on_gpu if order.buffers is not None else hbm is not None and hbm.device != "cpu"
+    # Under a rate, steps are small, so that a call that times out has something to show.
+    if not on_gpu or transfer.hbm_read_rate or transfer.hbm_write_rate or transfer.ssd_write_rate:
+        return 0
+    # A put's step goes on down the tiers, and has to be a small part of a store.
+    return min([GPU_COPY_BYTES, *(tier.blocks.capacity_bytes // 32 for tier in parts.tiers if tier.durable)])

@@ -5,20 +5,24 @@ A chunk is [layer, kv, token, head, dim], contiguous, however the caller's tenso
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvtier.devices.copier import GPU_COPY_BYTES
 from kvtier.devices.gpu import Fence, Gpu
 from kvtier.devices.memory import PAGE_BYTES, Buffers, HostBuffers, merge
+from kvtier.devices.pieces import Pieces
 from kvtier.devices.pool import PoolBuffers, assign, copying, spans
+from kvtier.kvcache.grid import Grid
 from kvtier.kvcache.spec import KVSpec
 from kvtier.kvcache.views import View
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+_SMALL_ALLOCATION_BYTES = 1 << 20  # torch keeps those apart
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,8 @@ class Chunks:
     start: int
     gpu: Gpu | None
     fence: Fence | None
+    grids: dict[int, Grid | None] = field(default_factory=dict)
+    """By the tokens in a unit. Every cut shares them."""
 
     rank: ClassVar[int] = 2
 
@@ -49,24 +55,10 @@ class Chunks:
 
     def lend(self) -> HostBuffers | None:
         """The drive can use CPU tensors in place where each page's tokens are whole memory pages."""
-        first_token = self.first * self.chunk_tokens
-        if self.on_gpu or self.start > first_token:
+        pieces = self._pieces()
+        if pieces is None or (pieces.vectors % PAGE_BYTES).any():
             return None
-        unit, pages, tokens = self._units(first_token, self.count, self.chunk_tokens)
-        layers, planes, _, heads, dim = self.spec.shape(0)
-        addresses = np.empty((self.count, layers, planes, pages.shape[1]), np.int64)
-        for layer, kv, tensor in self.view.parts:
-            if not tensor[0, 0, 0, :unit].is_contiguous():
-                return None
-            (own_layers, own_planes), strides = tensor.shape[:2], np.array(tensor.stride()) * tensor.itemsize
-            starts = np.add.outer(np.arange(own_layers) * strides[0], np.arange(own_planes) * strides[1])
-            offsets = tensor.data_ptr() + pages * strides[2] + tokens * strides[3]
-            addresses[:, layer : layer + own_layers, kv : kv + own_planes] = offsets[:, None, None] + starts[..., None]
-        length = unit * heads * dim * self.view.parts[0].tensor.itemsize
-        if length % PAGE_BYTES or (addresses % PAGE_BYTES).any():
-            return None
-        rows = addresses.reshape(self.count, -1).tolist()
-        return HostBuffers([merge([[(address, length) for address in row]]) for row in rows], self.sizes, self)
+        return HostBuffers([merge([runs]) for runs in pieces.vectors.tolist()], self.sizes, self)
 
     async def ready(self) -> None:
         if self.fence is not None:
@@ -78,9 +70,27 @@ class Chunks:
     def copy_from(self, other: Buffers) -> None:
         self._exchange(other, gather=False)
 
+    def _pieces(self) -> Pieces | None:
+        """Return whole chunks on the CPU as the runs that they lie in, unless those are tiny."""
+        first_token = self.first * self.chunk_tokens
+        if self.on_gpu or self.start > first_token:
+            return None
+        unit, pages, offsets = self._units(first_token, self.count, self.chunk_tokens)
+        grid = self._grid(unit)
+        return None if grid is None else Pieces(grid.vectors(pages, offsets), self.sizes, self)
+
+    def _grid(self, unit: int) -> Grid | None:
+        if unit not in self.grids:
+            self.grids[unit] = Grid.of(self.view, unit, self.gpu)
+        return self.grids[unit]
+
     def _exchange(self, other: Buffers, *, gather: bool) -> None:
+        if not other.on_gpu and (runs := self._pieces()):
+            host = other.on_host() if isinstance(other, PoolBuffers) else other
+            (runs.copy_to if gather else runs.copy_from)(host)
+            return
         chunk_bytes, pieces = self.sizes[0], spans(other)
-        lengths = [len(piece) for piece in pieces]
+        lengths = [piece.numel() for piece in pieces]
         with copying(self.gpu or (other.pool.gpu if isinstance(other, PoolBuffers) else None), self.fence):
             # On a GPU, one kernel and a copy for each piece beat a kernel for each piece.
             in_place = len(pieces) == 1 if self.on_gpu else not any(length % chunk_bytes for length in lengths)
@@ -90,10 +100,10 @@ class Chunks:
                     self._arrange(piece, first, gather)
                     first += len(piece) // chunk_bytes
                 return
-            packed = torch.empty(sum(lengths), dtype=torch.uint8, device=self.view.device)
+            packed = self._scratch(sum(lengths))
             if gather:
                 self._arrange(packed, self.first, gather)
-            for mine, theirs in zip(packed.split_with_sizes(lengths), pieces, strict=True):
+            for mine, theirs in zip(packed.split_with_sizes(lengths) if pieces[1:] else [packed], pieces, strict=True):
                 source, dest = (mine, theirs) if gather else (theirs, mine)
                 if other.on_gpu and not self.on_gpu:
                     dest.copy_(source)  # and wait, because the CPU goes on from here
@@ -102,24 +112,34 @@ class Chunks:
             if not gather:
                 self._arrange(packed, self.first, gather)
 
+    def _scratch(self, size_bytes: int) -> torch.Tensor:
+        """Torch would keep a block for each size that a stream has asked for, so GPU copies ask for one size."""
+        if self.on_gpu and _SMALL_ALLOCATION_BYTES < size_bytes < GPU_COPY_BYTES:
+            return torch.empty(GPU_COPY_BYTES, dtype=torch.uint8, device=self.view.device)[:size_bytes]
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.view.device)
+
     def _arrange(self, packed: torch.Tensor, first: int, gather: bool) -> None:
         """Copy between the view and whole chunks that lie one after another on the same device."""
         layers, planes, tokens, heads, _ = self.spec.shape(self.chunk_tokens)
-        chunks = packed.view(len(packed) // self.sizes[0], layers, planes, tokens, heads, -1)
+        chunks = packed.view(packed.numel() // self.sizes[0], layers, planes, tokens, heads, -1)
         first_token = first * tokens
         if self.start > first_token:
             self._move(chunks[:1, :, :, self.start - first_token :], self.start, gather)
             chunks, first_token = chunks[1:], first_token + tokens
-        if len(chunks):
+        if chunks.shape[0]:
             self._move(chunks, first_token, gather)
 
     def _move(self, chunks: torch.Tensor, first_token: int, gather: bool) -> None:
-        """One kernel for each of the caller's tensors."""
+        """On a GPU that is one kernel. Without a grid, it is a call for each of the caller's tensors."""
         count, tokens = chunks.shape[0], chunks.shape[3]
+        unit, pages, offsets = self._units(first_token, count, tokens)
+        if self.on_gpu and (grid := self._grid(unit)):
+            grid.exchange(pages, offsets, chunks, gather)
+            return
         if self.view.table is not None:
-            unit, pages, offsets = self._units(first_token, count, tokens)
-            index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device)
-        for layer, kv, tensor in self.view.parts:
+            index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device, non_blocking=True)
+        for layer, kv, given, strides in self.view.parts:
+            tensor = given.as_strided(self.view.shape, strides)
             words = _as_words(tensor)
             theirs = chunks.view(words.dtype)[:, layer : layer + tensor.shape[0], kv : kv + tensor.shape[1]]
             theirs = theirs.movedim(0, 2)
@@ -142,7 +162,7 @@ class Chunks:
         Return that length, and each unit's page and its first token in the page, as [chunk, unit].
         """
         table, page_tokens = self.view.table, self.view.page_tokens
-        unit = tokens if table is None else math.gcd(page_tokens, tokens, first_token)
+        unit = math.gcd(0 if table is None else page_tokens, tokens, first_token)
         starts = np.arange(first_token, first_token + count * tokens, unit).reshape(count, -1)
         pages, offsets = np.divmod(starts, page_tokens)
         return unit, pages if table is None else table[pages], offsets

@@ -142,14 +142,16 @@ async def test_a_call_ends_by_its_deadline_while_the_callers_stream_is_stuck(lat
         assert not bits(out).any()
 
 
-async def test_a_batch_of_scattered_pages_is_one_gather_and_one_scatter(late_gpu):
+@pytest.mark.parametrize("per_layer", [False, True])
+async def test_a_batch_of_scattered_pages_is_one_gather_and_one_scatter(late_gpu, per_layer):
     model = spec(head_dim=32)
     pool = random_kv(model, 64 * CHUNK).unflatten(2, (-1, 4))
-    tokens, table = list(range(32 * CHUNK)), range(0, 256, 2)
+    tokens = list(range(32 * CHUNK))
+    paged = kvtier.Paged([layer.clone() for layer in pool] if per_layer else pool, range(0, 256, 2))
     async with open_cache(model) as cache:
-        await cache.put(tokens, kvtier.Paged(pool, table))
-        await cache.get(tokens, kvtier.Paged(pool, table))
-    assert late_gpu.kernels == ["index.Tensor_out", "copy_.default", "copy_.default", "index_put_.default"]
+        await cache.put(tokens, paged)
+        await cache.get(tokens, paged)
+    assert late_gpu.kernels == ["index_select.out", "copy_.default", "copy_.default", "index_put_.default"]
 
 
 async def test_host_memory_is_registered_in_pieces_and_released_at_close(late_gpu, monkeypatch):

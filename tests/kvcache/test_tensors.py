@@ -15,6 +15,7 @@ SPECS = {
     "mha-bf16": spec(),
     "gqa-fp16-odd": spec(kv_heads=3, head_dim=5, dtype="float16"),
     "mqa-fp32": spec(kv_heads=1, dtype="float32"),
+    "gqa-bf16-wide": spec(head_dim=32),
     "fp8-e4m3-odd": spec(kv_heads=1, head_dim=7, dtype="float8_e4m3fn"),
     "mla-fp8-e5m2": spec(latent_dim=20, dtype="float8_e5m2"),
     "mla-bf16": spec(latent_dim=18),
@@ -60,11 +61,28 @@ def paged(page_tokens, arrange=lambda pool: (pool, {})):
     return make
 
 
+def separate_pools(kv):
+    """An allocation for each layer, in no order, with the pages in reverse."""
+    pools = {}
+    for layer in sorted(range(len(kv)), key=lambda layer: layer % 2):
+        pools[layer] = bits(kv[layer]).unflatten(1, (-1, 8)).flip(1).contiguous()
+    pools = [pools[layer] for layer in range(len(kv))]
+    paged = Paged([pool.view(kv.dtype) for pool in pools], range(kv.shape[2] // 8)[::-1])
+    return paged, lambda: torch.stack(pools).flip(2).flatten(2, 3).view(kv.dtype)
+
+
+def unlike_layers(kv):
+    layers = [heads_first(kv)[0][0], *kv[1:].clone()]
+    return layers, lambda: torch.stack([bits(layer) for layer in layers]).view(kv.dtype)
+
+
 FORMS = {
     "dense": dense,
     "heads-first": heads_first,
     "per-layer": per_layer,
     "pairs": pairs,
+    "unlike-layers": unlike_layers,
+    "separate-pools": separate_pools,
     "pages-of-1": paged(1),
     "pages-of-6": paged(6),
     "pages-of-32": paged(32),
@@ -208,6 +226,11 @@ async def test_zero_copy_uses_aligned_tensors_in_place_and_stages_the_others(sto
         assert same(staged, kv)
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 KV = random_kv(spec(), COUNT)
 POOL = random_kv(spec(), 8 * CHUNK).unflatten(2, (8, CHUNK))
 
@@ -225,6 +248,8 @@ POOL = random_kv(spec(), 8 * CHUNK).unflatten(2, (8, CHUNK))
         (lambda c: c.put(TOKENS, None), "must be a torch tensor"),
         (lambda c: c.put(TOKENS, list(KV[:2])), "has 2 entries, but its layer axis needs 3"),
         (lambda c: c.put(TOKENS, [KV[0], KV[1], KV[2, :, :CHUNK]]), "one shape"),
+        (lambda c: c.put(TOKENS, [list(KV[0]), KV[1], KV[2]]), r"kv\[1\] must be a list"),
+        (lambda c: c.put(TOKENS, freed(KV.clone())), "no memory of its own"),
         (lambda c: c.put([-1, *TOKENS], KV), r"tokens\[0\] is -1, which is negative"),
         (lambda c: c.put([1, 2.0], KV), r"tokens\[1\] is a float"),
         (lambda c: c.put(torch.ones(COUNT), KV), "must be integers"),

@@ -11,10 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvtier.devices import gpu
+from kvtier.devices.memory import MEMORY
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self._work, self._running = deque(), threading.RLock()
         self.queued = self.done = 0
 
@@ -109,5 +110,6 @@ class LateGpu:
 def install(monkeypatch):
     api = LateGpu()
     streams = gpu.Gpu(api, torch.device("cpu"))
+    streams.bytes_at = lambda address, size: torch.frombuffer(MEMORY[address : address + size], dtype=torch.uint8)
     monkeypatch.setattr(gpu, "gpu_for", lambda device: streams)
     return api
