@@ -83,12 +83,37 @@ static uint64_t advance(Cursor *cursor, uint64_t length) {
     return cursor->run[0] + cursor->done - length;
 }
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+
+#define OUTGROWS_CACHES_BYTES (4 << 20)
+#define LINE_BYTES 64
+
+/* Stores that go past the caches need not read the lines that they replace. libc keeps them for far larger copies. */
+static void move(const Job *job, char *to, const char *from, uint64_t length) {
+    uint64_t head = -(uintptr_t)to % LINE_BYTES;
+    bool apart = to + length <= from || from + length <= to;
+    if (job->size_bytes >= OUTGROWS_CACHES_BYTES && length >= 16 * LINE_BYTES && apart) {
+        memcpy(to, from, head);
+        for (to += head, from += head, length -= head; length >= LINE_BYTES; length -= LINE_BYTES)
+            _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++, to += 16, from += 16)
+                _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
+    }
+    memmove(to, from, length);
+}
+#define SETTLE() _mm_sfence()
+#else
+#define move(job, to, from, length) memmove(to, from, length)
+#define SETTLE()
+#endif
+
 static void copy(Job *job) {
     Cursor source = {job->from.at, 0}, dest = {job->to.at, 0};
     for (uint64_t left = job->size_bytes, step; left; left -= step) {
         step = ahead(&dest, ahead(&source, left));
-        memmove((void *)advance(&dest, step), (void *)advance(&source, step), step);
+        move(job, (char *)advance(&dest, step), (char *)advance(&source, step), step);
     }
+    SETTLE();
 }
 
 TWIN(copy_runs) {

@@ -46,7 +46,8 @@ class KVTier(Store):
         super().__init__(directory, arena, room)
         self._zero_copy = zero_copy
         factor = _STORE_PER_ROOM if room.turns_over else _STORE_PER_LASTING_ROOM
-        tier = ssd(directory, int(factor * room.blocks * room.block_bytes))
+        # Segments are a 64th of a store, and in one of a few megabytes, changing them is most of the work.
+        tier = ssd(directory, max(int(factor * room.blocks * room.block_bytes), 4 * arena.half_bytes))
         self._cache = kvtier.BlockCache("benchmark", settings(ssd=tier))
 
     async def __aenter__(self) -> Self:

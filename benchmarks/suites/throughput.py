@@ -2,7 +2,7 @@
 
 A call is 512 blocks or 256 MiB, whichever is less. Blocks of 16 KiB lie scattered in memory. A put ends with a flush,
 or `syncfs` for the peers. kvtier's full store has wrapped, and evicts by itself; a peer removes its blocks, then puts.
-kvtier's file is three times the blocks' size, for its log's slack and the blocks that ARC keeps for having been read.
+kvtier's file is 2 GiB, which leaves room for its log's slack and the blocks that ARC keeps for having been read.
 At 192 KiB, one more cold get runs beside a Python thread that never sleeps.
 """
 

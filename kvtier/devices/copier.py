@@ -26,7 +26,7 @@ _HBM_RANK = 1
 
 class Copier:
     def __init__(self, settings: TransferSettings) -> None:
-        threads = max(2, min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+        threads = max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) - 1))  # the event loop keeps a core
         self.cpu = Crew("cpu", threads)
         """Host copies, and the SSD's checksums."""
         self._workers = {
@@ -35,9 +35,9 @@ class Copier:
             "hbm_read": Workers("from-gpu", GPU_THREADS),
         }
         rates = {"hbm_write": settings.hbm_write_rate, "hbm_read": settings.hbm_read_rate}
-        # A copy for each thread, so that the rest queue here, in fair order, and not at the threads.
+        # About a copy for each thread, so that the rest queue here, in fair order, and not at the threads.
         self.gates = {
-            name: Gate(Link(Window(workers.count * COPY_BYTES, spare_bytes=COPY_BYTES), rates.get(name)))
+            name: Gate(Link(Window(max(workers.count, 2) * COPY_BYTES, spare_bytes=COPY_BYTES), rates.get(name)))
             for name, workers in self._workers.items()
         }
 

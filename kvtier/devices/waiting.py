@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -84,6 +84,31 @@ class Signal:
     def _recheck(self) -> None:
         self.pulse(_WOKEN_BY_TIMER)
         self._timer = asyncio.get_running_loop().call_later(_RECHECK_S, self._recheck) if self._line else None
+
+
+class Turnstile:
+    """Lets one task through in each turn of the loop, so that a burst of them is no longer a stall than one is."""
+
+    def __init__(self) -> None:
+        self._line: deque[asyncio.Future[None]] = deque()
+        self._taken = False
+
+    async def enter(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._taken:
+            self._line.append(waiter := loop.create_future())
+            await waiter
+        else:
+            self._taken = True
+            loop.call_soon(self._turn, loop)
+
+    def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        while self._line:
+            if not (waiter := self._line.popleft()).done():
+                waiter.set_result(None)
+                loop.call_soon(self._turn, loop)
+                return
+        self._taken = False
 
 
 class Tasks:

@@ -1,7 +1,6 @@
 """What a put and a get share: a deadline, a window of steps, and the loan of the caller's memory."""
 
 import asyncio
-import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -26,7 +25,7 @@ STEP_BLOCKS = 256
 
 _WINDOW_BYTES = 64 << 20
 _MOST_STEPS = 64
-_PLANS_PER_TURN = 8
+_SHORT_CALL_BLOCKS = 32
 
 
 @dataclass(slots=True)
@@ -98,7 +97,6 @@ class Call(ABC):
         """Sum up, given the position at which planning stopped."""
 
     async def run(self, position: int) -> Outcome:
-        plans = itertools.count(1)
         try:
             async with self._deadline:
                 if self.parts.purges.due:
@@ -108,8 +106,10 @@ class Call(ABC):
                     if self._window_is_full():
                         await self.wait_for_own_step()
                         continue
+                    if len(self.chain.keys) - position > _SHORT_CALL_BLOCKS:
+                        await self.parts.turnstile.enter()
                     position += await self.advance(position)
-                    if (self._window or not next(plans) % _PLANS_PER_TURN) and position < len(self.chain.keys):
+                    if self._window and position < len(self.chain.keys):
                         await asyncio.sleep(0)  # the step gets going, and other calls get a turn
                 while self._window and not (self._broken and self._window[0].first >= self.limit):
                     await self.wait_for_own_step()
@@ -201,9 +201,13 @@ class Call(ABC):
     def patient(self) -> bool:
         return self.parts.settings.transfer.when_busy == "wait"
 
+    @property
+    def may_wait(self) -> bool:
+        return self.patient or bool(self._window)
+
     async def wait_for_room(self, step: Step | None = None) -> bool:
         """Wait, holding nothing, for a transfer to end. Return False at once if `when_busy` forbids it."""
-        if not (self.patient or self._window):
+        if not self.may_wait:
             return False
         if step is not None:
             step.release()

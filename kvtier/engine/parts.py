@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvtier.devices.copier import Copier
 from kvtier.devices.staging import Staging
-from kvtier.devices.waiting import Signal, Tasks
+from kvtier.devices.waiting import Signal, Tasks, Turnstile
 from kvtier.engine.purges import Purges
 from kvtier.keys import Key
 from kvtier.metrics import CallCounters
@@ -40,6 +40,8 @@ class Parts:
         self.purges = Purges(self.tiers, self.tasks)
         self.released = Signal()
         """Pulses when a transfer lets go of what it held."""
+        self.turnstile = Turnstile()
+        """For bookkeeping on many blocks at once."""
         self.writing: set[asyncio.Task[None]] = set()
         self.reading: dict[int, Read] = {}
         """By the drive's slot."""

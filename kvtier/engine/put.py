@@ -156,6 +156,8 @@ class Put(Call):
                 step.add(Hold(tier, slots, reserved=True))
             else:
                 lacking[tier] = Fate.BUSY if tier.blocks.has_room(parent, sizes[0]) else Fate.FULL
+                if lacking[tier] is Fate.BUSY and self.may_wait:
+                    break  # what the tiers below set aside would only be given back
         if any(fate is Fate.BUSY and not (door and tier.durable and door.refusal) for tier, fate in lacking.items()):
             with self._behind_flash():
                 if await self.wait_for_room(step):
