@@ -31,6 +31,13 @@ def pick(column: Column, slots: Iterable[int], /) -> list[int]:
 
 
 @twinned
+def extremes(column: Column, slots: Iterable[int], /) -> tuple[int, int]:
+    """Return the least and the greatest of these slots' entries, or zeros."""
+    entries = [column[slot] for slot in slots] or [0]
+    return min(entries), max(entries)
+
+
+@twinned
 def fill(column: Column, slots: Iterable[int], value: int, /) -> None:
     for slot in slots:
         column[slot] = value

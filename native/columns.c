@@ -29,6 +29,21 @@ TWIN(pick) {
     return as_list(slots.at, slots.count);
 }
 
+TWIN(extremes) {
+    PyObject *array, *given;
+    size_t limit = SIZE_MAX;
+    ARGUMENTS("OO", &array, &given);
+    ANY_COLUMN(column, array);
+    SLOTS(slots, given);
+    uint64_t least = slots.count ? UINT64_MAX : 0, most = 0;
+    for (size_t i = 0; i < slots.count; i++) {
+        uint64_t value = load(&column, slots.at[i]);
+        if (value < least) least = value;
+        if (value > most) most = value;
+    }
+    return Py_BuildValue("kk", least, most);
+}
+
 TWIN(fill) {
     PyObject *array, *given;
     unsigned long long value;

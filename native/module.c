@@ -26,12 +26,13 @@ bool make_room(Numbers *numbers, size_t extra) {
 }
 
 bool read_numbers(Numbers *numbers, PyObject *iterable, uint64_t most) {
-    OBJECT(items) = PySequence_Tuple(iterable);
+    bool listed = PyList_CheckExact(iterable); /* nothing below runs Python, so a list cannot change meanwhile */
+    OBJECT(items) = listed ? Py_NewRef(iterable) : PySequence_Tuple(iterable);
     if (!items) return false;
-    size_t count = PyTuple_Size(items);
+    size_t count = Py_SIZE(items);
     if (!make_room(numbers, count)) return false;
     for (size_t i = 0; i < count; i++) {
-        uint64_t number = PyLong_AsSize_t(PyTuple_GetItem(items, i));
+        uint64_t number = PyLong_AsSize_t(listed ? PyList_GetItem(items, i) : PyTuple_GetItem(items, i));
         if (number == UINT64_MAX && PyErr_Occurred()) return false;
         if (number > most) return PyErr_Format(PyExc_IndexError, "%zu is out of range", (size_t)number);
         numbers->at[numbers->count++] = number;

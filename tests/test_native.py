@@ -101,7 +101,8 @@ def test_columns_agree(typecode, slots, value):
     found = []
     for version in (lambda function: function, lambda function: function.__wrapped__):
         column = array(typecode, [0, 1] * 5)
-        seen = [version(function)(column, slots) for function in (columns.pick, columns.having, columns.lacking)]
+        readers = columns.pick, columns.extremes, columns.having, columns.lacking
+        seen = [version(function)(column, slots) for function in readers]
         seen += [version(columns.bump)(column, slots, change) for change in (1, -1)]
         version(columns.fill)(column, slots[::2], value)
         version(columns.scatter)(column, slots[::3], range(len(slots[::3])))

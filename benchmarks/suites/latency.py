@@ -1,10 +1,10 @@
-"""Cold gets of 4 blocks of 192 KiB, 200 a second for 2 s, beside bulk traffic in blocks of 2 MiB.
+"""Cold gets of 4 blocks of 192 KiB, 200 a second for 4 s, beside bulk traffic in blocks of 2 MiB.
 
 Each is timed from when it was due, and none is left out. Loads are cold gets of 512 MiB, one after the other. The flood
 is four writers with calls of 64 MiB, into a store that has room for all of it; it ends early at 8 GiB, and its rate
 includes a final flush. Every short get is compared, and afterwards the last load or each writer's last call. With its
-*bounds lifted*, kvtier sends every transfer to the drive whole, in order of arrival. SGLang's pages are dropped
-from the page cache between loads, a pause that its bulk rate leaves out and its short gets gain by.
+*bounds lifted*, kvtier sends every transfer to the drive whole, in order of arrival. SGLang's pages are dropped from
+the page cache between loads, a pause that its bulk rate leaves out and its short gets gain by.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from benchmarks.targets import BULK
 from kvtier.settings.units import KIB, MIB
 
 SHORT_BLOCKS, SHORT_BLOCK_BYTES, SHORTS_PER_S = 4, 192 * KIB, 200
-BULK_BLOCK_BYTES, DURATION_MS = 2 * MIB, 2000
+BULK_BLOCK_BYTES, DURATION_MS = 2 * MIB, 4000
 WRITERS, FLOOD_CALLS = 4, 128
 
 
@@ -73,7 +73,7 @@ class Shorts:
 
     def figures(self) -> Figures:
         p50_ms, p99_ms = np.percentile(self.latencies_s, [50, 99]) * 1000
-        return {"p50 ms": p50_ms, "p99 ms": p99_ms, "short gets": len(self.latencies_s)}
+        return {"p50 ms": p50_ms, "p99 ms": p99_ms, "longest ms": max(self.latencies_s) * 1000}
 
     @property
     def read_bytes(self) -> int:

@@ -1,8 +1,8 @@
 """A full store of a million blocks of 4 KiB, opened in a new process.
 
 Then every block is replaced by one that is put and got, which leaves ARC remembering as many keys as it ever will. RAM
-is the growth of the resident set, less that of a store a fiftieth the size, over the difference in blocks. Calls use
-`zero_copy=True`, which keeps the fixed staging memory out of it.
+is the growth of the resident set, less that of a store a tenth the size, over the difference in blocks. That leaves out
+what does not grow with the store, such as staging.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from kvtier.settings.units import KIB, MIB
 
 BLOCK_BYTES, CHAIN_BLOCKS = 4 * KIB, 1000
 STORE_BYTES, LEAST_STORE_BYTES = 20_000 * MIB, 128 * MIB  # a large segment has a record for each 16 KiB
-BASELINE_SHARE, FULL_GHOSTS = 50, 0.95
+BASELINE_SHARE, FULL_GHOSTS = 10, 0.95
 
 
 class Footprint(NamedTuple):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Protocol
 
-from kvtier.columns import Column, bump, column, extend, fill, having, lacking, pick, scatter
+from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
 from kvtier.eviction.base import Eviction
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
@@ -90,14 +90,13 @@ class Residency:
         state = self.state
         return [slot for slot in self.table.find_all(keys) if state[slot] == STORED]
 
-    def sizes(self, slots: Iterable[int]) -> list[int]:
-        return pick(self.size, slots)
+    def sizes(self, slots: Sequence[int]) -> list[int]:
+        least, most = extremes(self.size, slots)
+        return [least] * len(slots) if least == most else pick(self.size, slots)
 
-    def costs(self, slots: Iterable[int]) -> list[int]:
-        sizes = self.sizes(slots)
-        if sizes and sizes.count(sizes[0]) == len(sizes):
-            return [self.cost(sizes[0])] * len(sizes)
-        return list(map(self.cost, sizes))
+    def costs(self, slots: Sequence[int]) -> list[int]:
+        least, most = extremes(self.size, slots)
+        return [self.cost(least)] * len(slots) if least == most else list(map(self.cost, self.sizes(slots)))
 
     def parent_key(self, slot: int) -> Key:
         parent = self.tree.parent[slot]
@@ -158,7 +157,7 @@ class Residency:
 
     def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
         """Record absent blocks that turned out to be stored, in any order. The caller then `keep`s them."""
-        slots, has_parent = self.table.intern(keys), [key != NO_KEY for key in parent_keys]
+        slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
         fill(self.state, slots, STORED)
         scatter(self.size, slots, sizes)
         self.tree.attach(list(compress(slots, has_parent)), self.table.intern(list(compress(parent_keys, has_parent))))

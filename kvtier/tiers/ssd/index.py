@@ -8,7 +8,7 @@ from itertools import accumulate, compress
 
 import numpy as np
 
-from kvtier.columns import Column, column, extend, fill, having, pick, scatter
+from kvtier.columns import Column, column, extend, extremes, fill, having, pick, scatter
 from kvtier.devices.memory import PAGE_BYTES, Run, Runs, merge, padded_sizes, round_up
 from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
@@ -72,7 +72,7 @@ class Index:
         self._count(slots, -1)
 
     def placed(self, slots: Sequence[int]) -> list[bool]:
-        return list(map(bool, pick(self._offset, slots)))
+        return [True] * len(slots) if extremes(self._offset, slots)[0] else list(map(bool, pick(self._offset, slots)))
 
     def extents(self, slots: Sequence[int]) -> Runs:
         """Return where these placed blocks lie, one after the other. Blocks that were put together are one run."""
@@ -151,23 +151,25 @@ class Index:
             void = {owner for owner in set(owners) if rules.voids(*owner)}
             found = found.pick([row for row, owner in enumerate(owners) if owner not in void])
         keys = found["key"].tolist()
-        known = np.array(pick(blocks.state, blocks.table.find_all(keys)), bool)
-        odd = known | (found["pages"] != -(-found.numbers("size_bytes") // PAGE_BYTES))
-        plain = np.flatnonzero(~odd).tolist()
-        fresh = dict(zip(map(keys.__getitem__, plain), plain, strict=True))  # each key's row
+        odd = found["pages"] != -(-found.numbers("size_bytes") // PAGE_BYTES)
+        if having(blocks.state, known := blocks.table.find_all(keys)):
+            odd |= np.array(pick(blocks.state, known), bool)
         moved: list[int] = []
-        assembled: dict[int, Runs] = {}
-        for row, record in zip(np.flatnonzero(odd).tolist(), found.pick(odd).each(), strict=True):
-            if extents := self._reconcile(segment, record, moved):
-                fresh[record.key], assembled[row] = row, extents
-        if len(fresh) < len(found) or assembled:
+        assembled: dict[Key, Runs] = {}
+        if odd.any() or len(set(keys)) < len(keys):
+            plain = np.flatnonzero(~odd).tolist()
+            fresh = dict(zip(map(keys.__getitem__, plain), plain, strict=True))  # each key's row
+            for row, record in zip(np.flatnonzero(odd).tolist(), found.pick(odd).each(), strict=True):
+                if extents := self._reconcile(segment, record, moved):
+                    fresh[record.key], assembled[record.key] = row, extents
             found, keys = found.pick(list(fresh.values())), list(fresh)
         slots = blocks.adopt(keys, found["size_bytes"].tolist(), found["parent"].tolist())
         scatter(blocks.scope, slots, scopes_of(found["namespace"], found["tenant"]))
         offsets = (self._layout.data_offset(segment.number) + found.numbers("segment_page") * PAGE_BYTES).tolist()
         split = {}
-        for position, row in enumerate(fresh.values() if assembled else ()):
-            if len(extents := assembled.get(row, ())) > 1:
+        for key, extents in assembled.items():
+            if len(extents) > 1:
+                position = keys.index(key)
                 offsets[position], split[slots[position]] = extents[0][0], extents
         self._place(slots, offsets, split, found["checksum"].tolist(), found["written_ns"].tolist())
         blocks.keep(moved + slots)
@@ -228,16 +230,14 @@ class Index:
 
     def _by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
         """Return the slots that have an extent in each segment, by its number."""
-        if not (slots := having(self._offset, slots)):
-            return {}
-        offsets, groups = pick(self._offset, slots), defaultdict[int, list[int]](list)
-        if (first := self.segment_at(min(offsets))) is self.segment_at(max(offsets)):
+        (least, most), groups = extremes(self._offset, slots), defaultdict[int, list[int]](list)
+        if least and (first := self.segment_at(least)) is self.segment_at(most):
             groups[first.number] += slots
-        else:
-            header_bytes, stride_bytes = self._header_bytes, self._stride_bytes
-            for slot, offset in zip(slots, offsets, strict=True):
+        elif most:
+            header_bytes, stride_bytes, slots = self._header_bytes, self._stride_bytes, having(self._offset, slots)
+            for slot, offset in zip(slots, pick(self._offset, slots), strict=True):
                 groups[(offset - header_bytes) // stride_bytes].append(slot)
-        for slot in self._split.keys() & slots:
+        for slot in self._split.keys() & slots if self._split else ():
             for offset, _ in self._split[slot][1:]:
                 groups[self.segment_at(offset).number].append(slot)
         return groups

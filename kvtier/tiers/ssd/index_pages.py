@@ -1,5 +1,6 @@
 """Reading and writing a segment's index pages."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 
 from kvtier import native
@@ -10,8 +11,8 @@ from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES, Superblock
 from kvtier.tiers.ssd.meter import Meter
 from kvtier.tiers.ssd.records import RECORD_BYTES, RECORDS_PER_PAGE, Lease, Records, index_image
 
-_FIRST_READ_PAGES = 4
-_MOST_READ_PAGES = 32 if native.MODULE else 8  # taking their records in costs the event loop about a millisecond
+_FIRST_READ_PAGES, _MOST_READ_PAGES = 4, 128
+_RECORDS_A_TURN = 1024 if native.MODULE else 256  # taking them in costs the event loop a millisecond or two
 _END_PAGES = 2  # so many pages without a record end the index. One may just be damaged
 
 
@@ -37,7 +38,10 @@ class IndexPages:
             found = await self._records(segment, page, count)
             if found := found.pick((found["lease"] == lease) & (found.positions >= start)):
                 last_page = int(found.positions[-1]) // RECORDS_PER_PAGE
-                yield found
+                for first in range(0, len(found), _RECORDS_A_TURN):
+                    if first:
+                        await asyncio.sleep(0)
+                    yield found.pick(slice(first, first + _RECORDS_A_TURN))
             page, count = page + count, min(2 * count, _MOST_READ_PAGES)
 
     async def scan_all(self) -> AsyncIterator[tuple[int, Lease, Records]]:

@@ -81,14 +81,16 @@ class Records:
         return len(self.positions)
 
     def __getitem__(self, field: str) -> NDArray[Any]:
-        return self._rows.view(_ROW)[field]
+        return self._table()[field]
 
     def numbers(self, field: str) -> NDArray[np.int64]:
         """Return a column in a type that sums and products do not overflow."""
         return self[field].astype(np.int64)
 
-    def pick(self, rows: NDArray[Any] | list[int]) -> "Records":
-        """`rows` is a mask, or their numbers."""
+    def pick(self, rows: NDArray[np.bool_] | list[int] | slice) -> "Records":
+        """`rows` is a mask, their numbers or a slice."""
+        if isinstance(rows, np.ndarray) and rows.all():
+            return self
         return Records(self.positions[rows], self._rows[rows])
 
     def extents(self) -> "Records":
@@ -99,7 +101,11 @@ class Records:
         return int((self.numbers("segment_page") + self["pages"]).max(initial=0)) * PAGE_BYTES
 
     def each(self) -> list[Record]:
-        return list(map(Record._make, self._rows.view(_ROW).tolist()))
+        return list(map(Record._make, self._table().tolist()))
+
+    def _table(self) -> NDArray[np.void]:
+        """Rows are kept without fields, because numpy picks those several times faster."""
+        return np.frombuffer(self._rows, _ROW)
 
 
 class Lease(NamedTuple):
