@@ -9,7 +9,7 @@ from kvtier.settings.units import KIB, MIB
 
 BLOCK_SIZES = (16 * KIB, 192 * KIB, 2 * MIB, 32 * MIB)
 ROUNDS = {
-    "throughput": 4,
+    "throughput": 8,
     "latency": 3,
     "host": 5,
     "paged": 3,
