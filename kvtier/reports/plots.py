@@ -3,11 +3,11 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # Told apart with any common colour blindness, and by their markers in grey.
 _STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"), ("#e69f00", "v"))
@@ -34,10 +34,14 @@ class Panel:
     x_names: Sequence[str] = ()
     """Names for x = 0, 1, ..., in place of numbers."""
     log_y: bool = False
+    log_x: bool = False
 
 
 def svg(panels: Sequence[Panel]) -> bytes:
-    """Draw the panels side by side."""
+    """Draw the panels side by side. Only this needs matplotlib."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context({"font.size": 9, "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": ""}):
         figure = Figure(figsize=(10, 3.1))
         figure.subplots_adjust(left=0.075, right=0.98, bottom=0.15, top=0.84, wspace=0.3)
@@ -48,7 +52,7 @@ def svg(panels: Sequence[Panel]) -> bytes:
     return image.getvalue()
 
 
-def _draw(axes: Axes, panel: Panel) -> None:
+def _draw(axes: "Axes", panel: Panel) -> None:
     for number, series in enumerate(panel.series):
         colour, marker = _STYLES[number % len(_STYLES)]
         size = 5 if len(series.x) <= _MOST_LARGE_MARKERS else 2
@@ -60,8 +64,14 @@ def _draw(axes: Axes, panel: Panel) -> None:
     if panel.x_names:
         axes.set_xticks(range(len(panel.x_names)), panel.x_names)
         axes.set_xlim(-0.4, len(panel.x_names) - 0.6)
+    if panel.log_x and any(x > 0 for series in panel.series for x in series.x):
+        axes.set_xscale("log", nonpositive="mask")
+        _label_log(axes.xaxis, 200)
     if panel.log_y and any(series.y for series in panel.series):
-        _log_y(axes)
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.set_ylim(low / 2, high * 2)
+        _label_log(axes.yaxis, 1200)
     else:
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, 0), max(high, 0) + (max(high, 0) - min(low, 0)) * 0.08)
@@ -73,11 +83,11 @@ def _draw(axes: Axes, panel: Panel) -> None:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=entries, frameon=False, borderaxespad=0)
 
 
-def _log_y(axes: Axes) -> None:
+def _label_log(axis: "Axis", most_ratio: float) -> None:
     """The usual labels of a log axis are math text, which is turned off so that a `$` in a label stays one."""
-    axes.set_yscale("log")
-    low, high = axes.get_ylim()
-    axes.set_ylim(low / 2, high * 2)
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_locator(NullLocator())
+    from matplotlib.ticker import LogLocator, NullLocator
+
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < most_ratio else (1,)))
+    axis.set_major_formatter("{x:,.10g}")
+    axis.set_minor_locator(NullLocator())
