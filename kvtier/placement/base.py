@@ -1,5 +1,6 @@
 """What the SSD log asks of a placement strategy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -41,3 +42,13 @@ class Placement(Protocol):
     """Picks a stream. Each stream fills segments of its own, which are reclaimed whole."""
 
     def __call__(self, outlook: Outlook, streams: Streams) -> int: ...
+
+
+def sort_into_streams(
+    place: Placement, streams: Streams, origin: Origin, reused: Sequence[bool]
+) -> dict[int, Sequence[int]]:
+    """Return the positions of a batch's blocks, by stream. A chain's head may be reused where its tail is new."""
+    chosen = {flag: place(Outlook(origin, flag), streams) for flag in dict.fromkeys(reused)}
+    if len(set(chosen.values())) == 1:
+        return {chosen[reused[0]]: range(len(reused))}
+    return {stream: [at for at, own in enumerate(reused) if own == flag] for flag, stream in chosen.items()}

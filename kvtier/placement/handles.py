@@ -27,6 +27,14 @@ class Roles(NamedTuple):
     def streams(self, segments: int) -> int:
         return min(max(segments // SEGMENTS_PER_STREAM, 1), len(self.stream_handles) or MAX_STREAMS)
 
+    def choices(self, stream: int, streams: int) -> list[int]:
+        """Return a stream's own handle, and then the other streams', from the end that strategies use least."""
+        return [*self.stream_handles[stream : stream + 1], *reversed(self.stream_handles[:streams])]
+
+    def last_resorts(self, streams: int) -> list[int]:
+        """Return those that the store is too small to use as a rule, and at last no handle."""
+        return [*self.stream_handles[streams:], DEFAULT_HANDLE]
+
     def role(self, handle: int) -> str:
         own = {self.index_handle: "index", self.reclaim_handle: "reclaim", DEFAULT_HANDLE: "default"}
         return own.get(handle, "stream")

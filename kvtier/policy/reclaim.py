@@ -1,9 +1,15 @@
 """Which segment of the log to write next, and which to empty for later."""
 
 from collections.abc import Iterable
+from itertools import islice, takewhile
 from typing import NamedTuple
 
+from kvtier.columns import having
+from kvtier.policy.residency import Residency
+
 LEAST_SEGMENTS = 8
+MOST_CLEANINGS = 16
+"""How many segments a writer sees emptied, and still gets none, before it takes turns or evicts."""
 
 _WANTED_SHARE = 0.8
 _NEVER_WANTED = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
@@ -23,6 +29,11 @@ class SegmentFacts(NamedTuple):
         """What reclaim would not gain. A segment that is only half written is not half dead."""
         return self.wanted_bytes and self.wanted_bytes + self.room_bytes
 
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """The least to save first, and of those the oldest."""
+        return self.kept_bytes, self.lease, self.number
+
 
 def wanted_capacity_bytes(segments: int, segment_bytes: int) -> int:
     """How much of the log the eviction policy may want. The slack is what makes segments cheap to reclaim."""
@@ -35,8 +46,17 @@ def spare_target(segments: int) -> int:
 
 
 def reclaim_order(segments: Iterable[SegmentFacts]) -> list[SegmentFacts]:
-    """The least to save first, and of those the oldest."""
-    return sorted(segments, key=lambda facts: (facts.kept_bytes, facts.lease, facts.number))
+    return sorted(segments, key=lambda facts: facts.rank)
+
+
+def spares(in_order: Iterable[SegmentFacts], target: int) -> list[int]:
+    """Return the first few segments that can be written over without losing a wanted block."""
+    return [facts.number for facts in islice(takewhile(lambda facts: not facts.wanted_bytes, in_order), target + 1)]
+
+
+def next_to_clean(in_order: Iterable[SegmentFacts], segment_bytes: int) -> int | None:
+    facts = next((facts for facts in in_order if facts.wanted_bytes), None)
+    return facts.number if facts and worth_rewriting(facts, segment_bytes) else None
 
 
 def may_take_spare(spares: int, *, for_reclaim: bool) -> bool:
@@ -52,3 +72,14 @@ def worth_rewriting(segment: SegmentFacts, segment_bytes: int) -> bool:
 def worth_taking_turns(open_room_bytes: int, log_bytes: int) -> bool:
     """Whether a writer with no spare segment should wait for another's. If the log is just full, it evicts."""
     return open_room_bytes >= _WORTH_TAKING_TURNS * log_bytes
+
+
+def casualties(blocks: Residency, residents: list[int]) -> int | None:
+    """Return how many wanted blocks go if these are written over, or None if that strands one that is being moved."""
+    doomed = residents + blocks.tree.descendants(residents, bool)
+    return None if any(map(blocks.pinned, doomed)) else len(having(blocks.wanted, doomed))
+
+
+def stranded(blocks: Residency, gone: list[int], *, even_wanted: bool) -> list[int]:
+    """Return the blocks that go with these, since nothing would lead to them any more."""
+    return blocks.tree.descendants(gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s]))

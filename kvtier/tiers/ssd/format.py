@@ -113,6 +113,10 @@ class Superblock:
     def records_per_segment(self) -> int:
         return self.index_pages * RECORDS_PER_PAGE
 
+    def cost_bytes(self, size_bytes: int) -> int:
+        """Return how much of a segment a block uses up. Small ones run out of records before they run out of pages."""
+        return max(round_up(size_bytes), self.segment_bytes // (self.records_per_segment - 1), PAGE_BYTES)
+
     def index_offset(self, segment: int) -> int:
         return self.header_bytes + segment * self.stride_bytes
 

@@ -105,16 +105,13 @@ class Handles:
             # It never shares a stream's segment, since that stream may be waiting for it.
             handle = self.roles.reclaim_handle
             return self._grip(handle, stream) if handle else Grip(handle, stream, users=1)
-        handles = self.roles.stream_handles
-        # Its own; a free one, from the end that strategies use least; one that this process is using anyway.
-        for handle in (handles[stream], *reversed(handles[: self.streams])):
+        for handle in self.roles.choices(stream, self.streams):
             if (handle not in self._grips or self._grips[handle].stream == stream) and (
                 grip := self._grip(handle, stream)
             ):
                 return grip
-        shared = [handle for handle in self._grips if handle in handles]
-        # Then one that the store is too small to use as a rule, and at last no handle.
-        others = (*shared, *handles[self.streams :], DEFAULT_HANDLE)
+        shared = [handle for handle in self._grips if handle in self.roles.stream_handles]
+        others = (*shared, *self.roles.last_resorts(self.streams))
         return next(filter(None, (self._grip(handle, stream if handle else 0) for handle in others)))
 
     def borrow(self, segment: Segment) -> Grip | None:

@@ -54,10 +54,9 @@ class Index:
         self._fragments: dict[tuple[Key, int], dict[int, Run]] = {}  # and those of which only part is known yet
         self._layout, self._rules = layout, rules
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
-        # Small blocks run out of records before they run out of pages.
-        self._least_cost = max(layout.segment_bytes // (layout.records_per_segment - 1), PAGE_BYTES)
+        self._least_cost = layout.cost_bytes(0)
         capacity_bytes = wanted_capacity_bytes(layout.segments, layout.segment_bytes)
-        self.blocks = Residency(capacity_bytes, POLICIES[eviction](capacity_bytes), self)
+        self.blocks = Residency(capacity_bytes, POLICIES[eviction], self)
 
     def cost(self, size_bytes: int) -> int:
         return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._least_cost else self._least_cost

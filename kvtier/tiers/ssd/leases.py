@@ -3,18 +3,25 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from itertools import islice, takewhile
 
 from kvtier.devices.drive import Command
 from kvtier.devices.memory import PAGE_BYTES
-from kvtier.policy.reclaim import SegmentFacts, may_take_spare, reclaim_order, spare_target, worth_taking_turns
+from kvtier.policy.reclaim import (
+    MOST_CLEANINGS,
+    SegmentFacts,
+    casualties,
+    may_take_spare,
+    reclaim_order,
+    spare_target,
+    spares,
+    worth_taking_turns,
+)
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, WAITING_LOCK
 from kvtier.tiers.ssd.handles import Grip, Placer
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.records import Lease
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 
-_MOST_CLEANINGS = 16
 _PATIENCE_S, POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
 
 Discard = Callable[[Command], Awaitable[None]]
@@ -53,7 +60,7 @@ class Leases:
         """Carry on in the stream's unfinished segment, else take a spare one, else make one, else take turns."""
         if stream == RECLAIM_STREAM:
             return await self._acquire_for_reclaim()
-        cleanings_left, cleaning = _MOST_CLEANINGS, None
+        cleanings_left, cleaning = MOST_CLEANINGS, None
         while cleanings_left:
             async with self._store.follower.busy:
                 if opened := await self._open_on(self._handles.take(stream), may_evict=False):
@@ -126,7 +133,7 @@ class Leases:
             await store.follower.follow()
             if resumed := await self._resume(grip):
                 return resumed
-            free = self._spares()
+            free = [store.index.segments[number] for number in spares(candidates(store), self._spare_target)]
             if len(free) <= self._spare_target and not for_reclaim:
                 self._clean()
             if not may_take_spare(len(free), for_reclaim=for_reclaim):
@@ -135,11 +142,6 @@ class Leases:
             if lock(store, free[0]):
                 return await self._begin(free[0], grip)
             await asyncio.sleep(0)
-
-    def _spares(self) -> list[Segment]:
-        """Return the first few segments that can be written over without losing a wanted block."""
-        unwanted = takewhile(lambda facts: not facts.wanted_bytes, candidates(self._store))
-        return [self._store.index.segments[facts.number] for facts in islice(unwanted, self._spare_target + 1)]
 
     async def _resume(self, grip: Grip) -> OpenSegment | None:
         """A close, a kill or a pause must not cost the unused part of a segment."""
@@ -168,10 +170,9 @@ class Leases:
         index, blocks = self._store.index, self._store.index.blocks
         for facts in candidates(self._store):
             segment = index.segments[facts.number]
-            doomed = index.residents(segment, segment.members)
-            doomed += blocks.tree.descendants(doomed, bool)
-            if not any(map(blocks.pinned, doomed)) and lock(self._store, segment):
-                blocks.counters.evictions["reclaim"] += sum(blocks.wanted[slot] for slot in doomed)
+            lost = casualties(blocks, index.residents(segment, segment.members))
+            if lost is not None and lock(self._store, segment):
+                blocks.counters.evictions["reclaim"] += lost
                 return segment
         return None
 

@@ -7,7 +7,7 @@ from itertools import compress
 from kvtier.columns import pick
 from kvtier.devices.arena import Arena
 from kvtier.devices.memory import round_up
-from kvtier.policy.reclaim import worth_rewriting
+from kvtier.policy.reclaim import next_to_clean
 from kvtier.tiers.ssd.format import RECLAIM_STREAM
 from kvtier.tiers.ssd.index import Segment
 from kvtier.tiers.ssd.leases import candidates, lock
@@ -39,10 +39,8 @@ class Cleaner:
         store = self._store
         async with store.follower.busy:
             await store.follower.follow()
-            facts = next((facts for facts in candidates(store) if facts.wanted_bytes), None)
-            if facts is None or not worth_rewriting(facts, store.layout.segment_bytes):
-                return False
-            if not lock(store, victim := store.index.segments[facts.number]):
+            number = next_to_clean(candidates(store), store.layout.segment_bytes)
+            if number is None or not lock(store, victim := store.index.segments[number]):
                 return False
         try:
             async for found in store.pages.scan(victim.number, victim.lease):

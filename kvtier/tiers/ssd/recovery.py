@@ -12,6 +12,7 @@ import numpy as np
 from kvtier.columns import having, lacking
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
+from kvtier.policy.reclaim import stranded
 from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.index_pages import IndexPages
@@ -114,10 +115,7 @@ class Follower:
         blocks = self._index.blocks
         for start in range(0, len(keys), _SLICE):
             gone = list(filter(None, lacking(blocks.state, blocks.table.find_all(keys[start : start + _SLICE]))))
-            stranded = blocks.tree.descendants(
-                gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s])
-            )
-            self._index.drop(stranded, Fate.OVERWRITTEN)
+            self._index.drop(stranded(blocks, gone, even_wanted=even_wanted), Fate.OVERWRITTEN)
             await asyncio.sleep(0)
 
 

@@ -14,7 +14,7 @@ from kvtier.devices.workers import Workers, run_alone
 from kvtier.errors import Faults, KVTierError, Reason
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
-from kvtier.placement.base import Outlook, Streams
+from kvtier.placement.base import Streams, sort_into_streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
@@ -194,15 +194,12 @@ class SsdTier:
         }
 
     async def _append(self, batch: Batch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
-        """Give each block to its stream. A chain's head may be reused where its tail is new."""
-        reused = self.blocks.policy.reused(batch.slots)
-        streams = {flag: self._place(Outlook(origin, flag), self._streams) for flag in dict.fromkeys(reused)}
-        if len(set(streams.values())) == 1:
-            return await self._log.append(streams[reused[0]], batch, source, flow)
+        by_stream = sort_into_streams(self._place, self._streams, origin, self.blocks.policy.reused(batch.slots))
+        if len(by_stream) == 1:
+            return await self._log.append(next(iter(by_stream)), batch, source, flow)
         faults: Faults = {}
         try:
-            for flag, stream in streams.items():
-                positions = [position for position, own in enumerate(reused) if own == flag]
+            for stream, positions in by_stream.items():
                 failed = await self._log.append(stream, batch.pick(positions), source.pick(positions), flow)
                 faults |= {positions[position]: reason for position, reason in failed.items()}
         except BaseException:
