@@ -1,0 +1,46 @@
+"""What the commands that replay a trace share."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import click
+
+from kvtier.sim.replay import Progress
+from kvtier.sim.traces import load
+from kvtier.sim.traces.generators import GENERATORS
+
+TRACE_HELP = (
+    "TRACE is a file of Mooncake or Qwen-Bailian JSON Lines, plain or gzipped, or one that a cache has recorded; "
+    "- reads standard input. "
+    f"For made-up traffic, it is one of {', '.join(f'generated:{name}' for name in GENERATORS)}."
+)
+
+
+def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
+    """Add TRACE and its options. The command gets a `trace`."""
+
+    @click.argument("source", metavar="TRACE")
+    @click.option(
+        "--block-tokens",
+        type=click.IntRange(1, 1 << 20),
+        help="The tokens that an id stands for.  [default: Mooncake 512, Qwen-Bailian 16, generated 256, "
+        "or what a recording says]",
+    )
+    @click.option("--requests", type=click.IntRange(1), help="How many to generate, or to take from the start.")
+    @click.option("--seed", default=0, show_default=True, help="For generated traffic.")
+    @wraps(command)
+    def run(source: str, block_tokens: int | None, requests: int | None, seed: int, **options: Any) -> None:
+        command(trace=load(source, block_tokens=block_tokens, requests=requests, seed=seed), **options)
+
+    return run
+
+
+@contextmanager
+def progress(requests: int, label: str) -> Iterator[Progress]:
+    """Show a bar on standard error, if that is a terminal."""
+    bar: Any
+    with click.progressbar(length=requests, label=label, file=sys.stderr) as bar:
+        yield bar.update
