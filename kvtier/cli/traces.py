@@ -29,7 +29,7 @@ def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
         help="The tokens that an id stands for.  [default: Mooncake 512, Qwen-Bailian 16, generated 256, "
         "or what a recording says]",
     )
-    @click.option("--requests", type=click.IntRange(1), help="How many to generate, or to take from the start.")
+    @click.option("--requests", type=click.IntRange(1), help="How many to generate, or to keep of the earliest.")
     @click.option("--seed", default=0, show_default=True, help="For generated traffic.")
     @wraps(command)
     def run(source: str, block_tokens: int | None, requests: int | None, seed: int, **options: Any) -> None:

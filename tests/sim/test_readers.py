@@ -164,6 +164,7 @@ PACKED = gzip.compress(TEXT.encode() * 3)
         (json.dumps([ROWS[0], {}], indent=1), r"line 12 \(item 2"),
         ("[" * 100_000, "nested too deeply"),
         (lines([{"input_length": 1, "hash_ids": []}, *ROWS]), "line 2: .*the first has none"),
+        (changed(timestamp=None), "line 1: timestamp must be a number"),
         (PACKED[:-20], "gzip data is damaged or cut short"),
         (PACKED[:-8] + bytes(8), "gzip data is damaged"),
         (PACKED[:12] + bytes(8) + PACKED[20:], "gzip data is damaged"),

@@ -45,7 +45,7 @@ class Requests:
         try:
             for number, record in enumerate(self._records):
                 if not number:
-                    form, timed = BAILIAN if "parent_chat_id" in record else MOONCAKE, _has(record, "timestamp")
+                    form, timed = BAILIAN if "parent_chat_id" in record else MOONCAKE, "timestamp" in record
                     self.block_tokens = self.block_tokens or _stated_size(record) or form.block_tokens
                 yield self._request(record, form, timed)
         except _BadField as error:
@@ -56,7 +56,7 @@ class Requests:
         if stated and stated != self.block_tokens:
             raise _BadField(f"block_tokens is {stated}, but the trace is being read with {self.block_tokens}")
         if not timed and _has(record, "timestamp"):
-            raise _BadField("this request has a timestamp, and the first has none")
+            raise _BadField("this request has a timestamp, but the first has none")
         return Request(
             _number(record, "timestamp", _LATEST_S * form.ticks_per_s) / form.ticks_per_s if timed else 0.0,
             _tokens(record, "input_length"),
