@@ -28,7 +28,7 @@ def test_the_readmes_example_prints_what_it_says(tmp_path):
 def test_the_settings_page_lists_each_setting_and_no_other():
     tiers = {"hbm": {"capacity": "1MiB"}, "host": {"capacity": "1MiB"}, "ssd": {"path": "p"}}
     names = set()
-    for section, value in kvtier.Settings(**tiers).model_dump().items():
+    for section, value in kvtier.Settings(**tiers, trace={"path": "t"}).model_dump().items():
         names |= {f"{section}.{name}" for name in value} if isinstance(value, dict) else {section}
     first_cells = re.findall(r"^\| (`.*?) \|", page("docs/settings.md"), re.MULTILINE)
     assert set(re.findall(r"`(.*?)`", " ".join(first_cells))) == names

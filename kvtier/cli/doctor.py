@@ -2,13 +2,15 @@
 
 import errno
 
+from kvtier import native
 from kvtier.cli.check import Check, Status
 from kvtier.cli.doctor_store import examine_store
 from kvtier.devices import machine
 from kvtier.devices.ring import Ring
 from kvtier.engine.footprint import Footprint
+from kvtier.engine.recording.file import TraceFile
 from kvtier.errors import KVTierError
-from kvtier.settings import HbmSettings, Settings
+from kvtier.settings import HbmSettings, Settings, TraceSettings
 from kvtier.settings.units import format_size
 
 _COMFORTABLE_SHARE = 0.8
@@ -19,11 +21,14 @@ def examine(settings: Settings, footprint: Footprint) -> list[Check]:
     on_lack: Status = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
     checks = [
         _io_uring(on_lack),
+        _c_module(),
         _huge_pages(),
         _memlock(settings.host.capacity if settings.host else 0),
         _ram(footprint),
         *examine_store(ssd, settings.worker, on_lack),
     ]
+    if settings.trace:
+        checks.append(_trace(settings.trace, settings.chunk_tokens))
     return [*checks, _hbm(settings.hbm)] if settings.hbm else checks
 
 
@@ -41,6 +46,13 @@ def _io_uring(on_lack: Status) -> Check:
             fix = "Raise the memlock limit (`ulimit -l`), which rings count against."
         return Check("io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix)
     return Check("io_uring", "ok", "Available.")
+
+
+def _c_module() -> Check:
+    if native.MODULE is None:
+        fix = "Install a C compiler and Python's headers, then `pip install --force-reinstall --no-deps` kvtier."
+        return Check("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
+    return Check("C module", "ok", "Built.")
 
 
 def _huge_pages() -> Check:
@@ -75,6 +87,14 @@ def _ram(footprint: Footprint) -> Check:
         return Check("RAM", "ok", found)
     status: Status = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
     return Check("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
+
+
+def _trace(trace: TraceSettings, chunk_tokens: int) -> Check:
+    try:
+        TraceFile(trace, chunk_tokens).check()
+    except KVTierError as error:
+        return Check("trace", "fail", str(error))
+    return Check("trace", "ok", f"Requests are recorded in {trace.path}, up to {format_size(trace.max_size)}.")
 
 
 def _hbm(hbm: HbmSettings) -> Check:

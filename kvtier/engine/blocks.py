@@ -136,10 +136,16 @@ class BlockCache(Cache):
         return Chain(self._keys(names, owner), self._namespace, owner, linked)
 
     async def _put(self, order: Order, hints: Hints) -> StoredBlocks:
+        if journal := self._engine.journal(order.use):
+            stop = len(order.chain.keys)
+            journal.put(order.chain, stop * self.settings.chunk_tokens, order.first, stop, hints.decode_from)
         outcome = await self._engine.put(order, hints)
         return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
 
     async def _get(self, order: Order) -> BlockHit:
+        if journal := self._engine.journal(order.use):
+            stop = len(order.chain.keys)
+            journal.get(order.chain, stop * self.settings.chunk_tokens, order.first, stop)
         outcome = await self._engine.get(order)
         by_tier: Counter[str] = Counter()
         for tier, _, count in outcome.sources:

@@ -12,7 +12,7 @@ from kvtier.devices import clock
 from kvtier.devices.arena import Arena, Register
 from kvtier.devices.waiting import outlast, running_loop
 from kvtier.devices.workers import run_alone
-from kvtier.engine.call import Call, Order, Outcome
+from kvtier.engine.call import Call, Order, Outcome, Use
 from kvtier.engine.flush import Flusher
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.get import Get
@@ -20,6 +20,8 @@ from kvtier.engine.lift import Lift
 from kvtier.engine.loads import Explanation, Loads
 from kvtier.engine.parts import Parts
 from kvtier.engine.put import Hints, Put
+from kvtier.engine.recording.journal import Journal
+from kvtier.engine.recording.recorder import Recorder
 from kvtier.engine.requests import Requests
 from kvtier.engine.watch import Watch
 from kvtier.errors import KVTierError, Reason
@@ -49,7 +51,7 @@ class Engine:
         """`block_bytes` is for a cache whose blocks all have one size."""
         self.settings = settings
         self.parts = Parts(settings)
-        self.loads, self.requests = Loads(self.parts), Requests(self.parts)
+        self.loads, self.requests = Loads(self.parts), Requests(self.parts, self._journal)
         self.hop: Callable[[Callable[[], Any]], Any] | None = None
         """How other threads run a function on the loop, for a cache that has a thread of its own."""
         self._watch = Watch(self.parts, self.requests)
@@ -65,6 +67,7 @@ class Engine:
         self._open = False
         self._calls: dict[Call, asyncio.Future[None]] = {}
         self._ssd: SsdTier | None = None
+        self._recorder: Recorder | None = None
         self._unpinned: list[Arena] = []
         self._flusher = Flusher(self.parts)
         self.parts.purges.stop_calls = self._stop_calls
@@ -108,6 +111,13 @@ class Engine:
 
     def label(self, tokens: int, kind: str = "") -> Label:
         return Label("long" if self.is_long(tokens) else "short", self._kinds.label(kind))
+
+    def journal(self, use: Use | None = None) -> Journal | None:
+        """Return where to note a call, if anywhere. The calls of a request are noted as one, by `Requests`."""
+        if self._recorder is None or use is not None:
+            return None
+        self._check_loop()
+        return self._journal()
 
     def lookup(self, keys: Sequence[Key]) -> int:
         self.check()
@@ -198,6 +208,9 @@ class Engine:
             **self._watch.stats(),
         }
 
+    def _journal(self) -> Journal | None:
+        return self._recorder.journal if self._recorder else None
+
     def _flow(self, order: Order) -> Flow:
         chain = order.chain
         if order.buffers is None:
@@ -240,6 +253,8 @@ class Engine:
 
     async def _open_tiers(self, register: Register | None) -> None:
         settings, parts = self.settings, self.parts
+        if settings.trace is not None:
+            self._recorder = await Recorder.open(parts, settings.trace)
         if settings.hbm is not None:
             from kvtier.devices.pool import whole_blocks
             from kvtier.tiers.hbm import HbmTier
@@ -295,6 +310,8 @@ class Engine:
             parts.copier.close(wait=idle)
             if idle:
                 await run_alone(parts.staging.arena.close)
+            if self._recorder is not None:
+                await self._recorder.close()
 
 
 async def _register(arenas: list[Arena], register: Register) -> None:

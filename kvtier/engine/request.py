@@ -45,7 +45,7 @@ class BaseRequest:
         self._fencers: dict[object, Callable[[], Fence]] = {}
         engine.check()
         use, loop = Use(engine.label(tokens, kind)), engine.loop
-        self._visit = visit = Visit(chain, timeout_s, use, Ready(loop), Ready(loop))
+        self._visit = visit = Visit(chain, timeout_s, use, Ready(loop), Ready(loop), tokens)
         engine.on_loop(partial(engine.requests.begin, visit))
         self._abandon = weakref.finalize(self, _abandon, engine, visit)
         self._abandon.atexit = False
@@ -137,6 +137,7 @@ class BaseRequest:
     def _grow(self, keys: list[Key], tokens: int) -> Ready:
         """Most tokens change nothing that the loop knows of, and then it is not told."""
         self._tokens, visit, long = tokens, self._visit, self._engine.is_long(tokens)
+        visit.tokens = tokens
         if len(keys) > len(self._chain.keys) or long != visit.long or visit.state is State.PREFILL:
             self._chain = replace(self._chain, keys=keys)
             self._engine.on_loop(partial(self._engine.requests.grow, visit, self._chain, long))

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from kvtier.engine.call import Order
 from kvtier.engine.lift import Lift
 from kvtier.engine.parts import Parts
 from kvtier.engine.put import Hints, Put
+from kvtier.engine.recording.journal import Journal
 from kvtier.engine.visit import Fence, Visit, release
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
@@ -28,9 +29,9 @@ log = logging.getLogger("kvtier")
 
 
 class Requests:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, journal: Callable[[], Journal | None]) -> None:
         settings = parts.settings
-        self._parts = parts
+        self._parts, self._journal = parts, journal
         self._admission = Admission(settings.long_context)
         self._open: set[Visit] = set()
         self._states = {state.value: 0 for state in OPEN_STATES}
@@ -39,6 +40,10 @@ class Requests:
         self._prefetches = CallCounters()
 
     def begin(self, visit: Visit) -> None:
+        # A long request with no keys only takes a slot, for calls that are noted elsewhere.
+        whole = len(visit.chain.keys) == visit.tokens // self._parts.settings.chunk_tokens
+        if whole and (journal := self._journal()):
+            visit.line = journal.begin(visit.chain.keys, visit.tokens)
         self._open.add(visit)
         self._states[visit.state] += 1
         self._claim(visit, visit.chain.keys)
@@ -57,6 +62,9 @@ class Requests:
             if name in self._states:
                 self._states[name] += change
         if state not in OPEN_STATES:
+            if visit.line is not None and (journal := self._journal()):
+                journal.end(visit.line, visit.chain.keys[: visit.use.counted], visit.tokens)
+            visit.line = None
             self._open.discard(visit)
             self._admission.leave(visit, "The request is closed.")
         if rule.grips != RULES[before].grips:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from kvtier.devices.waiting import running_loop
 from kvtier.engine.call import Use
+from kvtier.engine.recording.journal import Line
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain
 from kvtier.policy.claims import Claim, Claims
@@ -73,6 +74,10 @@ class Visit:
     use: Use
     ready: Ready
     released: Ready
+    tokens: int
+    """So far. The caller's thread keeps this up to date."""
+    line: Line | None = None
+    """What is recorded of it."""
     state: State = State.WAITING
     slots: "Slots[Visit] | None" = None
     """Where it has a slot, or queues for one."""

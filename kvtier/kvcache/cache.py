@@ -172,7 +172,8 @@ class KVCache(Cache):
             room = "" if view is None else f", and the KV has room for {view.tokens}"
             raise KVTierError(f"start is {start}, but there are {given} tokens{room}.")
         chain = replace(prompt.chain, keys=prompt.chain.keys[: count // self._chunk_tokens])
-        return Span(chain, start, self._timeout_s(timeout), zero_copy, bool(given and not chain.keys), prompt.use)
+        too_short = bool(given and not chain.keys)
+        return Span(chain, start, self._timeout_s(timeout), zero_copy, too_short, prompt.use, prompt)
 
     def _end(self, span: Span) -> int:
         return len(span.chain.keys) * self._chunk_tokens
@@ -190,10 +191,15 @@ class KVCache(Cache):
         )
 
     async def _put(self, span: Span, view: "View", place: "Place", hints: Hints) -> Stored:
+        if journal := self._engine.journal(span.use):
+            first = span.start // self._chunk_tokens
+            journal.put(span.prompt.chain, span.prompt.tokens, first, len(span.chain.keys), hints.decode_from)
         outcome = await self._engine.put(self._order(span, view, place), hints)
         return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
 
     async def _get(self, span: Span, out: KV, view: "View", place: "Place") -> Hit:
+        if journal := self._engine.journal(span.use):
+            journal.get(span.prompt.chain, span.prompt.tokens, span.start // self._chunk_tokens, len(span.chain.keys))
         hit = self._hit(span, await self._engine.get(self._order(span, view, place)))
         return replace(hit, kv=self._views.leading(out, self.spec, hit.tokens))
 

@@ -51,4 +51,6 @@ class Span:
     too_short: bool
     """There were tokens, but not a whole chunk of them."""
     use: Use | None
+    prompt: Prompt
+    """All that the caller named, which may be more."""
     beyond_blocks: int = 0

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from kvtier.settings.files import read_file
-from kvtier.settings.units import KIB, MIB, TIB, Rate, Seconds, Size, exact_size
+from kvtier.settings.units import GIB, KIB, MIB, TIB, Rate, Seconds, Size, exact_size
 from kvtier.settings.variables import PREFIX, Variables
 
 DEFAULT_HOST_BYTES = 256 * MIB
@@ -41,13 +41,16 @@ def _device(name: str) -> str:
     return name
 
 
-def _path(value: object) -> object:
-    if not isinstance(value, str | os.PathLike):
-        return value
-    text = os.fsdecode(value)
-    if not text.strip() or "\0" in text:
-        raise ValueError("must name a directory or a device")
-    return os.path.expanduser(text)
+def _path_of(what: str) -> BeforeValidator:
+    def check(value: object) -> object:
+        if not isinstance(value, str | os.PathLike):
+            return value
+        text = os.fsdecode(value)
+        if not text.strip() or "\0" in text:
+            raise ValueError(f"must name {what}")
+        return os.path.expanduser(text)
+
+    return BeforeValidator(check)
 
 
 Count = Annotated[int, BeforeValidator(_not_bool)]
@@ -72,7 +75,7 @@ class HostSettings(_Section):
 
 
 class SsdSettings(_Section):
-    path: Annotated[Path, BeforeValidator(_path)]
+    path: Annotated[Path, _path_of("a directory or a device")]
     """A directory (missing, empty or a store), or a device that `kvtier store init` has prepared."""
     capacity: Annotated[Size, _at_least(MIB)] | None = None
     """The whole store's, fixed when it is made. Leave it out to open an existing store as it is."""
@@ -147,6 +150,13 @@ class WorkerSettings(_Section):
         return self
 
 
+class TraceSettings(_Section):
+    path: Annotated[Path, _path_of("a file")]
+    """A line is appended for each request. Its salt is kept beside it, in the same name with `.salt` added."""
+    max_size: Annotated[Size, _at_least(4 * KIB)] = GIB
+    """The whole file's. Recording stops there, and the cache goes on."""
+
+
 class Settings(BaseSettings):
     """A cache's tiers and behaviour. Keywords override KVTIER_* variables, which override a file.
 
@@ -158,7 +168,7 @@ class Settings(BaseSettings):
     )
 
     chunk_tokens: Count = Field(default=256, ge=1)
-    eviction: Annotated[Literal["arc", "lru"], _Folded] = "arc"
+    eviction: Annotated[Literal["arc", "lru", "learned"], _Folded] = "arc"
     hbm: HbmSettings | None = None
     host: HostSettings | None = None
     ssd: SsdSettings | None = None
@@ -166,6 +176,7 @@ class Settings(BaseSettings):
     long_context: LongContextSettings = LongContextSettings()
     overload: OverloadSettings = OverloadSettings()
     worker: WorkerSettings = WorkerSettings()
+    trace: TraceSettings | None = None
 
     def __init__(self, /, **values: Any) -> None:
         # Spelt out so that type checkers accept a dict for a section and text for a size.
@@ -199,6 +210,12 @@ class Settings(BaseSettings):
         if isinstance(values, dict) and all(values.get(tier) is None for tier in ("hbm", "host", "ssd")):
             return values | {"host": {"capacity": DEFAULT_HOST_BYTES}}
         return values
+
+    @model_validator(mode="after")
+    def _trace_outside_the_store(self) -> Self:
+        if self.trace and self.ssd and self.trace.path.absolute().is_relative_to(self.ssd.path.absolute()):
+            raise ValueError("trace.path must lie outside ssd.path, which is for the store alone")
+        return self
 
 
 def as_keywords(values: Mapping[str, Any]) -> dict[str, Any]:

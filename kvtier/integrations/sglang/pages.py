@@ -26,6 +26,8 @@ class Span:
     prefix: Sequence[str] = ()
     linked: bool = True
     """False for a pool that has pages only at some places along a prefix."""
+    is_kv: bool = True
+    """False for a hybrid model's other pools, which a trace leaves out."""
 
 
 class PageCache(BlockingBlockCache):
@@ -35,12 +37,20 @@ class PageCache(BlockingBlockCache):
         super().__init__(f"sglang {namespace.hex()}", settings)
         self._engine, self._timeout_s = self._inner._engine, settings.transfer.timeout
 
-    def look_up(self, first: Span, others: Sequence[Span] = ()) -> tuple[int, list[list[bool]]]:
-        """Return how many of the first span's leading pages are held, and which of as many of each other's."""
+    def look_up(
+        self, first: Span, others: Sequence[Span] = (), prefix: Sequence[str] = ()
+    ) -> tuple[int, list[list[bool]]]:
+        """Return how many of the first span's leading pages are held, and which of as many of each other's.
+
+        For a trace this is the request, since SGLang asks for no page that it will miss. `prefix` comes before it.
+        """
         engine, timeout_s = self._engine, min(self._timeout_s, _MOST_LOOKUP_S)
         chains = [self._chain(span).keys for span in (first, *others)]
 
         async def look() -> tuple[int, list[list[bool]]]:
+            if journal := engine.journal():
+                whole = self._chain(replace(first, prefix=prefix))
+                journal.get(whole, len(whole.keys) * self.settings.chunk_tokens, len(prefix), len(whole.keys))
             count = await engine.find(chains[0], timeout_s)
             if count and others:
                 await engine.find([key for keys in chains[1:] for key in keys[:count]], timeout_s)
@@ -78,6 +88,10 @@ class PageCache(BlockingBlockCache):
         async def store() -> list[list[bool]]:
             taken = []
             for span, whole in zip(spans, chains, strict=True):
+                if span.is_kv and (journal := self._engine.journal()):
+                    stop = len(whole.keys)
+                    decoded = None if decode_from is None else stop - decode_from
+                    journal.put(whole, stop * self.settings.chunk_tokens, len(span.prefix), stop, decoded)
                 chain = await self._held_part(whole, len(span.names))
                 first = len(chain.keys) - len(span.names)
                 decoded = None if decode_from is None else max(len(chain.keys) - decode_from, 0)

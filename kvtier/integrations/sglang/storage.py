@@ -96,14 +96,14 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     @_or_else(lambda _: 0)
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         self._note_length(keys, extra_info)
-        return self._cache().look_up(Span(self._scope(_KV), keys))[0]
+        return self._cache().look_up(Span(self._scope(_KV), keys), (), _prefix(extra_info) or ())[0]
 
     @_or_else(lambda _: PoolTransferResult(0, {}))
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         self._note_length(keys, extra_info)
         transfers = pool_transfers or []
         others = [Span(self._scope(str(transfer.name)), keys) for transfer in transfers]
-        count, present = self._cache().look_up(Span(self._scope(_KV), keys), others)
+        count, present = self._cache().look_up(Span(self._scope(_KV), keys), others, _prefix(extra_info) or ())
         ends, by_pool = restorable(count, transfers, present)
         return PoolTransferResult(max(ends, default=0), {_KV: count} | by_pool, ends)
 
@@ -189,7 +189,9 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             log.warning("With pages of %d tokens the store is slow, and wastes room. Raise --page-size.", page_tokens)
         own, writers = (0, 1) if self._identity.is_replicated else (rank.tp_rank, rank.tp_size)
         place = rank.pp_rank * writers + own, rank.pp_size * writers
-        return self._config.for_rank(*place, page_tokens, pool.page_bytes if pool else 0)
+        settings = self._config.for_rank(*place, page_tokens, pool.page_bytes if pool else 0)
+        # Every rank sees every request, so one records.
+        return settings.model_copy(update={"trace": None}) if rank.tp_rank or rank.pp_rank else settings
 
     def _scope(self, name: str, form: str | None = None) -> bytes:
         pool = self._pools.get(name)
@@ -200,7 +202,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, linked: bool = True) -> Span:
         buffers = self._pools[name].source(indices, len(keys))
-        return Span(self._scope(name), keys, buffers, _prefix(info) or (), linked)
+        return Span(self._scope(name), keys, buffers, _prefix(info) or (), linked, name == _KV)
 
     def _load(self, wanted: Sequence[tuple[str, list[str], Any]], info: Any) -> list[list[bool]]:
         places = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]

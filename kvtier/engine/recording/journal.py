@@ -1,0 +1,203 @@
+"""Which calls make up one request.
+
+A caller who uses `request` says so. For the others, a get begins a request, and a put joins the recent one whose
+prompt it stores or continues. A line therefore stays open for a while after its last call.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvtier.devices import clock
+from kvtier.engine.parts import Parts
+from kvtier.keys import NO_KEY, Chain, Key
+from kvtier.policy.residency import ABSENT
+
+IDLE_S = 60.0
+MOST_LINES, MOST_KEYS = 4096, 1 << 17
+
+_MOST_CANDIDATES = 64
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    arrival_s: float
+    active_s: float
+    keys: list[Key]
+    """The prompt's, then those of the decode blocks that were put."""
+    input_tokens: int
+    tokens: int
+    """With the output."""
+    stored: int = 0
+    """How many leading blocks it has found or put."""
+    got: int | None = None
+    """Where its last call ended, if that was a get."""
+    running: bool = False
+
+    @property
+    def tail(self) -> Key:
+        return self.keys[-1] if self.keys else NO_KEY
+
+
+class Journal:
+    """A call covers the blocks from `first` to `stop` of a chain that stands for `tokens` tokens."""
+
+    def __init__(self, parts: Parts, write: Callable[[Line], None]) -> None:
+        self._parts, self._write, self._block_tokens = parts, write, parts.settings.chunk_tokens
+        self._open: dict[Line, None] = {}  # in order of arrival
+        self._by_key: dict[Key, Line] = {}  # the latest that has it
+        self._by_tail: dict[Key, list[Line]] = {}
+        self._key_count = 0
+
+    def begin(self, keys: list[Key], tokens: int) -> Line:
+        line = self._add(keys, tokens)
+        line.running = True
+        self._make_room()
+        return line
+
+    def end(self, line: Line, keys: list[Key], tokens: int) -> None:
+        line.running, line.tokens, line.active_s = False, max(tokens, line.tokens), clock.now_s()
+        if line in self._open:
+            self._extend(line, keys)
+            line.stored = len(line.keys)
+            self._make_room()
+        else:
+            line.keys = max(line.keys, keys, key=len)
+            self._write(line)
+
+    def get(self, chain: Chain, tokens: int, first: int, stop: int) -> None:
+        if not chain.linked:
+            for key in chain.keys:
+                self._get([key], self._block_tokens, 0, 1)
+        elif before := self._ancestors(chain.keys):
+            self._get(before + chain.keys, tokens + len(before) * self._block_tokens, len(before), len(before) + stop)
+        elif tokens:
+            self._get(chain.keys, tokens, first, stop)
+
+    def put(self, chain: Chain, tokens: int, first: int, stop: int, decode_from: int | None) -> None:
+        if not chain.linked:
+            for key in chain.keys:
+                self._put([key], self._block_tokens, 0, 1, decode_from)
+        elif decode_from is not None:
+            self._put(chain.keys[:stop], tokens, first, stop, decode_from)
+        elif chain.keys:
+            self._put(chain.keys, tokens, first, stop, None)
+
+    def idle(self) -> list[Line]:
+        before_s = clock.now_s() - IDLE_S
+        return [line for line in self._open if line.active_s <= before_s and not line.running]
+
+    def retire(self, line: Line) -> None:
+        """Let no later call join a line. One that is running is written when it ends."""
+        self._remove(line)
+        if not line.running:
+            self._write(line)
+
+    def close(self) -> None:
+        for line in list(self._open):
+            self.retire(line)
+
+    def _get(self, keys: list[Key], tokens: int, first: int, stop: int) -> None:
+        near = self._ending_at(keys[first - 1]) + self._ending_at(keys[-1]) if first else []
+        line = next((line for line in near if line.got == first), None)
+        if line is not None and self._extend(line, keys):
+            line.input_tokens = line.tokens = max(tokens, line.tokens)
+        else:
+            line = self._add(keys, tokens)
+        line.stored, line.got, line.active_s = self._parts.held_until(keys), stop, clock.now_s()
+        self._make_room()
+
+    def _put(self, keys: list[Key], tokens: int, first: int, stop: int, decode_from: int | None) -> None:
+        if 0 < first < len(keys):
+            self._root_fragment(keys, first)
+        prompt_tokens = tokens if decode_from is None else decode_from * self._block_tokens
+        has_prompt = decode_from is None or decode_from > first
+        line = self._putter(keys, first)
+        if line is None and not has_prompt:
+            line = next(iter(self._ending_at(NO_KEY)), None)  # a prompt of less than a block
+        elif line is not None and has_prompt and line.input_tokens < line.tokens < prompt_tokens:
+            line = None  # a prompt that takes in an answer is the next turn
+        if line is None or not self._extend(line, keys):
+            if not keys or (first and not has_prompt):
+                return  # its request has been written, and a second line would replay as a hit
+            line = self._add(keys, prompt_tokens)
+        elif has_prompt and line.tokens == line.input_tokens:
+            line.input_tokens = max(prompt_tokens, line.input_tokens)
+        line.tokens, line.stored = max(tokens, line.tokens), max(stop, line.stored)
+        line.got, line.active_s = None, clock.now_s()
+        self._make_room()
+
+    def _putter(self, keys: list[Key], first: int) -> Line | None:
+        """A put that writes again what a line has stored, and the cache has lost, is another request's."""
+        if not keys:
+            return None
+        near = self._ending_at(keys[-1])
+        if within := self._by_key.get(keys[-1]):
+            near.append(within)
+        if owing := next((line for line in near if line.stored < len(keys)), None):
+            return owing
+        shorter = (self._by_tail[key][-1] for key in reversed(keys) if key in self._by_tail)
+        for line in itertools.chain(near[:1], shorter):
+            if (stored := min(line.stored, len(keys))) <= first or self._is_held(keys[stored - 1]):
+                return line
+        return None
+
+    def _root_fragment(self, keys: list[Key], first: int) -> None:
+        """A get that began in the middle of a chain, and missed, looked like a prompt of its own until now."""
+        fragment = self._by_key.get(keys[first])
+        if fragment is not None and fragment.got is not None and fragment.keys[0] == keys[first]:
+            self._remove(fragment)
+            whole = keys[:first] + fragment.keys
+            self._get(whole, len(whole) * self._block_tokens, first, len(whole))
+
+    def _ancestors(self, keys: list[Key]) -> list[Key]:
+        """A get names no prefix, but a tier that holds its first block knows it."""
+        for tier in self._parts.tiers:
+            if slots := tier.blocks.stored(keys[:1]):
+                return [tier.blocks.table.key(slot) for slot in reversed(tier.blocks.tree.lineage(slots[0])[1:])]
+        return []
+
+    def _is_held(self, key: Key) -> bool:
+        return any(found.state != ABSENT for found in self._parts.survey([key]))
+
+    def _ending_at(self, key: Key) -> list[Line]:
+        """The latest come first."""
+        return self._by_tail.get(key, [])[:-_MOST_CANDIDATES:-1]
+
+    def _add(self, keys: list[Key], tokens: int) -> Line:
+        now_s = clock.now_s()
+        self._open[line := Line(now_s, now_s, keys, tokens, tokens)] = None
+        self._index(line, keys)
+        return line
+
+    def _extend(self, line: Line, keys: list[Key]) -> bool:
+        """Return False if these keys go further than the line, but not on from its end."""
+        known = len(line.keys)
+        if len(keys) > known and (not known or keys[known - 1] == line.tail):
+            self._drop_tail(line)
+            line.keys = line.keys + keys[known:]
+            self._index(line, keys[known:])
+        return len(line.keys) >= len(keys)
+
+    def _index(self, line: Line, new_keys: list[Key]) -> None:
+        self._by_key.update(dict.fromkeys(new_keys, line))
+        self._by_tail.setdefault(line.tail, []).append(line)
+        self._key_count += len(new_keys)
+
+    def _remove(self, line: Line) -> None:
+        del self._open[line]
+        self._drop_tail(line)
+        self._key_count -= len(line.keys)
+        by_key = self._by_key
+        for key in line.keys:
+            if by_key.get(key) is line:
+                del by_key[key]
+
+    def _drop_tail(self, line: Line) -> None:
+        (lines := self._by_tail[line.tail]).remove(line)
+        if not lines:
+            del self._by_tail[line.tail]
+
+    def _make_room(self) -> None:
+        while len(self._open) > MOST_LINES or (self._key_count > MOST_KEYS and len(self._open) > 1):
+            self.retire(next(iter(self._open)))
