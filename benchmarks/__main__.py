@@ -15,6 +15,7 @@ import click
 from benchmarks import PURE_VARIABLE, environment, harness, plot, report, traces
 from benchmarks.memory import half_bytes
 from benchmarks.plan import BLOCK_SIZES, ROUNDS, Plan
+from kvtier.errors import KVTierError
 from kvtier.settings.units import KIB, format_size, parse_size
 
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -37,7 +38,7 @@ def _pattern(text: str) -> str:
 @click.option("--scale", default=1.0, type=click.FloatRange(0, 1, min_open=True), help="Shrinks sizes and durations.")
 @click.option("--peers/--no-peers", default=True, help="Without them, nothing is installed.")
 @click.option("--pure", is_flag=True, help="Keep kvtier from importing its C module.")
-@click.option("--trace", type=_FILE, help="Mooncake JSON Lines for the steady suite, in place of generated chat.")
+@click.option("--trace", type=_FILE, help="A trace for the steady suite, in place of generated chat.")
 @click.option("--out", default="bench-results", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--report", "earlier", type=_FILE, help="Measure nothing: write the report and plot of this JSON file.")
 def main(suites, block_sizes, pure, out, earlier, **options) -> None:
@@ -59,8 +60,8 @@ def main(suites, block_sizes, pure, out, earlier, **options) -> None:
 def _check(plan: Plan) -> None:
     if plan.trace:
         try:
-            traces.read(plan.trace)
-        except ValueError as error:
+            traces.prompts(plan.trace)
+        except KVTierError as error:
             raise click.UsageError(str(error)) from None
     for size in plan.block_sizes:
         if size % (4 * KIB) or not 0 < size <= half_bytes(plan):

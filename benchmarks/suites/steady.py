@@ -18,7 +18,7 @@ from benchmarks.memory import Arena, Chain, arena_for
 from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB
 
-BLOCK_BYTES, GENERATED_REQUESTS = 192 * KIB, 10_000
+BLOCK_BYTES = 192 * KIB
 LAP_SHARE, LAPS = 0.75, {"fresh": 1, "wrapped": 6}
 
 Request = tuple[list[bytes], list[int]]
@@ -36,7 +36,7 @@ class Lap:
 
 def cases(plan: Plan) -> Cases:
     arena = arena_for(plan)
-    trace = traces.read(plan.trace) if plan.trace else traces.chat(GENERATED_REQUESTS)
+    trace = traces.prompts(plan.trace or "generated:chat")
     runs = {
         f"{mode}: {age}": partial(measure, arena, trace, laps, mode == ZERO_COPY)
         for mode in (ZERO_COPY, DEFAULT)

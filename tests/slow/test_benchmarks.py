@@ -132,10 +132,10 @@ def test_a_target_without_rivals_bounds_the_figure_itself():
 def test_a_trace_gives_each_prompts_whole_blocks(tmp_path):
     lines = [json.dumps({"input_length": tokens, "hash_ids": [7, 8, 9]}) for tokens in (1100, 511, 1536)]
     (path := tmp_path / "trace.jsonl").write_text("\n\n".join(lines))
-    assert traces.read(path) == [[7, 8], [7, 8, 9]]
+    assert traces.prompts(path) == [[1, 2], [1, 2, 3]]
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{}", "text", '{"input_length": 1024, "hash_ids": [1, 1]}'])
+@pytest.mark.parametrize("text", ["", "[]", "{}", "text", '{"input_length": 1024, "hash_ids": []}'])
 def test_a_bad_trace_is_refused_before_anything_runs(tmp_path, text):
     (path := tmp_path / "trace.jsonl").write_text(text)
     done = bench("--trace", path, "--out", tmp_path)
