@@ -66,7 +66,7 @@ def _draw(axes: "Axes", panel: Panel) -> None:
         axes.set_xlim(-0.4, len(panel.x_names) - 0.6)
     if panel.log_x and any(x > 0 for series in panel.series for x in series.x):
         axes.set_xscale("log", nonpositive="mask")
-        _label_log(axes.xaxis, 200)
+        _label_log(axes.xaxis, 100)
     if panel.log_y and any(series.y for series in panel.series):
         axes.set_yscale("log")
         low, high = axes.get_ylim()
@@ -80,7 +80,8 @@ def _draw(axes: "Axes", panel: Panel) -> None:
     axes.grid(axis="y", color="#e8eaed")
     axes.spines[["top", "right"]].set_visible(False)
     if entries := len(panel.series) + len(panel.marks):
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=entries, frameon=False, borderaxespad=0)
+        spacing = {"borderaxespad": 0, "columnspacing": 1, "handlelength": 1.4, "handletextpad": 0.4}
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=entries, frameon=False, **spacing)
 
 
 def _label_log(axis: "Axis", most_ratio: float) -> None:
@@ -89,5 +90,10 @@ def _label_log(axis: "Axis", most_ratio: float) -> None:
 
     low, high = axis.get_view_interval()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < most_ratio else (1,)))
-    axis.set_major_formatter("{x:,.10g}")
+    axis.set_major_formatter(_short)
     axis.set_minor_locator(NullLocator())
+
+
+def _short(value: float, _position: float) -> str:
+    scale, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
+    return f"{value / scale:g}{suffix}"

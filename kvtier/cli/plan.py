@@ -1,0 +1,153 @@
+"""`kvtier plan`: whether tiering pays for a trace, and how large each tier should be."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvtier.cli.model import takes_model
+from kvtier.cli.options import json_option
+from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
+from kvtier.errors import KVTierError
+from kvtier.eviction import POLICIES
+from kvtier.reports import require_plots
+from kvtier.settings import MAX_CAPACITY_BYTES
+from kvtier.settings.units import MIB, parse_rate, parse_seconds, parse_size
+from kvtier.sim.model import Model
+from kvtier.sim.plan import files, make_plan, report, wording
+from kvtier.sim.plan.assumptions import OPTIONS, Assumptions
+from kvtier.sim.plan.search import MOST_REPLAYS
+from kvtier.sim.plan.traffic import in_chunks
+from kvtier.sim.traces.trace import Trace
+
+_NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.html"}
+
+
+class _Quantity(click.ParamType[Any]):
+    def __init__(self, name: str, parse: Callable[[str], Any], fits: Callable[[Any], bool], bound: str) -> None:
+        self.name, self._parse, self._fits, self._bound = name, parse, fits, bound
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            parsed = self._parse(value)
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+        if not self._fits(parsed):
+            self.fail(f"{value!r} must be {self._bound}.", param, ctx)
+        return parsed
+
+
+_TYPES: dict[str, Any] = {
+    "count": _Quantity("n", int, lambda number: 1 <= number <= 1 << 30, "from 1 to about a billion"),
+    "number": _Quantity("number", float, lambda number: 1e-9 <= number <= 1e12, "above 0, and at most 1e12"),
+    "size": _Quantity(
+        "size",
+        lambda text: 0 if text == "0" else parse_size(text),
+        lambda size: size == 0 or MIB <= size <= MAX_CAPACITY_BYTES,
+        "0, or from 1MiB to 256TiB",
+    ),
+    "rate": _Quantity("rate", parse_rate, lambda rate: 0 < rate <= 1 << 60, "above 0, and at most 1024PiB/s"),
+    "time": _Quantity("time", parse_seconds, lambda seconds: seconds < 1, "under 1s. Write it like '2ms'"),
+    "policy": click.Choice(list(POLICIES)),
+}
+
+
+def _assumptions(command: Callable[..., None]) -> Callable[..., None]:
+    defaults = Assumptions()
+    for name, option in reversed(OPTIONS.items()):
+        default, kind = option.spell(getattr(defaults, name)), _TYPES[option.kind]
+        add = click.option(option.flag, name, type=kind, default=default, show_default=True, help=option.meaning)
+        command = add(command)
+    return command
+
+
+@click.command(epilog=TRACE_HELP)
+@takes_trace
+@takes_model
+@_assumptions
+@click.option(
+    "--chunk-tokens",
+    type=click.IntRange(1, 1 << 20),
+    metavar="N",
+    help="The cache's chunk, a multiple of the trace's block.  [default: one block]",
+)
+@click.option("--ssd-path", default="/mnt/nvme/kv", show_default=True, help="For the settings. It is not touched.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help=f"The directory for {', '.join(_NAMES.values())}.  [default: plan-DATE-TIME]",
+)
+@json_option
+def plan(
+    trace: Trace, model: Model, chunk_tokens: int | None, ssd_path: str, out: Path | None, as_json: bool, **values: Any
+) -> None:
+    """Say whether tiering pays for this traffic, and write the settings if it does.
+
+    It replays the trace with the cache's own policies. The default speeds and prices are round figures for Llama-3-8B
+    on H100s, so give your own.
+    """
+    given, out = Assumptions(**values), out or _new_name()
+    if not ssd_path.strip() or not ssd_path.isprintable():
+        raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
+    trace = in_chunks(trace, chunk_tokens) if chunk_tokens else trace
+    with _claimed(out):
+        with progress(MOST_REPLAYS * len(trace), "Replaying") as advance:
+            found = make_plan(trace, model, given, advance)
+            advance((MOST_REPLAYS - len(found.trials)) * len(trace))
+        result, texts = files.result(found, Path(ssd_path)), {}
+        if result["settings"]:
+            texts["settings"] = files.toml(result["settings"])
+        try:
+            require_plots()
+            texts["report"] = report.render(found)
+        except KVTierError as error:
+            click.echo(f"No report is written. {error}", err=True)
+        result["files"] = {kind: str(out / _NAMES[kind]) for kind in (*texts, "result")}
+        texts["result"] = json.dumps(result, indent=2, allow_nan=False) + "\n"
+        click.echo(texts["result"] if as_json else _printable(wording.summary(found)) + "\n", nl=False)
+        for kind, text in texts.items():
+            with _writing(out), (out / _NAMES[kind]).open("x", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+    click.echo(_printable(f"Wrote {', '.join(result['files'].values())}"), err=True)
+
+
+def _new_name() -> Path:
+    stem = time.strftime("plan-%Y%m%d-%H%M%S")
+    return next(path for n in count(1) if not os.path.lexists(path := Path(stem if n == 1 else f"{stem}-{n}")))
+
+
+def _printable(text: str) -> str:
+    """A file's name need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    """Fail before the replays rather than after. A directory that was made for nothing is removed again."""
+    if taken := [name for name in _NAMES.values() if os.path.lexists(out / name)]:
+        raise KVTierError(f"{out / taken[0]} exists, and a plan replaces nothing. Remove it, or choose another --out.")
+    made = not os.path.lexists(out)
+    with _writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    try:
+        yield
+    finally:
+        if made:
+            with suppress(OSError):
+                out.rmdir()
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KVTierError(f"Cannot write to --out {out}: {error.strerror or error}.") from None

@@ -1,0 +1,50 @@
+"""From a trace, a model and prices: whether tiering pays, and how large each tier should be."""
+
+from dataclasses import dataclass
+
+from kvtier.errors import KVTierError
+from kvtier.sim.model import Model
+from kvtier.sim.plan.assumptions import Assumptions
+from kvtier.sim.plan.node import Node
+from kvtier.sim.plan.search import Search, fillable_bytes, recommend
+from kvtier.sim.plan.traffic import Traffic, describe
+from kvtier.sim.plan.trial import Trial
+from kvtier.sim.replay import Progress
+from kvtier.sim.traces.trace import Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    model: Model
+    node: Node
+    traffic: Traffic
+    fillable_bytes: dict[str, int]
+    """By tier, the largest that the trace says anything about."""
+    trials: list[Trial]
+    recommended: Trial | None
+    """None if this traffic gains nothing."""
+
+    @property
+    def baseline(self) -> Trial:
+        """The node as it is, with only its HBM."""
+        return self.trials[0]
+
+    @property
+    def by_gpus(self) -> Trial:
+        """The cheapest way without tiers: recompute, with the HBM that more GPUs bring if that helps."""
+        return min((each for each in self.trials if not each.links), key=lambda each: each.cost.per_million_tokens)
+
+    @property
+    def break_even_tokens(self) -> int | None:
+        return next(self.node.break_even_tokens(kind) for kind in self.node.tiers if kind.rated_bytes_per_day)
+
+
+def make_plan(trace: Trace, model: Model, given: Assumptions, progress: Progress | None = None) -> Plan:
+    if not trace.arrival_s[-1] > 0:
+        raise KVTierError(f"All requests of {trace.name} arrive at once, so it gives no rate to plan for.")
+    if not trace.input_tokens.any():
+        raise KVTierError(f"The requests of {trace.name} have no input tokens, so there is nothing to plan for.")
+    node = Node(model, given, trace.block_tokens)
+    trials = Search(trace, node, progress).run()
+    fillable = {kind.name: fillable_bytes(trace, node, kind) for kind in node.tiers}
+    return Plan(model, node, describe(trace), fillable, trials, recommend(trials))

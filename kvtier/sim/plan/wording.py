@@ -1,0 +1,198 @@
+"""A plan in words, for the terminal and the report alike."""
+
+from collections.abc import Iterator
+from textwrap import fill
+
+from kvtier.settings.units import format_size
+from kvtier.sim.model import default_model
+from kvtier.sim.plan import Plan
+from kvtier.sim.plan.assumptions import Assumptions
+from kvtier.sim.plan.search import LEAST_SAVING
+from kvtier.sim.plan.trial import Trial
+
+_WIDTH = 110
+
+
+def verdict(plan: Plan) -> str:
+    now, best = plan.baseline, plan.recommended
+    if best is None:
+        length = duration(plan.traffic.duration_s)
+        return f"This traffic gains nothing from tiering, as far as {length} of it can show. {_why_not(plan)}"
+    saving = 1 - best.cost.per_million_tokens / now.cost.per_million_tokens
+    return (
+        f"Add {added(plan, best)}. The hit rate goes from {now.hit_rate:.1%} to {best.hit_rate:.1%}, the mean time "
+        f"to the first token from {duration(now.ttft_s['mean'])} to {duration(best.ttft_s['mean'])}, and the cost of "
+        f"prefill falls by {saving:.0%}."
+    )
+
+
+def findings(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Yield topics, each with what there is to say of it."""
+    traffic, best, tokens = plan.traffic, plan.recommended, plan.break_even_tokens
+    yield "Model", str(plan.model)
+    yield "Trace", f"{traffic.name}: {traffic.requests:,} requests in {duration(traffic.duration_s)}"
+    reuse = f"A cache without a limit would hit {traffic.best_hit_rate:.1%} of the input tokens."
+    if traffic.prefix_tokens:
+        reuse += (
+            f" The median reused prefix has {traffic.prefix_tokens['p50']:,.0f} tokens, and the median chunk comes "
+            f"back after {duration(traffic.reuse_gap_s['p50'])}."
+        )
+    yield "Reuse", reuse
+    from_on = f"from {tokens:,} tokens on" if tokens else "at no length"
+    yield "Break-even", f"A prefix loads from flash sooner than it is recomputed {from_on}."
+    if shown := best or cheapest_added(plan):
+        which = "The" if best else f"With {added(plan, shown)}, the"
+        loads = (
+            f"{name} {load.mean_bytes_per_s / load.bytes_per_s:.1%} ({load.peak_share:.1%})"
+            for name, load in shown.links.items()
+        )
+        yield "Links", f"{which} mean load, and the busiest minute's: {', '.join(loads)}."
+    if flash := best if best and best.wear else next((each for each in plan.trials[::-1] if _unbudgeted(each)), None):
+        yield "Wear", _wear(flash)
+    if best:
+        gpus, price = plan.by_gpus.cost.prefill_gpus - best.cost.prefill_gpus, plan.node.given.gpu_price_per_hour
+        costs = [dollars(each.cost.per_million_tokens) for each in (best, plan.by_gpus)]
+        text = (
+            f"{costs[0]} for a million input tokens, against {costs[1]} by adding GPUs. The tiers cost "
+            f"{dollars(best.cost.hardware_per_hour)} an hour."
+        )
+        if gpus > 0:
+            text += f" They do the work of {gpus:.3g} GPUs, which cost {dollars(gpus * price)}."
+        yield "Cost", text
+
+
+def notes(plan: Plan) -> Iterator[str]:
+    """Yield what limits the trust that the plan deserves."""
+    given, traffic, best = plan.node.given, plan.traffic, plan.recommended
+    yield from plan.model.notes
+    other_model = plan.model.bytes_per_token != default_model(plan.model.dtype).bytes_per_token
+    if other_model and given.prefill_tokens_per_s == Assumptions().prefill_tokens_per_s:
+        yield "The prefill speed is the default, which is meant for Llama-3-8B. Give this model's with --prefill-speed."
+    if (gpus := plan.baseline.cost.prefill_gpus) > given.gpus:
+        then = f", or {best.cost.prefill_gpus:.1f} with the tiers" if best else ""
+        yield (
+            f"Prefill alone keeps {gpus:.1f} GPUs busy{then}, and the node has {given.gpus}. The times leave out "
+            "the queue that too few would have."
+        )
+    short = [kind.name for kind in plan.node.tiers[1:] if 0 < plan.fillable_bytes[kind.name] < kind.most_bytes]
+    if short:
+        limits = " or ".join(f"{name} above {format_size(plan.fillable_bytes[name])}" for name in short)
+        yield (
+            f"The trace is too short to judge {limits}. A tier that never fills is not in steady state, so no such "
+            "size is recommended. A longer trace may justify one."
+        )
+    for name, tier in best.tiers.items() if best else ():
+        if (tier.filled_after_s or 0) > traffic.duration_s / 2:
+            yield (
+                f"The {name} tier fills only after {duration(tier.filled_after_s or 0)}, so most of the replay is "
+                "warm-up. In steady state it may hit more, and a log rewrites more."
+            )
+    cheapest = cheapest_added(plan)
+    limit = (1 - LEAST_SAVING) * (best or plan.baseline).cost.per_million_tokens
+    if best and cheapest and cheapest.objections and cheapest.cost.per_million_tokens <= limit:
+        yield (
+            f"Adding {added(plan, cheapest)} would cost only {dollars(cheapest.cost.per_million_tokens)} a million, "
+            f"but it {' and '.join(cheapest.objections)}."
+        )
+
+
+def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
+    """Return the columns, and a row for each trial. The last cell is what became of it."""
+    names = [kind.name for kind in plan.node.tiers]
+    rows = [
+        [
+            *(format_size(each.sizes[name]) if name in each.tiers else "-" for name in names),
+            f"{each.hit_rate:.1%}",
+            duration(each.ttft_s["mean"]),
+            duration(each.ttft_s["p99"]),
+            dollars(each.cost.per_million_tokens),
+            _remark(plan, each),
+        ]
+        for each in plan.trials
+    ]
+    return [*names, "hit rate", "mean TTFT", "p99 TTFT", "per M tokens", ""], rows
+
+
+def summary(plan: Plan) -> str:
+    columns, rows = table(plan)
+    widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
+    grid = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in (columns, *rows)]
+    assumed = " ".join(f"{option.flag}={value}" for option, value in plan.node.given.spelt())
+    topics = [*findings(plan), *(("Note", note) for note in notes(plan)), ("Assumed", assumed)]
+    lines = [_wrapped(text, f"{topic:12}") for topic, text in topics]
+    return "\n".join(["Simulated, with sizes for the whole node:", *grid, "", *lines, "", _wrapped(verdict(plan), "")])
+
+
+def cheapest_added(plan: Plan) -> Trial | None:
+    """Of the trials that add a tier, whatever speaks against them."""
+    adding = [each for each in plan.trials if each.links]
+    return min(adding, key=lambda each: each.cost.per_million_tokens, default=None)
+
+
+def duration(seconds: float) -> str:
+    for unit, unit_s, least_s in (("days", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 0.9995)):
+        if seconds >= least_s:
+            return f"{seconds / unit_s:.3g} {unit}"
+    return f"{seconds * 1e3:.3g} ms"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:#.3g}"
+
+
+def terabytes(size_bytes: float) -> str:
+    """Drives are rated in decimal units."""
+    return f"{size_bytes / 1e12:,.0f} TB" if size_bytes >= 1e14 else f"{size_bytes / 1e12:.3g} TB"
+
+
+def _wrapped(text: str, label: str) -> str:
+    indent = " " * len(label)
+    return fill(
+        text, _WIDTH, initial_indent=label, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def added(plan: Plan, trial: Trial) -> str:
+    tiers = [f"{format_size(size)} of {name}" for name, size in trial.sizes.items() if name not in plan.baseline.tiers]
+    return " and ".join(tiers) + (" with a write budget" if trial.budget_bytes else "")
+
+
+def _remark(plan: Plan, trial: Trial) -> str:
+    remarks = {
+        "as it is": trial is plan.baseline,
+        "recommended": trial is plan.recommended,
+        "budget": trial.budget_bytes,
+    }
+    return ", ".join([*(words for words, holds in remarks.items() if holds), *trial.objections])
+
+
+def _unbudgeted(trial: Trial) -> bool:
+    return trial.wear is not None and not trial.budget_bytes
+
+
+def _wear(trial: Trial) -> str:
+    assert trial.wear
+    wear = trial.wear
+    text = f"A store of {format_size(trial.sizes['ssd'])} takes {terabytes(wear.bytes_per_day)} a day"
+    if trial.budget_bytes:
+        text += " under its write budget"
+    text += f", and the drive is rated for {terabytes(wear.rated_bytes_per_day)}."
+    return text + (f" It lasts {wear.life_years:,.1f} years." if wear.life_years else "")
+
+
+def _why_not(plan: Plan) -> str:
+    now, traffic, cheapest = plan.baseline, plan.traffic, cheapest_added(plan)
+    if not traffic.best_hit_rate:
+        return f"No two of its prompts start with the same {traffic.chunk_tokens} tokens."
+    if now.tiers and all(tier.filled_after_s is None for tier in now.tiers.values()):
+        return "It never fills the HBM that the node has. That is not steady state, so a longer trace may differ."
+    if traffic.best_hit_rate - now.hit_rate < LEAST_SAVING * (1 - now.hit_rate):
+        return f"HBM alone hits {now.hit_rate:.1%} of its tokens, and no cache could pass {traffic.best_hit_rate:.1%}."
+    if cheapest is None and plan.node.given.drive_bytes and not plan.fillable_bytes["ssd"]:
+        return "None of its prompts is long enough to load from flash sooner than it is recomputed."
+    if cheapest is None:
+        return "No tier that --max-host and --drive allow is both larger than HBM and filled by the trace."
+    if cheapest.cost.per_million_tokens > (1 - LEAST_SAVING) * now.cost.per_million_tokens:
+        return f"At these speeds and prices, no size that was tried makes prefill {LEAST_SAVING:.0%} cheaper."
+    objections = " and ".join(cheapest.objections) or "delays the first token"
+    return f"Adding {added(plan, cheapest)} would be cheaper, but it {objections}."
