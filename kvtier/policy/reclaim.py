@@ -11,8 +11,9 @@ LEAST_SEGMENTS = 8
 MOST_CLEANINGS = 16
 """How many segments a writer sees emptied, and still gets none, before it takes turns or evicts."""
 
-_WANTED_SHARE = 0.8
-_NEVER_WANTED = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
+_LEAST_SLACK_SHARE, _MOST_SLACK_SHARE = 0.1, 0.2
+_USUAL_SLACK = 13  # spare and open segments come out of it, however few the store has
+_LEAST_SLACK = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
 _LEAST_SPARES, _MOST_SPARES, _SEGMENTS_PER_SPARE = 2, 3, 16  # with one, reclaim would only start once a writer waits
 _WORTH_REWRITING, _WORTH_TAKING_TURNS = 0.9, 0.2
 
@@ -37,7 +38,8 @@ class SegmentFacts(NamedTuple):
 
 def wanted_capacity_bytes(segments: int, segment_bytes: int) -> int:
     """How much of the log the eviction policy may want. The slack is what makes segments cheap to reclaim."""
-    return int(min(_WANTED_SHARE * segments, segments - _NEVER_WANTED) * segment_bytes)
+    slack = max(min(_USUAL_SLACK, _MOST_SLACK_SHARE * segments), _LEAST_SLACK_SHARE * segments, _LEAST_SLACK)
+    return int((segments - slack) * segment_bytes)
 
 
 def spare_target(segments: int) -> int:

@@ -17,7 +17,7 @@ from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
 from kvtier.placement.handles import DEFAULT_HANDLE, Roles
 from kvtier.policy import reclaim
-from kvtier.policy.residency import STORED
+from kvtier.policy.residency import STORED, Residency
 from kvtier.settings.units import format_size
 from kvtier.sim.wear.view import Segment, View
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, Superblock
@@ -161,6 +161,8 @@ class SharedLog:
 
     def _clean(self, view: View) -> bool:
         """Move the wanted blocks out of one segment. Return whether that emptied it."""
+        if view.blocks.shed(view.candidates, view.homes):
+            return True
         number = reclaim.next_to_clean(view.candidates(), self.layout.segment_bytes)
         if number is None:
             return False
@@ -174,6 +176,7 @@ class SharedLog:
         blocks.unpin(wanted)
         victim.locks -= 1
         self.rewritten_bytes += moved * self.block_bytes
+        blocks.note_rewritten(moved * self.block_bytes)
         self.announce(view, wanted[:moved])
         return moved == len(wanted)
 
@@ -231,4 +234,4 @@ class LogTier:
 
     def _become(self, rank: int) -> None:
         self._view, self._streams = self.log.views[rank], Streams(self.log.streams, rank, len(self.log.views))
-        self.blocks = self._view.blocks
+        self.blocks: Residency = self._view.blocks

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from itertools import compress, groupby, islice
 from operator import not_
 
+import numpy as np
+
 from kvtier.columns import Column, column, extend, fill, having, pick
 from kvtier.eviction.base import Policy
 from kvtier.keys import Key
-from kvtier.policy.reclaim import SegmentFacts, stranded, wanted_capacity_bytes
-from kvtier.policy.residency import Residency
+from kvtier.policy.aging import LogResidency, Numbers
+from kvtier.policy.reclaim import SegmentFacts, stranded
 from kvtier.tiers.ssd.format import Superblock
 
 
@@ -40,7 +42,7 @@ class View:
         # Kept sorted, since a large store has too many segments to sort for each lease.
         self._entries = list(map(self._entry, segments))
         self._order = sorted(self._entries)
-        self.blocks = Residency(wanted_capacity_bytes(layout.segments, layout.segment_bytes), policy, self)
+        self.blocks = LogResidency(layout.segments, layout.segment_bytes, policy, self)
 
     def cost(self, size_bytes: int) -> int:
         return self._cost_bytes
@@ -63,6 +65,9 @@ class View:
             insort(order, entries[number])
         self.changed.clear()
         return (facts for _, facts in order if not segments[facts.number].locks)
+
+    def homes(self, slots: Numbers) -> Numbers:
+        return np.frombuffer(self._home, np.uint32)[slots].astype(np.int64) - 1
 
     def residents(self, number: int) -> list[int]:
         home, further = self._home, self._further

@@ -13,10 +13,11 @@ from kvtier.devices.memory import PAGE_BYTES, Run, Runs, merge, padded_sizes, ro
 from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
 from kvtier.keys import Key
+from kvtier.policy.aging import LogResidency, Numbers
 from kvtier.policy.history import Fate
 from kvtier.policy.purge import Rules, scopes_of
-from kvtier.policy.reclaim import SegmentFacts, wanted_capacity_bytes
-from kvtier.policy.residency import PENDING, STORED, Residency
+from kvtier.policy.reclaim import SegmentFacts
+from kvtier.policy.residency import PENDING, STORED
 from kvtier.tiers.ssd.format import Superblock
 from kvtier.tiers.ssd.records import Lease, Record, Records
 
@@ -55,8 +56,7 @@ class Index:
         self._layout, self._rules = layout, rules
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
         self._least_cost = layout.cost_bytes(0)
-        capacity_bytes = wanted_capacity_bytes(layout.segments, layout.segment_bytes)
-        self.blocks = Residency(capacity_bytes, POLICIES[eviction], self)
+        self.blocks = LogResidency(layout.segments, layout.segment_bytes, POLICIES[eviction], self)
 
     def cost(self, size_bytes: int) -> int:
         return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._least_cost else self._least_cost
@@ -84,6 +84,10 @@ class Index:
 
     def segment_at(self, offset: int) -> Segment:
         return self.segments[(offset - self._header_bytes) // self._stride_bytes]
+
+    def homes(self, slots: Numbers) -> Numbers:
+        """Return the number of the segment in which each of these placed blocks begins."""
+        return (np.frombuffer(self._offset, np.int64)[slots] - self._header_bytes) // self._stride_bytes
 
     def has_room(self, segment: Segment) -> bool:
         layout = self._layout

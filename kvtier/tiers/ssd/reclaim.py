@@ -39,6 +39,8 @@ class Cleaner:
         store = self._store
         async with store.follower.busy:
             await store.follower.follow()
+            if store.index.blocks.shed(lambda: candidates(store), store.index.homes):
+                return True
             number = next_to_clean(candidates(store), store.layout.segment_bytes)
             if number is None or not lock(store, victim := store.index.segments[number]):
                 return False
@@ -109,7 +111,9 @@ class Cleaner:
             keys, times = [record.key for record in records], [record.written_ns for record in records]
             copies = Batch(moving, keys, times, [record.description() for record in records])
             failed = await self._log.append(RECLAIM_STREAM, copies, source, self._flow, unchanged)
-            self.rewritten_bytes += sum(size for p, size in enumerate(source.sizes) if p not in failed)
+            moved_bytes = sum(size for p, size in enumerate(source.sizes) if p not in failed)
+            self.rewritten_bytes += moved_bytes
+            index.blocks.note_rewritten(moved_bytes)
             return not failed
         finally:
             index.blocks.unpin(slots)

@@ -19,6 +19,7 @@ from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
 from kvtier.policy.purge import disown
+from kvtier.policy.residency import Residency
 from kvtier.settings import Settings, SsdSettings
 from kvtier.tiers.ssd import access, hints
 from kvtier.tiers.ssd.claim import Guarded
@@ -86,7 +87,7 @@ class SsdTier:
         self._cleaner: Cleaner = Cleaner(self._store, self._payloads, self._log)
         self._lost_records = False
 
-        self.blocks = index.blocks
+        self.blocks: Residency = index.blocks
         self.gates = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
         # Under a low rate, batches are small, so that a call that times out has something to show.
         rates = [rate for gate in self.gates.values() if (rate := gate.link.rate)]
