@@ -1,0 +1,140 @@
+"""`kvtier wear`: how fast a trace wears a drive, by placement strategy."""
+
+import json
+from dataclasses import asdict, replace
+from itertools import groupby
+from typing import Any, get_args
+
+import click
+
+from kvtier.cli.model import takes_model
+from kvtier.cli.options import json_option
+from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
+from kvtier.eviction import POLICIES
+from kvtier.placement import STRATEGIES
+from kvtier.settings.units import MIB, format_size, parse_size
+from kvtier.sim.model import Model
+from kvtier.sim.traces.trace import Trace
+from kvtier.sim.wear.drive import Drive
+from kvtier.sim.wear.load import abridged
+from kvtier.sim.wear.study import Store, Study, cases
+
+_ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>7}  {}"
+_COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "years", "stalls by worker"
+
+
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        if text is not None and parse_size(text) < MIB:
+            raise ValueError(f"{text!r} is less than 1 MiB")
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+@click.command(epilog=TRACE_HELP)
+@takes_trace
+@takes_model
+@click.option("--policy", type=click.Choice(list(POLICIES)), default="arc", show_default=True)
+@click.option(
+    "--drive",
+    "capacity_bytes",
+    metavar="SIZE",
+    callback=_size,
+    help="Such as 3.84TB.  [default: for a store of a tenth of the trace's distinct blocks]",
+)
+@click.option(
+    "--unit",
+    "unit_bytes",
+    metavar="SIZE",
+    callback=_size,
+    help="The drive's reclaim unit.  [default: 6GiB, or 1/128 of a smaller drive]",
+)
+@click.option("--handles", type=click.IntRange(2, 256), default=8, show_default=True, help="The drive's, for FDP.")
+@click.option("--spare", type=click.IntRange(1, 100), default=7, show_default=True, help="Over-provisioning, in %.")
+@click.option("--fill", type=click.IntRange(10, 100), default=90, show_default=True, help="The store's % of the drive.")
+@click.option(
+    "--cycles", type=click.IntRange(1, 10**7), default=3000, show_default=True, help="Erases that flash lasts."
+)
+@click.option("--store", "stores", type=click.Choice(get_args(Store)), multiple=True, help="Only these rows.")
+@click.option("--placement", "placements", type=click.Choice(list(STRATEGIES)), multiple=True, help="Only these rows.")
+@click.option("--workers", type=click.IntRange(1, 64), multiple=True, help="Replicas on the store.  [default: 1 and 4]")
+@click.option("--decode/--no-decode", default=None, help="Whether decode blocks are put.  [default: each in turn]")
+@json_option
+def wear(
+    trace: Trace,
+    model: Model,
+    policy: str,
+    capacity_bytes: int | None,
+    unit_bytes: int | None,
+    handles: int,
+    spare: int,
+    fill: int,
+    cycles: int,
+    stores: tuple[Store, ...],
+    placements: tuple[str, ...],
+    workers: tuple[int, ...],
+    decode: bool | None,
+    as_json: bool,
+) -> None:
+    """Simulate how TRACE wears a drive, once it has been written over three times.
+
+    It compares kvtier's log with FDP (fdp) and without (no-fdp), and a store that writes each block over an evicted
+    one (slots). --store, --placement and --workers may each be given more than once.
+    """
+    requests = len(trace)
+    if capacity_bytes is None and click.get_current_context().params["requests"] is None:
+        trace = abridged(trace)
+    block_bytes = model.bytes_per_token * trace.block_tokens
+    drive = Drive.sized(trace, block_bytes, capacity_bytes, unit_bytes, fill / 100)
+    drive = replace(drive, handles=handles, over_provisioning=spare / 100, cycles=cycles)
+    study = Study(trace, block_bytes, POLICIES[policy], drive, cases(stores, placements, workers, decode))
+    with progress(len(study), "Replaying") as advance:
+        rows = study.run(advance)
+    report = {
+        "simulated": True,
+        "trace": trace.name,
+        "requests": len(trace),
+        "requests_left_out": requests - len(trace),
+        "model": asdict(model),
+        "policy": policy,
+        "block_bytes": block_bytes,
+        "drive": asdict(drive),
+        "store_share_of_blocks": drive.store_bytes / block_bytes / trace.unique_blocks,
+        "warm_up_requests": study.load.warm_up,
+        "measured_requests": len(study.load) - study.load.warm_up,
+        "rows": [case._asdict() | asdict(found) for case, found in rows.items()],
+    }
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_heading(report, drive, model) + _table(report)))
+
+
+def _heading(report: dict[str, Any], drive: Drive, model: Model) -> list[str]:
+    cut = f"Only its first {report['requests']:,} requests are used, to be quick. --requests or --drive takes more."
+    return [
+        f"Simulated wear of {report['trace']}, under {report['policy']}.",
+        *[cut] * bool(report["requests_left_out"]),
+        f"Model: {model}, so {format_size(report['block_bytes'])} a block.",
+        *model.notes,
+        f"Drive: {format_size(drive.capacity_bytes)}, in reclaim units of {format_size(drive.unit_bytes)} "
+        f"({drive.unit_bytes / report['block_bytes']:,.0f} blocks), with {drive.handles} handles, "
+        f"{drive.over_provisioning:.0%} spare flash and {drive.cycles:,} erase cycles.",
+        f"Store: {drive.fill:.0%} of it, or {report['store_share_of_blocks']:.0%} of the trace's distinct blocks.",
+        f"Measured over {report['measured_requests']:,} requests, after {report['warm_up_requests']:,} to warm up.",
+        "Host, device and total are write amplification. Years are the drive's life at the trace's pace.",
+    ]
+
+
+def _table(report: dict[str, Any]) -> list[str]:
+    lines = []
+    for (workers, decode), group in groupby(report["rows"], lambda row: (row["workers"], row["decode"])):
+        rows = list(group)
+        title = f"{workers} worker{'s' * (workers > 1)}, {'with' if decode else 'no'} decode blocks."
+        lines += ["", f"{title} With unlimited rewriting, the hit rate is {rows[0]['reference_hit_rate']:.1%}."]
+        lines.append(_ROW.format(*_COLUMNS))
+        for row in rows:
+            factors = (f"{row[f'{level}_amplification']:.2f}" for level in ("host", "device", "total"))
+            nand, hits = format_size(round(row["nand_bytes_per_token"])), f"{100 * row['token_hit_rate']:.1f}"
+            years = "-" if row["life_years"] is None else f"{row['life_years']:.3g}"
+            stalls = " ".join(map(str, row["stalls_by_worker"]))
+            lines.append(_ROW.format(row["store"], row["placement"], *factors, nand, hits, years, stalls))
+    return lines

@@ -1,0 +1,105 @@
+"""A drive's flash: pages that are written in reclaim units, and a greedy collector that frees whole units."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.errors import KVTierError
+
+Pages = NDArray[np.int64]
+
+_COLLECTOR = -1  # the handle that takes what collection copies, whichever handle wrote it first
+_NOWHERE = -1
+
+
+class Flash:
+    """Each handle fills a unit of its own. A page is whatever the caller counts in."""
+
+    def __init__(self, logical_pages: int, unit_pages: int, units: int) -> None:
+        self.written_pages = self.copied_pages = 0
+        self.stalls = 0
+        """How often a write had to wait while the collector copied."""
+        self._unit_pages = unit_pages
+        self._places = np.full(logical_pages, _NOWHERE)
+        self._owners = np.full(units * unit_pages, _NOWHERE)
+        self._valid = np.zeros(units, np.int64)
+        self._exempt = np.full(units, unit_pages + 1)  # 0 for a closed unit, and too much for any other to be chosen
+        self._free = list(range(units))
+        self._next: dict[int, int] = {}  # by handle, the place of its next page
+
+    @property
+    def amplification(self) -> float:
+        return 1 + self.copied_pages / max(self.written_pages, 1)
+
+    def write(self, pages: Pages, handle: int = 0) -> None:
+        """`pages` are distinct."""
+        self.deallocate(pages)
+        self.written_pages += len(pages)
+        self._program(pages, handle)
+
+    def deallocate(self, pages: Pages) -> None:
+        places = self._places[pages]
+        if (places := places[places != _NOWHERE]).size:
+            self._owners[places] = self._places[pages] = _NOWHERE
+            np.subtract.at(self._valid, places // self._unit_pages, 1)
+
+    def close_unit(self, handle: int) -> None:
+        """Have a handle leave its unit, however full that is."""
+        if (place := self._next.pop(handle, None)) is not None:
+            self._exempt[place // self._unit_pages] = 0
+
+    def _program(self, pages: Pages, handle: int) -> None:
+        while len(pages):
+            if handle not in self._next:
+                if handle != _COLLECTOR:
+                    self._make_room()
+                self._next[handle] = self._free.pop() * self._unit_pages
+            start = self._next[handle]
+            unit, used = divmod(start, self._unit_pages)
+            count = min(len(pages), self._unit_pages - used)
+            self._owners[start : start + count] = pages[:count]
+            self._places[pages[:count]] = np.arange(start, start + count)
+            self._valid[unit] += count
+            if used + count == self._unit_pages:
+                self.close_unit(handle)
+            else:
+                self._next[handle] += count
+            pages = pages[count:]
+
+    def _make_room(self) -> None:
+        """The last free unit is the collector's."""
+        copied_before = self.copied_pages
+        while len(self._free) < 2:
+            costs = self._valid + self._exempt
+            victim = int(costs.argmin())
+            if costs[victim] >= self._unit_pages:
+                raise KVTierError(
+                    "The drive has no room for the units that its handles keep open. "
+                    "Give it more spare flash, smaller units or fewer handles."
+                )
+            owners = self._owners[victim * self._unit_pages : (victim + 1) * self._unit_pages]
+            live = owners[owners != _NOWHERE]
+            owners[:] = _NOWHERE
+            self._valid[victim], self._exempt[victim] = 0, self._unit_pages + 1
+            self.copied_pages += len(live)
+            self._program(live, _COLLECTOR)
+            self._free.append(victim)
+        self.stalls += self.copied_pages > copied_before
+
+
+class Addressed:
+    """Flash by byte offset, as the log's `Medium`. A page is written with its first byte."""
+
+    def __init__(self, flash: Flash, unit_bytes: int, unit_pages: int) -> None:
+        self._flash, self._unit_bytes, self._unit_pages = flash, unit_bytes, unit_pages
+
+    def write(self, offset_bytes: int, size_bytes: int, handle: int) -> None:
+        self._flash.write(self._pages(offset_bytes, size_bytes), handle)
+
+    def renew(self, offset_bytes: int, size_bytes: int, handle: int) -> None:
+        self._flash.deallocate(self._pages(offset_bytes, size_bytes))
+        if handle:
+            self._flash.close_unit(handle)
+
+    def _pages(self, offset_bytes: int, size_bytes: int) -> Pages:
+        first = -(-offset_bytes * self._unit_pages // self._unit_bytes)
+        return np.arange(first, -(-(offset_bytes + size_bytes) * self._unit_pages // self._unit_bytes))

@@ -1,0 +1,109 @@
+"""`kvtier wear`, on a model whose blocks are 1 MiB."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from kvtier.cli import main
+from kvtier.placement import STRATEGIES
+from kvtier.sim.traces.trace import Builder
+from kvtier.sim.wear.load import Load, conversations
+from kvtier.sim.wear.study import Study
+
+MODEL = "--layers 4 --kv-heads 4 --head-dim 64"
+ONE_ROW = "--store fdp --placement lifetime --workers 1 --no-decode"
+
+
+def wear(arguments):
+    return CliRunner().invoke(main, ["wear", *f"{arguments} {MODEL}".split()], catch_exceptions=False)
+
+
+def report(arguments):
+    return json.loads(wear(f"{arguments} --json").stdout)
+
+
+def trace_file(path, requests, step_ms=1000):
+    """No request shares a block with another, and each has 8 of 256 tokens."""
+    lines = (
+        {"timestamp": n * step_ms, "input_length": 2048, "output_length": 512, "hash_ids": [*range(8 * n, 8 * n + 8)]}
+        for n in range(requests)
+    )
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return f"{path} --block-tokens 256"
+
+
+def test_with_no_flags_it_compares_every_way_and_states_the_unit():
+    rows = report("generated:chat --requests 40")["rows"]
+    assert {(row["workers"], row["decode"]) for row in rows} == {(1, False), (1, True), (4, True)}
+    assert {row["store"] for row in rows} == {"fdp", "no-fdp", "slots"}
+    assert {row["placement"] for row in rows if row["store"] == "fdp"} == set(STRATEGIES)
+    assert all(len(row["stalls_by_worker"]) == row["workers"] for row in rows)
+    text = wear(f"generated:chat --requests 40 {ONE_ROW} --drive 1GiB --unit 8MiB").stdout
+    assert "Simulated" in text and "reclaim units of 8 MiB (8 blocks)" in text and text.count("\nfdp ") == 1
+
+
+def test_new_blocks_alone_wear_just_what_is_written(tmp_path):
+    trace = trace_file(tmp_path / "trace", 101)
+    found = report(f"{trace} --store fdp --placement lifetime --workers 1 --drive 1000MiB --unit 10MiB --spare 10")
+    prefill, decode = found["rows"]
+    assert found["warm_up_requests"] == 3 * 1000 // 8 and found["measured_requests"] == 4 * 101
+    assert (prefill["total_amplification"], prefill["token_hit_rate"], prefill["stalls_by_worker"]) == (1, 0, [0])
+    assert prefill["nand_bytes_per_token"] == 4096
+    assert decode["nand_bytes_per_token"] == pytest.approx(4096 * 10 / 8 * decode["total_amplification"])
+    assert prefill["life_years"] * 365.25 * 86400 == pytest.approx(1100 * 3000 / (101 * 8 / 100))
+
+
+def test_a_trace_that_takes_no_time_gives_no_life(tmp_path):
+    assert report(f"{trace_file(tmp_path / 'trace', 9, 0)} {ONE_ROW}")["rows"][0]["life_years"] is None
+
+
+def test_only_the_log_with_fdp_spares_the_drive_all_copying():
+    found = report("generated:chat --requests 700 --drive 2GiB --unit 32MiB --placement lifetime --workers 1 --decode")
+    fdp, no_fdp, slots = found["rows"]
+    assert (fdp["device_amplification"], fdp["stalls_by_worker"]) == (1, [0]) and fdp["host_amplification"] > 1
+    assert all(row["device_amplification"] > 1.05 and row["stalls_by_worker"][0] for row in (no_fdp, slots))
+    assert slots["host_amplification"] == 1 and slots["token_hit_rate"] == fdp["reference_hit_rate"]
+
+
+@pytest.mark.slow
+def test_cases_that_share_a_replay_come_out_as_they_do_alone(monkeypatch):
+    arguments = "generated:chat --requests 80 --drive 256MiB --unit 2MiB"
+    together = report(arguments)
+    monkeypatch.setattr(Study, "_simplest", lambda _, case: case)
+    assert report(arguments) == together
+
+
+def test_a_long_trace_is_cut_unless_the_drive_is_given(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvtier.sim.wear.load._BRIEF_BLOCKS", 80)
+    trace = f"{trace_file(tmp_path / 'trace', 30)} {ONE_ROW}"
+    assert "Only its first 10 requests" in wear(trace).stdout
+    assert [report(f"{trace} {flag}")["requests"] for flag in ("", "--drive 128MiB", "--requests 99")] == [10, 30, 30]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--drive 100", "has no unit"),
+        ("--drive 0GiB", "less than 1 MiB"),
+        ("--drive 1GiB --unit 512MiB", "needs 8 segments"),
+        ("--drive 900PiB", "smaller --drive"),
+        ("--block-tokens 512 --unit 1MiB", "less than a block"),
+        ("--block-tokens 100000", "nothing would be written"),
+        ("--drive 64MiB --unit 4MiB --fill 100 --spare 1 --store slots", "more spare flash"),
+    ],
+)
+def test_what_cannot_be_simulated_is_refused_with_its_cause(arguments, cause):
+    result = wear(f"generated:chat --requests 40 {arguments}")
+    assert result.exit_code and cause in result.stderr and not result.stdout
+
+
+def test_a_conversation_keeps_its_number_and_a_new_lap_has_new_keys():
+    builder = Builder()
+    for ids in ("sab", "sxy", "sabc", "sxyz", "s", "sabcd"):
+        builder.add(0, len(ids), 1, ids)
+    trace = builder.build("talk", 1)
+    assert conversations(trace) == [0, 1, 0, 1, 2, 0]
+    requests = list(Load(trace, 8).requests(decode=True))
+    first, second = ({key for request in requests[at : at + 6] for key in request.answered.keys} for at in (0, 6))
+    assert len(first) == len(second) == 8 + 6 and not first & second
