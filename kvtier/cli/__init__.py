@@ -13,8 +13,11 @@ import pydantic
 from kvtier.cli.doctor import examine
 from kvtier.cli.gate import gate
 from kvtier.cli.options import json_option
+from kvtier.cli.plan import plan
 from kvtier.cli.sglang import sglang_flags
+from kvtier.cli.simulate import simulate
 from kvtier.cli.store import store
+from kvtier.cli.wear import wear
 from kvtier.engine.footprint import Footprint
 from kvtier.errors import KVTierError
 from kvtier.settings import Settings, problems
@@ -42,7 +45,10 @@ def main() -> None:
 
 
 main.add_command(gate)
+main.add_command(plan)
+main.add_command(simulate)
 main.add_command(store)
+main.add_command(wear)
 main.add_command(sglang_flags)
 
 

@@ -1,10 +1,8 @@
 """Eviction algorithms, one to a file."""
 
-from collections.abc import Callable
-
 from kvtier.eviction.arc import Arc
-from kvtier.eviction.base import Eviction
+from kvtier.eviction.base import Policy
+from kvtier.eviction.learned import Learned
 from kvtier.eviction.lru import Lru
 
-POLICIES: dict[str, Callable[[int], Eviction]] = {"arc": Arc, "lru": Lru}
-"""Each takes the tier's capacity in bytes."""
+POLICIES: dict[str, Policy] = {"arc": Arc, "lru": Lru, "learned": Learned}

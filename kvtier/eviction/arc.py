@@ -9,7 +9,8 @@ import math
 from collections.abc import Sequence
 from itertools import compress
 
-from kvtier.columns import Column, pick
+from kvtier.columns import pick
+from kvtier.eviction.base import Ties
 from kvtier.eviction.queues import OUT, SAME, Queues, route
 
 _T1, _T2, _B1, _B2 = 1, 2, 3, 4
@@ -17,9 +18,9 @@ _INSERTED, _USED, _EVICTED = route({0: _T1}, _T2), route({}, _T2), route({_T1: _
 
 
 class Arc:
-    def __init__(self, capacity_bytes: int) -> None:
+    def __init__(self, capacity_bytes: int, ties: Ties) -> None:
         self._capacity = capacity_bytes
-        self._queues = Queues()
+        self._queues, self._ties = Queues(), ties
         self.remembered = self._queues.where
         self._target = 0.0  # the bytes that T1 should hold
         self._keep_bytes = 0  # the same for the batch that is coming
@@ -39,8 +40,8 @@ class Arc:
         # A block from B2 breaks a tie against T1.
         self._keep_bytes = (math.ceil(self._target) - 1 if homes[-1] == _B2 else int(self._target)) - arriving_bytes
 
-    def evict(self, need_bytes: int, holds: Column, parents: Column) -> list[int]:
-        return self._queues.evict(need_bytes, (_T1, _T2), self._keep_bytes, _EVICTED, holds, parents)
+    def evict(self, need_bytes: int) -> list[int]:
+        return self._queues.evict(need_bytes, (_T1, _T2), self._keep_bytes, _EVICTED, *self._ties)
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
         queues, total = self._queues, self._queues.total

@@ -1,13 +1,21 @@
 """What a tier asks of an eviction algorithm."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from kvtier.columns import Column
 
 
+class Ties(NamedTuple):
+    """Columns of the tier's, which it keeps up to date."""
+
+    holds: Column
+    """Not 0 for a block that must stay: it has a pin or a resident child."""
+    parents: Column
+
+
 class Eviction(Protocol):
-    """Orders a tier's blocks. It knows nothing of prefixes: a block that must stay has a nonzero hold.
+    """Orders a tier's blocks.
 
     Batches come head first. An admission is `expect`, then `evict` if there is no room, then `insert`.
     """
@@ -22,7 +30,7 @@ class Eviction(Protocol):
     def expect(self, slots: Sequence[int], costs: Sequence[int]) -> None:
         """Learn of the blocks for which room is about to be made."""
 
-    def evict(self, need_bytes: int, holds: Column, parents: Column) -> list[int]:
+    def evict(self, need_bytes: int) -> list[int]:
         """Give up blocks without a hold, in order, until so much is free or none is left.
 
         Each takes its hold off its parent, which may therefore go next.
@@ -48,3 +56,7 @@ class Eviction(Protocol):
 
     def stats(self) -> dict[str, int]:
         """Sizes worth watching, in bytes."""
+
+
+Policy = Callable[[int, Ties], Eviction]
+"""Makes one for a tier of so many bytes."""

@@ -16,7 +16,7 @@ from itertools import compress
 from typing import Protocol
 
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
-from kvtier.eviction.base import Eviction
+from kvtier.eviction.base import Policy, Ties
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
 from kvtier.policy.damping import Damper
@@ -48,13 +48,12 @@ class Space(Protocol):
 class Residency:
     """Only `held_until` may be called from another thread."""
 
-    def __init__(self, capacity_bytes: int, policy: Eviction, space: Space) -> None:
+    def __init__(self, capacity_bytes: int, policy: Policy, space: Space) -> None:
         self.capacity_bytes = capacity_bytes
         self.counters = TierCounters()
         self.used_bytes = self.pending_bytes = 0
         self.stored_count = 0
         self.pin_count = 0
-        self.policy = policy
         self.table = KeyTable(self._grow)
         self.tree = Tree()
         self.history, self.damper = History(), Damper()
@@ -70,6 +69,7 @@ class Residency:
         self.scope = column("Q")
         """Whose each block is, for a purge. 0 for one that has been through a purge."""
         self._pins, self._holds = column("I"), column("I")
+        self.policy = policy(capacity_bytes, Ties(self._holds, self.tree.parent))
         self._space = space
         self.cost = space.cost
 
@@ -229,7 +229,7 @@ class Residency:
     def _evict(self, down_to_bytes: int) -> bool:
         self._evict_finished(down_to_bytes)
         if self.used_bytes > down_to_bytes:
-            victims = self.policy.evict(self.used_bytes - down_to_bytes, self._holds, self.tree.parent)
+            victims = self.policy.evict(self.used_bytes - down_to_bytes)
             self._unwant(victims)
             if self.finished:
                 self._line_up(lacking(self._holds, self._parents(victims)))

@@ -67,7 +67,7 @@ class MemoryTier:
         self._region, self._copier = region, copier
         self._space = _PageSpace(region.pages)
         capacity_bytes = region.pages.capacity_bytes
-        self.blocks = Residency(capacity_bytes, POLICIES[eviction](capacity_bytes), self._space)
+        self.blocks = Residency(capacity_bytes, POLICIES[eviction], self._space)
         self.claims: Claims | None = Claims(self.blocks)
 
     def runs(self, slots: list[int]) -> list[Runs]:

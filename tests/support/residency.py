@@ -4,22 +4,7 @@ from hashlib import sha256
 
 from kvtier.eviction import POLICIES
 from kvtier.keys import NO_KEY
-from kvtier.policy.residency import Residency
-
-
-class _NoSpace:
-    lingers = False
-
-    def cost(self, size_bytes):
-        return size_bytes
-
-    def grow(self, extra):
-        pass
-
-    def want(self, slots, sizes):
-        pass
-
-    unwant = want
+from kvtier.sim.replay import Memory
 
 
 def key(name):
@@ -27,7 +12,7 @@ def key(name):
 
 
 def residency(capacity, eviction):
-    return Residency(capacity, POLICIES[eviction](capacity), _NoSpace())
+    return Memory(capacity, POLICIES[eviction]).blocks
 
 
 def put(blocks, keys, sizes):

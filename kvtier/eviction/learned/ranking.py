@@ -1,0 +1,69 @@
+"""The run with the lowest score. Scores move with age, so runs are ranked afresh every few requests."""
+
+import heapq
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from kvtier.eviction.learned.hazards import Model
+from kvtier.eviction.learned.runs import WINDOW, Runs, view
+
+_RANKINGS_PER_TURNOVER = 32
+_OLDEST_SHARE, _OLDEST_DISCOUNT = 4, 0.7
+_LEAST_CANDIDATES, _CANDIDATE_SHARE = 16, 8
+
+
+class Ranking:
+    def __init__(self, runs: Runs, model: Model) -> None:
+        self._runs, self._model = runs, model
+        self._heap: list[tuple[float, int, int, int]] = []  # score, birth, kind, run
+        self._bar = -math.inf  # the heap has every ready run that scores less
+        self._offered: set[int] = set()
+        self._due = self._scanned = 0
+
+    def offer(self, runs: Iterable[int]) -> None:
+        """These runs may have a free block now, or another kind."""
+        for run in filter(None, set(runs)):
+            self._runs.ready[run] = True
+            self._offered.add(run)
+
+    def park(self, run: int) -> None:
+        """It has no free block until it is offered again."""
+        self._runs.ready[run] = False
+
+    def lowest(self) -> int:
+        """Return a run that is not parked, or 0."""
+        runs, heap = self._runs, self._heap
+        if runs.now >= self._due:
+            heap.clear()
+        for run in self._offered if heap else ():
+            if runs.ready[run] and (score := self._model.score(runs.kind[run], runs.age(run))) < self._bar:
+                heapq.heappush(heap, (score, runs.born[run], runs.kind[run], run))
+        self._offered.clear()
+        while heap or self._rank():
+            _, born, kind, run = heap[0]
+            if runs.ready[run] and runs.born[run] == born and runs.kind[run] == kind:
+                return run
+            heapq.heappop(heap)
+        return 0
+
+    def _rank(self) -> bool:
+        """Of very many runs, those in the next window stand for all."""
+        runs = self._runs
+        for _ in range(0, len(runs), WINDOW):
+            first = self._scanned if self._scanned < len(runs) else 0
+            self._scanned = first + WINDOW
+            if len(ready := first + np.flatnonzero(np.frombuffer(runs.ready, bool)[first : self._scanned])):
+                break
+        else:
+            return False
+        born, kinds = view(runs.born)[ready], view(runs.kind)[ready]
+        scores = self._model.scores(kinds, runs.now - born)
+        oldest = np.argsort(born, kind="stable")[: len(ready) // _OLDEST_SHARE + 1]
+        scores[oldest] *= np.linspace(_OLDEST_DISCOUNT, 1, len(oldest), endpoint=False)
+        lowest = np.argsort(scores)[: max(len(ready) // _CANDIDATE_SHARE, _LEAST_CANDIDATES)]
+        self._heap[:] = sorted(zip(*(each[lowest].tolist() for each in (scores, born, kinds, ready)), strict=True))
+        self._bar = self._heap[-1][0] if len(lowest) < len(ready) or len(runs) > WINDOW else math.inf
+        self._due = runs.now + max(len(ready) // _RANKINGS_PER_TURNOVER, 2)
+        return True

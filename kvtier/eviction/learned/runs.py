@@ -1,0 +1,90 @@
+"""Which run each block is in, resident or remembered, and how long runs have waited to be used again."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import compress, groupby
+
+import numpy as np
+
+from kvtier.columns import Column, column, extend, fill, pick
+from kvtier.eviction.learned.hazards import Numbers, Waits
+
+WINDOW = 8192
+"""No scan looks at more runs than this, so none is a long stall. The next goes on from there."""
+
+
+class Runs:
+    """Run 0 is none."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.of = column("I")
+        """By slot. The other columns are by run."""
+        self.born = array("Q", [0])
+        self.kind, self.size, self.left, self.uses, self.turn, self.gap = (array("Q", [0]) for _ in range(6))
+        self.last, self.ready = array("B", [0]), array("B", [0])
+        """Whether it ended its request, and whether it may have a block to give up."""
+        self.members: dict[int, Column] = {}
+        """Its resident slots, head first, among some that have left it since."""
+        self._counted = array("Q", [0])  # the age up to which its wait has been reported
+        self._spare: list[int] = []
+        self._ended = array("q")  # rows of `Waits`
+        self._scanned = 0
+
+    def __len__(self) -> int:
+        return len(self.born)
+
+    def grow(self, extra: int) -> None:
+        extend(extra, self.of)
+
+    def age(self, run: int) -> int:
+        return self.now - self.born[run]
+
+    def begin(self, uses: int) -> int:
+        if not self._spare:
+            self._spare.append(len(self))
+            extend(1, self.born, self.kind, self.size, self.left, self.uses, self.turn, self.gap)
+            extend(1, self.last, self.ready, self._counted)
+        run = self._spare.pop()
+        self.born[run], self.uses[run], self.size[run], self._counted[run] = self.now, uses, 0, 0
+        return run
+
+    def move(self, slots: Sequence[int], source: int, run: int) -> None:
+        """These blocks are used, and so leave the run that they were in, if any."""
+        fill(self.of, slots, run)
+        self.members.setdefault(run, array("I")).extend(slots)
+        self.size[run] += len(slots)
+        self.left[run] += len(slots)
+        if source:
+            self._end(source, len(slots), reused=True)
+
+    def forget(self, slots: Sequence[int]) -> None:
+        sources = pick(self.of, slots)
+        fill(self.of, slots, 0)
+        for run, group in groupby(sources):
+            self._end(run, len(list(group)), reused=False)
+
+    def waits(self) -> Waits:
+        """Return the waits that have ended since the last call, and those of some runs that still wait."""
+        first = self._scanned if self._scanned < len(self) else 0
+        self._scanned = first + WINDOW
+        runs = first + np.flatnonzero(view(self.left)[first : self._scanned])
+        kinds, since, left, sizes = (view(each)[runs] for each in (self.kind, self._counted, self.left, self.size))
+        view(self._counted)[runs] = ages = self.now - view(self.born)[runs]
+        ended, self._ended = np.reshape(self._ended, (-1, len(Waits._fields))).T, array("q")
+        return Waits(*np.concatenate((ended, (kinds, since, ages, left, sizes, np.zeros_like(runs))), axis=1))
+
+    def _end(self, run: int, count: int, *, reused: bool) -> None:
+        self._ended.extend((self.kind[run], self._counted[run], self.age(run), count, self.size[run], reused))
+        self.left[run] = left = self.left[run] - count
+        if not left:
+            self.ready[run] = False
+            self.members.pop(run, None)
+            self._spare.append(run)
+        elif len(members := self.members.get(run, ())) > 2 * left:
+            self.members[run] = array("I", dict.fromkeys(compress(members, map(run.__eq__, pick(self.of, members)))))
+
+
+def view(numbers: Column) -> Numbers:
+    """The column cannot grow while this lives."""
+    return np.frombuffer(numbers, np.int64)

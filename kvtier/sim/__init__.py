@@ -1,0 +1,1 @@
+"""The cache's own decisions, driven by a trace, with no bytes behind them."""

@@ -1,0 +1,74 @@
+"""Eviction policies side by side, on one tier."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from kvtier import eviction
+from kvtier.eviction.arc import Arc
+from kvtier.sim.dbl import Dbl
+from kvtier.sim.optimum import optimum
+from kvtier.sim.replay import Cache, Memory, Progress, chains, serve
+from kvtier.sim.traces.trace import Numbers, Trace
+
+OPTIMUM = "optimum"
+_REPLAYED = eviction.POLICIES | {"dbl": Dbl}
+POLICIES = ("lru", "dbl", "arc", "learned", OPTIMUM)
+USUAL_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25)
+"""Of a trace's unique blocks."""
+
+_SPLIT_SAMPLES = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """ARC at one moment, in blocks. T1 has those that one request used, and T2 those that several did."""
+
+    at_s: float
+    t1: int
+    t2: int
+    t1_target: int
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    policy: str
+    capacity_blocks: int
+    hit_blocks: int
+    token_hit_rate: float
+    arc_split: list[Split] = field(default_factory=list)
+
+
+def simulate(trace: Trace, policy: str, capacity_blocks: int, progress: Progress | None = None, batch: int = 1) -> Run:
+    """The optimum serves requests one by one, whatever the `batch`."""
+    split: list[Split] = []
+    if policy == OPTIMUM:
+        hits = optimum(trace, capacity_blocks)
+        if progress:
+            progress(len(trace))
+    else:
+        hits = _replay(trace, Memory(capacity_blocks, _REPLAYED[policy]), progress, batch, split)
+    return Run(policy, capacity_blocks, int(hits.sum()), trace.token_share(hits), split)
+
+
+def gaps_closed(runs: list[Run]) -> dict[tuple[str, int], float]:
+    """Return each run's share of the way from LRU to the optimum, where both were run and differ."""
+    hits = {(run.policy, run.capacity_blocks): run.hit_blocks for run in runs}
+    closed = {}
+    for (policy, capacity), own in hits.items():
+        least, most = hits.get(("lru", capacity)), hits.get((OPTIMUM, capacity))
+        if least is not None and most is not None and most > least:
+            closed[policy, capacity] = (own - least) / (most - least)
+    return closed
+
+
+def _replay(trace: Trace, tier: Memory, progress: Progress | None, batch: int, split: list[Split]) -> Numbers:
+    served, hits = serve(Cache([tier]), chains(trace, progress), batch), list[list[int]]()
+    while stretch := list(islice(served, -(-len(trace) // _SPLIT_SAMPLES))):
+        hits += stretch
+        if isinstance(tier.blocks.policy, Arc):
+            sizes = tier.blocks.policy.stats()
+            at_s = float(trace.arrival_s[len(hits) - 1])
+            split.append(Split(at_s, sizes["t1_bytes"], sizes["t2_bytes"], sizes["t1_target_bytes"]))
+    return np.array(hits, np.int64).ravel()

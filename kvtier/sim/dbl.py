@@ -1,0 +1,40 @@
+"""ARC's two queues with the split fixed at half, to show what adapting it is worth."""
+
+from collections.abc import Sequence
+
+from kvtier.columns import pick
+from kvtier.eviction.base import Ties
+from kvtier.eviction.lru import Lru
+from kvtier.eviction.queues import OUT, SAME, route
+
+_ONCE, _AGAIN = 1, 2
+_INSERTED, _USED = route({}, _ONCE), route({}, _AGAIN)
+
+
+class Dbl(Lru):
+    """Blocks that were used once give way while they have more than their half. No key is remembered."""
+
+    def __init__(self, capacity_bytes: int, ties: Ties) -> None:
+        super().__init__(capacity_bytes, ties)
+        self._half_bytes = capacity_bytes // 2
+        self._arriving_bytes = 0
+
+    def expect(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        self._arriving_bytes = sum(costs)
+
+    def evict(self, need_bytes: int) -> list[int]:
+        keep_bytes = self._half_bytes - self._arriving_bytes
+        return self._queues.evict(need_bytes, (_ONCE, _AGAIN), keep_bytes, OUT, *self._ties)
+
+    def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
+        self._queues.push(slots, _INSERTED, costs)
+        return []
+
+    def touch(self, slots: Sequence[int]) -> None:
+        self._queues.push(slots, _USED, None)
+
+    def renew(self, slots: Sequence[int]) -> None:
+        self._queues.push(slots, SAME, None)
+
+    def reused(self, slots: Sequence[int]) -> list[bool]:
+        return [queue == _AGAIN for queue in pick(self._queues.where, slots)]
