@@ -11,7 +11,7 @@ from kvtier.cli.options import json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.reports import require_plots
 from kvtier.sim import compare
-from kvtier.sim.compare import OPTIMUM, POLICIES, USUAL_SHARES, Run
+from kvtier.sim.compare import POLICIES, USUAL_SHARES, Run
 from kvtier.sim.traces.trace import Trace
 
 _MOST_BLOCKS = 1 << 40
@@ -58,9 +58,7 @@ def simulate(
 
 def _result(trace: Trace, runs: list[Run], batch: int) -> dict[str, Any]:
     """The figures of a single run stand at the top too."""
-    closed = compare.gaps_closed(runs)
-    rows = [asdict(run) | {"gap_closed": closed.get((run.policy, run.capacity_blocks))} for run in runs]
-    alone = {name: value for name, value in rows[0].items() if name not in ("arc_split", "gap_closed")}
+    alone = {name: value for name, value in asdict(runs[0]).items() if name != "arc_split"}
     return {
         "simulated": True,
         "trace": trace.name,
@@ -71,7 +69,8 @@ def _result(trace: Trace, runs: list[Run], batch: int) -> dict[str, Any]:
         "batch": batch,
         "unlimited_token_hit_rate": trace.token_share(trace.reusable()),
         **(alone if len(runs) == 1 else {}),
-        "runs": rows,
+        "gap_closed": compare.gaps_closed(runs),
+        "runs": list(map(asdict, runs)),
     }
 
 
@@ -88,8 +87,8 @@ def _table(runs: list[Run]) -> list[list[str]]:
     rows = [["Blocks", *(f"{size:,}" for size in sizes), *(["Gap closed"] if closed else [])]]
     for name in dict.fromkeys(run.policy for run in runs):
         rows.append([name, *(f"{run.token_hit_rate:.1%}" for run in runs if run.policy == name)])
-        if shares := [share for (policy, _), share in closed.items() if policy == name]:
-            rows[-1].append("" if name in ("lru", OPTIMUM) else f"{sum(shares) / len(shares):.0%}")
+        if closed:
+            rows[-1].append(f"{closed[name]:.0%}" if name in closed else "")
     return rows
 
 

@@ -1,5 +1,6 @@
 """Eviction policies side by side, on one tier."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -52,15 +53,17 @@ def simulate(trace: Trace, policy: str, capacity_blocks: int, progress: Progress
     return Run(policy, capacity_blocks, int(hits.sum()), trace.token_share(hits), split)
 
 
-def gaps_closed(runs: list[Run]) -> dict[tuple[str, int], float]:
-    """Return each run's share of the way from LRU to the optimum, where both were run and differ."""
-    hits = {(run.policy, run.capacity_blocks): run.hit_blocks for run in runs}
-    closed = {}
-    for (policy, capacity), own in hits.items():
-        least, most = hits.get(("lru", capacity)), hits.get((OPTIMUM, capacity))
-        if least is not None and most is not None and most > least:
-            closed[policy, capacity] = (own - least) / (most - least)
-    return closed
+def gaps_closed(runs: list[Run]) -> dict[str, float]:
+    """Return each policy's share of the way from LRU to the optimum, with hits summed over the capacities.
+
+    A mean of each capacity's share would be ruled by those at which there is next to no gap.
+    """
+    hits = Counter[str]()
+    for run in runs:
+        hits[run.policy] += run.hit_blocks
+    if "lru" not in hits or (gap := hits[OPTIMUM] - hits["lru"]) <= 0:
+        return {}
+    return {policy: (own - hits["lru"]) / gap for policy, own in hits.items() if policy not in ("lru", OPTIMUM)}
 
 
 def _replay(trace: Trace, tier: Memory, progress: Progress | None, batch: int, split: list[Split]) -> Numbers:

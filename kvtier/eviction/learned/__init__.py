@@ -19,7 +19,7 @@ from kvtier.eviction.queues import OUT, Queues, route
 _RESIDENT, _EVICTED = 1, 2
 _IN, _REMEMBER = route({}, _RESIDENT), route({}, _EVICTED)
 
-_HISTORY = 8  # times the capacity
+_HISTORY = 4  # times the capacity
 _MOST_HISTORY_BLOCKS = 1 << 20  # unless the tier itself holds more
 _MOST_OPEN_VISITS = 1024
 _SAME_AGE = 16

@@ -8,6 +8,7 @@ any horizon.
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -23,9 +24,8 @@ _WIDTHS = np.diff(2 ** (np.arange(_BINS + 1) / _BINS_PER_DOUBLING)).astype(np.fl
 
 _HALF_LIFE = 8000  # requests
 _FIRST_HAZARD = 0.05  # the same in every bin is LRU
-_CURVE_PRIOR, _FACTOR_PRIOR = 2.0, 12.0  # how many runs, and reuses, the default is worth
-_LEAN_TO_LRU = 0.03  # where scores are level, the older run goes
-_NEARNESS = (np.exp(-0.08 * np.subtract.outer(np.arange(_BINS), np.arange(_BINS)) ** 2) + 0.05).astype(np.float32)
+_CURVE_PRIOR, _FACTOR_PRIOR = 2.0, 8.0  # how many runs, and reuses, the default is worth
+_NEARNESS = (np.exp(-0.2 * np.subtract.outer(np.arange(_BINS), np.arange(_BINS)) ** 2) + 0.02).astype(np.float32)
 """How much what happens at one age says of a factor at another."""
 
 
@@ -41,23 +41,23 @@ class Waits(NamedTuple):
 
 
 class Model:
-    """Tables are [age bin, kind]."""
+    """Tables are [kind, age bin]."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         edges = list(accumulate(map(math.prod, shapes), initial=0))
         self._families = [(slice(*kinds), _Family(shape)) for kinds, shape in zip(pairwise(edges), shapes, strict=True)]
-        self._reuses, self._waited = np.zeros((2, _BINS, edges[-1]), np.float32)
+        self._reuses, self._waited = np.zeros((2, edges[-1], _BINS), np.float32)
         self._scores = _scores(np.full_like(self._reuses, _FIRST_HAZARD))
         self._fitted_at = 0
 
     def score(self, kind: int, age: int) -> float:
         place = min(math.log2(age + 1) * _BINS_PER_DOUBLING, _LAST_PLACE)
-        young, old = self._scores.item(int(place), kind), self._scores.item(int(place) + 1, kind)
+        young, old = self._scores.item(kind, int(place)), self._scores.item(kind, int(place) + 1)
         return young + (old - young) * (place % 1)
 
     def scores(self, kinds: Numbers, ages: Numbers) -> NDArray[np.float64]:
         bins = (places := _places(ages)).astype(int)
-        young, old = self._scores[bins, kinds], self._scores[bins + 1, kinds]
+        young, old = self._scores[kinds, bins], self._scores[kinds, bins + 1]
         scores: NDArray[np.float64] = young + (old - young) * (places - bins)
         return scores
 
@@ -67,8 +67,8 @@ class Model:
         self._waited *= kept
         if len(waits.kind):
             self._count(waits)
-        hazards = [family.fit(self._reuses[:, kinds], self._waited[:, kinds]) for kinds, family in self._families]
-        self._scores = _scores(np.concatenate(hazards, axis=1))
+        hazards = [family.fit(self._reuses[kinds], self._waited[kinds]) for kinds, family in self._families]
+        self._scores = _scores(np.concatenate(hazards))
 
     def _count(self, waits: Waits) -> None:
         """Blocks of a run share a fate, so a long run is more evidence than a short one, but not in proportion."""
@@ -76,9 +76,9 @@ class Model:
         weights = waits.blocks / roots / roots.mean()
         places = _places(np.concatenate((np.maximum(waits.until, 0.5), waits.since)))
         bins, signed = places.astype(int), np.concatenate((weights, -weights))
-        cells = bins * self._waited.shape[1] + np.tile(waits.kind, 2)
+        cells = np.tile(waits.kind, 2) * _BINS + bins
         ends, within = (self._sum(cells, each) for each in (signed, signed * (places - bins)))
-        self._waited += np.maximum(within - ends.cumsum(axis=0), 0)
+        self._waited += np.maximum(within - ends.cumsum(axis=1), 0)
         self._reuses += self._sum(cells[: len(weights)], weights * waits.reused)
 
     def _sum(self, cells: Numbers, weights: NDArray[np.float64]) -> Table:
@@ -89,27 +89,31 @@ class _Family:
     """Kinds that have the same features."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape = (_BINS, *shape)
-        self._features = [  # for each, which kinds have each of its values
-            (values.ravel()[:, None] == np.arange(size)).astype(np.float32)
-            for values, size in zip(np.indices(shape), shape, strict=True)
-        ]
-        self._values = [values.ravel() for values in np.indices(shape)]
-        self._factors = [np.ones((_BINS, size), np.float32) for size in shape]
+        self._shape = shape
+        alone = np.where(np.eye(len(shape), dtype=bool), shape, 1)  # each feature's axis, with the others at 1
+        self._factors = [np.ones((*axes, _BINS), np.float32) for axes in alone]
 
     def fit(self, reuses: Table, waited: Table) -> Table:
         """One sweep, from where the last one ended. A bin without evidence is like the one before it."""
-        hazards = math.prod(factor[:, values] for factor, values in zip(self._factors, self._values, strict=True))
-        curve = [_FIRST_HAZARD]
-        for seen, time in zip(reuses.sum(axis=1).tolist(), (waited * hazards).sum(axis=1).tolist(), strict=True):
+        reuses, waited = reuses.reshape(*self._shape, _BINS), waited.reshape(*self._shape, _BINS)
+        axes, curve = tuple(range(len(self._shape))), [_FIRST_HAZARD]
+        hazards: Table = reduce(np.multiply, self._factors, np.ones(_BINS, np.float32))
+        for seen, time in zip(reuses.sum(axes).tolist(), (waited * hazards).sum(axes).tolist(), strict=True):
             curve.append((seen + _CURVE_PRIOR * curve[-1] + 1e-4) / (time + _CURVE_PRIOR))
-        hazards *= np.array(curve[1:], np.float32)[:, None]
-        for factor, feature, values in zip(self._factors, self._features, self._values, strict=True):
-            seen, expected = reuses @ feature, (waited * hazards) @ feature / factor
-            fitted = (_NEARNESS @ seen + _FACTOR_PRIOR) / (_NEARNESS @ expected + _FACTOR_PRIOR)
-            hazards *= (fitted / factor)[:, values]
-            factor[:] = fitted
-        return hazards
+        hazards *= np.array(curve[1:], np.float32)
+        for axis, factor in enumerate(self._factors):
+            others = axes[:axis] + axes[axis + 1 :]
+            seen, expected = reuses.sum(others), (waited * hazards).sum(others) / factor.reshape(-1, _BINS)
+            fitted = (_smooth(seen) + _FACTOR_PRIOR) / (_smooth(expected) + _FACTOR_PRIOR)
+            hazards *= fitted.reshape(factor.shape) / factor
+            factor[:] = fitted.reshape(factor.shape)
+        return hazards.reshape(-1, _BINS)
+
+
+def _smooth(counts: Table) -> Table:
+    """Not with `@`, which would wake the BLAS library's threads and leave them spinning."""
+    smooth: Table = np.einsum("va,ab->vb", counts, _NEARNESS)
+    return smooth
 
 
 def _places(ages: NDArray[np.number]) -> NDArray[np.float64]:
@@ -119,12 +123,12 @@ def _places(ages: NDArray[np.number]) -> NDArray[np.float64]:
 
 def _scores(hazards: Table) -> Table:
     """From the oldest bin back: a run is kept into the next bin if that is better than this one alone."""
-    hazards = hazards.clip(1e-9, 5)
+    hazards = np.ascontiguousarray(hazards.T).clip(1e-9, 5)
     hits = -np.expm1(-hazards)
     stays, room = 1 - hits, hits / hazards * _WIDTHS
     for age in range(_BINS - 2, -1, -1):
         goes_on = stays[age] * (hits[age + 1] * room[age] > hits[age] * room[age + 1])
         hits[age] += goes_on * hits[age + 1]
         room[age] += goes_on * room[age + 1]
-    scores: Table = hits / room * _WIDTHS**-_LEAN_TO_LRU
+    scores: Table = (hits / room).T.astype(np.float32, copy=False)
     return scores

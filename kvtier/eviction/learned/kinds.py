@@ -1,7 +1,7 @@
 """What is known of a run when it is used, as one number.
 
 A request's blocks are *new*, or its conversation's *own* from earlier turns, or *shared*: used more often than
-one conversation explains, as a system prompt is. Counts go by powers of two, and gaps by powers of four.
+one conversation explains, as a system prompt is. Counts and gaps go by powers of two.
 """
 
 import math
@@ -11,7 +11,7 @@ from kvtier.eviction.learned.runs import Runs
 
 _NEW, _OWN, _SHARED = 0, 1, 2  # shared blocks have a role from here on, by their uses
 
-_TURNS, _SIZES, _GAPS, _USES = 5, 9, 9, 6
+_TURNS, _SIZES, _GAPS, _USES = 5, 8, 13, 6
 
 SHAPES = ((_SIZES, _USES + 1), (_USES, _GAPS), (2, 2, _TURNS, _SIZES, _GAPS))
 """The features of a first turn's new blocks, of shared blocks, and of a later turn's. Kinds count through them."""
@@ -71,4 +71,4 @@ class Visit:
 
 
 def _gap_class(gap: int) -> int:
-    return min(gap.bit_length() // 2, _GAPS - 1)
+    return min((gap >> 3).bit_length(), _GAPS - 1)

@@ -10,8 +10,9 @@ from kvtier.eviction.learned.hazards import Model
 from kvtier.eviction.learned.runs import WINDOW, Runs, view
 
 _RANKINGS_PER_TURNOVER = 32
-_OLDEST_SHARE, _OLDEST_DISCOUNT = 4, 0.7
 _LEAST_CANDIDATES, _CANDIDATE_SHARE = 16, 8
+_OLDEST_DISCOUNT = 0.65
+"""On the oldest run's score, fading out over the older half. So where scores differ only by chance, this is LRU."""
 
 
 class Ranking:
@@ -60,7 +61,7 @@ class Ranking:
             return False
         born, kinds = view(runs.born)[ready], view(runs.kind)[ready]
         scores = self._model.scores(kinds, runs.now - born)
-        oldest = np.argsort(born, kind="stable")[: len(ready) // _OLDEST_SHARE + 1]
+        oldest = np.argsort(born, kind="stable")[: len(ready) // 2 + 1]
         scores[oldest] *= np.linspace(_OLDEST_DISCOUNT, 1, len(oldest), endpoint=False)
         lowest = np.argsort(scores)[: max(len(ready) // _CANDIDATE_SHARE, _LEAST_CANDIDATES)]
         self._heap[:] = sorted(zip(*(each[lowest].tolist() for each in (scores, born, kinds, ready)), strict=True))

@@ -33,7 +33,7 @@ def document_qa(chance: Random) -> Iterator[Request]:
 
 
 def chat(chance: Random) -> Iterator[Request]:
-    """Conversations under 16 system prompts. A quarter open with a document. Each has its own pace and will to go on."""
+    """Conversations under 16 system prompts. A quarter open with a document. Each has its own pace and length."""
     systems, weights = _texts(chance, "system", 16, 600), _zipf(16)
 
     def conversation(name: str, arrival_s: float) -> Iterator[Request]:
