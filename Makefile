@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-gpu fdp sglang lint bench bench-gpu bench-sglang bench-gate
+.PHONY: setup demo test test-pure test-slow test-gpu fdp sglang lint bench bench-gpu bench-sglang bench-gate
 
 setup: $(READY)
 
@@ -17,6 +17,11 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+# The parts that have C twins, on their Python.
+test-pure: $(READY)
+	$(BIN)/pytest --pure --no-skips tests/test_conformance.py tests/test_keys.py tests/devices tests/eviction tests/policy \
+		tests/tiers tests/kvcache/test_tensors.py $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --no-skips $(ARGS)

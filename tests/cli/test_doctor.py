@@ -26,7 +26,7 @@ def checks(result):
 
 def test_sound_settings_pass_and_nothing_is_left_behind(doctor, store, needs_uring):
     found = checks(doctor("--json", ssd={"path": store, "capacity": "16MiB", "io": "uring"}))
-    assert list(found) == ["io_uring", "huge pages", "memlock", "RAM", "O_DIRECT", "disk", "hints"]
+    assert list(found) == ["io_uring", "C module", "huge pages", "memlock", "RAM", "O_DIRECT", "disk", "hints"]
     assert [found[name]["status"] for name in ("io_uring", "O_DIRECT", "RAM", "disk")] == ["ok"] * 4
     assert [path.name for path in store.parent.iterdir()] == ["kv.json"]
 
@@ -45,10 +45,12 @@ def test_totals_are_shown_per_process_and_per_host(doctor, monkeypatch):
 
 def test_a_host_that_will_be_slow_gets_warnings_with_fixes(doctor, tmpfs, monkeypatch):
     monkeypatch.setattr(machine, "huge_page_mode", lambda: "never")
+    monkeypatch.setattr("kvtier.native.MODULE", None)
     monkeypatch.setattr(machine, "memlock_limit_bytes", lambda: 65536)
     result = doctor("--json", host={"capacity": "1MiB"}, ssd={"path": tmpfs, "capacity": "4MiB"})
     found = checks(result)
-    assert all(found[name]["status"] == "warn" and found[name]["fix"] for name in ("O_DIRECT", "huge pages", "memlock"))
+    slow = "O_DIRECT", "C module", "huge pages", "memlock"
+    assert all(found[name]["status"] == "warn" and found[name]["fix"] for name in slow)
     assert result.exit_code == 0
 
 

@@ -1,6 +1,7 @@
-"""The demo on its real model: from the checkout, from a wheel and from a git URL."""
+"""The demo on its real model: from the checkout, from a wheel, and from a git URL without a compiler."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,8 +18,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+def run(*command, cwd, **variables):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -67,8 +68,8 @@ def environment(tmp_path_factory):
     shutil.rmtree(home)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs_the_demo_and_leaves_torch_alone(environment, tmp_path, source):
+@pytest.mark.parametrize(("source", "compiler"), [("wheel", "cc"), ("git", "no-such-compiler")])
+def test_the_installed_package_runs_the_demo_and_leaves_torch_alone(environment, tmp_path, source, compiler):
     pip, url = (
         environment / "bin/pip",
         ROOT.as_uri().replace("file://", "git+file://localhost"),
@@ -78,6 +79,8 @@ def test_the_installed_package_runs_the_demo_and_leaves_torch_alone(environment,
         url = next(tmp_path.glob("*.whl")).as_uri()
     run(pip, "uninstall", "--yes", "kvtier", cwd=tmp_path)
     (torch,) = (line for line in run(pip, "freeze", cwd=tmp_path).splitlines() if line.startswith("torch"))
-    run(pip, "install", f"kvtier[transformers] @ {url}", cwd=tmp_path)
+    run(pip, "install", f"kvtier[transformers] @ {url}", cwd=tmp_path, CC=compiler)
+    checks = json.loads(run(environment / "bin/kvtier", "doctor", "--json", cwd=tmp_path))["checks"]
+    assert {check["name"]: check["status"] for check in checks}["C module"] == ("ok" if compiler == "cc" else "warn")
     assert torch in run(pip, "freeze", cwd=tmp_path).splitlines()
     check(run(environment / "bin/kvtier", "demo", "--json", "--tokens", "300", cwd=tmp_path))
