@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import click
 import numpy as np
+from harness import row
 
 from kvtier.sim import compare
 from kvtier.sim.compare import OPTIMUM, USUAL_SHARES
@@ -14,10 +15,6 @@ from kvtier.sim.traces.generators import GENERATORS, generate
 LEAST_GAP_POINTS = 0.5
 PAPER_BLOCK_TOKENS, PAPER_CAPACITIES, PAPER_BATCHES = 16, (3125, 6250, 12_500, 18_750), (1, 2, 4, 8)
 PAPER_POLICIES = "lru", "dbl", "arc", "learned"
-
-
-def row(*cells):
-    click.echo(f"| {' | '.join(map(str, cells))} |")
 
 
 @click.group(help=__doc__, context_settings={"show_default": True})

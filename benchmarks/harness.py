@@ -46,6 +46,10 @@ def scratch(parent):
     os.sync()  # so that the next run does not pay for this one's discards
 
 
+def row(*cells):
+    click.echo(f"| {' | '.join(map(str, cells))} |")
+
+
 def run(work):
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(work)

@@ -81,7 +81,7 @@ class SsdSettings(_Section):
     """The whole store's, fixed when it is made. Leave it out to open an existing store as it is."""
     io: Annotated[Literal["auto", "passthru", "uring", "threads"], _Folded] = "auto"
     """`auto` takes the best way, and warns if it falls back. An explicit choice that cannot be had is an error."""
-    placement: Annotated[Literal["lifetime", "prompt", "phase", "worker", "none"], _Folded] = "lifetime"
+    placement: Annotated[Literal["lifetime", "prompt", "phase", "worker", "none"], _Folded] = "phase"
     """Which blocks share a segment, and so are reclaimed together."""
     min_prefix_tokens: Count = Field(default=0, ge=0)
     """Shorter prefixes stay off flash."""

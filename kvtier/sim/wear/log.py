@@ -18,9 +18,12 @@ from kvtier.placement.base import Streams, sort_into_streams
 from kvtier.placement.handles import DEFAULT_HANDLE, Roles
 from kvtier.policy import reclaim
 from kvtier.policy.residency import STORED, Residency
+from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.sim.wear.view import Segment, View
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, Superblock
+
+DEFAULT_PLACEMENT: str = SsdSettings.model_fields["placement"].default
 
 
 class Medium(Protocol):
@@ -190,7 +193,7 @@ class LogTier:
         block_bytes: int,
         policy: Policy,
         *,
-        placement: str = "lifetime",
+        placement: str = DEFAULT_PLACEMENT,
         workers: int = 1,
         unit_bytes: int | None = None,
         handles: int = 0,

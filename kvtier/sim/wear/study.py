@@ -16,7 +16,7 @@ from kvtier.sim.traces.trace import Trace
 from kvtier.sim.wear.drive import Drive
 from kvtier.sim.wear.flash import Addressed, Flash
 from kvtier.sim.wear.load import Load
-from kvtier.sim.wear.log import LogTier, require_segments
+from kvtier.sim.wear.log import DEFAULT_PLACEMENT, LogTier, require_segments
 from kvtier.sim.wear.slots import SlotTier
 from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES, Superblock
 
@@ -197,6 +197,6 @@ def cases(
     if not workers and decode is None:
         loads.remove((4, False))
     for (count, decoding), store in product(loads, stores or get_args(Store)):
-        usual = ["lifetime"] if store == "no-fdp" and not stores else sorted(STRATEGIES)
+        usual = [DEFAULT_PLACEMENT] if store == "no-fdp" and not stores else sorted(STRATEGIES)
         for placement in placements or usual:
             yield Case(store, placement, count, decoding)
