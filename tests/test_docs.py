@@ -47,7 +47,7 @@ async def test_the_operations_page_names_real_metrics(store):
 
 def test_every_link_leads_somewhere():
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text()):
+        for target, heading in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", path.read_text()):
             linked = path.parent / target if target else path
             assert linked.exists(), (path.name, target)
             if heading:

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from kvtier.cli.options import json_option
+from kvtier.cli.options import Quantity, json_option
 from kvtier.errors import KVTierError
 from kvtier.gate.plan import Limits, Plan, Workload, option
 from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
@@ -25,27 +25,6 @@ INTERRUPTED = 130
 
 class _BadInput(click.ClickException):
     exit_code = 2  # as for a bad option: 1 is a deployment that failed
-
-
-class _Parsed(click.ParamType[Any]):
-    def __init__(
-        self,
-        name: str,
-        parse: Callable[[str], Any],
-        spell: Callable[[Any], str],
-        fits: Callable[[Any], bool],
-        bound: str,
-    ) -> None:
-        self.name, self.spell, self._parse, self._fits, self._bound = name, spell, parse, fits, bound
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            parsed = self._parse(value)
-        except ValueError as error:
-            self.fail(f"{error}.", param, ctx)
-        if not self._fits(parsed):
-            self.fail(f"{value!r} must be {self._bound}.", param, ctx)
-        return parsed
 
 
 def _share(text: str) -> float:
@@ -74,15 +53,15 @@ def _spell_time(seconds: float) -> str:
 
 
 _percent, _commas = "{:.0%}".format, lambda counts: ",".join(map(str, counts))
-_SHARE = _Parsed("percent", _share, _percent, lambda share: share < 1, "under 100%")
-_GROWTH = _Parsed("percent", _share, _percent, math.isfinite, "finite")
-_CONFIDENCE = _Parsed("percent", _share, _percent, lambda share: 0.5 <= share < 1, "50% or more, and under 100%")
-_TIME = _Parsed("time", _seconds, _spell_time, lambda seconds: seconds > 0, "above 0")
-_SOAK = _Parsed("time", _seconds, _spell_time, lambda seconds: not 0 < seconds < 0.1, "0, or 100ms or more")
-_RATE = _Parsed("rate", parse_rate, str, lambda rate: rate > 0, "above 0")
-_SAMPLE = _Parsed("size", parse_size, exact_size, lambda size: size >= 8 * MIB, "8MiB or more")
-_NATS = _Parsed("nats", float, str, lambda nats: 0 <= nats < math.inf, "0 or more")
-_CLIENTS = _Parsed("n,n,...", _counts, _commas, lambda counts: counts[0] >= 1 and counts[-1] <= 4096, "1 to 4096")
+_SHARE = Quantity("percent", _share, lambda share: share < 1, "under 100%", _percent)
+_GROWTH = Quantity("percent", _share, math.isfinite, "finite", _percent)
+_CONFIDENCE = Quantity("percent", _share, lambda share: 0.5 <= share < 1, "50% or more, and under 100%", _percent)
+_TIME = Quantity("time", _seconds, lambda seconds: seconds > 0, "above 0", _spell_time)
+_SOAK = Quantity("time", _seconds, lambda seconds: not 0 < seconds < 0.1, "0, or 100ms or more", _spell_time)
+_RATE = Quantity("rate", parse_rate, lambda rate: rate > 0, "above 0")
+_SAMPLE = Quantity("size", parse_size, lambda size: size >= 8 * MIB, "8MiB or more", exact_size)
+_NATS = Quantity("nats", float, lambda nats: 0 <= nats < math.inf, "0 or more")
+_CLIENTS = Quantity("n,n,...", _counts, lambda counts: counts[0] >= 1 and counts[-1] <= 4096, "1 to 4096", _commas)
 _COUNT, _TOKENS, _PATH = click.IntRange(1, 1 << 16), click.IntRange(32, 1 << 24), click.Path(path_type=Path)
 
 _OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Limits that each sets
@@ -127,7 +106,7 @@ def _options(command: Callable[..., None]) -> Callable[..., None]:
     defaults |= dict(plan.workload) | dict(plan.limits)
     for name, (kind, text) in reversed(_OPTIONS.items()):
         default = defaults.get(name)
-        if default is not None and isinstance(kind, _Parsed):
+        if default is not None and isinstance(kind, Quantity):
             default = kind.spell(default)
         command = click.option(option(name), name, type=kind, default=default, show_default=True, help=text)(command)
     return command

@@ -1,5 +1,31 @@
-"""Options that several commands take."""
+"""Options that several commands take, and the type of one that is a quantity."""
+
+from collections.abc import Callable
+from typing import Any
 
 import click
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+class Quantity(click.ParamType[Any]):
+    """`bound` says in words what `fits`. `spell` writes a default as a user would."""
+
+    def __init__(
+        self,
+        name: str,
+        parse: Callable[[str], Any],
+        fits: Callable[[Any], bool],
+        bound: str,
+        spell: Callable[[Any], str] = str,
+    ) -> None:
+        self.name, self.spell, self._parse, self._fits, self._bound = name, spell, parse, fits, bound
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            parsed = self._parse(value)
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+        if not self._fits(parsed):
+            self.fail(f"{value!r} must be {self._bound}.", param, ctx)
+        return parsed

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from kvtier.cli.model import takes_model
-from kvtier.cli.options import json_option
+from kvtier.cli.options import Quantity, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.errors import KVTierError
 from kvtier.eviction import POLICIES
@@ -29,32 +29,17 @@ from kvtier.sim.traces.trace import Trace
 
 _NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.html"}
 
-
-class _Quantity(click.ParamType[Any]):
-    def __init__(self, name: str, parse: Callable[[str], Any], fits: Callable[[Any], bool], bound: str) -> None:
-        self.name, self._parse, self._fits, self._bound = name, parse, fits, bound
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            parsed = self._parse(value)
-        except ValueError as error:
-            self.fail(f"{error}.", param, ctx)
-        if not self._fits(parsed):
-            self.fail(f"{value!r} must be {self._bound}.", param, ctx)
-        return parsed
-
-
 _TYPES: dict[str, Any] = {
-    "count": _Quantity("n", int, lambda number: 1 <= number <= 1 << 30, "from 1 to about a billion"),
-    "number": _Quantity("number", float, lambda number: 1e-9 <= number <= 1e12, "above 0, and at most 1e12"),
-    "size": _Quantity(
+    "count": Quantity("n", int, lambda number: 1 <= number <= 1 << 30, "from 1 to about a billion"),
+    "number": Quantity("number", float, lambda number: 1e-9 <= number <= 1e12, "above 0, and at most 1e12"),
+    "size": Quantity(
         "size",
         lambda text: 0 if text == "0" else parse_size(text),
         lambda size: size == 0 or MIB <= size <= MAX_CAPACITY_BYTES,
         "0, or from 1MiB to 256TiB",
     ),
-    "rate": _Quantity("rate", parse_rate, lambda rate: 0 < rate <= 1 << 60, "above 0, and at most 1024PiB/s"),
-    "time": _Quantity("time", parse_seconds, lambda seconds: seconds < 1, "under 1s. Write it like '2ms'"),
+    "rate": Quantity("rate", parse_rate, lambda rate: 0 < rate <= 1 << 60, "above 0, and at most 1024PiB/s"),
+    "time": Quantity("time", parse_seconds, lambda seconds: seconds < 1, "under 1s. Write it like '2ms'"),
     "policy": click.Choice(list(POLICIES)),
 }
 
