@@ -4,6 +4,7 @@ The exit status is 1 if a contender failed or a check refused a run. A missed ta
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -42,22 +43,31 @@ def _pattern(text: str) -> str:
 @click.option("--out", default="bench-results", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--report", "earlier", type=_FILE, help="Measure nothing: write the report and plot of this JSON file.")
 def main(suites, block_sizes, pure, out, earlier, **options) -> None:
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise click.UsageError(f"Cannot make --out {out}: {error.strerror}.") from None
     if earlier is None:
         plan = Plan(suites=list(suites or ROUNDS), block_sizes=list(block_sizes or BLOCK_SIZES), **options)
         _check(plan)
         earlier = _measure(plan, out, pure)
-    results = json.loads(Path(earlier).read_text())
-    (out / "report.md").write_text(report.markdown(results))
+    try:
+        results = json.loads(Path(earlier).read_text())
+        text = report.markdown(results)
+    except (ValueError, KeyError, TypeError):
+        raise click.UsageError(f"{earlier} is not a benchmark's results.json.") from None
+    (out / "report.md").write_text(text)
     throughput = results["suites"].get("throughput", {}).get("cases", {})
     if any(throughput.values()):
         (out / "throughput.svg").write_bytes(plot.draw(throughput))
-    click.echo(report.markdown(results))
+    click.echo(text)
     if results["failures"] or not results["complete"]:
         raise click.ClickException("\n".join(["The run is not whole.", *results["failures"]]))
 
 
 def _check(plan: Plan) -> None:
+    if math.isnan(plan.scale):
+        raise click.UsageError("--scale must be a number.")
     if plan.trace:
         try:
             traces.prompts(plan.trace)
@@ -71,14 +81,17 @@ def _check(plan: Plan) -> None:
 def _measure(plan: Plan, out: Path, pure: bool) -> Path:
     python = environment.python_with_peers() if plan.peers else sys.executable
     variables = environment.variables() | {PURE_VARIABLE: "1" if pure else ""}
-    for name in ("results.json", "report.md", "throughput.svg"):
-        (out / name).unlink(missing_ok=True)
-    path = out / "results.json"
+    # The last results stay until there are new ones.
+    (path := out / "results.partial.json").unlink(missing_ok=True)
     command = [python, "-m", "benchmarks.measure", json.dumps(asdict(plan)), path]
     status = subprocess.run(command, env=variables, stdout=sys.stderr).returncode
     if not path.exists():
         raise click.ClickException(f"The benchmark ended with status {status} before it had any results.")
-    return path
+    if not any(any(suite["cases"].values()) for suite in json.loads(path.read_text())["suites"].values()):
+        path.unlink()
+        raise click.UsageError("Nothing was measured: --case and --contender match nothing in these suites.")
+    (out / "throughput.svg").unlink(missing_ok=True)
+    return path.replace(out / "results.json")
 
 
 if __name__ == "__main__":

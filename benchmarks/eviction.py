@@ -12,7 +12,6 @@ from kvtier.sim.compare import OPTIMUM, USUAL_SHARES
 from kvtier.sim.traces import load
 from kvtier.sim.traces.generators import GENERATORS, generate
 
-LEAST_GAP_POINTS = 0.5
 PAPER_BLOCK_TOKENS, PAPER_CAPACITIES, PAPER_BATCHES = 16, (3125, 6250, 12_500, 18_750), (1, 2, 4, 8)
 PAPER_POLICIES = "lru", "dbl", "arc", "learned"
 
@@ -37,8 +36,7 @@ def gap(files, seed):
                 runs[policy].append(compare.simulate(trace, policy, int(share * trace.unique_blocks)))
                 cpu_s[policy] += (time.process_time() - began) / len(USUAL_SHARES)
         rates = {policy: np.array([100 * run.token_hit_rate for run in own]) for policy, own in runs.items()}
-        matters = np.mean(rates[OPTIMUM] - rates["lru"]) >= LEAST_GAP_POINTS
-        shares = compare.gaps_closed([run for own in runs.values() for run in own]) if matters else {}
+        shares = compare.gaps_closed([run for own in runs.values() for run in own])
         for policy, own in rates.items():
             closed[policy] += [shares[policy]] if policy in shares else []
             margins[policy].append(min(own - rates["lru"]))

@@ -298,6 +298,8 @@ def main(parent, models, parts, total_bytes, rounds, as_json):
     for model in models:
         with harness.scratch(parent) as directory:
             report["rows"] += harness.run(measure(model, parts, total_bytes, rounds, directory))
+        if model != models[-1]:
+            click.echo(table(report), err=True)  # in case a later model fails
     click.echo(json.dumps(report, indent=2) if as_json else table(report))
 
 

@@ -13,12 +13,15 @@ def summary(results: dict) -> str:
     parts = [f"# Benchmark of {results['date']}", *lines, *_warnings(results)]
     if judged := verdicts(results["suites"]):
         measured = [verdict for verdict in judged if verdict.value]
+        full = results["plan"]["scale"] == 1
+        score = f"{sum(verdict.met for verdict in measured)} of {len(measured)} are met" if full else "None is judged"
+        rows = (_target_row(verdict, full) for verdict in judged)
         parts += [
             "## Targets",
-            f"{sum(verdict.met for verdict in measured)} of {len(measured)} are met. A ratio is the median of the "
+            f"{score}. A ratio is the median of the "
             "rounds' ratios, with their range, against the rival whose median is best. The peers all read straight "
             "into the caller's memory, so kvtier meets them with `zero_copy=True`. Only kvtier checksums payloads.",
-            _table(("Work", "Figure", "Of", "Over", "Result", "Target", "Verdict"), map(_target_row, judged)),
+            _table(("Work", "Figure", "Of", "Over", "Result", "Target", "Verdict"), rows),
         ]
     return "\n\n".join(parts)
 
@@ -37,19 +40,20 @@ def _warnings(results: dict) -> Iterable[str]:
     if not results["complete"]:
         yield "**The run was cut short.**"
     if (scale := results["plan"]["scale"]) != 1:
-        yield f"**Sizes were {scale:g} of a full run's, which the targets are set for.**"
+        yield f"**Sizes were {scale:g} of a full run's, which the targets and the texts below are for.**"
     if results["failures"]:
         yield "## FAILURES"
         yield "\n".join(f"- {' '.join(failure.split())}" for failure in results["failures"])
 
 
-def _target_row(verdict: Verdict) -> Sequence[str]:
+def _target_row(verdict: Verdict, full: bool) -> Sequence[str]:
     target = verdict.target
     over = target.rivals.label if target.rivals else ""
     if verdict.rival not in (None, over):
         over += f" ({verdict.rival})"
     bound = f"≥ {target.least:.3g}" if target.most is None else f"≤ {target.most:.3g}"
     word = "not measured" if verdict.value is None else "met" if verdict.met else "**missed**"
+    word = word if full or verdict.value is None else "scaled"
     word += ", **with FAILURES**" if verdict.doubtful else ""
     return f"{target.suite}, {target.case}", target.metric, target.contender, over, _cell(verdict.value), bound, word
 

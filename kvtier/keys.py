@@ -102,10 +102,12 @@ def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) 
 
 def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes]) -> list[Key]:
     """Scope an engine's own keys to a namespace and a tenant."""
-    try:
-        return scoped_keys(b"kvtier block" + namespace + tenant, names)
-    except TypeError:
-        raise KVTierError("keys must be a list of bytes objects. Encode text keys first, with key.encode().") from None
+    with suppress(TypeError):
+        names = tuple(names)
+        # Other buffers may hold pointers, which would stand for another key once they are reused.
+        if all(issubclass(kind, bytes | bytearray | memoryview) for kind in set(map(type, names))):
+            return scoped_keys(b"kvtier block" + namespace + tenant, names)
+    raise KVTierError("keys must be a list of bytes objects. Encode text keys first, with key.encode().")
 
 
 def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:

@@ -1,3 +1,4 @@
+import importlib.util
 import logging
 import os
 import sys
@@ -24,6 +25,16 @@ def pytest_configure(config):
     if config.getoption("--pure"):
         assert "kvtier" not in sys.modules
         sys.modules["kvtier._native"] = None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--pure"):
+        items[:] = [item for item in items if not item.get_closest_marker("native")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("native") and not importlib.util.find_spec("kvtier._native"):
+        pytest.skip("the C module is not built")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -50,7 +50,7 @@ def _io_uring(on_lack: Status) -> Check:
 
 def _c_module() -> Check:
     if native.MODULE is None:
-        fix = "Install a C compiler and Python's headers, then `pip install --force-reinstall --no-deps` kvtier."
+        fix = "Install a C compiler and Python's headers, then install kvtier again with `--force-reinstall`."
         return Check("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
     return Check("C module", "ok", "Built.")
 

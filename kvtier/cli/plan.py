@@ -32,6 +32,7 @@ _NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.
 _TYPES: dict[str, Any] = {
     "count": Quantity("n", int, lambda number: 1 <= number <= 1 << 30, "from 1 to about a billion"),
     "number": Quantity("number", float, lambda number: 1e-9 <= number <= 1e12, "above 0, and at most 1e12"),
+    "price": Quantity("number", float, lambda price: 0 <= price <= 1e12, "from 0 to 1e12"),
     "size": Quantity(
         "size",
         lambda text: 0 if text == "0" else parse_size(text),
@@ -40,7 +41,7 @@ _TYPES: dict[str, Any] = {
     ),
     "rate": Quantity("rate", parse_rate, lambda rate: 0 < rate <= 1 << 60, "above 0, and at most 1024PiB/s"),
     "time": Quantity("time", parse_seconds, lambda seconds: seconds < 1, "under 1s. Write it like '2ms'"),
-    "policy": click.Choice(list(POLICIES)),
+    "policy": click.Choice(list(POLICIES), case_sensitive=False),
 }
 
 

@@ -118,5 +118,8 @@ def _page(trace: Trace, runs: list[Run]) -> str:
         parts = {"Used once (T1)": "t1", "Used again (T2)": "t2", "T1's target": "t1_target"}
         series = [Series(label, minutes, [getattr(s, name) for s in run.arc_split]) for label, name in parts.items()]
         title = f"ARC's split of {run.capacity_blocks:,} blocks"
-        page.figure(svg([Panel(title, "Minutes", "Blocks", series)]), f"{title}, over the trace.")
+        page.figure(
+            svg([Panel(title, "Minutes", "Blocks", series)]),
+            f"{title}. Evicted keys that come back move the target.",
+        )
     return page.html()

@@ -8,19 +8,20 @@ from typing import Any, get_args
 import click
 
 from kvtier.cli.model import takes_model
-from kvtier.cli.options import json_option
+from kvtier.cli.options import Quantity, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
-from kvtier.settings.units import MIB, format_size, parse_size
+from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
+from kvtier.sim.log import DEFAULT_PLACEMENT
 from kvtier.sim.model import Model
 from kvtier.sim.traces.trace import Trace
 from kvtier.sim.wear.drive import Drive
 from kvtier.sim.wear.load import abridged
 from kvtier.sim.wear.study import Store, Study, cases
 
-_ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>7}  {}"
-_COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "years", "stalls by worker"
+_ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>11}  {}"
+_COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "life", "stalls by worker"
 
 
 def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
@@ -32,10 +33,16 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
         raise click.BadParameter(f"{error}.") from None
 
 
+def _percent(least: int) -> Quantity:
+    return Quantity(
+        "percent", lambda text: float(str(text).removesuffix("%")), lambda n: least <= n <= 100, f"from {least} to 100"
+    )
+
+
 @click.command(epilog=TRACE_HELP)
 @takes_trace
 @takes_model
-@click.option("--policy", type=click.Choice(list(POLICIES)), default="arc", show_default=True)
+@click.option("--policy", type=click.Choice(list(POLICIES), case_sensitive=False), default="arc", show_default=True)
 @click.option(
     "--drive",
     "capacity_bytes",
@@ -51,8 +58,8 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
     help="The drive's reclaim unit.  [default: 6GiB, or 1/128 of a smaller drive]",
 )
 @click.option("--handles", type=click.IntRange(2, 256), default=8, show_default=True, help="The drive's, for FDP.")
-@click.option("--spare", type=click.IntRange(1, 100), default=7, show_default=True, help="Over-provisioning, in %.")
-@click.option("--fill", type=click.IntRange(10, 100), default=90, show_default=True, help="The store's % of the drive.")
+@click.option("--spare", type=_percent(1), default=7, show_default=True, help="Over-provisioning, in %.")
+@click.option("--fill", type=_percent(10), default=90, show_default=True, help="The store's % of the drive.")
 @click.option(
     "--cycles", type=click.IntRange(1, 10**7), default=3000, show_default=True, help="Erases that flash lasts."
 )
@@ -68,8 +75,8 @@ def wear(
     capacity_bytes: int | None,
     unit_bytes: int | None,
     handles: int,
-    spare: int,
-    fill: int,
+    spare: float,
+    fill: float,
     cycles: int,
     stores: tuple[Store, ...],
     placements: tuple[str, ...],
@@ -91,6 +98,12 @@ def wear(
     study = Study(trace, block_bytes, POLICIES[policy], drive, cases(stores, placements, workers, decode))
     with progress(len(study), "Replaying") as advance:
         rows = study.run(advance)
+    share = drive.store_bytes / block_bytes / trace.unique_blocks
+    notes = [*trace.notes(), *model.notes]
+    if capacity_bytes is None:
+        notes.append("This drive is sized to the trace. For the life of yours, give --drive and --unit.")
+    if share > 1:
+        notes.append("The store holds more than the whole trace, so a longer one may hit more, and write less.")
     report = {
         "simulated": True,
         "trace": trace.name,
@@ -100,12 +113,17 @@ def wear(
         "policy": policy,
         "block_bytes": block_bytes,
         "drive": asdict(drive),
-        "store_share_of_blocks": drive.store_bytes / block_bytes / trace.unique_blocks,
+        "store_share_of_blocks": share,
         "warm_up_requests": study.load.warm_up,
         "measured_requests": len(study.load) - study.load.warm_up,
-        "rows": [case._asdict() | asdict(found) for case, found in rows.items()],
+        "notes": notes,
+        "runs": [case._asdict() | asdict(found) for case, found in rows.items()],
     }
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_heading(report, drive, model) + _table(report)))
+    click.echo(
+        json.dumps(report, indent=2)
+        if as_json
+        else "\n".join(_heading(report, drive, model) + _table(report) + _ending(report))
+    )
 
 
 def _heading(report: dict[str, Any], drive: Drive, model: Model) -> list[str]:
@@ -114,19 +132,18 @@ def _heading(report: dict[str, Any], drive: Drive, model: Model) -> list[str]:
         f"Simulated wear of {report['trace']}, under {report['policy']}.",
         *[cut] * bool(report["requests_left_out"]),
         f"Model: {model}, so {format_size(report['block_bytes'])} a block.",
-        *model.notes,
         f"Drive: {format_size(drive.capacity_bytes)}, in reclaim units of {format_size(drive.unit_bytes)} "
         f"({drive.unit_bytes / report['block_bytes']:,.0f} blocks), with {drive.handles} handles, "
-        f"{drive.over_provisioning:.0%} spare flash and {drive.cycles:,} erase cycles.",
-        f"Store: {drive.fill:.0%} of it, or {report['store_share_of_blocks']:.0%} of the trace's distinct blocks.",
+        f"{100 * drive.over_provisioning:g}% spare flash and {drive.cycles:,} erase cycles.",
+        f"Store: {100 * drive.fill:g}% of it, or {report['store_share_of_blocks']:.0%} of the trace's distinct blocks.",
         f"Measured over {report['measured_requests']:,} requests, after {report['warm_up_requests']:,} to warm up.",
-        "Host, device and total are write amplification. Years are the drive's life at the trace's pace.",
+        "Host, device and total are write amplification. Life is the drive's, at the trace's pace.",
     ]
 
 
 def _table(report: dict[str, Any]) -> list[str]:
     lines = []
-    for (workers, decode), group in groupby(report["rows"], lambda row: (row["workers"], row["decode"])):
+    for (workers, decode), group in groupby(report["runs"], lambda row: (row["workers"], row["decode"])):
         rows = list(group)
         title = f"{workers} worker{'s' * (workers > 1)}, {'with' if decode else 'no'} decode blocks."
         lines += ["", f"{title} With unlimited rewriting, the hit rate is {rows[0]['reference_hit_rate']:.1%}."]
@@ -134,7 +151,22 @@ def _table(report: dict[str, Any]) -> list[str]:
         for row in rows:
             factors = (f"{row[f'{level}_amplification']:.2f}" for level in ("host", "device", "total"))
             nand, hits = format_size(round(row["nand_bytes_per_token"])), f"{100 * row['token_hit_rate']:.1f}"
-            years = "-" if row["life_years"] is None else f"{row['life_years']:.3g}"
             stalls = " ".join(map(str, row["stalls_by_worker"]))
-            lines.append(_ROW.format(row["store"], row["placement"], *factors, nand, hits, years, stalls))
+            lines.append(_ROW.format(row["store"], row["placement"], *factors, nand, hits, _life(row), stalls))
     return lines
+
+
+def _ending(report: dict[str, Any]) -> list[str]:
+    usual = [row for row in report["runs"] if (row["store"], row["placement"]) == ("fdp", DEFAULT_PLACEMENT)]
+    verdicts = [
+        f"With FDP and the default placement, {DEFAULT_PLACEMENT}, total amplification is up to "
+        f"{max(each['total_amplification'] for each in usual):.2f}, and the drive's life {_life(row)}."
+        for row in sorted(usual, key=lambda row: row["nand_bytes_per_token"])[-1:]
+        if row["life_years"]
+    ]
+    lines = report["notes"] + verdicts
+    return ["", *lines] if lines else []
+
+
+def _life(row: dict[str, Any]) -> str:
+    return "-" if row["life_years"] is None else format_duration(row["life_years"] * YEAR_S)

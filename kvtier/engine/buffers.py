@@ -1,6 +1,7 @@
 """Turning a caller's buffers into runs of addresses, without importing torch."""
 
 import ctypes
+import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -16,6 +17,7 @@ Block = Any
 """A contiguous buffer or CPU tensor, or a list of them."""
 
 _SEQUENCES = (list, tuple)
+_FIELD_NAME = re.compile(":[^:]*:")  # in the format of a structured buffer
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 _has_objects = attrgetter("dtype.hasobject")
@@ -87,7 +89,7 @@ def _run(buffer: Any, writable: bool, keep: list[object]) -> Run:
         raise KVTierError(f"is a {type(buffer).__name__}, which is not a usable buffer: {error}.") from None
     if not view.c_contiguous:
         raise KVTierError("is not contiguous. Pass its contiguous pieces as a list.")
-    if view.format == "O":
+    if "O" in view.format and "O" in _FIELD_NAME.sub("", view.format):
         raise KVTierError("holds Python objects, not bytes.")
     keep.append(view)
     if not view.nbytes:

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
+YEAR_S = 365 * 86400
 
 _QUANTITY = re.compile(r"\s*([0-9][0-9_]{0,23}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})\s*([a-z]*)\s*", re.IGNORECASE)
 _SIZE_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
@@ -92,3 +93,10 @@ def _split(value: object, wanted: str) -> tuple[str, str]:
 Size = Annotated[int, BeforeValidator(parse_size)]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+
+
+def format_duration(seconds: float) -> str:
+    for unit, unit_s in ("years", YEAR_S), ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:,.0f} {unit}" if seconds >= 100 * unit_s else f"{seconds / unit_s:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"

@@ -1,8 +1,9 @@
 """Eviction policies side by side, on one tier."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
+from statistics import fmean
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from kvtier.sim.traces.trace import Numbers, Trace
 
 OPTIMUM = "optimum"
 _REPLAYED = eviction.POLICIES | {"dbl": Dbl}
-POLICIES = ("lru", "dbl", "arc", "learned", OPTIMUM)
+POLICIES = (*dict.fromkeys(("lru", "dbl", *_REPLAYED)), OPTIMUM)
 USUAL_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25)
 """Of a trace's unique blocks."""
 
 _SPLIT_SAMPLES = 100
+_LEAST_GAP = 0.005  # of the input tokens, at the mean capacity
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +58,15 @@ def simulate(trace: Trace, policy: str, capacity_blocks: int, progress: Progress
 def gaps_closed(runs: list[Run]) -> dict[str, float]:
     """Return each policy's share of the way from LRU to the optimum, with hits summed over the capacities.
 
-    A mean of each capacity's share would be ruled by those at which there is next to no gap.
+    A mean of each capacity's share would be ruled by those at which there is next to no gap. Without one, it is empty.
     """
-    hits = Counter[str]()
+    rates = defaultdict[str, list[float]](list)
     for run in runs:
-        hits[run.policy] += run.hit_blocks
-    if "lru" not in hits or (gap := hits[OPTIMUM] - hits["lru"]) <= 0:
+        rates[run.policy].append(run.token_hit_rate)
+    means = {policy: fmean(own) for policy, own in rates.items()}
+    if "lru" not in means or (gap := means.get(OPTIMUM, 0) - means["lru"]) < _LEAST_GAP:
         return {}
-    return {policy: (own - hits["lru"]) / gap for policy, own in hits.items() if policy not in ("lru", OPTIMUM)}
+    return {policy: (own - means["lru"]) / gap for policy, own in means.items() if policy not in ("lru", OPTIMUM)}
 
 
 def _replay(trace: Trace, tier: Memory, progress: Progress | None, batch: int, split: list[Split]) -> Numbers:

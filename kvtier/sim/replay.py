@@ -15,7 +15,7 @@ from kvtier.sim.traces.trace import Numbers, Trace
 Progress = Callable[[int], object]
 """Is told how many more requests are done."""
 
-_REQUESTS_A_REPORT = 256
+REQUESTS_A_REPORT = 256
 
 
 class Tier(Protocol):
@@ -111,8 +111,8 @@ class Cache:
 def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
     for number, keys in enumerate(trace.chains(), 1):
         yield Chain(keys, b"", b"")
-        if progress and not (number % _REQUESTS_A_REPORT and number < len(trace)):
-            progress((number - 1) % _REQUESTS_A_REPORT + 1)
+        if progress and not (number % REQUESTS_A_REPORT and number < len(trace)):
+            progress((number - 1) % REQUESTS_A_REPORT + 1)
 
 
 def serve(cache: Cache, requests: Iterable[Chain], batch: int = 1) -> Iterator[list[int]]:

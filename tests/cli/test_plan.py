@@ -43,8 +43,8 @@ async def test_the_written_settings_open_a_cache_that_hits_as_planned(tmp_path):
             hits += (await cache.get(keys, empties(len(keys), 4096))).blocks
             await put(cache, keys, 4096)
             await cache.flush()
-    assert hits * 256 / trace.input_tokens.sum() == pytest.approx(found["recommended"]["hit_rate"], abs=0.01)
-    assert found["recommended"]["hit_rate"] > found["baseline"]["hit_rate"] + 0.1
+    assert hits * 256 / trace.input_tokens.sum() == pytest.approx(found["recommended"]["token_hit_rate"], abs=0.01)
+    assert found["recommended"]["token_hit_rate"] > found["baseline"]["token_hit_rate"] + 0.1
 
 
 async def test_the_written_settings_give_each_process_its_part(tmp_path):

@@ -34,7 +34,7 @@ def trace_file(path, requests, step_ms=1000):
 
 
 def test_with_no_flags_it_compares_every_way_and_states_the_unit():
-    rows = report("generated:chat --requests 40")["rows"]
+    rows = report("generated:chat --requests 40")["runs"]
     assert {(row["workers"], row["decode"]) for row in rows} == {(1, False), (1, True), (4, True)}
     assert {row["store"] for row in rows} == {"fdp", "no-fdp", "slots"}
     assert {row["placement"] for row in rows if row["store"] == "fdp"} == set(STRATEGIES)
@@ -46,21 +46,42 @@ def test_with_no_flags_it_compares_every_way_and_states_the_unit():
 def test_new_blocks_alone_wear_just_what_is_written(tmp_path):
     trace = trace_file(tmp_path / "trace", 101)
     found = report(f"{trace} --store fdp --placement lifetime --workers 1 --drive 1000MiB --unit 10MiB --spare 10")
-    prefill, decode = found["rows"]
+    prefill, decode = found["runs"]
     assert found["warm_up_requests"] == 3 * 1000 // 8 and found["measured_requests"] == 4 * 101
     assert (prefill["total_amplification"], prefill["token_hit_rate"], prefill["stalls_by_worker"]) == (1, 0, [0])
     assert prefill["nand_bytes_per_token"] == 4096
     assert decode["nand_bytes_per_token"] == pytest.approx(4096 * 10 / 8 * decode["total_amplification"])
-    assert prefill["life_years"] * 365.25 * 86400 == pytest.approx(1100 * 3000 / (101 * 8 / 100))
+    assert prefill["life_years"] * 365 * 86400 == pytest.approx(1100 * 3000 / (101 * 8 / 100))
+
+
+def test_a_recordings_own_decode_blocks_are_put_once_and_only_with_decode(tmp_path):
+    lines = (
+        {"block_tokens": 256, "timestamp": n, "input_length": 1536, "output_length": 512}
+        | {"hash_ids": [*range(8 * n, 8 * n + 6)], "output_hash_ids": [8 * n + 6, 8 * n + 7]}
+        for n in range(100)
+    )
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+    found = report(f"{tmp_path / 'trace'} --store slots --placement none --workers 1 --drive 200MiB")["runs"]
+    put = [row["nand_bytes_per_token"] / row["total_amplification"] for row in found]
+    assert put == pytest.approx([4096, 4096 * 8 / 6])
+
+
+def test_a_long_pause_and_a_store_beyond_the_trace_are_noted(tmp_path):
+    trace = f"{trace_file(tmp_path / 'trace', 30)} {ONE_ROW}"
+    assert report(f"{trace} --drive 128MiB --spare 7.37%")["notes"] == []
+    with (tmp_path / "trace").open("a") as file:
+        file.write('\n{"timestamp": 86400000, "input_length": 256, "hash_ids": [0]}')
+    pause, large = report(f"{trace} --drive 512MiB")["notes"]
+    assert "One pause takes 24 h" in pause and "more than the whole trace" in large
 
 
 def test_a_trace_that_takes_no_time_gives_no_life(tmp_path):
-    assert report(f"{trace_file(tmp_path / 'trace', 9, 0)} {ONE_ROW}")["rows"][0]["life_years"] is None
+    assert report(f"{trace_file(tmp_path / 'trace', 9, 0)} {ONE_ROW}")["runs"][0]["life_years"] is None
 
 
 def test_only_the_log_with_fdp_spares_the_drive_all_copying():
     found = report("generated:chat --requests 700 --drive 2GiB --unit 32MiB --placement lifetime --workers 1 --decode")
-    fdp, no_fdp, slots = found["rows"]
+    fdp, no_fdp, slots = found["runs"]
     assert (fdp["device_amplification"], fdp["stalls_by_worker"]) == (1, [0]) and fdp["host_amplification"] > 1
     assert all(row["device_amplification"] > 1.05 and row["stalls_by_worker"][0] for row in (no_fdp, slots))
     assert slots["host_amplification"] == 1 and slots["token_hit_rate"] == fdp["reference_hit_rate"]

@@ -8,12 +8,10 @@ import weakref
 import numpy as np
 import pytest
 
-from kvtier import native
 from kvtier.devices.crew import Crew
 from kvtier.devices.memory import copy_runs
 
 SIZE = 4 << 20
-needs_native = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
 
 def start_copy(threads, fill):
@@ -52,7 +50,7 @@ async def test_a_cancel_waits_for_the_job(threads):
     assert dest.all()
 
 
-@needs_native
+@pytest.mark.native
 async def test_a_job_ends_while_another_thread_keeps_the_gil(threads):
     await start_copy(threads, 1)[0]
     interval_s = sys.getswitchinterval()

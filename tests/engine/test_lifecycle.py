@@ -145,6 +145,8 @@ def test_a_block_cache_never_imports_torch_and_a_forked_child_is_refused(store):
         (lambda c: c.put([b"k"], [[bytes(MIB)] * 1025]), "to 1 GiB"),
         (lambda c: c.put([b"k"], [np.zeros((4, 4))[:, 0]]), "not contiguous"),
         (lambda c: c.put([b"k"], [np.array([None])]), "Python objects"),
+        (lambda c: c.get([b"k"], [np.zeros(8, [("n", "i8"), ("a", "O")])]), "Python objects"),
+        (lambda c: c.put([np.array([None])], [b"x"]), "bytes objects"),
         (lambda c: c.put([b"k"], [torch.zeros(4, 4).T]), "not contiguous"),
         (lambda c: c.put([b"k"], [torch.zeros(4, device="meta")]), "device meta"),
         (lambda c: c.put([b"k", b"k"], [b"x", b"y"]), "twice"),

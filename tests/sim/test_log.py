@@ -8,10 +8,10 @@ import pytest
 from kvtier import KVTierError
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
+from kvtier.sim.log import LogTier
 from kvtier.sim.replay import Cache, replay
 from kvtier.sim.traces.generators import generate
 from kvtier.sim.traces.trace import Builder
-from kvtier.sim.wear.log import LogTier
 from tests.support.blocks import KIB, MIB, open_cache, tier
 
 

@@ -10,10 +10,10 @@ import pytest
 import kvtier
 from kvtier.eviction import POLICIES
 from kvtier.sim import compare
+from kvtier.sim.log import LogTier
 from kvtier.sim.replay import Cache, Memory, replay
 from kvtier.sim.traces.generators import GENERATORS, generate
 from kvtier.sim.traces.trace import Builder
-from kvtier.sim.wear.log import LogTier
 
 BLOCK_BYTES = 4096
 

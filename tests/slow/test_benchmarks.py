@@ -57,6 +57,13 @@ def test_a_toy_run_measures_every_target_that_needs_no_peer(tmp_path):
     assert not list(disk.iterdir())
 
 
+def test_a_filter_that_matches_nothing_leaves_the_last_results(tmp_path):
+    (tmp_path / "results.json").write_text("earlier")
+    done = bench("--suite", "host", "--scale", TOY_SCALE, "--case", "lokup", "--dir", tmp_path, "--out", tmp_path)
+    assert done.returncode == 2 and "match nothing" in done.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
 @pytest.mark.parametrize(
     ("suite", "contenders", "cases"),
     [

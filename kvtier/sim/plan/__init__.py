@@ -23,6 +23,14 @@ class Plan:
     trials: list[Trial]
     recommended: Trial | None
     """None if this traffic gains nothing."""
+    trace_notes: list[str]
+
+    @property
+    def conclusive(self) -> bool:
+        """A trace with reuse that never fills the node's HBM may only be too short."""
+        tiers = self.baseline.tiers.values()
+        roomy = bool(tiers) and all(tier.filled_after_s is None for tier in tiers)
+        return not (roomy and self.traffic.unlimited_token_hit_rate and self.recommended is None)
 
     @property
     def baseline(self) -> Trial:
@@ -47,4 +55,4 @@ def make_plan(trace: Trace, model: Model, given: Assumptions, progress: Progress
     node = Node(model, given, trace.block_tokens)
     trials = Search(trace, node, progress).run()
     fillable = {kind.name: fillable_bytes(trace, node, kind) for kind in node.tiers}
-    return Plan(model, node, describe(trace), fillable, trials, recommend(trials))
+    return Plan(model, node, describe(trace), fillable, trials, recommend(trials), trace.notes())

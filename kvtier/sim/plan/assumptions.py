@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, TIB, exact_size
 
-Kind = Literal["count", "number", "size", "rate", "time", "policy"]
+Kind = Literal["count", "number", "price", "size", "rate", "time", "policy"]
 
 
 class Option(NamedTuple):
@@ -22,7 +22,7 @@ class Option(NamedTuple):
             return size + "/s" * (self.kind == "rate") if value else "0"
         if self.kind == "time":
             return f"{value * 1e3:g}ms"
-        return f"{value:g}" if self.kind == "number" else str(value)
+        return f"{value:g}" if self.kind in ("number", "price") else str(value)
 
 
 def _option(default: Any, flag: str, kind: Kind, meaning: str) -> Any:
@@ -36,11 +36,11 @@ class Assumptions:
     prefill_tokens_per_s: float = _option(
         20_000.0, "--prefill-speed", "number", "Tokens a second of one copy of the model, on short prompts."
     )
-    doubling_tokens: int = _option(
+    prefill_doubles_at_tokens: int = _option(
         27_000, "--prefill-doubles-at", "count", "The depth, in tokens, at which attention makes a token twice as dear."
     )
     hbm_bytes: int = _option(16 * GIB, "--hbm", "size", "Each GPU's memory that is free for cached KV.")
-    most_host_bytes: int = _option(TIB, "--max-host", "size", "The most RAM that the node could give. 0 for none.")
+    max_host_bytes: int = _option(TIB, "--max-host", "size", "The most RAM that the node could give. 0 for none.")
     drive_bytes: int = _option(12_800 * 10**9, "--drive", "size", "The flash that would be bought. 0 for none.")
     pcie_bytes_per_s: int = _option(50 * 10**9, "--pcie-bandwidth", "rate", "Between RAM and one GPU, each way.")
     read_bytes_per_s: int = _option(12 * 10**9, "--read-bandwidth", "rate", "The drive's, or all drives' together.")
@@ -49,9 +49,9 @@ class Assumptions:
     drive_writes_per_day: float = _option(3.0, "--dwpd", "number", "The drive writes a day that it is rated for.")
     years: float = _option(5.0, "--years", "number", "The term of that rating. RAM and flash are paid off over it.")
     gpu_price_per_hour: float = _option(2.5, "--gpu-price", "number", "Dollars for one GPU for an hour.")
-    ram_price_per_gib: float = _option(8.0, "--ram-price", "number", "Dollars for a GiB of RAM.")
-    drive_price_per_tb: float = _option(200.0, "--drive-price", "number", "Dollars for a TB of flash.")
-    eviction: str = _option("arc", "--policy", "policy", "The eviction policy of every tier.")
+    ram_price_per_gib: float = _option(8.0, "--ram-price", "price", "Dollars for a GiB of RAM.")
+    drive_price_per_tb: float = _option(200.0, "--drive-price", "price", "Dollars for a TB of flash.")
+    policy: str = _option("arc", "--policy", "policy", "The eviction policy of every tier.")
 
     def __post_init__(self) -> None:
         if self.gpus % self.tensor_parallel:

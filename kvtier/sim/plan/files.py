@@ -20,6 +20,7 @@ def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
     return {
         "simulated": True,
         "gains": plan.recommended is not None,
+        "conclusive": plan.conclusive,
         "verdict": wording.verdict(plan),
         "notes": list(wording.notes(plan)),
         "model": asdict(plan.model),
@@ -31,7 +32,7 @@ def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
         "by_gpus": asdict(plan.by_gpus),
         "recommended": plan.recommended and asdict(plan.recommended),
         "settings": settings(plan, ssd_path),
-        "trials": [asdict(each) for each in plan.trials],
+        "runs": [asdict(each) for each in plan.trials],
     }
 
 
@@ -42,7 +43,7 @@ def settings(plan: Plan, ssd_path: Path) -> dict[str, Any] | None:
     node = plan.node
     values: dict[str, Any] = {
         "chunk_tokens": node.chunk_tokens,
-        "eviction": node.given.eviction,
+        "eviction": node.given.policy,
         "worker": {"count": node.given.gpus},
     }
     for kind in node.tiers:

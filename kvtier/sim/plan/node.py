@@ -9,14 +9,12 @@ from kvtier.errors import KVTierError
 from kvtier.eviction.base import Policy
 from kvtier.policy.recompute import Prefill
 from kvtier.settings import MAX_CAPACITY_BYTES
-from kvtier.settings.units import GIB, format_size
+from kvtier.settings.units import GIB, YEAR_S, format_size
+from kvtier.sim.log import LogTier
 from kvtier.sim.model import Model
 from kvtier.sim.plan.assumptions import Assumptions
 from kvtier.sim.replay import Memory, Tier
-from kvtier.sim.wear.log import LogTier
 from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES
-
-HOURS_A_YEAR = 365 * 24
 
 _DEEPEST_TOKENS = 1 << 24
 _LARGEST_REPLAYED_BYTES = 4 * GIB - 1
@@ -66,7 +64,7 @@ class Node:
 
     def __init__(self, model: Model, given: Assumptions, chunk_tokens: int) -> None:
         self.given, self.chunk_tokens = given, chunk_tokens
-        self.prefill = Speed(given.prefill_tokens_per_s, given.doubling_tokens)
+        self.prefill = Speed(given.prefill_tokens_per_s, given.prefill_doubles_at_tokens)
         # Ranks that outnumber the KV heads hold the same ones. Only MLA's ranks share what is on flash.
         ram_bytes = model.bytes_per_token * -(-given.tensor_parallel // (model.kv_heads or 1))
         flash_bytes = model.bytes_per_token if model.latent_dim else ram_bytes
@@ -83,13 +81,13 @@ class Node:
             "ssd_read": Link(ram_bytes, given.read_bytes_per_s, given.read_bytes_per_s, given.read_latency_s, True),
             "ssd_write": Link(flash_bytes, given.write_bytes_per_s, given.write_bytes_per_s, 0.0, True),
         }
-        hours = given.years * HOURS_A_YEAR
+        hours = given.years * YEAR_S / 3600
         self.tiers = (
             TierKind("hbm", ram_bytes, given.hbm_bytes * given.gpus, given.gpus, self._added_gpus_price),
             TierKind(
                 "host",
                 ram_bytes,
-                given.most_host_bytes,
+                given.max_host_bytes,
                 given.gpus,
                 lambda size_bytes: size_bytes / GIB * given.ram_price_per_gib / hours,
                 reads=("to_gpu",),

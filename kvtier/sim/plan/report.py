@@ -22,7 +22,10 @@ _LIMITS = (
 
 def render(plan: Plan) -> str:
     page = Page("kvtier plan")
-    page.paragraph(Badge("gains", "good") if plan.recommended else Badge("no gain", "muted"), wording.verdict(plan))
+    page.paragraph(
+        Badge("gains", "good") if plan.recommended else Badge("no gain" if plan.conclusive else "too short", "muted"),
+        wording.verdict(plan),
+    )
     page.table(["Simulated", ""], wording.findings(plan))
     for note in wording.notes(plan):
         page.paragraph(Badge("note", "doubtful"), note)
@@ -47,16 +50,16 @@ def _sizes(page: Page, plan: Plan) -> None:
         return Panel(title, "size of the lowest tier, GiB", unit, series, marks, log_x=True)
 
     page.heading("Sizes")
-    ceiling, now = {"no limit": plan.traffic.best_hit_rate * 100}, plan.baseline.cost.per_million_tokens
+    ceiling, now = {"no limit": plan.traffic.unlimited_token_hit_rate * 100}, plan.baseline.cost.per_million_tokens
     panels = [
-        panel("Hit rate", "% of input tokens", lambda each: each.hit_rate * 100, ceiling),
+        panel("Hit rate", "% of input tokens", lambda each: each.token_hit_rate * 100, ceiling),
         panel("Mean time to the first token", "seconds", lambda each: each.ttft_s["mean"], {}),
     ]
     page.figure(plots.svg(panels), "Each point is one replay. The table gives the tiers above the lowest.")
     (columns, rows), best = wording.table(plan), plan.recommended
     table: list[list[Text]] = []
     for each, (*cells, remark) in zip(plan.trials, rows, strict=True):
-        by_tier = " + ".join(f"{tier.hit_rate * 100:.1f}" for tier in each.tiers.values())
+        by_tier = " + ".join(f"{tier.token_hit_rate * 100:.1f}" for tier in each.tiers.values())
         table.append([*map(_unbroken, (*cells, by_tier)), Badge(remark, "good") if each is best else remark])
     page.table([*columns[:-1], "hits by tier, %", ""], table)
     cost = panel("Cost", "$ per million input tokens", lambda each: each.cost.per_million_tokens, {"as it is": now})

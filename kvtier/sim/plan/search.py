@@ -34,7 +34,7 @@ MOST_REPLAYS = 1 + len(_MORE_GPUS) + _RAM_SIZES + _FLASH_SIZES + _BUDGETED_SIZES
 class Search:
     def __init__(self, trace: Trace, node: Node, progress: Progress | None = None) -> None:
         self._trace, self._node, self._progress = trace, node, progress
-        self._best_hit_rate = trace.token_share(trace.reusable())
+        self._unlimited_token_hit_rate = trace.token_share(trace.reusable())
         self.trials: list[Trial] = []
         """The first is the node as it is."""
 
@@ -56,7 +56,7 @@ class Search:
 
     def _hits_all(self, found: Trial) -> bool:
         """Whether no larger cache could save even half a percent of its misses."""
-        return self._best_hit_rate - found.hit_rate <= TIE / 2 * (1 - found.hit_rate)
+        return self._unlimited_token_hit_rate - found.token_hit_rate <= TIE / 2 * (1 - found.token_hit_rate)
 
     def _sweep(self, kind: TierKind) -> None:
         earlier, fillable = self.trials.copy(), fillable_bytes(self._trace, self._node, kind)

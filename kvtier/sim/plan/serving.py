@@ -9,10 +9,10 @@ from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.policy.admission import Spending, WriteBudget, flash_admits
 from kvtier.policy.recompute import Stretch, worth_loading
+from kvtier.sim.log import LogTier
 from kvtier.sim.plan.node import Node, TierKind
 from kvtier.sim.replay import Cache, Progress, chains
 from kvtier.sim.traces.trace import Numbers, Trace
-from kvtier.sim.wear.log import LogTier
 
 Sizes = dict[str, int]
 """The bytes of each tier that is on, for the whole node."""
@@ -34,7 +34,7 @@ def record(
     trace: Trace, node: Node, sizes: Sizes, budget_bytes: int | None = None, progress: Progress | None = None
 ) -> Record:
     kinds = [kind for kind in node.tiers if kind.name in sizes]
-    tiers = [node.build(kind, sizes[kind.name], POLICIES[node.given.eviction]) for kind in kinds]
+    tiers = [node.build(kind, sizes[kind.name], POLICIES[node.given.policy]) for kind in kinds]
     cache, counters = Cache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
     log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
     door = log and _Door(node, cache, log, node.break_even_tokens(kinds[-1]) or 0, budget_bytes)

@@ -25,7 +25,7 @@ class Traffic:
     input_tokens: int
     distinct_tokens: int
     """In whole chunks, each prefix counted once."""
-    best_hit_rate: float
+    unlimited_token_hit_rate: float
     """Of a cache without a limit."""
     reusing_share: float
     """Of the requests, those that start with a prefix that was seen before."""
@@ -47,7 +47,7 @@ def describe(trace: Trace) -> Traffic:
         chunk_tokens=trace.block_tokens,
         input_tokens=int(trace.input_tokens.sum()),
         distinct_tokens=trace.unique_blocks * trace.block_tokens,
-        best_hit_rate=trace.token_share(reusable),
+        unlimited_token_hit_rate=trace.token_share(reusable),
         reusing_share=float(np.mean(reusable > 0)),
         prompt_tokens=_spread(trace.input_tokens),
         prefix_tokens=_spread(reusable[reusable > 0] * trace.block_tokens),

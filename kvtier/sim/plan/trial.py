@@ -18,7 +18,7 @@ SATURATED_SHARE = 0.9
 @dataclass(frozen=True, slots=True)
 class TierResult:
     size_bytes: int
-    hit_rate: float
+    token_hit_rate: float
     filled_after_s: float | None
 
 
@@ -56,7 +56,7 @@ class Cost:
 @dataclass(frozen=True, slots=True)
 class Trial:
     tiers: dict[str, TierResult]
-    hit_rate: float
+    token_hit_rate: float
     ttft_s: dict[str, float]
     links: dict[str, LinkLoad]
     wear: Wear | None
@@ -91,7 +91,7 @@ def run(
     wear = _wear(trace, node, found, budget_bytes)
     return Trial(
         tiers=tiers,
-        hit_rate=trace.token_share(found.served),
+        token_hit_rate=trace.token_share(found.served),
         ttft_s={"mean": float(ttft_s.mean())} | {f"p{at}": float(np.percentile(ttft_s, at)) for at in (50, 99)},
         links=links,
         wear=wear,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from textwrap import fill
 
-from kvtier.settings.units import format_size
+from kvtier.settings.units import YEAR_S, format_duration, format_size
 from kvtier.sim.model import default_model
 from kvtier.sim.plan import Plan
 from kvtier.sim.plan.assumptions import Assumptions
@@ -11,18 +11,24 @@ from kvtier.sim.plan.search import LEAST_SAVING
 from kvtier.sim.plan.trial import Trial
 
 _WIDTH = 110
+_HARDWARE = {"hbm": "HBM", "host": "host RAM", "ssd": "flash"}
 
 
 def verdict(plan: Plan) -> str:
     now, best = plan.baseline, plan.recommended
+    length = format_duration(plan.traffic.duration_s)
+    if not plan.conclusive:
+        return (
+            f"The trace is too short to judge. Its {length} gain nothing from tiering, but it never fills the HBM "
+            "that the node has, so that is not steady state."
+        )
     if best is None:
-        length = duration(plan.traffic.duration_s)
         return f"This traffic gains nothing from tiering, as far as {length} of it can show. {_why_not(plan)}"
     saving = 1 - best.cost.per_million_tokens / now.cost.per_million_tokens
+    before, after = (format_duration(each.ttft_s["mean"]) for each in (now, best))
     return (
-        f"Add {added(plan, best)}. The hit rate goes from {now.hit_rate:.1%} to {best.hit_rate:.1%}, the mean time "
-        f"to the first token from {duration(now.ttft_s['mean'])} to {duration(best.ttft_s['mean'])}, and the cost of "
-        f"prefill falls by {saving:.0%}."
+        f"Add {added(plan, best)}. The hit rate goes from {now.token_hit_rate:.1%} to {best.token_hit_rate:.1%}, the "
+        f"mean time to the first token from {before} to {after}, and the cost of prefill falls by {saving:.0%}."
     )
 
 
@@ -30,12 +36,12 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
     """Yield topics, each with what there is to say of it."""
     traffic, best, tokens = plan.traffic, plan.recommended, plan.break_even_tokens
     yield "Model", str(plan.model)
-    yield "Trace", f"{traffic.name}: {traffic.requests:,} requests in {duration(traffic.duration_s)}"
-    reuse = f"A cache without a limit would hit {traffic.best_hit_rate:.1%} of the input tokens."
+    yield "Trace", f"{traffic.name}: {traffic.requests:,} requests in {format_duration(traffic.duration_s)}"
+    reuse = f"A cache without a limit would hit {traffic.unlimited_token_hit_rate:.1%} of the input tokens."
     if traffic.prefix_tokens:
         reuse += (
             f" The median reused prefix has {traffic.prefix_tokens['p50']:,.0f} tokens, and the median chunk comes "
-            f"back after {duration(traffic.reuse_gap_s['p50'])}."
+            f"back after {format_duration(traffic.reuse_gap_s['p50'])}."
         )
     yield "Reuse", reuse
     from_on = f"from {tokens:,} tokens on" if tokens else "at no length"
@@ -48,7 +54,7 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
         )
         yield "Links", f"{which} mean load, and the busiest minute's: {', '.join(loads)}."
     if flash := best if best and best.wear else next((each for each in plan.trials[::-1] if _unbudgeted(each)), None):
-        yield "Wear", _wear(flash)
+        yield "Wear", _wear(flash) + " It is not recommended." * (flash is not best)
     if best:
         gpus, price = plan.by_gpus.cost.prefill_gpus - best.cost.prefill_gpus, plan.node.given.gpu_price_per_hour
         costs = [dollars(each.cost.per_million_tokens) for each in (best, plan.by_gpus)]
@@ -64,6 +70,7 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
 def notes(plan: Plan) -> Iterator[str]:
     """Yield what limits the trust that the plan deserves."""
     given, traffic, best = plan.node.given, plan.traffic, plan.recommended
+    yield from plan.trace_notes
     yield from plan.model.notes
     other_model = plan.model.bytes_per_token != default_model(plan.model.dtype).bytes_per_token
     if other_model and given.prefill_tokens_per_s == Assumptions().prefill_tokens_per_s:
@@ -84,9 +91,14 @@ def notes(plan: Plan) -> Iterator[str]:
     for name, tier in best.tiers.items() if best else ():
         if (tier.filled_after_s or 0) > traffic.duration_s / 2:
             yield (
-                f"The {name} tier fills only after {duration(tier.filled_after_s or 0)}, so most of the replay is "
-                "warm-up. In steady state it may hit more, and a log rewrites more."
+                f"The {name} tier fills only after {format_duration(tier.filled_after_s or 0)}, so most of the "
+                "replay is warm-up. In steady state it may hit more, and a log rewrites more."
             )
+    if best and best.wear and given.gpus > 1:
+        yield (
+            f"Flash is replayed with one writer. With {given.gpus} it hits less and rewrites more, and "
+            f"`kvtier wear --workers 1 --workers {given.gpus}` shows by how much."
+        )
     cheapest = cheapest_added(plan)
     limit = (1 - LEAST_SAVING) * (best or plan.baseline).cost.per_million_tokens
     if best and cheapest and cheapest.objections and cheapest.cost.per_million_tokens <= limit:
@@ -102,9 +114,9 @@ def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
     rows = [
         [
             *(format_size(each.sizes[name]) if name in each.tiers else "-" for name in names),
-            f"{each.hit_rate:.1%}",
-            duration(each.ttft_s["mean"]),
-            duration(each.ttft_s["p99"]),
+            f"{each.token_hit_rate:.1%}",
+            format_duration(each.ttft_s["mean"]),
+            format_duration(each.ttft_s["p99"]),
             dollars(each.cost.per_million_tokens),
             _remark(plan, each),
         ]
@@ -129,13 +141,6 @@ def cheapest_added(plan: Plan) -> Trial | None:
     return min(adding, key=lambda each: each.cost.per_million_tokens, default=None)
 
 
-def duration(seconds: float) -> str:
-    for unit, unit_s, least_s in (("days", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 0.9995)):
-        if seconds >= least_s:
-            return f"{seconds / unit_s:.3g} {unit}"
-    return f"{seconds * 1e3:.3g} ms"
-
-
 def dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 1 else f"${amount:#.3g}"
 
@@ -153,7 +158,8 @@ def _wrapped(text: str, label: str) -> str:
 
 
 def added(plan: Plan, trial: Trial) -> str:
-    tiers = [f"{format_size(size)} of {name}" for name, size in trial.sizes.items() if name not in plan.baseline.tiers]
+    sizes = {name: size for name, size in trial.sizes.items() if name not in plan.baseline.tiers}
+    tiers = [f"{format_size(size)} of {_HARDWARE[name]}" for name, size in sizes.items()]
     return " and ".join(tiers) + (" with a write budget" if trial.budget_bytes else "")
 
 
@@ -177,17 +183,15 @@ def _wear(trial: Trial) -> str:
     if trial.budget_bytes:
         text += " under its write budget"
     text += f", and the drive is rated for {terabytes(wear.rated_bytes_per_day)}."
-    return text + (f" It lasts {wear.life_years:,.1f} years." if wear.life_years else "")
+    return text + (f" It lasts {format_duration(wear.life_years * YEAR_S)}." if wear.life_years else "")
 
 
 def _why_not(plan: Plan) -> str:
     now, traffic, cheapest = plan.baseline, plan.traffic, cheapest_added(plan)
-    if not traffic.best_hit_rate:
+    if not (most := traffic.unlimited_token_hit_rate):
         return f"No two of its prompts start with the same {traffic.chunk_tokens} tokens."
-    if now.tiers and all(tier.filled_after_s is None for tier in now.tiers.values()):
-        return "It never fills the HBM that the node has. That is not steady state, so a longer trace may differ."
-    if traffic.best_hit_rate - now.hit_rate < LEAST_SAVING * (1 - now.hit_rate):
-        return f"HBM alone hits {now.hit_rate:.1%} of its tokens, and no cache could pass {traffic.best_hit_rate:.1%}."
+    if most - now.token_hit_rate < LEAST_SAVING * (1 - now.token_hit_rate):
+        return f"HBM alone hits {now.token_hit_rate:.1%} of its tokens, and no cache could pass {most:.1%}."
     if cheapest is None and plan.node.given.drive_bytes and not plan.fillable_bytes["ssd"]:
         return "None of its prompts is long enough to load from flash sooner than it is recomputed."
     if cheapest is None:

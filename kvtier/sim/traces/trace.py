@@ -9,8 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.keys import KEY_BYTES, Key
+from kvtier.settings.units import format_duration
 
 Numbers = NDArray[np.int64]
+
+_TELLING_PAUSE_SHARE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,16 @@ class Trace:
     def token_share(self, blocks: Numbers) -> float:
         """Return the share of all input tokens that so many blocks are."""
         return int(blocks.sum()) * self.block_tokens / max(int(self.input_tokens.sum()), 1)
+
+    def notes(self) -> list[str]:
+        """Return a warning if its pace is likely not its traffic's, as when two recordings share a file."""
+        pause_s, span_s = float(np.diff(self.arrival_s).max(initial=0)), float(self.arrival_s[-1])
+        if pause_s <= _TELLING_PAUSE_SHARE * span_s:
+            return []
+        return [
+            f"One pause takes {format_duration(pause_s)} of the trace's {format_duration(span_s)}. Rates are averaged "
+            "over it, which understates wear and what hardware saves. Cut the trace there, unless the pause is usual."
+        ]
 
     def reusable(self) -> Numbers:
         """Return how many of each request's blocks an earlier one had: the hits of a cache without a limit."""

@@ -36,7 +36,9 @@ class Load:
         self.warm_up = whole_laps * len(trace) + (int(np.searchsorted(new_so_far, rest)) + 1 if rest else 0)
         self.laps = whole_laps + bool(rest)
         self._trace, self._prompt_ids = trace, conversations(trace)
-        tokens = trace.input_tokens % trace.block_tokens + trace.output_tokens
+        self._prompt_blocks = np.minimum(trace.lengths, trace.input_tokens // trace.block_tokens)
+        recorded = (trace.lengths > self._prompt_blocks).any()
+        tokens = (trace.input_tokens % trace.block_tokens + trace.output_tokens) * (not recorded)
         self._decode_blocks = np.minimum(tokens // trace.block_tokens, drive_blocks)
         self._lap_blocks = trace.unique_blocks + int(self._decode_blocks.sum())
         if len(self) > _MOST_REQUESTS or 2 * self.laps * self._lap_blocks > _MOST_BLOCKS:
@@ -52,15 +54,17 @@ class Load:
         return islice((request for lap in count() for request in self._lap(lap, decode)), len(self))
 
     def _lap(self, lap: int, decode: bool) -> Iterator[Request]:
-        """A trace does not say whether a later prompt has an answer's tokens, so no decode block is used again."""
+        """Only a recording says which later prompts have an answer's tokens. Other decode blocks are made up."""
         trace, first = self._trace, np.uint32(lap * self._lap_blocks)
         starts, unused = trace.starts.tolist(), int(first) + trace.unique_blocks + 1
-        for number, decoded in enumerate(self._decode_blocks.tolist()):
-            keys, answered = keys_of(trace.blocks[starts[number] : starts[number + 1]] + first), None
-            if decode and decoded:
-                answered = Chain(keys + keys_of(np.arange(unused, unused + decoded, dtype=np.uint32)), b"", b"")
-                unused += decoded
-            yield Request(Chain(keys, b"", b""), answered, self._prompt_ids[number])
+        for number, made_up in enumerate(self._decode_blocks.tolist()):
+            keys = keys_of(trace.blocks[starts[number] : starts[number + 1]] + first)
+            prompt = keys[: self._prompt_blocks[number]]
+            if decode and made_up:
+                keys += keys_of(np.arange(unused, unused + made_up, dtype=np.uint32))
+                unused += made_up
+            answered = Chain(keys, b"", b"") if decode and len(keys) > len(prompt) else None
+            yield Request(Chain(prompt, b"", b""), answered, self._prompt_ids[number])
 
 
 def abridged(trace: Trace) -> Trace:

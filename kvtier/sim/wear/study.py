@@ -10,20 +10,17 @@ from kvtier.eviction.base import Policy
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams
 from kvtier.placement.handles import Roles
-from kvtier.settings.units import format_size
-from kvtier.sim.replay import Cache, Progress
+from kvtier.settings.units import YEAR_S, format_size
+from kvtier.sim.log import DEFAULT_PLACEMENT, LogTier, require_segments
+from kvtier.sim.replay import REQUESTS_A_REPORT, Cache, Progress
 from kvtier.sim.traces.trace import Trace
 from kvtier.sim.wear.drive import Drive
 from kvtier.sim.wear.flash import Addressed, Flash
 from kvtier.sim.wear.load import Load
-from kvtier.sim.wear.log import DEFAULT_PLACEMENT, LogTier, require_segments
 from kvtier.sim.wear.slots import SlotTier
 from kvtier.tiers.ssd.format import MAX_BLOCK_BYTES, Superblock
 
 Store = Literal["fdp", "no-fdp", "slots"]
-
-_YEAR_S = 365.25 * 86400
-_REQUESTS_A_REPORT = 256
 
 
 class Case(NamedTuple):
@@ -164,9 +161,9 @@ class Study:
             for placement, flash in flashes.items():
                 stalls[placement][rank] += flash.stalls
                 flash.stalls = 0
-            if not (number + 1) % _REQUESTS_A_REPORT:
-                progress(_REQUESTS_A_REPORT)
-        progress(len(self.load) % _REQUESTS_A_REPORT)
+            if not (number + 1) % REQUESTS_A_REPORT:
+                progress(REQUESTS_A_REPORT)
+        progress(len(self.load) % REQUESTS_A_REPORT)
         put_bytes, rewritten_bytes = (now - then for now, then in zip(written(), before, strict=True))
         drives = {placement: (flash.amplification, stalls[placement]) for placement, flash in flashes.items()}
         return _Replay(hit_blocks, put_bytes, rewritten_bytes, drives)
@@ -175,7 +172,7 @@ class Study:
         trace, laps = self._trace, self.load.laps
         device, stalls = replay.drives[case.placement]
         host = 1 + replay.rewritten_bytes / max(replay.put_bytes, 1)
-        nand_bytes, years = replay.put_bytes * host * device, laps * float(trace.arrival_s[-1]) / _YEAR_S
+        nand_bytes, years = replay.put_bytes * host * device, laps * float(trace.arrival_s[-1]) / YEAR_S
         tokens = laps * max(int(trace.input_tokens.sum()), 1)
         return Wear(
             host,

@@ -20,7 +20,7 @@ from kvtier.policy import reclaim
 from kvtier.policy.residency import STORED, Residency
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
-from kvtier.sim.wear.view import Segment, View
+from kvtier.sim.log_view import Segment, View
 from kvtier.tiers.ssd.format import RECLAIM_STREAM, Superblock
 
 DEFAULT_PLACEMENT: str = SsdSettings.model_fields["placement"].default
@@ -39,7 +39,7 @@ def require_segments(layout: Superblock) -> None:
     if layout.segments < reclaim.LEAST_SEGMENTS:
         raise KVTierError(
             f"A store needs {reclaim.LEAST_SEGMENTS} segments, and one of {format_size(layout.capacity_bytes)} has "
-            f"room for {max(layout.segments, 0)} of {format_size(layout.segment_bytes)}."
+            f"room for {max(layout.segments, 0)} of {format_size(layout.segment_bytes)}. Choose a larger --drive."
         )
 
 
