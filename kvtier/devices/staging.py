@@ -8,8 +8,11 @@ from kvtier.devices.gate import Gate, Turn
 from kvtier.devices.memory import HostBuffers, merge, padded_bytes
 from kvtier.transfer.flow import Flow
 
-SHARES = {"write": 64 << 20, "read": 64 << 20, "short_read": 16 << 20}
-"""Apart, so that writes which wait for their rate cannot hold up reads, nor long reads short ones."""
+SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
+"""Apart, so that writes which wait for their rate cannot hold up reads, nor long reads short ones.
+
+The large ones are the drive's window and two steps, so that the drive stays busy while those are checked and copied.
+"""
 
 _SHORT_BYTES = 4 << 20
 
