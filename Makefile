@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PARALLEL := --numprocesses 2 --dist worksteal
 
 .PHONY: setup demo test test-pure test-slow test-gpu fdp sglang lint bench bench-gpu bench-sglang bench-gate
 
@@ -16,12 +17,12 @@ demo: $(READY)
 	$(BIN)/kvtier demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The parts that have C twins, on their Python.
 test-pure: $(READY)
-	$(BIN)/pytest --pure --no-skips tests/test_conformance.py tests/test_keys.py tests/devices tests/eviction tests/policy \
-		tests/tiers tests/kvcache/test_tensors.py $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --pure --no-skips tests/test_conformance.py tests/test_keys.py tests/devices tests/eviction \
+		tests/policy tests/tiers tests/kvcache/test_tensors.py $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --no-skips $(ARGS)
