@@ -1,6 +1,7 @@
 import importlib.util
 import logging
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job starts with SIGINT ignored, and tests of Ctrl-C would then wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--pure"):
         assert "kvtier" not in sys.modules
         sys.modules["kvtier._native"] = None
