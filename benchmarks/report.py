@@ -52,8 +52,12 @@ def _target_row(verdict: Verdict, full: bool) -> Sequence[str]:
     if verdict.rival not in (None, over):
         over += f" ({verdict.rival})"
     bound = f"≥ {target.least:.3g}" if target.most is None else f"≤ {target.most:.3g}"
-    word = "not measured" if verdict.value is None else "met" if verdict.met else "**missed**"
-    word = word if full or verdict.value is None else "scaled"
+    if verdict.value is None:
+        word = "not measured"
+    elif not full:
+        word = "scaled"
+    else:
+        word = "met" if verdict.met else "**missed**"
     word += ", **with FAILURES**" if verdict.doubtful else ""
     return f"{target.suite}, {target.case}", target.metric, target.contender, over, _cell(verdict.value), bound, word
 

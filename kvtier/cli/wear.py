@@ -22,15 +22,7 @@ from kvtier.sim.wear.study import Store, Study, cases
 
 _ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>11}  {}"
 _COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "life", "stalls by worker"
-
-
-def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    try:
-        if text is not None and parse_size(text) < MIB:
-            raise ValueError(f"{text!r} is less than 1 MiB")
-        return None if text is None else parse_size(text)
-    except ValueError as error:
-        raise click.BadParameter(f"{error}.") from None
+_SIZE = Quantity("size", parse_size, lambda size: size >= MIB, "no less than 1 MiB")
 
 
 def _percent(least: int) -> Quantity:
@@ -46,15 +38,13 @@ def _percent(least: int) -> Quantity:
 @click.option(
     "--drive",
     "capacity_bytes",
-    metavar="SIZE",
-    callback=_size,
+    type=_SIZE,
     help="Such as 3.84TB.  [default: for a store of a tenth of the trace's distinct blocks]",
 )
 @click.option(
     "--unit",
     "unit_bytes",
-    metavar="SIZE",
-    callback=_size,
+    type=_SIZE,
     help="The drive's reclaim unit.  [default: 6GiB, or 1/128 of a smaller drive]",
 )
 @click.option("--handles", type=click.IntRange(2, 256), default=8, show_default=True, help="The drive's, for FDP.")
@@ -158,13 +148,13 @@ def _table(report: dict[str, Any]) -> list[str]:
 
 def _ending(report: dict[str, Any]) -> list[str]:
     usual = [row for row in report["runs"] if (row["store"], row["placement"]) == ("fdp", DEFAULT_PLACEMENT)]
-    verdicts = [
-        f"With FDP and the default placement, {DEFAULT_PLACEMENT}, total amplification is up to "
-        f"{max(each['total_amplification'] for each in usual):.2f}, and the drive's life {_life(row)}."
-        for row in sorted(usual, key=lambda row: row["nand_bytes_per_token"])[-1:]
-        if row["life_years"]
-    ]
-    lines = report["notes"] + verdicts
+    lines = list(report["notes"])
+    worst = max(usual, key=lambda row: row["nand_bytes_per_token"], default=None)
+    if worst and worst["life_years"]:
+        lines.append(
+            f"With FDP and the default placement, {DEFAULT_PLACEMENT}, total amplification is up to "
+            f"{max(row['total_amplification'] for row in usual):.2f}, and the drive's life {_life(worst)}."
+        )
     return ["", *lines] if lines else []
 
 
