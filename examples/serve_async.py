@@ -27,8 +27,8 @@ class Server:
         self.cache.done(conversation.tokens)  # its blocks now leave before any other's
 
     async def answer(self, conversation):
-        # Made on arrival, so that its prefix is prefetched while it waits. The last token is always computed.
-        request = self.cache.request(conversation.tokens[:-1], kind="chat")
+        # Made on arrival, so that its prefix is prefetched while it waits.
+        request = self.cache.request(conversation.tokens, kind="chat")
         try:
             await request.ready  # a long request takes no pages until it has a slot
             async with self.room:
@@ -43,15 +43,16 @@ class Server:
     async def run(self, request, conversation, table):
         tokens, prompt_tokens = conversation.tokens, len(conversation.tokens)
         kv = kvtier.Paged(self.model.pool, table)
-        hit = await request.get(kv)
+        hit = await request.get(kv, stop=prompt_tokens - 1)  # the last token has to be computed, for its logits
         token, seconds = await self.step(tokens, hit.tokens, table)
         request.report_prefill(prompt_tokens - hit.tokens, seconds)
-        await request.extend(tokens[-1:])
-        for _ in range(ANSWER_TOKENS):
+        while True:
             tokens.append(token)
+            await request.extend([token])  # waits only if the request has just become long
+            if len(tokens) == prompt_tokens + ANSWER_TOKENS:
+                break
             token, _ = await self.step(tokens, len(tokens) - 1, table)
-            await request.extend(tokens[-1:])  # waits only if the request has just become long
-        await request.put(kv, start=hit.tokens)
+        await request.put(kv, start=hit.tokens, stop=len(tokens) - 1)  # the last token sampled has no KV yet
         self.model.report(conversation, prompt_tokens, hit)
 
     async def step(self, tokens, start, table):

@@ -23,18 +23,21 @@ def turn(model, request, conversation, table):
     """One answer. Each `yield` ends this turn's part of a scheduler step."""
     tokens, prompt_tokens = conversation.tokens, len(conversation.tokens)
     kv = kvtier.Paged(model.pool, table)
-    hit = yield from finished(request.submit_get(kv))
+    # The last token has to be computed, for its logits.
+    hit = yield from finished(request.submit_get(kv, stop=prompt_tokens - 1))
     began = time.perf_counter()
     token = model.step(tokens, hit.tokens, table)
     request.report_prefill(prompt_tokens - hit.tokens, time.perf_counter() - began)
-    request.extend(tokens[-1:])
-    for _ in range(ANSWER_TOKENS):
+    while True:
+        tokens.append(token)
+        request.extend([token])
+        if len(tokens) == prompt_tokens + ANSWER_TOKENS:
+            break
         yield "computed"
         yield from finished(request.ready)  # pending only if the request has just become long
-        tokens.append(token)
         token = model.step(tokens, len(tokens) - 1, table)
-        request.extend(tokens[-1:])
-    yield from finished(request.submit_put(kv, start=hit.tokens))  # the pages are not free until then
+    # The last token sampled has no KV yet. The pages are not free until the put has ended.
+    yield from finished(request.submit_put(kv, start=hit.tokens, stop=len(tokens) - 1))
     model.report(conversation, prompt_tokens, hit)
 
 
@@ -43,8 +46,8 @@ def serve(model, cache):
 
     def arrive(conversation, number):
         model.ask(conversation, QUESTIONS[number])
-        # Made on arrival, so that its prefix is prefetched while it waits. The last token is always computed.
-        waiting.append((cache.request(conversation.tokens[:-1], kind="chat"), conversation, number))
+        # Made on arrival, so that its prefix is prefetched while it waits.
+        waiting.append((cache.request(conversation.tokens, kind="chat"), conversation, number))
 
     for conversation in model.conversations():
         arrive(conversation, 0)

@@ -196,7 +196,7 @@ async def test_what_extends_a_request_counts_towards_its_tokens(kv, monkeypatch)
     with pytest.raises(KVTierError, match=f"limit of {CHUNK}"):
         request.extend([7, 7])
     request.extend(TOKENS[-1:])
-    assert (await done(request.put(KV))).tokens == kv.lookup(TOKENS) == CHUNK
+    assert (await done(request.put(KV, stop=CHUNK))).tokens == kv.lookup(TOKENS) == CHUNK
     request.close()
 
 

@@ -51,26 +51,28 @@ class KVCache(Cache):
         self,
         tokens: Tokens,
         *,
+        stop: int | None = None,
         tenant: str | None = None,
         adapter: Digest | None = None,
         media: Media | None = None,
     ) -> int:
-        """Return how many leading tokens are held: a local hint, from any thread, without I/O."""
-        chain = self._chain(self._pack(tokens), tenant, adapter, media)
+        """Return how many leading tokens are held, up to `stop`: a local hint, from any thread, without I/O."""
+        chain = self._span(self._prompt(tokens, tenant, adapter, media), None, 0, stop, None, False).chain
         return self._engine.lookup(chain.keys) * self._chunk_tokens
 
     async def find(
         self,
         tokens: Tokens,
         *,
+        stop: int | None = None,
         tenant: str | None = None,
         adapter: Digest | None = None,
         media: Media | None = None,
         timeout: float | None = None,
     ) -> int:
         """Return the same as `lookup`, after learning what other processes have stored."""
-        chain = self._chain(self._pack(tokens), tenant, adapter, media)
-        return await self._engine.find(chain.keys, self._timeout_s(timeout)) * self._chunk_tokens
+        span = self._span(self._prompt(tokens, tenant, adapter, media), None, 0, stop, timeout, False)
+        return await self._engine.find(span.chain.keys, span.timeout_s) * self._chunk_tokens
 
     def put(
         self,
@@ -78,6 +80,7 @@ class KVCache(Cache):
         kv: KV,
         *,
         start: int = 0,
+        stop: int | None = None,
         tenant: str | None = None,
         adapter: Digest | None = None,
         media: Media | None = None,
@@ -88,9 +91,10 @@ class KVCache(Cache):
     ) -> Coroutine[Any, Any, Stored]:
         """Store the whole chunks that both `tokens` and `kv` cover. `kv` can be reused once this has been awaited.
 
-        Chunks that end by `start` are not read from `kv`: they must be held already.
+        Chunks that end by `start` are not read from `kv`: they must be held already. Only tokens before `stop` have
+        KV. Give it whenever `kv` has a slot for a token that the model has not run on, such as the last one sampled.
         """
-        span, view = self._source(self._prompt(tokens, tenant, adapter, media), kv, start, timeout, zero_copy)
+        span, view = self._source(self._prompt(tokens, tenant, adapter, media), kv, start, stop, timeout, zero_copy)
         return self._put(span, view, self._place(view), hints(phase, prompt_id, span.start // self._chunk_tokens))
 
     def get(
@@ -99,14 +103,18 @@ class KVCache(Cache):
         out: KV | None = None,
         *,
         start: int = 0,
+        stop: int | None = None,
         tenant: str | None = None,
         adapter: Digest | None = None,
         media: Media | None = None,
         timeout: float | None = None,
         zero_copy: bool = False,
     ) -> Coroutine[Any, Any, Hit]:
-        """Load the longest prefix that is held, as far as `out` has room, leaving its first `start` tokens alone."""
-        return self._plan_get(self._prompt(tokens, tenant, adapter, media), out, start, timeout, zero_copy)()
+        """Load the longest prefix that is held, up to `stop` and as far as `out` has room.
+
+        The first `start` tokens of `out` are left alone.
+        """
+        return self._plan_get(self._prompt(tokens, tenant, adapter, media), out, start, stop, timeout, zero_copy)()
 
     def request(
         self,
@@ -154,21 +162,21 @@ class KVCache(Cache):
         await self._purge(tenant, chain, everything, timeout, prefix_tenant=prefix_tenant, adapter=adapter, media=media)
 
     def _source(
-        self, prompt: Prompt, kv: KV, start: int, timeout: float | None, zero_copy: bool
+        self, prompt: Prompt, kv: KV, start: int, stop: int | None, timeout: float | None, zero_copy: bool
     ) -> tuple[Span, "View"]:
         self._engine.check()
         view = self._views.view_of(kv, self.spec, "kv", writable=False)
-        span = self._span(prompt, view, start, timeout, zero_copy)
+        span = self._span(prompt, view, start, stop, timeout, zero_copy)
         span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
         view.check_pages(span.start, self._end(span), writable=False)
         return span, view
 
     def _plan_get(
-        self, prompt: Prompt, out: KV | None, start: int, timeout: float | None, zero_copy: bool
+        self, prompt: Prompt, out: KV | None, start: int, stop: int | None, timeout: float | None, zero_copy: bool
     ) -> Callable[[], Coroutine[Any, Any, Hit]]:
         self._engine.check()
         view = None if out is None else self._views.view_of(out, self.spec, "out", writable=True)
-        span = self._span(prompt, view, start, timeout, zero_copy)
+        span = self._span(prompt, view, start, stop, timeout, zero_copy)
         if view is None:
             return partial(self._get_new, span, self._place(None))
         view.check_pages(span.start, self._end(span), writable=True)
@@ -187,7 +195,9 @@ class KVCache(Cache):
         packed = self._pack(tokens)
         return Prompt(len(packed) // TOKEN_BYTES, self._chain(packed, tenant, adapter, media))
 
-    def _span(self, prompt: Prompt, view: "View | None", start: int, timeout: float | None, zero_copy: bool) -> Span:
+    def _span(
+        self, prompt: Prompt, view: "View | None", start: int, stop: int | None, timeout: float | None, zero_copy: bool
+    ) -> Span:
         start = whole_number(start, "start")
         count = given = prompt.tokens
         if view is not None:
@@ -195,6 +205,10 @@ class KVCache(Cache):
         if start > count:
             room = "" if view is None else f", and the KV has room for {view.tokens}"
             raise KVTierError(f"start is {start}, but there are {given} tokens{room}.")
+        if stop is not None:
+            count = min(count, whole_number(stop, "stop"))
+            if start > count:
+                raise KVTierError(f"start is {start}, which is after stop, {stop}. Both count from the first token.")
         chain = replace(prompt.chain, keys=prompt.chain.keys[: count // self._chunk_tokens])
         too_short = bool(given and not chain.keys)
         return Span(chain, start, self._timeout_s(timeout), zero_copy, too_short, prompt.use, prompt)

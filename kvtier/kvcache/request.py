@@ -4,6 +4,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from kvtier.engine.cache import whole_number
 from kvtier.engine.request import BaseRequest
 from kvtier.engine.visit import Ready
 from kvtier.keys import TOKEN_BYTES, Chain, Tokens
@@ -27,14 +28,22 @@ class Request(BaseRequest):
         timeout_s: float | None,
     ) -> None:
         self._cache, self._packed, self._chain_of = cache, bytearray(packed), chain_of
+        self._has_output = False  # `extend` has added tokens
+        self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
         super().__init__(cache._engine, chain_of(packed), len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
 
     def get(
-        self, out: KV | None = None, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+        self,
+        out: KV | None = None,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        timeout: float | None = None,
+        zero_copy: bool = False,
     ) -> Coroutine[Any, Any, Hit]:
         """Wait for the slot, then do what `KVCache.get` does for the request's tokens."""
         self._check()
-        get = self._cache._plan_get(self._prompt(), out, start, timeout, zero_copy)
+        get = self._cache._plan_get(self._prompt(), out, start, stop, timeout, zero_copy)
 
         async def load() -> Hit:
             return self._note(await get())
@@ -42,22 +51,28 @@ class Request(BaseRequest):
         return self._load(load)
 
     def put(
-        self, kv: KV, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+        self, kv: KV, *, start: int = 0, stop: int | None = None, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, Stored]:
-        """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks."""
+        """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks.
+
+        Without `stop`, it leaves out the last token that `extend` added, which has no KV yet, and the rest of a
+        prefill that `report_prefill` or a resumed request's `get` has shown to be under way.
+        """
         self._check()
         cache = self._cache
-        span, view = cache._source(self._prompt(), kv, start, timeout, zero_copy)
+        if stop is None:
+            stop = max(self._computed_tokens(), whole_number(start, "start"))
+        span, view = cache._source(self._prompt(), kv, start, stop, timeout, zero_copy)
         place = cache._place(view)
         return self._store(lambda: cache._put(span, view, place, self._hints))
 
-    def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:
+    def pages(self, *, stop: int | None = None, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:
         """Bring the prefix into the HBM tier, and return it in place: the hit's `kv` is a `Paged` over the tier.
 
         The pages are for reading, and stay valid until `preempt` or `close`.
         """
         cache = self._cache
-        span = cache._span(self._prompt(), None, 0, timeout, False)
+        span = cache._span(self._prompt(), None, 0, stop, timeout, False)
         order = self._in_place(span.chain, span.timeout_s)
 
         async def load() -> Hit:
@@ -68,17 +83,33 @@ class Request(BaseRequest):
         return self._load(load)
 
     def extend(self, tokens: Tokens) -> Ready:
-        """Add newly decoded tokens. Return `ready`, which starts again if the request has become long."""
+        """Add newly sampled tokens. Return `ready`, which starts again if the request has become long."""
         self._check()
         self._packed += self._cache._pack(tokens, len(self._packed) // TOKEN_BYTES)
         count, keys = len(self._packed) // TOKEN_BYTES, self._chain.keys
+        if count > self._tokens:
+            self._has_output, self._in_prefill = True, False
         if count // self._cache.settings.chunk_tokens > len(keys):
             keys = self._chain_of(memoryview(bytes(self._packed))).keys
         return self._grow(keys, count)
+
+    def report_prefill(self, tokens: int, seconds: float) -> None:
+        """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
+        super().report_prefill(tokens, seconds)
+        if tokens and not self._has_output:
+            self._in_prefill = True
+
+    def _computed_tokens(self) -> int:
+        """Return how many leading tokens have KV, as far as the caller's other calls show."""
+        if self._in_prefill:
+            return self._reached
+        return self._tokens - 1 if self._has_output else self._tokens
 
     def _prompt(self) -> Prompt:
         return Prompt(self._tokens, self._chain, self._visit.use)
 
     def _note(self, hit: Hit) -> Hit:
         self._reached = hit.tokens
+        if self._has_output:  # it resumes after a preempt, and has to compute again all that did not hit
+            self._in_prefill = True
         return hit

@@ -50,7 +50,7 @@ class View:
         return self.page_tokens * (1 if self.table is None else len(self.table))
 
     def check_pages(self, start: int, stop: int, *, writable: bool) -> None:
-        """Check the pages of these tokens only: tables are often padded with -1."""
+        """Check the pages of these tokens only: the entries before `start` may be -1 too."""
         if self.table is None or start >= stop:
             return
         first, pages = start // self.page_tokens, self.shape[2]
@@ -65,7 +65,7 @@ class View:
 def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> View:
     if isinstance(kv, Paged):
         pool, name, axes = kv.pool, f"{name}.pool", _paged_axes(kv, spec)
-        table = as_integers(kv.block_table, "block_table").astype(np.int64)
+        table = _without_padding(as_integers(kv.block_table, "block_table").astype(np.int64))
     else:
         pool, axes, table = kv, _dense_axes(kv, spec), None
     sizes = dict(zip(_DENSE, spec.shape(0), strict=True))
@@ -79,7 +79,10 @@ def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> View:
         if (strides := kinds.get(kind := (item.shape, item.stride(), item.dtype, item.device))) is None:
             _check_form(item, own_name, inner, sizes, getattr(torch, spec.dtype))
             if (item.device, item.shape) != (first.device, first.shape):
-                raise KVTierError(f"The tensors of {name} must have one shape and be on one device.")
+                raise KVTierError(
+                    f"The tensors of {name} must have one shape and be on one device, but {own_name} differs from "
+                    f"{found[0][1]}. Every layer must start at the first token, which a sliding window does not."
+                )
             strides = kinds[kind] = _on_all_axes(item.stride(), inner, 0)
         parts.append(Part(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
     view = View(parts, _on_all_axes(first.shape, inner, 1), table)
@@ -98,6 +101,12 @@ def leading(kv: KV, spec: KVSpec, tokens: int) -> KV:
         return inner if isinstance(item, list) else tuple(inner)
 
     return kv if isinstance(kv, Paged) else cut(kv, _dense_axes(kv, spec).index("token"))
+
+
+def _without_padding(table: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A table that ends in -1 is simply shorter."""
+    used = np.flatnonzero(table != -1)
+    return table[: used[-1] + 1 if used.size else 0]
 
 
 def _dense_axes(kv: KV, spec: KVSpec) -> tuple[str, ...]:

@@ -65,7 +65,7 @@ async def test_a_turn_is_loaded_extended_token_by_token_and_found_by_the_next():
             assert (hit.tokens, hit.reason) == (CHUNK, "miss")
             for token in TOKENS[2 * CHUNK + 3 :]:
                 await request.extend([token])
-            assert (await request.put(kv, start=hit.tokens)).tokens == len(TOKENS)
+            assert (await request.put(kv, start=hit.tokens, stop=len(TOKENS))).tokens == len(TOKENS)
         assert same((await cache.get(TOKENS, **owner)).kv, kv)
         assert (await cache.explain(TOKENS)).cause == "never_stored"
         stats = cache.stats()
@@ -91,7 +91,7 @@ def test_a_blocking_loop_polls_its_requests():
             pages = second.submit_pages()
             first.report_prefill(len(TOKENS) - 1, 100.0)
             first.extend(TOKENS[-1:])
-            assert (first.state, first.put(kv).tokens) == ("decode", len(TOKENS))
+            assert (first.state, first.put(kv, stop=len(TOKENS)).tokens) == ("decode", len(TOKENS))
             assert not second.ready and not pages.done()
         assert second.ready and same(read(pages.result()), kv)
         second.close(done=True).result()
