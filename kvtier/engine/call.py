@@ -14,10 +14,10 @@ from kvtier.engine.pace import Pace
 from kvtier.engine.parts import Found, Parts
 from kvtier.engine.step import Step
 from kvtier.errors import Reason
-from kvtier.keys import Chain
+from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
 from kvtier.policy.residency import STORED, fitting
-from kvtier.policy.tags import scope_of
+from kvtier.policy.tags import Stamps, scope_of
 from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow, Label
 
@@ -86,6 +86,7 @@ class Call(ABC):
         self._deadline = asyncio.timeout(order.timeout_s)
         self._expiry = Reason.TIMEOUT
         self._ended = False
+        self._full_from: dict[Tier, int] = {}  # the position at which a tier had no room for this chain
         self._loans = 0
         self._returned: asyncio.Future[None] | None = None
 
@@ -175,6 +176,35 @@ class Call(ABC):
     def one_batch(self, sizes: Sequence[int]) -> int:
         """Return how many of these blocks one step should move."""
         return max(fitting(sizes, self._batch_bytes), 1)
+
+    def may_continue(self, tier: Tier, position: int, parent: Key, size_bytes: int) -> bool:
+        """Whether a tier may get the blocks from `position` on, given how much of the chain before them it has."""
+        if tier.durable or not tier.blocks.lacks(parent):
+            return True
+        # Once a chain has filled a tier, its later blocks would only push out its earlier ones.
+        return position <= self._full_from.get(tier, position) and tier.blocks.takes_without_parent(
+            self.chain.keys, position, size_bytes, self.scope
+        )
+
+    def reserve(
+        self, tier: Tier, position: int, sizes: Sequence[int], parent: Key, stamps: Stamps, *, insist: bool
+    ) -> list[int]:
+        """Make room in a tier for as many of these blocks as it will take. Return their slots."""
+        keys, slots = self.chain.keys[position : position + len(sizes)], []
+        if self.may_continue(tier, position, parent, sizes[0]):
+            slots = tier.blocks.reserve(keys, sizes, parent, self.chain.linked, stamps=stamps, insist=insist)
+        if slots:
+            self._full_from.pop(tier, None)
+        else:
+            self._full_from.setdefault(tier, position)
+        return slots
+
+    def room_will_come(self, tier: Tier, position: int, size_bytes: int) -> bool:
+        """Whether a tier that has just refused a block would take it once no transfer holds anything."""
+        parent = self.chain.parent(position)
+        return self.may_continue(tier, position, parent, size_bytes) and tier.blocks.has_room(
+            parent, size_bytes, self.scope
+        )
 
     def buffers(self, position: int, count: int) -> Buffers:
         at = position - self.order.first

@@ -135,12 +135,8 @@ class Get(Call):
         parent = self.chain.parent(step.first) if step.first > self.order.first else blocks.parent_key(source.slots[0])
         stamps = blocks.tags.read(source.slots, self.parts.ages.now_ns())
         for tier in reversed(above):
-            keys = self.chain.keys[step.first : step.first + step.count]
             insist = self.insists and self.parts.may_insist(tier)
-            slots = tier.blocks.reserve(
-                keys, sizes[: step.count], parent, self.chain.linked, stamps=stamps, insist=insist
-            )
-            if slots:
+            if slots := self.reserve(tier, step.first, sizes[: step.count], parent, stamps, insist=insist):
                 step.add(Hold(tier, slots, reserved=True))
         if len(step.holds) > 1:
             blocks.damper.promoted(source.slots, clock.now_s())

@@ -48,11 +48,7 @@ class Lift(Get):
                 return step.count
         except _NoRoom:
             comes = self.insists or not self.parts.may_insist(self._target)
-            if (
-                comes
-                and self._target.blocks.has_room(self.chain.parent(position), sizes[0], self.scope)
-                and await self.wait_for_room()
-            ):
+            if comes and self.room_will_come(self._target, position, sizes[0]) and await self.wait_for_room():
                 return 0
             self.fall_short(position, Reason.FULL)
             return len(slots)

@@ -86,7 +86,7 @@ class Put(Call):
                 return 0
         if held is not None and found[held].tier is not self.parts.shared:
             return await self._pass_down(position, found[held:])
-        if held is not None and (position < self.order.first or not held or self._beyond_local):
+        if held is not None and (position < self.order.first or not held):
             self._beyond_local = self.chain.linked
             return count
         if any(place.state == PENDING for place in found):  # another call is writing them, and may yet fail
@@ -162,7 +162,9 @@ class Put(Call):
     async def _reserve(self, step: Step, found: list[Found], sizes: Sequence[int]) -> dict[Tier, Fate] | None:
         """Make room for a step in each tier that lacks it. Return why some do not take it, or None after a wait."""
         chain, doors = self.chain, self._doors
-        targets = [t for t, state, _ in found if state == ABSENT and (t is self.parts.shared or not self._beyond_local)]
+        targets = [tier for tier, state, _ in found if state == ABSENT]
+        if self._beyond_local:  # flash takes a block only behind its parent
+            targets = [tier for tier in targets if tier is self.parts.shared or not tier.durable]
         for tier in targets:
             if tier in doors and await doors[tier].ask(step.first, sizes):
                 return None
@@ -176,13 +178,12 @@ class Put(Call):
                 lacking[tier] = door.refusal
                 continue
             count = min(door.affordable(sizes), step.count) if door else step.count
-            keys = chain.keys[step.first : step.first + count]
-            if slots := tier.blocks.reserve(
-                keys, sizes[:count], parent, chain.linked, stamps=stamps, insist=self.parts.may_insist(tier)
+            if slots := self.reserve(
+                tier, step.first, sizes[:count], parent, stamps, insist=self.parts.may_insist(tier)
             ):
                 step.add(Hold(tier, slots, reserved=True))
             else:
-                lacking[tier] = Fate.BUSY if tier.blocks.has_room(parent, sizes[0], self.scope) else Fate.FULL
+                lacking[tier] = Fate.BUSY if self.room_will_come(tier, step.first, sizes[0]) else Fate.FULL
                 if lacking[tier] is Fate.BUSY and self.may_wait:
                     break  # what the tiers below set aside would only be given back
         if any(fate is Fate.BUSY and not (tier in doors and doors[tier].refusal) for tier, fate in lacking.items()):

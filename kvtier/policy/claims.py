@@ -31,14 +31,14 @@ class Claims:
     def __init__(self, blocks: Residency) -> None:
         self._blocks = blocks
         self._by_grip: list[dict[Claim, None]] = [{} for _ in Grip]
-        blocks.relent, blocks.claimed = self._relent, self._slots
+        blocks.relent = self._relent
 
     def take(self, keys: Sequence[Key], grip: Grip) -> Claim:
         claim = Claim(self._blocks.table.intern(keys), grip)
         self._blocks.pin(claim.slots)
         self._blocks.finished.difference_update(claim.slots)
         self._by_grip[grip][claim] = None
-        self._count_firm(claim, 1)
+        self._count(claim, 1)
         return claim
 
     def release(self, claim: Claim) -> None:
@@ -47,24 +47,24 @@ class Claims:
             self._blocks.policy.renew(having(self._blocks.wanted, claim.slots))
             self._end(claim)
 
-    def _slots(self) -> list[int]:
-        return [slot for claims in self._by_grip for claim in claims for slot in claim.slots]
-
     def _relent(self) -> bool:
         wanted = self._blocks.wanted
         for claims in self._by_grip[: Grip.PINNED]:
-            if claim := next((claim for claim in reversed(claims) if wanted[claim.slots[0]]), None):
-                self._end(claim)
-                return True
+            for claim in reversed(claims):
+                if wanted[claim.slots[0]] or having(wanted, claim.slots):
+                    self._end(claim)
+                    return True
         return False
 
     def _end(self, claim: Claim) -> None:
         del self._by_grip[claim.grip][claim]
-        self._count_firm(claim, -1)
+        self._count(claim, -1)
         self._blocks.unpin(claim.slots)
 
-    def _count_firm(self, claim: Claim, change: int) -> None:
+    def _count(self, claim: Claim, change: int) -> None:
         blocks = self._blocks
+        if blocks.quotas is not None:
+            blocks.quotas.claim(claim.slots, change)
         for slot in claim.slots if claim.grip is Grip.PINNED else ():
             before = blocks.firm.pop(slot, 0)
             if before + change:

@@ -1,19 +1,22 @@
 """Limits on one tenant's, and one namespace's, share of a tier. Whoever is at theirs makes room among their own."""
 
 import heapq
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvtier.columns import Column, column, extend, extremes, fill, having, lacking, pick
+from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick
 from kvtier.keys import NO_KEY, tenant_digest
 from kvtier.policy.tags import NAMESPACE_BITS, TENANT_BITS, scope_of
 
 if TYPE_CHECKING:
     from kvtier.policy.residency import Residency
+
+_MIN_WEED_SLOTS = 256
 
 
 class Shares(NamedTuple):
@@ -44,13 +47,17 @@ class Quotas:
             for name, share in shares.by_tenant.items()
         }
         self._used_bytes: dict[_Owner, int] = {}
+        self._claimed_bytes: dict[_Owner, int] = {}  # the part of that which requests have claimed
+        self._claims = column("I")
+        # Each owner's slots, among some that are no longer its own, and the length at which those are weeded out.
+        self._members: dict[_Owner, tuple[Column, int]] = {}
         self._used_at, self._now = column("Q"), 0
         # For each owner: when its leaves were last looked for, and those that are left, by their last use.
         self._leaves: dict[_Owner, tuple[int, list[tuple[int, int]]]] = {}
         self.grow(len(holds) - len(self._used_at))
 
     def grow(self, extra: int) -> None:
-        extend(extra, self._used_at)
+        extend(extra, self._used_at, self._claims)
 
     def touch(self, slots: Sequence[int]) -> None:
         self._now += 1
@@ -71,9 +78,19 @@ class Quotas:
             size_bytes = sign * sum(self._blocks.costs(own))
             for owner, _ in self._limits(scope):
                 self._used_bytes[owner] = self._used_bytes.get(owner, 0) + size_bytes
+                if sign > 0:
+                    self._add_members(owner, own)
                 if not self._used_bytes[owner]:
                     del self._used_bytes[owner]
+                    self._members.pop(owner, None)
                     self._leaves.pop(owner, None)
+        self._count_claimed(having(self._claims, slots), sign)
+
+    def claim(self, slots: Sequence[int], change: int) -> None:
+        """Count one request's claim on these slots, or with -1 the end of it."""
+        first = lacking(self._claims, slots)
+        last = bump(self._claims, slots, change)
+        self._count_claimed(having(self._blocks.wanted, first if change > 0 else last), change)
 
     def by_scope(self, slots: Sequence[int]) -> dict[int, Sequence[int]]:
         scopes = self._blocks.tags.scope
@@ -92,14 +109,12 @@ class Quotas:
         left = (limit_bytes - self._used_bytes.get(owner, 0) for owner, limit_bytes in self._limits(scope))
         return min(left, default=self._blocks.capacity_bytes)
 
-    def could_take(self, scope: int, cost: int, staying: Iterable[int]) -> bool:
-        """Whether a block would fit if all of its owners' blocks left but these."""
-        blocks, kept = self._blocks, Counter[int]()
-        for slot in having(blocks.wanted, set(staying)):
-            kept[blocks.tags.scope[slot]] += blocks.cost(blocks.size[slot])
+    def could_take(self, scope: int, cost: int, staying: Sequence[int]) -> bool:
+        """Whether a block would fit if all of its owners' blocks left but these, and those that requests claim."""
+        kept = self._bytes_by_owner(lacking(self._claims, having(self._blocks.wanted, staying)))
         return all(
-            cost + sum(size_bytes for other, size_bytes in kept.items() if other and other & bits == value) <= limit
-            for (bits, value), limit in self._limits(scope)
+            cost + kept.get(owner, 0) + self._claimed_bytes.get(owner, 0) <= limit_bytes
+            for owner, limit_bytes in self._limits(scope)
         )
 
     def victims(self, scope: int, size_bytes: int) -> Iterator[list[int]]:
@@ -118,12 +133,37 @@ class Quotas:
             if (share := self._own_shares.get(owner := _Owner(bits, scope & bits), usual)) < 1:
                 yield owner, int(share * self._blocks.capacity_bytes)
 
+    def _bytes_by_owner(self, slots: Sequence[int]) -> dict[_Owner, int]:
+        totals: dict[_Owner, int] = {}
+        for scope, own in self.by_scope(slots).items():
+            for owner, _ in self._limits(scope):
+                totals[owner] = totals.get(owner, 0) + sum(self._blocks.costs(own))
+        return totals
+
+    def _count_claimed(self, slots: Sequence[int], sign: int) -> None:
+        for owner, size_bytes in self._bytes_by_owner(slots).items() if slots else ():
+            if total_bytes := self._claimed_bytes.pop(owner, 0) + sign * size_bytes:
+                self._claimed_bytes[owner] = total_bytes
+
+    def _add_members(self, owner: _Owner, slots: Sequence[int]) -> None:
+        members, weed_at = self._members.setdefault(owner, (array("I"), _MIN_WEED_SLOTS))
+        members.extend(slots)
+        if len(members) >= weed_at:
+            members = array("I", np.unique(self._slots_of(owner)).tobytes())
+            self._members[owner] = members, max(2 * len(members), _MIN_WEED_SLOTS)
+
+    def _slots_of(self, owner: _Owner) -> NDArray[np.uint32]:
+        """Return the slots of an owner's blocks, some more than once. The cost does not depend on other owners'."""
+        slots = np.frombuffer(self._members[owner][0] if owner in self._members else b"", np.uint32)
+        scopes = np.frombuffer(self._blocks.tags.scope, np.uint64)[slots]
+        is_own = scopes & np.uint64(owner.bits) == np.uint64(owner.value)
+        own: NDArray[np.uint32] = slots[is_own & np.frombuffer(self._blocks.wanted, np.bool_)[slots]]
+        return own
+
     def _find_leaves(self, owner: _Owner) -> None:
         """One scan does until the owner's blocks have all been used again, or evicted."""
-        scopes = np.frombuffer(self._blocks.tags.scope, np.uint64)
-        free = np.frombuffer(self._blocks.wanted, np.bool_) & (np.frombuffer(self._holds, np.uint32) == 0)
-        slots = np.flatnonzero(free & (scopes & np.uint64(owner.bits) == np.uint64(owner.value))).tolist()
-        if slots:
+        own = self._slots_of(owner)
+        if slots := np.unique(own[np.frombuffer(self._holds, np.uint32)[own] == 0]).tolist():
             self._leaves[owner] = self._now, sorted(zip(pick(self._used_at, slots), slots, strict=True))
 
     def _branch(self, owner: _Owner, need_bytes: int) -> list[int]:

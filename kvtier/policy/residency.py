@@ -6,7 +6,8 @@ In RAM a block leaves as soon as it is unwanted. In a log it *lingers*, readable
 reused, and a hit makes it wanted again.
 
 A block is *held* by each pin and by each wanted child, and a held block is never a victim. That one rule
-keeps buffers alive under transfers, and keeps every prefix whole from its root.
+keeps buffers alive under transfers, and keeps every prefix whole from its root. A RAM tier may also hold a
+later part of a chain whose head is only in a slower tier. The first block of that part has an ABSENT parent.
 
 An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or a child points to it.
 """
@@ -62,8 +63,6 @@ class Residency:
         self.history, self.damper = History(capacity_bytes), Damper()
         self.relent: Callable[[], bool] = lambda: False
         """Gives up one request's claim when there is no other victim, if it can."""
-        self.claimed: Callable[[], Iterable[int]] = tuple
-        """Gives the slots that requests have claimed."""
         self.firm: dict[int, int] = {}
         """Slots that running requests pin for as long as they like, with how many do."""
         self.firm_bytes = 0
@@ -115,12 +114,27 @@ class Residency:
     def are_roots(self, slots: Sequence[int]) -> bool:
         return not any(pick(self.tree.parent, slots))
 
+    def lacks(self, parent_key: Key) -> bool:
+        """Whether a block under this parent would be here without it."""
+        return parent_key != NO_KEY and not self.state[self.table.find(parent_key)]
+
+    def takes_without_parent(self, keys: Sequence[Key], position: int, size_bytes: int, scope: int = 0) -> bool:
+        """Whether a RAM tier should take a chain from `position` on, although the block before is only elsewhere.
+
+        It should not if the chain's head needs all the room: the part that is here, or all of it if a running request
+        has pinned its keys, and so may ask for it in place.
+        """
+        is_pinned = position and self.table.find(keys[position - 1]) in self.firm
+        head_blocks = position if is_pinned else self.held_until(keys, 0)
+        room_bytes = self.quotas.limit_bytes(scope) if self.quotas else self.capacity_bytes
+        return (head_blocks + 1) * self.cost(size_bytes) <= room_bytes
+
     def has_room(self, parent_key: Key, size_bytes: int, scope: int = 0) -> bool:
         """Whether a block could go under this parent once no transfer holds anything."""
         lineage = self.tree.lineage(self.table.find(parent_key))
-        if parent_key != NO_KEY and not (lineage and self.state[lineage[0]]):
+        if self._space.lingers and self.lacks(parent_key):
             return False
-        if self.quotas and not self.quotas.could_take(scope, self.cost(size_bytes), [*lineage, *self.claimed()]):
+        if self.quotas and not self.quotas.could_take(scope, self.cost(size_bytes), lineage):
             return False
         sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot] and slot not in self.firm)]
         return self.firm_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
@@ -137,14 +151,16 @@ class Residency:
     ) -> list[int]:
         """Make room for the leading absent keys, as many as fit. Return their slots, PENDING and pinned.
 
-        Linked keys hang one under the other, the first under `parent_key`, which must be here. Unless
+        Linked keys hang one under the other, the first under `parent_key`, which a log must have. Unless
         the caller is to `insist`, no request's claim gives way.
         """
         parent = self.table.find(parent_key)
         if parent_key != NO_KEY:
             self.keep([parent])
             if not self.wanted[parent]:
-                return []
+                if self._space.lingers or not keys or self.state[self.table.find(keys[0])]:
+                    return []
+                (parent,) = self.table.intern([parent_key])
         slots = named = self.table.intern(keys)
         if any(pick(self.state, named)) or len(set(named)) < len(named):
             slots = named[: next(at for at, slot in enumerate(named) if self.state[slot] or slot in named[:at])]

@@ -62,14 +62,14 @@ class Cache:
 
     def get(self, chain: Chain) -> list[int]:
         """Return how many blocks each tier served."""
-        served, position = [0] * len(self.tiers), 0
+        served, position, full = [0] * len(self.tiers), 0, set[Tier]()
         while position < len(chain.keys):
             found, level = self._survey(chain.keys[position:], self.tiers)
             if level is None:
                 break
             count = len(found[0].slots)
             for tier, _, _ in reversed(found[:level]):
-                self._store(tier, Origin(chain, position), count)
+                self._store(tier, Origin(chain, position), count, full)
             for tier, state, slots in found[level:]:
                 if state == STORED:
                     tier.blocks.touch(slots)
@@ -79,13 +79,13 @@ class Cache:
 
     def put(self, chain: Chain, phase: Phase = "prefill", prompt_id: int | None = None, *, flash: bool = True) -> None:
         """Without `flash`, the chain is one that admission keeps off the last tier."""
-        tiers, position = self.tiers if flash else self.tiers[:-1], 0
+        tiers, position, full = self.tiers if flash else self.tiers[:-1], 0, set[Tier]()
         while tiers and position < len(chain.keys):
             found, level = self._survey(chain.keys[position:], tiers)
             count = len(found[0].slots)
             for tier, state, slots in found[level:]:
                 if state == ABSENT:
-                    self._store(tier, Origin(chain, position, phase, prompt_id), count)
+                    self._store(tier, Origin(chain, position, phase, prompt_id), count, full)
                 else:
                     tier.blocks.keep(slots[-1:])
             position += count
@@ -101,11 +101,19 @@ class Cache:
                 level = number
         return [_Found(tier, state, slots[: len(keys)]) for tier, state, slots in runs], level
 
-    def _store(self, tier: Tier, origin: Origin, count: int) -> None:
+    def _store(self, tier: Tier, origin: Origin, count: int, full: set[Tier]) -> None:
+        """`full` collects the tiers that have run out of room in this call."""
         keys, parent = origin.chain.keys[origin.first : origin.first + count], origin.chain.parent(origin.first)
-        if slots := tier.blocks.reserve(keys, [self._block_bytes] * count, parent, True):
+        blocks, slots = tier.blocks, []
+        if not blocks.lacks(parent) or (
+            tier not in full and blocks.takes_without_parent(origin.chain.keys, origin.first, self._block_bytes)
+        ):
+            slots = blocks.reserve(keys, [self._block_bytes] * count, parent, True)
+        if slots:
             tier.write(slots, origin)
-            tier.blocks.unpin(slots)
+            blocks.unpin(slots)
+        if len(slots) < count:
+            full.add(tier)
 
 
 def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:

@@ -12,6 +12,7 @@ from kvtier.policy.quotas import Shares
 from kvtier.policy.tags import Stamps
 from tests.support.blocks import BLOCK, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
 from tests.support.residency import key, residency
+from tests.support.work import lines_run
 
 HALF = {"tenant": {"tenant_share": 0.5}, "namespace": {"namespace_share": 0.5}}
 QUIET = [chain(f"quiet {number}", 4) for number in range(4)]
@@ -251,3 +252,26 @@ def test_under_any_calls_no_share_is_exceeded_and_no_bystander_loses_a_block(evi
         assert sum(blocks.costs(held(lambda own, _, namespace=namespace: own == namespace))) <= 16
         everything = held(lambda *_: True)
         assert {*itertools.chain(*pinned), *map(blocks.tree.parent.__getitem__, everything)} <= {0, *everything}
+
+
+async def test_a_put_that_its_share_refuses_does_no_work_for_other_tenants_requests():
+    async def work(others):
+        async with open_cache(host={"capacity": 8 * MIB}, quota={"tenant_shares": {"small": 0.002}}) as cache:
+            requests = [cache.request(chain(number, 10), tenant="other") for number in range(others)]
+            for request in requests:
+                await request.put([b"x"] * 10)
+            with lines_run() as lines:
+                assert (await put(cache, chain("long", 8), 64, tenant="small")).reason == "full"
+            return lines.count
+
+    assert await work(100) < 1.2 * await work(1)
+
+
+async def test_a_share_that_requests_have_claimed_refuses_at_once_and_is_free_when_they_close():
+    async with in_ram(16, tenant_share=0.25) as cache:
+        requests = [cache.request(QUIET[0]) for _ in range(2)]
+        await put(cache, QUIET[0])
+        for request in requests:
+            assert (await put(cache, QUIET[1])).reason == "full"
+            request.close()
+        assert (await put(cache, QUIET[1])).blocks == 4

@@ -2,7 +2,19 @@ import json
 
 import pytest
 
-from tests.support.blocks import BLOCK, MIB, chain, empties, get, open_cache, page_aligned, put, ssd_cache, tier
+from tests.support.blocks import (
+    BLOCK,
+    MIB,
+    chain,
+    empties,
+    get,
+    open_cache,
+    page_aligned,
+    prefilled,
+    put,
+    ssd_cache,
+    tier,
+)
 
 
 def three_tiers(store, hbm_blocks=4, host_blocks=8, **ssd):
@@ -119,3 +131,51 @@ async def test_stats_are_json_and_count_what_happened(store):
     stats = json.loads(json.dumps(cache.stats()))
     assert (stats["put"]["blocks"], stats["get"]["blocks"], stats["get"]["stopped"]["miss"]) == (3, 3, 1)
     assert [stats["tiers"][name]["written_bytes"] for name in ("hbm", "host", "ssd")] == [3 * BLOCK] * 3
+
+
+def ram_and_flash(store, name, blocks):
+    return ssd_cache(store, **{name: {"capacity": blocks * BLOCK, **({"device": "cpu"} if name == "hbm" else {})}})
+
+
+@pytest.mark.parametrize("ram", ["host", "hbm"])
+@pytest.mark.parametrize("head", [2, 20])
+@pytest.mark.parametrize("given", ["whole", "behind a prefix"])
+async def test_a_head_that_only_flash_holds_does_not_keep_a_put_out_of_ram(store, ram, head, given):
+    keys = chain("a", head + 4)
+    await prefilled(store, 16 * MIB, [keys[:head]])
+    async with ram_and_flash(store, ram, 8) as cache:
+        await (put(cache, keys) if given == "whole" else put(cache, keys[head:], prefix=keys[:head]))
+        assert (await get(cache, keys[head:])).by_tier == {ram: 4}
+        assert (tier(cache, ram)["dropped_writes"]["full"], tier(cache, "ssd")["read_bytes"]) == (0, 0)
+        assert (await get(cache, keys)).blocks == len(keys)
+
+
+@pytest.mark.parametrize("ram", ["host", "hbm"])
+async def test_a_get_from_the_middle_of_a_chain_promotes_without_reading_the_head(store, ram):
+    keys = chain("a", 24)
+    await prefilled(store, 16 * MIB, [keys])
+    async with ram_and_flash(store, ram, 8) as cache:
+        assert [(await get(cache, keys[20:])).by_tier for _ in range(2)] == [{"ssd": 4}, {ram: 4}]
+        assert tier(cache, "ssd")["read_bytes"] == 4 * BLOCK
+        await put(cache, chain("b", 8))
+        assert (await get(cache, chain("b", 8))).by_tier == {ram: 8}
+
+
+async def test_a_chain_that_has_filled_ram_keeps_its_head_there_as_it_grows(store):
+    keys = chain("a", 12)
+    async with ram_and_flash(store, "host", 4) as cache:
+        for at in range(len(keys)):
+            assert (await put(cache, keys[at : at + 1], prefix=keys[:at])).blocks == 1
+            await cache.flush()
+        assert (await get(cache, keys[:4])).by_tier == {"host": 4}
+
+
+async def test_a_waiting_requests_claim_on_blocks_without_their_head_gives_way(store):
+    keys = chain("a", 8)
+    await prefilled(store, 16 * MIB, [keys])
+    async with ssd_cache(store, host={"capacity": 4 * BLOCK}, transfer={"prefetch_share": 0}) as cache:
+        await get(cache, keys[4:])
+        waiting = cache.request(keys)
+        await put(cache, chain("b", 4))
+        assert (await get(cache, chain("b", 4))).by_tier == {"host": 4}
+        waiting.close()

@@ -114,7 +114,7 @@ async def test_a_chain_goes_on_from_a_prefix_that_only_the_fleet_has(valkey, sto
     async with node(valkey, store) as cache:
         assert (await put(cache, KEYS[15:], prefix=KEYS[:15])).reason == "missing_prefix"
         await shared_by(cache, KEYS[10:], prefix=KEYS[:10])
-        assert (await get(cache, KEYS)).by_tier == {"shared": 20}
+        assert (await get(cache, KEYS)).by_tier == {"shared": 10, "host": 10}
 
 
 async def test_a_put_shares_ancestors_that_only_flash_has(valkey, store):
