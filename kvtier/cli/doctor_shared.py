@@ -51,6 +51,9 @@ async def _examine(settings: Settings) -> list[Check]:
             check_opening(first[0], secret, f"{log.decode()} on {address}")
         kind = f"a cluster of {len(memory)} primaries" if client.is_cluster else "one server"
         found = f"{address} is {kind}, and answers in {format_duration(ended_s - began_s)}."
+        if client.cluster is not None and (down := client.cluster.down):
+            found += f" Its blocks on {', '.join(down)} are misses, because {Refusal.DOWN.cause}."
+            return [Check("shared", "warn", found, Refusal.DOWN.advice)]
         return [Check("shared", "ok", found + " Blocks are encrypted." * bool(secret)), *_eviction(memory)]
     fix = "Check shared.url, and whether the server wants TLS (valkeys://) or a client's certificate."
     return [Check("shared", "warn", f"{address} cannot be reached: {why}. A cache opens, and keeps trying.", fix)]

@@ -134,6 +134,7 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         _shared,
         {
             "shared_in_service": ("in_service", "0 while the shared tier's server does not answer, or cannot be used."),
+            "shared_primaries_down": ("primaries_down", "Primaries of its cluster whose blocks are misses for now."),
             "shared_outages_total": ("outages", "Times that it was taken out of service."),
             "shared_requests_total": ("requests", "Pipelines that were sent to it."),
             "shared_failed_erasures_total": ("failed_erasures", "Sweeps that left purged bytes on it."),

@@ -32,7 +32,12 @@ class Address:
     password: str | None = field(repr=False)
 
     def __str__(self) -> str:
-        return ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.seeds)
+        return ",".join(map(format_seed, self.seeds))
+
+
+def format_seed(seed: Seed) -> str:
+    host, port = seed
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def parse_url(url: str) -> Address:

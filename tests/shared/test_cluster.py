@@ -64,7 +64,6 @@ async def test_a_killed_primary_and_moving_slots_give_no_wrong_byte_and_no_hang(
             primary("PUBLISH", "replicated", 1)
             assert primary("WAIT", 1, 9000) == 1
         source, target = cluster.primaries[:2]
-        log_slot = source("CLUSTER", "KEYSLOT", "kvtier:purges")
         slots = [source("CLUSTER", "KEYSLOT", name) for name in source.heads()]
         async with under_load(writer, reader) as hits:
             for slot in slots:
@@ -72,8 +71,7 @@ async def test_a_killed_primary_and_moving_slots_give_no_wrong_byte_and_no_hang(
             await all_kept_hit(reader)
             assert sum(hits) and "errorstat_MOVED" in source.info("INFO", "errorstats")
 
-            owner = next(n for n in cluster.primaries if n("CLUSTER", "COUNTKEYSINSLOT", log_slot))
-            owner.kill()
+            cluster.owner("kvtier:purges").kill()
             await in_service(reader, False)
             await asyncio.to_thread(wait_for, cluster.is_whole, 60)
             await all_kept_hit(reader)

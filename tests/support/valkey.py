@@ -43,14 +43,14 @@ def wait_for(condition, timeout_s=30):
 class Valkey:
     """Options are the server's own, with _ for -. Calling it runs a command."""
 
-    def __init__(self, directory, program="valkey-server", **options):
+    def __init__(self, directory, program="valkey-server", bind="127.0.0.1", **options):
         self.port, self.process, self._directory = free_port(), None, directory
-        self.url = f"valkey://127.0.0.1:{self.port}"
-        options = {"port": self.port, "bind": "127.0.0.1", "save": "", "logfile": "log", **options}
+        self.url = f"valkey://{bind}:{self.port}"
+        options = {"port": self.port, "bind": bind, "save": "", "logfile": "log", **options}
         self._command = [_program(program)]
         for name, value in options.items():
             self._command += [f"--{name.replace('_', '-')}", *(str(value).split(" ") if value != "" else [""])]
-        self.client = valkey.Valkey("127.0.0.1", self.port, password=options.get("requirepass"), socket_timeout=10)
+        self.client = valkey.Valkey(bind, self.port, password=options.get("requirepass"), socket_timeout=10)
         self.client.response_callbacks = {}
 
     def __enter__(self):
@@ -102,6 +102,9 @@ class Proxy:
 
     def __init__(self, server):
         self.port, self.delay_s, self._pumps = server.port, 0, set()
+        self.cut_after = None
+        """The next request with these bytes in it is run, and its connection is closed in place of the reply."""
+        self._to_cut = set()
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -117,25 +120,31 @@ class Proxy:
     async def _serve(self, from_client, to_client):
         from_server, to_server = await asyncio.open_connection("127.0.0.1", self.port)
         for ends in (from_client, to_server, False), (from_server, to_client, True):
-            self._pumps.add(asyncio.create_task(self._pump(*ends)))
+            self._pumps.add(asyncio.create_task(self._pump(*ends, to_client)))
 
-    async def _pump(self, reader, writer, is_slow):
+    async def _pump(self, reader, writer, is_reply, to_client):
         with closing(writer), suppress(OSError):
             while data := await reader.read(1 << 20):
-                await asyncio.sleep(self.delay_s * is_slow)
+                if is_reply and to_client in self._to_cut:
+                    return
+                if not is_reply and self.cut_after and self.cut_after in data:
+                    self.cut_after = None
+                    self._to_cut.add(to_client)
+                await asyncio.sleep(self.delay_s * is_reply)
                 writer.write(data)
 
 
 class Cluster:
-    """Three primaries, with a replica each."""
+    """Three primaries, with a replica each or none."""
 
-    def __init__(self, directory):
-        options = {"cluster_enabled": "yes", "cluster_node_timeout": 1500, "repl_diskless_sync_delay": 0}
-        self._bus_ports = [free_port() for _ in range(6)]
+    def __init__(self, directory, *, replicas=True, host="127.0.0.1", **options):
+        options |= {"cluster_enabled": "yes", "cluster_node_timeout": 1500, "repl_diskless_sync_delay": 0}
+        options |= {"bind": host, "cluster_announce_ip": host}
+        self.host, self._bus_ports = host, [free_port() for _ in range(6 if replicas else 3)]
         self.nodes = [
             Valkey(directory / str(number), cluster_port=port, **options) for number, port in enumerate(self._bus_ports)
         ]
-        self.url = "valkey://" + ",".join(f"127.0.0.1:{node.port}" for node in self.nodes[:3])
+        self.url = "valkey://" + ",".join(f"{host}:{node.port}" for node in self.nodes[:3])
         self._stack = ExitStack()
 
     def __enter__(self):
@@ -162,13 +171,21 @@ class Cluster:
             node.info("CLUSTER", "INFO")["cluster_state"] == "ok" for node in self.running
         )
 
+    def owner(self, name):
+        slot = self.running[0]("CLUSTER", "KEYSLOT", name)
+        return next(node for node in self.primaries if node("CLUSTER", "COUNTKEYSINSLOT", slot))
+
+    def configure(self, *setting):
+        for node in self.running:
+            node("CONFIG", "SET", *setting)
+
     def move(self, slot, source, target):
         """A key at a time, as slowly as it can be done, so that requests meet the slot half moved."""
         source_id, target_id = source("CLUSTER", "MYID"), target("CLUSTER", "MYID")
         target("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
         source("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
         while names := source("CLUSTER", "GETKEYSINSLOT", slot, 1):
-            source("MIGRATE", "127.0.0.1", target.port, names[0], 0, 5000, "REPLACE")
+            source("MIGRATE", self.host, target.port, names[0], 0, 5000, "REPLACE")
             time.sleep(0.002)
         for node in (target, source):
             node("CLUSTER", "SETSLOT", slot, "NODE", target_id)
@@ -179,10 +196,11 @@ class Cluster:
             node("CLUSTER", "ADDSLOTSRANGE", SLOTS * number // 3, SLOTS * (number + 1) // 3 - 1)
             node("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
         for node in self.nodes[1:]:
-            node("CLUSTER", "MEET", "127.0.0.1", primaries[0].port, self._bus_ports[0])
+            node("CLUSTER", "MEET", self.host, primaries[0].port, self._bus_ports[0])
         ids = [node("CLUSTER", "MYID") for node in self.nodes]
         wait_for(lambda: all(one in node("CLUSTER", "NODES") for node in self.nodes for one in ids))
         for replica, primary_id in zip(replicas, ids, strict=False):
             replica("CLUSTER", "REPLICATE", primary_id)
         wait_for(lambda: all(node.info("INFO", "replication")["master_link_status"] == "up" for node in replicas))
-        wait_for(lambda: self.is_whole() and all(node("CLUSTER", "NODES").count(b"slave") == 3 for node in self.nodes))
+        wait_for(lambda: all(node("CLUSTER", "NODES").count(b"slave") == len(replicas) for node in self.nodes))
+        wait_for(self.is_whole)

@@ -1,22 +1,24 @@
-"""How valkey-py's clients are set up, and what is said when they cannot connect."""
+"""The connections to one server, and what is said when they cannot be made."""
 
 import asyncio
 import socket
 import ssl
 from collections import deque
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from libvalkey import pack_command
 from valkey import exceptions
-from valkey.asyncio import Connection, ConnectionPool, Valkey, ValkeyCluster
-from valkey.asyncio.cluster import ClusterNode
+from valkey.asyncio import Connection
+from valkey.asyncio.cluster import ClusterParser
 
 from kvtier.errors import KVTierError
-from kvtier.settings.url import Address, Seed
-from kvtier.tiers.shared.replies import Refusal, Unavailable
+from kvtier.settings.url import Address, Seed, format_seed
+from kvtier.tiers.shared.replies import Command, Refusal, Unavailable
 
 _LEAST_LINGER_S = 10.0
+_KEEPALIVE_S = 30  # sooner than load balancers and NAT forget a quiet connection, which they may do in silence
 _COPIED_BYTES = 32 << 10
 
 
@@ -41,6 +43,12 @@ class _Connection(Connection):
         super().__init__(**options)
         self._tls = tls
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the server has closed it, or has sent something, since the last reply."""
+        reader: Any = self._reader
+        return self._writer is None or self._writer.is_closing() or reader.at_eof() or bool(reader.chunks)
+
     async def _connect(self) -> None:
         await super()._connect()  # type: ignore[no-untyped-call]
         reader: Any = self._reader
@@ -56,24 +64,67 @@ class _Connection(Connection):
         return super().pack_command(*args)
 
 
-def single(address: Address, seed: Seed, tls: ssl.SSLContext | None, timeout_s: float) -> Any:
-    where: dict[str, Any] = {"host": seed[0], "port": seed[1], "db": address.database}
-    return Valkey.from_pool(ConnectionPool(**where, **_tuning(tls), **_options(address, timeout_s)))
+class Node:
+    """One server, and a pool of connections to it. Its calls raise valkey-py's errors."""
 
+    def __init__(self, address: Address, where: Seed, tls: ssl.SSLContext | None, timeout_s: float) -> None:
+        self.address, self.where, self.timeout_s, self._tls = address, where, timeout_s, tls
+        self._idle: list[_Connection] = []
+        self._closed = False
 
-def cluster(address: Address, seed: Seed, tls: ssl.SSLContext | None, timeout_s: float) -> Any:
-    if address.database:
-        raise KVTierError("shared.url names a database, and a cluster is used with the first alone. Set shared.prefix.")
-    client = ValkeyCluster(
-        startup_nodes=[ClusterNode(*seed)],
-        cluster_error_retry_attempts=1,
-        connection_error_retry_attempts=0,
-        **_options(address, timeout_s),
-    )
-    client.get_connection_kwargs().update(tuning := _tuning(tls))
-    for node in client.nodes_manager.startup_nodes.values():
-        node.connection_class, node.connection_kwargs["host"] = tuning["connection_class"], seed[0]
-    return client
+    def __str__(self) -> str:
+        return format_seed(self.where)
+
+    def sibling(self, where: Seed) -> "Node":
+        """Return another node of the same cluster."""
+        return Node(self.address, where, self._tls, self.timeout_s)
+
+    async def call(self, *command: Any) -> Any:
+        (reply,) = await self.run([command])
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    async def run(self, commands: Sequence[Command]) -> list[Any]:
+        """Send a pipeline. An error that the server answers with is returned as that command's reply.
+
+        Servers and proxies close idle connections, and may do so just as one is used. So a pipeline that fails on
+        an old connection is sent again on a new one, and must be harmless to run twice.
+        """
+        while self._idle:
+            if (connection := self._idle.pop()).is_stale:
+                await connection.disconnect(nowait=True)
+                continue
+            with suppress(exceptions.ConnectionError):
+                return await self._exchange(connection, commands)
+            break
+        host, port = self.where
+        options = _options(self.address, self.timeout_s)
+        return await self._exchange(_Connection(tls=self._tls, host=host, port=port, **options), commands)
+
+    async def drop_idle_connections(self) -> None:
+        idle, self._idle = self._idle, []
+        await asyncio.gather(*(connection.disconnect() for connection in idle), return_exceptions=True)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self.drop_idle_connections()
+
+    async def _exchange(self, connection: _Connection, commands: Sequence[Command]) -> list[Any]:
+        replies: list[Any] = []
+        try:
+            await connection.send_packed_command(connection.pack_commands(commands))
+            for _ in commands:
+                try:
+                    replies.append(await connection.read_response())
+                except exceptions.ResponseError as error:
+                    replies.append(error.with_traceback(None))
+        finally:
+            if len(replies) < len(commands) or self._closed:
+                await connection.disconnect(nowait=True)
+            else:
+                self._idle.append(connection)
+        return replies
 
 
 def tls_context(address: Address) -> ssl.SSLContext | None:
@@ -104,7 +155,8 @@ def at_login(error: Exception, address: Address) -> Exception:
             "Give its authority's in shared.url, with ?ssl_ca_certs=PATH, and a host that it names."
         )
     if isinstance(error, exceptions.NoPermissionError):
-        return KVTierError(f"The user of shared.url may not run PING on {address}. {Refusal.FORBIDDEN.advice}")
+        problem = f"The user of shared.url may not run PING or CLUSTER SLOTS on {address}"
+        return KVTierError(f"{problem}. {Refusal.FORBIDDEN.advice}")
     if isinstance(error, exceptions.ResponseError) and ("DB index" in str(error) or "SELECT" in str(error)):
         return KVTierError(f"{address} has no database {address.database}. Leave the number out of shared.url.")
     if isinstance(error, exceptions.AuthenticationError) or (address.password and "AUTH" in str(error).upper()):
@@ -119,17 +171,19 @@ def unavailable(error: Exception, address: Address) -> Unavailable:
     return Unavailable(words.replace(address.password, "***") if address.password else words)
 
 
-def _tuning(tls: ssl.SSLContext | None) -> dict[str, Any]:
-    return {"connection_class": partial(_Connection, tls=tls)}
-
-
 def _options(address: Address, timeout_s: float) -> dict[str, Any]:
     return {
+        "parser_class": ClusterParser,
+        "db": address.database,
         "username": address.username,
         "password": address.password,
         "socket_timeout": None,
         "socket_connect_timeout": timeout_s,
         "socket_keepalive": True,
-        # Or a connection that is closed with bytes unsent would stay for as long as the server hangs.
-        "socket_keepalive_options": {socket.TCP_USER_TIMEOUT: int(max(_LEAST_LINGER_S, 2 * timeout_s) * 1000)},
+        "socket_keepalive_options": {
+            socket.TCP_KEEPIDLE: _KEEPALIVE_S,
+            socket.TCP_KEEPINTVL: _KEEPALIVE_S // 10,
+            # Or a connection that is closed with bytes unsent would stay for as long as the server hangs.
+            socket.TCP_USER_TIMEOUT: int(max(_LEAST_LINGER_S, 2 * timeout_s) * 1000),
+        },
     }

@@ -86,7 +86,7 @@ class Payloads:
             commands += [("SET", name, body[ends[at] : ends[at + 1]], "PX", stay_ms) for at, name in enumerate(pieces)]
             owners += [position] * len(pieces)
         sizes = [len(command[2]) for command in commands]
-        replies = await self._move("write", sizes, flow, lambda part, client: client.run(commands[part]))
+        replies = await self._move("write", sizes, flow, lambda part, client: client.run_on_blocks(commands[part]))
         return {owner: reply for owner, reply in zip(owners, replies, strict=True) if isinstance(reply, Refusal)}
 
     async def fetch(

@@ -12,7 +12,7 @@ from kvtier.devices.waiting import Tasks
 from kvtier.errors import KVTierError
 from kvtier.settings.url import Address
 from kvtier.tiers.shared.client import Client
-from kvtier.tiers.shared.replies import Command, Refusal, Unavailable
+from kvtier.tiers.shared.replies import Command, Refusal, Unavailable, probe_delays_s
 
 T = TypeVar("T")
 Lane = Literal["ask", "log", "read", "write", "erase"]
@@ -23,7 +23,7 @@ _LOOKS, _STALLED_LOOKS, _LAGGING_LOOKS = 30, 12, 3  # in `shared.timeout`
 _SLOW_ANSWERS = 2  # in a row, so that one pause changes nothing
 _LATE_LOOK = 1 / 8  # what a look counts for when the loop was busy, and so may be to blame itself
 _LEAST_CONNECT_S = 2.0
-_FIRST_PROBE_S, _LAST_PROBE_S, _FORGIVEN_S = 0.05, 2.0, 10.0
+_FORGIVEN_S = 10.0
 _CLOSE_PATIENCE_S = 1.0
 
 log = logging.getLogger("kvtier")
@@ -38,6 +38,8 @@ class Server:
         self.client: Client | None = None
         self.in_service = False
         self.outages = self.requests = 0
+        self.primaries_down: dict[str, str] = {}
+        """Of a cluster that is in service, with the cause for each."""
         self.on_change: list[Callable[[], None]] = []
         self._timeout_s, self._greet = timeout_s, greet
         self._loop = asyncio.get_running_loop()
@@ -48,7 +50,7 @@ class Server:
         self._looks, self._slow_answers = 0.0, 0
         self._lag: asyncio.Future[None] = self._loop.create_future()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._probe_s, self._back_s = _FIRST_PROBE_S, 0.0
+        self._probe_delays_s, self._back_s = probe_delays_s(), 0.0
         self._told: set[object] = set()
         self._closed = False
 
@@ -93,13 +95,14 @@ class Server:
         return result
 
     async def run(self, lane: Lane, commands: Sequence[Command]) -> list[Any]:
+        """Run commands on the purge log."""
         return await self.call(lane, lambda client: client.run(commands)) if commands else []
 
     async def unlink(self, names: Sequence[bytes]) -> int | Refusal:
         return await self.call("erase", lambda client: client.unlink(names)) if names else 0
 
     def warn_once(self, refusal: Refusal) -> None:
-        if refusal not in self._told:
+        if refusal not in self._told and refusal is not Refusal.DOWN:  # that has a warning of its own
             self._told.add(refusal)
             log.warning("The shared tier at %s refuses blocks: %s. %s", self.address, refusal.cause, refusal.advice)
 
@@ -108,7 +111,7 @@ class Server:
         self._let_go()
         if was_in_service and not self._closed:
             if clock.now_s() - self._back_s > _FORGIVEN_S:
-                self._probe_s = _FIRST_PROBE_S
+                self._probe_delays_s = probe_delays_s()
             self._report_outage(why)
             self._tell()
 
@@ -167,16 +170,18 @@ class Server:
 
     def _look(self, late_s: float) -> None:
         del self._timers["look"]
-        self._looks += 1 if clock.now_s() < late_s else _LATE_LOOK
+        self._looks += (step := 1 if clock.now_s() < late_s else _LATE_LOOK)
         self._judge_lag()
-        if self._longest_looks(self._running) > _LOOKS:
+        if self.client is not None and self.client.cluster is not None:
+            self.client.cluster.tick(step, _LOOKS)
+        elif self._longest_looks(self._running) > _LOOKS:
             self.take_out(f"it has left a request unanswered for {self._timeout_s:g} s")
         if self._running:
             self._look_later()
 
     def _let_go(self) -> None:
         client, self.client = self.client, None
-        running, self._running = self._running, {}
+        running, self._running, self.primaries_down = self._running, {}, {}
         for task in running.keys() - {asyncio.current_task()}:
             task.cancel()
         if client is not None:
@@ -199,6 +204,19 @@ class Server:
             self._let_go()
             raise
         self.in_service, self._back_s = True, clock.now_s()
+        if self.client.cluster is not None:
+            self.client.cluster.on_change = self._report_primaries
+            self._report_primaries()
+
+    def _report_primaries(self) -> None:
+        if not self.in_service or self.client is None or self.client.cluster is None:
+            return
+        before, self.primaries_down = self.primaries_down, self.client.cluster.down
+        for name in self.primaries_down.keys() - before:
+            words = "The shared tier's primary at %s is down: %s. Its blocks miss until it is back or replaced."
+            log.warning(words, name, self.primaries_down[name])
+        for name in before.keys() - self.primaries_down:
+            log.warning("The shared tier's primary at %s is back, or has been replaced.", name)
 
     async def _probe(self) -> None:
         try:
@@ -220,8 +238,7 @@ class Server:
         self._probe_later()
 
     def _probe_later(self) -> None:
-        self._later("probe", self._probe_s, lambda: self.tasks.spawn(self._probe()))
-        self._probe_s = min(2 * self._probe_s, _LAST_PROBE_S)
+        self._later("probe", next(self._probe_delays_s), lambda: self.tasks.spawn(self._probe()))
 
     def _tell(self) -> None:
         for tell in self.on_change:

@@ -33,6 +33,7 @@ from kvtier.transfer.flow import Flow
 _BATCH_BYTES, _BATCH_S = 8 << 20, 0.25
 _UNSENT_BYTES = 64 << 20
 _SETTLE_EVERY_S = 2.0
+_LOG_FRESH_S = 1.5  # a little longer than between two polls
 
 
 class Purges(Protocol):
@@ -71,6 +72,7 @@ class SharedTier:
         self._unsent = Gate.of(_UNSENT_BYTES)
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._settle_s = 0.0
+        self._log_read_s = 0.0  # when the latest read of the purge log that has been obeyed was sent
 
     @classmethod
     async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock, purges: Purges) -> Self:
@@ -99,8 +101,10 @@ class SharedTier:
         keys, waves = list(dict.fromkeys(keys)), self._purges.waves
         with suppress(Unavailable):
             for start in range(0, len(keys) or 1, KEYS_AT_ONCE):
+                sent_s = clock.now_s()
                 found = await self._finder.find(asked := keys[start : start + KEYS_AT_ONCE], whole=whole)
                 await self._purges.obey()
+                self._log_read_s = max(self._log_read_s, sent_s)
                 if self._purges.waves != waves:
                     return
                 self.blocks.learn(asked, found, whole=whole)
@@ -126,6 +130,8 @@ class SharedTier:
         keys, found = list(map(blocks.table.key, slots)), [blocks.heads[slot] for slot in slots]
         names = list(map(self._names.pieces, keys, found, dest.sizes))
         try:
+            if clock.now_s() - self._log_read_s > _LOG_FRESH_S:  # other primaries answer while the log's one hangs
+                await self._read_log()
             faults = await self._payloads.fetch(keys, found, names, dest, flow)
         except Unavailable:
             faults = dict.fromkeys(range(len(slots)), Reason.MISS)
@@ -176,6 +182,7 @@ class SharedTier:
             "encrypted": self._cipher is not None,
             "in_service": server.in_service,
             "outages": server.outages,
+            "primaries_down": len(server.primaries_down),
             "requests": server.requests,
             "failed_erasures": self.eraser.failures,
         }
@@ -186,8 +193,13 @@ class SharedTier:
 
     async def _poll(self) -> None:
         with suppress(Unavailable):
-            await self.log.follow()
-            await self._purges.obey()
+            await self._read_log()
+
+    async def _read_log(self) -> None:
+        sent_s = clock.now_s()
+        await self.log.follow()
+        await self._purges.obey()
+        self._log_read_s = max(self._log_read_s, sent_s)
 
 
 def credentials(settings: Settings) -> tuple[Address, Secret | None]:

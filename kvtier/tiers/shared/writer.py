@@ -86,7 +86,8 @@ class Writer:
             theirs = await self._finder.find([block.key for block in beaten], whole=True)
             for block in beaten:
                 if (found := theirs.get(block.key)) and found[1].size_bytes == block.found[1].size_bytes:
-                    standing[block.position] = found
+                    # A SET that was sent again after its connection closed is beaten by itself.
+                    standing[block.position] = block.found if found[0] == block.found[0] else found
             await self._set_heads([block for block in beaten if block.position not in standing], standing, refusals)
         return standing
 
@@ -97,7 +98,7 @@ class Writer:
         commands: list[Command] = [
             ("SET", self._names.head(b.key), b.found[0], "PX", b.stay_ms, *options) for b in blocks
         ]
-        replies = await self._server.run("write", commands)
+        replies = await self._server.call("write", lambda client: client.run_on_blocks(commands)) if blocks else []
         for block, reply in zip(blocks, replies, strict=True):
             if isinstance(reply, Refusal):
                 refusals[block.position] = reply
