@@ -73,8 +73,9 @@ class Grid:
         index = self._upload(self._units(pages, tokens) - start)
         if len(self.within) > 1:
             index = (index.unsqueeze(-1) + self._upload(self.within)).flatten(2)
-        # The widest words copy fastest. They are only moved, so complex ones keep their bits too.
-        word = _WORDS[math.gcd(max(_WORDS), self.run_bytes, start, chunks.data_ptr())]
+        # The widest words copy fastest, but a scatter takes integers. In deterministic mode, which any thread can
+        # switch on at any time, it multiplies each word by one, and a half that looks like a NaN spoils a complex word.
+        word = _WORDS[math.gcd(16 if gather else 8, self.run_bytes, start, chunks.data_ptr())]
         rows, packed = self.memory.view(word), chunks.view(*index.shape, self.run_bytes).view(word)
         if gather:
             torch.index_select(rows, 0, index.view(-1), out=packed.view(-1, rows.shape[1]))

@@ -179,3 +179,19 @@ async def test_a_driver_that_refuses_to_register_only_costs_a_warning(late_gpu, 
         assert same((await cache.get(TOKENS)).kv, KV)
         assert tier(cache, "host")["pinning"] != "registered"
     assert "would not pin" in caplog.text
+
+
+@pytest.mark.parametrize("head_dim", [8, 128], ids=["by indexing", "by one kernel"])
+async def test_a_scatter_in_deterministic_mode_keeps_every_bit(late_gpu, head_dim):
+    kv = random_kv(model := spec(head_dim=head_dim, kv_heads=1), len(TOKENS))
+    bits(kv)[..., ::3] = -1  # as wider floats, these are NaNs
+    pool, table = torch.zeros_like(kv).unflatten(2, (-1, 2)), range(len(TOKENS) // 2)[::-1]
+    async with open_cache(model) as cache:
+        await cache.put(TOKENS, kv)
+        torch.use_deterministic_algorithms(True)
+        try:
+            await cache.get(TOKENS, kvtier.Paged(pool, table))
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert "index_put_.default" in late_gpu.kernels
+    assert torch.equal(bits(pool).flip(2).flatten(2, 3), bits(kv))

@@ -62,6 +62,10 @@ class _Deferred(TorchDispatchMode):
         if not function._schema.is_mutable:
             return function(*args, **kwargs)
         self._kernels.append(function.__name__)
+        if function is torch.ops.aten.index_put_.default and torch.are_deterministic_algorithms_enabled():
+            # CUDA's deterministic kernel multiplies each value by one, which changes some floating-point bits.
+            self._stream.enqueue(lambda: function(*args[:2], args[2] * torch.ones_like(args[2]), *args[3:], **kwargs))
+            return args[0]
         self._stream.enqueue(lambda: function(*args, **kwargs))
         return kwargs.get("out", args[0])
 
