@@ -10,37 +10,32 @@ import torch
 
 from kvtier.blocking import BlockingKVCache
 from kvtier.errors import KVTierError, Reason
-from kvtier.integrations.transformers_models import Layout, fingerprint, inspect_model, model_name, weight_versions
+from kvtier.integrations.transformers_models import Layout, WatchedCache, inspect_model, model_name
+from kvtier.integrations.transformers_options import checked_options
+from kvtier.integrations.transformers_state import State, StateReader
 from kvtier.kvcache.calls import Digest, Hit, Stored
 from kvtier.settings import Settings
 
 __all__ = ["PrefixCache"]
 
-_REFUSED_OPTIONS = {
-    "it replaces the cache": ("cache", "past_key_values", "cache_implementation", "custom_generate"),
-    "it changes the prompt": ("token_healing",),
-    "assisted decoding answers differently from a filled cache": (
-        "assistant_model",
-        "assistant_early_exit",
-        "prompt_lookup_num_tokens",
-        "use_mtp",
-    ),
-}
-_HARMLESS_TENSORS = ("attention_mask", "negative_prompt_ids", "negative_prompt_attention_mask")
+_MOST_SETUPS = 1024
 
 
 class PrefixCache:
     """Open once made. A model whose cache cannot be restored exactly is refused here, by name.
 
-    Stored blocks belong to these very weights, which are hashed once. Give a `revision` to skip that,
-    and change it whenever the weights change.
+    Stored blocks belong to these very weights, and a call after they have changed is refused. They are named by a hash,
+    for which they pass through host memory once. Give a `revision` to name them yourself, and change it with them.
     """
 
     def __init__(self, model: Any, settings: Settings | None = None, *, revision: str | None = None) -> None:
         self.model = model
         self._layout: Layout = inspect_model(model)
-        self._versions = weight_versions(model)
-        self.cache = BlockingKVCache(self._layout.spec(model_name(model), fingerprint(model, revision)), settings)
+        self._reader = StateReader(model)
+        self._first = self._reader.read()
+        self._inspected = {self._first.setup}
+        spec = self._layout.spec(model_name(model), self._reader.name(self._first, revision))
+        self.cache = BlockingKVCache(spec, settings)
         self.last_hit: Hit | None = None
         """What the latest `restore` or `generate` found, without its tensor."""
 
@@ -48,18 +43,22 @@ class PrefixCache:
         self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None, **options: Any
     ) -> Any:
         """Return what `model.generate` does, computing only the tokens that are not held, and store the rest."""
-        self._check_options(options)
-        past = self.restore(input_ids, tenant=tenant, adapter=adapter)
-        rows = max(self._option(options, name) or 1 for name in ("num_beams", "num_return_sequences"))
+        tokens = self._tokens(input_ids, adapter)
+        used, state = checked_options(self.model, tokens, options), self._state()
+        owner = self._owner(state, tenant, adapter)
+        past = self._load(tokens, state, owner)
+        rows = max(used.get(name) or 1 for name in ("num_beams", "num_return_sequences"))
         if rows > 1:  # `generate` repeats the prompt for each, but not the cache
             past.batch_repeat_interleave(rows)
         output = self.model.generate(input_ids, cache=past, **options)
-        sequences = output if isinstance(output, torch.Tensor) else output.sequences
-        stored = self.save(input_ids, past, tenant=tenant, adapter=adapter)
+        past.model_states.add(self._reader.read())
+        if past.model_states != {state}:  # a callback or another thread changed the model meanwhile
+            return output
+        kv, sequences = self._layout.read(past), output if isinstance(output, torch.Tensor) else output.sequences
+        stored = self.cache.put(tokens, kv, **owner)
         # With several beams or samples, the cache's first row need not be the first answer's.
         if stored.reason in (None, Reason.PARTIAL_CHUNK) and rows == 1:
-            kv = self._layout.read(past)
-            self.cache.put(sequences[0], kv, start=stored.tokens, tenant=tenant, adapter=adapter, phase="decode")
+            self.cache.put(sequences[0], kv, start=stored.tokens, phase="decode", **owner)
         return output
 
     def restore(self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None) -> Any:
@@ -67,20 +66,28 @@ class PrefixCache:
 
         It always leaves out the last token: given the whole prompt, `generate` would run all of it again.
         """
-        tokens = self._tokens(input_ids, adapter)[:-1]
-        out = self._layout.empty(self.cache.find(tokens, tenant=tenant, adapter=adapter))
-        hit = self.cache.get(tokens, out, tenant=tenant, adapter=adapter)
-        whole = len(tokens) - len(tokens) % self.cache.settings.chunk_tokens
-        reason = Reason.MISS if hit.tokens < whole and hit.reason in (None, Reason.PARTIAL_CHUNK) else hit.reason
-        self.last_hit = Hit(hit.tokens, None, hit.by_tier, reason)
-        return self._layout.build(hit.kv)
+        tokens, state = self._tokens(input_ids, adapter), self._state()
+        past = self._load(tokens, state, self._owner(state, tenant, adapter))
+        past.watch(self._reader.read)
+        return past
 
     def save(
-        self, input_ids: torch.Tensor, past: Any, *, tenant: str | None = None, adapter: Digest | None = None
+        self,
+        input_ids: torch.Tensor,
+        past: Any,
+        *,
+        stop: int | None = None,
+        tenant: str | None = None,
+        adapter: Digest | None = None,
     ) -> Stored:
-        """Store what a `DynamicCache` holds of these tokens."""
-        tokens = self._tokens(input_ids, adapter)
-        return self.cache.put(tokens, self._layout.read(past), tenant=tenant, adapter=adapter)
+        """Store what a `DynamicCache` holds of these tokens, up to `stop`."""
+        tokens, state = self._tokens(input_ids, adapter), self._state()
+        if isinstance(past, WatchedCache) and past.model_states != {state}:
+            raise KVTierError(
+                "The model changed while this cache was in use: its weights, its adapters, its settings or autocast. "
+                "Keep them the same from restore to save."
+            )
+        return self.cache.put(tokens, self._layout.read(past), stop=stop, **self._owner(state, tenant, adapter))
 
     def close(self) -> None:
         self.cache.close()
@@ -97,27 +104,31 @@ class PrefixCache:
             raise KVTierError(f"input_ids must be a tensor of shape [1, tokens], one prompt at a time, not {given}.")
         if self.model.training:
             raise KVTierError("The model is in training mode, where dropout changes the KV. Call model.eval().")
-        if weight_versions(self.model) != self._versions:
-            raise KVTierError("The model's weights have changed or moved. Make a new PrefixCache.")
         if adapter is None and getattr(self.model, "peft_config", None):
             raise KVTierError("The model has PEFT adapters, which change the KV. Name the active ones with adapter=.")
         return input_ids[0].cpu()
 
-    def _option(self, options: dict[str, Any], name: str) -> Any:
-        """Return the value that `generate` will use."""
-        configs = options.get("generation_config"), self.model.generation_config
-        values = options.get(name), *(getattr(config, name, None) for config in configs)
-        return next((value for value in values if value is not None), None)
+    def _state(self) -> State:
+        """Return the model's state now, or raise if this cache cannot serve it."""
+        state = self._reader.read()
+        if state.weights != self._first.weights:
+            raise KVTierError("The model's weights have changed or moved. Make a new PrefixCache.")
+        if state.setup not in self._inspected:
+            if inspect_model(self.model) != self._layout:
+                raise KVTierError("The shape or dtype of the model's KV has changed. Make a new PrefixCache.")
+            if len(self._inspected) >= _MOST_SETUPS:
+                self._inspected = {self._first.setup}
+            self._inspected.add(state.setup)
+        return state
 
-    def _check_options(self, options: dict[str, Any]) -> None:
-        for problem, names in _REFUSED_OPTIONS.items():
-            for name in names:
-                if self._option(options, name) not in (None, False):
-                    raise KVTierError(f"{name} cannot be used with a PrefixCache: {problem}.")
-        if self._option(options, "use_cache") is False:
-            raise KVTierError("use_cache is False, so there is no KV to keep. Pass use_cache=True.")
-        for name, value in options.items():
-            if isinstance(value, torch.Tensor) and name not in _HARMLESS_TENSORS and not name.endswith("_token_id"):
-                raise KVTierError(f"{name} would change the KV without changing the tokens, so it cannot be used.")
-        if (mask := options.get("attention_mask")) is not None and not bool(mask.all()):
-            raise KVTierError("attention_mask has padding, which changes the KV. Pass the prompt without padding.")
+    def _owner(self, state: State, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
+        """Return the options that go into a key. A setup other than the first goes in as one more digest."""
+        return {"tenant": tenant, "adapter": adapter, "media": None if state == self._first else state.setup}
+
+    def _load(self, tokens: torch.Tensor, state: State, owner: dict[str, Any]) -> WatchedCache:
+        # With room for only what is held, the get would ask for no more, and the hit rate would always read 100%.
+        hit = self.cache.get(tokens, self._layout.empty(len(tokens)), stop=max(len(tokens) - 1, 0), **owner)
+        self.last_hit = Hit(hit.tokens, None, hit.by_tier, hit.reason)
+        past = self._layout.build(hit.kv)
+        past.model_states.add(state)
+        return past

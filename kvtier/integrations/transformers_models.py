@@ -1,6 +1,7 @@
 """What a transformers model keeps in its cache, whether that can be restored exactly, and whose it is."""
 
 import json
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,30 @@ _LAYER_KINDS = {
     "Quantized": "a quantised cache",
     "Dummy": "layers that keep no KV of their own",
 }
+
+
+class WatchedCache(DynamicCache):
+    """A `DynamicCache` that knows in which states the model was when its KV was computed."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.model_states: set[Hashable] = set()
+        self._read_state: Callable[[], Hashable] | None = None
+        self._has_run = False
+
+    def watch(self, read_state: Callable[[], Hashable]) -> None:
+        """Note the state at the next forward pass and at each prefill. At each decoded token it would cost too much."""
+        self._read_state, self._has_run = torch.compiler.disable(read_state), False  # type: ignore[no-untyped-call]
+
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *arguments: Any, **options: Any) -> Any:
+        if self._read_state and layer_idx == 0 and (key_states.shape[-2] > 1 or not self._has_run):
+            self._has_run = True
+            self.model_states.add(self._read_state())
+        return super().update(key_states, value_states, layer_idx, *arguments, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle must not take the whole model along."""
+        return vars(self) | {"_read_state": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +83,8 @@ class Layout:
         pairs = [(layer.keys[0].transpose(0, 1), layer.values[0].transpose(0, 1)) for layer in layers]
         return [torch.cat(pair, -1).flatten(1) for pair in pairs] if self._is_latent else list(pairs)
 
-    def build(self, kv: torch.Tensor) -> Any:
-        past = DynamicCache(config=self.config)
+    def build(self, kv: torch.Tensor) -> WatchedCache:
+        past = WatchedCache(config=self.config)
         for number, layer in enumerate(kv if kv.shape[2] else ()):
             if self._is_latent:
                 keys, values = layer.view(kv.shape[2], self.heads, -1).split([self.key_dim, self.value_dim], -1)
@@ -84,6 +109,10 @@ def inspect_model(model: Any) -> Layout:
         raise KVTierError(f"A PrefixCache needs a transformers model that can generate, not {type(model).__name__}.")
     if problem := _configured_problem(model.config):
         raise _refusal(model, problem)
+    adapters = getattr(model, "peft_config", None)
+    for adapter in adapters.values() if isinstance(adapters, dict) else ():
+        if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+            raise _refusal(model, "an adapter that adds tokens to the prompt, or acts on only a part of it")
     if model.training:
         raise KVTierError("The model is in training mode, where dropout changes the KV. Call model.eval().")
     tokens = torch.arange(1, _PROBE_TOKENS + 1, device=model.device)[None]
@@ -95,7 +124,7 @@ def inspect_model(model: Any) -> Layout:
     widths = {(layer.keys.shape[-1], layer.values.shape[-1]) for layer in past.layers}
     (shape, dtype, device), (key_dim, value_dim) = kinds.pop(), widths.pop()
     if kinds or widths or len(shape) != 3:
-        raise _refusal(model, "layers whose KV differs in shape, dtype or device")
+        raise _refusal(model, "layers whose KV differs in shape, dtype or device, as it may under autocast")
     layout = Layout(model.config, len(past.layers), shape[1], key_dim, value_dim, dtype, device)
     if problem := _observed_problem(model, layout, tokens, past):
         raise _refusal(model, problem)
@@ -117,14 +146,11 @@ def fingerprint(model: Any, revision: str | None) -> str:
     return state.hexdigest()
 
 
-def weight_versions(model: Any) -> list[tuple[int, int]]:
-    """A cheap sign of whether the weights are still the ones that were hashed."""
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in model.parameters()]
-
-
 def _configured_problem(config: Any) -> str | None:
     if config.is_encoder_decoder:
         return "an encoder, whose input the decoder's KV depends on"
+    if getattr(config, "is_causal", None) is False:
+        return "is_causal set to False, so a prefix's KV depends on what follows it"
     if config.get_text_config(decoder=True) is not config:
         return "inputs other than text"
     rope = json.dumps(getattr(config, "rope_parameters", None), default=str)

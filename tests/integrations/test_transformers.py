@@ -1,6 +1,9 @@
+import pickle
+
 import pytest
 import torch
 import transformers
+from transformers import GenerationConfig
 
 import kvtier
 from kvtier import KVTierError
@@ -70,6 +73,32 @@ def test_the_model_computes_only_what_is_not_held_and_always_the_last_token():
     assert torch.equal(*answers)
 
 
+@pytest.mark.parametrize("options", [{"attention_mask": torch.ones(1, 2 * CHUNK + 3)}, {"eos_token_id": [5, 0]}])
+def test_pad_tokens_that_are_not_masked_are_cached_as_any_other(options):
+    model, ids = tiny(initializer_range=0.3), prompt(2 * CHUNK + 3)
+    ids[0, :10] = model.config.pad_token_id
+    with PrefixCache(model, settings()) as prefixes:
+        answers = [each.generate(ids, max_new_tokens=4, **options).tolist() for each in (model, prefixes, prefixes)]
+        assert prefixes.last_hit.tokens == 2 * CHUNK
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_the_hit_rate_counts_the_blocks_that_missed():
+    with PrefixCache(tiny(), settings()) as prefixes:
+        for seed in range(1, 4):
+            prefixes.generate(torch.cat([prompt(CHUNK), prompt(3 * CHUNK + 1, seed)], 1), max_new_tokens=1)
+        gets = prefixes.cache.stats()["get"]
+    assert (gets["blocks"], gets["asked_blocks"], gets["stopped"]["miss"]) == (2, 12, 3)
+
+
+def test_a_loop_of_ones_own_saves_up_to_stop():
+    model, ids = tiny(), prompt(3 * CHUNK + 1)
+    with PrefixCache(model, settings()) as prefixes:
+        model(ids, cache=(past := prefixes.restore(ids)))
+        assert prefixes.save(ids, past, stop=2 * CHUNK + 1).tokens == 2 * CHUNK
+        assert pickle.loads(pickle.dumps(prefixes.restore(ids))).get_seq_length() == 2 * CHUNK
+
+
 def test_the_next_turn_finds_the_last_answer():
     with PrefixCache(tiny(), settings()) as prefixes:
         turn = prefixes.generate(prompt(5), max_new_tokens=2 * CHUNK)
@@ -84,6 +113,11 @@ def test_the_next_turn_finds_the_last_answer():
         {"do_sample": True, "num_return_sequences": 2},
         {"prefill_chunk_size": 8},
         {"guidance_scale": 2.0},
+        {"generation_config": GenerationConfig(do_sample=True, top_p=0.9, token_healing=False, chat_format="own")},
+        {
+            "logits_processor": [transformers.TopKLogitsWarper(3)],
+            "stopping_criteria": [transformers.MaxTimeCriteria(1e9)],
+        },
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -141,6 +175,15 @@ def test_a_model_that_cannot_be_restored_exactly_is_refused_by_name(kind, change
         (lambda p, ids: p.generate(ids, cache_implementation="static"), "cache_implementation"),
         (lambda p, ids: p.generate(ids, prompt_lookup_num_tokens=3), "assisted decoding"),
         (lambda p, ids: p.generate(ids, assistant_model=tiny()), "assisted decoding"),
+        (lambda p, ids: p.generate(ids, is_causal=False), "is_causal.*not known to leave the KV alone"),
+        (lambda p, ids: p.generate(ids, adapter_names=["a"]), "adapter_names.*not known"),
+        (lambda p, ids: p.generate(ids, generation_config=GenerationConfig(dola_layers="low")), "dola_layers"),
+        (lambda p, ids: (p.model.generation_config.update(token_healing=True), p.generate(ids)), "token_healing"),
+        (lambda p, ids: (setattr(p.model.config, "is_causal", False), p.generate(ids)), "is_causal"),
+        (lambda p, ids: p.generate(ids, attention_mask=torch.ones(1, 5)), "shape of input_ids"),
+        (lambda p, ids: p.generate(ids * (ids != ids[0, 3])), "pad token"),
+        (lambda p, ids: p.generate(ids, pad_token_id=ids[0, 3]), "pad token"),
+        (lambda p, ids: p.generate(ids, generation_config=GenerationConfig(pad_token_id=int(ids[0, 3]))), "pad token"),
         (lambda p, ids: p.generate(ids, use_cache=False), "use_cache"),
         (lambda p, ids: (p.model.train(), p.generate(ids)), "training mode"),
         (lambda p, ids: (p.model.half(), p.generate(ids)), "weights have changed"),
