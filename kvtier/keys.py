@@ -5,13 +5,13 @@ Stores outlive releases, so nothing here may change what it returns. docs/format
 
 import struct
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import islice
 from operator import xor
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,15 +30,50 @@ Phase = Literal["prefill", "decode"]
 Tokens = Any
 """Token ids: a list, a numpy array or a tensor. `Any`, because naming a tensor would import torch."""
 
+_CHUNK_TAG = b"kvtier chunk"
+_PAGE_KEYS = 8
 _LENGTH = struct.Struct("<Q")
 _HAS_SHA256 = borrow("use_sha256", "_hashlib", "SHA256_Init", "SHA256_Update", "SHA256_Final")
+
+
+class LazyKeys(Sequence[Key]):
+    """A long chain's keys, made or copied only when they are read. A put behind a prefix reads few of them."""
+
+    __slots__ = ("_count", "_fetch")
+
+    def __init__(self, count: int, fetch: Callable[[int, int], list[Key]]) -> None:
+        """`fetch(start, stop)` returns those keys, and the same ones every time."""
+        self._count, self._fetch = count, fetch
+
+    @classmethod
+    def leading(cls, keys: Sequence[Key], count: int) -> "LazyKeys":
+        """Stand for `keys[:count]`. `keys` may grow afterwards, but not change."""
+        return cls(min(count, len(keys)), lambda start, stop: list(keys[start:stop]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self[:])
+
+    @overload
+    def __getitem__(self, index: int) -> Key: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Key]: ...
+
+    def __getitem__(self, index: int | slice) -> Key | list[Key]:
+        chosen = range(self._count)[index]
+        if isinstance(chosen, int):
+            return self._fetch(chosen, chosen + 1)[0]
+        return self._fetch(chosen.start, chosen.stop) if chosen.step == 1 else [self[at] for at in chosen]
 
 
 @dataclass(frozen=True, slots=True)
 class Chain:
     """The keys of one call, from the root on, and whose they are."""
 
-    keys: list[Key]
+    keys: list[Key] | LazyKeys
     namespace: bytes
     tenant: bytes
     linked: bool = True
@@ -118,9 +153,44 @@ def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes], before: 
     raise KVTierError("keys must be a list of bytes objects. Encode text keys first, with key.encode().")
 
 
+def lazy_block_keys(namespace: bytes, tenant: bytes, prefix: Sequence[bytes], own: list[Key]) -> LazyKeys:
+    """Return `block_keys` of a prefix, followed by `own`. Each key of the prefix is hashed when it is first read."""
+    names, pages = list(prefix), dict[int, list[Key]]()
+
+    def fetch(start: int, stop: int) -> list[Key]:
+        keys, end = [], min(stop, len(names))
+        for first in range(start - start % _PAGE_KEYS, end, _PAGE_KEYS):
+            if first not in pages:
+                pages[first] = block_keys(namespace, tenant, names[first : first + _PAGE_KEYS])
+            keys += pages[first][max(start - first, 0) : end - first]
+        return keys + own[max(start - len(names), 0) : max(stop - len(names), 0)]
+
+    return LazyKeys(len(names) + len(own), fetch)
+
+
 def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:
     """Chain the whole chunks of `packed`: each key covers the seed and every token up to its end."""
-    return chained_keys(b"kvtier chunk" + seed, packed, chunk_tokens * TOKEN_BYTES)
+    return chained_keys(_CHUNK_TAG + seed, packed, chunk_tokens * TOKEN_BYTES)
+
+
+class TokenHasher:
+    """Goes on where `token_keys` of the same arguments stopped, at the cost of the tokens that are added."""
+
+    def __init__(self, seed: bytes, packed: memoryview, chunk_tokens: int) -> None:
+        self._chunk_bytes = chunk_tokens * TOKEN_BYTES
+        self._state, self._partial_bytes = sha256(_CHUNK_TAG + seed), len(packed) % self._chunk_bytes
+        self._state.update(packed)
+
+    def extend(self, packed: memoryview) -> list[Key]:
+        """Return the keys of the chunks that these tokens complete."""
+        keys, start = [], 0
+        for end in range(self._chunk_bytes - self._partial_bytes, len(packed) + 1, self._chunk_bytes):
+            self._state.update(packed[start:end])
+            keys.append(self._state.digest()[:KEY_BYTES])
+            start = end
+        self._state.update(packed[start:])
+        self._partial_bytes = (self._partial_bytes + len(packed)) % self._chunk_bytes
+        return keys
 
 
 @twinned_if(_HAS_SHA256)

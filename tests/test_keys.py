@@ -1,3 +1,4 @@
+import itertools
 import struct
 from hashlib import sha256
 
@@ -84,3 +85,13 @@ def test_tokens_are_the_same_in_any_container(form):
 def test_bad_tokens_are_refused_with_the_cause(tokens, cause):
     with pytest.raises(KVTierError, match=cause):
         keys.pack_tokens(tokens)
+
+
+@pytest.mark.parametrize("prompt", [0, 3, 8, 9])
+def test_extending_a_prompt_gives_the_keys_of_the_whole(prompt):
+    tokens, seed = list(range(40)), bytes(16)
+    begun = seed, keys.pack_tokens(tokens[:prompt]), 4
+    found, hasher = keys.token_keys(*begun), keys.TokenHasher(*begun)
+    for start, stop in itertools.pairwise([prompt, 10, 10, 11, 12, 25, 40]):
+        found += hasher.extend(keys.pack_tokens(tokens[start:stop]))
+    assert found == keys.token_keys(seed, keys.pack_tokens(tokens), 4)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,11 +10,12 @@ from kvtier.engine.buffers import Block, describe
 from kvtier.engine.cache import Cache, hints, whole_number
 from kvtier.engine.call import Order
 from kvtier.engine.loads import Explanation
+from kvtier.engine.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.put import Hints
 from kvtier.engine.request import BaseRequest
 from kvtier.engine.visit import Ready
 from kvtier.errors import KVTierError, Reason
-from kvtier.keys import Chain, Key, Phase, block_keys, digest, tenant_digest
+from kvtier.keys import Chain, Key, LazyKeys, Phase, block_keys, digest, lazy_block_keys, tenant_digest
 from kvtier.limits import check_key_count, check_name, length
 from kvtier.settings import Settings
 
@@ -85,16 +86,10 @@ class BlockCache(Cache):
         self._engine.check()
         owner = tenant_digest(tenant)
         check_key_count(length(prefix) + length(keys))
-        before = self._keys(prefix, owner)
-        own = self._keys(keys, owner, len(before))
-        chain = Chain(before + own, self._namespace, owner, linked=chained)
-        if before and not chained:
-            raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
-        if chained:
-            _check_distinct(chain.keys)
-        source = describe(buffers, len(own), writable=False)
-        order = Order(chain, len(before), source, self._timeout_s(timeout), zero_copy)
-        return self._put(order, hints(phase, prompt_id, len(before), more=more))
+        whole, first = self._behind(prefix, keys, owner, chained)
+        source = describe(buffers, len(whole) - first, writable=False)
+        order = Order(Chain(whole, self._namespace, owner, chained), first, source, self._timeout_s(timeout), zero_copy)
+        return self._put(order, hints(phase, prompt_id, first, more=more))
 
     def get(
         self,
@@ -155,6 +150,28 @@ class BlockCache(Cache):
         owner = tenant_digest(tenant)
         return Chain(self._keys(names, owner), self._namespace, owner, linked)
 
+    def _behind(
+        self, prefix: Sequence[bytes], names: Sequence[bytes], owner: bytes, chained: bool
+    ) -> tuple[list[Key] | LazyKeys, int]:
+        """Return the keys of a prefix and a batch, and where the batch begins.
+
+        A long prefix that an earlier put has checked is not hashed again. A key that is held may repeat one of it.
+        """
+        parts, own = self._engine.parts, None
+        if chained and isinstance(prefix, list | tuple) and (first := len(prefix)) >= MIN_NOTED_BLOCKS:
+            own = self._keys(names, owner, first)
+            root, last = self._keys([prefix[0], prefix[-1]], owner)
+            if parts.prefixes.knows(root, last, first) and not parts.holds_any(own):
+                _check_distinct(own)
+                return lazy_block_keys(self._namespace, owner, prefix, own), first
+        before = self._keys(prefix, owner)
+        whole = before + (self._keys(names, owner, len(before)) if own is None else own)
+        if before and not chained:
+            raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
+        if chained:
+            _check_distinct(whole)
+        return whole, len(before)
+
     async def _put(self, order: Order, hints: Hints) -> StoredBlocks:
         if journal := self._engine.journal(order.use):
             stop = len(order.chain.keys)
@@ -187,6 +204,7 @@ class BlockRequest(BaseRequest):
             cache._engine, chain, len(chain.keys) * cache.settings.chunk_tokens, kind, prompt_id, timeout_s
         )
         self._cache = cache
+        self._distinct = set(chain.keys)
 
     def get(
         self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
@@ -207,7 +225,7 @@ class BlockRequest(BaseRequest):
 
         They are for reading, and stay valid until `preempt` or `close`.
         """
-        order = self._in_place(self._chain, self._cache._timeout_s(timeout))
+        order = self._in_place(replace(self._chain, keys=self._chain.keys[:]), self._cache._timeout_s(timeout))
 
         async def load() -> list[list[Any]]:
             hit = await self._get(order)
@@ -218,16 +236,19 @@ class BlockRequest(BaseRequest):
     def extend(self, keys: Sequence[bytes]) -> Ready:
         """Add the keys of newly decoded blocks. Return `ready`, which starts again if the request has become long."""
         self._check()
-        grown = self._chain.keys + self._cache._keys(keys, self._chain.tenant, len(self._chain.keys))
-        _check_distinct(grown)
-        return self._grow(grown, len(grown) * self._cache.settings.chunk_tokens)
+        added = self._cache._keys(keys, self._chain.tenant, len(self._chain.keys))
+        _check_distinct(added, self._distinct)
+        self._distinct.update(added)
+        return self._grow(added, len(self._distinct) * self._cache.settings.chunk_tokens)
 
     def _order(
         self, buffers: Sequence[Block], start: int, timeout: float | None, zero_copy: bool, *, writable: bool
     ) -> Order:
         self._check()
         start = whole_number(start, "start")
-        keys = self._chain.keys[: start + length(buffers)]
+        stop = start + length(buffers)
+        is_append = not writable and start >= MIN_NOTED_BLOCKS
+        keys = LazyKeys.leading(self._chain.keys, stop) if is_append else self._chain.keys[:stop]
         if start > len(keys):
             raise KVTierError(f"start is {start}, but the request has {len(keys)} keys.")
         blocks = describe(buffers, len(keys) - start, writable=writable)
@@ -240,8 +261,8 @@ class BlockRequest(BaseRequest):
         return hit
 
 
-def _check_distinct(keys: list[Key]) -> None:
-    if len(set(keys)) < len(keys):
+def _check_distinct(keys: Sequence[Key], earlier: Set[Key] = frozenset()) -> None:
+    if len(set(keys)) < len(keys) or (earlier and not earlier.isdisjoint(keys)):
         raise KVTierError("A key appears twice in one chain. Each must stand for its whole prefix.")
 
 

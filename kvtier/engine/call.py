@@ -183,8 +183,12 @@ class Call(ABC):
             return True
         # Once a chain has filled a tier, its later blocks would only push out its earlier ones.
         return position <= self._full_from.get(tier, position) and tier.blocks.takes_without_parent(
-            self.chain.keys, position, size_bytes, self.scope
+            parent, position, self.head_blocks(tier), size_bytes, self.scope
         )
+
+    def head_blocks(self, tier: Tier) -> int:
+        """Return how many of the chain's leading blocks a tier has."""
+        return tier.blocks.held_until(self.chain.keys, 0)
 
     def reserve(
         self, tier: Tier, position: int, sizes: Sequence[int], parent: Key, stamps: Stamps, *, insist: bool

@@ -11,6 +11,7 @@ from kvtier.devices.copier import Copier
 from kvtier.devices.staging import Staging
 from kvtier.devices.waiting import Signal, Tasks, Turnstile
 from kvtier.engine.expiry import Expiry
+from kvtier.engine.prefixes import PrefixNotes
 from kvtier.engine.purges import Purges
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
@@ -61,6 +62,7 @@ class Parts:
         """Those of them whose caller's part is done, and that have only this durable tier left to write to."""
         self.reading: dict[str, dict[int, Read]] = defaultdict(dict)
         """By the durable tier's name, and its slot."""
+        self.prefixes = PrefixNotes()
         self.puts, self.gets = CallCounters(), CallCounters()
 
     def tier(self, name: str) -> Tier | None:
@@ -84,6 +86,14 @@ class Parts:
             passed = 1 if reached > position else passed + 1
             position, turn = reached, turn + 1
         return position
+
+    def holds_any(self, keys: Sequence[Key]) -> bool:
+        """Whether some tier has, or is getting, one of these blocks. Any thread may ask."""
+        for tier in self.tiers:
+            with tier.blocks.table.lock:
+                if having(tier.blocks.state, tier.blocks.table.find_all(keys)):
+                    return True
+        return False
 
     def not_local(self, keys: Sequence[Key]) -> Sequence[Key]:
         """Return the keys that no tier but the shared one has."""

@@ -12,6 +12,7 @@ from kvtier.engine.descent import Descent
 from kvtier.engine.doors import doors
 from kvtier.engine.fleet import PUT, ask_fleet
 from kvtier.engine.parts import Found, Parts
+from kvtier.engine.prefixes import MIN_NOTED_BLOCKS, HeldPrefix
 from kvtier.engine.step import Step
 from kvtier.errors import Reason
 from kvtier.keys import Origin, Phase
@@ -50,6 +51,8 @@ class Hints:
 class Put(Call):
     """Walks the chain from its root, so lower tiers also get the ancestors that they lack.
 
+    It skips the parts of a long prefix that an earlier put has seen in place.
+
     A key that a local tier holds is never written from the caller's buffer: the first writer wins in all of them.
     """
 
@@ -63,11 +66,18 @@ class Put(Call):
         self._doors = doors(parts, order, hints.decode_from, whole_blocks)
         self._beyond_local = False  # whether the chain goes on from a block that only the fleet has
         self._passed_over: dict[Tier, Fate] = {}  # why each tier first went without a block of this chain
+        self._prefix: HeldPrefix | None = None
+        if order.chain.linked and len(order.chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
+            self._prefix = HeldPrefix(parts.tiers, parts.shared, parts.prefixes, order.chain.keys, order.first)
 
     async def ask_fleet(self, timeout_s: float | None) -> None:
         shared = self.parts.shared
         if shared and not self._hints.ram_only and (self._doors[shared].refusal is None or self.order.first):
-            await ask_fleet(self.parts, self.chain.keys, PUT, timeout_s)
+            known = self._prefix.noted_head(shared) if self._prefix else 0
+            await ask_fleet(self.parts, self.chain.keys[known:], PUT, timeout_s)
+
+    def head_blocks(self, tier: Tier) -> int:
+        return self._prefix.noted_head(tier) if self._prefix and self.order.first else super().head_blocks(tier)
 
     def survey(self, position: int) -> list[Found]:
         """A step has one phase."""
@@ -77,6 +87,8 @@ class Put(Call):
         return [place for place in found if not place.tier.durable] if self._hints.ram_only else found
 
     async def advance(self, position: int) -> int:
+        if self._prefix and position < self.order.first and (skipped := self._skip(self._prefix, position)):
+            return skipped
         found = self.survey(position)
         count = len(found[0].slots)
         held = next((level for level, place in enumerate(found) if place.state == STORED), None)
@@ -99,7 +111,10 @@ class Put(Call):
         keys, first = self.chain.keys, self.order.first
         if self.chain.linked:
             # What was taken may be gone again, if other puts needed the room.
-            end = self.parts.held_until(keys[: self.limit])
+            if self._prefix and not self.parts.expiry.due_ns():
+                self._prefix.save(end := self._prefix.look_up(self.limit))
+            else:
+                end = self.parts.held_until(keys[: self.limit])
             if end < self.limit:
                 self.fall_short(end, Reason.FULL)
             if self.order.use is not None:
@@ -110,6 +125,26 @@ class Put(Call):
             for position in step.faults or ():
                 each[step.first + position] = False
         return Outcome(each, None if all(each) else self.reason or Reason.FULL)
+
+    def _skip(self, prefix: HeldPrefix, start: int) -> int:
+        """Return how many blocks of the prefix, from `start` on, are held and need no copy to a slower tier."""
+        position, shared = start, self.parts.shared
+        held = prefix.look_up(self.order.first)
+        while position < held:
+            holders, stop = prefix.next_stretch(position)
+            ignored = [*self._passed_over, *filter(self._is_cut_off, self.parts.tiers)]
+            if prefix.lacks_below(holders, ignored):
+                break
+            position = min(stop, held)
+            self._beyond_local |= holders[0] is shared
+            for tier in holders:
+                if tier.durable:  # as in `_pass_down`. It covers the ancestors
+                    tier.blocks.keep([tier.blocks.table.find(self.chain.keys[position - 1])])
+        return position - start
+
+    def _is_cut_off(self, tier: Tier) -> bool:
+        """Flash takes a block only behind its parent, so none behind a block that only the fleet has."""
+        return self._beyond_local and tier.durable and tier is not self.parts.shared
 
     async def _take(self, position: int, found: list[Found]) -> int:
         """Start writing blocks that no local tier has."""
@@ -162,9 +197,7 @@ class Put(Call):
     async def _reserve(self, step: Step, found: list[Found], sizes: Sequence[int]) -> dict[Tier, Fate] | None:
         """Make room for a step in each tier that lacks it. Return why some do not take it, or None after a wait."""
         chain, doors = self.chain, self._doors
-        targets = [tier for tier, state, _ in found if state == ABSENT]
-        if self._beyond_local:  # flash takes a block only behind its parent
-            targets = [tier for tier in targets if tier is self.parts.shared or not tier.durable]
+        targets = [tier for tier, state, _ in found if state == ABSENT and not self._is_cut_off(tier)]
         for tier in targets:
             if tier in doors and await doors[tier].ask(step.first, sizes):
                 return None

@@ -34,13 +34,14 @@ class BaseRequest:
     ) -> None:
         if not isinstance(kind, str) or len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
             raise KVTierError(f"kind must be printable text of at most {MAX_KIND_CHARACTERS} characters.")
-        self._engine, self._chain, self._tokens = engine, chain, tokens
+        keys = list(chain.keys)  # `Requests.grow` appends to it, so a call takes a copy, or `LazyKeys`
+        self._engine, self._chain, self._tokens = engine, replace(chain, keys=keys), tokens
         self._hints = replace(hints("decode", prompt_id, len(chain.keys)), prompt_blocks=len(chain.keys))
         self._reached = 0  # tokens that were loaded or reported as computed
         self._fencers: dict[object, Callable[[], Fence]] = {}
         engine.check()
         use, loop = Use(engine.label(tokens, kind)), engine.loop
-        self._visit = visit = Visit(chain, timeout_s, use, Ready(loop), Ready(loop), tokens)
+        self._visit = visit = Visit(self._chain, keys, timeout_s, use, Ready(loop), Ready(loop), tokens)
         engine.on_loop(partial(engine.requests.begin, visit))
         self._abandon = weakref.finalize(self, _abandon, engine, visit)
         self._abandon.atexit = False
@@ -129,13 +130,12 @@ class BaseRequest:
     def _fences(self) -> list[Fence]:
         return [take() for take in self._fencers.values()]
 
-    def _grow(self, keys: list[Key], tokens: int) -> Ready:
+    def _grow(self, added: list[Key], tokens: int) -> Ready:
         """Most tokens change nothing that the loop knows of, and then it is not told."""
         self._tokens, visit, long = tokens, self._visit, self._engine.is_long(tokens)
         visit.tokens = tokens
-        if len(keys) > len(self._chain.keys) or long != visit.long or visit.state is State.PREFILL:
-            self._chain = replace(self._chain, keys=keys)
-            self._engine.on_loop(partial(self._engine.requests.grow, visit, self._chain, long))
+        if added or long != visit.long or visit.state is State.PREFILL:
+            self._engine.on_loop(partial(self._engine.requests.grow, visit, added, long))
         return self.ready
 
     async def _run(self) -> None:

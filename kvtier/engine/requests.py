@@ -87,10 +87,10 @@ class Requests:
         else:
             self.apply(visit, Event.CLOSE)
 
-    def grow(self, visit: Visit, chain: Chain, long: bool) -> None:
+    def grow(self, visit: Visit, added: Sequence[Key], long: bool) -> None:
         if visit.state in OPEN_STATES:
-            self._claim(visit, chain.keys[len(visit.chain.keys) :])
-            visit.chain = chain
+            visit.keys += added
+            self._claim(visit, added)
             if long and not visit.long:
                 visit.use.label = visit.use.label._replace(length="long")
                 self._admission.ask(visit)
@@ -181,7 +181,7 @@ class Requests:
 
     async def _prefetch(self, visit: Visit, host: Tier) -> None:
         """Its room stays taken until the request has had its blocks, or has gone."""
-        parts, chain = self._parts, visit.chain
+        parts, chain = self._parts, replace(visit.chain, keys=visit.keys.copy())
         if parts.held_until(chain.keys) < len(chain.keys):
             await parts.refresh()
             await ask_fleet(parts, chain.keys, FIND, parts.settings.transfer.timeout)

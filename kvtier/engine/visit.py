@@ -12,7 +12,7 @@ from kvtier.devices.waiting import running_loop
 from kvtier.engine.call import Use
 from kvtier.engine.recording.journal import Line
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain
+from kvtier.keys import Chain, Key
 from kvtier.policy.claims import Claim, Claims
 from kvtier.policy.slots import Slots
 from kvtier.policy.states import State
@@ -71,6 +71,8 @@ class Visit:
     """`Requests` changes it, on the event loop. Other threads may read `state`, `ready` and `released`."""
 
     chain: Chain
+    keys: list[Key]
+    """The chain's own list, which grows in place."""
     timeout_s: float | None
     use: Use
     ready: Ready

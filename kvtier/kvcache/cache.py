@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from kvtier.engine.cache import Cache, hints, whole_number
 from kvtier.engine.call import Order, Outcome
 from kvtier.engine.loads import Explanation
+from kvtier.engine.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.put import Hints
 from kvtier.errors import KVTierError, Reason
-from kvtier.keys import TOKEN_BYTES, Chain, Phase, Tokens, chain_seed, pack_tokens, tenant_digest, token_keys
+from kvtier.keys import TOKEN_BYTES, Chain, LazyKeys, Phase, Tokens, chain_seed, pack_tokens, tenant_digest, token_keys
 from kvtier.kvcache.calls import Digest, Hit, Media, Prompt, Span, Stored
 from kvtier.kvcache.paged import KV
 from kvtier.kvcache.request import Request
@@ -128,8 +129,9 @@ class KVCache(Cache):
         timeout: float | None = None,
     ) -> Request:
         """Announce a request with this prompt. `timeout` is how long it may wait for a slot."""
-        chain_of = partial(self._chain, tenant=tenant, adapter=adapter, media=media)
-        return Request(self, self._pack(tokens), chain_of, kind, prompt_id, self._slot_timeout_s(timeout))
+        chain = self._chain(packed := self._pack(tokens), tenant, adapter, media)
+        seed = chain_seed(self._namespace, chain.tenant, adapter, media)
+        return Request(self, packed, seed, chain, kind, prompt_id, self._slot_timeout_s(timeout))
 
     def done(
         self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
@@ -166,7 +168,7 @@ class KVCache(Cache):
     ) -> tuple[Span, "View"]:
         self._engine.check()
         view = self._views.view_of(kv, self.spec, "kv", writable=False)
-        span = self._span(prompt, view, start, stop, timeout, zero_copy)
+        span = self._span(prompt, view, start, stop, timeout, zero_copy, is_put=True)
         span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
         view.check_pages(span.start, self._end(span), writable=False)
         return span, view
@@ -196,7 +198,15 @@ class KVCache(Cache):
         return Prompt(len(packed) // TOKEN_BYTES, self._chain(packed, tenant, adapter, media))
 
     def _span(
-        self, prompt: Prompt, view: "View | None", start: int, stop: int | None, timeout: float | None, zero_copy: bool
+        self,
+        prompt: Prompt,
+        view: "View | None",
+        start: int,
+        stop: int | None,
+        timeout: float | None,
+        zero_copy: bool,
+        *,
+        is_put: bool = False,
     ) -> Span:
         start = whole_number(start, "start")
         count = given = prompt.tokens
@@ -209,7 +219,9 @@ class KVCache(Cache):
             count = min(count, whole_number(stop, "stop"))
             if start > count:
                 raise KVTierError(f"start is {start}, which is after stop, {stop}. Both count from the first token.")
-        chain = replace(prompt.chain, keys=prompt.chain.keys[: count // self._chunk_tokens])
+        keys, chunks = prompt.chain.keys, count // self._chunk_tokens
+        is_append = is_put and start >= MIN_NOTED_BLOCKS * self._chunk_tokens
+        chain = replace(prompt.chain, keys=LazyKeys.leading(keys, chunks) if is_append else keys[:chunks])
         too_short = bool(given and not chain.keys)
         return Span(chain, start, self._timeout_s(timeout), zero_copy, too_short, prompt.use, prompt)
 

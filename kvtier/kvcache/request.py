@@ -1,13 +1,13 @@
 """`Request`: one request's tokens, from its arrival to its end."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvtier.engine.cache import whole_number
 from kvtier.engine.request import BaseRequest
 from kvtier.engine.visit import Ready
-from kvtier.keys import TOKEN_BYTES, Chain, Tokens
+from kvtier.keys import TOKEN_BYTES, Chain, TokenHasher, Tokens
 from kvtier.kvcache.calls import Hit, Prompt, Stored
 from kvtier.kvcache.paged import KV
 
@@ -22,15 +22,16 @@ class Request(BaseRequest):
         self,
         cache: "KVCache",
         packed: memoryview,
-        chain_of: Callable[[memoryview], Chain],
+        seed: bytes,
+        chain: Chain,
         kind: str,
         prompt_id: int | None,
         timeout_s: float | None,
     ) -> None:
-        self._cache, self._packed, self._chain_of = cache, bytearray(packed), chain_of
+        self._cache, self._hasher = cache, TokenHasher(seed, packed, cache.settings.chunk_tokens)
         self._has_output = False  # `extend` has added tokens
         self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
-        super().__init__(cache._engine, chain_of(packed), len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
+        super().__init__(cache._engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
 
     def get(
         self,
@@ -85,13 +86,9 @@ class Request(BaseRequest):
     def extend(self, tokens: Tokens) -> Ready:
         """Add newly sampled tokens. Return `ready`, which starts again if the request has become long."""
         self._check()
-        self._packed += self._cache._pack(tokens, len(self._packed) // TOKEN_BYTES)
-        count, keys = len(self._packed) // TOKEN_BYTES, self._chain.keys
-        if count > self._tokens:
+        if packed := self._cache._pack(tokens, self._tokens):
             self._has_output, self._in_prefill = True, False
-        if count // self._cache.settings.chunk_tokens > len(keys):
-            keys = self._chain_of(memoryview(bytes(self._packed))).keys
-        return self._grow(keys, count)
+        return self._grow(self._hasher.extend(packed), self._tokens + len(packed) // TOKEN_BYTES)
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""

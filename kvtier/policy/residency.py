@@ -58,6 +58,8 @@ class Residency:
         self.used_bytes = self.pending_bytes = 0
         self.stored_count = 0
         self.pin_count = 0
+        self.gap_count = 0
+        """Grows whenever a block may have come to be here without its parent."""
         self.table = KeyTable(self._grow)
         self.tree = Tree()
         self.history, self.damper = History(capacity_bytes), Damper()
@@ -118,14 +120,16 @@ class Residency:
         """Whether a block under this parent would be here without it."""
         return parent_key != NO_KEY and not self.state[self.table.find(parent_key)]
 
-    def takes_without_parent(self, keys: Sequence[Key], position: int, size_bytes: int, scope: int = 0) -> bool:
+    def takes_without_parent(
+        self, parent_key: Key, position: int, head_blocks: int, size_bytes: int, scope: int = 0
+    ) -> bool:
         """Whether a RAM tier should take a chain from `position` on, although the block before is only elsewhere.
 
-        It should not if the chain's head needs all the room: the part that is here, or all of it if a running request
+        It should not if the chain's head needs all the room: the `head_blocks` here, or all of it if a running request
         has pinned its keys, and so may ask for it in place.
         """
-        is_pinned = position and self.table.find(keys[position - 1]) in self.firm
-        head_blocks = position if is_pinned else self.held_until(keys, 0)
+        if self.table.find(parent_key) in self.firm:
+            head_blocks = position
         room_bytes = self.quotas.limit_bytes(scope) if self.quotas else self.capacity_bytes
         return (head_blocks + 1) * self.cost(size_bytes) <= room_bytes
 
@@ -161,6 +165,7 @@ class Residency:
                 if self._space.lingers or not keys or self.state[self.table.find(keys[0])]:
                     return []
                 (parent,) = self.table.intern([parent_key])
+                self.gap_count += 1
         slots = named = self.table.intern(keys)
         if any(pick(self.state, named)) or len(set(named)) < len(named):
             slots = named[: next(at for at, slot in enumerate(named) if self.state[slot] or slot in named[:at])]
@@ -192,7 +197,9 @@ class Residency:
         slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
         fill(self.state, slots, STORED)
         scatter(self.size, slots, sizes)
-        self.tree.attach(list(compress(slots, has_parent)), self.table.intern(list(compress(parent_keys, has_parent))))
+        parents = self.table.intern(list(compress(parent_keys, has_parent)))
+        self.tree.attach(list(compress(slots, has_parent)), parents)
+        self.gap_count += bool(lacking(self.state, parents))
         self.stored_count += len(slots)
         return slots
 
@@ -334,7 +341,9 @@ class Residency:
             self.pending_bytes -= sum(compress(self.sizes(slots), map(PENDING.__eq__, states)))
         fill(self.state, slots, ABSENT)
         self.damper.reset(slots)
-        self._recycle([*slots, *self.tree.detach(slots)])
+        parents = self.tree.detach(slots)
+        self.gap_count += bool(having(self.tree.child, slots))
+        self._recycle([*slots, *parents])
 
     def _recycle(self, slots: Sequence[int]) -> None:
         """Free those slots that nothing refers to any more."""

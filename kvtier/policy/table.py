@@ -30,6 +30,8 @@ class KeyTable:
         self._buckets = array("I", [0] * _GROWTH)
         self._mask = 2 * _GROWTH - 1  # a bucket that does not exist yet is the one with the top bit clear
         self._count = 0
+        self.hidden_count = 0
+        """How many slots have ever had their keys taken away by `hide`."""
 
     def __len__(self) -> int:
         return self._count
@@ -87,6 +89,7 @@ class KeyTable:
         with self.lock:
             for slot in slots:
                 self._high[slot] = (self._high[slot] + 1) % 2**64
+                self.hidden_count += 1
 
     def remove(self, slots: Sequence[int]) -> None:
         with self.lock:

@@ -106,7 +106,10 @@ class Cache:
         keys, parent = origin.chain.keys[origin.first : origin.first + count], origin.chain.parent(origin.first)
         blocks, slots = tier.blocks, []
         if not blocks.lacks(parent) or (
-            tier not in full and blocks.takes_without_parent(origin.chain.keys, origin.first, self._block_bytes)
+            tier not in full
+            and blocks.takes_without_parent(
+                parent, origin.first, blocks.held_until(origin.chain.keys, 0), self._block_bytes
+            )
         ):
             slots = blocks.reserve(keys, [self._block_bytes] * count, parent, True)
         if slots:

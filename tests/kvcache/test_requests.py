@@ -104,3 +104,18 @@ async def test_a_request_belongs_to_the_caches_loop():
     async with open_cache(spec()) as cache:
         with pytest.raises(kvtier.KVTierError, match="event loop that opened it"):
             await asyncio.to_thread(cache.request, TOKENS)
+
+
+async def test_a_long_request_hashes_no_token_twice_and_stores_what_a_plain_get_finds(monkeypatch):
+    model, tokens = spec(), list(range(303 * CHUNK))
+    kv = random_kv(model, len(tokens))
+    async with open_cache(model, host={"capacity": "32MiB"}) as cache:
+        async with cache.request(tokens[: 300 * CHUNK]) as request:
+            await request.put(kv)
+            with monkeypatch.context() as patch:
+                patch.delattr(kvtier.keys, "chained_keys")
+                patch.delattr(kvtier.keys, "sha256")
+                for start in range(300 * CHUNK, len(tokens), CHUNK):
+                    request.extend(tokens[start : start + CHUNK])
+                    assert (await request.put(kv, start=start, stop=start + CHUNK)).tokens == start + CHUNK
+        assert same((await cache.get(tokens)).kv, kv)

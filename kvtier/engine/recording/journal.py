@@ -5,12 +5,12 @@ prompt it stores or continues. A line therefore stays open for a while after its
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvtier.devices import clock
 from kvtier.engine.parts import Parts
-from kvtier.keys import NO_KEY, Chain, Key
+from kvtier.keys import NO_KEY, Chain, Key, LazyKeys
 from kvtier.policy.residency import ABSENT
 
 IDLE_S = 60.0
@@ -49,20 +49,20 @@ class Journal:
         self._by_tail: dict[Key, list[Line]] = {}
         self._key_count = 0
 
-    def begin(self, keys: list[Key], tokens: int) -> Line:
+    def begin(self, keys: Sequence[Key], tokens: int) -> Line:
         line = self._add(keys, tokens)
         line.running = True
         self._make_room()
         return line
 
-    def end(self, line: Line, keys: list[Key], tokens: int) -> None:
+    def end(self, line: Line, keys: Sequence[Key], tokens: int) -> None:
         line.running, line.tokens, line.active_s = False, max(tokens, line.tokens), clock.now_s()
         if line in self._open:
             self._extend(line, keys)
             line.stored = len(line.keys)
             self._make_room()
         else:
-            line.keys = max(line.keys, keys, key=len)
+            line.keys = max(line.keys, list(keys), key=len)
             self._write(line)
 
     def get(self, chain: Chain, tokens: int, first: int, stop: int) -> None:
@@ -70,7 +70,9 @@ class Journal:
             for key in chain.keys:
                 self._get([key], self._block_tokens, 0, 1)
         elif before := self._ancestors(chain.keys):
-            self._get(before + chain.keys, tokens + len(before) * self._block_tokens, len(before), len(before) + stop)
+            self._get(
+                [*before, *chain.keys], tokens + len(before) * self._block_tokens, len(before), len(before) + stop
+            )
         elif tokens:
             self._get(chain.keys, tokens, first, stop)
 
@@ -79,7 +81,7 @@ class Journal:
             for key in chain.keys:
                 self._put([key], self._block_tokens, 0, 1, decode_from)
         elif decode_from is not None:
-            self._put(chain.keys[:stop], tokens, first, stop, decode_from)
+            self._put(LazyKeys.leading(chain.keys, stop), tokens, first, stop, decode_from)
         elif chain.keys:
             self._put(chain.keys, tokens, first, stop, None)
 
@@ -97,7 +99,7 @@ class Journal:
         for line in list(self._open):
             self.retire(line)
 
-    def _get(self, keys: list[Key], tokens: int, first: int, stop: int) -> None:
+    def _get(self, keys: Sequence[Key], tokens: int, first: int, stop: int) -> None:
         near = self._ending_at(keys[first - 1]) + self._ending_at(keys[-1]) if first else []
         line = next((line for line in near if line.got == first), None)
         if line is not None and self._extend(line, keys):
@@ -107,7 +109,7 @@ class Journal:
         line.stored, line.got, line.active_s = self._parts.held_until(keys), stop, clock.now_s()
         self._make_room()
 
-    def _put(self, keys: list[Key], tokens: int, first: int, stop: int, decode_from: int | None) -> None:
+    def _put(self, keys: Sequence[Key], tokens: int, first: int, stop: int, decode_from: int | None) -> None:
         if 0 < first < len(keys):
             self._root_fragment(keys, first)
         prompt_tokens = tokens if decode_from is None else decode_from * self._block_tokens
@@ -127,7 +129,7 @@ class Journal:
         line.got, line.active_s = None, clock.now_s()
         self._make_room()
 
-    def _putter(self, keys: list[Key], first: int) -> Line | None:
+    def _putter(self, keys: Sequence[Key], first: int) -> Line | None:
         """A put that writes again what a line has stored, and the cache has lost, is another request's."""
         if not keys:
             return None
@@ -142,15 +144,15 @@ class Journal:
                 return line
         return None
 
-    def _root_fragment(self, keys: list[Key], first: int) -> None:
+    def _root_fragment(self, keys: Sequence[Key], first: int) -> None:
         """A get that began in the middle of a chain, and missed, looked like a prompt of its own until now."""
         fragment = self._by_key.get(keys[first])
         if fragment is not None and fragment.got is not None and fragment.keys[0] == keys[first]:
             self._remove(fragment)
-            whole = keys[:first] + fragment.keys
+            whole = [*keys[:first], *fragment.keys]
             self._get(whole, len(whole) * self._block_tokens, first, len(whole))
 
-    def _ancestors(self, keys: list[Key]) -> list[Key]:
+    def _ancestors(self, keys: Sequence[Key]) -> list[Key]:
         """A get names no prefix, but a tier that holds its first block knows it."""
         for tier in self._parts.tiers:
             if slots := tier.blocks.stored(keys[:1]):
@@ -164,22 +166,22 @@ class Journal:
         """The latest come first."""
         return self._by_tail.get(key, [])[:-_MOST_CANDIDATES:-1]
 
-    def _add(self, keys: list[Key], tokens: int) -> Line:
+    def _add(self, keys: Sequence[Key], tokens: int) -> Line:
         now_s = clock.now_s()
-        self._open[line := Line(now_s, now_s, keys, tokens, tokens)] = None
-        self._index(line, keys)
+        self._open[line := Line(now_s, now_s, list(keys), tokens, tokens)] = None
+        self._index(line, line.keys)
         return line
 
-    def _extend(self, line: Line, keys: list[Key]) -> bool:
+    def _extend(self, line: Line, keys: Sequence[Key]) -> bool:
         """Return False if these keys go further than the line, but not on from its end."""
         known = len(line.keys)
         if len(keys) > known and (not known or keys[known - 1] == line.tail):
             self._drop_tail(line)
-            line.keys = line.keys + keys[known:]
+            line.keys += keys[known:]
             self._index(line, keys[known:])
         return len(line.keys) >= len(keys)
 
-    def _index(self, line: Line, new_keys: list[Key]) -> None:
+    def _index(self, line: Line, new_keys: Sequence[Key]) -> None:
         self._by_key.update(dict.fromkeys(new_keys, line))
         self._by_tail.setdefault(line.tail, []).append(line)
         self._key_count += len(new_keys)
