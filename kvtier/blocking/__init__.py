@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from kvtier.blocking.runner import Runner
+from kvtier.devices.shutdown import EXIT_PATIENCE_S
 from kvtier.engine.blocks import BlockCache, BlockRequest
 from kvtier.engine.cache import Cache
 from kvtier.engine.request import BaseRequest
@@ -23,8 +24,6 @@ A = TypeVar("A")
 C = TypeVar("C", bound=Cache)
 R = TypeVar("R", bound=BaseRequest)
 
-_EXIT_PATIENCE_S = 5.0
-
 
 class _Twin(Generic[A]):
     _inner: A
@@ -38,7 +37,7 @@ class _Blocking(_Twin[C]):
         opening = cache.open()
         self._runner = Runner(cache)
         cache._engine.hop = self._runner.call
-        weakref.finalize(self, self._runner.stop, _EXIT_PATIENCE_S)
+        weakref.finalize(self, self._runner.stop, EXIT_PATIENCE_S)
         try:
             self._runner.run(opening)
         except BaseException:

@@ -77,7 +77,7 @@ class Watched:
 
     def _ended(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> None:
         del self._running[work]
-        if work.cancelled():
+        if work.cancelled() or work.exception():  # whoever issued it gets the exception
             return
         error = commands[0].errno if commands else work.result() or 0
         self.failed_syncs += kind == "flush" and error != 0

@@ -7,10 +7,12 @@ any time, which is safe on x86-64 alone. Either way the ring belongs to the thre
 
 import ctypes
 import errno
+import io
 import mmap
 import os
 import platform
 import struct
+import threading
 
 from kvtier.devices.forks import keep_private
 from kvtier.devices.libc import libc, quick_libc
@@ -25,7 +27,7 @@ _WIDE_ENTRIES = 1 << 10 | 1 << 11  # submissions of 128 bytes and completions of
 _SQ_TASKRUN = 1 << 2
 _FEATURE_RW_CUR_POS = 1 << 3  # stands for Linux 5.6, which has all that is used here
 _GETEVENTS = 1
-_REGISTER_EVENTFD = 4
+_REGISTER_FILES, _REGISTER_EVENTFD = 2, 4
 _SQES_OFFSET = 0x10000000
 _WRAP = 0xFFFFFFFF
 
@@ -77,11 +79,15 @@ class Ring:
             self._fd, parameters = _setup(depth, shape)
         self.eventfd = -1
         """Readable when there may be completions."""
+        self.thread = threading.current_thread()
+        """The only one that may use it."""
+        self._freed: io.FileIO | None = None
         try:
             self._map(*parameters)
             self.eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             handle = ctypes.c_int(self.eventfd)
             _checked(_syscall(_REGISTER, self._fd, _REGISTER_EVENTFD, ctypes.addressof(handle), 1, 0, 0))
+            self._open_pipe()
         except OSError:
             self.close()
             raise
@@ -103,6 +109,21 @@ class Ring:
         for position in range(depth):
             self._words[sq_array // 4 + position] = position
 
+    def _open_pipe(self) -> None:
+        """Give the ring the only writing end of a pipe. The kernel closes that when it frees the ring."""
+        reading, writing = os.pipe()
+        self._freed = keep_private(io.FileIO(reading))
+        with keep_private(io.FileIO(writing, "w")):
+            handle = ctypes.c_int(writing)
+            _checked(_syscall(_REGISTER, self._fd, _REGISTER_FILES, ctypes.addressof(handle), 1, 0, 0))
+
+    def abandon(self) -> io.FileIO:
+        """Close the ring, from any thread. Return a pipe that turns readable once no operation touches memory."""
+        freed, self._freed = self._freed, None
+        assert freed is not None
+        self.close()
+        return freed
+
     @property
     def closed(self) -> bool:
         return self._fd < 0
@@ -110,16 +131,16 @@ class Ring:
     def push(
         self, tag: int, opcode: int, fd: int, offset: int, address: int, length: int, flags: int, stream: int
     ) -> None:
-        _SUBMISSION.pack_into(self._submissions, self._next(), opcode, fd, offset, address, length, flags, tag, stream)
+        self._put(_SUBMISSION, opcode, fd, offset, address, length, flags, tag, stream)
 
     def push_command(self, tag: int, fd: int, operation: int, command: bytes) -> None:
-        _COMMAND.pack_into(self._submissions, self._next(), _OP_COMMAND, fd, operation, tag, command)
+        self._put(_COMMAND, _OP_COMMAND, fd, operation, tag, command)
 
-    def _next(self) -> int:
-        """Return where the next entry goes. The kernel reads none before `submit`."""
+    def _put(self, layout: struct.Struct, *fields: object) -> None:
+        """Queue an entry, or nothing if this raises. The kernel reads none before `submit`."""
         tail = self._words[self._sq_tail]
+        layout.pack_into(self._submissions, tail % self.depth * self._submission_bytes, *fields)
         self._words[self._sq_tail] = (tail + 1) & _WRAP
-        return tail % self.depth * self._submission_bytes
 
     def submit(self) -> bool:
         """Hand the kernel all that was pushed. Return False if it is short of memory and wants a retry."""
@@ -134,6 +155,12 @@ class Ring:
                     return False
                 raise
         return True
+
+    def retract(self) -> int:
+        """Take back all that was pushed and that the kernel has not seen. Return how many entries that was."""
+        count = (self._words[self._sq_tail] - self._words[self._sq_head]) & _WRAP
+        self._words[self._sq_tail] = self._words[self._sq_head]
+        return count
 
     def reap(self) -> list[tuple[int, int]]:
         """Return the (tag, result) of each operation that has completed, without waiting."""
@@ -160,11 +187,13 @@ class Ring:
     def close(self) -> None:
         for name in ("_words", "_shared", "_submissions"):  # each mapping holds the ring open
             vars(self).pop(name, None)
+        if self._freed is not None:
+            self._freed.close()
         fds, self._fd, self.eventfd = (self._fd, self.eventfd), -1, -1
         for fd in fds:
             if fd >= 0:
                 os.close(fd)
 
     def __del__(self) -> None:
-        if hasattr(self, "eventfd"):
+        if hasattr(self, "_freed"):
             self.close()

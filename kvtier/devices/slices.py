@@ -18,32 +18,50 @@ class Slices:
     def __init__(self, gate: Gate, issue: Issue, commands: list[Command], keep: object, flow: Flow) -> None:
         self._gate, self._issue, self._commands, self._keep = gate, issue, commands, keep
         self._issued = self._running = 0
+        self._error: BaseException | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._turns: list[Turn] = [Move(command.size_bytes, flow, self._start) for command in commands]
         gate.submit(self._turns)
         self._end_if_idle()
 
     async def wait(self) -> None:
-        """Return when the drive is done with the memory. A cancel recalls the commands that it does not have yet."""
+        """Return when the drive is done with the memory. A cancel recalls the commands that it does not have yet.
+
+        So does an unexpected exception from the drive, which is raised here.
+        """
         try:
             await self._ended
         except asyncio.CancelledError:
             # In place of a shield, which would cost every transfer one more turn of the loop.
             self._ended = asyncio.get_running_loop().create_future()
-            unissued, self._turns = self._turns[self._issued :], self._turns[: self._issued]
-            self._gate.leave(unissued)
+            unissued = self._recall()
             self._end_if_idle()
             await outlast(self._ended, cancelled=not unissued)
             if unissued:
                 raise
+        if self._error is not None:
+            raise self._error
+
+    def _recall(self) -> list[Turn]:
+        unissued, self._turns = self._turns[self._issued :], self._turns[: self._issued]
+        self._gate.leave(unissued)
+        return unissued
 
     def _start(self, count: int) -> None:
         batch = slice(self._issued, self._issued + count)
         self._issued += count
         self._running += 1
-        self._issue(self._commands[batch], self._keep).add_done_callback(partial(self._finish, self._turns[batch]))
+        try:
+            issued = self._issue(self._commands[batch], self._keep)
+        except Exception as error:  # this may run in another call's callback, which must not get it
+            issued = asyncio.get_running_loop().create_future()
+            issued.set_exception(error)
+        issued.add_done_callback(partial(self._finish, self._turns[batch]))
 
-    def _finish(self, turns: list[Turn], _: object) -> None:
+    def _finish(self, turns: list[Turn], issued: asyncio.Future[None]) -> None:
+        if not issued.cancelled() and (error := issued.exception()):
+            self._error = error
+            self._recall()
         self._gate.leave(turns)
         self._running -= 1
         self._end_if_idle()

@@ -43,10 +43,12 @@ class Staging:
             return None
         try:
             arena = self.arena if total_bytes <= gate.link.window.widest_bytes else Arena(total_bytes)
-        except OSError:
+            return Staged(arena.take(sizes), gate, turn)
+        except Exception as error:
             gate.leave([turn])
-            return None
-        return Staged(arena.take(sizes), gate, turn)
+            if isinstance(error, OSError):  # no memory for a batch of its own
+                return None
+            raise
 
     def give(self, staged: Staged) -> None:
         if staged.buffers.keep is self.arena:

@@ -5,7 +5,6 @@ import errno
 import io
 import os
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import Any
 
 from aiofiles.base import wrap
@@ -14,6 +13,7 @@ from kvtier.devices import block
 from kvtier.devices.drive import Command
 from kvtier.devices.forks import is_inherited
 from kvtier.devices.memory import MEMORY
+from kvtier.devices.shutdown import start_task
 from kvtier.devices.workers import Workers
 
 _THREADS = 16
@@ -49,6 +49,7 @@ class ThreadDrive:
         self._file = file
         self._workers = Workers("io", _THREADS)
         self._running: set[asyncio.Future[Any]] = set()
+        self._closed = False
 
     def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
         return self._start(self._transfer(os.preadv, commands, keep))
@@ -63,6 +64,7 @@ class ThreadDrive:
         return self._start(self._sync())
 
     def close(self) -> None:
+        self._closed = True
         self._workers.shutdown(wait=False)
         for task in self._running:
             task.cancel()
@@ -72,16 +74,20 @@ class ThreadDrive:
         if is_inherited(loop):  # the file is closed here, and the threads are the parent's
             work.close()
             return loop.create_future()
-        task = loop.create_task(work)
+        task = start_task(work)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
 
     async def _transfer(self, call: _Call, commands: list[Command], keep: object) -> None:
-        with suppress(RuntimeError):  # closed
-            await asyncio.gather(*(_transfer(call, self._file, c, keep, executor=self._workers) for c in commands))
+        """An exception is raised only when every command is done with its memory."""
+
+        async def one(command: Command) -> None:
+            await _transfer(call, self._file, command, keep, executor=self._workers)
+
+        for outcome in await asyncio.gather(*map(start_task, map(one, commands)), return_exceptions=True):
+            if isinstance(outcome, Exception) and not self._closed:
+                raise outcome
 
     async def _sync(self) -> int:
-        with suppress(RuntimeError):
-            return await _sync(self._file, executor=self._workers)
-        return errno.EBADF
+        return errno.EBADF if self._closed else await _sync(self._file, executor=self._workers)

@@ -1,8 +1,12 @@
-"""A file's or a block device's commands through io_uring, driven from the event loop."""
+"""A file's or a block device's commands through io_uring, driven from the event loop.
+
+A ring belongs to one thread. If the loop moves to another, the drive opens a new ring there.
+"""
 
 import asyncio
 import errno
 import io
+import threading
 from array import array
 from collections import deque
 from dataclasses import dataclass
@@ -45,21 +49,28 @@ class _Batch:
     left: int
     keep: object
     give_up_s: float | None = None
+    error: Exception | None = None
+    """An unexpected one. It is raised when the kernel is done with all of the batch's commands."""
 
     def settle(self, command: Command) -> None:
-        if not self.future.done():
+        if self.future.done():
+            return
+        if self.error is not None:
+            self.future.set_exception(self.error)
+        else:
             self.future.set_result(command.errno if self.job is Job.SYNC else None)
 
 
 class UringDrive:
     def __init__(self, file: io.FileIO, *, wide: bool = False) -> None:
         self._file, self._fd = file, file.fileno()
-        self._ring = Ring(_DEPTH, wide=wide)
+        self._ring, self._wide = Ring(_DEPTH, wide=wide), wide
         self._loop = asyncio.get_running_loop()
         self._tags = count()
         self._queued: deque[tuple[_Batch, Command]] = deque()
         self._put_off: list[tuple[_Batch, Command]] = []
         self._issued: dict[int, tuple[_Batch, Command, object]] = {}
+        self._abandoned: dict[io.FileIO, list[tuple[_Batch, Command, object]]] = {}  # see `_change_ring`
         self._closed = False
         self._watchdog: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._ring.eventfd, self._complete)
@@ -82,6 +93,8 @@ class UringDrive:
         self._closed = True
         self._loop.remove_reader(self._ring.eventfd)
         self._ring.close()
+        for freed in list(self._abandoned):
+            self._requeue(freed)
         for batch, command in (*self._queued, *self._put_off, *(issued[:2] for issued in self._issued.values())):
             command.errno = errno.ECANCELED
             batch.settle(command)
@@ -121,38 +134,84 @@ class UringDrive:
     def _issue(self) -> None:
         if self._ring.closed:  # with the drive, or by a fork
             return
+        self._watchdog = self._watchdog or self._loop.call_later(_LOOK_AGAIN_S, self._look_again)
+        if self._ring.thread is not threading.current_thread() and not self._change_ring():
+            return
         while self._queued and len(self._issued) < self._ring.depth:
             batch, command = self._queued.popleft()
             tag = next(self._tags)
-            self._issued[tag] = batch, command, self._push(tag, batch.job, command)
-        if not self._ring.submit():
-            self._loop.call_later(_RETRY_S, self._issue)
-        self._watchdog = self._watchdog or self._loop.call_later(_LOOK_AGAIN_S, self._look_again)
+            try:
+                self._issued[tag] = batch, command, self._push(tag, batch.job, command)
+            except Exception as error:
+                self._finish(batch, command, error)
+        try:
+            if not self._ring.submit():
+                self._loop.call_later(_RETRY_S, self._issue)
+        except Exception as error:
+            for _ in range(self._ring.retract()):
+                self._finish(*self._issued.popitem()[1][:2], error)
+
+    def _change_ring(self) -> bool:
+        """Open a ring for this thread. Return False, and fail the queued commands, if that cannot be done.
+
+        Only the old thread could collect what the old ring has in flight. Those commands are issued again once the
+        kernel has freed that ring, and so is done with their memory.
+        """
+        try:
+            ring = Ring(_DEPTH, wide=self._wide)
+        except OSError as error:
+            while self._queued:
+                batch, command = self._queued.popleft()
+                command.errno = error.errno or errno.EIO
+                self._finish(batch, command)
+            return False
+        self._loop.remove_reader(self._ring.eventfd)
+        freed, self._ring = self._ring.abandon(), ring
+        self._abandoned[freed], self._issued = list(self._issued.values()), {}
+        self._loop.add_reader(freed.fileno(), self._requeue, freed)
+        self._loop.add_reader(ring.eventfd, self._complete)
+        return True
+
+    def _requeue(self, freed: io.FileIO) -> None:
+        if not freed.closed:  # as it is in a forked child
+            self._loop.remove_reader(freed.fileno())
+            freed.close()
+        self._queued += (issued[:2] for issued in self._abandoned.pop(freed, ()))
+        self._issue()
 
     def _look_again(self) -> None:
         """Kernels differ in when they signal the eventfd, and one missed signal would stop the tier for good."""
         self._watchdog = None
-        if (self._issued or self._put_off) and not self._closed:
+        if (self._issued or self._put_off or self._queued) and not self._closed:
             self._queued += self._put_off
             self._put_off = []
             self._complete()
             self._issue()
 
     def _complete(self) -> None:
+        if self._ring.thread is not threading.current_thread():
+            self._issue()
+            return
         for tag, result in self._ring.reap():
             batch, command, _ = self._issued.pop(tag)
-            then = self._take(batch.job, command, result)
+            try:
+                then = self._take(batch.job, command, result)
+            except Exception as error:
+                batch.error, then = error, Next.DONE
             if then is Next.NOW:
                 self._queued.append((batch, command))
             elif then is Next.LATER and self._is_patient(batch):
                 self._put_off.append((batch, command))
             else:
-                batch.left -= 1
-                if not batch.left:
-                    _IN_FLIGHT.remove(batch)
-                    batch.settle(command)
+                self._finish(batch, command)
         if self._queued:
             self._issue()
+
+    def _finish(self, batch: _Batch, command: Command, error: Exception | None = None) -> None:
+        batch.left, batch.error = batch.left - 1, batch.error or error
+        if not batch.left:
+            _IN_FLIGHT.remove(batch)
+            batch.settle(command)
 
     def _is_patient(self, batch: _Batch) -> bool:
         batch.give_up_s = batch.give_up_s or self._loop.time() + _PATIENCE_S

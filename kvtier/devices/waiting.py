@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from kvtier.devices.forks import is_inherited
+from kvtier.devices.shutdown import start_task
 
 T = TypeVar("T")
 
@@ -115,39 +116,17 @@ class Turnstile:
         self._taken = False
 
 
-class LastWords:
-    """Runs a coroutine when `asyncio.run` ends. Only asynchronous generators are told of that, after all cancels."""
-
-    def __init__(self) -> None:
-        self._waiting: AsyncGenerator[None, None] | None = None
-
-    async def leave(self, words: Callable[[], Awaitable[None]]) -> None:
-        self._waiting = self._wait(words)
-        await anext(self._waiting)
-
-    async def withdraw(self) -> None:
-        waiting, self._waiting = self._waiting, None
-        if waiting is not None:
-            await anext(waiting, None)
-
-    async def _wait(self, words: Callable[[], Awaitable[None]]) -> AsyncGenerator[None, None]:
-        try:
-            yield
-        except GeneratorExit:
-            self._waiting = None
-            await words()
-
-
 class Tasks:
     """Tasks that outlive the call that started them."""
 
     def __init__(self) -> None:
         self.running: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.get_running_loop().create_task(work)
+    def spawn(self, work: Coroutine[Any, Any, T], *, logged: bool = True) -> asyncio.Task[T]:
+        """An exception that ends the task is `logged`, unless the caller sees to it."""
+        task = start_task(work)
         self.running.add(task)
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._reap if logged else self.running.discard)
         return task
 
     async def stop(self, patience_s: float) -> bool:
@@ -161,5 +140,11 @@ class Tasks:
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self.running.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not is_inherited(task.get_loop()):
-            log.error("A transfer failed.", exc_info=error)
+        if not task.cancelled() and (error := task.exception()):
+            log_failure(error)
+
+
+def log_failure(error: BaseException) -> None:
+    """Report an unexpected exception that no caller is there to receive."""
+    if (loop := running_loop()) is None or not is_inherited(loop):
+        log.error("A transfer failed.", exc_info=error)

@@ -129,6 +129,8 @@ def _run_for_loop(
         settle = partial(future.set_result, function(*arguments))
     except Exception as error:
         settle = partial(future.set_exception, error)
+        if isinstance(error, StopIteration):  # a future refuses it, and would never end
+            settle = partial(future.set_exception, RuntimeError(f"{function!r} raised StopIteration"))
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(lambda: None if future.done() else settle())
 

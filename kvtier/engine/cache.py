@@ -36,7 +36,7 @@ class Cache:
     async def close(self) -> None:
         """Let running calls end, flush, and release everything. Bounded, and safe to repeat.
 
-        A cache that is still open when `asyncio.run` ends is closed then, after its waiting writes were cancelled.
+        A cache that is still open when `asyncio.run` ends is closed then, with up to 5 s to flush.
         """
         await self._engine.close()
 
@@ -50,8 +50,8 @@ class Cache:
     async def flush(self) -> bool:
         """Wait until what was put and admitted survives a crash.
 
-        Return False if some of it does not: a write was dropped or failed since the last flush, or the drive
-        made no progress for `transfer.timeout`.
+        Return False if some of it does not: a block that a put reported as stored was dropped or failed since the
+        last flush, or the drive made no progress for `transfer.timeout`.
         """
         return await self._engine.flush()
 

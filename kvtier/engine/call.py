@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from kvtier.devices.memory import Buffers, HostBuffers
-from kvtier.devices.waiting import sit_out
+from kvtier.devices.waiting import log_failure, sit_out
 from kvtier.engine.pace import Pace
 from kvtier.engine.parts import Found, Parts
 from kvtier.engine.step import Step
@@ -86,6 +86,7 @@ class Call(ABC):
         self._deadline = asyncio.timeout(order.timeout_s)
         self._expiry = Reason.TIMEOUT
         self._ended = False
+        self._error: BaseException | None = None  # an unexpected one, from a step
         self._full_from: dict[Tier, int] = {}  # the position at which a tier had no room for this chain
         self._loans = 0
         self._returned: asyncio.Future[None] | None = None
@@ -126,10 +127,14 @@ class Call(ABC):
                 if self.delivers and self.parts.purges.due:  # which ends this call, if it covers it
                     await self.parts.purges.obey()
         except TimeoutError:
+            if not self._deadline.expired():  # it is some other part's
+                raise
             self.fall_short(position, self._expiry)
             self.withheld = self.delivers and self.parts.purges.due
         finally:
             await self._end()
+        if self._error is not None:
+            raise self._error
         if self.delivers and (self.withheld or self._expiry is Reason.PURGED):
             self.withheld, self._shortfall = True, (self.order.first, self._expiry)
         outcome = self.outcome(position)
@@ -234,7 +239,7 @@ class Call(ABC):
                 step.release()
 
     def launch(self, step: Step, size_bytes: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        step.size_bytes = size_bytes
+        step.size_bytes, step.on_error = size_bytes, self._abort
         self.steps.append(step)
         self._window.append(step)
         self._window_bytes += size_bytes
@@ -288,6 +293,14 @@ class Call(ABC):
             raise asyncio.CancelledError
         self._loans += 1
         return self._give_back
+
+    def _abort(self, error: BaseException) -> None:
+        """End the call now, and have it raise this."""
+        if self._error is None and not self._ended:
+            self._error = error
+            self.expire(Reason.IO_ERROR)
+        elif error is not self._error:
+            log_failure(error)
 
     def _give_back(self) -> None:
         self._loans -= 1

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Collection, Coroutine, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvtier.devices import clock, forks
 from kvtier.devices.arena import Arena, Register
-from kvtier.devices.waiting import LastWords, running_loop
+from kvtier.devices.shutdown import ShutdownHook, start_task
+from kvtier.devices.waiting import running_loop
 from kvtier.devices.workers import run_alone
 from kvtier.engine import opening
 from kvtier.engine.call import Call, Order, Outcome, Use
@@ -70,7 +71,7 @@ class Engine:
         self._ssd: SsdTier | None = None
         self._recorder: Recorder | None = None
         self._unpinned: list[Arena] = []
-        self._flusher, self._last_words = Flusher(self.parts), LastWords()
+        self._flusher, self._shutdown = Flusher(self.parts), ShutdownHook(self._flush_at_exit, self.close)
         self.parts.purges.stop_calls = self._stop_calls
 
     def open(self, register: Register | None = None) -> Coroutine[Any, Any, None]:
@@ -156,11 +157,11 @@ class Engine:
             order = self.loads.trim(order, flow)
             if order.timeout_s is not None:
                 order = replace(order, timeout_s=order.timeout_s - (clock.now_s() - began_s))
-        if order.buffers is None:
-            call: Call = Lift(parts, order, flow, parts.gets, parts.tiers[0])
-        else:
-            call = Get(parts, order, flow, parts.gets)
         try:
+            if order.buffers is None:
+                call: Call = Lift(parts, order, flow, parts.gets, parts.tiers[0])
+            else:
+                call = Get(parts, order, flow, parts.gets)
             outcome = await self._run(call, order.first)
         finally:
             self.loads.forget(flow)
@@ -197,11 +198,12 @@ class Engine:
             targets = [Target(Kind.ROOT, root) for root in sorted(self.parts.roots(what, len(what.keys)))]
         await self.parts.purges.purge(targets, timeout_s)
 
-    async def close(self) -> None:
+    async def close(self, flush_s: float | None = None) -> None:
+        """`flush_s` bounds the last flush, in place of the usual bound."""
         if self._pid != os.getpid() or (self._closing is not None and self._closing.done()):
             return
         self._bind()
-        self._closing = self._closing or asyncio.create_task(self._close())
+        self._closing = self._closing or start_task(self._close(flush_s))
         await asyncio.shield(self._closing)
 
     def stats(self) -> dict[str, Any]:
@@ -255,7 +257,7 @@ class Engine:
         if self._closing is not None:
             raise KVTierError("The cache is closed, and cannot be opened again. Make a new one.")
         self._bind()
-        self._opening = self._opening or asyncio.create_task(self._open_tiers(register))
+        self._opening = self._opening or start_task(self._open_tiers(register))
         try:
             await self._opening
         except BaseException:
@@ -276,7 +278,7 @@ class Engine:
             arenas, self._unpinned = self._unpinned, []
             await _register(arenas, register)
         await self._watch.start()
-        await self._last_words.leave(self.close)  # or locks that its cancelled writes hold would stop others' purges
+        await self._shutdown.install()
         self._open = True
         log.info("Opened %s: %s.", ", ".join(tier.name for tier in parts.tiers), Footprint.of(settings))
 
@@ -287,7 +289,13 @@ class Engine:
         finally:
             self._calls.pop(call).set_result(None)
 
-    async def _close(self) -> None:
+    async def _flush_at_exit(self, flush_s: float) -> None:
+        if self._closing is not None:
+            await asyncio.wait([self._closing], timeout=flush_s)
+        elif not await self._flusher.last_flush(flush_s):
+            log.warning("The event loop is ending with the cache open, and some recent blocks did not reach the store.")
+
+    async def _close(self, flush_s: float | None) -> None:
         parts = self.parts
         if self._opening is not None and self._opening.cancel():
             await asyncio.wait([self._opening], timeout=_STOP_PATIENCE_S)
@@ -297,20 +305,21 @@ class Engine:
                 await asyncio.wait(self._calls.values(), timeout=self.settings.transfer.timeout)
             for call in self._calls:
                 call.expire(Reason.CLOSED)
-            if self._open and not await self._flusher.last_flush():
+            if self._open and not await self._flusher.last_flush(flush_s):
                 log.warning("The cache is closing, and some recent blocks did not reach the store.")
         finally:
             parts.chores.clear()
             idle = await parts.tasks.stop(_STOP_PATIENCE_S)
-            self._watch.stop()
-            for tier in reversed(parts.tiers):
-                await tier.close(idle=idle)
-            parts.copier.close(wait=idle)
-            for staging in parts.stagings.values() if idle else ():
-                await run_alone(staging.arena.close)
-            if self._recorder is not None:
-                await self._recorder.close()
-            await self._last_words.withdraw()
+            async with AsyncExitStack() as stack:  # last first, and each even if another raises
+                stack.push_async_callback(self._shutdown.remove)
+                if self._recorder is not None:
+                    stack.push_async_callback(self._recorder.close)
+                for staging in parts.stagings.values() if idle else ():
+                    stack.push_async_callback(run_alone, staging.arena.close)
+                stack.callback(parts.copier.close, wait=idle)
+                for tier in parts.tiers:
+                    stack.push_async_callback(tier.close, idle=idle)
+                stack.callback(self._watch.stop)
 
 
 async def _register(arenas: list[Arena], register: Register) -> None:

@@ -46,6 +46,9 @@ class Descent:
                         below.tier.blocks.counters.dropped_writes["full" if reason is Reason.FULL else "io_error"] += 1
                 step.holds.pop(0).release()
                 parts.released.pulse()
+        except Exception:
+            parts.lost_puts += 1
+            raise
         finally:
             parts.leaving.pop(step.task, None)
             self.abandon()

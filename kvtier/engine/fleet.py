@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvtier.engine.parts import Parts
 from kvtier.keys import Key
@@ -36,7 +36,8 @@ async def ask_fleet(
         return most_s if deadline_s is None else max(min(deadline_s - loop.time(), most_s or float("inf")), 0)
 
     if purpose is GET and parts.tier("ssd") and parts.not_local(keys):  # another process here may have stored them
-        await asyncio.wait([parts.tasks.spawn(parts.refresh())], timeout=left_s(_REFRESH_PATIENCE_S))
+        done, _ = await asyncio.wait([parts.tasks.spawn(parts.refresh())], timeout=left_s(_REFRESH_PATIENCE_S))
+        _raise_errors(*done)
     for _ in range(_MOST_TRIES):  # a purge that it hears of changes what there is to ask
         lacking = keys if purpose.writes else parts.not_local(keys)
         unsure = shared.blocks.unsure(lacking, purpose.sure_for_s) if lacking else []
@@ -53,5 +54,12 @@ async def ask_fleet(
             await asyncio.wait(waits, timeout=left_s(), return_when=asyncio.FIRST_COMPLETED)
         finally:
             was_late = asking.cancel()
+        _raise_errors(asking)
         if was_late or parts.purges.waves == waves:
             return
+
+
+def _raise_errors(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        if task.done() and not task.cancelled():
+            task.result()

@@ -13,25 +13,29 @@ _LAST_FLUSH_S = 30.0
 class Flusher:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._losses_told: dict[str, int] = {}
+        self._losses_told = 0
 
     async def flush(self) -> bool:
         parts, ssd, told = self._parts, self._parts.tier("ssd"), self._losses_told
         if ssd is not None and not ssd.in_service:
             return False
         drained = await self._drain(parts.writing)
-        if not drained or not (durable := [tier for tier in parts.tiers if tier.durable]):
-            return drained
+        if not drained:
+            return False
+        durable = [tier for tier in parts.tiers if tier.durable]
         syncs = [parts.tasks.spawn(tier.flush()) for tier in durable]
         if not await self._drain(syncs) or any(sync.cancelled() for sync in syncs):
             return False
-        self._losses_told = {tier.name: tier.losses for tier in durable if tier.losses}
-        return all(sync.result() for sync in syncs) and self._losses_told == told
+        synced = [sync.result() for sync in syncs]
+        self._losses_told = sum(tier.losses for tier in durable) - parts.refused_blocks + parts.lost_puts
+        return all(synced) and self._losses_told == told
 
-    async def last_flush(self) -> bool:
+    async def last_flush(self, timeout_s: float | None) -> bool:
         """The one at close is bounded: under a low write rate, a backlog could take hours."""
+        if timeout_s is None:
+            timeout_s = max(_LAST_FLUSH_S, self._parts.settings.transfer.timeout)
         with suppress(TimeoutError):
-            async with asyncio.timeout(max(_LAST_FLUSH_S, self._parts.settings.transfer.timeout)):
+            async with asyncio.timeout(timeout_s):
                 return await self.flush()
         return False
 

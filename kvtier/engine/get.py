@@ -70,6 +70,9 @@ class Get(Call):
 
     async def take(self, position: int, found: list[Found], level: int) -> int:
         """Start a step for blocks that the tier at this level has."""
+        if len(set(slots := found[level].slots)) < len(slots):  # a key that comes again gets a step of its own
+            count = _distinct_count(slots)
+            found = [Found(tier, state, own[:count]) for tier, state, own in found]
         source, dest = found[level], self.buffers(position, len(found[0].slots))
         self._check_sizes(position, source, dest)
         with self.planning(position, len(source.slots)) as step:
@@ -196,20 +199,24 @@ class Get(Call):
         """Read into the caller's memory if it is lent, else into the host tier, else into staging."""
         source, *above = step.holds
         read = Read(self.parts, step.first, step.count, self.flow)
-        if lent is not None:
-            read.buffers, read.lent = lent, True
-            read.undo.append(self.borrow())
-        elif above and _memory(above[0]).lend():
-            read.buffers = _memory(above[0])
-            read.holds.append(step.holds.pop(1))
-        else:
-            read.buffers = await read.stage(source.tier, sizes, self.flow, read=True, wait=False)
-            if read.buffers is None and not self.patient:
-                if not await self.stage(read, source.tier, sizes, read=True):
-                    return None
-                read.buffers = read.staged_buffers
-        read.holds.insert(0, Hold(source.tier, source.slots, reserved=False))
-        read.begin(sizes, self._sound, self.chain.linked)
+        try:
+            if lent is not None:
+                read.buffers, read.lent = lent, True
+                read.undo.append(self.borrow())
+            elif above and _memory(above[0]).lend():
+                read.buffers = _memory(above[0])
+                read.holds.append(step.holds.pop(1))
+            else:
+                read.buffers = await read.stage(source.tier, sizes, self.flow, read=True, wait=False)
+                if read.buffers is None and not self.patient:
+                    if not await self.stage(read, source.tier, sizes, read=True):
+                        return None
+                    read.buffers = read.staged_buffers
+            read.holds.insert(0, Hold(source.tier, source.slots, reserved=False))
+            read.begin(sizes, self._sound, self.chain.linked)
+        finally:
+            if read.task is None:
+                read.release()
         return read
 
     async def _fetch(self, step: Step, way: _Way, before: _Sound | None, sound: _Sound | None) -> None:
@@ -248,6 +255,16 @@ class Get(Call):
             with self.loan():
                 for start, stop in runs:
                     await copy(arrived.cut(start, stop), dest.cut(start, stop), self.flow)
+
+
+def _distinct_count(slots: Sequence[int]) -> int:
+    """Return how many slots come before the first that repeats an earlier one."""
+    seen: set[int] = set()
+    for slot in slots:
+        if slot in seen:
+            break
+        seen.add(slot)
+    return len(seen)
 
 
 def _in_ram(step: Step, read: Read, at: int) -> Hold | None:

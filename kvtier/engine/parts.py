@@ -62,6 +62,10 @@ class Parts:
         """Those of them whose caller's part is done, and that have only this durable tier left to write to."""
         self.reading: dict[str, dict[int, Read]] = defaultdict(dict)
         """By the durable tier's name, and its slot."""
+        self.refused_blocks = 0
+        """Those of the durable tiers' losses that puts saw at once. They matter to a flush only as `lost_puts`."""
+        self.lost_puts = 0
+        """Grows when a block that a put reported as stored is left out of a durable tier, or its write-back raises."""
         self.prefixes = PrefixNotes()
         self.puts, self.gets = CallCounters(), CallCounters()
 

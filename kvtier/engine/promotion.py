@@ -49,8 +49,8 @@ class ToFlash:
             return None
         down = Step(self._parts, first, len(slots))
         down.holds = [Hold(self._ssd, slots, reserved=True)]
-        self.door.let_in(down, sizes[: down.count])
         step.undo.append(lambda: None if down.task else down.release())
+        self.door.let_in(down, sizes[: down.count])
         return down
 
     async def write(self, step: Step, down: Step, in_ram: Hold | None, arrived: Buffers) -> None:

@@ -66,6 +66,7 @@ class Put(Call):
         self._doors = doors(parts, order, hints.decode_from, whole_blocks)
         self._beyond_local = False  # whether the chain goes on from a block that only the fleet has
         self._passed_over: dict[Tier, Fate] = {}  # why each tier first went without a block of this chain
+        self._dropped: list[range] = []  # positions that a durable tier had admitted, and then could not take
         self._prefix: HeldPrefix | None = None
         if order.chain.linked and len(order.chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
             self._prefix = HeldPrefix(parts.tiers, parts.shared, parts.prefixes, order.chain.keys, order.first)
@@ -119,11 +120,13 @@ class Put(Call):
                 self.fall_short(end, Reason.FULL)
             if self.order.use is not None:
                 self.order.use.counted = max(self.order.use.counted, end)
+            self.parts.lost_puts += any(dropped.start < end for dropped in self._dropped)
             return Outcome([True] * (end - first) + [False] * (len(keys) - max(end, first)), self.reason, end)
         each = [position < reached and self.parts.held_until((key,)) > 0 for position, key in enumerate(keys)]
         for step in self.steps:
             for position in step.faults or ():
                 each[step.first + position] = False
+        self.parts.lost_puts += any(each[position] for dropped in self._dropped for position in dropped)
         return Outcome(each, None if all(each) else self.reason or Reason.FULL)
 
     def _skip(self, prefix: HeldPrefix, start: int) -> int:
@@ -250,6 +253,9 @@ class Put(Call):
             name, counters = fate.name.lower(), tier.blocks.counters
             counts = counters.dropped_writes if name in counters.dropped_writes else counters.declined_writes
             counts[name] += len(keys)
+            if tier.durable and counts is counters.dropped_writes:
+                self.parts.refused_blocks += len(keys)
+                self._dropped.append(range(step.first, step.first + len(keys)))
             tier.blocks.history.note_keys(keys, fate)
 
     def _descent(self, step: Step) -> Descent:
@@ -265,10 +271,16 @@ class Put(Call):
                 await self.parts.copier.copy(source, staged, self.flow)
         with nullcontext() if staged else self.loan():
             faults = await descent.fill(step.holds[0], staged or lent or source, self.flow)
-        step.land(faults)
         del source, lent  # the caller's buffers, which must not live for as long as the drive takes
         step.unstage()  # a slow server must not keep the drive's
-        if faults:
+        was_cancelled = step.faults is not None
+        step.land(faults)
+        if len(faults) == step.count:
+            step.release()
+        elif faults:
             descent.abandon()
+        elif was_cancelled and len(step.holds) > 1:
+            # The blocks are visible now, so another put may report them as stored. They go on down in a new task.
+            self._descent(step.hand_over()).start()
         else:
             await descent.run()

@@ -6,6 +6,7 @@ from itertools import repeat
 
 from kvtier.devices import clock
 from kvtier.devices.memory import Buffers
+from kvtier.devices.waiting import log_failure
 from kvtier.engine.parts import Parts
 from kvtier.engine.step import Step
 from kvtier.errors import Faults, Reason
@@ -27,6 +28,8 @@ class Read(Step):
         """Whether the buffers are the memory of the caller who began it."""
         self.placed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once it has its buffers, or has failed."""
+        self.on_error = self._pass_on
+        self._error: BaseException | None = None
         self._users = 0
         self._listed: dict[int, Read] | None = None
         self._wakers: list[asyncio.Future[None]] = []
@@ -34,12 +37,12 @@ class Read(Step):
     def begin(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
         """Without buffers yet, it waits for staging."""
         self.slots = self.holds[0].slots
+        self.start(self._read(sizes, parent_arrives, linked))
         if (reading := self._parts.reading[self.holds[0].tier.name]).keys().isdisjoint(self.slots):
             self._listed = reading
             reading.update(zip(self.slots, repeat(self)))
         if self.buffers is not None:
             self.placed.set_result(None)
-        self.start(self._read(sizes, parent_arrives, linked))
 
     def join(self, step: Step, flow: Flow) -> None:
         self._users += 1
@@ -48,9 +51,12 @@ class Read(Step):
             hasten(self._parts, self.flow)
 
     async def arrival(self) -> Faults:
+        """Wait for the read to end. An unexpected exception in it is raised in each get that has joined it."""
         if self.faults is None:
             self._wakers.append(waker := asyncio.get_running_loop().create_future())
             await waker
+        if self._error is not None:
+            raise self._error
         return self.faults or {}
 
     def land(self, faults: Faults) -> None:
@@ -64,6 +70,11 @@ class Read(Step):
         if not self._users:
             super().release()
 
+    def _pass_on(self, error: BaseException) -> None:
+        self._error = error
+        if not self._users:
+            log_failure(error)
+
     def _leave(self) -> None:
         self._users -= 1
         if self.faults is not None:
@@ -74,7 +85,7 @@ class Read(Step):
 
     def _unlist(self) -> None:
         if self._listed is not None:
-            list(map(self._listed.pop, self.slots))
+            list(map(self._listed.pop, self.slots, repeat(None)))
             self._listed = None
 
     async def _read(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvtier.devices.gate import Gate
+from kvtier.devices.waiting import log_failure
 from kvtier.engine.admission import Admission
 from kvtier.engine.call import Order
 from kvtier.engine.fleet import FIND, ask_fleet
@@ -47,9 +48,13 @@ class Requests:
             visit.line = journal.begin(visit.chain.keys, visit.tokens)
         self._open.add(visit)
         self._states[visit.state] += 1
-        self._claim(visit, visit.chain.keys)
-        self._admission.ask(visit)
-        self._start_prefetch(visit)
+        try:
+            self._claim(visit, visit.chain.keys)
+            self._admission.ask(visit)
+            self._start_prefetch(visit)
+        except Exception:  # the caller gets no request to close
+            self.apply(visit, Event.CLOSE)
+            raise
 
     def apply(self, visit: Visit, event: Event, fences: Sequence[Fence] = ()) -> None:
         """`fences` mark the end of the caller's work on the request's pages."""
@@ -70,10 +75,12 @@ class Requests:
             self._admission.leave(visit, "The request is closed.")
         if rule.grips != RULES[before].grips:
             held, visit.claims, visit.shown = visit.claims, [], False
-            self._claim(visit, visit.chain.keys)
-            if state not in OPEN_STATES or not visit.prefetching:
-                self.stop_prefetch(visit)
-            self._let_go(visit, held, fences, demote=rule.home == "host")
+            try:
+                self._claim(visit, visit.chain.keys)
+            finally:
+                if state not in OPEN_STATES or not visit.prefetching:
+                    self.stop_prefetch(visit)
+                self._let_go(visit, held, fences, demote=rule.home == "host")
         if state is State.WAITING:
             self._start_prefetch(visit)
         if rule.home is None:
@@ -167,7 +174,10 @@ class Requests:
         parts = self._parts
         order = Order(in_hbm, len(in_hbm.keys), None, parts.settings.transfer.timeout, False)
         flow = Flow(Priority.BACKGROUND, 0, in_hbm.tenant, visit.use.label)
-        await Put(parts, order, flow, CallCounters(), Hints(ram_only=True)).run(0)
+        try:
+            await Put(parts, order, flow, CallCounters(), Hints(ram_only=True)).run(0)
+        except Exception as error:  # the pages must stay pinned for the kernels all the same
+            log_failure(error)
         for fence in fences:
             await fence.passed()
         if earlier is not None:
@@ -198,8 +208,10 @@ class Requests:
         async with self._prefetch_room.turn(size_bytes, replace(flow)):
             visit.prefetching = True
             held, visit.claims = visit.claims, []
-            self._claim(visit, visit.chain.keys)  # afresh, in case they gave way during the wait
-            release(held)
+            try:
+                self._claim(visit, visit.chain.keys)  # afresh, in case they gave way during the wait
+            finally:
+                release(held)
             order = Order(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=visit.use)
             await Lift(parts, order, flow, self._prefetches, host).run(first)
             visit.prefetching = False

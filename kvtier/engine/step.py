@@ -6,6 +6,7 @@ from typing import Any
 
 from kvtier.devices.memory import HostBuffers
 from kvtier.devices.staging import Staged
+from kvtier.devices.waiting import log_failure
 from kvtier.engine.parts import Parts
 from kvtier.errors import Faults, Reason
 from kvtier.tiers.base import Hold, Tier
@@ -29,6 +30,8 @@ class Step:
         """None until it has landed."""
         self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.task: asyncio.Task[None] | None = None
+        self.on_error: Callable[[BaseException], None] = log_failure
+        """Told of an unexpected exception that ends the step before it has landed. A later one is logged."""
         self._parts = parts
 
     def add(self, hold: Hold) -> None:
@@ -55,15 +58,21 @@ class Step:
         return self.staged_buffers
 
     def unstage(self) -> None:
-        if self._staged is not None:
-            self._staging.give(self._staged)
+        if (staged := self._staged) is not None:
             self._staged = None
+            self._staging.give(staged)
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """`work` should end with `release`. The callback covers errors, and a cancel before it began."""
-        self.task = self._parts.tasks.spawn(work)
+        self.task = self._parts.tasks.spawn(work, logged=False)
         self.task.add_done_callback(self._ended)
         return self.task
+
+    def hand_over(self) -> "Step":
+        """Return a new step that has taken over this one's holds, and what is to be done at their release."""
+        other = Step(self._parts, self.first, self.count)
+        other.holds, other.undo, self.holds, self.undo = self.holds, self.undo, [], []
+        return other
 
     def land(self, faults: Faults) -> None:
         if self.faults is None:
@@ -76,14 +85,20 @@ class Step:
             self.land(dict.fromkeys(range(self.count), reason))
 
     def release(self) -> None:
-        while self.holds:
-            self.holds.pop().release()
-        self.unstage()
-        while self.undo:
-            self.undo.pop()()
+        try:
+            while self.holds:
+                self.holds.pop().release()
+            self.unstage()
+            while self.undo:
+                self.undo.pop()()
+        except Exception:
+            self.release()  # the rest
+            raise
         if self.task is not None:
             self._parts.released.pulse()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            (self.on_error if self.faults is None else log_failure)(error)
         self.fail(Reason.CLOSED if task.cancelled() else Reason.IO_ERROR)
         self.release()

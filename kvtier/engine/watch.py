@@ -54,11 +54,15 @@ class Watch:
         }
 
     def _keep_up(self) -> None:
-        for tend in self._parts.chores:
-            tend()
         self._timers["upkeep"] = asyncio.get_running_loop().call_later(UPKEEP_PERIOD_S, self._keep_up)
+        for tend in self._parts.chores:
+            try:
+                tend()
+            except Exception:
+                log.exception("Some upkeep failed. It will be tried again.")
 
     def _look_at_links(self) -> None:
+        self._timers["links"] = asyncio.get_running_loop().call_later(self._look_s, self._look_at_links)
         # To admit fewer requests would not help a slow server, and would cost the local hits.
         gates = {name: gate for name, gate in self._parts.gates.items() if not name.startswith("shared")}
         now_s = clock.now_s()
@@ -73,7 +77,6 @@ class Watch:
             self._requests.hold_back(rung)
             why = f"{max(shares, key=shares.__getitem__)} stays saturated" if change > 0 else "The links have recovered"
             log.warning("%s. Overload level %d: %s.", why, self._ladder.level, rung.description)
-        self._timers["links"] = asyncio.get_running_loop().call_later(self._look_s, self._look_at_links)
 
     async def _look_at_memory(self) -> None:
         self._readings = await run_alone(machine.memory_readings)

@@ -106,7 +106,7 @@ async def test_a_gpu_that_is_not_there_is_refused():
 async def test_forgetting_to_close_does_not_hang_the_exit(store, code, io):
     assert "Traceback" not in processes.run(code, store, io).stderr
     async with ssd_cache(store, None) as cache:
-        assert (await get(cache, chain("a", 1000))).blocks == 1000 or "asyncio.run" in code
+        assert (await get(cache, chain("a", 1000))).blocks == 1000
 
 
 def test_a_block_cache_never_imports_torch_and_a_forked_child_is_refused(store):

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from kvtier.devices import clock, machine, workers
+from kvtier.devices import clock, machine, shutdown, workers
 from tests.support.fake_time import FakeTime
 
 PROCESS = contextvars.ContextVar("process", default=None)
@@ -35,7 +35,7 @@ class Machine(FakeTime):
         super().__init__(monkeypatch)
         self.boot = random.randbytes(16)
         self.cancelled_at = Counter()
-        self._random, self._frozen = random, []
+        self._random, self._frozen, self._monkeypatch = random, [], monkeypatch
         self._steps, self._steps_at_s = 0, self.now_s
         run_handle = asyncio.Handle._run
 
@@ -59,7 +59,7 @@ class Machine(FakeTime):
         """Number the tasks, since a set of them is otherwise ordered by their addresses."""
         loop, numbers, self._on_error = asyncio.get_running_loop(), itertools.count(), on_error
 
-        class Task(asyncio.Task):
+        class Task(shutdown.CacheTask):
             def __init__(self, work, **options):
                 self._number = next(numbers)
                 super().__init__(work, **options)
@@ -67,6 +67,7 @@ class Machine(FakeTime):
             def __hash__(self):
                 return self._number
 
+        self._monkeypatch.setattr(shutdown, "CacheTask", Task)
         loop.set_task_factory(lambda loop, work, **options: Task(work, loop=loop, **options))
         loop.set_exception_handler(lambda _, about: on_error(f"{about['message']}: {about.get('exception')!r}"))
 
