@@ -90,8 +90,8 @@ class Hold:
     def commit(self, faults: Faults) -> None:
         """Make the reserved blocks visible, except those that failed."""
         arrived = self._pending
-        self._pending = [arrived[position] for position in faults]
         self.tier.blocks.commit([s for p, s in enumerate(arrived) if p not in faults] if faults else arrived)
+        self._pending = [arrived[position] for position in faults]
 
     def shorten(self, count: int) -> None:
         """Let go of all but the first `count` slots. Not for after `commit`."""

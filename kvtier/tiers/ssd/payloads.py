@@ -105,13 +105,13 @@ class Payloads:
         commands = self.plan([index.extents(slots)], _padded(dest), self.reads)
         try:
             await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
-        except asyncio.CancelledError:
+            checksums = await self.checksums(index.blocks.table.folded(slots), dest, flow)
+        except (asyncio.CancelledError, Exception):
             if not dest.padded and any(command.done_bytes for command in commands):
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
             raise
         self.meter.note_errors(commands)
         failed = _faults(commands, dest.sizes, Reason.DAMAGED)
-        checksums = await self.checksums(index.blocks.table.folded(slots), dest, flow)
         if cipher is not None:
             keys = list(map(index.blocks.table.key, slots))
             forged = await self.compute(cipher.decrypt, keys, seals, dest.runs, over=dest, flow=flow)

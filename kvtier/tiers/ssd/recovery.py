@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import numpy as np
 
 from kvtier.columns import having, lacking
+from kvtier.devices.shutdown import start_task
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
 from kvtier.policy.reclaim import stranded
@@ -69,7 +70,7 @@ class Follower:
     async def catch_up(self, numbers: Sequence[int]) -> None:
         leases: list[Lease] = []
         for start in range(0, len(numbers), _SLICE):
-            leases += await asyncio.gather(*map(self._pages.lease, numbers[start : start + _SLICE]))
+            leases += await asyncio.gather(*map(start_task, map(self._pages.lease, numbers[start : start + _SLICE])))
         lost: list[bytes] = []
         # Oldest first, so that a block that reclaim moved is at its new place before its old one goes.
         for lease, number in sorted(zip(leases, numbers, strict=True)):

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from kvtier.devices.drive import Drive
 from kvtier.devices.memory import Run
-from kvtier.devices.waiting import Tasks, outlast
+from kvtier.devices.waiting import Tasks, log_failure, outlast
 from kvtier.policy.history import Fate
 from kvtier.tiers.ssd.activity import Activity
 from kvtier.tiers.ssd.format import Superblock
@@ -147,6 +147,9 @@ class OpenSegment:
                 await prepare()
             finally:
                 store.activity.leave(self.segment.number)
+        except Exception as error:  # its writers then fail as they do when the drive has
+            self.broken = True
+            log_failure(error)
         finally:
             self.let_go()
 
@@ -155,16 +158,12 @@ class OpenSegment:
         store, segment = self._store, self.segment
         unrecorded = store.index.unrecorded[segment.number]
         records, slots, self._queue = self._queue, unrecorded.copy(), []
-        if self._tail and self._erased != (rules := store.retention.rulebook.rules).epoch:
-            self._erased = rules.erased  # a purge may have put tombstones in the unfinished page
-            self._tail = await store.pages.tail(segment.number, segment.records) or self._tail
-        # The unfinished page is written again with its old records unchanged, so a torn write cannot hurt them.
-        encoded = self._tail + records
-        if not self.broken and await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
-            segment.unread = segment.records = segment.records + len(records)
-            self._tail = encoded[len(encoded) - len(encoded) % RECORDS_PER_PAGE :]
-            await store.follower.announce(segment.number)
-        else:
+        try:
+            written = await self._write_records(records)
+        except Exception as error:  # the next flush is False
+            written = False
+            log_failure(error)
+        if not written:
             self.broken = True
             segment.used_bytes = store.layout.segment_bytes
             store.index.drop(store.index.residents(segment, slots), Fate.IO_ERROR)
@@ -177,3 +176,17 @@ class OpenSegment:
             self.committing = None
             store.activity.leave(segment.number)
             self.let_go()
+
+    async def _write_records(self, records: list[bytes]) -> bool:
+        store, segment = self._store, self.segment
+        if self._tail and self._erased != (rules := store.retention.rulebook.rules).epoch:
+            self._erased = rules.erased  # a purge may have put tombstones in the unfinished page
+            self._tail = await store.pages.tail(segment.number, segment.records) or self._tail
+        # The unfinished page is written again with its old records unchanged, so a torn write cannot hurt them.
+        encoded = self._tail + records
+        if self.broken or not await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
+            return False
+        segment.unread = segment.records = segment.records + len(records)
+        self._tail = encoded[len(encoded) - len(encoded) % RECORDS_PER_PAGE :]
+        await store.follower.announce(segment.number)
+        return True
