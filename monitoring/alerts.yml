@@ -13,7 +13,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "A link stays saturated, so fewer requests are admitted (overload level {{ $value }})."
+          summary: "A link stays saturated, so long loads or requests are held back (overload level {{ $value }})."
       - alert: KvtierSlotTimeouts
         expr: increase(kvtier_slot_timeouts_total[10m]) > 0
         labels: {severity: warning}

@@ -1,4 +1,7 @@
-"""Giving requests their slots. Long and short ones queue apart, so a short one never waits behind a long one."""
+"""Giving requests their slots. Long and short ones queue apart, so a short one never waits behind a long one.
+
+Unless `long_context.slots` is set there is no limit, and every request has its slot at once.
+"""
 
 import asyncio
 from typing import Any
@@ -38,6 +41,8 @@ class Admission:
             visit.ready.set_exception(KVTierError(why))
 
     def hold_back(self, rung: Rung) -> None:
+        if self._settings.slots is None:
+            return
         self._long.limit = max(self._settings.slots // 2, 1) if rung.fewer_long else self._settings.slots
         halved = self._short.limit or max(len(self._short.holders) // 2, _LEAST_SHORT_SLOTS)
         self._short.limit = halved if rung.fewer_short else None

@@ -21,6 +21,7 @@ from kvtier.engine.footprint import Footprint
 from kvtier.engine.get import Get
 from kvtier.engine.lift import Lift
 from kvtier.engine.loads import Explanation, Loads
+from kvtier.engine.long_loads import LoadTurn
 from kvtier.engine.parts import Parts
 from kvtier.engine.put import Hints, Put
 from kvtier.engine.recording.journal import Journal
@@ -157,13 +158,18 @@ class Engine:
             order = self.loads.trim(order, flow)
             if order.timeout_s is not None:
                 order = replace(order, timeout_s=order.timeout_s - (clock.now_s() - began_s))
+        long_loads, turn = self.requests.long_loads, None
         try:
             if order.buffers is None:
-                call: Call = Lift(parts, order, flow, parts.gets, parts.tiers[0])
+                call: Get = Lift(parts, order, flow, parts.gets, parts.tiers[0])
             else:
                 call = Get(parts, order, flow, parts.gets)
+            if order.use is not None and order.use.label.length == "long" and long_loads.limit is not None:
+                turn = call.turn = LoadTurn(long_loads, order.chain, flow)
             outcome = await self._run(call, order.first)
         finally:
+            if turn is not None:
+                turn.give_back()
             self.loads.forget(flow)
         self.loads.record(order, outcome, clock.now_s() - began_s)
         return outcome

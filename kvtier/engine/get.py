@@ -8,6 +8,7 @@ from kvtier.devices import clock
 from kvtier.devices.memory import Buffers
 from kvtier.engine.call import Call, Order, Outcome
 from kvtier.engine.fleet import GET, ask_fleet
+from kvtier.engine.long_loads import LoadTurn
 from kvtier.engine.parts import Found, Parts
 from kvtier.engine.promotion import ToFlash
 from kvtier.engine.read import Read, from_first
@@ -45,6 +46,8 @@ class Get(Call):
         super().__init__(parts, order, flow, counters)
         self.insists = order.use is not None and flow.priority is Priority.WAITED
         """Only a running request's promotions take room that others have claimed."""
+        self.turn: LoadTurn | None = None
+        """Set for a get that has to take turns with other long loads."""
         self._refreshed = False
         self._to_flash: ToFlash | None = None
         self._sources: dict[Step, tuple[Tier, Sequence[int]]] = {}
@@ -64,6 +67,8 @@ class Get(Call):
         if is_far and await self._ask_flash(position, found):
             return 0
         if level is not None:
+            if self.turn is not None and await self._take_turn(self.turn, position, found[level]):
+                return 0
             return await self.take(position, found, level)
         self.fall_short(position, Reason.MISS)
         return len(found[0].slots)
@@ -161,6 +166,12 @@ class Get(Call):
             return False
         self._to_flash = self._to_flash or ToFlash(self, found[-2].tier)
         return await self._to_flash.door.ask(position, found[-1].tier.blocks.sizes(found[-1].slots))
+
+    async def _take_turn(self, turn: LoadTurn, position: int, source: Found) -> bool:
+        """Return True if that may have meant a wait. Joining another get's read costs the tier nothing."""
+        if not source.tier.durable or source.slots[0] in self.parts.reading[source.tier.name]:
+            return False
+        return await turn.take(source.tier, position)
 
     def _undamped(self, source: Found, above: list[Tier]) -> list[Tier]:
         blocks = source.tier.blocks

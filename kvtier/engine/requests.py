@@ -12,6 +12,7 @@ from kvtier.engine.admission import Admission
 from kvtier.engine.call import Order
 from kvtier.engine.fleet import FIND, ask_fleet
 from kvtier.engine.lift import Lift
+from kvtier.engine.long_loads import LongLoads
 from kvtier.engine.parts import Parts
 from kvtier.engine.put import Hints, Put
 from kvtier.engine.recording.journal import Journal
@@ -35,6 +36,7 @@ class Requests:
         settings = parts.settings
         self._parts, self._journal = parts, journal
         self._admission = Admission(settings.long_context)
+        self.long_loads = LongLoads(parts)
         self._open: set[Visit] = set()
         self._states = {state.value: 0 for state in OPEN_STATES}
         self._prefetch_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
@@ -118,6 +120,7 @@ class Requests:
 
     def hold_back(self, rung: Rung) -> None:
         self._admission.hold_back(rung)
+        self.long_loads.hold_back(rung.fewer_long)
         self._prefetch_room.link.window.widest_bytes = self._prefetch_bytes // (_LEAN_PREFETCH if rung.lean else 1)
         self._prefetch_room.start_next()
 
@@ -133,6 +136,7 @@ class Requests:
         return {
             "states": self._states.copy(),
             "slots": self._admission.stats(),
+            "long_loads": self.long_loads.stats(),
             "prefetch": {
                 "capacity_bytes": room.window.widest_bytes,
                 "used_bytes": room.in_flight_bytes,

@@ -171,6 +171,14 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         },
     ),
     (
+        lambda stats: [({}, stats["requests"]["long_loads"])],
+        {
+            "long_loads_limit": ("limit", "How many long loads may run from each tier, unless slots are set."),
+            "long_loads_running": ("running", "Long loads that have their turn."),
+            "long_loads_queued": ("queued", "Long loads that wait for one."),
+        },
+    ),
+    (
         lambda stats: [({}, stats["requests"]["prefetch"])],
         {
             "prefetch_capacity_bytes": ("capacity_bytes", "Prefetch's share of the host tier."),

@@ -14,8 +14,13 @@ class Rung(NamedTuple):
 RUNGS = (
     Rung("nothing is held back", False, False, False),
     Rung("background moves get less", True, False, False),
-    Rung("background moves get less, and long-context slots are halved", True, True, False),
-    Rung("background moves get less, and both long and short requests are halved", True, True, True),
+    Rung("background moves get less, and half as many long loads or long-context slots are allowed", True, True, False),
+    Rung(
+        "background moves get less, long loads are halved, and with long-context slots so are all requests",
+        True,
+        True,
+        True,
+    ),
 )
 
 

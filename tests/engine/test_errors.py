@@ -183,7 +183,9 @@ async def test_an_exception_at_any_step_ends_the_call_reaches_the_caller_and_lea
 ):
     set_aside = watch_budget(monkeypatch)
     injector = Injector(monkeypatch, POINTS)
-    async with ssd_cache(tmpfs, 2 * MIB, ssd={"write_budget_per_day": "1TiB"}, **TIERS[tiers]) as cache:
+    async with ssd_cache(
+        tmpfs, 2 * MIB, ssd={"write_budget_per_day": "1TiB"}, long_context={"threshold_tokens": 0}, **TIERS[tiers]
+    ) as cache:
         assert await try_everywhere(fake, cache, operation, injector, caplog) > 0
         assert not set_aside
 

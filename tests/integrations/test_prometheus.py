@@ -37,7 +37,8 @@ async def test_the_metrics_tell_what_happened(store):
             assert [value("latency_seconds_bucket", source="recompute", le=le) for le in ("0.25", "0.5")] == [0, 1]
             assert value("link_moved_bytes_total", link="ssd_write", length="long", kind="batch") == 2 * BLOCK
             assert value("evicted_blocks_total", tier="hbm", reason="capacity") == 2
-            assert (value("slots", length="long"), value("slots_in_use", length="long")) == (2, 1)
+            assert (value("slots", length="long"), value("slots_in_use", length="long")) == (None, 1)
+            assert (value("long_loads_limit"), value("long_loads_queued")) == (2, 0)
             assert value("arc_list_bytes", tier="host", list="t2") == 4 * BLOCK
             assert 2 * BLOCK < value("flash_written_bytes_total") < value("write_budget_per_day_bytes") == 1 << 30
 

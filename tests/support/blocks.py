@@ -88,6 +88,7 @@ def held_resources(cache):
     requests = stats["requests"]
     held |= {f"{name} slots": slots["in_use"] + slots["queued"] for name, slots in requests["slots"].items()}
     held |= requests["states"] | {"prefetch": requests["prefetch"]["used_bytes"]}
+    held["long loads"] = requests["long_loads"]["running"] + requests["long_loads"]["queued"]
     return {name: count for name, count in held.items() if count}
 
 
