@@ -30,7 +30,7 @@ class Server:
         # Made on arrival, so that its prefix is prefetched while it waits.
         request = self.cache.request(conversation.tokens, kind="chat")
         try:
-            await request.ready  # a long request takes no pages until it has a slot
+            await request.ready  # with long_context.slots set, a long request takes no pages until it has one
             async with self.room:
                 table = self.model.free_tables.pop()
                 try:

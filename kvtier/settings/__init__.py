@@ -131,8 +131,8 @@ class TransferSettings(Section):
 class LongContextSettings(Section):
     threshold_tokens: Count = Field(default=32768, ge=0)
     """A request with more tokens than this is long."""
-    slots: Count = Field(default=2, ge=1)
-    """How many long requests may run at once."""
+    slots: Annotated[Count, Field(ge=1)] | None = None
+    """How many long requests may run at once. By default any number may, and only their long loads take turns."""
     timeout: Annotated[Seconds, Field(gt=0)] | None = None
     """How long a request waits for a slot, by default `transfer.timeout`."""
 
