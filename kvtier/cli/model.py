@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from kvtier.cli.options import PathOption
 from kvtier.sim.model import DEFAULT_DTYPE, default_model, from_config, from_dimensions
 
 _COUNT = click.IntRange(1, 1 << 20)
@@ -19,7 +20,7 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
         "--model",
         "config",
         metavar="CONFIG",
-        type=click.Path(path_type=Path),
+        type=PathOption(),
         help="A Hugging Face config.json, or its folder.  [default: Llama-3-8B's dimensions]",
     )
     @click.option("--layers", type=_COUNT, metavar="N", help="In place of --model, with --kv-heads and --head-dim.")

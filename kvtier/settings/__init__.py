@@ -16,13 +16,17 @@ from kvtier.settings.kinds import (
     Folded,
     KeyPrefix,
     LinkRate,
+    Number,
     Section,
     Share,
+    Shares,
     Ttl,
     Url,
     at_least,
+    few_unknown_names,
     path_of,
 )
+from kvtier.settings.quoting import quoted
 from kvtier.settings.units import GIB, KIB, MIB, Seconds, Size
 from kvtier.settings.variables import KEY_VARIABLES, PREFIX, Variables
 
@@ -124,7 +128,7 @@ class TransferSettings(Section):
     hbm_write_rate: LinkRate | None = None
     shared_read_rate: LinkRate | None = None
     shared_write_rate: LinkRate | None = None
-    prefetch_share: float = Field(default=0.25, ge=0, le=1)
+    prefetch_share: Number = Field(default=0.25, ge=0, le=1)
     """How much of the host tier may hold blocks fetched for requests that still wait. 0 turns prefetch off."""
 
 
@@ -140,10 +144,10 @@ class LongContextSettings(Section):
 class OverloadSettings(Section):
     """A link's saturation is the share of the time in which some caller has to queue for it."""
 
-    enter_share: float = Field(default=0.9, gt=0, le=1)
+    enter_share: Number = Field(default=0.9, gt=0, le=1)
     enter_after: Seconds = Field(default=10.0, gt=0)
     """One more thing is held back each time that a link stays at `enter_share` or above for this long."""
-    recover_share: float = Field(default=0.5, ge=0, lt=1)
+    recover_share: Number = Field(default=0.5, ge=0, lt=1)
     recover_after: Seconds = Field(default=20.0, gt=0)
     """One is let go each time that all links stay at `recover_share` or below for this long."""
 
@@ -158,7 +162,7 @@ class QuotaSettings(Section):
     """Shares of each tier. Whoever has reached theirs makes room among their own blocks."""
 
     tenant_share: Share = 1.0
-    tenant_shares: dict[str, Share] = Field(default_factory=dict)
+    tenant_shares: Shares = Field(default_factory=dict)
     """For the tenants whose share is another."""
     namespace_share: Share = 1.0
 
@@ -170,7 +174,9 @@ class WorkerSettings(Section):
     @model_validator(mode="after")
     def _rank_exists(self) -> Self:
         if self.rank >= self.count:
-            raise ValueError(f"worker.rank is {self.rank}, but must be below worker.count, {self.count}")
+            raise ValueError(
+                f"worker.rank is {quoted(self.rank)}, but must be below worker.count, {quoted(self.count)}"
+            )
         return self
 
 
@@ -189,8 +195,6 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(
         env_prefix=PREFIX,
-        env_nested_delimiter="__",
-        env_ignore_empty=True,
         extra="forbid",
         frozen=True,
         hide_input_in_errors=True,  # it may be a key under a misspelt name
@@ -216,7 +220,7 @@ class Settings(BaseSettings):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
         """Load a .toml, .yaml, .yml or .json file."""
-        values = read_file(Path(path).expanduser())
+        values = read_file(Path(os.path.expanduser(path)))
         for layer in (Variables(cls)(), overrides):
             for name, value in layer.items():
                 below = values.get(name)
@@ -241,6 +245,11 @@ class Settings(BaseSettings):
         if isinstance(values, dict) and all(values.get(tier) is None for tier in ("hbm", "host", "ssd", "shared")):
             return values | {"host": {"capacity": DEFAULT_HOST_BYTES}}
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_errors(cls, values: Any) -> Any:
+        return few_unknown_names(values, cls.model_fields)
 
     @field_validator("shared", mode="before")
     @classmethod

@@ -2,15 +2,31 @@
 
 import os
 import re
-from typing import Annotated
+from collections.abc import Collection
+from itertools import islice
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
+from kvtier.settings.paths import parse_path
+from kvtier.settings.quoting import quoted, shortened
 from kvtier.settings.units import KIB, TIB, YEAR_S, Rate, Seconds, exact_size
 from kvtier.settings.url import parse_url
 
 MAX_CAPACITY_BYTES = 256 * TIB
 LEAST_TTL_S = 0.01
+
+_MOST_UNKNOWN_NAMES = 5
 
 
 def at_least(least_bytes: int) -> AfterValidator:
@@ -18,7 +34,7 @@ def at_least(least_bytes: int) -> AfterValidator:
         if not least_bytes <= size_bytes <= MAX_CAPACITY_BYTES:
             raise ValueError(
                 f"must be between {exact_size(least_bytes)} and {exact_size(MAX_CAPACITY_BYTES)}, "
-                f"not {size_bytes} bytes. A number without a unit counts bytes"
+                f"not {quoted(size_bytes)} bytes. A number without a unit counts bytes"
             )
         return size_bytes
 
@@ -31,20 +47,20 @@ def _not_bool(value: object) -> object:
     return value
 
 
-def _device(name: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
-        raise ValueError(f"{name!r} is not 'cpu', 'cuda' or 'cuda:N'. ROCm devices are named cuda too")
+def _device(value: object) -> str:
+    name = "" if isinstance(value, list | dict) else str(value).strip().lower()
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", name):
+        raise ValueError(f"{quoted(value)} is not 'cpu', 'cuda' or 'cuda:N'. ROCm devices are named cuda too")
     return name
 
 
 def path_of(what: str) -> BeforeValidator:
     def check(value: object) -> object:
+        if isinstance(value, list | tuple | set):
+            raise ValueError(f"must name {what}, not a list. Several places are not supported")
         if not isinstance(value, str | os.PathLike):
-            return value
-        text = os.fsdecode(value)
-        if not text.strip() or "\0" in text:
-            raise ValueError(f"must name {what}")
-        return os.path.expanduser(text)
+            raise ValueError(f"must name {what}, in text. In YAML, put it in quotation marks")
+        return parse_path(value, what)
 
     return BeforeValidator(check)
 
@@ -66,15 +82,44 @@ def _key_prefix(text: str) -> str:
     return text
 
 
+def _each_share(shares: object) -> object:
+    """Report only the first wrong share, where pydantic would list thousands."""
+    for tenant, share in shares.items() if isinstance(shares, dict) else ():
+        try:
+            _TENANT_AND_SHARE.validate_python((tenant, share))
+        except ValidationError:
+            raise ValueError(
+                f"must map names to shares above 0 and up to 1, not {quoted(tenant)} to {quoted(share)}"
+            ) from None
+    return shares
+
+
+def few_unknown_names(values: Any, known: Collection[str]) -> Any:
+    """Keep only the first few unknown names, shortened and without their values, since the error lists them all."""
+    if not isinstance(values, dict):
+        return values
+    unknown = islice((name for name in values if name not in known), _MOST_UNKNOWN_NAMES)
+    shown = (shortened(name, 60) if isinstance(name, str) and name.isprintable() else quoted(name) for name in unknown)
+    return {name: values[name] for name in known if name in values} | dict.fromkeys(shown)
+
+
 Ttl = Annotated[Seconds, AfterValidator(_ttl)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_bool)]
+Shares = Annotated[dict[str, Share], BeforeValidator(_each_share)]
+_TENANT_AND_SHARE = TypeAdapter(tuple[str, Share])
+Number = Annotated[float, BeforeValidator(_not_bool)]
 Count = Annotated[int, BeforeValidator(_not_bool)]
 LinkRate = Annotated[Rate, at_least(64 * KIB)]
 Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-DeviceName = Annotated[str, Folded, BeforeValidator(str), AfterValidator(_device)]
+DeviceName = Annotated[str, BeforeValidator(_device)]
 Url = Annotated[SecretStr, AfterValidator(_url)]
 KeyPrefix = Annotated[str, AfterValidator(_key_prefix)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_errors(cls, values: Any) -> Any:
+        return few_unknown_names(values, cls.model_fields)

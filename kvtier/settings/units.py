@@ -2,13 +2,18 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from fractions import Fraction
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainSerializer
+
+from kvtier.settings.quoting import quoted
 
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
 YEAR_S = 365 * 86400
+
+_LEAST_BARE_BYTES = MIB  # other caches count bare numbers in gigabytes or megabytes
 
 _QUANTITY = re.compile(r"\s*([0-9][0-9_]{0,23}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})\s*+([a-z]*)\s*", re.IGNORECASE)
 _SIZE_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
@@ -30,39 +35,65 @@ _TIME_UNITS = {
 }
 
 
+class _Typed(int):
+    """An integer that somebody typed in a file or a variable, and no program computed."""
+
+
+def as_typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Mark the integers in each section of these settings, for `parse_size`."""
+
+    def mark(section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        return {name: _Typed(value) if type(value) is int else value for name, value in section.items()}
+
+    return {name: mark(section) for name, section in values.items()}
+
+
 def parse_size(value: object) -> int:
-    """Return bytes. An integer is bytes already; text must carry a unit."""
-    if isinstance(value, int) and not isinstance(value, bool):
-        return value
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
+    """Return bytes. Text must carry a unit, and so must a number that is too small to be meant as bytes."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if 0 < value < _LEAST_BARE_BYTES and not _is_computed(value):
+            raise ValueError(
+                f"{value} has no unit. A bare number counts bytes, and should be at least 1MiB. "
+                f"Write it like '{value:.7g}GB', '{value:.7g}MiB' or '{int(value)}B'"
+            )
+        if isinstance(value, int) or value.is_integer():
+            return int(value)
     number, unit = _split(value, "a size, such as '64GiB'")
     if not unit:
-        raise ValueError(f"{value!r} has no unit. Write it like '{number}GiB' or '{number}B'")
+        raise ValueError(f"{quoted(value)} has no unit. Write it like '{number}GiB' or '{number}B'")
     if f"{unit}b" in _SIZE_UNITS and f"{unit}ib" in _SIZE_UNITS:
         # Docker reads 64g as binary and Kubernetes reads 64G as decimal.
-        raise ValueError(f"{value!r} is ambiguous. Write '{number}{unit.upper()}iB' or '{number}{unit.upper()}B'")
+        raise ValueError(f"{quoted(value)} is ambiguous. Write '{number}{unit.upper()}iB' or '{number}{unit.upper()}B'")
     if unit not in _SIZE_UNITS:
-        raise ValueError(f"{value!r} has an unknown unit. Use B, KiB, MiB, GiB, TiB or kB, MB, GB, TB")
+        raise ValueError(f"{quoted(value)} has an unknown unit. Use B, KiB, MiB, GiB, TiB or kB, MB, GB, TB")
     return int(Fraction(number) * _SIZE_UNITS[unit])
+
+
+def _is_computed(number: float) -> bool:
+    """Whether a small number is likely a program's count of bytes, such as a tensor's size."""
+    return type(number) is int and (number >= 16 * KIB or (number > 8 * KIB and not number % KIB))
 
 
 def parse_rate(value: object) -> int:
     """Return bytes a second. An integer is that already; text is a size, with or without `/s`."""
-    if isinstance(value, str) and re.search(r"(?<=[kKMGT])(i?b ?/ ?s|bit|bps)", value) and not value.islower():
-        raise ValueError(f"{value!r} counts bits. Write bytes a second, like '500MiB/s'")
-    return parse_size(re.sub(r"(?i)/\s*s(ec|econd)?\s*$", "", value) if isinstance(value, str) else value)
+    if isinstance(value, str) and re.search(r"(?<=[kKMGT])(i?b\b|bit|bps)", value) and not value.islower():
+        raise ValueError(f"{quoted(value)} counts bits. Write bytes a second, like '500MiB/s'")
+    return parse_size(re.sub(r"(?i)/\s*+s(ec|econd)?\s*+$", "", value) if isinstance(value, str) else value)
 
 
 def parse_seconds(value: object) -> float:
     """Return seconds. A bare number is seconds already."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         if not abs(value) <= sys.float_info.max:  # nor is NaN, and an integer may be too large to convert
-            raise ValueError(f"{value!r} is not a finite duration")
+            raise ValueError(f"{quoted(value)} is not a finite duration")
         return float(value)
     number, unit = _split(value, "a duration, such as '500ms' or '10s'")
+    if unit == "m" and "M" in str(value):
+        raise ValueError(f"{quoted(value)} could be minutes or months. Write '{number}min', or days like '30d'")
     if unit not in _TIME_UNITS:
-        raise ValueError(f"{value!r} has an unknown unit. Use ms, s, m, h or d")
+        raise ValueError(f"{quoted(value)} has an unknown unit. Use ms, s, m, h or d")
     return float(number) * _TIME_UNITS[unit]
 
 
@@ -86,12 +117,14 @@ def exact_size(size_bytes: int) -> str:
 def _split(value: object, wanted: str) -> tuple[str, str]:
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
     if match is None:
-        raise ValueError(f"{value!r} is not {wanted}")
+        raise ValueError(f"{quoted(value)} is not {wanted}")
     return match[1].replace("_", ""), match[2].lower()
 
 
-Size = Annotated[int, BeforeValidator(parse_size)]
-Rate = Annotated[int, BeforeValidator(parse_rate)]
+# A small size is dumped with its unit, so that the dump can be read again.
+_DUMP = PlainSerializer(lambda size_bytes: exact_size(size_bytes) if size_bytes < _LEAST_BARE_BYTES else size_bytes)
+Size = Annotated[int, BeforeValidator(parse_size), _DUMP]
+Rate = Annotated[int, BeforeValidator(parse_rate), _DUMP]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
 
