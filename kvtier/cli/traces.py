@@ -2,18 +2,20 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 
 import click
 
+from kvtier.errors import KVTierError
 from kvtier.sim.replay import Progress
 from kvtier.sim.traces import load
 from kvtier.sim.traces.generators import GENERATORS
 
 TRACE_HELP = (
-    "TRACE is a file of Mooncake or Qwen-Bailian JSON Lines, plain or gzipped, or one that a cache has recorded; "
+    "TRACE is a file in the format of Mooncake, Qwen-Bailian or kv-cache-tester, or of token ids, plain or gzipped, "
+    "or one that a cache has recorded; "
     "- reads standard input. "
     f"For made-up traffic, it is one of {', '.join(f'generated:{name}' for name in GENERATORS)}."
 )
@@ -26,14 +28,16 @@ def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--block-tokens",
         type=click.IntRange(1, 1 << 20),
-        help="The tokens that an id stands for.  [default: Mooncake 512, Qwen-Bailian 16, generated 256, "
-        "or what a recording says]",
+        help="The tokens that an id stands for.  [default: Mooncake 512, Qwen-Bailian 16, token ids and generated "
+        "256, or what the trace says]",
     )
     @click.option("--requests", type=click.IntRange(1), help="How many to generate, or to keep of the earliest.")
     @click.option("--seed", default=0, show_default=True, help="For generated traffic.")
     @wraps(command)
     def run(source: str, block_tokens: int | None, requests: int | None, seed: int, **options: Any) -> None:
-        command(trace=load(source, block_tokens=block_tokens, requests=requests, seed=seed), **options)
+        with suppress(MemoryError):
+            return command(trace=load(source, block_tokens=block_tokens, requests=requests, seed=seed), **options)
+        raise KVTierError("There is not enough memory for this trace. Take fewer with --requests.")
 
     return run
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError
-from kvtier.sim.traces import formats, reader, records
+from kvtier.sim.traces import fields, reader, records
 from tests.support.blocks import MIB
 from tests.trust.fuzzing import ODD_VALUES, examples, memory_within, mutated, outcome
 
@@ -29,6 +30,11 @@ SAVED = st.builds(
     st.sampled_from([lines(VALID), json.dumps(VALID, indent=1)]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"]),
 )
+TURN = {"t": 1, "in": 4, "out": 1, "hash_ids": [1, 2]}
+OTHER_FORMATS = [
+    lines([{"block_size": 2, "requests": [TURN, {"t": 2, "type": "subagent", "requests": [TURN] * 2}]}] * 2).encode(),
+    lines([{"timestamp": 1, "input_ids": [1, 2] * 130, "output_ids": [3]}] * 2).encode(),
+]
 IDS = st.lists(st.integers(0, 2), max_size=4)
 REQUESTS = st.fixed_dictionaries(
     {"timestamp": st.integers(0, 3), "input_length": st.sampled_from([0, 1, 2, 3, 1024, 1 << 24]), "hash_ids": IDS},
@@ -110,6 +116,29 @@ def test_too_many_blocks_are_refused_before_they_are_all_in_memory(monkeypatch, 
         read(content, kept)
 
 
+@pytest.mark.parametrize("kept", [None, 200])
+def test_a_distinct_block_takes_a_few_bytes(kept):
+    content = packed(lines({"input_length": 512 * 2000, "hash_ids": [n] * 2000} for n in range(200)).encode())
+    with memory_within(400_000 * 50):
+        assert read(content, kept).unique_blocks == 400_000
+
+
+@pytest.mark.parametrize("filler", [json.dumps(TURN | {"hash_ids": [0] * 999}), '{"requests": [', " "], ids=len)
+def test_a_conversation_that_unpacks_without_end_is_refused(monkeypatch, filler):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1 << 17)
+    monkeypatch.setattr(reader, "MAX_BLOCKS", 100_000)
+    content = packed(b'{"block_size": 64, "requests": [') + packed(filler.encode() * (MIB // len(filler))) * 1024
+    with memory_within(), pytest.raises(KVTierError, match=r"limit|nested"):
+        read(content)
+
+
+@examples(50)
+@given(mutated(st.sampled_from(OTHER_FORMATS), SYNTAX), st.sampled_from([60, 1 << 24]), KEPT)
+def test_garbled_tokens_and_conversations_give_a_sound_trace_or_a_clear_error(content, most_characters, kept):
+    with mock.patch.object(records, "MAX_RECORD_CHARACTERS", most_characters):
+        check(content, kept)
+
+
 def test_ids_beyond_the_prompt_are_not_kept():
     content = packed(lines([{"input_length": 0, "hash_ids": [0] * 5000}]).encode()) * 40
     with memory_within(MIB):
@@ -124,12 +153,13 @@ def test_the_requests_that_are_kept_are_the_start_of_the_whole_trace(times, kept
 
 
 def test_control_a_timestamp_that_is_not_checked_is_found(monkeypatch):
-    monkeypatch.setattr(formats, "_number", lambda record, name, *limits: float(record[name]))
+    monkeypatch.setattr(fields, "_number", lambda record, name, *limits: float(record[name]))
     with pytest.raises(AssertionError):
         check(lines([*VALID, VALID[0] | {"timestamp": "nan"}]).encode(), None)
 
 
 def test_control_long_ids_that_are_kept_are_found(monkeypatch):
-    monkeypatch.setattr(formats, "_LONGEST_KEPT_ID", MIB)
+    pack, kept = fields.pack, []
+    monkeypatch.setattr(fields, "pack", lambda ids: kept.append(ids) or pack(ids))
     with pytest.raises(AssertionError, match="it took"):
         test_long_ids_are_told_apart_but_not_kept(None)

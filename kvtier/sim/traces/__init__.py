@@ -3,7 +3,8 @@
 import os
 
 from kvtier.errors import KVTierError
-from kvtier.sim.traces.formats import MAX_TOKENS
+from kvtier.settings.quoting import shortened
+from kvtier.sim.traces.fields import MAX_TOKENS
 from kvtier.sim.traces.generators import GENERATORS, generate
 from kvtier.sim.traces.reader import check_size, read
 from kvtier.sim.traces.trace import Trace
@@ -21,12 +22,15 @@ def load(
         if value is not None and value < 1:
             raise KVTierError(f"{option} must be 1 or more, not {value}.")
     path = os.fspath(source)
-    name = "standard input" if path == "-" else os.fsencode(path).decode(errors="replace")
+    name = "standard input" if path == "-" else shortened(os.fsencode(path).decode(errors="replace"))
     if name.startswith(_GENERATED):
         return _generated(name.removeprefix(_GENERATED), block_tokens or _GENERATED_BLOCK_TOKENS, requests, seed)
     try:
         with open(0 if path == "-" else os.path.expanduser(path), "rb", closefd=path != "-") as file:
             return read(file, name, block_tokens, requests)
+    except IsADirectoryError as error:
+        advice = "To read the files in it as one trace, pipe them in with `cat`, and name the trace -."
+        raise KVTierError(f"Cannot read the trace {name}: {error.strerror}. {advice}") from None
     except OSError as error:
         advice = f" For made-up traffic, write {_GENERATED}{name}." if name in GENERATORS else ""
         raise KVTierError(f"Cannot read the trace {name}: {error.strerror}.{advice}") from None

@@ -1,121 +1,126 @@
-"""What the fields of a request mean: in Mooncake's traces, Qwen-Bailian's, and a cache's own recording."""
+"""Which format a trace has, and what the fields of its requests mean. docs/traces.md lists them."""
 
-import hashlib
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
-from kvtier.sim.traces.records import Records, shown
+from kvtier.sim.traces import fields
+from kvtier.sim.traces.conversations import Conversations
+from kvtier.sim.traces.fields import BadField, Request, has
+from kvtier.sim.traces.ids import merged, pack
+from kvtier.sim.traces.records import WHAT_TO_BRING, Records
 
-MAX_TOKENS = 1 << 24
+Record = dict[str, Any]
+Parser = Callable[[Record], Iterable[Request]]
 
-_LATEST_S = 10**11  # leaves room for Unix time, but not in a finer unit than the format's
-_EXACT_FLOATS = 2**53
-_LONGEST_KEPT_ID = 80
-_DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,79}")
+_MOONCAKE, _BAILIAN = (512, 1000), (16, 1)  # the tokens in a block, and the ticks in a second
+_TOKEN_BLOCK_TOKENS = 256
 
-
-class Format(NamedTuple):
-    block_tokens: int
-    ticks_per_s: int
-
-
-MOONCAKE, BAILIAN = Format(512, 1000), Format(16, 1)
-
-
-class Request(NamedTuple):
-    arrival_s: float
-    input_tokens: int
-    output_tokens: int
-    ids: list[int | str]
-    output_ids: list[int | str]
-    """The decode blocks that were put, which only a recording has."""
-
-
-class _BadField(Exception):
-    pass
+# The names that traces of token ids use. The first one that the first request has counts.
+_TOKEN_IDS = (
+    *("input_token_ids", "prompt_token_ids", "input_tok_ids", "input_ids", "prompt_ids"),
+    *("input_tokens", "prompt_tokens", "token_ids", "tokens", "prompt"),
+)
+_OUTPUTS = (
+    *("output_length", "output_len", "output_toks", "output_tokens", "completion_tokens"),
+    *("output_token_ids", "output_tok_ids", "output_ids", "completion_token_ids"),
+)
+_UNITS = {"_ns": 10**9, "_us": 10**6, "_ms": 1000, "_s": 1}
+_CLOCKS = {"timestamp": 1000, "arrival_time": 1, "arrived_at": 1, "arrival": 1, "time": 1, "ts": 1, "t": 1}
+_TIMES = {clock + unit: ticks for clock in _CLOCKS for unit, ticks in _UNITS.items()} | _CLOCKS
+_UNIX_TIME_S = 10**9, 10**10
+_TEXTS = ("messages", "conversations", "conversation", "body", "prompt", "text", "text_input", "turns")
 
 
 class Requests:
-    """The first request settles the format, and with it `block_tokens` unless that is given."""
+    """The first request settles the format, and with it `block_tokens` unless that is given.
 
-    def __init__(self, records: Records, block_tokens: int | None) -> None:
-        self._records, self.block_tokens = records, block_tokens or 0
+    `check_size` raises if so many requests and blocks are too many to hold.
+    """
+
+    def __init__(self, records: Records, block_tokens: int | None, check_size: Callable[[int, int], None]) -> None:
+        self.block_tokens, self.has_token_ids = block_tokens or 0, False
+        self.notes: list[str] = []
+        """What had to be assumed."""
+        self._records, self._conversations = records, Conversations(check_size)
+        records.shrink = self._conversations.parse
 
     def __iter__(self) -> Iterator[Request]:
+        parse = None
         try:
-            for number, record in enumerate(self._records):
-                if not number:
-                    form, timed = BAILIAN if "parent_chat_id" in record else MOONCAKE, "timestamp" in record
-                    self.block_tokens = self.block_tokens or _stated_size(record) or form.block_tokens
-                yield self._request(record, form, timed)
-        except _BadField as error:
+            for record in self._records:
+                parse = parse or self._parser(record)
+                yield from parse(record)
+        except BadField as error:
             raise self._records.error(str(error)) from None
+        if (count := self._conversations.count) > 1:
+            self.notes.append(f"its {count:,} conversations have no start times, so they all start together.")
 
-    def _request(self, record: dict[str, Any], form: Format, timed: bool) -> Request:
+    def _parser(self, first: Record) -> Parser:
+        if "hash_ids" in first:
+            usual_tokens, ticks_per_s = _BAILIAN if "parent_chat_id" in first else _MOONCAKE
+            self.block_tokens = self.block_tokens or _stated_size(first) or usual_tokens
+            return partial(self._of_blocks, ticks_per_s if "timestamp" in first else None)
+        if "requests" in first and "block_size" in first:
+            self.block_tokens = self.block_tokens or fields.tokens(first, "block_size", 1)
+            return partial(self._conversations.requests, block_tokens=self.block_tokens)
+        if name := next((name for name in _TOKEN_IDS if _holds_tokens(first, name)), None):
+            self.block_tokens, self.has_token_ids = self.block_tokens or _TOKEN_BLOCK_TOKENS, True
+            return partial(self._of_tokens, name, *self._clock(first))
+        if any(name in first for name in _TEXTS):
+            raise BadField(f"the request has text, but no ids. Tokenize each whole prompt. {WHAT_TO_BRING}")
+        raise BadField(f"the request has no hash_ids and no token ids. {WHAT_TO_BRING}")
+
+    def _of_blocks(self, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
         stated = _stated_size(record)
         if stated and stated != self.block_tokens:
-            raise _BadField(f"block_tokens is {stated}, but the trace is being read with {self.block_tokens}")
-        if not timed and _has(record, "timestamp"):
-            raise _BadField("this request has a timestamp, but the first has none")
-        return Request(
-            _number(record, "timestamp", _LATEST_S * form.ticks_per_s) / form.ticks_per_s if timed else 0.0,
-            _tokens(record, "input_length"),
-            _tokens(record, "output_length") if _has(record, "output_length") else 0,
-            _ids(record, "hash_ids"),
-            _ids(record, "output_hash_ids") if stated and _has(record, "output_hash_ids") else [],
+            raise BadField(f"block_tokens is {stated}, but the trace is being read with {self.block_tokens}")
+        yield Request(
+            _arrival_s(record, "timestamp", ticks_per_s),
+            fields.tokens(record, "input_length"),
+            fields.tokens(record, "output_length") if has(record, "output_length") else 0,
+            fields.ids(record, "hash_ids"),
+            fields.ids(record, "output_hash_ids") if stated and has(record, "output_hash_ids") else pack([]),
         )
 
+    def _of_tokens(self, name: str, clock: str, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
+        tokens, output_tokens = fields.ids(record, name), 0
+        if output := next((output for output in _OUTPUTS if has(record, output)), None):
+            output_tokens = len(record[output]) if isinstance(record[output], list) else fields.tokens(record, output)
+        arrival_s = _arrival_s(record, clock, ticks_per_s)
+        yield Request(arrival_s, len(tokens), output_tokens, merged(tokens, self.block_tokens), pack([]))
 
-def _has(record: dict[str, Any], name: str) -> bool:
-    return record.get(name) is not None
-
-
-def _field(record: dict[str, Any], name: str) -> Any:
-    if name not in record:
-        raise _BadField(f"the request has no {name}")
-    return record[name]
-
-
-def _stated_size(record: dict[str, Any]) -> int | None:
-    return _tokens(record, "block_tokens", 1) if _has(record, "block_tokens") else None
-
-
-def _number(record: dict[str, Any], name: str, most: int, least: int = 0) -> float:
-    given = value = _field(record, name)
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = float(value)
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise _BadField(f"{name} must be a number from {least} to {most:,}, not {shown(given)}")
-    return float(value)
+    def _clock(self, first: Record) -> tuple[str, int | None]:
+        """Return the field that has the time in a trace of token ids, and its ticks in a second."""
+        if (name := next((name for name in _TIMES if name in first), None)) is None:
+            self.notes.append("it has no field such as timestamp_ms, so all requests arrive at once.")
+            return "timestamp", None
+        if name not in _CLOCKS:
+            return name, _TIMES[name]
+        value = fields.seconds(first, name, _UNITS["_ns"]) * _UNITS["_ns"]
+        for ticks_per_s in _UNITS.values():
+            if _UNIX_TIME_S[0] <= value / ticks_per_s < _UNIX_TIME_S[1]:
+                return name, ticks_per_s
+        unit = "seconds" if _CLOCKS[name] == 1 else "milliseconds"
+        self.notes.append(f"{name} is read as {unit}. To say which, name it {name}_s, {name}_ms or {name}_ns.")
+        return name, _CLOCKS[name]
 
 
-def _tokens(record: dict[str, Any], name: str, least: int = 0) -> int:
-    if not (value := _number(record, name, MAX_TOKENS, least)).is_integer():
-        raise _BadField(f"{name} must be a whole number, not {shown(record[name])}")
-    return int(value)
+def _holds_tokens(record: Record, name: str) -> bool:
+    """Some of the names are also used for a count, or for the text."""
+    value = record.get(name)
+    if not isinstance(value, list):
+        return False
+    return name != "prompt" or all(isinstance(item, int | float) for item in value)
 
 
-def _ids(record: dict[str, Any], name: str) -> list[int | str]:
-    if not isinstance(ids := _field(record, name), list):
-        raise _BadField(f"{name} must be a list, not {shown(ids)}")
-    return ids if set(map(type, ids)) <= {int} else [_id(value, name) for value in ids]
+def _arrival_s(record: Record, name: str, ticks_per_s: int | None) -> float:
+    if ticks_per_s is not None:
+        return fields.seconds(record, name, ticks_per_s)
+    if has(record, name):
+        raise BadField(f"this request has a {name}, but the first has none")
+    return 0.0
 
 
-def _id(value: object, name: str) -> int | str:
-    """12, 12.0 and "12" are one id."""
-    if isinstance(value, str):
-        if _DECIMAL.fullmatch(value):
-            return int(value)
-        if len(value) > _LONGEST_KEPT_ID:  # or the limit on blocks would be none on memory
-            return hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
-        return value
-    if type(value) is int:
-        return value
-    if not (isinstance(value, float) and value.is_integer()):
-        raise _BadField(f"{name} must hold whole numbers or text, not {shown(value)}")
-    if abs(value) >= _EXACT_FLOATS:
-        raise _BadField(f"{name} has {shown(value)}, which has lost digits. Save ids as integers or as text")
-    return int(value)
+def _stated_size(record: Record) -> int | None:
+    return fields.tokens(record, "block_tokens", 1) if has(record, "block_tokens") else None

@@ -5,6 +5,7 @@ import logging
 import os
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from kvtier.columns import Numbers
 from kvtier.errors import KVTierError
 from kvtier.sim.traces.formats import Requests
+from kvtier.sim.traces.ids import Ids
 from kvtier.sim.traces.records import Records
 from kvtier.sim.traces.trace import Builder, Trace
 
@@ -30,12 +32,12 @@ class _Chained(NamedTuple):
     input_tokens: int
     output_tokens: int
     given_ids: int
-    chain: list[int | str]
+    chain: Ids
 
 
 def read(file: IO[bytes], name: str, block_tokens: int | None, requests: int | None) -> Trace:
     """With `requests`, keep only so many of the earliest."""
-    source, builder = Requests(Records(file, name), block_tokens), Builder()
+    source, builder = Requests(Records(file, name), block_tokens, partial(check_size, name)), Builder()
     kept = _earliest(name, _chained(source), requests) if requests else _chained(source)
     counts, blocks = array("q"), 0
     for arrival_s, input_tokens, output_tokens, given_ids, chain in kept:
@@ -45,7 +47,10 @@ def read(file: IO[bytes], name: str, block_tokens: int | None, requests: int | N
     if not builder:
         raise KVTierError(f"{name} has no requests.")
     tokens, id_counts = np.array(counts).reshape(-1, 2).T
-    _check_block_size(name, source.block_tokens, tokens[id_counts > 0], id_counts[id_counts > 0])
+    if not source.has_token_ids:
+        _check_block_size(name, source.block_tokens, tokens[id_counts > 0], id_counts[id_counts > 0])
+    for note in source.notes:
+        log.warning("%s: %s", name, note)
     return _without_repeated_answers(builder.build(os.path.basename(name), source.block_tokens))
 
 

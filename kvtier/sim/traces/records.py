@@ -5,18 +5,36 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from kvtier.errors import KVTierError
 
 MAX_RECORD_CHARACTERS = 1 << 24
+MOST_NESTING = 16
+"""Of sub-agents in a conversation."""
+WHAT_TO_BRING = (
+    "A trace must show which prompts share a prefix: JSON Lines with hash_ids, as in Mooncake's traces, or with "
+    "input_token_ids. To record one from your own traffic, set trace.path. docs/traces.md has the formats"
+)
 
 _READ_CHARACTERS = 1 << 16
 _GZIP = b"\x1f\x8b"
 _OTHER_PACKERS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh9": "bzip2", b"PK\x03\x04": "zip"}
+_OTHER_FORMATS = {
+    r"version https://git-lfs": "this is a Git LFS pointer, not the trace. Fetch that with `git lfs pull`",
+    r"(?i)<(!doctype|html)": "this is a web page, not the trace. Download the raw file",
+    r"PAR1|ARROW1": f"this is Parquet or Arrow. Export it as JSON Lines. {WHAT_TO_BRING}",
+    r'(?:"?[A-Za-z][\w ()-]*+"?[,;\t]){2}': f"this is a table, such as CSV. {WHAT_TO_BRING}",
+}
+_CONVERSATION = re.compile(r'\{.*?"requests"\s*+:\s*+\[', re.DOTALL)
+_READ_HEAD_CHARACTERS, _MOST_MEMBERS, _LONGEST_NAME = 1 << 16, 1000, 1000
 _GAP = re.compile("[ \t\n,\ufeff]*")  # files that were joined keep their byte order marks
 _decode = json.JSONDecoder().raw_decode
+
+
+class _TooLong(KVTierError):
+    pass
 
 
 class Records:
@@ -26,10 +44,13 @@ class Records:
         self._file, self._name = file, name
         self._text, self._at, self._line = "", 0, 1
         self._item: int | None = None  # within an array, which may lie on one line
+        self._has_yielded = False
+        self.shrink: Callable[[Any], Any] = lambda item: item
+        """A conversation may be too long to parse at once. Each of its `requests` is then passed through this."""
 
-    def error(self, cause: str) -> KVTierError:
+    def error(self, cause: str, kind: type[KVTierError] = KVTierError) -> KVTierError:
         item = f" (item {self._item} of the array)" if self._item else ""
-        return KVTierError(f"{self._name}, line {self._line}{item}: {cause}.")
+        return kind(f"{self._name}, line {self._line}{item}: {cause}.")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         try:
@@ -38,10 +59,11 @@ class Records:
                 if first == ("]" if self._item else "["):
                     self._at, self._item = self._at + 1, None if self._item else 1
                     continue
-                record, end = self._value()
+                record, end = self._record()
                 if not isinstance(record, dict):
-                    raise self.error(f"a request must be a JSON object, not {shown(record)}")
+                    raise self._not_a_request(f"a request must be a JSON object, not {shown(record)}")
                 yield record
+                self._has_yielded = True
                 self._advance(end)
                 self._item = self._item and self._item + 1
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -69,16 +91,59 @@ class Records:
                 self._advance(gap.end())
                 return self._text[self._at : self._at + 1]
 
+    def _not_a_request(self, cause: str) -> KVTierError:
+        """At the start of a file, the cause is more likely another format than damage."""
+        if self._has_yielded:
+            return self.error(cause)
+        head = self._text[self._at : self._at + 200]
+        known = (words for pattern, words in _OTHER_FORMATS.items() if re.match(pattern, head))
+        return self.error(next(known, f"{cause}. {WHAT_TO_BRING}"))
+
+    def _record(self, depth: int = 0) -> tuple[Any, int]:
+        """Return the next value, and where it ends. A long conversation is read one member at a time."""
+        try:
+            return self._value()
+        except _TooLong:
+            if depth > MOST_NESTING or not _CONVERSATION.match(self._text, self._at, self._at + _READ_HEAD_CHARACTERS):
+                raise
+        record: dict[str, Any] = {}
+        self._at += 1
+        while self._skip_gap() != "}":
+            name, end = self._value()
+            self._advance(end)
+            if self._skip_gap() != ":" or not isinstance(name, str) or len(name) > _LONGEST_NAME:
+                raise self.error("this is not valid JSON (a name and a colon are missing)")
+            if len(record) >= _MOST_MEMBERS:
+                raise self.error("a conversation has too many fields")
+            self._at += 1
+            if self._skip_gap() == "[" and name == "requests":
+                record[name] = list(self._requests(depth + 1))
+            else:
+                value, end = self._value()
+                self._advance(end)
+                record[name] = value if len(json.dumps(value)) <= _LONGEST_NAME else None  # no long one is used
+        return record, self._at + 1
+
+    def _requests(self, depth: int) -> Iterator[Any]:
+        self._at += 1
+        while self._skip_gap() != "]":
+            item, end = self._record(depth)
+            yield self.shrink(item)
+            self._advance(end)
+        self._at += 1
+
     def _value(self) -> tuple[Any, int]:
         while True:
             try:
                 return _decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 if "\0" in self._text[self._at : error.pos + _READ_CHARACTERS]:
-                    raise self.error("there is binary data here or just after, and a trace is JSON text") from None
+                    raise self._not_a_request(
+                        "there is binary data here or just after, and a trace is JSON text"
+                    ) from None
                 # No JSON token spans lines, so more text can only mend an error on the last one.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
-                    raise self.error(self._syntax(error)) from None
+                    raise self._not_a_request(self._syntax(error)) from None
             except RecursionError:
                 raise self.error("the JSON is nested too deeply") from None
             except ValueError:
@@ -96,7 +161,9 @@ class Records:
         """Double what is held, so that a long request is parsed only a few times."""
         held = len(self._text) - self._at
         if held >= MAX_RECORD_CHARACTERS:
-            raise self.error(f"no request ends within {MAX_RECORD_CHARACTERS:,} characters, which is the limit")
+            raise self.error(
+                f"no request ends within {MAX_RECORD_CHARACTERS:,} characters, which is the limit", _TooLong
+            )
         if more := self._source.read(min(max(held, _READ_CHARACTERS), MAX_RECORD_CHARACTERS - held)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

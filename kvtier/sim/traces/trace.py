@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kvtier.columns import Numbers
 from kvtier.keys import KEY_BYTES, Key
 from kvtier.settings.units import format_duration
+from kvtier.sim.traces.ids import pack, prefix_hashes
 
 _TELLING_PAUSE_SHARE = 0.25
 
@@ -74,39 +75,45 @@ def keys_of(numbers: NDArray[np.uint32]) -> list[Key]:
 
 
 class Builder:
-    """Takes requests in any order. Those that arrive at the same time stay in the order given."""
+    """Takes requests in any order. Those that arrive at the same time stay in the order given.
+
+    It keeps 8 bytes for each block, and tells prefixes apart by a 64-bit hash.
+    """
 
     def __init__(self) -> None:
-        self._numbers: dict[tuple[int, Hashable], int] = {}
-        self._arrival_s, self._tokens, self._lengths, self._blocks = array("d"), array("q"), array("q"), array("I")
+        self._arrival_s, self._tokens, self._lengths, self._ids = array("d"), array("q"), array("q"), array("q")
 
     def __len__(self) -> int:
         return len(self._arrival_s)
 
     def add(self, arrival_s: float, input_tokens: int, output_tokens: int, ids: Iterable[Hashable]) -> None:
         """`ids` name the whole blocks. They are chained here, so one need only stand for its own block's tokens."""
-        numbers, blocks, number, before = self._numbers, self._blocks, 0, len(self._blocks)
-        for name in ids:
-            number = numbers.setdefault((number, name), len(numbers) + 1)
-            blocks.append(number)
+        self._ids += (packed := pack(ids))
         self._arrival_s.append(arrival_s)
         self._tokens.extend((input_tokens, output_tokens))
-        self._lengths.append(len(blocks) - before)
+        self._lengths.append(len(packed))
 
     def build(self, name: str, block_tokens: int) -> Trace:
-        arrival_s, lengths, blocks = np.array(self._arrival_s), np.array(self._lengths), np.array(self._blocks)
+        arrival_s, lengths = np.array(self._arrival_s), np.array(self._lengths)
         order = np.argsort(arrival_s, kind="stable")
         starts = np.concatenate(([0], np.cumsum(lengths[order])))
-        if np.any(np.diff(order) < 0):
-            shifts = (np.cumsum(lengths) - lengths)[order] - starts[:-1]
-            blocks = by_first_use(blocks[np.repeat(shifts, lengths[order]) + np.arange(len(blocks))])
+        given_starts = (np.cumsum(lengths) - lengths)[order]
+        blocks = by_first_use(prefix_hashes(self._ids, given_starts, starts))
         input_tokens, output_tokens = np.array(self._tokens).reshape(-1, 2)[order].T
         arrival_s = arrival_s[order]
         return Trace(name, block_tokens, arrival_s - arrival_s[:1], input_tokens, output_tokens, starts, blocks)
 
 
-def by_first_use(blocks: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    _, firsts = np.unique(blocks, return_index=True)
-    numbers = np.zeros(len(firsts) + 1, np.uint32)
-    numbers[np.argsort(firsts) + 1] = np.arange(1, len(firsts) + 1)
-    return numbers[blocks]
+def by_first_use(names: NDArray[np.uint32] | NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """Number the distinct names from 1, in the order in which they first appear. `names` is sorted in place."""
+    order = np.argsort(names, kind="stable")
+    names.sort()
+    is_new = np.ones(len(names), bool)
+    np.not_equal(names[1:], names[:-1], out=is_new[1:])
+    del names  # `np.unique` would hold several more arrays of this size
+    is_first = np.empty_like(is_new)
+    is_first[order] = is_new
+    numbers = np.cumsum(is_first, dtype=np.uint32)  # right at each name's first use
+    of_name = np.concatenate((np.zeros(1, np.uint32), numbers[order][is_new]))
+    numbers[order] = of_name[np.cumsum(is_new, dtype=np.uint32)]
+    return numbers
