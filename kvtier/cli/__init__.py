@@ -13,7 +13,7 @@ import pydantic
 from kvtier.cli.doctor import examine
 from kvtier.cli.doctor_key import printable
 from kvtier.cli.gate import gate
-from kvtier.cli.options import Listing, json_option
+from kvtier.cli.options import Listing, PathOption, json_option
 from kvtier.cli.plan import plan
 from kvtier.cli.sglang import sglang_flags
 from kvtier.cli.simulate import simulate
@@ -59,7 +59,7 @@ main.add_command(sglang_flags)
 @click.option(
     "--dir",
     "directory",
-    type=click.Path(exists=True, file_okay=False, writable=True, path_type=Path),
+    type=PathOption(exists=True, file_okay=False, writable=True),
     help="Where to make the demo's store, which is removed afterwards.",
 )
 @json_option
@@ -77,7 +77,7 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
 
 
 @main.command()
-@click.option("--settings", "path", type=click.Path(path_type=Path), help="A TOML, YAML or JSON settings file.")
+@click.option("--settings", "path", type=PathOption(), help="A TOML, YAML or JSON settings file.")
 @click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
 @json_option
 def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from kvtier.cli.options import Quantity, json_option
+from kvtier.cli.options import PathOption, Quantity, json_option
 from kvtier.errors import KVTierError
 from kvtier.gate.plan import Limits, Plan, Workload, option
 from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
@@ -62,7 +62,7 @@ _RATE = Quantity("rate", parse_rate, lambda rate: rate > 0, "above 0")
 _SAMPLE = Quantity("size", parse_size, lambda size: size >= 8 * MIB, "8MiB or more", exact_size)
 _NATS = Quantity("nats", float, lambda nats: 0 <= nats < math.inf, "0 or more")
 _CLIENTS = Quantity("n,n,...", _counts, lambda counts: counts[0] >= 1 and counts[-1] <= 4096, "1 to 4096", _commas)
-_COUNT, _TOKENS, _PATH = click.IntRange(1, 1 << 16), click.IntRange(32, 1 << 24), click.Path(path_type=Path)
+_COUNT, _TOKENS, _PATH = click.IntRange(1, 1 << 16), click.IntRange(32, 1 << 24), PathOption()
 
 _OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Limits that each sets
     "baseline": (str, "The URL of the same model served without kvtier, or a saved run."),

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from kvtier.cli.model import takes_model
-from kvtier.cli.options import Quantity, json_option
+from kvtier.cli.options import PathOption, Quantity, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
@@ -76,15 +76,21 @@ def _assumptions(command: Callable[..., None]) -> Callable[..., None]:
     metavar="N",
     help="The cache's chunk, a multiple of the trace's block.  [default: one block]",
 )
-@click.option("--ssd-path", default="/mnt/nvme/kv", show_default=True, help="For the settings. It is not touched.")
+@click.option(
+    "--ssd-path",
+    type=PathOption(readable=False),
+    default="/mnt/nvme/kv",
+    show_default=True,
+    help="For the settings. It is not touched.",
+)
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=PathOption(file_okay=False),
     help=f"The directory for {', '.join(_NAMES.values())}.  [default: plan-DATE-TIME]",
 )
 @json_option
 def plan(
-    trace: Trace, model: Model, chunk_tokens: int | None, ssd_path: str, out: Path | None, as_json: bool, **values: Any
+    trace: Trace, model: Model, chunk_tokens: int | None, ssd_path: Path, out: Path | None, as_json: bool, **values: Any
 ) -> None:
     """Say whether tiering pays for this traffic, and write the settings if it does.
 
@@ -92,7 +98,7 @@ def plan(
     on H100s, so give your own. With --nodes, it also sizes a shared tier on Valkey for a fleet of such nodes.
     """
     given, out = Assumptions(**values), out or _new_name()
-    if not ssd_path.strip() or not ssd_path.isprintable():
+    if not str(ssd_path).isprintable():
         raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
     trace = in_chunks(trace, chunk_tokens) if chunk_tokens else trace
     with _claimed(out):
@@ -100,7 +106,7 @@ def plan(
         with progress(most * len(trace), "Replaying") as advance:
             found = make_plan(trace, model, given, advance)
             advance((most - len(found.trials)) * len(trace))
-        result, texts = files.result(found, Path(ssd_path)), {}
+        result, texts = files.result(found, ssd_path), {}
         if result["settings"]:
             texts["settings"] = files.toml(result["settings"])
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from kvtier.cli.options import json_option
+from kvtier.cli.options import PathOption, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.reports import require_plots
 from kvtier.sim import compare
@@ -34,7 +34,7 @@ _MOST_BLOCKS = 1 << 40
     help="Likewise.  [default: 1, 2, 5, 10 and 25% of the trace's unique blocks]",
 )
 @click.option("--batch", default=1, type=click.IntRange(1), help="So many requests run together.  [default: 1]")
-@click.option("--report", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write plots as HTML.")
+@click.option("--report", type=PathOption(dir_okay=False, writable=True), help="Write plots as HTML.")
 @json_option
 def simulate(
     trace: Trace, policies: tuple[str, ...], capacities: tuple[int, ...], batch: int, report: Path | None, as_json: bool

@@ -8,6 +8,7 @@ import pydantic
 
 from kvtier.errors import KVTierError
 from kvtier.settings import SsdSettings
+from kvtier.settings.variables import one_value
 
 _GIVEN_AS = {"path": "PATH", "capacity": "--capacity", "key_file": "--key-file", "erase": "--erase"}
 
@@ -17,10 +18,18 @@ def variables(setting: str) -> list[str]:
     return [f"KVTIER_SSD__{setting.upper()}", f"KVTIER_SSD_{setting.upper()}"]
 
 
+def no_blank_variable(ctx: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    """click takes a blank variable for none, and a store would be made without its key."""
+    if ctx.get_parameter_source(str(option.name)) is not click.core.ParameterSource.COMMANDLINE:
+        one_value(option.envvar or ())
+    return value
+
+
 key_file_option = click.option(
     "--key-file",
     metavar="FILE",
     envvar=variables("key_file"),
+    callback=no_blank_variable,
     help="An encrypted store's key.  [default: KVTIER_SSD__KEY_FILE, else the key in KVTIER_SSD_KEY, if set]",
 )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 
 from kvtier.cli.options import json_option
-from kvtier.cli.store_options import key_as_an_option, key_file_option, ssd_settings, variables
+from kvtier.cli.store_options import key_as_an_option, key_file_option, no_blank_variable, ssd_settings, variables
 from kvtier.engine.blocks import namespace_digest
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
@@ -38,6 +38,7 @@ from kvtier.tiers.ssd.format import ENCRYPTED
     type=click.Choice(["deallocate", "overwrite"], case_sensitive=False),
     default="deallocate",
     envvar=variables("erase"),
+    callback=no_blank_variable,
     help="How the bytes go, as with ssd.erase.  [default: KVTIER_SSD__ERASE, else deallocate]",
 )
 @key_file_option

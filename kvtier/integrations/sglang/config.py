@@ -20,6 +20,7 @@ from kvtier.settings import (
     as_keywords,
     problems,
 )
+from kvtier.settings.units import as_typed
 
 _KEYS = ("kvtier", "kvtier_weights")
 _PAGE_TOKENS = 64
@@ -86,7 +87,11 @@ def _settings(given: object) -> Settings:
     if not isinstance(given, str | Path | Mapping | None):
         raise KVTierError(f"The extra config's kvtier must be a mapping of settings or a file's path, not {given!r}.")
     try:
-        settings = Settings.from_file(given) if isinstance(given, str | Path) else Settings(**as_keywords(given or {}))
+        settings = (
+            Settings.from_file(given)
+            if isinstance(given, str | Path)
+            else Settings(**as_keywords(as_typed(given or {})))
+        )
     except pydantic.ValidationError as error:
         raise KVTierError(f"kvtier's settings are wrong. {problems(error)}") from None
     if settings.hbm is not None:
