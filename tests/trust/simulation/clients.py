@@ -1,19 +1,24 @@
-"""What the callers do. Each call is checked against the model, and some are cancelled."""
+"""What the callers do. Each call is checked against the model, some are cancelled, and some meet an exception."""
 
 import asyncio
 import math
 import mmap
 
 import kvtier
+from kvtier.devices.copier import Copier
+from kvtier.devices.staging import Staging
 from kvtier.engine.blocks import namespace_digest
 from kvtier.keys import block_keys, tenant_digest
+from kvtier.tiers.ssd.tier import SsdTier
 from tests.support.blocks import KIB
+from tests.support.errors import Injected, Injector
 from tests.trust.simulation.model import POISON, Chain
 
 NAMESPACES, TENANTS = ("model a", "model b"), ("ann", "bob", "cy")
 
 _SIZES = (8, 1000, 4 * KIB, 4 * KIB, 8 * KIB, 12 * KIB + 24, 16 * KIB, 40 * KIB, 96 * KIB)
 _SLACK_S = 0.15  # for copies that are under way at the deadline
+_POINTS = [(Copier, "copy"), (Staging, "take"), (SsdTier, "read"), (SsdTier, "write")]
 
 
 class Clients:
@@ -26,11 +31,25 @@ class Clients:
         self._cancel_odds = random.choice([0, 0.1, 0.4])
         self._acts = {self.put: 8, self.get: 8, self.request: 3, self.flush: 3, self.find: 1, self.pause: 1}
         self._acts[self.purge] = random.choice([0, 0.3, 1])
+        self._injector = Injector(machine.monkeypatch, _POINTS)
+        self._acts[self.set_trap] = random.choice([0, 0, 2])
+        self._acts[self.get_twice] = 1
 
     async def work(self, process, calls):
         for _ in range(calls):
             (act,) = self._random.choices(list(self._acts), self._acts.values())
-            await self.maybe_cancelled(process, act(process))
+            try:
+                await self.maybe_cancelled(process, act(process))
+            except Injected as error:
+                self._note(process, "raised", error)
+                self._model.checked["exceptions"] += 1
+
+    async def set_trap(self, process):
+        """Have one of the next transfers, in any process, raise an exception that kvtier does not expect."""
+        self._injector.arm(self._random.choice(_POINTS), self._random.randrange(4))
+
+    def clear_trap(self):
+        self._injector.disarm()
 
     async def maybe_cancelled(self, process, work):
         if self._random.random() >= self._cancel_odds:
@@ -81,6 +100,14 @@ class Clients:
             for position, buffer in enumerate(buffers):
                 model.check_buffer(chain, position, bytes(buffer), hit and hit.each[position], began_s)
             self._take_back(buffers, process, options, began_s)
+
+    async def get_twice(self, process):
+        """Name some keys more than once in a batch."""
+        of = self.some_chain(0)
+        positions = self._random.choices(range(len(of.keys)), k=len(of.keys) + 1)
+        keys, sizes = [of.keys[at] for at in positions], [of.sizes[at] for at in positions]
+        self._model.checked["repeated_keys"] += 1
+        await self.get(process, Chain(of.namespace, of.tenant, keys, sizes, False))
 
     async def request(self, process):
         if (chain := self.some_chain(0.2)).linked:

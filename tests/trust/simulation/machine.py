@@ -35,7 +35,7 @@ class Machine(FakeTime):
         super().__init__(monkeypatch)
         self.boot = random.randbytes(16)
         self.cancelled_at = Counter()
-        self._random, self._frozen, self._monkeypatch = random, [], monkeypatch
+        self._random, self._frozen, self.monkeypatch = random, [], monkeypatch
         self._steps, self._steps_at_s = 0, self.now_s
         run_handle = asyncio.Handle._run
 
@@ -67,7 +67,7 @@ class Machine(FakeTime):
             def __hash__(self):
                 return self._number
 
-        self._monkeypatch.setattr(shutdown, "CacheTask", Task)
+        self.monkeypatch.setattr(shutdown, "CacheTask", Task)
         loop.set_task_factory(lambda loop, work, **options: Task(work, loop=loop, **options))
         loop.set_exception_handler(lambda _, about: on_error(f"{about['message']}: {about.get('exception')!r}"))
 

@@ -14,6 +14,7 @@ import pytest
 
 import kvtier
 from tests.support.blocks import KIB, MIB, held_resources, tier
+from tests.support.errors import Injected
 from tests.trust.simulation.clients import NAMESPACES, Clients
 from tests.trust.simulation.drive import LOUD, SILENT, FaultyDrive
 from tests.trust.simulation.excuses import Excuses
@@ -105,6 +106,7 @@ class World:
             if task.done() and not (process not in self.alive and isinstance(task.exception(), kvtier.KVTierError)):
                 task.result()
         self.drive.odds = {}
+        self.clients.clear_trap()
         await self._audit()
 
     async def _end(self, how):
@@ -231,7 +233,8 @@ class World:
 
     def _on_log(self, record):
         self.note(PROCESS.get(), record.getMessage().replace(str(self.settings["ssd"]["path"]), "the store"))
-        self.model.require(record.levelno < logging.ERROR, logging.Formatter().format(record))
+        is_injected = record.exc_info is not None and record.exc_info[0] is Injected
+        self.model.require(record.levelno < logging.ERROR or is_injected, logging.Formatter().format(record))
 
 
 class _Ruined(Exception):
