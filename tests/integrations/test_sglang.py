@@ -17,7 +17,7 @@ from kvtier import KVTierError
 from kvtier.cli import main
 from kvtier.devices import pieces
 from kvtier.devices.arena import Arena
-from kvtier.integrations.sglang import weights
+from kvtier.integrations.sglang import plugin, weights
 from kvtier.integrations.sglang.config import Config
 from kvtier.integrations.sglang.hits import restorable
 from tests.support import processes
@@ -111,3 +111,21 @@ def test_weights_that_are_swapped_after_the_start_are_noticed(tmp_path, swap, no
         print(weights.changed_since_start(weights.model_files(weights.Path("served"))))
     """
     assert processes.run(code, tmp_path, swap).stdout.strip() == str(noticed)
+
+
+def test_a_pages_tenant_is_known_when_it_is_offered_however_many_prompts_came_since(monkeypatch):
+    monkeypatch.setattr(plugin, "NOTES", notes := plugin.Notes())
+    notes.backends = 1
+
+    def offer(page, salt):
+        core = SimpleNamespace(prefetch_anchor_info=lambda _: (None, salt), get_hash_values=lambda _: [page])
+        plugin._before_write_from_tree(SimpleNamespace(tree_core=core), 7)
+        return notes.tenant_of(page, "first page")
+
+    assert notes.tenant_of("never offered", "first page") == ""
+    notes.tenants.note(["first page", "sglang-mm-v1:digest"], "acme")
+    assert offer("with media", "sglang-mm-v1:digest") == "acme"
+    for number in range(3):
+        notes.tenants.note((f"{number} {prompt}" for prompt in range(1 << 16)), "other")
+    assert notes.tenants.get("first page") is None
+    assert (offer("a", "acme"), offer("b", None), offer("c", "sglang-mm-v1:digest")) == ("acme", "", None)

@@ -119,3 +119,19 @@ async def test_a_long_request_hashes_no_token_twice_and_stores_what_a_plain_get_
                     request.extend(tokens[start : start + CHUNK])
                     assert (await request.put(kv, start=start, stop=start + CHUNK)).tokens == start + CHUNK
         assert same((await cache.get(tokens)).kv, kv)
+
+
+@pytest.mark.parametrize("way", ["into out", "into a new tensor", "request", "pages"])
+async def test_every_way_to_load_counts_each_block_that_it_asked_for_once(store, way):
+    kv = random_kv(spec(), len(TOKENS))
+    tiers = {"host": {"capacity": "1MiB"}, "ssd": {"path": store, "capacity": "8MiB"}}
+    async with open_cache(spec(), **tiers) as cache:
+        await cache.put(TOKENS, kv, stop=CHUNK)
+    async with open_cache(spec(), hbm={"capacity": "1MiB", "device": "cpu"}, **tiers) as cache:
+        if way.startswith("into"):
+            await cache.get(TOKENS, kv if way == "into out" else None)
+        else:
+            async with cache.request(TOKENS) as request:
+                await (request.pages() if way == "pages" else request.get())
+        stats = cache.stats()
+    assert (sum(each["hits"] for each in stats["tiers"].values()), stats["get"]["asked_blocks"]) == (1, 4)

@@ -1,9 +1,10 @@
 """The backend under SGLang's real controller, and called as that calls it, on its real pools."""
 
 import errno
+import itertools
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvtier import KVTierError
 from kvtier.integrations.sglang import KVTierStorage, weights
+from kvtier.integrations.sglang.plugin import NOTES
 from tests.support.drives import Faults
 
 pytestmark = pytest.mark.sglang
@@ -129,6 +131,7 @@ def test_a_prefix_is_restorable_only_where_every_pool_has_its_part(store, with_s
         found = storage.batch_exists_v2(KEYS, [PoolTransfer(n, keys=["?"], hit_policy=policies[n]) for n in pools])
         assert (found.kv_hit_pages, found.restorable_prefix_pages) == (5, [3, 5])
         assert found.extra_pool_hit_pages == {"kv": 8, "mamba": 8, "indexer": 6}
+        assert storage._cache().stats()["get"]["asked_blocks"] == PAGES - 5
         assert all(contents(pool, slots[name][0]) != contents(pool, slots[name][1]) for name, pool in pools.items())
         assert storage.batch_get_v2(transfers(1)) == done
         assert all(contents(pool, slots[name][0]) == contents(pool, slots[name][1]) for name, pool in pools.items())
@@ -154,6 +157,7 @@ REPLICATED = {"pool": {"kind": "mla"}, "is_mla_model": True, "tp_size": 2}
         ({}, {"server": {"revision": "v2"}}, 0),
         ({}, {"server": {"quantization": "fp8"}}, 0),
         ({}, {"server": {"weight_version": "2"}}, 0),
+        ({}, {"server": {"enable_fp4_indexer": True}}, 0),
         ({}, {"tp_size": 2}, 0),
         ({"tp_size": 2}, {"tp_size": 2, "tp_rank": 1}, 0),
         ({"pp_size": 2}, {"pp_size": 2, "pp_rank": 1}, 0),
@@ -196,6 +200,52 @@ def test_other_weights_under_the_same_path_miss_after_a_restart(store, tmp_path,
         assert storage.batch_exists(KEYS) == hits
 
 
+@pytest.mark.parametrize("option", ["quantization_param_path", "rl_quant_profile", "decrypted_config_file"])
+def test_a_file_that_changes_the_kv_counts_by_its_contents(store, tmp_path, monkeypatch, option):
+    def started(name, text):
+        (file := tmp_path / name).write_text(text)
+        return backend(extra_config(store) | {"kvtier_weights": "v1"}, server={option: str(file)})
+
+    with started("scales.json", "1.0") as storage:
+        assert storage._identity.is_private  # the file is newer than this process, which may have loaded another
+    monkeypatch.setattr(weights, "changed_since_start", lambda files: False)
+    with started("scales.json", "1.0") as storage:
+        write(storage)
+    for name, text, hits in (("scales.json", "2.0", 0), ("copy.json", "1.0", 8)):
+        with started(name, text) as storage:
+            assert storage.batch_exists(KEYS) == hits
+
+
+def test_the_hit_rate_counts_the_pages_that_a_lookup_missed(store):
+    with backend(extra_config(store)) as storage:
+        write(storage)
+        found = storage.batch_exists(KEYS[:20])
+        storage.batch_get_v1(KEYS[:found], torch.arange(found * PAGE))
+        gets = storage._cache().stats()["get"]
+    assert (gets["blocks"], gets["asked_blocks"]) == (8, 20)
+
+
+def test_a_page_that_may_be_any_tenants_is_not_stored(store, monkeypatch, caplog):
+    monkeypatch.setattr(NOTES, "has_tenants", True)
+    with backend(extra_config(store)) as storage:
+        assert not any(write(storage)) and storage.batch_exists(KEYS) == 0
+    assert "their tenant is not known" in caplog.text
+    caplog.clear()
+
+
+@pytest.mark.parametrize("replicated", [False, True], ids=["mha", "mla"])
+def test_under_dp_attention_each_writer_has_a_placement_group_of_its_own(replicated):
+    shape = {"tp_size": 2, "attn_cp_size": 2, "is_mla_model": replicated}
+    with as_a_server(tp_size=8, attn_dp_size=2, attn_cp_size=2):
+        workers = [
+            KVTierStorage(rank_config({"kvtier": {}}, dp_rank=dp, attn_cp_rank=cp, tp_rank=tp, **shape))
+            ._settings()
+            .worker
+            for dp, cp, tp in itertools.product((0, 1), (0, 1), (0,) if replicated else (0, 1))
+        ]
+    assert [(worker.rank, worker.count) for worker in workers] == [(n, len(workers)) for n in range(len(workers))]
+
+
 @pytest.mark.parametrize("looked_up", [True, False], ids=["a long prompt", "one that grows"])
 def test_a_long_prefix_keeps_its_head_and_a_short_one_stays_off_flash(store, looked_up):
     extra = extra_config(store, {"min_prefix_tokens": 20 * PAGE})
@@ -227,7 +277,7 @@ def test_the_write_budget_holds_and_each_rank_has_its_placement_group(store):
 
 
 @pytest.mark.parametrize("fault", ["errno", "hung", "closed", "misuse"])
-def test_no_failure_raises_or_outlasts_the_deadline(store, monkeypatch, caplog, fault):
+def test_a_failure_is_a_miss_by_the_deadline_and_only_clear_raises(store, monkeypatch, caplog, fault):
     faults, slots = Faults(monkeypatch), torch.arange(8 * PAGE + (fault == "misuse"))
     with backend(extra_config(store, transfer={"timeout": 0.2})) as storage:
         write(storage)
@@ -239,7 +289,8 @@ def test_no_failure_raises_or_outlasts_the_deadline(store, monkeypatch, caplog, 
         assert storage.batch_get_v1(KEYS[:8], slots) == storage.batch_set_v1(KEYS[8:16], slots) == [False] * 8
         transfers = [PoolTransfer(PoolName.SWA, slots, keys=KEYS[:8])]
         assert storage.batch_get_v2(transfers) == storage.batch_set_v2(transfers) == {"swa": [False] * 8}
-        storage.clear()
+        with nullcontext() if fault == "misuse" else pytest.raises(KVTierError):
+            storage.clear()
         assert storage.batch_exists(KEYS) == storage.batch_exists_v2(KEYS, transfers).kv_hit_pages == 0
     caplog.clear()  # the errors that were logged are meant
 

@@ -51,7 +51,7 @@ class TestAfterARestart:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, folder, first_answer):
-        with serving(*backend_flags(folder)) as server:
+        with serving(*backend_flags(folder), TEST_MANY_PROMPTS="1") as server:
             yield server
 
     def test_a_storage_hit_has_the_first_runs_tokens_and_logprobs(self, server, first_answer):
@@ -68,6 +68,13 @@ class TestAfterARestart:
             expected = {sample.name for family in Collector(cache).collect() for sample in family.samples}
         assert expected <= {sample.name for sample in server.samples()}
 
+    def test_a_prompt_that_misses_lowers_the_hit_rate(self, server):
+        def missed():
+            return server.metric("kvtier_asked_blocks_total", call="get") - server.metric("kvtier_hit_blocks_total")
+
+        assert missed() == 0 and server.generate(prompt("new", 100)).from_storage == 0
+        wait_for(lambda: missed() == 96 / PAGE)
+
     def test_the_plug_in_marks_decoded_pages(self, server):
         decoded = server.metric("kvtier_decode_blocks_total", tier="ssd")
         question = prompt("question", 64)
@@ -75,7 +82,7 @@ class TestAfterARestart:
         assert server.again([*question, *reply, 5]).from_storage == 96
         wait_for(lambda: server.metric("kvtier_decode_blocks_total", tier="ssd") == decoded + 2)
 
-    def test_the_plug_in_lets_a_tenant_be_purged(self, server, folder):
+    def test_the_plug_in_lets_a_tenant_be_purged_however_many_prompts_came_between(self, server, folder):
         question = prompt("private", 100)
         assert [server.generate(question, cache_salt=salt).from_storage for salt in ("acme", "other")] == [0, 0]
         assert server.again(question, cache_salt="acme").from_storage == 96
@@ -150,9 +157,8 @@ def test_two_servers_with_stores_of_their_own_share_a_prefix_through_valkey(tmp_
 
 def test_the_older_sglang_works_too(tmp_path):
     path = f"{HOME / OLDER}:{os.environ['PYTHONPATH']}"
-    with serving(
-        *backend_flags(tmp_path), PYTHONPATH=path, TORCH_EXTENSIONS_DIR=str(HOME / f"{OLDER}-built")
-    ) as server:
+    variables = {"PYTHONPATH": path, "TORCH_EXTENSIONS_DIR": str(HOME / f"{OLDER}-built"), "TEST_MANY_PROMPTS": "1"}
+    with serving(*backend_flags(tmp_path), **variables) as server:
         assert server.call("GET", "/server_info").json()["version"] == OLDER
         first = server.generate(DOCUMENT[:200], 20, cache_salt="acme")
         answer = server.again(DOCUMENT[:200], count=20, cache_salt="acme")

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import kvtier
 from tests.sglang import cpu  # noqa: F401
 from tests.sglang.server import backend_flags, prompt, serving, wait_for
 
@@ -125,6 +126,13 @@ class TestTwoRanks:
         orders.unlink()
         assert answer.from_storage == 0 and answer.agrees_with(first, 1e-4)
 
+    def test_a_clear_that_fails_is_reported(self, server, folder):
+        server.forget()
+        (orders := folder / "0").write_text("errno write")
+        assert server.call("POST", "/hicache/storage-backend/clear").status_code == 400
+        orders.unlink()
+        server.when_idle("POST", "/hicache/storage-backend/clear")
+
 
 def test_with_mla_one_rank_writes_and_all_read(tmp_path):
     with tiny(tmp_path, "mla", *_TWO_RANKS, *backend_flags(tmp_path), TEST_MLA="1") as server:
@@ -153,7 +161,7 @@ class TestBufferOnly:
     @classmethod
     def server(cls, folder):
         settings = {"host": {"capacity": "64MiB"}, "long_context": {"threshold_tokens": 300}}
-        with tiny(folder, "mha", *backend_flags(folder, settings)) as server:
+        with tiny(folder, "mha", *backend_flags(folder, settings), TEST_MANY_PROMPTS="1") as server:
             yield server
 
     def test_kvtier_runs_the_ram_tier_and_a_long_prefix_takes_a_slot(self, server):
@@ -161,6 +169,14 @@ class TestBufferOnly:
         round_trip(server, prompt(0))
         wait_for(lambda: server.metric("kvtier_hit_blocks_total", tier="host") == 24)
         assert server.metric("kvtier_slots_granted_total", length="long") == 1
+
+    def test_a_tenant_is_purged_however_many_prompts_came_between(self, server, folder):
+        server.generate(tokens := prompt("private"), cache_salt="acme")
+        assert server.again(tokens, cache_salt="acme").from_storage == HIT
+        server.forget()
+        with kvtier.BlockingBlockCache("outside", kvtier.Settings(ssd={"path": folder / "store"})) as cache:
+            cache.purge(tenant="acme")
+        assert server.generate(tokens, cache_salt="acme").from_storage == 0
 
     def test_new_weights_under_the_same_path_do_not_hit(self, server, folder):
         old = server.again(prompt(0))

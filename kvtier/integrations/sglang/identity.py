@@ -24,6 +24,12 @@ _ARGUMENTS = {
     "server_args": """model_loader_extra_config decrypted_config_file dsv4_attn_backend forward_hooks
         enable_decoder_swa_bounded_replay""",
 }
+# These count only when they are set, so that adding one here changes no other server's keys.
+_OPTIONS = """enable_fp4_indexer enable_dsa_fp4_indexer enable_deepseek_v4_fp4_indexer quantize_and_serve
+    dllm_algorithm"""
+# These name a file, and count by its contents.
+_FILES = """quantization_param_path rl_quant_profile decrypted_config_file decrypted_draft_config_file
+    dllm_algorithm_config"""
 _WEIGHTS_FROM_ELSEWHERE = "modelopt_checkpoint_restore_path kt_weight_path"
 _VARIABLES = re.compile(
     r"SGLANG_\w*(LAYOUT|KV_CACHE|KVCACHE)\w*"
@@ -34,6 +40,7 @@ _GEOMETRY = """layout page_size dtype size_per_token layer_num start_layer end_l
     kv_lora_rank qk_rope_head_dim conv_dtype temporal_dtype"""
 _UPDATES = ("model_runner.update_model_fields", "scheduler.weight_version")
 _NO_MODEL = (None, "dummy", "none")
+_NAME_THE_WEIGHTS = "Name them with kvtier_weights in the extra config."
 
 _THIS_PROCESS = os.urandom(16)
 
@@ -70,6 +77,22 @@ class Identity:
         """Nothing tells which weights these are, so what they compute is this process's alone."""
         return not self._weights_are_known or weight_updates() > 0
 
+    def writer_place(self) -> tuple[int, int]:
+        """Return this rank's number among the server's ranks that write, and how many those are."""
+        rank = self._config
+        replica = argument("parallel", "dp_rank") or getattr(rank, "dp_rank", 0)
+        replicas = (argument("parallel", "dp_size") or 1) * (argument("parallel", "attn_dp_size") or 1)
+        axes = [(replica, max(replicas, replica + 1)), (rank.pp_rank, rank.pp_size)]
+        # Without DP attention, tp_rank counts across the context-parallel groups. With it, it counts within one.
+        if self.is_replicated or not rank.attn_cp_size <= rank.tp_size == argument("parallel", "tp_size"):
+            axes.append((rank.attn_cp_rank, rank.attn_cp_size))
+        if not self.is_replicated:
+            axes.append((rank.tp_rank, rank.tp_size))
+        number, count = 0, 1
+        for own, size in axes:
+            number, count = number * size + own, count * size
+        return number, count
+
     def of_pool(self, name: str, pool: Any, form: str) -> bytes:
         """Return the scope of one pool's keys, with the weights as they are now. `form` is the order of its bytes."""
         # Beside replicated KV, these are still split among the ranks.
@@ -91,9 +114,21 @@ class Identity:
 
     def _namespace(self, weights_name: str | None) -> bytes:
         fields = {name: repr(argument(part, name)) for part, names in _ARGUMENTS.items() for name in names.split()}
+        fields |= {name: repr(value) for name, value in _given(_OPTIONS).items()}
+        fields |= {name: self._contents(str(path)) for name, path in _given(_FILES).items()}
         fields |= {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
         fields |= _described(self._config, _SHAPE) | {"sglang": sglang.__version__}
         return digest({**fields, "name": self._config.model_name, "weights": weights_name or self._weights()})
+
+    def _contents(self, path: str) -> str:
+        try:
+            summed = weights.contents_checksum(Path(path))
+            if weights.changed_since_start([Path(path)]):
+                self._doubt(f"{path} has changed since the start", "Restart the server.")
+        except OSError as error:
+            self._doubt(f"{path} cannot be read ({error.strerror})", "Give the path of a file on this host.")
+            return path
+        return summed
 
     def _weights(self) -> bytes | None:
         if (path := argument("model", "model_path")) in _NO_MODEL:
@@ -101,6 +136,8 @@ class Identity:
         models = {"model": (path, argument("model", "revision"))}
         if draft := argument("spec", "speculative_draft_model_path"):
             models["draft"] = draft, argument("spec", "speculative_draft_model_revision")
+        if draft_adapter := argument("spec", "uno_lora_path"):
+            models["draft adapter"] = draft_adapter, None
         # These adapters' ids follow from their names and paths alone. One that is loaded later gets a random id.
         for adapter in argument("lora", "lora_paths") or ():
             models[f"adapter {adapter.lora_name}"] = adapter.lora_path, None
@@ -113,18 +150,23 @@ class Identity:
         # The first download of a model comes after the start, and cannot have taken another's place.
         is_only_download = not os.path.exists(path) and files and len(os.listdir(folder.parent)) == 1
         if not files or _loads_from_elsewhere():
-            self._doubt(path, "are not loaded from files here")
+            self._doubt(f"The weights of {path} are not loaded from files here", _NAME_THE_WEIGHTS)
         elif not is_only_download and weights.changed_since_start(files):
-            self._doubt(path, "have changed since it started")
+            self._doubt(f"The weights of {path} have changed since it started", _NAME_THE_WEIGHTS)
         return summed
 
-    def _doubt(self, path: str, why: str) -> None:
+    def _doubt(self, why: str, remedy: str) -> None:
         self._weights_are_known = False
-        log.warning(
-            "The weights of %s %s, so what this server stores hits in no other, nor after a restart. "
-            "Name them with kvtier_weights in the extra config.",
-            *(path, why),
-        )
+        log.warning("%s, so what this server stores hits in no other, nor after a restart. %s", why, remedy)
+
+
+def _given(names: str) -> dict[str, Any]:
+    """Return those of these arguments that are set, as SGLang has resolved them."""
+    found = {}
+    for name in names.split():
+        with suppress(ValueError):  # this version lacks it, or this is no server
+            found[name] = runtime_context.get_context().config_leaf(name)
+    return {name: value for name, value in found.items() if value}
 
 
 def _described(thing: Any, names: str) -> dict[str, str]:
@@ -132,7 +174,10 @@ def _described(thing: Any, names: str) -> dict[str, str]:
 
 
 def _loads_from_elsewhere() -> bool:
-    remote = "remote" in str(argument("model", "load_format")) or argument("model", "weight_cache_mode") == "client"
+    load_format = str(argument("model", "load_format"))
+    remote = (
+        "remote" in load_format or "expert_pack" in load_format or argument("model", "weight_cache_mode") == "client"
+    )
     return remote or any(argument("server_args", name) for name in _WEIGHTS_FROM_ELSEWHERE.split())
 
 

@@ -58,6 +58,15 @@ class PageCache(BlockingBlockCache):
 
         return self._runner.run(look())
 
+    def count_misses(self, pages: int) -> None:
+        """Count pages that a lookup did not find as asked for. SGLang reads only what was found, which always hits."""
+
+        async def count() -> None:
+            self._engine.parts.gets.asked_blocks += pages
+
+        if pages:
+            self._runner.run(count())
+
     def load(self, spans: Sequence[Span], prefix_tokens: int) -> list[list[bool]]:
         """`prefix_tokens` is the length of the whole prefix. A long one takes a slot."""
         engine = self._engine

@@ -1,16 +1,22 @@
 """Hooks that tell the backend what SGLang's storage calls do not: tenant, phase, and that weights were updated.
 
-SGLang loads this from an entry point, whether or not kvtier is its backend. The hooks only watch.
+SGLang loads this from an entry point, whether or not kvtier is its backend. The hooks only watch, except that one makes
+SGLang report a clear that failed.
 """
 
 import logging
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 from kvtier.integrations.sglang.recent import Recent
 
-_CHECKPOINT = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache.checkpoint_into_tree"
-_FLUSH = "sglang.srt.managers.scheduler.Scheduler.flush_cache"
+_TREE = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache"
+_BUFFER = "sglang.srt.mem_cache.buffer_mode.pipeline.BufferModePipeline"
+_DECODE_OFFLOAD = "sglang.srt.disaggregation.decode_kvcache_offload_manager.DecodeKVCacheOffloadManager"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _WEIGHT_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_DERIVED_SALT = "sglang-mm-"  # for a prompt with media, SGLang makes a salt of its own out of the caller's
 
 log = logging.getLogger("kvtier")
 
@@ -22,10 +28,20 @@ class Notes:
         self.backends = 0
         self.weight_updates = 0
         self.holds_old_pages = False
+        self.has_tenants = False
+        self.offered: Recent[str] = Recent()
+        """The tenant, or "" for none, of each page that SGLang has queued for storage."""
         self.tenants: Recent[str] = Recent()
-        """By the key of a chain's first page, which its salt makes its own."""
+        """By the key of a chain's first page, which its salt makes its own, and by a salt that SGLang derived."""
         self.decoded: Recent[bool] = Recent()
         self.has_failed = False
+        self.clear_failed = False
+
+    def tenant_of(self, page: str, first_page: str) -> str | None:
+        """Return whose a page is, or "" if it is nobody's. None means that it may be any tenant's."""
+        if (tenant := self.offered.get(page)) is not None:
+            return tenant
+        return self.tenants.get(first_page) or (None if self.has_tenants else "")
 
 
 NOTES = Notes()
@@ -34,11 +50,15 @@ NOTES = Notes()
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register(_CHECKPOINT, _before_checkpoint, HookType.BEFORE)
+    HookRegistry.register(f"{_TREE}.checkpoint_into_tree", _before_checkpoint, HookType.BEFORE)
+    HookRegistry.register(f"{_TREE}.write_backup_storage", _before_write_from_tree, HookType.BEFORE)
+    HookRegistry.register(f"{_BUFFER}.finish_backup_ack", _before_write_from_buffer, HookType.BEFORE)
+    HookRegistry.register(f"{_DECODE_OFFLOAD}._compute_prefix_hash", _after_naming_decoded_pages, HookType.AFTER)
     # Every kind of update passes through the first, except one that writes into the weights during a session.
     for method in ("_observe_weight_load", "end_weight_update"):
         HookRegistry.register(f"{_WEIGHT_UPDATER}.{method}", _before_weight_update, HookType.BEFORE)
-    HookRegistry.register(_FLUSH, _after_flush, HookType.AFTER)
+    HookRegistry.register(f"{_SCHEDULER}.flush_cache", _after_flush, HookType.AFTER)
+    HookRegistry.register(f"{_SCHEDULER}.clear_hicache_storage_wrapped", _after_clear, HookType.AFTER)
 
 
 def _before_weight_update(*_: Any, **__: Any) -> None:
@@ -53,13 +73,62 @@ def _after_flush(flushed: bool, *_: Any, **__: Any) -> None:
         NOTES.holds_old_pages = False
 
 
-def _before_checkpoint(*arguments: Any, **options: Any) -> None:
-    if NOTES.backends and not NOTES.has_failed:
+def _after_clear(reply: Any, *_: Any, **__: Any) -> Any:
+    """SGLang's scheduler replies with success whatever its backend did."""
+    failed, NOTES.clear_failed = NOTES.clear_failed, False
+    return type(reply)(success=False) if failed else reply
+
+
+def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
+    """Run a hook only while kvtier is the backend, and never let it stop the scheduler."""
+
+    @wraps(hook)
+    def guarded(*arguments: Any, **options: Any) -> None:
         try:
-            _note_request(arguments[0], arguments[1], options["up_to"])
+            if NOTES.backends:
+                hook(*arguments, **options)
         except Exception:
+            if not NOTES.has_failed:
+                log.exception("kvtier's plug-in does not fit this SGLang, so it may not know a page's tenant or phase.")
             NOTES.has_failed = True
-            log.exception("kvtier's plug-in does not fit this SGLang. Pages get no tenant or phase from now on.")
+
+    return guarded
+
+
+@_guarded
+def _before_checkpoint(tree: Any, request: Any, *, up_to: int, **_: Any) -> None:
+    _note_request(tree, request, up_to)
+
+
+@_guarded
+def _before_write_from_tree(tree: Any, node_id: Any) -> None:
+    """SGLang's tree keeps a salt for as long as it keeps the pages, so nothing here has to be remembered that long."""
+    _, salt = tree.tree_core.prefetch_anchor_info(node_id)
+    _note_offer(tree.tree_core.get_hash_values(node_id), salt)
+
+
+@_guarded
+def _before_write_from_buffer(pipeline: Any, ack_id: int) -> None:
+    node = pipeline.ongoing_write_through[ack_id].intent.snapshot
+    _note_offer(node.hash_values, node.key.cache_salt)
+
+
+@_guarded
+def _after_naming_decoded_pages(pages: list[str], _manager: Any, request: Any, *_: Any, **__: Any) -> None:
+    """A decode-only server writes a request's pages itself, without a tree."""
+    NOTES.offered.note(pages, _tenant(request) or "")
+
+
+def _tenant(request: Any) -> str | None:
+    tenant: str | None = getattr(request, "_user_cache_salt", request.cache_salt)
+    return tenant
+
+
+def _note_offer(pages: Sequence[str], salt: str | None) -> None:
+    tenant = NOTES.tenants.get(salt) if salt and salt.startswith(_DERIVED_SALT) else salt or ""
+    NOTES.has_tenants |= tenant != ""
+    if tenant is not None:
+        NOTES.offered.note(pages, tenant)
 
 
 def _note_request(tree: Any, request: Any, up_to: int) -> None:
@@ -67,9 +136,12 @@ def _note_request(tree: Any, request: Any, up_to: int) -> None:
     from sglang.srt.mem_cache.radix_cache import RadixKey
     from sglang.srt.mem_cache.utils import get_storage_hash_str
 
+    tenant = _tenant(request)
+    NOTES.has_tenants |= bool(tenant)
+    if request.cache_salt and request.cache_salt.startswith(_DERIVED_SALT):
+        NOTES.tenants.note([request.cache_salt], tenant or "")
     page_tokens, bigram = tree.page_size, tree.tree_core.is_eagle
     pages, prompt_pages = (up_to - bigram) // page_tokens, (len(request.origin_input_ids) - bigram) // page_tokens
-    tenant = getattr(request, "_user_cache_salt", request.cache_salt)
     if pages <= prompt_pages:
         pages = min(pages, bool(tenant))  # only the first page is needed, if that
     if pages <= 0:

@@ -28,6 +28,10 @@ _LEAST_USEFUL_PAGE_TOKENS = 16
 log = logging.getLogger("kvtier")
 
 
+class _UnknownTenant(KVTierError):
+    """A class of its own, since each class of error is logged once."""
+
+
 def _or_else(missed: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """An exception that escaped could kill a rank. `missed` makes the answer from the call's first argument."""
 
@@ -97,7 +101,9 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     @_or_else(lambda _: 0)
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         self._note_length(keys, extra_info)
-        return self._cache().look_up(Span(self._scope(_KV), keys), (), _prefix(extra_info) or ())[0]
+        count, _ = self._cache().look_up(Span(self._scope(_KV), keys), (), _prefix(extra_info) or ())
+        self._cache().count_misses(len(keys) - count)
+        return count
 
     @_or_else(lambda _: PoolTransferResult(0, {}))
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
@@ -106,6 +112,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         others = [Span(self._scope(str(transfer.name)), keys) for transfer in transfers]
         count, present = self._cache().look_up(Span(self._scope(_KV), keys), others, _prefix(extra_info) or ())
         ends, by_pool = restorable(count, transfers, present)
+        self._cache().count_misses(len(keys) - max(ends, default=0))
         return PoolTransferResult(max(ends, default=0), {_KV: count} | by_pool, ends)
 
     @_or_no_pages
@@ -155,10 +162,10 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         return self.batch_exists([key]) == 1
 
     def clear(self) -> None:
-        try:
-            self._cache().purge(everything=True)
-        except Exception:
-            log.exception("The store was not cleared.")
+        """Raise if the purge fails. SGLang catches that and logs it, and the plug-in puts it in SGLang's reply."""
+        NOTES.clear_failed = True
+        self._cache().purge(everything=True)
+        NOTES.clear_failed = False
 
     @_or_else(lambda _: None)
     def close(self) -> None:
@@ -188,11 +195,10 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         page_tokens = pool.page_slots if pool else self._config.settings.chunk_tokens
         if page_tokens < _LEAST_USEFUL_PAGE_TOKENS:
             log.warning("With pages of %d tokens the store is slow, and wastes room. Raise --page-size.", page_tokens)
-        own, writers = (0, 1) if self._identity.is_replicated else (rank.tp_rank, rank.tp_size)
-        place = rank.pp_rank * writers + own, rank.pp_size * writers
-        settings = self._config.for_rank(*place, page_tokens, pool.page_bytes if pool else 0)
+        settings = self._config.for_rank(*self._identity.writer_place(), page_tokens, pool.page_bytes if pool else 0)
         # Every rank sees every request, so one records.
-        return settings.model_copy(update={"trace": None}) if rank.tp_rank or rank.pp_rank else settings
+        is_first = not (rank.tp_rank or rank.pp_rank or rank.attn_cp_rank)
+        return settings if is_first else settings.model_copy(update={"trace": None})
 
     def _scope(self, name: str, form: str | None = None) -> bytes:
         pool = self._pools.get(name)
@@ -226,10 +232,11 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         # Without its prefix, a batch may be the end of a long one.
         admit = prefix is None or self._prefix_tokens(names, info) >= self._config.least_tokens
         decode_from = next((len(names) - at for at, name in enumerate(names) if NOTES.decoded.get(name)), None)
-        tenant = NOTES.tenants.get((prefix or names)[0])
+        if (tenant := NOTES.tenant_of(names[0], (prefix or names)[0])) is None:
+            raise _UnknownTenant("These pages are not stored: their tenant is not known, so its purge would miss them.")
         assert self._upkeep is not None
         with self._upkeep.timing("backup", spans) as taken:
-            taken += cache.store(spans, tenant=tenant, decode_from=decode_from, admit=admit)
+            taken += cache.store(spans, tenant=tenant or None, decode_from=decode_from, admit=admit)
         return taken
 
     def _note_length(self, keys: list[str], info: Any) -> None:

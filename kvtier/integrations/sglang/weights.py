@@ -32,6 +32,11 @@ def checksum(files: list[Path]) -> bytes:
         return digest(dict(zip((file.name for file in files), pool.map(_remembered, files), strict=True)))
 
 
+def contents_checksum(file: Path) -> str:
+    """For a small file, which is read at each start and may have any name."""
+    return xxh3_128(file.read_bytes()).hexdigest()
+
+
 def changed_since_start(files: list[Path]) -> bool:
     """Whether what this process loaded may not be what is there now."""
     ticks = int(read_text(Path("/proc/self/stat")).rpartition(")")[2].split()[19])
