@@ -170,3 +170,10 @@ def test_the_checksum_sees_swaps_and_sign_flips_anywhere(summed, count):
         variants[-1][places] *= -1
     assert len({str(summed(variant)) for variant in variants}) == len(variants)
     assert summed(values) == summed(values.clone())
+
+
+def test_the_layers_of_a_quantiser_leave_the_name_alone():
+    model = new_model(adapted=True)  # which stands for a quantiser's layer here
+    model.config.quantization_config = {"quant_method": "example"}
+    with PrefixCache(model, settings()) as prefixes:
+        assert prefixes.cache.spec.revision == fingerprint(model, None)
