@@ -8,6 +8,7 @@ import pytest
 from kvtier import KVTierError
 from kvtier.tiers.shared import tier as shared_tier
 from tests.shared.fleet import in_service, node, publish, shared_by
+from tests.shared.test_access import doctor
 from tests.support.blocks import KIB, chain, get, put, settled, tier, until
 from tests.support.valkey import Cluster, Proxy, wait_for
 
@@ -92,7 +93,7 @@ async def test_nodes_that_announce_host_names_are_found(tmp_path):
             assert await hits(cache, KEYS) == 40
 
 
-async def test_a_dead_primary_costs_only_its_own_slots_and_comes_back(primaries, caplog):
+async def test_a_dead_primary_costs_only_its_own_slots_and_comes_back(primaries, caplog, tmp_path):
     await publish(primaries, KEYS, KIB)
     dead, alive = without_the_log(primaries)
     lost = len(dead.heads())
@@ -100,6 +101,8 @@ async def test_a_dead_primary_costs_only_its_own_slots_and_comes_back(primaries,
         dead.kill()
         assert await hits(cache, KEYS) == 40 - lost and f"{dead.port} is down" in caplog.text
         await asyncio.to_thread(wait_for, lambda: b"fail " in alive("CLUSTER", "NODES"))
+        status, found = (await asyncio.to_thread(doctor, tmp_path, url=alive.url))["shared"]
+        assert status == "warn" and f"{dead.port} are misses" in found
         async with node(primaries) as late:
             before = len(alive.heads())
             assert (await put(late, LATER, KIB)).blocks == 40 and not await late.flush()

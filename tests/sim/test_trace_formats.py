@@ -41,6 +41,12 @@ def test_a_time_whose_unit_is_assumed_is_warned_of(caplog, clock, note):
     assert note in caplog.text and bool(note) == bool(caplog.text)
 
 
+@pytest.mark.parametrize("ticks", [1, 1000, 10**6])
+def test_unix_time_keeps_its_pace_in_any_unit(caplog, ticks):
+    rows = [{"timestamp": (1_700_000_000 + n) * ticks, "input_length": 1, "hash_ids": []} for n in range(2)]
+    assert read(rows)[1] == [0, 1] and ("Unix time" in caplog.text) == (ticks != 1000)
+
+
 def turn(t, *hash_ids):
     return {"t": t, "type": "s", "in": 64 * len(hash_ids) + 9, "out": 5, "hash_ids": hash_ids}
 

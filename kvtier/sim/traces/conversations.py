@@ -24,7 +24,7 @@ class Conversations:
         own_tokens, scope = fields.tokens(record, "block_size", 1), record.get("hash_id_scope") or "local"
         if block_tokens % own_tokens:
             raise BadField(f"block_size is {own_tokens}, so --block-tokens must be a multiple, not {block_tokens}")
-        if scope not in ("local", "global"):
+        if not isinstance(scope, str) or (scope := scope.strip().lower()) not in ("local", "global"):
             raise BadField(f"hash_id_scope must be local or global, not {shown(scope)}")
         for request in self._inner(record, 0):
             ids = merged(request.ids, block_tokens // own_tokens)

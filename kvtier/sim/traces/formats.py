@@ -1,6 +1,7 @@
 """Which format a trace has, and what the fields of its requests mean. docs/traces.md lists them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,6 @@ _OUTPUTS = (
 _UNITS = {"_ns": 10**9, "_us": 10**6, "_ms": 1000, "_s": 1}
 _CLOCKS = {"timestamp": 1000, "arrival_time": 1, "arrived_at": 1, "arrival": 1, "time": 1, "ts": 1, "t": 1}
 _TIMES = {clock + unit: ticks for clock in _CLOCKS for unit, ticks in _UNITS.items()} | _CLOCKS
-_UNIX_TIME_S = 10**9, 10**10
 _TEXTS = ("messages", "conversations", "conversation", "body", "prompt", "text", "text_input", "turns")
 
 
@@ -60,7 +60,11 @@ class Requests:
         if "hash_ids" in first:
             usual_tokens, ticks_per_s = _BAILIAN if "parent_chat_id" in first else _MOONCAKE
             self.block_tokens = self.block_tokens or _stated_size(first) or usual_tokens
-            return partial(self._of_blocks, ticks_per_s if "timestamp" in first else None)
+            if "timestamp" not in first:
+                return partial(self._of_blocks, None)
+            if (unix_ticks := _unix_ticks(first["timestamp"])) not in (None, ticks_per_s):
+                self.notes.append(f"timestamp is read as Unix time, at {unix_ticks:,} to a second.")
+            return partial(self._of_blocks, unix_ticks or ticks_per_s)
         if "requests" in first and "block_size" in first:
             self.block_tokens = self.block_tokens or fields.tokens(first, "block_size", 1)
             return partial(self._conversations.requests, block_tokens=self.block_tokens)
@@ -97,13 +101,19 @@ class Requests:
             return "timestamp", None
         if name not in _CLOCKS:
             return name, _TIMES[name]
-        value = fields.seconds(first, name, _UNITS["_ns"]) * _UNITS["_ns"]
-        for ticks_per_s in _UNITS.values():
-            if _UNIX_TIME_S[0] <= value / ticks_per_s < _UNIX_TIME_S[1]:
-                return name, ticks_per_s
+        if ticks_per_s := _unix_ticks(first[name]):
+            return name, ticks_per_s
         unit = "seconds" if _CLOCKS[name] == 1 else "milliseconds"
         self.notes.append(f"{name} is read as {unit}. To say which, name it {name}_s, {name}_ms or {name}_ns.")
         return name, _CLOCKS[name]
+
+
+def _unix_ticks(time: object) -> int | None:
+    """Return the ticks in a second at which this is a Unix time of this century or the next, if there are any."""
+    with suppress(TypeError, ValueError, OverflowError):
+        value = float(time)  # type: ignore[arg-type]
+        return next((ticks for ticks in _UNITS.values() if 10**9 <= value / ticks < 7 * 10**9), None)
+    return None
 
 
 def _holds_tokens(record: Record, name: str) -> bool:
