@@ -106,15 +106,24 @@ class Cluster:
         (reply,) = await self._send(node, [command], False)
         return Refusal.DOWN if isinstance(reply, Unavailable) else reply
 
-    async def refresh(self, first: Node | None = None) -> bool:
-        """Ask who has which slots. Return whether any node told."""
-        others = [node for node in self.members or [self._seed] if node not in self._failures]
-        random.shuffle(others)  # one that is cut off from the rest knows nothing new
-        others.sort(key=lambda node: node not in self.primaries)
-        for node in [*filter(None, [first]), *others][:_MOST_NODES_ASKED]:
-            if isinstance(ranges := await self.call(node, *_SLOTS), list):
-                self._set_slots(ranges, node)
-                return True
+    async def refresh(self, informed: Node | None = None) -> bool:
+        """Ask who has which slots: `informed`, or else a few nodes at once, since any may hang. Return if one told."""
+        nodes = [node for node in self.members or [self._seed] if node not in self._failures]
+        random.shuffle(nodes)  # one that is cut off from the rest knows nothing new
+        nodes.sort(key=lambda node: node not in self.primaries)
+        asked = [informed] if informed else nodes[:_MOST_NODES_ASKED]
+        calls = {self._tasks.spawn(self.call(node, *_SLOTS)): node for node in asked}
+        pending = set(calls)
+        try:
+            while pending:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                for call in done:
+                    if not call.cancelled() and isinstance(ranges := call.result(), list):
+                        self._set_slots(ranges, calls[call])
+                        return True
+        finally:
+            for call in pending:
+                call.cancel()
         return False
 
     async def _send(self, node: Node, commands: list[Command], asking: bool) -> list[Any]:
