@@ -176,8 +176,12 @@ class Residency:
         scatter(self.size, slots, sizes)
         self.tree.attach(slots, [parent, *slots][:-1] if linked else [parent] * len(slots))
         self._recycle(named[len(slots) :])
-        taken = slots[: self._admit(slots, insist)]
         self.pending_bytes += sum(sizes)
+        try:
+            taken = slots[: self._admit(slots, insist)]
+        except Exception:  # or every later put of these keys would wait for them
+            self._clear(slots)
+            raise
         self.pin(taken)
         if len(taken) < len(slots):
             self._clear(slots[len(taken) :])
@@ -266,14 +270,19 @@ class Residency:
             slots, costs = self._cut(slots, costs, quotas.room_bytes(scope))
             if not slots:
                 return 0
-        self.policy.expect(slots, costs)
-        down_to_bytes = self.capacity_bytes - sum(costs)
-        while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
-            pass
-        slots, costs = self._cut(slots, costs, self.capacity_bytes - self.used_bytes)
-        self._set_wanted(slots, costs, True)
-        self._space.want(slots, self.size)
-        self._recycle(self.policy.insert(slots, costs))
+        try:
+            self.policy.expect(slots, costs)
+            down_to_bytes = self.capacity_bytes - sum(costs)
+            while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
+                pass
+            slots, costs = self._cut(slots, costs, self.capacity_bytes - self.used_bytes)
+            self._space.want(slots, self.size)
+            self._set_wanted(slots, costs, True)
+            self._recycle(self.policy.insert(slots, costs))
+        except Exception:
+            self._unwant(having(self.wanted, slots))
+            self._let_go(self._parents(slots))
+            raise
         return len(slots)
 
     def _cut(self, slots: Sequence[int], costs: list[int], room_bytes: int) -> tuple[Sequence[int], list[int]]:
