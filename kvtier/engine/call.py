@@ -131,6 +131,10 @@ class Call(ABC):
                 raise
             self.fall_short(position, self._expiry)
             self.withheld = self.delivers and self.parts.purges.due
+        except asyncio.CancelledError:
+            if self._error is not None:
+                log_failure(self._error)
+            raise
         finally:
             await self._end()
         if self._error is not None:

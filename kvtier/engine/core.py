@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Collection, Coroutine, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -133,11 +133,18 @@ class Engine:
         self._check_loop()
         parts = self.parts
         if parts.purges.due or parts.held_until(keys, first) < len(keys) or parts.shared is not None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
+            try:
+                async with asyncio.timeout(timeout_s) as deadline:
                     await parts.purges.obey()
                     await parts.refresh()
                     await ask_fleet(parts, keys[first:], FIND, None, linked=linked)
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+            except asyncio.CancelledError:
+                if not ((task := asyncio.current_task()) and task.cancelling()):
+                    self.check()  # a close has cancelled what this waited for, and not this caller
+                raise
         return first if parts.purges.due else parts.held_until(keys, first)
 
     async def look_ahead(self, keys: Sequence[Key], timeout_s: float | None, first: int) -> int:

@@ -151,11 +151,6 @@ class Requests:
                 visit.claims.append((tier.claims, tier.claims.take(keys, grips[tier.name])))
 
     def _let_go(self, visit: Visit, held: list[tuple[Claims, Claim]], fences: Sequence[Fence], *, demote: bool) -> None:
-        hbm, host, chain = self._parts.tier("hbm"), self._parts.tier("host"), visit.chain
-        in_hbm = hbm.blocks.held_until(chain.keys, 0) if hbm and host and demote else 0
-        if host is None or host.blocks.held_until(chain.keys, 0) >= in_hbm:
-            in_hbm = 0
-
         def let_go(task: object = None) -> None:
             release(held)
             self._parts.released.pulse()
@@ -164,12 +159,24 @@ class Requests:
             if visit.leaving is None and visit.state not in OPEN_STATES and not visit.released.done():
                 visit.released.set_result(None)
 
-        if fences or in_hbm:
-            work = self._wind_down(visit.leaving, fences, replace(chain, keys=chain.keys[:in_hbm]), visit)
-            visit.leaving = self._parts.tasks.spawn(work)
-            visit.leaving.add_done_callback(let_go)
-        else:
-            let_go()
+        chain, in_hbm = visit.chain, 0
+        try:
+            in_hbm = self._to_demote(chain) if demote else 0
+        finally:
+            if fences or in_hbm:
+                work = self._wind_down(visit.leaving, fences, replace(chain, keys=chain.keys[:in_hbm]), visit)
+                visit.leaving = self._parts.tasks.spawn(work)
+                visit.leaving.add_done_callback(let_go)
+            else:
+                let_go()
+
+    def _to_demote(self, chain: Chain) -> int:
+        """Return how many leading blocks HBM has, if host RAM lacks some of them, and else 0."""
+        hbm, host = self._parts.tier("hbm"), self._parts.tier("host")
+        if hbm is None or host is None:
+            return 0
+        in_hbm = hbm.blocks.held_until(chain.keys, 0)
+        return in_hbm if host.blocks.held_until(chain.keys, 0) < in_hbm else 0
 
     async def _wind_down(
         self, earlier: asyncio.Task[None] | None, fences: Sequence[Fence], in_hbm: Chain, visit: Visit

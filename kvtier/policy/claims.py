@@ -44,8 +44,10 @@ class Claims:
     def release(self, claim: Claim) -> None:
         """The blocks were in use until now, so they count as recent, though not as used again."""
         if claim in self._by_grip[claim.grip]:
-            self._blocks.policy.renew(having(self._blocks.wanted, claim.slots))
-            self._end(claim)
+            try:
+                self._blocks.policy.renew(having(self._blocks.wanted, claim.slots))
+            finally:
+                self._end(claim)
 
     def _relent(self) -> bool:
         wanted = self._blocks.wanted

@@ -14,10 +14,12 @@ from kvtier.devices import copier, uring, workers
 from kvtier.devices.arena import Arena
 from kvtier.devices.copier import Copier
 from kvtier.devices.gate import Gate
+from kvtier.devices.pages import Pages
 from kvtier.devices.ring import Ring
 from kvtier.devices.staging import Staging
 from kvtier.engine.loads import Loads
 from kvtier.engine.parts import Parts
+from kvtier.eviction.arc import Arc
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
 from kvtier.policy.residency import Residency
@@ -55,6 +57,10 @@ POINTS = [
     (Residency, "reserve"),
     (Residency, "touch"),
     (Residency, "commit"),
+    (Arc, "expect"),
+    (Arc, "insert"),
+    (Arc, "renew"),
+    (Pages, "take_all"),
     (Claims, "take"),
     (MemoryTier, "memory"),
     (MemoryTier, "write"),

@@ -101,3 +101,14 @@ async def test_so_does_a_close_without_a_store(monkeypatch):
     await cache.close()
     await asyncio.wait([purging])
     assert not purging.cancelled() and "closed during the purge" in str(purging.exception())
+
+
+async def test_a_close_ends_a_find_with_an_error_and_does_not_cancel_its_caller(store, monkeypatch):
+    async with ssd_cache(store, MIB) as cache, ssd_cache(store, MIB) as other:
+        await put(other, chain("a", 1))
+        await other.flush()
+        monkeypatch.setattr(Follower, "follow", lambda *_: asyncio.Event().wait())
+        finding = asyncio.ensure_future(cache.find(chain("a", 1)))
+        await asyncio.sleep(0)
+    with pytest.raises(KVTierError, match="closed"):
+        await finding
