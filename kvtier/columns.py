@@ -75,3 +75,16 @@ def having(column: Column, slots: Iterable[int], /) -> list[int]:
 def lacking(column: Column, slots: Iterable[int], /) -> list[int]:
     """Return the slots whose entry is 0."""
     return list(filterfalse(column.__getitem__, slots))
+
+
+@twinned
+def pick_bytes(items: bytearray, width: int, slots: Iterable[int], /) -> bytes:
+    """`items` has `width` bytes for each slot. Return those of these slots, one after the other."""
+    return b"".join([items[slot * width : (slot + 1) * width] for slot in slots])
+
+
+@twinned
+def scatter_bytes(items: bytearray, width: int, slots: Iterable[int], values: bytes, /) -> None:
+    """The reverse of `pick_bytes`. There may be more values than slots."""
+    for position, slot in enumerate(slots):
+        items[slot * width : (slot + 1) * width] = values[position * width : (position + 1) * width]

@@ -99,3 +99,36 @@ static PyObject *sifted(PyObject *args, bool set) {
 TWIN(having) { return sifted(args, true); }
 
 TWIN(lacking) { return sifted(args, false); }
+
+/* A column whose items are `width` bytes each. */
+#define WIDE_COLUMN(name, array, width)                                                \
+    VIEW(name);                                                                        \
+    if (!borrow(&name, array, NULL, 1, &limit)) return NULL;                           \
+    if (width < 1 || (size_t)width > limit) return refuse("the width does not fit");   \
+    limit /= width
+
+TWIN(pick_bytes) {
+    PyObject *array, *given;
+    Py_ssize_t width;
+    size_t limit = SIZE_MAX;
+    ARGUMENTS("OnO", &array, &width, &given);
+    WIDE_COLUMN(items, array, width);
+    SLOTS(slots, given);
+    PyObject *picked = PyBytes_FromStringAndSize(NULL, slots.count * width);
+    char *to = picked ? PyBytes_AsString(picked) : NULL;
+    for (size_t i = 0; to && i < slots.count; i++) memcpy(to + i * width, (char *)items.buf + slots.at[i] * width, width);
+    return picked;
+}
+
+TWIN(scatter_bytes) {
+    PyObject *array, *given;
+    const char *values;
+    Py_ssize_t width, length;
+    size_t limit = SIZE_MAX;
+    ARGUMENTS("OnOy#", &array, &width, &given, &values, &length);
+    WIDE_COLUMN(items, array, width);
+    SLOTS(slots, given);
+    if ((size_t)(length / width) < slots.count) return refuse("each slot needs one value");
+    for (size_t i = 0; i < slots.count; i++) memcpy((char *)items.buf + slots.at[i] * width, values + i * width, width);
+    Py_RETURN_NONE;
+}

@@ -11,6 +11,10 @@
 #include <stdint.h>
 #include <string.h>
 
+/* The headers of Python 3.12 return None without a new reference, even to a module that is built for 3.11. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 #define TWIN(name) PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
 #define ARGUMENTS(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
 #define AT_EXIT(function) __attribute__((cleanup(function)))
@@ -48,6 +52,7 @@ bool append(PyObject *list, PyObject *fresh);
 
 #define TWINS(each)                                                                                       \
     each(pick) each(extremes) each(fill) each(scatter) each(bump) each(having) each(lacking)              \
+    each(pick_bytes) each(scatter_bytes)                                                                  \
     each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
     each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \

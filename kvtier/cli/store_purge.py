@@ -12,7 +12,8 @@ from kvtier.engine.blocks import namespace_digest
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
 from kvtier.keys import KEY_BYTES, Chain, block_keys, tenant_digest
-from kvtier.policy.purge import EVERYTHING, Kind, Target, covered_by
+from kvtier.policy.coverage import covered_by
+from kvtier.policy.purge import EVERYTHING, Kind, Target, TargetIndex
 from kvtier.settings import Settings, SharedSettings, SsdSettings
 from kvtier.settings.url import parse_url
 from kvtier.tiers import secret
@@ -72,12 +73,12 @@ def purge(
             raise click.UsageError("--prefix needs one --namespace, by the name that its BlockCache has.")
         owner = tenant_digest(prefix_tenant)
         keys = block_keys(spaces[0], owner, [_from_hex(text, "--prefix") for text in prefixes])
-        chains = [Chain([key], spaces[0], owner) for key in keys]
+        chains = [Chain(keys, spaces[0], owner, linked=False)]
     elif prefix_tenant is not None:
         raise click.UsageError("--prefix-tenant only goes with --prefix.")
     else:
-        targets += [Target.of(Kind.TENANT, tenant_digest(tenant)) for tenant in tenants]
-        targets += [Target.of(Kind.NAMESPACE, space) for space in spaces] + [EVERYTHING] * everything
+        targets += [Target(Kind.TENANT, tenant_digest(tenant)) for tenant in tenants]
+        targets += [Target(Kind.NAMESPACE, space) for space in spaces] + [EVERYTHING] * everything
 
     if path is None:
         source = click.get_current_context().get_parameter_source
@@ -132,10 +133,9 @@ async def _purge(
     await engine.open()
     try:
         parts = engine.parts
-        await engine.find([chain.keys[0] for chain in chains], None, linked=False)
-        targets = targets + [Target(Kind.ROOT, root) for chain in chains for root in parts.roots(chain, 1)]
-        blocks = len(covered_by(parts.tiers[0].blocks, targets)) if ssd else 0
-        await parts.purges.purge(targets, None)
+        targets = targets + [target for chain in chains for target in await engine.targets_of(chain, 0)]
+        blocks = len(covered_by(parts.tiers[0].blocks, TargetIndex.of(targets), parts.purges.lineage())) if ssd else 0
+        await engine.purge(targets, None)
         return blocks, parts.shared.eraser.erased_keys if parts.shared else 0
     finally:
         await engine.close()

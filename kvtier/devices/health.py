@@ -58,6 +58,13 @@ class Watched:
     def sync(self) -> asyncio.Future[int]:
         return self._watch("flush", [], self._drive.sync()) if self.in_service else _refuse([], errno.ENODEV)
 
+    def retire(self, why: str) -> None:
+        """Go out of service for good."""
+        self._take_out(why, "The other tiers go on")
+        self._closed = True
+        for timer in self._timers.values():
+            timer.cancel()
+
     def close(self) -> None:
         self._closed = True
         for timer in self._timers.values():
@@ -96,12 +103,12 @@ class Watched:
                 self._take_out(f"it has left a command unanswered for {self._patience_s:g} s")
             self._later("look", self._patience_s / _LOOKS, self._look)
 
-    def _take_out(self, why: str) -> None:
+    def _take_out(self, why: str, then: str = "The other tiers go on, and it is probed until it answers") -> None:
         if not self.in_service or self._closed:
             return
         self.in_service, self.outages = False, self.outages + 1
         self._gone.set_result(None)
-        log.warning("The SSD is out of service: %s. The other tiers go on, and it is probed until it answers.", why)
+        log.warning("The SSD is out of service: %s. %s.", why, then)
         if clock.now_s() - self._back_s > _FORGIVEN_S:
             self._probe_s = _FIRST_PROBE_S
         self._probe_later()
@@ -115,6 +122,8 @@ class Watched:
     async def _probe(self) -> None:
         if self._running or not await self._answers():
             self._probe_later()
+            return
+        if self._closed:
             return
         self.in_service, self._back_s, self._gone = True, clock.now_s(), self._loop.create_future()
         self._failures = dict.fromkeys(self._failures, 0)

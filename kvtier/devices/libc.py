@@ -1,6 +1,7 @@
 """Calls into libc that Python has no fitting form of."""
 
 import ctypes
+import errno
 import os
 
 import numpy as np
@@ -23,6 +24,9 @@ _vector_calls = [getattr(libc, f"process_vm_{name}v") for name in ("read", "writ
 for _call in _vector_calls:
     _call.argtypes, _call.restype = [ctypes.c_long] * 6, ctypes.c_ssize_t
 
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_STATX_DONT_SYNC, _STATX_INO = -100, 0x1000, 0x4000, 0x100
+_STATX_BYTES, _INODE, _DEVICE = 256, slice(32, 40), slice(136, 144)  # of `struct statx`
+
 Vectors = NDArray[np.int64]
 """Rows of address and length."""
 
@@ -42,3 +46,15 @@ def copy_in_kernel(small: Vectors, large: Vectors, gather: bool) -> bool:
     assert max(len(small), len(large)) <= MAX_RUNS and small.flags.c_contiguous and large.flags.c_contiguous
     copied = _vector_calls[gather](os.getpid(), small.ctypes.data, len(small), large.ctypes.data, len(large), 0)
     return bool(copied == small[:, 1].sum())
+
+
+def file_identity(file: int | bytes, if_unknown: bytes | None = None) -> bytes | None:
+    """Return the device and inode of a descriptor, or of what a path leads to, or None if that is nothing.
+
+    Unlike `os.stat` it keeps the GIL, so it is for a path whose entries the kernel has cached.
+    """
+    found = ctypes.create_string_buffer(_STATX_BYTES)
+    fd, path, flags = (file, b"", _AT_EMPTY_PATH) if isinstance(file, int) else (_AT_FDCWD, file, 0)
+    if quick_libc.statx(fd, path, flags | _AT_STATX_DONT_SYNC, _STATX_INO, found):
+        return None if ctypes.get_errno() in (errno.ENOENT, errno.ENOTDIR) else if_unknown
+    return found.raw[_INODE] + found.raw[_DEVICE]

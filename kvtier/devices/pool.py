@@ -45,7 +45,7 @@ class Pool:
     def __init__(self, size_bytes: int, device: torch.device) -> None:
         self.device = device
         self.gpu = gpu.gpu_for(device)
-        self.pages = Pages(0, size_bytes, _PAGE_BYTES)
+        self.pages = Pages(0, size_bytes, _PAGE_BYTES, self._clear)
         try:
             self.tensor = torch.empty(self.pages.capacity_bytes, dtype=torch.uint8, device=device)
         except RuntimeError as error:
@@ -60,6 +60,12 @@ class Pool:
 
     def close(self) -> None:
         self.tensor = torch.empty(0, dtype=torch.uint8)
+
+    def _clear(self, runs: Runs) -> None:
+        with copying(self.gpu):
+            nought = torch.zeros((), dtype=torch.uint8, device=self.device)
+            for offset, length in runs:
+                assign(self.tensor[offset : offset + length], nought, on_gpu=self.gpu is not None)
 
 
 @dataclass(slots=True)

@@ -43,14 +43,16 @@ class BlockCache(Cache):
     """A cache for engines that hash for themselves. The namespace must name all that their keys leave out."""
 
     def __init__(self, namespace: str, settings: Settings | None = None) -> None:
-        self._namespace = namespace_digest(namespace)
+        named = namespace_digest(namespace)
         self._is_view = False
         super().__init__(settings)
+        self._serve(named)
 
     def namespace(self, name: str) -> "BlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
         view = copy.copy(self)
-        view._namespace, view._is_view = namespace_digest(name), True
+        view._is_view = True
+        view._serve(namespace_digest(name))
         return view
 
     async def close(self) -> None:
@@ -134,6 +136,7 @@ class BlockCache(Cache):
         *,
         tenant: str | None = None,
         prefix: Sequence[bytes] | None = None,
+        start: int = 0,
         everything: bool = False,
         prefix_tenant: str | None = None,
         chained: bool = True,
@@ -141,10 +144,12 @@ class BlockCache(Cache):
     ) -> None:
         """Remove a tenant's blocks in every namespace, all chains that begin as `prefix` does, or this namespace.
 
+        With `start`, so many of the prefix's keys are spared, and the next goes with all that follow it in any chain.
         Once this returns, no process on the store serves them again, after a crash either, and their bytes are erased.
         """
         chain = None if prefix is None else self._chain(prefix, prefix_tenant, linked=chained)
-        await self._purge(tenant, chain, everything, timeout, prefix_tenant=prefix_tenant)
+        first = whole_number(start, "start")
+        await self._purge(tenant, chain, first, everything, timeout, prefix_tenant=prefix_tenant, start=first or None)
 
     def _chain(self, names: Iterable[bytes], tenant: str | None, *, linked: bool = True) -> Chain:
         owner = tenant_digest(tenant)

@@ -60,8 +60,15 @@ class Cache:
         return self._engine.stats()
 
     async def _purge(
-        self, tenant: str | None, prefix: Chain | None, everything: bool, timeout: float | None, **of_prefix: object
+        self,
+        tenant: str | None,
+        prefix: Chain | None,
+        first: int,
+        everything: bool,
+        timeout: float | None,
+        **of_prefix: object,
     ) -> None:
+        """`first` is the position in `prefix` of the first block to go."""
         if not isinstance(everything, bool) or everything + (tenant is not None) + (prefix is not None) != 1:
             advice = " The tenant of a prefix is prefix_tenant=." if prefix is not None and tenant is not None else ""
             raise KVTierError(f"purge takes exactly one of tenant=, prefix= and everything=True.{advice}")
@@ -71,9 +78,23 @@ class Cache:
             raise KVTierError(
                 "prefix= must cover one whole block or more. Blocks are known only by all of their tokens."
             )
-        kind, digest = (Kind.NAMESPACE, self._namespace) if everything else (Kind.TENANT, tenant_digest(tenant))
+        if prefix is not None and first >= len(prefix.keys):
+            raise KVTierError(
+                f"start= lies beyond the last of the {len(prefix.keys)} whole blocks of prefix=, so it names none. "
+                "Pass all of the conversation as prefix=."
+            )
         timeout_s = None if timeout is None else self._timeout_s(timeout)
-        await self._engine.purge(prefix or Target.of(kind, digest), timeout_s)
+        if prefix is not None:
+            targets = await self._engine.targets_of(prefix, first)
+        elif everything:
+            targets = [Target(Kind.NAMESPACE, self._namespace)]
+        else:
+            targets = [Target(Kind.TENANT, tenant_digest(tenant))]
+        await self._engine.purge(targets, timeout_s)
+
+    def _serve(self, namespace: bytes) -> None:
+        self._namespace = namespace
+        self._engine.parts.expiry.add_namespace(namespace)
 
     def _timeout_s(self, timeout: float | None) -> float | None:
         if timeout is None:

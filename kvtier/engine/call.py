@@ -72,7 +72,7 @@ class Call(ABC):
     def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
         self.parts, self.order, self.chain, self.flow = parts, order, order.chain, flow
         self.steps: list[Step] = []
-        self.scope = scope_of(order.chain.namespace, order.chain.tenant)
+        self.scope = scope_of(order.chain)
         self.epoch: int | None = None
         """The latest purge when it began, which is after any that was due."""
         self.withheld = False

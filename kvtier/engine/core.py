@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +24,7 @@ from kvtier.engine.loads import Explanation, Loads
 from kvtier.engine.long_loads import LoadTurn
 from kvtier.engine.parts import Parts
 from kvtier.engine.put import Hints, Put
+from kvtier.engine.reattach import Reattacher
 from kvtier.engine.recording.journal import Journal
 from kvtier.engine.recording.recorder import Recorder
 from kvtier.engine.requests import Requests
@@ -32,9 +33,9 @@ from kvtier.engine.watch import Watch
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, Key
 from kvtier.metrics import Kinds
-from kvtier.policy.purge import Kind, Target, covers_any
+from kvtier.policy.coverage import targets_of
+from kvtier.policy.purge import Target
 from kvtier.settings import Settings
-from kvtier.tiers.ssd.tier import SsdTier
 from kvtier.transfer.flow import Flow, Label, Priority
 
 if TYPE_CHECKING:
@@ -69,11 +70,11 @@ class Engine:
         self._closing: asyncio.Task[None] | None = None
         self._open = False
         self._calls: dict[Call, asyncio.Future[None]] = {}
-        self._ssd: SsdTier | None = None
         self._recorder: Recorder | None = None
         self._unpinned: list[Arena] = []
         self._flusher, self._shutdown = Flusher(self.parts), ShutdownHook(self._flush_at_exit, self.close)
         self.parts.purges.stop_calls = self._stop_calls
+        self.parts.purges.reattach = Reattacher(self.parts).run
 
     def open(self, register: Register | None = None) -> Coroutine[Any, Any, None]:
         """`hbm.device = "cuda"` means the current device of the thread that calls this."""
@@ -202,14 +203,14 @@ class Engine:
         self._check_loop()
         return await self._flusher.flush()
 
-    async def purge(self, what: Target | Chain, timeout_s: float | None) -> None:
-        """A chain stands for all that share a root with any of its keys."""
+    async def purge(self, targets: list[Target], timeout_s: float | None) -> None:
         self._check_loop()
-        targets = [what] if isinstance(what, Target) else []
-        if isinstance(what, Chain):
-            await self.find(what.keys, self.settings.transfer.timeout, linked=what.linked)
-            targets = [Target(Kind.ROOT, root) for root in sorted(self.parts.roots(what, len(what.keys)))]
         await self.parts.purges.purge(targets, timeout_s)
+
+    async def targets_of(self, chain: Chain, first: int) -> list[Target]:
+        """Return the targets that cover a chain's key at `first`, and all that follow it in any chain."""
+        await self.find(chain.keys, self.settings.transfer.timeout, linked=chain.linked)
+        return targets_of(chain, first, [tier.blocks for tier in self.parts.tiers])
 
     async def close(self, flush_s: float | None = None) -> None:
         """`flush_s` bounds the last flush, in place of the usual bound."""
@@ -220,7 +221,7 @@ class Engine:
         await asyncio.shield(self._closing)
 
     def stats(self) -> dict[str, Any]:
-        parts, ssd = self.parts, self._ssd
+        parts, ssd = self.parts, self.parts.ssd
         return {
             "io": ssd.access.io if ssd else None,
             "tiers": {tier.name: tier_stats(tier) for tier in parts.tiers},
@@ -247,9 +248,8 @@ class Engine:
         label = order.use.label if order.use else self.label(len(chain.keys) * self.settings.chunk_tokens)
         return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
 
-    def _stop_calls(self, targets: Collection[Target]) -> list[asyncio.Future[None]]:
-        begun = [call for call in self._calls if call.epoch is not None]
-        covered = [call for call in begun if covers_any(targets, call.scope, self.parts.roots(call.chain, 1))]
+    def _stop_calls(self, is_covered: Callable[[Chain], bool]) -> list[asyncio.Future[None]]:
+        covered = [call for call in self._calls if call.epoch is not None and is_covered(call.chain)]
         for call in covered:
             call.expire(Reason.PURGED)
         return [self._calls[call] for call in covered]
@@ -285,8 +285,8 @@ class Engine:
         if settings.trace is not None:
             self._recorder = await Recorder.open(parts, settings.trace)
         self.hbm = await opening.open_ram(parts, self.hbm_device, self._block_bytes, self._unpinned)
-        self._ssd = await opening.open_ssd(parts, self._unpinned)
-        await opening.open_shared(parts, self._ssd, self._unpinned)
+        await opening.open_ssd(parts, self._unpinned)
+        await opening.open_shared(parts, self._unpinned)
         if register is not None:
             arenas, self._unpinned = self._unpinned, []
             await _register(arenas, register)

@@ -1,14 +1,16 @@
 """Dropping blocks that have reached their time to live, in every tier."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 
 from kvtier.devices.clock import AgeClock
 from kvtier.devices.waiting import Tasks
+from kvtier.policy.coverage import present
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import present
 from kvtier.policy.tags import NEVER
 from kvtier.tiers.base import Tier
+from kvtier.tiers.ssd.keeper import Keeper
 
 _SLICE = 512  # blocks between two turns of the event loop
 
@@ -19,9 +21,25 @@ class Expiry:
     def __init__(self, tiers: Sequence[Tier], tasks: Tasks, ages: AgeClock) -> None:
         self._tiers, self._tasks, self._ages = tiers, tasks, ages
         self._sweeping: asyncio.Task[None] | None = None
+        self.store: Keeper | None = None
+        self._namespaces: set[bytes] = set()
+        self._untold: deque[bytes] = deque()  # those that the store has not heard of yet
+
+    def add_namespace(self, namespace: bytes) -> None:
+        """Apply this process's time to live to a namespace's blocks on flash, whoever put them. Any thread may call."""
+        if namespace not in self._namespaces:
+            self._namespaces.add(namespace)
+            self._untold.append(namespace)
+
+    def namespaces(self) -> set[bytes]:
+        """Return all of them, for a store that is opening."""
+        self._untold.clear()
+        return self._namespaces.copy()
 
     def due_ns(self) -> int:
         """Return the time if some block has expired by now, and else 0. Any thread may ask."""
+        if self._untold and self.store is not None:
+            return self._ages.now_ns()
         for tier in self._tiers:
             if (next_ns := tier.blocks.tags.next_ns) < NEVER and next_ns <= (now_ns := self._ages.now_ns()):
                 return now_ns
@@ -33,11 +51,13 @@ class Expiry:
 
     def tend(self) -> None:
         now_ns, tags = self._ages.now_ns(), [tier.blocks.tags for tier in self._tiers]
-        if any(own.next_ns <= now_ns + own.lead_ns * 3 // 4 for own in tags):
+        if self.due_ns() or any(own.next_ns <= now_ns + own.lead_ns * 3 // 4 for own in tags):
             self._sweeping = self._sweeping or self._tasks.spawn(self._sweep())
 
     async def _sweep(self) -> None:
         try:
+            while self._untold and self.store is not None:
+                self.store.add_namespace(self._untold.popleft())
             for tier in reversed(self._tiers):  # so that nothing is carried up behind it
                 blocks = tier.blocks
                 by_ns = self._ages.now_ns() + blocks.tags.lead_ns

@@ -12,6 +12,7 @@ from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import run_alone
 from kvtier.engine.parts import Parts
 from kvtier.policy.tags import centiseconds
+from kvtier.settings import Settings
 from kvtier.tiers.base import shares
 from kvtier.tiers.host import HostTier
 from kvtier.tiers.shared import require_client
@@ -38,35 +39,45 @@ async def open_ram(parts: Parts, device: Any, block_bytes: int | None, arenas: l
     return hbm
 
 
-async def open_ssd(parts: Parts, arenas: list[Arena]) -> SsdTier | None:
+async def open_ssd(parts: Parts, arenas: list[Arena]) -> None:
     if parts.settings.ssd is None:
-        return None
+        return
     staging = parts.stagings["ssd"] = Staging()
-    parts.tiers.append(ssd := await SsdTier.open(parts.settings, parts.copier.cpu, parts.ages))
-    parts.gates |= ssd.gates
-    parts.ledger = ssd.ledger
-    parts.purges.follow(ssd)
-    parts.chores.append(ssd.keeper.tend)
-    ssd.drive.on_change.append(parts.stop_leaving)
+    parts.tiers.append(ssd := await open_store(parts, parts.settings))
+    connect_store(parts, ssd)
+    parts.chores.append(lambda: parts.ssd.tend() if parts.ssd else None)
     arenas.append(staging.arena)
     # Or the first reads would fault these pages in as they are submitted, on the loop's time.
     await outlast(asyncio.ensure_future(run_alone(staging.arena.touch, ssd.blocks.capacity_bytes // 8)))
-    return ssd
 
 
-async def open_shared(parts: Parts, ssd: SsdTier | None, arenas: list[Arena]) -> None:
+async def open_store(parts: Parts, settings: Settings) -> SsdTier:
+    return await SsdTier.open(settings, parts.copier.cpu, parts.ages, parts.expiry.namespaces())
+
+
+def connect_store(parts: Parts, ssd: SsdTier) -> None:
+    parts.ssd, parts.ledger, parts.expiry.store = ssd, ssd.ledger, ssd.keeper
+    parts.gates |= ssd.gates
+    parts.purges.follow(ssd)
+    ssd.drive.on_change.append(parts.stop_leaving)
+
+
+async def open_shared(parts: Parts, arenas: list[Arena]) -> None:
     if parts.settings.shared is None:
         return
     require_client()
-    from kvtier.engine.fleet_purges import FleetPurges
-    from kvtier.tiers.shared.tier import SharedTier
+    from kvtier.engine.fleet_purges import FleetPurges, LocalTiers
+    from kvtier.tiers.shared.tier import SharedTier, fleet_id
 
     staging = parts.stagings["shared"] = Staging(FLEET_SHARES)
-    parts.shared = shared = await SharedTier.open(parts.settings, parts.copier.cpu, parts.ages, parts.purges)
+    local = LocalTiers(parts.tiers, fleet_id(parts.settings))
+    parts.shared = shared = await SharedTier.open(parts.settings, parts.copier.cpu, parts.ages, parts.purges, local)
     parts.tiers.append(shared)
     parts.gates |= shared.gates
-    parts.purges.fleet = fleet = FleetPurges(shared, ssd, parts.tiers, parts.tasks)
+    parts.purges.fleet = fleet = FleetPurges(shared, parts.ssd, parts.tiers, parts.tasks)
     parts.chores += [shared.tend, fleet.tend]
     shared.server.on_change.append(parts.stop_leaving)
     arenas.append(staging.arena)
     await parts.purges.obey()
+    if (recording := fleet.tend()) is not None:  # the store's position in the log, before any block is put
+        await asyncio.wait([recording], timeout=parts.settings.transfer.timeout)

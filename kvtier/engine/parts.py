@@ -13,13 +13,14 @@ from kvtier.devices.waiting import Signal, Tasks, Turnstile
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.prefixes import PrefixNotes
 from kvtier.engine.purges import Purges
-from kvtier.keys import Chain, Key
+from kvtier.engine.scrubber import Scrubber
+from kvtier.keys import Key
 from kvtier.metrics import CallCounters
 from kvtier.policy.residency import ABSENT, STORED
-from kvtier.policy.tags import root_of
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier, life_cs
 from kvtier.tiers.ssd.ledger import Ledger
+from kvtier.tiers.ssd.tier import SsdTier
 
 if TYPE_CHECKING:
     from kvtier.engine.read import Read
@@ -42,6 +43,7 @@ class Parts:
         self.copier = Copier(settings.transfer)
         self.gates = dict(self.copier.gates)
         """Every link, by name."""
+        self.ssd: SsdTier | None = None
         self.ledger: Ledger | None = None
         self.shared: SharedTier | None = None
         self.stagings: dict[str, Staging] = {}
@@ -49,9 +51,10 @@ class Parts:
         self.tasks = Tasks()
         self.ages = AgeClock()
         self.ttl_cs = life_cs(settings)
-        self.purges = Purges(self.tiers, self.tasks, settings.transfer.timeout)
+        scrubber = Scrubber(self.tiers, self.stagings, self.tasks)
+        self.purges = Purges(self.tiers, self.tasks, scrubber, settings.transfer.timeout)
         self.expiry = Expiry(self.tiers, self.tasks, self.ages)
-        self.chores: list[Callable[[], object]] = [self.purges.tend, self.expiry.tend]
+        self.chores: list[Callable[[], object]] = [self.purges.tend, self.expiry.tend, scrubber.tend]
         """Each starts whatever is due, and is called every second."""
         self.released = Signal()
         """Pulses when a transfer lets go of what it held."""
@@ -123,14 +126,6 @@ class Parts:
             keys = keys[: len(slots)]
             runs.append((tier, state, slots))
         return [Found(tier, state, slots[: len(keys)]) for tier, state, slots in runs]
-
-    def roots(self, chain: Chain, count: int) -> set[int]:
-        """Return the chain's own roots, and those under which any tier holds its first so many keys."""
-        roots = set(map(root_of, chain.keys[:1] if chain.linked else chain.keys))
-        for tier in self.tiers:
-            slots = tier.blocks.table.find_all(chain.keys[:count] if chain.linked else chain.keys)
-            roots.update(pick(tier.blocks.tags.root, having(tier.blocks.state, slots)))
-        return roots
 
     def note_writing(self, task: asyncio.Task[None]) -> None:
         self.writing.add(task)

@@ -10,9 +10,10 @@ from kvtier.engine.descent import Descent
 from kvtier.engine.doors import FlashDoor
 from kvtier.engine.parts import Found
 from kvtier.engine.step import Step
-from kvtier.keys import KEY_BYTES, NO_KEY, Origin
+from kvtier.keys import NO_KEY, Origin
+from kvtier.policy.digests import as_digests, same
 from kvtier.policy.history import Fate
-from kvtier.policy.tags import TENANT_BITS, Stamps
+from kvtier.policy.tags import NAMESPACE, TENANT, Stamps
 from kvtier.tiers.base import Hold, Tier
 
 
@@ -33,15 +34,14 @@ class ToFlash:
         if self.door.refusal is not None or not count:
             return None
         stamps = blocks.tags.read(source.slots[:count], self._parts.ages.now_ns())
-        if self._chain.tenant == NO_KEY:  # SGLang names none on a read. A store goes by these bytes of it alone
-            self._chain = replace(self._chain, tenant=(stamps.scopes[0] & TENANT_BITS).to_bytes(KEY_BYTES, "little"))
+        if self._chain.tenant == NO_KEY:  # SGLang names none on a read
+            self._chain = replace(self._chain, tenant=stamps.scopes[0][TENANT])
         chain = self._chain
         # A record says whose its block is and where it stands, which a caller who begins mid-chain cannot tell.
         own = Stamps.new(chain, first, count, 0, 0)
-        if (stamps.scopes, stamps.roots) != (own.scopes, own.roots) or blocks.parent_key(
-            source.slots[0]
-        ) != chain.parent(first):
+        if not _agree(own, stamps) or blocks.parent_key(source.slots[0]) != chain.parent(first):
             return None
+        stamps = stamps._replace(scopes=own.scopes, roots=own.roots, depths=own.depths)
         keys = chain.keys[first : first + count]
         if not (
             slots := self._ssd.blocks.reserve(keys, sizes[:count], chain.parent(first), chain.linked, stamps=stamps)
@@ -70,3 +70,11 @@ class ToFlash:
         task = Descent(parts, down, Origin(self._chain, down.first, epoch=call.epoch or 0), call.flow).start()
         step.release()
         await asyncio.wait([task])  # a flush that waits for the step knows of no other task
+
+
+def _agree(own: Stamps, theirs: Stamps) -> bool:
+    """Whether two batches have the same owners and roots. The fleet's blocks of format 1 have short digests."""
+    if (own.scopes, own.roots) == (theirs.scopes, theirs.roots):
+        return True
+    owners = (same(own.scopes[0][part], scope[part]) for scope in set(theirs.scopes) for part in (NAMESPACE, TENANT))
+    return all(owners) and all(map(same, as_digests(own.roots).tolist(), as_digests(theirs.roots).tolist()))

@@ -1,16 +1,25 @@
 """Carrying out purges, this process's own and those of the others on its store or in its fleet."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from kvtier.columns import pick
+from kvtier.devices import clock
+from kvtier.devices.batching import Batcher
 from kvtier.devices.waiting import Tasks
+from kvtier.engine.scrubber import Scrubber
 from kvtier.errors import KVTierError
+from kvtier.keys import Chain
+from kvtier.policy.coverage import covered_by, covers_call, present
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import EVERYTHING, Target, covered_by
+from kvtier.policy.lineage import Lineage
+from kvtier.policy.purge import EVERYTHING, Kind, Target, TargetIndex
+from kvtier.policy.residency import PENDING, STORED, Residency
 from kvtier.tiers.base import Tier
-from kvtier.tiers.ssd.keeper import Keeper
-from kvtier.tiers.ssd.rulebook import Rulebook
+from kvtier.tiers.ssd.path_watch import CHECK_EVERY_S
 from kvtier.tiers.ssd.tier import SsdTier
 
 if TYPE_CHECKING:
@@ -18,39 +27,49 @@ if TYPE_CHECKING:
 
 _SLICE = 512  # blocks between two turns of the event loop
 _CALLS_PATIENCE_S = 0.1
-TARGETS_AT_ONCE = 512  # well within the rules that a store remembers
+_BULK_TARGETS, _BULK_POLL_S = 32, 0.01
 
-StopCalls = Callable[[Collection[Target]], list[asyncio.Future[None]]]
+StopCalls = Callable[[Callable[[Chain], bool]], list[asyncio.Future[None]]]
+Reattach = Callable[[SsdTier, Callable[[], Awaitable[None]]], Awaitable[None]]
 
 
 class Purges:
     """No call starts, and no get reports a block, while a purge is `due`."""
 
-    def __init__(self, tiers: Sequence[Tier], tasks: Tasks, patience_s: float) -> None:
+    def __init__(self, tiers: Sequence[Tier], tasks: Tasks, scrubber: Scrubber, patience_s: float) -> None:
         self.epoch = 0
         """The latest rule that has been carried out here."""
         self.waves = 0
         """How often blocks have been dropped."""
         self.fleet: FleetPurges | None = None
         self.stop_calls: StopCalls = lambda _: []
-        """Ends the running calls that a purge covers, and returns what tells that they have."""
-        self._tiers, self._tasks, self._patience_s = tiers, tasks, patience_s
-        self._rulebook: Rulebook | None = None
-        self._keeper: Keeper | None = None
+        """Ends the running calls whose chains pass a test, and returns what tells that they have."""
+        self.reattach: Reattach | None = None
+        """Deals with a store whose files have been removed or replaced."""
+        self._tiers, self._tasks, self._scrubber, self._patience_s = tiers, tasks, scrubber, patience_s
+        self._ssd: SsdTier | None = None
         self._missed = 0
         self._own: list[Target] = []
+        self._store_purges = Batcher(self._purge_store, tasks)
         self._obeying: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     def follow(self, ssd: SsdTier) -> None:
-        self._rulebook, self._keeper, self.epoch = ssd.rulebook, ssd.keeper, ssd.epoch
+        self._ssd, self.epoch, self._missed = ssd, ssd.rulebook.applied, 0
         ssd.follower.obey_up_to = self._obey_up_to
 
     @property
     def due(self) -> bool:
         if self._obeying or self._own or (self.fleet is not None and self.fleet.has_news):
             return True
-        book = self._rulebook
-        return book is not None and (book.rules.epoch != self.epoch or book.missed != self._missed or book.has_changed)
+        if (ssd := self._ssd) is None:
+            return False
+        if ssd.paths is not None and ssd.paths.has_changed():
+            return True
+        if ssd.is_removed:
+            return False
+        book = ssd.rulebook
+        return book.rules.epoch != self.epoch or book.missed != self._missed or book.has_changed
 
     async def obey(self) -> None:
         while self.due:
@@ -62,8 +81,18 @@ class Purges:
         if self.due:
             self._obeying = self._obeying or self._tasks.spawn(self._obey())
 
+    def lineage(self) -> Lineage:
+        return Lineage([tier.blocks for tier in self._tiers])
+
     async def purge(self, targets: list[Target], timeout_s: float | None) -> None:
         """Without a timeout, it takes as long as erasing gets on. It goes on behind a caller who leaves."""
+        self._check_format(targets)
+        await self._purge(targets, timeout_s)
+        await asyncio.wait([scrubbing := self._scrubber.start()])
+        if not scrubbing.cancelled():  # by a close, which gives the memory back
+            scrubbing.result()
+
+    async def _purge(self, targets: list[Target], timeout_s: float | None) -> None:
         if self.fleet is None:
             return await self._purge_here(targets, timeout_s)
         work = self._tasks.spawn(self.fleet.purge(targets, lambda: self._purge_here(targets, timeout_s)))
@@ -76,46 +105,75 @@ class Purges:
             raise KVTierError(problem)
         return None
 
+    def _check_format(self, targets: list[Target]) -> None:
+        """Refuse a purge that would take more than it names, because the store is still in format 1."""
+        if self._ssd is None or (wider := list(map(self._ssd.rulebook.expressible, targets))) == targets:
+            return
+
+        def count(targets: list[Target]) -> int:
+            return sum(len(covered_by(tier.blocks, TargetIndex.of(targets), self.lineage())) for tier in self._tiers)
+
+        if any(target.kind is Kind.BRANCH for target in targets) or count(wider) > count(targets):
+            raise KVTierError(
+                "The store is in format 1, in which this purge would take other blocks too. Nothing was purged. Close "
+                "every cache on the store: the first that opens it alone brings it to format 2."
+            )
+
     async def _purge_here(self, targets: list[Target], timeout_s: float | None) -> None:
-        if (keeper := self._keeper) is None:
+        if self._ssd is None:
             self._own += targets
             await asyncio.wait([dropping := self._tasks.spawn(self.obey())])
             if dropping.cancelled():
                 raise KVTierError("The cache was closed during the purge. What it held has gone with it.")
-            return
-        unrecorded = list(targets)
-        work = self._tasks.spawn(self._purge_store(keeper, unrecorded))
-        steps = None
+            return dropping.result()
+        keeper, steps = self._ssd.keeper, None
+        work = self._store_purges.submit(unrecorded := [_Request(target) for target in targets])
         while not work.done() and steps != keeper.steps and (steps is None or timeout_s is None):
             steps = keeper.steps
             await asyncio.wait([work], timeout=3 * self._patience_s if timeout_s is None else timeout_s)
-        problem = work.result() if work.done() and not work.cancelled() else "that was not over in time"
-        if unrecorded:
-            self._own += unrecorded
+        if left := [request.target for request in unrecorded if not request.is_recorded]:
+            self._own += left
             # A drive may hang, and every later call waits for the same. In a task, since a close cancels it.
             await asyncio.wait([self._tasks.spawn(self.obey())], timeout=_CALLS_PATIENCE_S)
+        problem = work.result() if work.done() and not work.cancelled() else "that was not over in time"
+        if left:
             raise KVTierError(
-                "The purge could not be recorded in the store, because its drive failed or did not answer in time. "
-                "This process has dropped the blocks, but others may still serve them. Try again."
+                "The purge could not be recorded in the store, because its drive failed or did not answer in time, or "
+                "its files are gone. This process has dropped the blocks, but others may still serve them. Try again."
             )
         if problem:
             raise KVTierError(
                 f"The purge is recorded, so nothing that it covers is served again. But its bytes may still be in the "
                 f"store: {problem}. Any process that has the store open goes on erasing. Purge again to be sure."
             )
-        return
+        return None
 
-    async def _purge_store(self, keeper: Keeper, unrecorded: list[Target]) -> str | None:
-        with keeper.purging():
-            while unrecorded:
-                if not await keeper.record(unrecorded[:TARGETS_AT_ONCE]):
-                    return None
-                del unrecorded[:TARGETS_AT_ONCE]
-                await self.obey()
-                if problem := await keeper.erase_purged():
+    async def _purge_store(self, requests: list["_Request"]) -> str | None:
+        """Record and erase, as many targets at a time as the store has rules. Return why erasing failed, or None."""
+        ssd = await self._current_store()
+        done = 0
+        with ssd.keeper.purging():
+            while not ssd.is_removed and (batch := requests[done : done + ssd.rulebook.max_rules]):
+                count = await ssd.keeper.record([request.target for request in batch], is_local=self.fleet is None)
+                if count is None or await self._current_store() is not ssd or ssd.is_removed:
+                    break
+                for request in batch[:count]:
+                    request.is_recorded = True
+                done += count
+                if problem := await ssd.keeper.erase_purged():
                     return f"erasing stopped, because {problem}"
+        if ssd.paths is not None:  # for a process that has yet to notice that its own files were replaced by these
+            await asyncio.sleep(ssd.paths.opened_s + CHECK_EVERY_S - clock.now_s())
         await self.obey()
         return None
+
+    async def _current_store(self) -> SsdTier:
+        """Carry out what is due, after a fresh look at the store's paths. Return the store that is in use then."""
+        assert self._ssd is not None
+        if self._ssd.paths is not None:
+            self._ssd.paths.has_changed(now=True)
+        await self.obey()
+        return self._ssd
 
     async def _obey_up_to(self, epoch: int) -> None:
         if epoch > self.epoch:
@@ -123,26 +181,95 @@ class Purges:
 
     async def _obey(self) -> None:
         try:
-            targets, self._own, epoch = set(self._own), [], self.epoch
-            if (rulebook := self._rulebook) is not None:
-                await rulebook.follow()
-                targets.update(rulebook.rules.since(epoch) if rulebook.missed == self._missed else [EVERYTHING])
-                epoch, self._missed = rulebook.rules.epoch, rulebook.missed
+            if self._ssd and self._ssd.paths and self._ssd.paths.has_changed() and self.reattach:
+                await self.reattach(self._ssd, lambda: self._drop([EVERYTHING], self._tiers))
+            ssd = None if self._ssd is None or self._ssd.is_removed else self._ssd
+            own, epoch, missed = self._own[:], self.epoch, self._missed
+            targets = set(own)
+            if ssd is not None:
+                await ssd.rulebook.follow()
+                rules, missed = ssd.rulebook.rules, ssd.rulebook.missed
+                targets.update(rules.since(epoch))
+                if missed != self._missed:  # the store itself is out of service until its rules can be read
+                    await self._drop([EVERYTHING], [tier for tier in self._tiers if tier is not ssd])
+                if epoch < rules.floor:
+                    await self._drop_unconfirmed(ssd)
+                epoch = rules.epoch
             if self.fleet is not None and self.fleet.has_news:
                 targets |= await self.fleet.take_news()
             if targets:
-                self.waves += 1
-                if ending := self.stop_calls(targets):  # one that waits for a hung drive plans nothing more
-                    await asyncio.wait(ending, timeout=_CALLS_PATIENCE_S)
-                await self._drop(targets)
-            self.epoch = epoch
+                await self._drop(targets, self._tiers)
+            del self._own[: len(own)]
+            self.epoch, self._missed = epoch, missed
+            if ssd is not None:
+                ssd.rulebook.note_applied(epoch)
+                if len(targets) >= _BULK_TARGETS and (self._watching is None or self._watching.done()):
+                    self._watching = self._tasks.spawn(self._keep_up(ssd))
         finally:
             self._obeying = None
 
-    async def _drop(self, targets: Collection[Target]) -> None:
+    async def _keep_up(self, ssd: SsdTier) -> None:
+        """Another process's purge of many targets waits for this one after each batch, so look often while it lasts."""
+        while ssd.keeper.is_purging_elsewhere:
+            await asyncio.sleep(_BULK_POLL_S)
+            self.tend()
+
+    async def _drop(self, targets: Collection[Target], tiers: Sequence[Tier]) -> None:
         """A prefetch may carry blocks up meanwhile, so this goes on until none is left anywhere."""
-        while found := [(tier, slots) for tier in self._tiers if (slots := covered_by(tier.blocks, targets))]:
+        index, residencies, lineage = TargetIndex.of(targets), [tier.blocks for tier in self._tiers], self.lineage()
+        await self._stop(lambda chain: covers_call(index, chain, residencies, lineage))
+        await self._remove_all(tiers, lambda blocks: covered_by(blocks, index, lineage))
+
+    async def _drop_unconfirmed(self, ssd: SsdTier) -> None:
+        """Catch up with rules that were forgotten before this process read them.
+
+        They have been erased, so the store's records tell what is left. Other tiers keep only copies of that.
+        """
+        await self._stop(lambda _: True)
+        if not await ssd.recheck():
+            return await self._drop([EVERYTHING], self._tiers)
+        stored = ssd.blocks
+
+        def unconfirmed(blocks: Residency) -> list[int]:
+            slots: list[int] = np.flatnonzero(present(blocks)).tolist()
+            if blocks is stored:
+                return [slot for slot, state in zip(slots, pick(blocks.state, slots), strict=True) if state == PENDING]
+            originals = stored.table.find_all(list(map(blocks.table.key, slots)))
+            return [
+                slot
+                for slot, original in zip(slots, originals, strict=True)
+                if stored.state[original] != STORED or stored.tags.born_ns[original] != blocks.tags.born_ns[slot]
+            ]
+
+        # They were on their way to flash, and a flush must not say that they arrived.
+        stored.counters.dropped_writes["abandoned"] += len(unconfirmed(stored))
+        return await self._remove_all(self._tiers, unconfirmed)
+
+    async def _stop(self, is_covered: Callable[[Chain], bool]) -> None:
+        self.waves += 1
+        if ending := self.stop_calls(is_covered):  # one that waits for a hung drive plans nothing more
+            await asyncio.wait(ending, timeout=_CALLS_PATIENCE_S)
+
+    async def _remove_all(self, tiers: Sequence[Tier], choose: Callable[[Residency], list[int]]) -> None:
+        """Remove the slots that `choose` gives for each tier, until it gives none."""
+        while found := [(tier, slots) for tier in tiers if (slots := choose(tier.blocks))]:
+            keys = {tier: tier.blocks.table.fingerprints(slots) for tier, slots in found}
             for tier, slots in reversed(found):
                 for start in range(0, len(slots), _SLICE):
-                    tier.remove(covered_by(tier.blocks, targets, slots[start : start + _SLICE]), Fate.PURGED)
+                    some, before = slots[start : start + _SLICE], keys[tier][start : start + _SLICE]
+                    # Some slots may have been given to other blocks since they were chosen.
+                    now = zip(
+                        some, before, tier.blocks.table.fingerprints(some), present(tier.blocks, some), strict=True
+                    )
+                    tier.remove([slot for slot, was, key, is_there in now if is_there and key == was], Fate.PURGED)
                     await asyncio.sleep(0)
+        self._scrubber.start()
+
+
+class _Request:
+    """One target of one caller's purge."""
+
+    __slots__ = ("is_recorded", "target")
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.is_recorded = target, False

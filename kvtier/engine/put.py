@@ -1,5 +1,6 @@
 """A put: the caller's blocks go to the fastest tier with room, and from there down, behind the caller's back."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -67,6 +68,7 @@ class Put(Call):
         self._beyond_local = False  # whether the chain goes on from a block that only the fleet has
         self._passed_over: dict[Tier, Fate] = {}  # why each tier first went without a block of this chain
         self._dropped: list[range] = []  # positions that a durable tier had admitted, and then could not take
+        self._checked_to = 0  # the end of the latest blocks that were read back
         self._prefix: HeldPrefix | None = None
         if order.chain.linked and len(order.chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
             self._prefix = HeldPrefix(parts.tiers, parts.shared, parts.prefixes, order.chain.keys, order.first)
@@ -97,6 +99,13 @@ class Put(Call):
             self._refreshed = True
             if await self.parts.refresh():
                 return 0
+        for tier, state, slots in found:
+            # Only the caller's own blocks, since it could mend no others.
+            skipped = max(self.order.first, self._checked_to, position) - position
+            if state == STORED and (unchecked := tier.unchecked(slots[skipped:count])):
+                if not (count := slots.index(unchecked[0], skipped)):
+                    return await self._check(position, tier, slots)
+                found = [place._replace(slots=place.slots[:count]) for place in found]
         if held is not None and found[held].tier is not self.parts.shared:
             return await self._pass_down(position, found[held:])
         if held is not None and (position < self.order.first or not held):
@@ -148,6 +157,25 @@ class Put(Call):
     def _is_cut_off(self, tier: Tier) -> bool:
         """Flash takes a block only behind its parent, so none behind a block that only the fleet has."""
         return self._beyond_local and tier.durable and tier is not self.parts.shared
+
+    async def _check(self, position: int, tier: Tier, slots: list[int]) -> int:
+        """Read back blocks that a tier may have only the records of. It drops the torn ones, so the put writes them."""
+        count = self.one_batch(tier.blocks.sizes(slots))
+        with self.planning(position, count) as step:
+            step.add(Hold(tier, unchecked := tier.unchecked(slots[:count]), reserved=False))
+            if not await self.stage(step, tier, tier.blocks.sizes(unchecked), read=True):
+                return self._decline(position, count, Reason.BUSY)
+            await asyncio.wait([reading := step.start(self._read_back(step))])
+        if not reading.cancelled():
+            reading.result()
+        self._checked_to = position + count
+        return 0
+
+    async def _read_back(self, step: Step) -> None:
+        assert step.staged_buffers is not None
+        await step.holds[0].tier.read(step.holds[0].slots, step.staged_buffers, self.flow)
+        step.land({})
+        step.release()
 
     async def _take(self, position: int, found: list[Found]) -> int:
         """Start writing blocks that no local tier has."""

@@ -39,7 +39,7 @@ class KVCache(Cache):
         self.spec = spec
         self._tensors, self._views = tensors, views
         self._chunk_tokens = self.settings.chunk_tokens
-        self._namespace = namespace_digest(spec, self._chunk_tokens)
+        self._serve(namespace_digest(spec, self._chunk_tokens))
         if (chunk_bytes := spec.bytes_per_token * self._chunk_tokens) > MAX_BLOCK_BYTES:
             raise KVTierError(
                 f"A chunk would take {format_size(chunk_bytes)}, more than the limit of 1 GiB. Lower chunk_tokens."
@@ -150,6 +150,7 @@ class KVCache(Cache):
         *,
         tenant: str | None = None,
         prefix: Tokens | None = None,
+        start: int = 0,
         everything: bool = False,
         prefix_tenant: str | None = None,
         adapter: Digest | None = None,
@@ -158,10 +159,13 @@ class KVCache(Cache):
     ) -> None:
         """Remove a tenant's blocks in every namespace, all that begin with `prefix`'s first chunk, or this namespace.
 
+        With `start`, the chunk that has that token goes, with all that follow it in any chain. Those before it stay.
         Once this returns, no process on the store serves them again, after a crash either, and their bytes are erased.
         """
         chain = None if prefix is None else self._chain(self._pack(prefix), prefix_tenant, adapter, media)
-        await self._purge(tenant, chain, everything, timeout, prefix_tenant=prefix_tenant, adapter=adapter, media=media)
+        start = whole_number(start, "start")
+        options = {"prefix_tenant": prefix_tenant, "adapter": adapter, "media": media, "start": start or None}
+        await self._purge(tenant, chain, start // self._chunk_tokens, everything, timeout, **options)
 
     def _source(
         self, prompt: Prompt, kv: KV, start: int, stop: int | None, timeout: float | None, zero_copy: bool

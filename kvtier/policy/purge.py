@@ -1,18 +1,17 @@
-"""What a purge covers, and the numbered rules by which a store remembers that."""
+"""What a purge names, and the numbered rules by which a store remembers that."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.columns import fill, having
-from kvtier.policy.history import Fate
-from kvtier.policy.residency import ABSENT, Residency
-from kvtier.policy.tags import TENANT_BITS, root_of
-
-Marks = NDArray[np.uint64]
+from kvtier.keys import NO_KEY, Key
+from kvtier.policy.digests import Digests, head, heads, same, shorten
+from kvtier.policy.tags import NAMESPACE, TENANT, Scope
 
 
 class Kind(IntEnum):
@@ -20,122 +19,160 @@ class Kind(IntEnum):
     NAMESPACE = 1
     TENANT = 2
     ROOT = 3
+    """Every chain that begins with one key."""
+    BRANCH = 4
+    """One block in the middle of a chain, and all that follow it in any chain."""
 
 
 class Target(NamedTuple):
-    kind: Kind
-    mark: int = 0
-    """The first four bytes of the digest or key. Two that collide only make a purge take more."""
+    """The blocks that one purge rule covers."""
 
-    @classmethod
-    def of(cls, kind: Kind, digest: bytes) -> "Target":
-        return cls(kind, root_of(digest))
+    kind: Kind
+    digest: bytes = NO_KEY
+    """The namespace's or the tenant's digest, or the key of the first block to go."""
+    root: Key = NO_KEY
+    """For a branch: the first key of its chain."""
+    depth: int = 0
+    """For a branch: how many blocks of its chain come before it."""
+
+    def shortened(self) -> "Target":
+        """Return the narrowest target of format 1 that covers all that this one does."""
+        kind, digest = (Kind.ROOT, self.root) if self.kind is Kind.BRANCH else self[:2]
+        return Target(kind, shorten(digest))
 
 
 EVERYTHING = Target(Kind.EVERYTHING)
 
 
-class Rules(NamedTuple):
-    """A block carries the `epoch` of when its put began, and is void if a later rule covers it."""
+class LogPosition(NamedTuple):
+    """How far a node has followed its fleet's purge log."""
+
+    salt: bytes
+    """That of the log's opening."""
+    number: int
+    mark: int
+    """A hash of the entry of that number."""
+
+
+class TargetIndex:
+    """Targets, each with a number above 0, arranged to find those that cover a block.
+
+    Whether a block is on a branch depends on its ancestors, so `branches` are left to a `Lineage`.
+    """
+
+    def __init__(self, numbers: Mapping[Target, int]) -> None:
+        self.everything = 0
+        self.branches: dict[Target, int] = {}
+        self._by_head: dict[Kind, dict[int, dict[Target, int]]] = {Kind.NAMESPACE: {}, Kind.TENANT: {}, Kind.ROOT: {}}
+        for target, number in numbers.items():
+            self.add(target, number)
+
+    @classmethod
+    def of(cls, targets: Collection[Target]) -> "TargetIndex":
+        return cls(dict.fromkeys(targets, 1))
+
+    def add(self, target: Target, number: int) -> None:
+        if target.kind is Kind.EVERYTHING:
+            self.everything = max(self.everything, number)
+            return
+        if target.kind is Kind.BRANCH:
+            self.branches[target] = max(self.branches.get(target, 0), number)
+        # A caller may also have put a branch's first block as the start of a chain of its own.
+        kind = Kind.ROOT if target.kind is Kind.BRANCH else target.kind
+        numbers = self._by_head[kind].setdefault(head(target.digest), {})
+        numbers[target] = max(numbers.get(target, 0), number)
+
+    def __bool__(self) -> bool:
+        return bool(self.everything or any(self._by_head.values()))
+
+    def number(self, target: Target) -> int:
+        """Return a target's own number, or 0."""
+        if target.kind is Kind.EVERYTHING:
+            return self.everything
+        return self.naming(Kind.ROOT if target.kind is Kind.BRANCH else target.kind, target.digest).get(target, 0)
+
+    def heads(self, kind: Kind) -> NDArray[np.uint32]:
+        return np.fromiter(self._by_head[kind], np.uint32)
+
+    def covering(self, scope: Scope, root: Key) -> dict[Target, int]:
+        """Return the targets that cover a block."""
+        found = {EVERYTHING: self.everything} if self.everything else {}
+        for kind, digest in (Kind.NAMESPACE, scope[NAMESPACE]), (Kind.TENANT, scope[TENANT]), (Kind.ROOT, root):
+            found |= self.naming(kind, digest)
+        return found
+
+    def highest_each(self, kind: Kind, digests: Digests) -> NDArray[np.int64]:
+        """Return the highest number among the targets of one kind, for each of many digests."""
+        numbers = np.zeros(len(digests), np.int64)
+        if self._by_head[kind]:
+            rows = np.flatnonzero(np.isin(heads(digests), self.heads(kind)))
+            candidates = digests[rows].tolist()
+            found = {digest: max(self.naming(kind, digest).values(), default=0) for digest in set(candidates)}
+            numbers[rows] = list(map(found.__getitem__, candidates))
+        return numbers
+
+    def naming(self, kind: Kind, digest: bytes) -> dict[Target, int]:
+        """Return the targets of one kind that name a digest. Branches count among the roots."""
+        numbers = self._by_head[kind].get(head(digest), {})
+        return {target: number for target, number in numbers.items() if same(target.digest, digest)}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A store's purges. A block carries the `epoch` of when its put began, and is void if a later rule covers it."""
 
     epoch: int = 0
     """The number of the latest rule."""
     floor: int = 0
-    """That of the latest which was forgotten for want of room. It is taken to have covered everything."""
-    numbers: Mapping[Target, int] = {}
-    """Each target's latest."""
+    """The number of the latest rule that was forgotten for want of room."""
+    numbers: Mapping[Target, int] = field(default_factory=dict)
+    """The number of each target's latest rule."""
     erased: int = 0
     """What the rules up to this one covered is gone from the store."""
+    local_ns: Mapping[Target, int] = field(default_factory=dict)
+    """When each rule was made that no fleet was told of. A shared tier may still have older blocks that it covers."""
+    local_floor_ns: int = 0
+    """The time of the latest such rule that was forgotten."""
 
-    def with_rules(self, targets: Collection[Target], most_rules: int) -> "Rules":
-        """Targets that are purged together share a number."""
+    @cached_property
+    def local_index(self) -> TargetIndex:
+        index = TargetIndex(self.local_ns)
+        index.add(EVERYTHING, self.local_floor_ns)
+        return index
+
+    @cached_property
+    def index(self) -> TargetIndex:
+        """A rule that was forgotten before it was erased is taken to cover everything. Format 1 allowed that."""
+        index = TargetIndex(self.numbers)
+        if self.floor > self.erased:
+            index.add(EVERYTHING, self.floor)
+        return index
+
+    def room(self, max_rules: int) -> int:
+        """Return how many targets can be added so that only rules which have been erased are forgotten."""
+        return max(max_rules - sum(number > self.erased for number in self.numbers.values()), 0)
+
+    def with_rules(self, targets: Collection[Target], max_rules: int, local_ns: int = 0) -> "Rules":
+        """Targets that are purged together share a number. The oldest rules make room."""
         numbers, floor = dict(self.numbers) | dict.fromkeys(targets, self.epoch + 1), self.floor
-        for target in sorted(numbers, key=numbers.__getitem__)[: max(len(numbers) - most_rules, 0)]:
-            floor = numbers.pop(target)
-        return Rules(self.epoch + 1, floor, numbers, self.erased)
-
-    def for_records(self) -> "Rules":
-        """A rule that was erased before it was forgotten has left no record to void."""
-        return self._replace(floor=0) if 0 < self.floor <= self.erased else self
+        times_ns, floor_ns = (
+            dict(self.local_ns) | dict.fromkeys(targets if local_ns else (), local_ns),
+            self.local_floor_ns,
+        )
+        for target in sorted(numbers, key=numbers.__getitem__)[: max(len(numbers) - max_rules, 0)]:
+            floor, floor_ns = max(floor, numbers.pop(target)), max(floor_ns, times_ns.pop(target, 0))
+        return Rules(self.epoch + 1, floor, numbers, self.erased, times_ns, floor_ns)
 
     def since(self, epoch: int) -> list[Target]:
-        if epoch < self.floor:
-            return [EVERYTHING]
-        return [target for target, number in self.numbers.items() if number > epoch]
+        """Return the targets of the later rules that are still known. Some are not, if `epoch` is below `floor`."""
+        targets = [target for target, number in self.numbers.items() if number > epoch]
+        return [EVERYTHING] if max(epoch, self.erased) < self.floor else targets
 
-    def voids(self, scopes: Marks, roots: Marks, epochs: NDArray[np.integer]) -> NDArray[np.bool_]:
-        """Tell it for each of these blocks."""
-        void = epochs < max(self.floor, self.numbers.get(EVERYTHING, 0))
-        for kind, marks in _marks(scopes, roots).items():
-            if rules := sorted((target.mark, number) for target, number in self.numbers.items() if target.kind == kind):
-                named, numbers = np.array(rules, np.uint64).T
-                at = np.searchsorted(named, marks).clip(max=len(named) - 1)
-                void |= (named[at] == marks) & (epochs < numbers[at])
+    def voids(
+        self, namespaces: Digests, tenants: Digests, roots: Digests, epochs: NDArray[np.integer]
+    ) -> NDArray[np.bool_]:
+        """Tell for each of these blocks whether a later rule covers it, branches aside."""
+        void: NDArray[np.bool_] = epochs < self.index.everything
+        for kind, digests in (Kind.NAMESPACE, namespaces), (Kind.TENANT, tenants), (Kind.ROOT, roots):
+            void |= epochs < self.index.highest_each(kind, digests)
         return void
-
-
-def _covers(targets: Collection[Target], scopes: Marks, roots: Marks) -> NDArray[np.bool_]:
-    covered = np.full(len(scopes), EVERYTHING in targets)
-    for kind, marks in _marks(scopes, roots).items():
-        if named := [target.mark for target in targets if target.kind == kind]:
-            covered |= marks == named[0] if len(named) == 1 else np.isin(marks, np.array(named, np.uint64))
-    return covered
-
-
-def targets_over(scope: int, roots: Collection[int]) -> list[Target]:
-    """Return every target that covers a block of this scope under one of these roots."""
-    owners = EVERYTHING, Target(Kind.NAMESPACE, scope >> 32), Target(Kind.TENANT, scope & TENANT_BITS)
-    return [*owners, *(Target(Kind.ROOT, root) for root in roots)]
-
-
-def covers_any(targets: Collection[Target], scope: int, roots: Collection[int]) -> bool:
-    return any(target in targets for target in targets_over(scope, roots))
-
-
-def present(blocks: Residency, among: list[int] | slice = slice(None)) -> NDArray[np.bool_]:
-    """Tell which slots are stored or pending, and have not been disowned."""
-    scopes, states = np.frombuffer(blocks.tags.scope, np.uint64), np.frombuffer(blocks.state, np.uint8)
-    found: NDArray[np.bool_] = (scopes[among] != 0) & (states[among] != ABSENT)
-    return found
-
-
-def covered_by(blocks: Residency, targets: Collection[Target], among: list[int] | None = None) -> list[int]:
-    """Return the stored and pending slots that a purge covers."""
-    chosen = slice(None) if among is None else among
-    scopes, roots = np.frombuffer(blocks.tags.scope, np.uint64), np.frombuffer(blocks.tags.root, np.uint32)
-    covered = present(blocks, chosen) & _covers(targets, scopes[chosen], roots[chosen].astype(np.uint64))
-    found: list[int] = np.flatnonzero(covered).tolist()
-    return found if among is None else [among[position] for position in found]
-
-
-def born_before(blocks: Residency, times_ns: Mapping[Target, int]) -> set[Target]:
-    """Return the targets that cover some block which is older than their time."""
-    slots, tags = np.flatnonzero(present(blocks)), blocks.tags
-    scopes, born_ns = np.frombuffer(tags.scope, np.uint64)[slots], np.frombuffer(tags.born_ns, np.uint64)[slots]
-    roots = np.frombuffer(tags.root, np.uint32)[slots].astype(np.uint64)
-    found = {EVERYTHING} if (born_ns < times_ns.get(EVERYTHING, 0)).any() else set()
-    for kind, marks in _marks(scopes, roots).items():
-        rules = Rules(numbers={target: at_ns for target, at_ns in times_ns.items() if target.kind == kind})
-        found.update(Target(kind, mark) for mark in np.unique(marks[rules.voids(scopes, roots, born_ns)]).tolist())
-    return found
-
-
-def evict(blocks: Residency, slots: Sequence[int], fate: Fate) -> None:
-    """See that no key leads to these blocks of a tier where none lingers."""
-    in_use = [slot for slot in slots if blocks.pinned(slot)]
-    blocks.drop([slot for slot in slots if not blocks.pinned(slot)], fate)
-    disown(blocks, in_use, fate)
-
-
-def disown(blocks: Residency, slots: Sequence[int], fate: Fate) -> None:
-    """Remove blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
-    blocks.history.note(blocks.table.fingerprints(slots), fate)
-    blocks.table.hide(slots)
-    if blocks.quotas is not None:
-        blocks.quotas.count(having(blocks.wanted, slots), -1)
-    fill(blocks.tags.scope, slots, 0)
-    blocks.finish(slots)
-
-
-def _marks(scopes: Marks, roots: Marks) -> dict[Kind, Marks]:
-    return {Kind.NAMESPACE: scopes >> np.uint64(32), Kind.TENANT: scopes & np.uint64(TENANT_BITS), Kind.ROOT: roots}

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick
-from kvtier.keys import NO_KEY, tenant_digest
-from kvtier.policy.tags import NAMESPACE_BITS, TENANT_BITS, scope_of
+from kvtier.keys import tenant_digest
+from kvtier.policy.tags import NAMESPACE, NO_SCOPE, TENANT, Scope
 
 if TYPE_CHECKING:
     from kvtier.policy.residency import Residency
@@ -30,10 +30,13 @@ class Shares(NamedTuple):
 
 
 class _Owner(NamedTuple):
-    """Some bits of a scope, and what they are for this owner's blocks."""
+    """A tenant or a namespace."""
 
-    bits: int
-    value: int
+    is_tenant: bool
+    digest: bytes
+
+    def owns(self, scope: Scope) -> bool:
+        return scope != NO_SCOPE and scope[TENANT if self.is_tenant else NAMESPACE] == self.digest
 
 
 class Quotas:
@@ -41,11 +44,8 @@ class Quotas:
 
     def __init__(self, blocks: "Residency", holds: Column, shares: Shares) -> None:
         self._blocks, self._holds = blocks, holds
-        self._shares = {TENANT_BITS: shares.tenant, NAMESPACE_BITS: shares.namespace}
-        self._own_shares = {
-            _Owner(TENANT_BITS, scope_of(NO_KEY, tenant_digest(name))): share
-            for name, share in shares.by_tenant.items()
-        }
+        self._shares = shares
+        self._own_shares = {_Owner(True, tenant_digest(name)): share for name, share in shares.by_tenant.items()}
         self._used_bytes: dict[_Owner, int] = {}
         self._claimed_bytes: dict[_Owner, int] = {}  # the part of that which requests have claimed
         self._claims = column("I")
@@ -67,7 +67,7 @@ class Quotas:
         """Put these blocks first in line to leave their shares."""
         fill(self._used_at, slots, 0)
         for slot in lacking(self._holds, slots):
-            for owner, _ in self._limits(self._blocks.tags.scope[slot]):
+            for owner, _ in self._limits(self._blocks.tags.scope_at(slot)):
                 if owner in self._leaves:
                     heapq.heappush(leaves := self._leaves[owner][1], (0, slot))
                     if len(leaves) > len(self._used_at):  # most of them are stale
@@ -92,24 +92,24 @@ class Quotas:
         last = bump(self._claims, slots, change)
         self._count_claimed(having(self._blocks.wanted, first if change > 0 else last), change)
 
-    def by_scope(self, slots: Sequence[int]) -> dict[int, Sequence[int]]:
-        scopes = self._blocks.tags.scope
-        least, most = extremes(scopes, slots)
+    def by_scope(self, slots: Sequence[int]) -> dict[Scope, Sequence[int]]:
+        numbers, scopes = self._blocks.tags.scope, self._blocks.tags.scopes.by_number
+        least, most = extremes(numbers, slots)
         if least == most:
-            return {least: slots}
-        groups: dict[int, list[int]] = {}
-        for slot, scope in zip(slots, pick(scopes, slots), strict=True):
-            groups.setdefault(scope, []).append(slot)
+            return {scopes[least]: slots}
+        groups: dict[Scope, list[int]] = {}
+        for slot, number in zip(slots, pick(numbers, slots), strict=True):
+            groups.setdefault(scopes[number], []).append(slot)
         return dict(groups)
 
-    def limit_bytes(self, scope: int) -> int:
+    def limit_bytes(self, scope: Scope) -> int:
         return min((limit_bytes for _, limit_bytes in self._limits(scope)), default=self._blocks.capacity_bytes)
 
-    def room_bytes(self, scope: int) -> int:
+    def room_bytes(self, scope: Scope) -> int:
         left = (limit_bytes - self._used_bytes.get(owner, 0) for owner, limit_bytes in self._limits(scope))
         return min(left, default=self._blocks.capacity_bytes)
 
-    def could_take(self, scope: int, cost: int, staying: Sequence[int]) -> bool:
+    def could_take(self, scope: Scope, cost: int, staying: Sequence[int]) -> bool:
         """Whether a block would fit if all of its owners' blocks left but these, and those that requests claim."""
         kept = self._bytes_by_owner(lacking(self._claims, having(self._blocks.wanted, staying)))
         return all(
@@ -117,7 +117,7 @@ class Quotas:
             for owner, limit_bytes in self._limits(scope)
         )
 
-    def victims(self, scope: int, size_bytes: int) -> Iterator[list[int]]:
+    def victims(self, scope: Scope, size_bytes: int) -> Iterator[list[int]]:
         """Yield branches, tip first, until so much more fits or none is left. The caller removes each."""
         for owner, limit_bytes in self._limits(scope):
             while (need_bytes := self._used_bytes.get(owner, 0) + size_bytes - limit_bytes) > 0:
@@ -128,9 +128,12 @@ class Quotas:
                         break
                 yield branch
 
-    def _limits(self, scope: int) -> Iterator[tuple[_Owner, int]]:
-        for bits, usual in self._shares.items() if scope else ():
-            if (share := self._own_shares.get(owner := _Owner(bits, scope & bits), usual)) < 1:
+    def _limits(self, scope: Scope) -> Iterator[tuple[_Owner, int]]:
+        if scope == NO_SCOPE:
+            return
+        tenant, namespace = _Owner(True, scope[TENANT]), _Owner(False, scope[NAMESPACE])
+        for owner, usual in (tenant, self._shares.tenant), (namespace, self._shares.namespace):
+            if (share := self._own_shares.get(owner, usual)) < 1:
                 yield owner, int(share * self._blocks.capacity_bytes)
 
     def _bytes_by_owner(self, slots: Sequence[int]) -> dict[_Owner, int]:
@@ -155,8 +158,8 @@ class Quotas:
     def _slots_of(self, owner: _Owner) -> NDArray[np.uint32]:
         """Return the slots of an owner's blocks, some more than once. The cost does not depend on other owners'."""
         slots = np.frombuffer(self._members[owner][0] if owner in self._members else b"", np.uint32)
-        scopes = np.frombuffer(self._blocks.tags.scope, np.uint64)[slots]
-        is_own = scopes & np.uint64(owner.bits) == np.uint64(owner.value)
+        numbers, scopes = np.frombuffer(self._blocks.tags.scope, np.uint32)[slots], self._blocks.tags.scopes.by_number
+        is_own = np.isin(numbers, [number for number in np.unique(numbers).tolist() if owner.owns(scopes[number])])
         own: NDArray[np.uint32] = slots[is_own & np.frombuffer(self._blocks.wanted, np.bool_)[slots]]
         return own
 
@@ -172,8 +175,7 @@ class Quotas:
         branch: list[int] = []
 
         def may_go(slot: int) -> bool:
-            scope = blocks.tags.scope[slot]
-            is_own = scope and scope & owner.bits == owner.value and blocks.wanted[slot]
+            is_own = blocks.wanted[slot] and owner.owns(blocks.tags.scope_at(slot))
             return bool(is_own) and used_at[slot] <= found_at and self._holds[slot] == bool(branch)
 
         while leaves and not branch:

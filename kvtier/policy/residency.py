@@ -25,7 +25,7 @@ from kvtier.policy.finished import Finished
 from kvtier.policy.history import Fate, History
 from kvtier.policy.quotas import Quotas, Shares
 from kvtier.policy.table import KeyTable
-from kvtier.policy.tags import Stamps, Tags
+from kvtier.policy.tags import NO_SCOPE, Scope, Stamps, Tags
 from kvtier.policy.tree import Tree
 
 ABSENT, PENDING, STORED = 0, 1, 2
@@ -121,7 +121,7 @@ class Residency:
         return parent_key != NO_KEY and not self.state[self.table.find(parent_key)]
 
     def takes_without_parent(
-        self, parent_key: Key, position: int, head_blocks: int, size_bytes: int, scope: int = 0
+        self, parent_key: Key, position: int, head_blocks: int, size_bytes: int, scope: Scope = NO_SCOPE
     ) -> bool:
         """Whether a RAM tier should take a chain from `position` on, although the block before is only elsewhere.
 
@@ -133,7 +133,7 @@ class Residency:
         room_bytes = self.quotas.limit_bytes(scope) if self.quotas else self.capacity_bytes
         return (head_blocks + 1) * self.cost(size_bytes) <= room_bytes
 
-    def has_room(self, parent_key: Key, size_bytes: int, scope: int = 0) -> bool:
+    def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
         """Whether a block could go under this parent once no transfer holds anything."""
         lineage = self.tree.lineage(self.table.find(parent_key))
         if self._space.lingers and self.lacks(parent_key):
@@ -257,7 +257,7 @@ class Residency:
     def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
         costs, quotas = self.costs(slots), self.quotas
-        scope = self.tags.scope[slots[0]] if slots else 0
+        scope = self.tags.scope_at(slots[0]) if quotas and slots else NO_SCOPE
         count = fitting(costs, quotas.limit_bytes(scope) if quotas else self.capacity_bytes)
         if not count:
             return 0

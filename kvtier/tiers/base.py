@@ -48,6 +48,12 @@ class Tier(Protocol):
     def remove(self, slots: list[int], fate: Fate) -> None:
         """See that no key leads to these blocks any more, stored or pending."""
 
+    async def scrub(self) -> bool:
+        """Clear the tier's free memory after a purge. Return False if some purged block's is still in use."""
+
+    def unchecked(self, slots: list[int]) -> list[int]:
+        """Return those of these stored blocks whose payloads may never have been written whole."""
+
     async def refresh(self) -> bool:
         """Learn what other processes have stored. Return whether there was news."""
 

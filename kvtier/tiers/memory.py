@@ -6,15 +6,15 @@ from typing import Protocol
 
 from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.devices.copier import COPY_BYTES, Copier
-from kvtier.devices.memory import Buffers, Runs, round_up
+from kvtier.devices.memory import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero
 from kvtier.devices.pages import Pages
 from kvtier.devices.workers import run_alone
 from kvtier.errors import Faults
 from kvtier.eviction import POLICIES
 from kvtier.keys import Origin
 from kvtier.policy.claims import Claims
+from kvtier.policy.coverage import evict
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import evict
 from kvtier.policy.residency import Residency
 from kvtier.transfer.flow import Flow
 
@@ -44,7 +44,10 @@ class _PageSpace:
         extend(extra, self._start)
 
     def want(self, slots: Sequence[int], sizes: Column) -> None:
-        blocks = self._pages.take_all(pick(sizes, slots))
+        blocks = self._pages.take_all(lengths := pick(sizes, slots))
+        if self._pages.page_bytes == PAGE_BYTES and padded_sizes(lengths) is not lengths:
+            # The rest of a last page would keep an earlier block's bytes, where no purge of it could clear them.
+            zero([(sum(runs[-1]), -runs[-1][1] % PAGE_BYTES) for runs in blocks])
         scatter(self._start, slots, [runs[0][0] for runs in blocks])
         if sum(map(len, blocks)) > len(blocks):
             self._split.update((slot, runs) for slot, runs in zip(slots, blocks, strict=True) if len(runs) > 1)
@@ -71,6 +74,7 @@ class MemoryTier:
         capacity_bytes = region.pages.capacity_bytes
         self.blocks = Residency(capacity_bytes, POLICIES[eviction], self._space)
         self.claims: Claims | None = Claims(self.blocks)
+        self._purged_in_use: set[int] = set()
 
     def runs(self, slots: list[int]) -> list[Runs]:
         return self._space.runs(slots, self.blocks.sizes(slots))
@@ -88,7 +92,20 @@ class MemoryTier:
         return {}
 
     def remove(self, slots: list[int], fate: Fate) -> None:
+        if fate is Fate.PURGED:
+            self._purged_in_use.update(filter(self.blocks.pinned, slots))
         evict(self.blocks, slots, fate)
+
+    async def scrub(self) -> bool:
+        blocks = self.blocks
+        left = [slot for slot in self._purged_in_use if blocks.state[slot] and not blocks.tags.scope[slot]]
+        self._purged_in_use = set(filter(blocks.pinned, left))
+        blocks.drop([slot for slot in left if not blocks.pinned(slot)])
+        await self._region.pages.scrub()
+        return not self._purged_in_use
+
+    def unchecked(self, slots: list[int]) -> list[int]:
+        return []
 
     async def refresh(self) -> bool:
         return False

@@ -183,7 +183,8 @@ async def test_of_a_moved_block_the_copy_counts_that_a_cache_reads_even_under_an
     write(store, layout.data_offset(int(spoilt == "moved")))
     assert await damage(store) == [("payloads", 1)] * (spoilt == "moved")
     async with ssd_cache(store, None) as cache:
-        assert (await get(cache, [b"moved"])).blocks == (spoilt == "old")
+        assert (await get(cache, [b"moved"])).blocks == 1  # from the old copy, if it finds the moved one damaged
+        assert cache.stats()["tiers"]["ssd"]["damaged"] == (spoilt == "moved")
 
 
 async def test_a_payload_that_has_expired_or_is_being_erased_is_no_damage(store, monkeypatch):

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from kvtier import BlockingBlockCache, KVTierError, Settings
 from kvtier.keys import tenant_digest
+from kvtier.policy.digests import as_digests
 from kvtier.policy.purge import Kind, Rules, Target
 from kvtier.tiers.ssd.format import RULES_OFFSETS
+from kvtier.tiers.ssd.header import FIXED_BYTES
 from kvtier.tiers.ssd.rulebook import Rulebook
 from tests.support import processes
 from tests.support.blocks import MIB, chain, empties, get, on_disk, open_cache, put, settled, ssd_cache, tier, until
@@ -159,13 +161,13 @@ async def test_a_purge_names_exactly_one_thing():
 
 @given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 12))
 def test_rules_that_run_out_of_room_void_more_and_never_less(tenants, room):
-    rules = Rules()
+    rules, digests = Rules(), [tenant_digest(str(number)) for number in range(10)]
     for tenant in tenants:
-        rules = rules.with_rules([Target(Kind.TENANT, tenant)], room)
+        rules = rules.with_rules([Target(Kind.TENANT, digests[tenant])], room)
     assert len(rules.numbers) <= room
-    scopes = np.arange(10, dtype=np.uint64)
+    column = as_digests(b"".join(digests))
     for epoch in range(len(tenants) + 1):
-        for tenant, void in enumerate(rules.voids(scopes, scopes, np.full(10, epoch))):
+        for tenant, void in enumerate(rules.voids(column, column, column, np.full(10, epoch))):
             assert void == (tenant in tenants[epoch:]) or (void and len(set(tenants)) > room)
 
 
@@ -207,7 +209,7 @@ async def test_the_payload_is_gone_from_the_file_and_its_neighbours_are_not(stor
         assert (on_disk(store, A), (await get(cache, kept, size)).blocks) == (0, 4)
         assert (store / "kvtier.store").stat().st_blocks >= allocated
         assert tier(cache, "ssd")["erased_bytes"] >= 4 * size
-    assert tenant_digest("acme") not in (store / "kvtier.store").read_bytes()
+    assert tenant_digest("acme") not in (store / "kvtier.store").read_bytes()[FIXED_BYTES:]  # the rule names it
 
 
 async def test_the_next_put_does_not_write_a_purged_record_back(store):
@@ -217,7 +219,7 @@ async def test_the_next_put_does_not_write_a_purged_record_back(store):
         assert tenant_digest("acme") in (store / "kvtier.store").read_bytes()
         await cache.purge(tenant="acme")
         await put(cache, chain("next", 1))
-    assert tenant_digest("acme") not in (store / "kvtier.store").read_bytes()
+    assert tenant_digest("acme") not in (store / "kvtier.store").read_bytes()[FIXED_BYTES:]  # the rule names it
 
 
 async def test_bytes_that_no_record_covers_are_erased_too(store, monkeypatch):

@@ -1,4 +1,4 @@
-"""A second reader of format 1, written from docs/format.md. It shares no code with kvtier."""
+"""A second reader of formats 1 and 2, written from docs/format.md. It shares no code with kvtier."""
 
 import hmac
 import struct
@@ -28,7 +28,8 @@ class Store:
         self._raw, self._key = (directory / "kvtier.store").read_bytes(), key
         page = self._raw[:PAGE]
         assert page == self._raw[32 * KIB :][:PAGE]
-        assert struct.unpack_from("<8sI4xQ", page) == (b"KVTIER\r\n", 1, xxh3_64_intdigest(page[24:], 1))
+        magic, self.format, checksum = struct.unpack_from("<8sI4xQ", page)
+        assert (magic, checksum) == (b"KVTIER\r\n", xxh3_64_intdigest(page[24:], self.format)) and self.format in (1, 2)
         self._id, self.capacity, self._header, self._payload_bytes, segments, self._index_pages = struct.unpack_from(
             "<16sQQQII", page, 24
         )
@@ -40,7 +41,10 @@ class Store:
         return struct.unpack_from("<4Q", self._latest((16 * KIB, 48 * KIB), PAGE, _LEDGER_SEED))[3]
 
     def rules(self):
-        """Return the number of the latest rule that is erased, and each rule's kind, mark and number."""
+        """Return the number of the latest rule that is erased, and each rule's kind, digest and number."""
+        if pages := self.format == 2 and self._latest((20 * KIB, 52 * KIB), 12 * KIB, _RULES_SEED + 256):
+            erased, count = struct.unpack_from("<II", pages, 16)
+            return erased, list(struct.iter_unpack("<B16s20xI8x", pages[208:][: 49 * count]))
         pages = self._latest((20 * KIB, 52 * KIB), 12 * KIB, _RULES_SEED)
         erased, count = struct.unpack_from("<II", pages, 16)
         return erased, list(struct.iter_unpack("<B4sI", pages[72:][: 9 * count]))
@@ -83,7 +87,8 @@ class Store:
 
     def _latest(self, offsets, size, segment):
         copies = [self._raw[offset : offset + size] for offset in offsets]
-        return max((copy for copy in copies if self._is_intact(copy, segment)), key=lambda copy: _number(copy[:8]))
+        intact = [copy for copy in copies if self._is_intact(copy, segment)]
+        return max(intact, key=lambda copy: _number(copy[:8]), default=None)
 
     def _is_intact(self, data, segment):
         return _number(data[-8:]) == xxh3_64_intdigest(data[:-8], _number(self._id[:8]) ^ segment)

@@ -129,7 +129,7 @@ async def test_the_purges_are_finished_and_the_write_budget_goes_on(frozen, kind
         await until(lambda: not any(any(read(frozen, kind).pages(record)) for record in records))
 
 
-async def test_what_is_written_now_is_format_1_too(frozen, kind):
+async def test_old_and_new_records_are_read_alike(frozen, kind):
     settings = settings_for(frozen, kind)
     longer = Blocks("chain", (2, 101, 5000), tenant="acme")
     new = [longer, Blocks("new", (70_000,), namespace="engine/new"), *DEAD]
@@ -191,5 +191,5 @@ async def test_control_another_key_recipe_is_noticed(frozen, kind, monkeypatch):
 
 @plain_only
 async def test_control_rules_that_are_overlooked_are_noticed(frozen, kind, monkeypatch):
-    monkeypatch.setattr("kvtier.policy.purge._marks", lambda scopes, roots: {})
+    monkeypatch.setattr("kvtier.tiers.ssd.retention.voided", lambda found, rules: found["purge_epoch"] < 0)
     assert await differences(settings_for(frozen, kind)) == VOID

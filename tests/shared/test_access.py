@@ -94,9 +94,9 @@ async def test_a_database_that_is_not_there_or_several_servers_are_refused(valke
 
 async def test_a_log_that_is_not_ours_or_is_newer_is_refused_and_left(valkey):
     valkey("SET", "kvtier:purges", "mine")
-    valkey("RPUSH", "newer:purges", b"kvtier\x02\x00")
+    valkey("RPUSH", "newer:purges", b"kvtier\x03\x00")
     assert "is not kvtier's" in await refusal(valkey)
-    assert "format 2" in await refusal(valkey, shared={"prefix": "newer"})
+    assert "format 3" in await refusal(valkey, shared={"prefix": "newer"})
     assert valkey("GET", "kvtier:purges") == b"mine"
 
 

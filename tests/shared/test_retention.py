@@ -9,6 +9,7 @@ from click.testing import CliRunner
 import kvtier
 from kvtier.cli import main
 from kvtier.devices import clock
+from kvtier.tiers.shared.entries import Rule
 from kvtier.tiers.shared.eraser import Eraser
 from kvtier.tiers.shared.format import LONGEST_STAY_MS
 from kvtier.tiers.shared.payloads import Payloads
@@ -170,6 +171,7 @@ async def test_a_purge_that_times_out_on_a_hung_server_has_purged_this_node(valk
 async def test_purges_outlive_an_empty_restart_once_and_spare_what_was_put_since(valkey, tmp_path):
     async with node(valkey, tmp_path / "off") as off:
         await shared_by(off, KEYS, tenant="acme")
+        await shared_by(off, OTHERS)
     async with node(valkey, tmp_path / "on") as one, node(valkey) as two:
         await one.purge(tenant="acme")
         await shared_by(one, OTHERS, tenant="acme")
@@ -177,9 +179,10 @@ async def test_purges_outlive_an_empty_restart_once_and_spare_what_was_put_since
         valkey("FLUSHALL")
         for cache in one, two:
             await cache.find(KEYS)
-        assert valkey("LLEN", "kvtier:purges") == 2 and (await get(one, OTHERS, tenant="acme")).by_tier == {"host": 8}
+        assert len(list(filter(None, map(Rule.decode, valkey("LRANGE", "kvtier:purges", 0, -1))))) == 1
+        assert (await get(one, OTHERS, tenant="acme")).by_tier == {"host": 8}
     async with node(valkey, tmp_path / "off") as off:
-        assert off.lookup(KEYS, tenant="acme") == 0
+        assert (off.lookup(KEYS, tenant="acme"), off.lookup(OTHERS)) == (0, 8)
 
 
 async def test_a_sweep_spares_a_put_that_comes_after_its_rule(valkey, monkeypatch):

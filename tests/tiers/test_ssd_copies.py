@@ -13,14 +13,14 @@ from tests.support.blocks import KIB, MIB, chain, get, put, settled, ssd_cache, 
 
 
 def home(cache, keys):
-    index = cache._engine._ssd._store.index
+    index = cache._engine.parts.ssd._store.index
     slot = index.blocks.table.find(cache._chain(keys, None).keys[0])
     return index.segment_at(index.extents([slot])[0][0])
 
 
 async def move(cache, keys):
     """Have reclaim empty the block's segment, whatever that is worth."""
-    ssd, number = cache._engine._ssd, home(cache, keys).number
+    ssd, number = cache._engine.parts.ssd, home(cache, keys).number
     await cache.flush()
     ssd._log.close()
     with pytest.MonkeyPatch.context() as patch:
@@ -53,8 +53,9 @@ async def test_a_copy_counts_though_reclaim_put_it_in_an_older_lease(store):
 
 
 async def test_a_move_that_its_killed_writer_did_not_announce_is_passed_on(store, monkeypatch):
-    async def killed_first(follower, number):
+    async def killed_first(*_):
         """The records are written, and the board is not."""
+        return True
 
     first, second = chain("first", 1), chain("second", 1)
     async with ssd_cache(store, 8 * MIB) as follower:
@@ -98,7 +99,7 @@ async def test_two_processes_choose_the_same_of_two_copies_whose_times_and_lease
 async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_counts(store, lands, size_bytes):
     keys = chain("both", 1)
     async with ssd_cache(store, 8 * MIB) as slow, ssd_cache(store, None) as quick:
-        ssd, go_on = slow._engine._ssd, asyncio.Event()
+        ssd, go_on = slow._engine.parts.ssd, asyncio.Event()
 
         async def held_up(*arguments, write=ssd.write):
             await go_on.wait()
@@ -113,7 +114,7 @@ async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_count
         await asyncio.wait([putting])
         await settled(slow)
         for cache in (slow, quick):  # as before it takes any segment for empty
-            await cache._engine._ssd.follower.follow()
+            await cache._engine.parts.ssd.follower.follow()
         assert (await get(slow, keys, size_bytes)).blocks == 1
         assert home(slow, keys).number == home(quick, keys).number
 
@@ -121,7 +122,7 @@ async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_count
 async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(store, monkeypatch):
     keys = chain("both", 1)
     async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
-        ssd, refuse = second._engine._ssd, asyncio.Event()
+        ssd, refuse = second._engine.parts.ssd, asyncio.Event()
         index, write = ssd._store.index, ssd._store.pages.write
 
         async def refused_late(number, page, records):
@@ -139,7 +140,7 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
                 deaf.setattr(Follower, "is_current", lambda *_: True)
                 deaf.setattr(Follower, "catch_up", lambda *_: asyncio.sleep(0))
                 await put(second, keys)
-            first._engine._ssd._log.close()
+            first._engine.parts.ssd._log.close()
             assert await ssd.refresh()
             earlier = home(first, keys).number
             assert home(second, keys).number != earlier
@@ -155,7 +156,7 @@ async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(s
     async with ssd_cache(store, 8 * MIB) as cache:
         await put(cache, keys := chain("moved", 3))
         assert await cache.flush()
-        ssd, old = cache._engine._ssd, home(cache, keys)
+        ssd, old = cache._engine.parts.ssd, home(cache, keys)
         write = ssd._store.pages.write
 
         async def leases_only(number, page, records):

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -58,11 +59,11 @@ async def test_a_newer_format_is_refused_and_left_as_it_is(store):
     async with ssd_cache(store) as cache:
         await put(cache, chain("a", 2))
     with (store / "kvtier.store").open("r+b") as file:
-        page = Superblock.decode([file.read(4096)], "").encode(version=2)
+        page = replace(Superblock.decode([file.read(4096)], ""), version=3).encode()
         for offset in SUPERBLOCK_OFFSETS:
             os.pwrite(file.fileno(), page, offset)
     before = snapshot(store)
-    await refused(store, "format 2, which is newer.*Upgrade")
+    await refused(store, "format 3, which is newer.*Upgrade")
     assert snapshot(store) == before
 
 
@@ -87,7 +88,7 @@ async def test_a_store_can_be_read_with_the_format_page_alone(store):
     async with ssd_cache(store) as cache:
         await put(cache, [b"head", b"tail"], 5000, tenant="acme", phase="decode")
     raw = (store / "kvtier.store").read_bytes()
-    assert struct.unpack_from("<8sI4xQ", raw) == (b"KVTIER\r\n", 1, xxh3_64_intdigest(raw[24:4096], 1))
+    assert struct.unpack_from("<8sI4xQ", raw) == (b"KVTIER\r\n", 2, xxh3_64_intdigest(raw[24:4096], 2))
     store_id, capacity, header, _, _, index_pages = struct.unpack_from("<16sQQQII", raw, 24)
     assert (capacity, raw[32768:36864]) == (16 * MIB, raw[:4096])
     record = raw[header + 2 * 178 : header + 3 * 178]

@@ -56,7 +56,7 @@ async def test_processes_that_create_a_store_together_lose_nothing(store):
 @pytest.mark.parametrize("locks", [True, False], ids=["locked", "control"])
 async def test_two_writers_never_share_a_segment(store, monkeypatch, locks):
     if not locks:
-        monkeypatch.setattr(sharing, "_call", lambda file, command, kind, byte: 2)  # always F_UNLCK
+        monkeypatch.setattr(sharing, "_call", lambda *_: 2)  # always F_UNLCK
     async with ssd_cache(store) as one, ssd_cache(store) as other:
         for number in range(3):
             for name, cache in (("a", one), ("b", other)):

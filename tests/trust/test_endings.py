@@ -80,7 +80,7 @@ def test_a_cache_whose_loop_ends_in_a_write_holds_up_no_purge(store, monkeypatch
 async def test_a_close_ends_a_purge_with_an_error_and_does_not_cancel_its_caller(
     fake, store, monkeypatch, purge_waits_s
 ):
-    async def stuck(*_):
+    async def stuck(*_, **__):
         await asyncio.Event().wait()
 
     await (cache := ssd_cache(store, MIB)).open()

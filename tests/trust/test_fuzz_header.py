@@ -37,7 +37,7 @@ def decode(*pages):
 
 
 def check_layout(changes, version=FORMAT):
-    if (layout := decode(replace(PLANNED, **changes).encode(version))) is not None:
+    if (layout := decode(replace(PLANNED, **changes, version=version).encode())) is not None:
         assert version == FORMAT and layout.file_bytes <= layout.capacity_bytes < 1 << 63
         assert layout.segments <= max(4096, layout.file_bytes // GIB)
         assert PAGE_BYTES <= layout.cost_bytes(0) <= layout.segment_bytes

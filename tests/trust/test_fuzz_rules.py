@@ -13,8 +13,8 @@ from kvtier.devices.memory import PAGE_BYTES
 from kvtier.policy.admission import Spending, WriteBudget
 from kvtier.policy.purge import EVERYTHING
 from kvtier.tiers.ssd import format, rule_pages
-from kvtier.tiers.ssd.format import LEDGER_OFFSETS, RULES_BYTES, RULES_LOCK, RULES_OFFSETS, Superblock
-from kvtier.tiers.ssd.rule_pages import LAST_EPOCH, MOST_RULES, RulePages, decode_rules, encode_rules
+from kvtier.tiers.ssd.format import LEDGER_OFFSETS, RULES_BYTES, RULES_OFFSETS, Superblock
+from kvtier.tiers.ssd.rule_pages import LAST_EPOCH, RulePages, decode_rules, encode_rules, max_rules
 from tests.support.blocks import MIB, chain, put, ssd_cache
 from tests.trust.fuzzing import (
     BUDGET,
@@ -35,23 +35,35 @@ LEDGERS = st.tuples(unsigned(64), st.builds(Spending, unsigned(64), unsigned(64)
 @st.composite
 def rule_bodies(draw):
     """Pages with a few odd fields. If all were odd, hardly any would get past the first check."""
-    rules = draw(st.lists(st.tuples(st.integers(0, 4), unsigned(32), st.integers(0, 6)), max_size=3))
+    is_short, digests = draw(st.booleans()), st.binary(min_size=16, max_size=16)
+    place = () if is_short else (digests, unsigned(32))
+    time = () if is_short else (st.just(0) | unsigned(64),)
+    rules = draw(st.lists(st.tuples(st.integers(0, 5), digests, *place, st.integers(0, 6), *time), max_size=3))
     fields = [1, 5, 0, 5, len(rules), *draw(st.sampled_from([(0, 0), (360_000, 360_000)])), 0, 0, 0]
     for at in draw(st.lists(st.integers(0, len(fields) - 1), max_size=3)):
         fields[at] = draw(unsigned(32 if 1 <= at <= 6 else 64))
     head = rule_pages._HEAD.pack(*fields, draw(st.sampled_from([bytes(16), clock.boot_id()])))
-    return head + b"".join(rule_pages._RULE.pack(*rule) for rule in rules)
+    if is_short:
+        return b"1" + head + b"".join(rule_pages._SHORT_RULE.pack(*rule) for rule in rules)
+    fleets = rule_pages._FLEETS.pack(draw(st.just(0) | unsigned(64)), draw(st.binary(max_size=70)))
+    return b"2" + head + fleets + b"".join(rule_pages._RULE.pack(*rule) for rule in rules)
+
+
+def sealed(layout, body):
+    """The body's first byte chooses the format."""
+    seed = rule_pages._SHORT_RULES_SEED if body.startswith(b"1") else rule_pages._RULES_SEED
+    return layout.seal(body[1:], RULES_BYTES, seed)
 
 
 def check_rules(body):
     with memory_within():
-        found = decode_rules(LAYOUT, LAYOUT.seal(body, RULES_BYTES, RULES_LOCK))
+        found = decode_rules(LAYOUT, sealed(LAYOUT, body))
     if found is not None:
-        epoch, floor, numbers, erased = found.rules
-        assert len(numbers) <= MOST_RULES and max(floor, erased, *numbers.values()) <= epoch
+        rules = found.rules
+        assert max(rules.floor, rules.erased, *rules.numbers.values()) <= rules.epoch
         assert decode_rules(LAYOUT, encode_rules(LAYOUT, found)) == found
-        if epoch < LAST_EPOCH:
-            following = RulePages(found.sequence + 2, found.rules.with_rules([EVERYTHING], MOST_RULES))
+        if rules.epoch < LAST_EPOCH:
+            following = RulePages(found.sequence + 2, rules.with_rules([EVERYTHING], max_rules(LAYOUT.version)))
             assert len(encode_rules(LAYOUT, following)) == RULES_BYTES
 
 
@@ -105,7 +117,7 @@ def test_control_numbers_that_are_believed_are_found(monkeypatch, check, values)
 def test_a_store_with_any_rule_pages_gives_right_bytes_misses_or_a_clear_error(tmpfs, body, offsets, ttl):
     image = sound_image()
     for offset in offsets:
-        image.write(offset, image.layout.seal(body, RULES_BYTES, RULES_LOCK))
+        image.write(offset, sealed(image.layout, body))
     try:
         asyncio.run(use(image.save(tmpfs), ttl=ttl))
     except KVTierError as error:

@@ -10,7 +10,7 @@ from kvtier.keys import NO_KEY, block_keys, digest, tenant_digest
 from kvtier.policy.purge import Kind, Rules, Target
 from kvtier.tiers.ssd.format import LEDGER_OFFSETS, RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS
 from kvtier.tiers.ssd.records import LEASE, RECORD_BYTES, RECORDS_PER_PAGE, TOMBSTONE
-from kvtier.tiers.ssd.rule_pages import MOST_RULES, RulePages, encode_rules
+from kvtier.tiers.ssd.rule_pages import RulePages, encode_rules
 from tests.support.blocks import MIB, chain, get, on_disk, put, ssd_cache
 from tests.trust.fuzzing import BUDGET, CHAINS, PURGED, SMALL, Image
 
@@ -51,7 +51,7 @@ def read(path):
 
 def with_the_rule(image):
     """Return the store as a purge leaves it that is killed before it erases: only its rule hides the blocks."""
-    rules = Rules().with_rules([Target.of(Kind.TENANT, tenant_digest("gone"))], MOST_RULES)
+    rules = Rules().with_rules([Target(Kind.TENANT, tenant_digest("gone"))], 1)
     image = Image(image.raw)
     for offset in RULES_OFFSETS:
         image.write(offset, encode_rules(image.layout, RulePages(1, rules)))

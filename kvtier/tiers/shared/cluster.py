@@ -72,7 +72,7 @@ class Cluster:
     async def run(self, commands: Sequence[Command]) -> list[Any]:
         """Send one pipeline to each primary, all at once, and follow MOVED and ASK."""
         replies: list[Any] = [Refusal.DOWN] * len(commands)
-        slots = [key_slot(command[1]) for command in commands]  # type: ignore[arg-type]
+        slots = [key_slot(_key_of(command)) for command in commands]
         left: Sequence[int] = range(len(commands))
         asked_at: dict[int, Node] = {}
         for _ in range(1 + _MOST_REDIRECTS):
@@ -145,7 +145,7 @@ class Cluster:
             replies = replies[1::2] if asking else replies
             if not _is_cut_off(replies[-1]):
                 return replies
-            failure, probe = unavailable(replies[-1], node.address), ("TOUCH", commands[-1][1])  # PING would pass
+            failure, probe = unavailable(replies[-1], node.address), ("TOUCH", _key_of(commands[-1]))  # PING would pass
         finally:
             del self._waiting[limit]
         self._mark_down(node, str(failure), probe)
@@ -229,3 +229,8 @@ class Cluster:
 def _is_cut_off(reply: Any) -> bool:
     """Whether the node serves none of its slots. Other CLUSTERDOWN errors are about one slot, or about writes."""
     return isinstance(reply, exceptions.ClusterDownError) and str(reply) == "The cluster is down"
+
+
+def _key_of(command: Command) -> Any:
+    """Return the key that decides a command's slot. EVAL has its script and a count before it."""
+    return command[3 if command[0] == "EVAL" else 1]

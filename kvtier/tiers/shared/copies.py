@@ -31,6 +31,11 @@ class Copies:
             self._free.clear()
         self._in_demand = False
 
+    def scrub(self) -> None:
+        """Fill the free buffers with zeros, and give them back."""
+        while self._free:
+            self._free.pop().fill(0)
+
     def close(self) -> None:
         self._free.clear()
         self._free = []  # those that come back later go with the old list

@@ -8,15 +8,15 @@ from kvtier.devices import clock
 from kvtier.devices.clock import AgeClock
 from kvtier.eviction import POLICIES
 from kvtier.keys import NO_KEY, Key
+from kvtier.policy.coverage import evict
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import evict
 from kvtier.policy.residency import ABSENT, STORED, Residency
-from kvtier.policy.tags import CENTISECOND_NS, Stamps, shorter_life
+from kvtier.policy.tags import CENTISECOND_NS, NO_SCOPE, Scope, Stamps, shorter_life
 from kvtier.tiers.shared.format import Head
 
 ENTRIES = 1 << 17
 
-_STAMPED = attrgetter("scope", "root", "born_wall_ns", "ttl_cs")
+_STAMPED = attrgetter("scope", "root", "depth", "born_wall_ns", "ttl_cs")
 
 Found = tuple[bytes, Head]
 """A head as it is stored, and read."""
@@ -67,11 +67,11 @@ class Directory(Residency):
     ) -> list[int]:
         return super().reserve(keys, sizes, NO_KEY, False, stamps=stamps)
 
-    def has_room(self, parent_key: Key, size_bytes: int, scope: int = 0) -> bool:
+    def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
         return True
 
     def parent_key(self, slot: int) -> Key:
-        return Head.trust(self.heads[slot]).parent
+        return Head.trust(self.heads[slot]).parent if self.heads[slot] else NO_KEY
 
     def are_roots(self, slots: Sequence[int]) -> bool:
         return all(self.parent_key(slot) == NO_KEY for slot in slots)
@@ -114,13 +114,13 @@ class Directory(Residency):
             self.heads[slot] = raw
         if not found:
             return
-        scopes, roots, walls_ns, lives_cs = zip(*(_STAMPED(head) for _, head in found), strict=True)
+        scopes, roots, depths, walls_ns, lives_cs = zip(*(_STAMPED(head) for _, head in found), strict=True)
         now_ns = self._ages.now_ns()
         ahead_ns = now_ns - clock.wall_ns()
         born_ns = {wall_ns: max(min(wall_ns + ahead_ns, now_ns), 0) for wall_ns in set(walls_ns)}
         ttls_cs = {life_cs: shorter_life(life_cs, self.life_cs) for life_cs in set(lives_cs)}
-        stamps = Stamps(scopes, roots, [born_ns[at] for at in walls_ns], [ttls_cs[cs] for cs in lives_cs], now_ns)
-        self.tags.write(slots, stamps)
+        lives = [born_ns[at] for at in walls_ns], [ttls_cs[cs] for cs in lives_cs]
+        self.tags.write(slots, Stamps(scopes, b"".join(roots), depths, *lives, now_ns))
         fill(self._entries.whole_at_ms, slots, _now_ms() if whole else 0)
 
     def forget_all(self) -> None:

@@ -7,23 +7,52 @@ from functools import partial
 from typing import Any
 
 from kvtier.devices import clock
-from kvtier.policy.purge import Target
+from kvtier.devices.batching import Batcher
+from kvtier.devices.shutdown import start_task
+from kvtier.keys import Key
+from kvtier.policy.digests import same
+from kvtier.policy.purge import Target, TargetIndex
+from kvtier.policy.tags import NEVER
 from kvtier.tiers.shared.client import Client
-from kvtier.tiers.shared.format import NO_STORE, Names, Rule, label_of, owner
+from kvtier.tiers.shared.entries import NO_STORE, Rule
+from kvtier.tiers.shared.format import Head, Names, Piece
 from kvtier.tiers.shared.purge_log import PurgeLog
 from kvtier.tiers.shared.replies import Refusal, Unavailable
+from kvtier.tiers.shared.screen import Screen, highest
 from kvtier.tiers.shared.server import Server
 
-_RULES_AT_ONCE = 1024
+_RULES_AT_ONCE = 512
+_KEYS_AT_ONCE = 1024
+
+
+class _Sweep:
+    """One pass over the server for some targets."""
+
+    def __init__(self, targets: Collection[Target], log: PurgeLog) -> None:
+        # A rule that has left the window has a number before its first.
+        numbers = {target: log.window.rules.number(target) or log.window.first for target in targets}
+        self.rules = TargetIndex(numbers | dict.fromkeys(log.owed.intersection(targets), NEVER))
+        self.undecided: dict[Key, tuple[Head, list[bytes]]] = {}
+        """Blocks that may be on a purged branch, with their keys' names. Their ancestors may come later in the scan."""
+
+    def may_be_on_a_branch(self, head: Head) -> bool:
+        return any(
+            head.epoch < number and head.depth >= branch.depth and same(head.root, branch.root)
+            for branch, number in self.rules.branches.items()
+        )
 
 
 class Eraser:
-    """Each call returns why it failed, or None. What is left undone then is for `settle`."""
+    """Each call returns why it failed, or None. What is left undone then is for `settle`.
 
-    def __init__(self, server: Server, names: Names, log: PurgeLog) -> None:
+    Purges that come at the same time share their appends to the log, and their scans.
+    """
+
+    def __init__(self, server: Server, names: Names, log: PurgeLog, screen: Screen) -> None:
         self.failures = self.erased_keys = 0
-        self._server, self._names, self._log = server, names, log
+        self._server, self._names, self._log, self._screen = server, names, log, screen
         self._announcing: Counter[Target] = Counter()
+        self._announcements, self._erasures = Batcher(self._announce, server.tasks), Batcher(self._erase, server.tasks)
 
     @property
     def has_arrears(self) -> bool:
@@ -31,32 +60,24 @@ class Eraser:
 
     async def announce(self, targets: Collection[Target], store: tuple[bytes, int] = (NO_STORE, 0)) -> str | None:
         """`store` is the id and the epoch of the SSD store on which the caller is about to record the same."""
-        rules = [Rule(target, clock.wall_ns(), *store) for target in targets]
+        now_ns = clock.wall_ns()
         self._log.owed.update(targets)
-        self._announcing += Counter(targets)
+        self._announcing.update(targets)
         try:
-            for start in range(0, len(rules), _RULES_AT_ONCE):
-                batch = rules[start : start + _RULES_AT_ONCE]
-                if (refusal := await self._log.append(batch)) is Refusal.FULL:  # erasing makes room
-                    refusal = await self._sweep(targets) or await self._log.append(batch)
-                if refusal is not None:
-                    return refusal.cause
-        except Unavailable as error:
-            return str(error)
+            problem = await asyncio.shield(
+                self._announcements.submit(Rule(target, now_ns, *store) for target in targets)
+            )
         finally:
-            self._announcing -= Counter(targets)
-        self._log.owed.difference_update(targets)
-        return None
+            for target in targets:
+                self._announcing[target] -= 1
+                if not self._announcing[target]:
+                    del self._announcing[target]
+        if problem is None:
+            self._log.owed.difference_update(target for target in targets if target not in self._announcing)
+        return problem
 
     async def erase(self, targets: Collection[Target]) -> str | None:
-        try:
-            if refusal := await self._sweep(targets):
-                raise Unavailable(refusal.cause)
-        except Unavailable as error:
-            self._log.unerased.update(targets)
-            self.failures += 1
-            return str(error)
-        return None
+        return await asyncio.shield(self._erasures.submit(targets))
 
     async def settle(self) -> None:
         log = self._log
@@ -66,23 +87,48 @@ class Eraser:
         if unerased:
             await self.erase(unerased)
 
+    async def _announce(self, rules: list[Rule]) -> str | None:
+        try:
+            for start in range(0, len(rules), _RULES_AT_ONCE):
+                batch = rules[start : start + _RULES_AT_ONCE]
+                if (refusal := await self._log.append(batch)) is Refusal.FULL:  # erasing makes room
+                    refusal = await self._sweep([rule.target for rule in rules]) or await self._log.append(batch)
+                if refusal is not None:
+                    return refusal.cause
+        except Unavailable as error:
+            return str(error)
+        return None
+
+    async def _erase(self, targets: list[Target]) -> str | None:
+        try:
+            if refusal := await self._sweep(targets):
+                raise Unavailable(refusal.cause)
+            await self._log.trim()
+        except Unavailable as error:
+            self._log.unerased.update(targets)
+            self.failures += 1
+            return str(error)
+        return None
+
     async def _sweep(self, targets: Collection[Target]) -> Refusal | None:
         """A slot may move to a primary that has been scanned, so a cluster is swept until nothing is found."""
         pattern = self._names.pattern(targets)
         while (client := self._server.client) is not None:
-            before = self.erased_keys
-            scans = [self._scan(primary, pattern) for primary in await self._server.call("erase", Client.primaries)]
-            for outcome in await asyncio.gather(*scans, return_exceptions=True):
+            before, sweep = self.erased_keys, _Sweep(targets, self._log)
+            primaries = await self._server.call("erase", Client.primaries)
+            scans = [self._scan(primary, pattern, sweep) for primary in primaries]
+            for outcome in await asyncio.gather(*map(start_task, scans), return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
                 if outcome is not None:
                     return outcome
+            if refusal := await self._delete(self._on_branches(sweep)):
+                return refusal
             if not client.is_cluster or self.erased_keys == before:
                 return None
         raise Unavailable("it does not answer")
 
-    async def _scan(self, primary: Any, pattern: bytes) -> Refusal | None:
-        """Pieces are judged by their names, so those that have no head go too."""
+    async def _scan(self, primary: Any, pattern: bytes, sweep: _Sweep) -> Refusal | None:
         cursor = 0
         while True:
             page = await self._server.call(
@@ -91,20 +137,61 @@ class Eraser:
             if isinstance(page, Refusal):
                 return page
             cursor, names = page
-            if isinstance(count := await self._server.unlink(await self._void(names)), Refusal):
+            if (refusal := await self._delete(await self._void(names, sweep))) or not cursor:
+                return refusal
+
+    async def _delete(self, names: list[bytes]) -> Refusal | None:
+        for start in range(0, len(names), _KEYS_AT_ONCE):
+            if isinstance(count := await self._server.unlink(names[start : start + _KEYS_AT_ONCE]), Refusal):
                 return count
             self.erased_keys += count
-            if not cursor:
-                return None
+        return None
 
-    async def _void(self, pieces: list[bytes]) -> list[bytes]:
-        """Return those that are void, and their heads, unless a later put has replaced them."""
-        if not pieces:
+    async def _void(self, names: list[bytes], sweep: _Sweep) -> list[bytes]:
+        """Return the pieces that are void, each after its head.
+
+        A head has its block's whole digests. Pieces that no head leads to are judged by the marks in their names.
+        """
+        writes: dict[Piece, list[bytes]] = {}
+        for name in names:
+            if piece := Piece.named(name):
+                writes.setdefault(piece, []).append(name)
+        if not writes:
             return []
-        log = self._log
-        await log.follow()  # some may have been put after a later purge
-        void = {name: found[0] for name in pieces if (found := owner(name)) and not log.admits(*found[1])}
-        names = list(set(void.values()))
-        heads = await self._server.call("erase", lambda client: client.get(names)) if names else []
-        pairs = zip(names, heads, strict=True)
-        return [*(name for name, head in pairs if type(head) is bytes and not log.admits(*label_of(head))), *void]
+        await self._log.follow()  # some may have been put after a later purge
+        labels = {piece: Head.of_label(piece.label) for piece in writes}
+        suspects = [
+            p for p, label in labels.items() if self._is_void(p.key, label, sweep) or sweep.may_be_on_a_branch(label)
+        ]
+        head_names = [piece.head_name for piece in suspects]
+        raws = await self._server.call("erase", lambda client: client.get(head_names)) if suspects else []
+        void: list[bytes] = []
+        for piece, raw in zip(suspects, raws, strict=True):
+            if isinstance(raw, Refusal):
+                raise Unavailable(raw.cause)
+            is_led_to = raw is not None and raw.startswith(piece.label)
+            own = [piece.head_name] * is_led_to + writes[piece]
+            if not is_led_to or (head := Head.decode(piece.key, raw)) is None or self._is_void(piece.key, head, sweep):
+                void += own
+            elif sweep.may_be_on_a_branch(head):
+                sweep.undecided.setdefault(piece.key, (head, []))[1].extend(own)
+        return void
+
+    def _is_void(self, key: Key, head: Head, sweep: _Sweep) -> bool:
+        lineage = self._screen.lineage({})
+        return bool(self._screen.void_in_fleet({key: head})) or highest(sweep.rules, key, head, lineage) > head.epoch
+
+    def _on_branches(self, sweep: _Sweep) -> list[bytes]:
+        """Return the names of the undecided blocks that are on a purged branch, or have lost an ancestor."""
+        lineage = self._screen.lineage({key: head for key, (head, _) in sweep.undecided.items()})
+        return [
+            name
+            for key, (head, names) in sweep.undecided.items()
+            if any(
+                head.epoch < number
+                and same(head.root, branch.root)
+                and lineage.is_on(branch, key, head.parent, head.depth)
+                for branch, number in sweep.rules.branches.items()
+            )
+            for name in names
+        ]

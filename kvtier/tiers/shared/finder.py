@@ -9,14 +9,15 @@ from kvtier.tiers.shared.client import Client
 from kvtier.tiers.shared.directory import Directory, Found
 from kvtier.tiers.shared.format import Head, Names
 from kvtier.tiers.shared.purge_log import PurgeLog
+from kvtier.tiers.shared.screen import Screen
 from kvtier.tiers.shared.server import Server
 
 KEYS_AT_ONCE = 1024
 
 
 class Finder:
-    def __init__(self, server: Server, names: Names, log: PurgeLog, directory: Directory) -> None:
-        self.server, self.names, self.log, self.directory = server, names, log, directory
+    def __init__(self, server: Server, names: Names, log: PurgeLog, screen: Screen, directory: Directory) -> None:
+        self.server, self.names, self.log, self.screen, self.directory = server, names, log, screen, directory
 
     async def find(self, keys: Sequence[Key], *, whole: bool) -> dict[Key, Found]:
         """Return the heads that are intact, and neither purged nor expired. The purge log is read with them.
@@ -26,14 +27,14 @@ class Finder:
         names, (start, question) = list(map(self.names.head, keys)), self.log.question()
         *values, news = await self.server.call("ask", lambda client: client.get(names, question))
         await self.log.hear(start, news)
-        found, wall_ns, latest, admits = {}, clock.wall_ns(), self.log.latest, self.log.admits
-        is_settled, has_life = not self.log.owed, self.directory.life_cs > 0
+        found, wall_ns, has_life = {}, clock.wall_ns(), self.directory.life_cs > 0
         for key, raw in zip(keys, values, strict=True):
             if not raw or (head := Head.decode(key, raw)) is None:
                 continue
-            is_void = not (is_settled and head[2:4] == latest) and not admits(*head[:4])
-            if not is_void and (not (has_life or head.ttl_cs) or self.directory.is_alive(head, wall_ns)):
+            if not (has_life or head.ttl_cs) or self.directory.is_alive(head, wall_ns):
                 found[key] = raw, head
+        for key in self.screen.void_here({key: head for key, (_, head) in found.items()}):
+            found.pop(key, None)
         for pieces in self._pieces(found.copy()) if whole else ():
             present = await self.server.call("ask", partial(Client.touch, groups=list(pieces.values())))
             for key, is_present in zip(pieces, present, strict=True):

@@ -1,44 +1,42 @@
-"""What the shared tier keeps on a server: heads, pieces and the purge log. No I/O. docs/format.md has the bytes."""
+"""What the shared tier keeps on a server for a block: its head and its pieces. No I/O. docs/format.md has the bytes."""
 
-import os
 import re
 import struct
 from binascii import hexlify, unhexlify
 from collections.abc import Collection
-from contextlib import suppress
 from typing import NamedTuple, Self
 
-from xxhash import xxh3_64_digest, xxh32_intdigest
+from xxhash import xxh3_64_digest
 
-from kvtier.keys import Key
+from kvtier.keys import KEY_BYTES, Key
 from kvtier.limits import MAX_BLOCK_BYTES
-from kvtier.policy.purge import EVERYTHING, Kind, Target
+from kvtier.policy.digests import SHORT_BYTES
+from kvtier.policy.purge import Kind, Target
+from kvtier.policy.tags import TENANT, Scope
 
-VERSION = 1
 PIECE_BYTES = (256 << 10) - 64
 """With the server's own header, a piece just fills one of its allocator's sizes."""
 LONGEST_STAY_MS = 7 * 86400 * 1000
 """Every block's keys expire, so that `volatile-lru` may evict them, and never the purge log."""
-NO_STORE = NO_KEY_CHECK = bytes(16)
+UNKNOWN_DEPTH = 2**32 - 1
+SALT_HEAD_BYTES = 8
 
-_LABEL = struct.Struct("<Q I I I Q")
-_HEAD = struct.Struct(f"{_LABEL.format} I Q Q I 16s 28s")
-_HEAD_BYTES, _LABEL_BYTES = _HEAD.size, _LABEL.size
+_LABEL = struct.Struct("<12s I I Q")
+_SHORT_HEAD = struct.Struct(f"{_LABEL.format} I Q Q I 16s 28s")  # format 1's
+_HEAD = struct.Struct(f"{_SHORT_HEAD.format} 32s 16s I {SALT_HEAD_BYTES}s")
+_LABEL_BYTES, _SEAL_BYTES = _LABEL.size, 8
+_HEAD_SIZES = _HEAD.size + _SEAL_BYTES, _SHORT_HEAD.size + _SEAL_BYTES
 _CHECKSUM = slice(_LABEL_BYTES + 4, _LABEL_BYTES + 12)
-_MAGIC = b"kvtier"
-_OPENING = struct.Struct("<6s H 16s 16s")
-_RULE = struct.Struct("<B I Q 16s I 8s")
-_REPEAT = 0x80  # in a rule's kind
-_PIECE_NAME = re.compile(rb"(.*\}):([0-9a-f]{%d}):[0-9]+" % (2 * _LABEL.size))
+_PIECE_NAME = re.compile(rb"(.*\{([0-9a-f]{32})\}):([0-9a-f]{%d}):[0-9]+" % (2 * _LABEL.size))
 _MARK_AT = {Kind.TENANT: 0, Kind.NAMESPACE: 4, Kind.ROOT: 8}  # in a label
 _NUMBERS = [b"%d" % number for number in range(-(-MAX_BLOCK_BYTES // PIECE_BYTES))]
 
 
 class Head(NamedTuple):
-    """One put of one block. Its first five fields are its *label*, which is also in the name of each piece."""
+    """One put of one block. Its first four fields are its *label*, which is also in the name of each piece."""
 
-    scope: int
-    root: int
+    marks: bytes
+    """The first four bytes of its tenant, its namespace and its root."""
     epoch: int
     """The last entry of the purge log that its writer had carried out."""
     epoch_mark: int
@@ -49,6 +47,11 @@ class Head(NamedTuple):
     ttl_cs: int
     parent: Key
     seal: bytes
+    scope: Scope
+    root: Key
+    depth: int
+    salt_head: bytes
+    """The start of the purge log's salt."""
 
     def encode(self, key: Key) -> bytes:
         body = _HEAD.pack(*self)
@@ -57,18 +60,47 @@ class Head(NamedTuple):
     @classmethod
     def decode(cls, key: Key, raw: object) -> Self | None:
         """Return None for anything but an intact head of this key."""
-        if type(raw) is not bytes or xxh3_64_digest(key + raw[:_HEAD_BYTES]) != raw[_HEAD_BYTES:]:
+        if type(raw) is not bytes or len(raw) not in _HEAD_SIZES:
             return None
-        head = tuple.__new__(cls, _HEAD.unpack_from(raw))
-        return head if 0 < head.size_bytes <= MAX_BLOCK_BYTES else None
+        if xxh3_64_digest(key + raw[:-_SEAL_BYTES]) != raw[-_SEAL_BYTES:]:
+            return None
+        return head if 0 < (head := cls.trust(raw)).size_bytes <= MAX_BLOCK_BYTES else None
 
     @classmethod
     def trust(cls, raw: bytes) -> Self:
-        return tuple.__new__(cls, _HEAD.unpack_from(raw))
+        return tuple.__new__(cls, _HEAD.unpack_from(raw)) if len(raw) > _HEAD.size else cls._short(raw)
+
+    @classmethod
+    def of_label(cls, raw: bytes) -> Self:
+        """Return what the label at the start of these bytes tells. The block's time and parent are unknown."""
+        return cls._short(raw[:_LABEL_BYTES].ljust(_SHORT_HEAD.size, b"\0"))
 
     @staticmethod
     def checksum_in(raw: bytes) -> int:
         return int.from_bytes(raw[_CHECKSUM], "little")
+
+    @classmethod
+    def _short(cls, raw: bytes) -> Self:
+        """The marks stand in for the digests."""
+        tenant, namespace, root = (raw[at : at + SHORT_BYTES].ljust(KEY_BYTES, b"\0") for at in _MARK_AT.values())
+        return tuple.__new__(cls, (*_SHORT_HEAD.unpack_from(raw), namespace + tenant, root, UNKNOWN_DEPTH, b""))
+
+
+def marks_of(scope: Scope, root: Key) -> bytes:
+    return scope[TENANT][:SHORT_BYTES] + scope[:SHORT_BYTES] + root[:SHORT_BYTES]
+
+
+class Piece(NamedTuple):
+    """What a piece's name tells."""
+
+    head_name: bytes
+    key: Key
+    label: bytes
+
+    @classmethod
+    def named(cls, name: bytes) -> Self | None:
+        match = _PIECE_NAME.fullmatch(name)
+        return cls(match[1], unhexlify(match[2]), unhexlify(match[3])) if match else None
 
 
 class Names:
@@ -89,70 +121,12 @@ class Names:
 
     def pattern(self, targets: Collection[Target]) -> bytes:
         """Return what the names of these targets' pieces match, if not only theirs."""
-        (kind, mark), label = next(iter(targets)), b""
-        if len(targets) == 1 and kind in _MARK_AT:
-            label = b"??" * _MARK_AT[kind] + hexlify(mark.to_bytes(4, "little"))
+        short, label = {target.shortened() for target in targets}, b""
+        if len(short) == 1 and (only := short.pop()).kind in _MARK_AT:
+            label = b"??" * _MARK_AT[only.kind] + hexlify(only.digest[:SHORT_BYTES])
         return b"%b%b}:%b*" % (self._start, b"?" * 32, label)
-
-
-def owner(piece_name: bytes) -> tuple[bytes, tuple[int, ...]] | None:
-    """Return the name of a piece's head, and its scope, root, epoch and epoch mark."""
-    match = _PIECE_NAME.fullmatch(piece_name)
-    return match and (match[1], _LABEL.unpack(unhexlify(match[2]))[:4])
-
-
-def label_of(head: bytes) -> tuple[int, ...]:
-    """The same four, from a head that need not be intact."""
-    return _LABEL.unpack(head[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0"))[:4]
 
 
 def piece_sizes(size_bytes: int) -> list[int]:
     whole, rest = divmod(size_bytes, PIECE_BYTES)
     return [PIECE_BYTES] * whole + [rest] * bool(rest)
-
-
-class Opening(NamedTuple):
-    """The first entry of a purge log."""
-
-    version: int
-    salt: bytes
-    key_check: bytes
-
-    def encode(self) -> bytes:
-        return _OPENING.pack(_MAGIC, *self)
-
-    @classmethod
-    def decode(cls, raw: bytes) -> Self | None:
-        if not raw.startswith(_MAGIC):
-            return None
-        return cls(*_OPENING.unpack_from(raw.ljust(_OPENING.size, b"\0"))[1:])
-
-
-class Rule(NamedTuple):
-    """A later entry."""
-
-    target: Target
-    wall_ns: int
-    store_id: bytes = NO_STORE
-    store_epoch: int = 0
-    """The purging process's SSD store, and its latest rule before this purge."""
-    is_repeat: bool = False
-    """Whether it stands for an entry that the server has lost."""
-
-    def encode(self) -> bytes:
-        kind, mark = self.target
-        return _RULE.pack(kind | _REPEAT * self.is_repeat, mark, *self[1:4], os.urandom(8))
-
-    @classmethod
-    def decode(cls, raw: bytes) -> Self | None:
-        """None is the opening of a node that lost the race to make the log. What cannot be read covers everything."""
-        if raw.startswith(_MAGIC):
-            return None
-        with suppress(struct.error, ValueError):
-            kind, mark, wall_ns, store_id, store_epoch, _ = _RULE.unpack(raw)
-            return cls(Target(Kind(kind & ~_REPEAT), mark), wall_ns, store_id, store_epoch, kind >= _REPEAT)
-        return cls(EVERYTHING, 0)
-
-
-mark_of = xxh32_intdigest
-"""Tells a log's entry from any other that has had its number, before a restart or a failover."""

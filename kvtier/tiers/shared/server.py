@@ -40,6 +40,8 @@ class Server:
         self.outages = self.requests = 0
         self.primaries_down: dict[str, str] = {}
         """Of a cluster that is in service, with the cause for each."""
+        self.out_since_s, self.has_hung = 0.0, False
+        """When the latest outage began, and whether requests had been waiting for long by then."""
         self.on_change: list[Callable[[], None]] = []
         self._timeout_s, self._greet = timeout_s, greet
         self._loop = asyncio.get_running_loop()
@@ -108,6 +110,8 @@ class Server:
 
     def take_out(self, why: str) -> None:
         was_in_service, self.in_service = self.in_service, False
+        if was_in_service:
+            self.out_since_s, self.has_hung = clock.now_s(), self._longest_looks(self._running) >= _LOOKS
         self._let_go()
         if was_in_service and not self._closed:
             if clock.now_s() - self._back_s > _FORGIVEN_S:

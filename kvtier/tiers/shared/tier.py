@@ -11,10 +11,10 @@ from kvtier.devices.gate import Gate
 from kvtier.devices.memory import Buffers, HostBuffers, zero
 from kvtier.devices.workers import Workers, run_alone
 from kvtier.errors import Faults, Reason
-from kvtier.keys import Key, Origin
+from kvtier.keys import Key, Origin, digest
 from kvtier.policy.claims import Claims
+from kvtier.policy.coverage import evict
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import evict
 from kvtier.settings import Settings
 from kvtier.settings.url import Address, parse_url
 from kvtier.tiers.base import life_cs
@@ -24,8 +24,9 @@ from kvtier.tiers.shared.eraser import Eraser
 from kvtier.tiers.shared.finder import KEYS_AT_ONCE, Finder
 from kvtier.tiers.shared.format import Names
 from kvtier.tiers.shared.payloads import Payloads
-from kvtier.tiers.shared.purge_log import PurgeLog
+from kvtier.tiers.shared.purge_log import Node, PurgeLog
 from kvtier.tiers.shared.replies import Unavailable
+from kvtier.tiers.shared.screen import Local, Screen
 from kvtier.tiers.shared.server import Server
 from kvtier.tiers.shared.writer import Writer
 from kvtier.transfer.flow import Flow
@@ -44,16 +45,27 @@ class Purges(Protocol):
     async def obey(self) -> None: ...
 
 
+class Host(Node, Local, Protocol):
+    """This process's other tiers."""
+
+
 class SharedTier:
     name = "shared"
     durable = True
     claims: Claims | None = None
 
     def __init__(
-        self, settings: Settings, address: Address, secret: Secret | None, cpu: Workers, ages: AgeClock, purges: Purges
+        self,
+        settings: Settings,
+        address: Address,
+        secret: Secret | None,
+        cpu: Workers,
+        ages: AgeClock,
+        purges: Purges,
+        host: Host,
     ) -> None:
         assert settings.shared is not None
-        self._purges = purges
+        self._purges, self.fleet_id = purges, fleet_id(settings)
         self._names, self._cipher = Names(settings.shared.prefix), None
         if secret is not None:
             from kvtier.tiers.cipher import Cipher
@@ -61,10 +73,11 @@ class SharedTier:
             self._cipher = Cipher(secret.derive(b"shared payloads", settings.shared.prefix.encode()))
         self.blocks = Directory(ages, life_cs(settings))
         self.server = Server(address, settings.shared.timeout, lambda: self.log.load())
-        self.log: PurgeLog = PurgeLog(self.server, self._names.log, secret, self.blocks.forget_all)
-        self.eraser = Eraser(self.server, self._names, self.log)
+        self.log: PurgeLog = PurgeLog(self.server, self._names.log, secret, host, self.blocks.forget_all)
+        screen = Screen(self.log, host)
+        self.eraser = Eraser(self.server, self._names, self.log, screen)
         self._payloads = Payloads(self.server, cpu, settings.transfer, self._cipher)
-        self._finder = Finder(self.server, self._names, self.log, self.blocks)
+        self._finder = Finder(self.server, self._names, self.log, screen, self.blocks)
         self._writer = Writer(self._finder, self._payloads, ages)
         self.gates = {"shared_read": self._payloads.reads, "shared_write": self._payloads.writes}
         rate = settings.transfer.shared_read_rate
@@ -75,9 +88,9 @@ class SharedTier:
         self._log_read_s = 0.0  # when the latest read of the purge log that has been obeyed was sent
 
     @classmethod
-    async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock, purges: Purges) -> Self:
+    async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock, purges: Purges, host: Host) -> Self:
         address, secret = await run_alone(credentials, settings)
-        tier = cls(settings, address, secret, cpu, ages, purges)
+        tier = cls(settings, address, secret, cpu, ages, purges, host)
         try:
             await tier.server.open()
         except BaseException:
@@ -151,6 +164,14 @@ class SharedTier:
     def remove(self, slots: list[int], fate: Fate) -> None:
         evict(self.blocks, slots, fate)
 
+    async def scrub(self) -> bool:
+        self._payloads.copies.scrub()
+        return True
+
+    def unchecked(self, slots: list[int]) -> list[int]:
+        """A head is set only once its pieces are there."""
+        return []
+
     async def refresh(self) -> bool:
         """A fleet's news is too much to follow. It is asked for keys."""
         return False
@@ -200,6 +221,13 @@ class SharedTier:
         await self.log.follow()
         await self._purges.obey()
         self._log_read_s = max(self._log_read_s, sent_s)
+
+
+def fleet_id(settings: Settings) -> bytes:
+    """Return the name under which a store keeps its position in this fleet's purge log."""
+    assert settings.shared is not None
+    address = parse_url(settings.shared.url.get_secret_value())
+    return digest({"servers": str(address), "database": address.database, "prefix": settings.shared.prefix})[:8]
 
 
 def credentials(settings: Settings) -> tuple[Address, Secret | None]:

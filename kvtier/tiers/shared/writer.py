@@ -12,7 +12,7 @@ from kvtier.keys import Key, Origin
 from kvtier.policy.tags import CENTISECOND_NS, shorter_life
 from kvtier.tiers.shared.directory import Found
 from kvtier.tiers.shared.finder import Finder
-from kvtier.tiers.shared.format import LONGEST_STAY_MS, Head
+from kvtier.tiers.shared.format import LONGEST_STAY_MS, SALT_HEAD_BYTES, Head, marks_of
 from kvtier.tiers.shared.payloads import Packed, Payloads
 from kvtier.tiers.shared.replies import Command, Refusal, Unavailable
 from kvtier.transfer.flow import Flow
@@ -41,7 +41,7 @@ class Writer:
     async def write(self, slots: list[int], packed: Packed, origin: Origin, flow: Flow) -> Faults:
         """Every rule in the log must have been carried out here. Raises `Unavailable`."""
         blocks = self._describe(slots, packed, origin)
-        written_under = self._log.latest
+        salt, epoch, mark = self._log.window.position
         bodies, stays_ms = [packed.bodies[block.position] for block in blocks], [block.stay_ms for block in blocks]
         refused = await self._payloads.send([block.pieces for block in blocks], bodies, stays_ms, flow)
         refusals = {blocks[at].position: refusal for at, refusal in refused.items()}
@@ -49,11 +49,12 @@ class Writer:
         # A purge that came meanwhile may have swept the server before these were there.
         await self._log.follow()
         tags = self._directory.tags
-        kept = {
-            at: found for at, found in standing.items() if tags.scope[slots[at]] and self._log.admits(*found[1][:4])
-        }
+        keys = origin.chain.keys[origin.first : origin.first + len(slots)]
+        void = set(self._finder.screen.void_in_fleet({keys[at]: head for at, (_, head) in standing.items()}))
+        kept = {at: found for at, found in standing.items() if tags.scope[slots[at]] and keys[at] not in void}
         self._directory.settle([slots[position] for position in kept], list(kept.values()))
-        faults = dict.fromkeys(range(len(slots)), Reason.PURGED if self._log.has(*written_under) else Reason.IO_ERROR)
+        is_same_log = self._log.window.has(epoch, mark, salt)
+        faults = dict.fromkeys(range(len(slots)), Reason.PURGED if is_same_log else Reason.IO_ERROR)
         for position, refusal in refusals.items():
             self._server.warn_once(refusal)
             faults[position] = Reason.FULL if refusal is Refusal.FULL else Reason.IO_ERROR
@@ -66,14 +67,17 @@ class Writer:
     def _describe(self, slots: list[int], packed: Packed, origin: Origin) -> list[_Block]:
         """Leave out what has been purged, or has expired, on its way here."""
         tags, blocks, now_ns = self._directory.tags, [], self._ages.now_ns()
-        ahead_ns, (epoch, mark), nonce = now_ns - clock.wall_ns(), self._log.latest, int.from_bytes(os.urandom(8))
+        ahead_ns, nonce = now_ns - clock.wall_ns(), int.from_bytes(os.urandom(8))
+        salt, epoch, mark = self._log.window.position
         for position, (slot, body, checksum, seal) in enumerate(zip(slots, *packed, strict=True)):
             born_ns, ttl_cs = tags.born_ns[slot], shorter_life(tags.ttl_cs[slot], self._directory.life_cs)
             left_ms = (born_ns + ttl_cs * CENTISECOND_NS - now_ns) // 10**6 if ttl_cs else LONGEST_STAY_MS
             if tags.scope[slot] and left_ms > 0:
                 key, parent = origin.chain.keys[origin.first + position], origin.chain.parent(origin.first + position)
-                label = tags.scope[slot], tags.root[slot], epoch, mark, nonce
-                head = Head(*label, len(body), checksum, max(born_ns - ahead_ns, 0), ttl_cs, parent, seal)
+                scope, root = tags.scope_at(slot), tags.root_at(slot)
+                label = marks_of(scope, root), epoch, mark, nonce
+                payload = len(body), checksum, max(born_ns - ahead_ns, 0), ttl_cs, parent, seal
+                head = Head._make((*label, *payload, scope, root, tags.depth[slot], salt[:SALT_HEAD_BYTES]))
                 raw = head.encode(key)
                 pieces = self._names.pieces(key, raw, len(body))
                 blocks.append(_Block(position, key, (raw, head), pieces, min(left_ms, LONGEST_STAY_MS)))

@@ -56,6 +56,10 @@ class Activity:
             del self._writers[number]
             self._locks.show(_writing(number), False)
 
+    def is_active(self, number: int) -> bool:
+        """Whether a writer, in any process, has something on its way to the segment."""
+        return bool(self._writers[number]) or not self._locks.is_free(_writing(number))
+
     def is_shunned(self, number: int) -> bool:
         """Whether an eraser that has outlasted a writer's patience is still there."""
         if number in self._slow and self._locks.is_free(erasing_lock(number)):

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kvtier.devices import block, occupancy
@@ -134,7 +135,7 @@ class Device:
             yield held.fileno()
 
     def _verify(self) -> None:
-        if self.recognise() != self._layout:
+        if self._layout is None or replace(self.recognise(), version=self._layout.version) != self._layout:
             raise KVTierError(f"{self.path} holds another store now.")
 
     def _carries(self) -> list[str]:

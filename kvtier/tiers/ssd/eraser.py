@@ -1,6 +1,7 @@
 """Erasing a segment's purged and expired payloads, and whatever else lies in it without a record."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,7 +12,10 @@ from kvtier.devices.slices import Slices
 from kvtier.devices.waiting import outlast
 from kvtier.devices.workers import Workers
 from kvtier.policy.tags import NEVER
+from kvtier.tiers.ssd import leftovers
+from kvtier.tiers.ssd.index_pages import lease_of
 from kvtier.tiers.ssd.payloads import Payloads
+from kvtier.tiers.ssd.records import EXTENT, Records
 from kvtier.tiers.ssd.remains import Remains
 from kvtier.tiers.ssd.segment import Store
 from kvtier.transfer.flow import Flow, Priority
@@ -24,43 +28,86 @@ _DRIVE_FAILED = "its drive failed"
 _WRITER_STAYED = "a process is stuck in a write to it"
 
 
+T = TypeVar("T")
+
+
+class _Look(NamedTuple):
+    """What a segment's index pages showed."""
+
+    lease: int
+    records: int
+    covered_pages: int
+    was_clean: bool
+    kept: Records
+    """The extents that stay."""
+    remains: Remains
+
+
 class Eraser:
     def __init__(self, store: Store, payloads: Payloads, cpu: Workers, patience_s: float) -> None:
         self.discards = self.discards_to_zeros = False
         """Whether to deallocate first, and whether what was deallocated is sure to read as zeros."""
         self.erased_bytes = self.steps = 0
+        self.namespaces: set[bytes] = set()
+        """Those in which this process's time to live erases blocks that were put with a longer one."""
         self._store, self._payloads, self._cpu, self._patience_s = store, payloads, cpu, patience_s
         self._flow = Flow(Priority.BACKGROUND, store.layout.segment_bytes)
 
     async def erase(self, number: int) -> str | None:
         """Return why that failed, or None. The payloads are gone for good then, and their records after a sync."""
-        segment, began_ns = self._store.index.segments[number], self._store.retention.ages.now_ns()
-        ends_ns, segment.ends_ns = segment.ends_ns, NEVER  # records that arrive meanwhile lower it again
+        store = self._store
+        segment, began_ns = store.index.segments[number], store.retention.ages.now_ns()
+        # These are worked out afresh from the segment's records. Whatever happens meanwhile adds to them.
+        ends_ns, segment.ends_ns, notes, segment.leftovers = segment.ends_ns, NEVER, segment.leftovers, bytearray()
+        store.pages.doubtful.discard(number)
+        is_done = False
         try:
-            remains = await self._look(number)
-            if remains is not None and (remains.ranges or remains.rows):
-                async with self._store.activity.alone(number, self._patience_s) as alone:
+            look = await self._look(number)
+            if look is not None and (look.remains.ranges or look.remains.rows):
+                async with store.activity.alone(number, self._patience_s) as alone:
                     if not alone:
                         return _WRITER_STAYED
-                    if (remains := await self._look(number)) is None or not await self._remove(number, remains):
+                    if (look := await self._look(number)) is None or not await self._remove(number, look.remains):
                         return _DRIVE_FAILED
-            if remains is None:
+                    if look.lease and not look.was_clean:
+                        await store.tidiness.note_erased(number, look.records, look.lease, look.covered_pages)
+            if look is None:
                 return _DRIVE_FAILED
-            ends_ns, segment.tidied_ns = remains.ends_ns, NEVER if remains.is_full else began_ns
+            ends_ns = int(store.retention.ends_ns(look.kept, self.namespaces).min(initial=NEVER))
+            notes = bytearray(leftovers.of_records(store.index.unindexed(number, look.kept)))
+            if (look.lease, look.records) == (segment.lease, segment.records):
+                segment.covered_pages = look.covered_pages
+            segment.tidied_ns, is_done = began_ns, look.lease == segment.lease
             return None
         finally:
             segment.ends_ns = min(segment.ends_ns, ends_ns)
+            segment.leftovers += notes
+            if not is_done:
+                store.pages.doubtful.add(number)
 
-    async def _look(self, number: int) -> Remains | None:
+    async def wait_for_writer(self, number: int) -> str | None:
+        """Wait until all that is on its way to a segment has a record, or has failed. Return why not, or None."""
+        async with self._store.activity.alone(number, self._patience_s) as alone:
+            self.steps += 1
+            return None if alone else _WRITER_STAYED
+
+    async def _look(self, number: int) -> _Look | None:
         store = self._store
         if (image := await store.pages.image(number)) is None:
             return None
 
-        def work_out() -> Remains:
-            return Remains.of(store.layout, number, image, store.pages.decode(number, image, 0), store.retention)
+        async def compute(work: Callable[[], T]) -> T:
+            return work() if len(image) <= _IMAGE_ON_THE_LOOP_BYTES else await self._cpu.outlast(work)
 
         self.steps += 1
-        return work_out() if len(image) <= _IMAGE_ON_THE_LOOP_BYTES else await self._cpu.outlast(work_out)
+        found = await compute(lambda: store.pages.decode(number, image, 0))
+        lease = lease_of(found).number
+        found = found.pick(found["lease"] == lease)
+        dead = (found["kind"] == EXTENT) & store.retention.dead(found, self.namespaces, store.index.lineage())
+        kept, gone, covered_pages = found.pick(~dead), found.pick(dead), found.covered_pages()
+        is_clean = store.tidiness.is_clean(number, lease, covered_pages)
+        remains = await compute(lambda: Remains.of(store.layout, number, image, kept, gone, is_clean))
+        return _Look(lease, int(found.positions.max(initial=-1)) + 1, covered_pages, is_clean, kept.extents(), remains)
 
     async def _remove(self, number: int, remains: Remains) -> bool:
         store, left = self._store, remains.ranges

@@ -3,6 +3,7 @@
 import io
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from kvtier.devices.block import is_device
@@ -10,7 +11,8 @@ from kvtier.settings import SsdSettings
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd import access, directory, header, secret, sharing
 from kvtier.tiers.ssd.device import Device
-from kvtier.tiers.ssd.format import Superblock
+from kvtier.tiers.ssd.format import FORMAT, Superblock
+from kvtier.tiers.ssd.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing import Board, Locks
 
 
@@ -22,6 +24,8 @@ class Files:
     board: Board
     key: Secret | None
     device: Device | None = None
+    paths: PathWatch | None = None
+    """A device has no files that could be removed."""
 
     @classmethod
     def open(cls, settings: SsdSettings) -> Self:
@@ -32,13 +36,18 @@ class Files:
                 layout = device.enter(settings)
                 secret.check(layout, key, settings.path)
                 header.mend(device.node, layout)
+                layout = _migrated(device.file, device.node, layout)
                 files = cls(layout, device.file, None, Board.on_device(device.node, layout.segments), key, device)
             else:
                 with directory.prepared(settings, key) as layout:
-                    store, why_buffered = access.open_file(settings.path / directory.STORE_NAME)
+                    store, why_buffered = access.open_file(store_path := settings.path / directory.STORE_NAME)
                     sharing.join(undo.enter_context(store), settings.path)
-                    board = Board.in_file(directory.board_path(settings.path, layout), store, layout.segments)
-                files = cls(layout, store, why_buffered, board, key)
+                    layout = _migrated(store, store_path, layout)
+                    board = Board.in_file(
+                        board_path := directory.board_path(settings.path, layout), store, layout.segments
+                    )
+                paths = PathWatch(store_path, board_path, store.fileno(), board.fileno())
+                files = cls(layout, store, why_buffered, board, key, paths=paths)
             undo.pop_all()
             return files
 
@@ -51,3 +60,11 @@ class Files:
         if not in_use:
             (self.device or self.store).close()
         self.board.close(idle=idle)  # last, since a device's last close waits for the drive
+
+
+def _migrated(store: io.FileIO, path: Path, layout: Superblock) -> Superblock:
+    """A store that others have open stays in its format, since they may be of the release that made it."""
+    if layout.version == FORMAT:
+        return layout
+    with sharing.if_alone(store) as alone:
+        return header.migrate(path, layout) if alone else layout

@@ -1,7 +1,7 @@
 """The bytes of a store: geometry, superblock and ledger. No I/O."""
 
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 from xxhash import xxh3_64_intdigest
@@ -13,7 +13,8 @@ from kvtier.policy.reclaim import LEAST_SEGMENTS
 from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tiers.ssd.records import RECORDS_PER_PAGE
 
-FORMAT = 1
+FORMAT = 2
+"""That of new stores. Format 1 differs only in its purge rules."""
 MAGIC = b"KVTIER\r\n"
 SUPERBLOCK_OFFSETS = (0, 32 * KIB)
 PROBE_OFFSET = 8 * KIB
@@ -24,6 +25,9 @@ LEDGER_LOCK = 1 << 40
 USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 6)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 FIRST_ERASER_LOCK = 1 << 41
+FIRST_TIDY_WRITER_LOCK = 1 << 42
+FIRST_EPOCH_LOCK = 1 << 43
+FIRST_TTL_LOCK = 1 << 62
 DEVICE_BOARD_OFFSET = 64 * KIB
 """A device's board goes through the page cache, so it shares no page with anything else, whatever their size."""
 ENCRYPTED = KNOWN_FEATURES = 1
@@ -60,6 +64,7 @@ class Superblock:
     key_check: bytes = bytes(16)
     unit_bytes: int = 0
     """The reclaim unit of the FDP drive that it was made on, or 0."""
+    version: int = FORMAT
 
     @classmethod
     def plan(cls, store_id: bytes, capacity_bytes: int, created_ns: int) -> Self:
@@ -94,8 +99,9 @@ class Superblock:
                 f"{where} has format {version}, which is newer than format {FORMAT} of this kvtier. "
                 "Upgrade kvtier, or choose another ssd.path."
             )
-        copies = [cls(*_SUPERBLOCK.unpack_from(page, _ENVELOPE.size)) for page in intact if _version(page) == FORMAT]
-        for found in copies:
+        for page in intact:
+            # A migration may have been cut short between the two, so the later format counts.
+            found = replace(cls(*_SUPERBLOCK.unpack_from(page, _ENVELOPE.size)), version=version)
             # First, since a feature may well change what makes sense.
             if found.features & ~KNOWN_FEATURES:
                 raise KVTierError(f"{where} uses features ({found.features:#x}) of a newer kvtier. Upgrade kvtier.")
@@ -103,8 +109,9 @@ class Superblock:
                 return found
         raise KVTierError(f"Both superblocks of {where} are damaged. {AFRESH}")
 
-    def encode(self, version: int = FORMAT) -> bytes:
-        return _envelop(_SUPERBLOCK.pack(*astuple(self)).ljust(PAGE_BYTES - _ENVELOPE.size, b"\0"), version)
+    def encode(self) -> bytes:
+        *fields, version = astuple(self)
+        return _envelop(_SUPERBLOCK.pack(*fields).ljust(PAGE_BYTES - _ENVELOPE.size, b"\0"), version)
 
     @property
     def stride_bytes(self) -> int:
@@ -151,7 +158,8 @@ class Superblock:
     def _plausible(self) -> bool:
         """Opening a store takes time and memory for each segment, so their number must follow from its size."""
         return (
-            self.header_bytes >= RULES_OFFSETS[-1] + RULES_BYTES
+            self.version >= 1
+            and self.header_bytes >= RULES_OFFSETS[-1] + RULES_BYTES
             and not (self.header_bytes | self.segment_bytes | self.unit_bytes) % PAGE_BYTES
             and self.segment_bytes > 0
             and not (self.unit_bytes and self.segment_bytes % self.unit_bytes)

@@ -1,5 +1,6 @@
 """The superblocks of a store's file or device, read and written outside the log. Everything here blocks."""
 
+import dataclasses
 import os
 import shlex
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from kvtier.devices.memory import PAGE_BYTES
 from kvtier.errors import KVTierError
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import exact_size
-from kvtier.tiers.ssd.format import RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
+from kvtier.tiers.ssd.format import FORMAT, RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
 from kvtier.tiers.ssd.rule_pages import first_pages
 
 FIXED_BYTES = RULES_OFFSETS[-1] + RULES_BYTES
@@ -46,6 +47,18 @@ def replace(fd: int, superblock: Superblock) -> None:
     Superblock.decode([superblock.encode()], "the resized store")  # one that would not open must replace nothing
     for offset in SUPERBLOCK_OFFSETS:
         _write(fd, superblock, (offset,))
+
+
+def migrate(store: Path, superblock: Superblock) -> Superblock:
+    """Bring a store to the current format. No other process may have it open.
+
+    Format 1's records and rules are valid in format 2, so only the superblocks change, and a kill at any moment leaves
+    a whole store.
+    """
+    mend(store, superblock)
+    with store.open("r+b") as file:
+        replace(file.fileno(), migrated := dataclasses.replace(superblock, version=FORMAT))
+    return migrated
 
 
 def _write(fd: int, superblock: Superblock, offsets: tuple[int, ...]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain, compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, pick, scatter
 from kvtier.devices.memory import PAGE_BYTES, Run, Runs, merge, padded_sizes, round_up
@@ -14,13 +15,17 @@ from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
 from kvtier.keys import Key
 from kvtier.policy.aging import LogResidency
+from kvtier.policy.coverage import covered_by, disown
 from kvtier.policy.history import Fate
+from kvtier.policy.lineage import Lineage
+from kvtier.policy.purge import TargetIndex
 from kvtier.policy.reclaim import SegmentFacts
 from kvtier.policy.residency import PENDING, STORED
 from kvtier.policy.tags import NEVER
+from kvtier.tiers.ssd import leftovers
 from kvtier.tiers.ssd.format import ENCRYPTED, Superblock
 from kvtier.tiers.ssd.records import MOVES, Lease, Record, Records, is_later
-from kvtier.tiers.ssd.retention import Retention
+from kvtier.tiers.ssd.retention import Retention, branches_since, on_branches
 
 
 @dataclass(slots=True)
@@ -39,11 +44,16 @@ class Segment:
     wanted_bytes: int = 0
     members: Column = field(default_factory=lambda: array("I"))
     """Every slot that was placed here. Some have moved or left since."""
-    fragments: list[tuple[Key, int]] = field(default_factory=list)
+    covered_pages: int = 0
+    """How many payload pages its records take, erased ones too."""
+    fragments: dict[tuple[Key, int], bytes] = field(default_factory=dict)
+    """Copies of which only part is known, each with its note as in `leftovers`."""
+    leftovers: bytearray = field(default_factory=bytearray)
+    """Notes on the payloads here that the index does not lead to."""
     ends_ns: int = NEVER
     """When the first of the payloads here expires, whether or not the index still leads to it."""
     tidied_ns: int = 0
-    """When the pages that no record covers were last erased. NEVER once no more can come."""
+    """When the pages that no record covers were last erased."""
 
 
 class Index:
@@ -54,11 +64,14 @@ class Index:
     def __init__(self, layout: Superblock, eviction: str, retention: Retention) -> None:
         self.segments = [Segment(number) for number in range(layout.segments)]
         self.checksum, self.moves = column("Q"), column("B")
+        self.unchecked = column("B")
+        """Set for a block that was found at open and has not been read since. A power cut may have torn it."""
         self.seals: list[bytes] | None = [b""] * len(self.checksum) if layout.features & ENCRYPTED else None
         self._offset = column("Q")  # 0 for a slot that is not placed
         self._split: dict[int, Runs] = {}  # blocks that span segments
         self._fragments: dict[tuple[Key, int], dict[int, Run]] = {}  # and those of which only part is known yet
         self._put_off: list[tuple[Segment, Records]] = []  # others' copies of blocks that had no record here yet
+        self._undecided: list[tuple[Segment, Records]] = []  # records that may be on a branch which is being purged
         self.unrecorded: dict[int, list[int]] = {}
         """By segment, the slots whose records this process has queued and the drive has not taken yet."""
         self.stand_ins: set[int] = set()
@@ -72,7 +85,7 @@ class Index:
         return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._least_cost else self._least_cost
 
     def grow(self, extra: int) -> None:
-        extend(extra, self.checksum, self.moves, self._offset)
+        extend(extra, self.checksum, self.moves, self.unchecked, self._offset)
         if self.seals is not None:
             self.seals += [b""] * extra
 
@@ -130,18 +143,52 @@ class Index:
             split = {slot: runs for slot, runs in zip(slots, extents, strict=True) if len(runs) > 1}
         self._place(slots, [runs[0][0] for runs in extents], split, checksums, seals)
 
-    def unplace(self, slots: Sequence[int]) -> None:
-        """Forget where these blocks are: they have moved or left, or they are pending and will not be committed."""
+    def unplace(self, slots: Sequence[int], *, reused: Segment | None = None) -> None:
+        """Forget where these blocks are: they have moved or left, or they are pending and will not be committed.
+
+        Their payloads stay behind as leftovers, but for those in a segment that is being `reused`.
+        """
         if placed := having(self._offset, slots):
+            self._note_leftovers(placed, reused)
             self._count(having(self.blocks.wanted, placed), -1)
             fill(self._offset, placed, 0)
             for slot in self._split.keys() & placed:
                 del self._split[slot]
 
-    def drop(self, slots: Iterable[int], fate: Fate | None) -> None:
+    def drop(self, slots: Iterable[int], fate: Fate | None, *, reused: Segment | None = None) -> None:
         """Forget those of these blocks that are stored."""
         self.blocks.drop(stored := self._stored(slots), fate)
-        self.unplace(stored)
+        self.unplace(stored, reused=reused)
+
+    def remove(self, slots: Sequence[int], fate: Fate) -> None:
+        """See that no key leads to these blocks, stored or pending."""
+        self.drop(slots, fate)
+        pending = having(self.blocks.state, slots)
+        self._note_leftovers(having(self._offset, pending), None)
+        disown(self.blocks, pending, fate)
+
+    def segments_of(self, slots: Sequence[int]) -> list[Segment]:
+        return [self.segments[number] for number in self._by_segment(having(self._offset, slots))]
+
+    def segments_with(self, targets: TargetIndex) -> set[int]:
+        """Return the segments that may hold a payload which a purge covers, among those that have a record."""
+        indexed = self.segments_of(covered_by(self.blocks, targets, self.lineage()))
+        return self.segments_with_leftovers(targets) | {segment.number for segment in indexed}
+
+    def segments_with_leftovers(self, targets: TargetIndex) -> set[int]:
+        return leftovers.matching([s.leftovers + b"".join(s.fragments.values()) for s in self.segments], targets)
+
+    def unindexed(self, number: int, found: Records) -> Records:
+        """Return those of a segment's extents that the index does not lead to."""
+        slots = self.blocks.table.find_all(found["key"].tolist())
+        offsets = (self._layout.data_offset(number) + found.numbers("segment_page") * PAGE_BYTES).tolist()
+        places = enumerate(zip(slots, offsets, pick(self._offset, slots), strict=True))
+        return found.pick(
+            [row for row, (slot, at, known) in places if at != known and at not in dict(self._split.get(slot, ()))]
+        )
+
+    def lineage(self) -> Lineage:
+        return Lineage([self.blocks])
 
     def drop_failed(self, slots: Sequence[int], faults: Faults) -> None:
         """Count and forget the blocks that a read could not deliver."""
@@ -168,11 +215,43 @@ class Index:
 
     def adopt(self, segment: Segment, found: Records) -> None:
         """Take in records that were read from a segment. Of two copies of a block, the later one counts."""
-        blocks, retention = self.blocks, self._retention
+        retention, rules = self._retention, self._retention.rulebook.rules
         segment.used_bytes = max(segment.used_bytes, found.end_bytes())
+        if not retention.rulebook.is_known:
+            segment.leftovers += leftovers.ANYONE
+            self._put_off.append((segment, found))
+            return
         retention.learn_time(found := found.extents())
-        segment.ends_ns = int(retention.ends_ns(found).min(initial=segment.ends_ns))
-        found = found.pick(~retention.dead(found) & retention.rulebook.is_known)
+        segment.ends_ns = int(retention.ends_ns(found, retention.namespaces).min(initial=segment.ends_ns))
+        branches = branches_since(rules, rules.erased)
+        if branches and (undecided := on_branches(found, branches, None)).any():
+            segment.leftovers += leftovers.of_records(found.pick(undecided))
+            self._undecided.append((segment, found.pick(undecided)))
+            found = found.pick(~undecided)
+        self._adopt(segment, found, retention.dead(found, retention.namespaces, None))
+
+    def adopt_undecided(self) -> None:
+        """Take in the records that turn out not to be on a purged branch. Their ancestors have been read by now."""
+        waiting, self._undecided, retention = self._undecided, [], self._retention
+        pairs = (zip(found["key"].tolist(), found["parent"].tolist(), strict=True) for _, found in waiting)
+        lineage = Lineage([self.blocks], dict(chain.from_iterable(pairs)))
+        for segment, found in waiting:
+            if self.segments[segment.number] is segment:
+                purged = on_branches(found, retention.rulebook.rules.index.branches, lineage)
+                self._adopt(segment, found, purged | retention.dead(found, retention.namespaces, None))
+
+    def adopt_put_off(self) -> None:
+        """Or this process would take those copies for waste, and their writers would think the same of its own."""
+        waiting, self._put_off, self.stand_ins = self._put_off, [], set()
+        for segment, found in waiting:
+            if self.segments[segment.number] is segment:
+                self.adopt(segment, found)
+
+    def _adopt(self, segment: Segment, found: Records, dead: NDArray[np.bool_]) -> None:
+        blocks, retention = self.blocks, self._retention
+        if dead.any():
+            segment.leftovers += leftovers.of_records(found.pick(dead))
+            found = found.pick(~dead)
         keys = found["key"].tolist()
         odd = found["pages"] != -(-found.numbers("size_bytes") // PAGE_BYTES)
         if having(blocks.state, known := blocks.table.find_all(keys)):
@@ -184,7 +263,9 @@ class Index:
                 self._put_off.append((segment, found.pick(unsure)))
         moved: list[int] = []
         assembled: dict[Key, Runs] = {}
-        if odd.any() or len(set(keys)) < len(keys):
+        irregular = None
+        if (has_twins := len(set(keys)) < len(keys)) or odd.any():
+            irregular = found if has_twins else found.pick(odd)
             plain = np.flatnonzero(~odd).tolist()
             fresh = dict(zip(map(keys.__getitem__, plain), plain, strict=True))  # each key's row
             for row, record in zip(np.flatnonzero(odd).tolist(), found.pick(odd).each(), strict=True):
@@ -201,14 +282,10 @@ class Index:
                 offsets[position], split[slots[position]] = extents[0][0], extents
         self._place(slots, offsets, split, found["checksum"].tolist(), found.seals() if self.seals else ())
         scatter(self.moves, slots, found.moves())
+        fill(self.unchecked, moved + slots, retention.opening)
         blocks.keep(moved + slots)
-
-    def adopt_put_off(self) -> None:
-        """Or this process would take those copies for waste, and their writers would think the same of its own."""
-        waiting, self._put_off, self.stand_ins = self._put_off, [], set()
-        for segment, found in waiting:
-            if self.segments[segment.number] is segment:
-                self.adopt(segment, found)
+        if irregular is not None:
+            self._note_unindexed(segment, irregular)
 
     def _reconcile(self, segment: Segment, record: Record, moved: list[int]) -> Runs:
         """Take in part of a block, or a copy of a known one. Return its extents if that leaves a new block to adopt."""
@@ -245,7 +322,7 @@ class Index:
         copy = record.key, record.copy
         parts = self._fragments.setdefault(copy, {})
         parts[record.block_page] = extent
-        segment.fragments.append(copy)
+        segment.fragments[copy] = note = leftovers.of_records(Records.described([record.description()]))
         extents, page = [], 0
         while page in parts:
             extents.append(parts[page])
@@ -253,7 +330,23 @@ class Index:
         if page * PAGE_BYTES != round_up(record.size_bytes):
             return ()
         del self._fragments[copy]
+        for offset, _ in extents:
+            self.segment_at(offset).fragments.pop(copy, None)
+        if self.blocks.state[self.blocks.table.find(record.key)]:  # one of the two copies will be left over
+            for offset, _ in extents:
+                self.segment_at(offset).leftovers += note
         return extents
+
+    def _note_unindexed(self, segment: Segment, found: Records) -> None:
+        """Parts of a copy that is still incomplete have their notes in `fragments`."""
+        copies = zip(found["key"].tolist(), found["copy"].tolist(), strict=True)
+        whole = found.pick([row for row, copy in enumerate(copies) if copy not in segment.fragments])
+        segment.leftovers += leftovers.of_records(self.unindexed(segment.number, whole))
+
+    def _note_leftovers(self, slots: Sequence[int], reused: Segment | None) -> None:
+        for number, own in self._by_segment(slots).items():
+            if (segment := self.segments[number]) is not reused:
+                segment.leftovers += leftovers.of_slots(self.blocks.tags, own)
 
     def _place(
         self,
@@ -266,6 +359,7 @@ class Index:
         self.unplace(slots)
         scatter(self._offset, slots, offsets)
         scatter(self.checksum, slots, checksums)
+        fill(self.unchecked, slots, 0)
         if self.seals is not None:
             for slot, seal in zip(slots, seals, strict=True):
                 self.seals[slot] = seal
@@ -273,6 +367,8 @@ class Index:
         for number, own in self._by_segment(slots).items():
             segment = self.segments[number]
             segment.members.extend(own)
+            if not extremes(self.blocks.tags.scope, own)[0]:  # it was purged on its way here, and has lost its tags
+                segment.leftovers += leftovers.ANYONE
             segment.wanted_bytes += sum(self.blocks.costs(having(self.blocks.wanted, own)))
             segment.ends_ns = min(segment.ends_ns, extremes(self.blocks.tags.until_ns, own)[0])
 

@@ -32,10 +32,15 @@ class IndexPages:
         self, drive: Drive, layout: Superblock, meter: Meter, hint: Callable[[int], int] = lambda _: 0
     ) -> None:
         """Index pages do not queue behind payloads, but are counted all the same. `hint` is for a segment's."""
+        self.doubtful: set[int] = set()
+        """Segments that may hold more than was read: a read failed, or their first pages have bytes but no lease."""
         self._drive, self._layout, self._meter, self._hint = drive, layout, meter, hint
 
     async def lease(self, segment: int) -> Lease:
-        return lease_of(await self._records(segment, 0, _END_PAGES))
+        raw, _ = await self._read(segment, 0, _END_PAGES)
+        if not (lease := lease_of(self.decode(segment, raw, 0))).number and raw != bytes(len(raw)):
+            self.doubtful.add(segment)
+        return lease
 
     async def scan(self, segment: int, lease: int, start: int = 0) -> AsyncIterator[Records]:
         """Yield the lease's records, a few pages at a time, from position `start` on."""
@@ -102,6 +107,8 @@ class IndexPages:
             self._meter.note_errors([command])
             if not command.errno:
                 break
+        else:
+            self.doubtful.add(segment)
         return bytes(buffer), not command.errno
 
     def _command(self, segment: int, page: int, buffer: memoryview) -> Command:

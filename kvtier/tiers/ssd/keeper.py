@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvtier.devices import clock
+from kvtier.devices.memory import PAGE_BYTES
 from kvtier.devices.waiting import outlast
-from kvtier.policy.purge import Target
+from kvtier.policy.coverage import covered_by
+from kvtier.policy.purge import Kind, Target, TargetIndex
 from kvtier.policy.tags import CENTISECOND_NS, shorter_life
 from kvtier.tiers.ssd.activity import PURGING_LOCK
 from kvtier.tiers.ssd.eraser import Eraser
@@ -28,6 +30,7 @@ class Keeper:
         self._rulebook = store.retention.rulebook
         self._turn = asyncio.Lock()
         self._purging = 0
+        self._spared: set[bytes] = set()  # namespaces whose blocks may have outlived this process's time to live
         self._tending: asyncio.Task[None] | None = None
         self._round_s = self._retry_s = 0.0
 
@@ -49,6 +52,16 @@ class Keeper:
         if self._rulebook.pages.longest_cs:
             await self._rulebook.note_time(self._retention.ttl_cs)
 
+    def add_namespace(self, namespace: bytes) -> None:
+        """Apply this process's time to live to one more namespace, and to the blocks of it that the store has."""
+        self._retention.add_namespace(namespace)
+        if ttl_cs := self._retention.ttl_cs:
+            index = self._store.index
+            slots = covered_by(index.blocks, TargetIndex.of([Target(Kind.NAMESPACE, namespace)]), index.lineage())
+            index.blocks.tags.shorten_lives(slots, ttl_cs)
+            if not self._retention.opening:
+                self._spared.add(namespace)
+
     @contextmanager
     def purging(self) -> Iterator[None]:
         """Surround a purge from before its rules are added, so that no other process takes it for a broken one."""
@@ -60,21 +73,37 @@ class Keeper:
             self._purging -= 1
             self._store.locks.show(PURGING_LOCK, self._purging > 0)
 
-    async def record(self, targets: Collection[Target]) -> bool:
-        return await self._rulebook.add(targets)
+    @property
+    def is_purging_elsewhere(self) -> bool:
+        return not self._store.locks.is_free(PURGING_LOCK)
+
+    async def record(self, targets: Sequence[Target], *, is_local: bool) -> int | None:
+        """Record as many of the leading targets as fit, one at least. Return how many, or None if that failed."""
+        while (count := await self._rulebook.add(targets, is_local=is_local)) == 0:
+            if await self.erase_purged():
+                return None
+        self._eraser.steps += 1
+        return count
 
     async def erase_purged(self) -> str | None:
         """Erase what the rules cover. Return why that failed, or None."""
-        rulebook = self._rulebook
+        store, rulebook = self._store, self._rulebook
         async with self._turn:
             await rulebook.follow()
             if not rulebook.is_known:
                 return _UNRECORDED
-            if rulebook.rules.erased == (epoch := rulebook.rules.epoch):
+            if (rules := rulebook.rules).erased == rules.epoch:
                 return None
-            if problem := await self._erase(range(self._store.layout.segments)):
+            # Writers that began before the rules were added finish first. Later ones leave out what the rules cover.
+            await store.follower.refresh()
+            active = [number for number in self._unfilled() if store.activity.is_active(number)]
+            stuck = [problem for number in active if (problem := await self._eraser.wait_for_writer(number))]
+            await store.follower.refresh()
+            self._choose_namespaces()
+            numbers = store.index.segments_with(TargetIndex.of(rules.since(rules.erased))) | self._dirty()
+            if problem := await self._erase(sorted(numbers), stuck):
                 return problem
-            return None if await rulebook.note_erased(epoch) else _UNRECORDED
+            return None if await rulebook.note_erased(rules.epoch) else _UNRECORDED
 
     def tend(self) -> None:
         """Start whatever is due. Call it every second or so."""
@@ -88,7 +117,7 @@ class Keeper:
 
     def _is_abandoned(self) -> bool:
         rules = self._rulebook.rules
-        return rules.erased < rules.epoch and not self._purging and self._store.locks.is_free(PURGING_LOCK)
+        return rules.erased < rules.epoch and not self._purging and not self.is_purging_elsewhere
 
     def _has_drifted(self) -> bool:
         anchor = self._rulebook.pages.anchor
@@ -113,17 +142,38 @@ class Keeper:
     async def _erase_expired(self) -> str | None:
         """What has no record has no age either, so it goes before the shortest life is half over."""
         await self._store.follower.refresh()
-        now_ns = self._retention.ages.now_ns()
-        stale_ns = now_ns - self._life_cs * CENTISECOND_NS // 2
-        segments = self._store.index.segments
-        due = [s.number for s in segments if s.lease and (s.ends_ns <= now_ns or s.tidied_ns <= stale_ns)]
         async with self._turn:
+            self._choose_namespaces()
+            now_ns, dirty = self._retention.ages.now_ns(), self._dirty()
+            stale_ns = now_ns - self._life_cs * CENTISECOND_NS // 2
+            segments = self._store.index.segments
+            due = [s.number for s in segments if s.ends_ns <= now_ns or (s.number in dirty and s.tidied_ns <= stale_ns)]
             return await self._erase(due) if due else None
 
-    async def _erase(self, numbers: Collection[int]) -> str | None:
+    def _choose_namespaces(self) -> None:
+        """Tell the eraser where this process's time to live applies. A namespace that is new to it gets a look soon."""
+        before, self._eraser.namespaces = self._eraser.namespaces, self._retention.namespaces_to_erase()
+        if spared := (self._eraser.namespaces - before) & self._spared:
+            index = self._store.index
+            for number in index.segments_with(TargetIndex.of([Target(Kind.NAMESPACE, name) for name in spared])):
+                index.segments[number].ends_ns = 0
+        self._spared = self._retention.namespaces - self._eraser.namespaces if self._retention.ttl_cs else set()
+
+    def _unfilled(self) -> list[int]:
+        """Return the segments that have been written, and have pages that no known record covers."""
+        pages = self._store.layout.segment_bytes // PAGE_BYTES
+        return [s.number for s in self._store.index.segments if s.lease and s.covered_pages < pages]
+
+    def _dirty(self) -> set[int]:
+        """Return the segments that may hold payloads without a known record."""
+        segments, is_clean = self._store.index.segments, self._store.tidiness.is_clean
+        dirty = {n for n in self._unfilled() if not is_clean(n, segments[n].lease, segments[n].covered_pages)}
+        return dirty | self._store.pages.doubtful
+
+    async def _erase(self, numbers: Sequence[int], problems: Sequence[str] = ()) -> str | None:
         """A segment that fails does not keep the others from being erased."""
-        problems = [problem for number in numbers if (problem := await self._eraser.erase(number))]
-        if await outlast(self._store.drive.sync()):
+        problems = [*problems, *[problem for number in numbers if (problem := await self._eraser.erase(number))]]
+        if numbers and await outlast(self._store.drive.sync()) != 0:
             problems.append(_UNRECORDED)
         self.failures += bool(problems)
         return next(iter(problems), None)

@@ -61,6 +61,8 @@ class Leases:
 
     async def acquire(self, stream: int) -> OpenSegment | None:
         """Carry on in the stream's unfinished segment, else take a spare one, else make one, else take turns."""
+        if self._store.releasing:  # the stream's own segment may be among them
+            await asyncio.wait(self._store.releasing)
         if stream == RECLAIM_STREAM:
             return await self._acquire_for_reclaim()
         cleanings_left, cleaning = MOST_CLEANINGS, None
@@ -164,11 +166,10 @@ class Leases:
             usable = is_ours(segment) and index.has_room(segment)
             if usable and (tail := await store.pages.tail(number, segment.records)) is not None:
                 # The writer of a new one may have left before the drive was ready for it.
-                return (
-                    self._started(segment, grip, tail, was_written=True)
-                    if is_new
-                    else self._opened(segment, grip, tail)
-                )
+                if is_new:
+                    return self._started(segment, grip, tail, was_written=True)
+                (opened := self._opened(segment, grip, tail)).resume()
+                return opened
             store.locks.unlock(number)
         return None
 
@@ -190,7 +191,8 @@ class Leases:
         # A number that no clock could have given is not followed, or the next might not fit in a record.
         number = max([clock.wall_ns(), *(known.lease + 1 for known in index.segments if known.lease < 1 << 63)])
         index.renew(old, Lease(number, grip.stream, grip.handle))
-        return self._started(index.segments[old.number], grip, [], was_written=bool(old.lease))
+        was_written = bool(old.lease) or old.number in self._store.pages.doubtful
+        return self._started(index.segments[old.number], grip, [], was_written=was_written)
 
     def _started(self, segment: Segment, grip: Grip, tail: list[bytes], *, was_written: bool) -> OpenSegment:
         layout, before = self._store.layout, grip.latest
@@ -206,7 +208,7 @@ class Leases:
                 await self._handles.start_unit(segment)
 
         opened = self._opened(segment, grip, tail)
-        opened.begin(prepare)
+        opened.begin(prepare, was_written=was_written)
         return opened
 
     def _opened(self, segment: Segment, grip: Grip, tail: list[bytes]) -> OpenSegment:

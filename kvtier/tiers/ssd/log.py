@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 from typing import NamedTuple
 
-from kvtier.columns import scatter
+from kvtier.columns import pick, scatter
 from kvtier.devices.drive import Drive
 from kvtier.devices.memory import PAGE_BYTES, HostBuffers, Runs, padded_sizes
 from kvtier.devices.waiting import outlast
@@ -16,7 +16,8 @@ from kvtier.keys import Key
 from kvtier.tiers.ssd.format import RECLAIM_STREAM
 from kvtier.tiers.ssd.leases import POLL_S, Leases
 from kvtier.tiers.ssd.payloads import Payloads, Write
-from kvtier.tiers.ssd.records import MOVES, SEAL_BYTES, Entry
+from kvtier.tiers.ssd.records import MOVES, SEAL_BYTES, Entry, Records
+from kvtier.tiers.ssd.retention import branches_since, on_branches, voided
 from kvtier.tiers.ssd.segment import OpenSegment, Store
 from kvtier.transfer.flow import Flow
 
@@ -40,6 +41,13 @@ class Batch(NamedTuple):
         slots, keys = [self.slots[p] for p in positions], [self.keys[p] for p in positions]
         moves = self.moves and [self.moves[p] for p in positions]
         return Batch(slots, keys, [self.descriptions[p] for p in positions], self.epoch, moves)
+
+
+class _Purged(Exception):
+    """A purge covers the blocks at these positions of a batch, none of which has a record."""
+
+    def __init__(self, positions: list[int]) -> None:
+        self.positions = positions
 
 
 @dataclass(slots=True)
@@ -68,34 +76,18 @@ class Log:
         still_wanted: Callable[[int], bool] | None = None,
     ) -> Faults:
         """Write blocks, then point the index at them and queue their records."""
-        used: dict[int, OpenSegment] = {}
-        writer = object()
-        try:
-            extents, why_no_more = await self._allocate(stream, source.sizes, used, writer)
-            count = len(extents)
-            write = Write(self._payloads, batch.keys[:count], extents, source.cut(0, count), flow)
-            # One segment after the other: on a handle, the next cannot begin until this one's payloads have landed.
-            for segment in used.values():
-                if await segment.begun():
-                    if refusal := await self._store.retention.forbids(batch.descriptions, batch.epoch):
-                        return dict.fromkeys(range(len(batch.slots)), refusal)
-                    await write.send(segment.holds, segment.hint, segment.segment.handle)
-                segment.landed(writer)
-            # A later copy counts over an earlier one, so a power cut must not leave its record without its payload.
-            if stream == RECLAIM_STREAM and await outlast(self._drive.sync()) != 0:
-                return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
-            faults, checksums, kept = write.faults(), write.checksums, batch
-            if faults or still_wanted is not None or count < len(batch.slots):
-                sound = [p for p in range(count) if p not in faults and (still_wanted is None or still_wanted(p))]
-                kept, checksums, extents = batch.pick(sound), [checksums[p] for p in sound], [extents[p] for p in sound]
-            if extents:
-                self._record(kept, checksums, extents, used)
-            return faults | dict.fromkeys(range(count, len(batch.slots)), why_no_more)
-        finally:
-            for number, segment in used.items():
-                self._store.activity.leave(number)
-                segment.landed(writer)
-                segment.let_go()
+        faults: Faults = {}
+        left, part, buffers = list(range(len(batch.slots))), batch, source
+        while True:
+            try:
+                wanted = still_wanted and (lambda position: still_wanted(left[position]))
+                failed = await self._append(stream, part, buffers, flow, wanted)
+                return faults | {left[position]: reason for position, reason in failed.items()}
+            except _Purged as purged:
+                faults |= {left[position]: Reason.PURGED for position in purged.positions}
+            if not (left := [position for position in left if position not in faults]):
+                return faults
+            part, buffers = batch.pick(left), source.pick(left)
 
     async def sync(self) -> bool:
         """Write the records that are queued now, and make all that was written durable."""
@@ -112,6 +104,64 @@ class Log:
     def close(self) -> None:
         for stream in self._streams.values():
             self._retire(stream)
+
+    async def _append(
+        self, stream: int, batch: Batch, source: HostBuffers, flow: Flow, still_wanted: Callable[[int], bool] | None
+    ) -> Faults:
+        used: dict[int, OpenSegment] = {}
+        untidy: list[OpenSegment] = []  # those that may hold a payload of this batch without its record
+        writer = object()
+        try:
+            extents, why_no_more = await self._allocate(stream, source.sizes, used, writer)
+            count = len(extents)
+            write = Write(self._payloads, batch.keys[:count], extents, source.cut(0, count), flow)
+            # One segment after the other: on a handle, the next cannot begin until this one's payloads have landed.
+            for segment in used.values():
+                if await segment.begun():
+                    if not await self._check_rules(batch, is_move=stream == RECLAIM_STREAM):
+                        return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
+                    untidy.append(segment)
+                    await write.send(segment.holds, segment.hint, segment.segment.handle)
+                segment.landed(writer)
+            # A later copy counts over an earlier one, so a power cut must not leave its record without its payload.
+            if stream == RECLAIM_STREAM and await outlast(self._drive.sync()) != 0:
+                return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
+            faults, checksums, kept = write.faults(), write.checksums, batch
+            if faults or still_wanted is not None or count < len(batch.slots):
+                sound = [p for p in range(count) if p not in faults and (still_wanted is None or still_wanted(p))]
+                kept, checksums, extents = batch.pick(sound), [checksums[p] for p in sound], [extents[p] for p in sound]
+            if extents:
+                self._record(kept, checksums, extents, used)
+            if len(extents) == count:
+                untidy.clear()
+            return faults | dict.fromkeys(range(count, len(batch.slots)), why_no_more)
+        finally:
+            for segment in untidy:
+                segment.note_untidy()
+            for number, segment in used.items():
+                self._store.activity.leave(number)
+                segment.landed(writer)
+                segment.let_go()
+
+    async def _check_rules(self, batch: Batch, *, is_move: bool) -> bool:
+        """Ask after entering a segment, and before writing to it: a later purge then waits for these blocks.
+
+        Raises `_Purged` if a purge has covered some since the batch began. Returns False if that cannot be told.
+        """
+        rulebook, index = self._store.retention.rulebook, self._store.index
+        await rulebook.follow()
+        rules = rulebook.rules
+        # The blocks of a put lose their tags when this process carries out a rule that covers them.
+        known = batch.epoch if is_move else max(batch.epoch, rulebook.applied)
+        if not rulebook.is_known or known < rules.floor:
+            return False
+        if batch.epoch < rules.epoch:
+            found = Records.described(batch.descriptions)
+            void = voided(found, rules) | on_branches(found, branches_since(rules, known), index.lineage())
+            scopes = pick(index.blocks.tags.scope, batch.slots)
+            if purged := [position for position, scope in enumerate(scopes) if void[position] or not scope]:
+                raise _Purged(purged)
+        return True
 
     async def _allocate(
         self, number: int, sizes: Sequence[int], used: dict[int, OpenSegment], writer: object
@@ -203,5 +253,6 @@ class Log:
                 slots[position : position + 1] = [slots[position]] * len(runs)
         for segment in used.values():  # in the order in which they were filled
             if count := segment.leading(entries):
-                segment.append(slots[:count], segment.records.extents(entries[:count]))
+                size_bytes = sum([extent[1] for _, _, extent, _, _ in entries[:count]])
+                segment.append(slots[:count], segment.records.extents(entries[:count]), size_bytes)
                 del slots[:count], entries[:count]

@@ -8,6 +8,7 @@ from kvtier.columns import pick
 from kvtier.devices.arena import Arena
 from kvtier.devices.memory import round_up
 from kvtier.keys import Key
+from kvtier.policy.history import Fate
 from kvtier.policy.reclaim import next_to_clean
 from kvtier.tiers.ssd.format import RECLAIM_STREAM
 from kvtier.tiers.ssd.index import Segment
@@ -39,6 +40,8 @@ class Cleaner:
 
     async def _clean_one(self) -> bool:
         store = self._store
+        if store.releasing:  # those segments are about to be candidates
+            await asyncio.wait(store.releasing)
         async with store.follower.busy:
             await store.follower.follow()
             if store.index.blocks.shed(lambda: candidates(store), store.index.homes):
@@ -53,9 +56,12 @@ class Cleaner:
             async for found in store.pages.scan(victim.number, victim.lease):
                 scanned.append(found)
                 epoch = store.retention.rulebook.rules.epoch
-                for batch in self._batches(victim, found.pick(~store.retention.dead(found))):
+                dead = store.retention.dead(found, store.retention.namespaces, store.index.lineage())
+                for batch in self._batches(victim, found.pick(~dead)):
                     if not await self._move_if_paid(victim, batch, epoch):
                         return False
+            if victim.wanted_bytes and store.retention.rulebook.pages.shortest_cs:
+                await store.follower.recheck(victim, Fate.EXPIRED)  # by the time to live of another model's process
             return not victim.wanted_bytes
         finally:
             try:
@@ -74,6 +80,7 @@ class Cleaner:
         for found in scanned:
             if rows := [row for row, key in enumerate(found["key"].tolist()) if key in lost]:
                 index.adopt(victim, found.pick(rows))
+        index.adopt_undecided()
 
     def _batches(self, victim: Segment, found: Records) -> Iterator[dict[int, Record]]:
         """Yield wanted blocks by slot. Each batch is chosen only when its turn has come."""

@@ -73,6 +73,7 @@ def is_later(moves: int, other: int) -> bool:
 
 _TYPES = [f"V{code[:-1]}" if code.endswith("s") else f"<{code}" for code in _RECORD.format[1:].split()]
 _ROW = np.dtype({"names": Record._fields, "formats": _TYPES, "itemsize": RECORD_BYTES})
+_SCOPE = np.dtype({"names": ["scope"], "formats": ["V32"], "offsets": [48], "itemsize": RECORD_BYTES})
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +123,14 @@ class Records:
     def end_bytes(self) -> int:
         """Return how far into the segment they reach."""
         return int((self.numbers("segment_page") + self["pages"]).max(initial=0)) * PAGE_BYTES
+
+    def covered_pages(self) -> int:
+        return int(self.numbers("pages").sum())
+
+    def scopes(self) -> list[bytes]:
+        """Return each one's namespace and tenant, which lie side by side."""
+        scopes: list[bytes] = np.frombuffer(self._rows, _SCOPE)["scope"].tolist()
+        return scopes
 
     def each(self) -> list[Record]:
         return list(map(Record._make, self._table().tolist()))

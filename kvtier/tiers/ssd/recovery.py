@@ -9,28 +9,32 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from kvtier.columns import having, lacking
+from kvtier.columns import having, lacking, pick
 from kvtier.devices.shutdown import start_task
 from kvtier.devices.waiting import Tasks
 from kvtier.policy.history import Fate
+from kvtier.policy.purge import Kind, Target, TargetIndex
 from kvtier.policy.reclaim import stranded
 from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.index_pages import IndexPages
-from kvtier.tiers.ssd.records import Lease
+from kvtier.tiers.ssd.records import Lease, Records
 from kvtier.tiers.ssd.sharing import Board, Locks
+from kvtier.tiers.ssd.tidiness import State, Tidiness
 
 _SLICE = 256  # blocks, or segments, between two turns of the event loop
-_COUNT_BYTES = 4  # of a segment's token. The rest is random
 
 
 class Follower:
-    def __init__(self, index: Index, pages: IndexPages, board: Board, locks: Locks, tasks: Tasks) -> None:
+    def __init__(
+        self, index: Index, pages: IndexPages, board: Board, tidiness: Tidiness, locks: Locks, tasks: Tasks
+    ) -> None:
         self.busy = asyncio.Lock()
         """Held by whoever reads a segment's records into the index, or starts a lease."""
         self.obey_up_to: Callable[[int], Awaitable[None]] | None = None
         """Carries out the purges up to an epoch. Later they would also take the blocks that were put after them."""
         self._index, self._pages, self._board, self._locks, self._tasks = index, pages, board, locks, tasks
+        self._tidiness = tidiness
         self._seen = bytearray()  # the board, as far as the index has caught up with it
         self._queued: asyncio.Task[None] | None = None
 
@@ -60,12 +64,39 @@ class Follower:
         self._seen = bytearray(os.urandom(len(self._seen)))
 
     def is_current(self, number: int) -> bool:
-        return self._board.read()[_entry(number)] == self._seen[_entry(number)]
+        return self._board.read_token(number) == self._seen[_entry(number)]
 
-    async def announce(self, number: int) -> None:
-        """Tell the others that a segment of ours has new records."""
-        self._seen[_entry(number)] = token = _token(self._index.segments[number])
-        await self._board.post(number, token)
+    async def announce(self, segment: Segment, state: State) -> bool:
+        """Tell the others that a segment of ours has new records, or a new state. Return whether that worked."""
+        token = self._tidiness.token(segment.records, segment.lease, segment.covered_pages, state)
+        self._seen[_entry(segment.number)] = token
+        return await self._board.post(segment.number, token)
+
+    async def recheck(self, segment: Segment, fate: Fate) -> None:
+        """Drop the segment's blocks whose records another process has erased."""
+        index, blocks = self._index, self._index.blocks
+        slots = index.residents(segment, set(segment.members).difference(index.unrecorded.get(segment.number, ())))
+        unconfirmed = dict(zip(map(blocks.table.key, slots), pick(blocks.tags.born_ns, slots), strict=True))
+        if unconfirmed:
+            async for found in self._pages.scan(segment.number, segment.lease):
+                for key, born_ns in zip(found["key"].tolist(), found["born_ns"].tolist(), strict=True):
+                    if unconfirmed.get(key) == born_ns:
+                        del unconfirmed[key]
+        known = zip(blocks.table.find_all(list(unconfirmed)), unconfirmed.values(), strict=True)
+        index.drop(
+            index.residents(segment, [slot for slot, born_ns in known if blocks.tags.born_ns[slot] == born_ns]), fate
+        )
+
+    async def other_copies(self, slots: list[int]) -> list[tuple[Segment, Records]]:
+        """Return the records of those copies of some blocks that the index does not lead to."""
+        index, copies = self._index, []
+        keys = set(map(index.blocks.table.key, slots))
+        roots = TargetIndex.of({Target(Kind.ROOT, index.blocks.tags.root_at(slot)) for slot in slots})
+        for segment in [index.segments[number] for number in sorted(index.segments_with_leftovers(roots))]:
+            async for found in self._pages.scan(segment.number, segment.lease):
+                if own := found.pick([row for row, key in enumerate(found["key"].tolist()) if key in keys]):
+                    copies.append((segment, index.unindexed(segment.number, own)))
+        return copies
 
     async def catch_up(self, numbers: Sequence[int]) -> None:
         leases: list[Lease] = []
@@ -80,6 +111,7 @@ class Follower:
                 self._index.renew(segment, lease)
             if lease.number:
                 await self._read_on(self._index.segments[number])
+        self._index.adopt_undecided()
         await self._drop_stranded(lost, even_wanted=False)
 
     async def evict(self, segment: Segment) -> None:
@@ -104,7 +136,8 @@ class Follower:
                 await self.obey_up_to(int(found["purge_epoch"].max()))
             self._index.adopt(segment, found)
             has_moves = has_moves or any(found.moves())
-            if (new := found.positions[found.positions >= segment.records]).size:
+            if (new := (fresh := found.pick(found.positions >= segment.records)).positions).size:
+                segment.covered_pages += fresh.covered_pages()
                 if gap is None and (late := np.flatnonzero(new - np.arange(len(new)) > segment.records)).size:
                     gap = segment.records + int(late[0])
                 segment.records = int(new[-1]) + 1
@@ -112,8 +145,8 @@ class Follower:
         segment.unread = max(known, segment.records if gap is None else gap)
         # A writer that was killed may not have announced them. Only this process would then know that the old copies
         # can go, and the others would take the new ones for waste.
-        if has_moves and _announced_records(self._board.read()[_entry(segment.number)]) < segment.records:
-            await self._board.post(segment.number, _token(segment))
+        if has_moves and self._tidiness.announced_records(segment.number) < segment.records:
+            await self._board.post(segment.number, self._tidiness.token(segment.records, 0, 0, State.DIRTY))
 
     async def _vacate(self, segment: Segment) -> list[bytes]:
         """Drop a segment's blocks. Return the keys of those that leave children behind."""
@@ -121,7 +154,7 @@ class Follower:
         while segment.members:
             slots = self._index.residents(segment, segment.members[-_SLICE:])
             del segment.members[-_SLICE:]
-            self._index.drop(slots, Fate.OVERWRITTEN)
+            self._index.drop(slots, Fate.OVERWRITTEN, reused=segment)
             parents += map(blocks.table.key, having(blocks.tree.child, slots))
             if segment.members:
                 await asyncio.sleep(0)
@@ -133,14 +166,6 @@ class Follower:
             gone = list(filter(None, lacking(blocks.state, blocks.table.find_all(keys[start : start + _SLICE]))))
             self._index.drop(stranded(blocks, gone, even_wanted=even_wanted), Fate.OVERWRITTEN)
             await asyncio.sleep(0)
-
-
-def _token(segment: Segment) -> bytes:
-    return segment.records.to_bytes(_COUNT_BYTES, "little") + os.urandom(BOARD_ENTRY_BYTES - _COUNT_BYTES)
-
-
-def _announced_records(token: bytes) -> int:
-    return int.from_bytes(token[:_COUNT_BYTES], "little")
 
 
 def _entry(number: int) -> slice:

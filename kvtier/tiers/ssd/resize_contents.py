@@ -5,6 +5,7 @@ import io
 import os
 import stat
 from contextlib import closing
+from dataclasses import replace
 
 from kvtier.devices import block
 from kvtier.devices.drive import Command
@@ -19,7 +20,7 @@ from kvtier.tiers.ssd.format import RECLAIM_STREAM, RULES_BYTES, RULES_OFFSETS, 
 from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.meter import Meter
 from kvtier.tiers.ssd.records import Entry, Lease, Record, RecordWriter, index_image
-from kvtier.tiers.ssd.rule_pages import MOST_RULES, decode_rules, encode_rules, latest
+from kvtier.tiers.ssd.rule_pages import decode_rules, encode_rules, latest, max_rules
 
 _PIECE_BYTES = 4 << 20
 _PUNCH_HOLE = 0x3  # with KEEP_SIZE
@@ -30,7 +31,7 @@ def empty(fd: int, layout: Superblock) -> None:
     copies = [decode_rules(layout, os.pread(fd, RULES_BYTES, offset)) for offset in RULES_OFFSETS]
     if (found := latest(copies)) is not None:  # without any, the store does not open
         # A number is skipped, since a damaged copy may have held a rule that some records name.
-        rules = found.rules._replace(epoch=found.rules.epoch + 1).with_rules([EVERYTHING], MOST_RULES)
+        rules = replace(found.rules, epoch=found.rules.epoch + 1).with_rules([EVERYTHING], max_rules(layout.version))
         voiding = found._replace(sequence=found.sequence + 2, rules=rules)
         # The copy that counts is written last, so that a power cut never tears the only good one.
         for offset, _ in sorted(zip(RULES_OFFSETS, copies, strict=True), key=lambda copy: copy[1] is found):

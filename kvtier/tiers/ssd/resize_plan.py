@@ -37,7 +37,7 @@ def extended_file(layout: Superblock, capacity_bytes: int) -> Superblock:
 
 def reshaped(layout: Superblock, fresh: Superblock) -> Superblock:
     """Return a new store's geometry under this one's identity, to which its key, rules and ledger are tied."""
-    identity = "store_id", "created_ns", "features", "key_check"
+    identity = "store_id", "created_ns", "features", "key_check", "version"
     return replace(fresh, **{name: getattr(layout, name) for name in identity})
 
 

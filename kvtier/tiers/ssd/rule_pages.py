@@ -1,19 +1,24 @@
 """The bytes of a store's purge rules, and of the time that it has seen. No I/O."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kvtier.devices.clock import LATEST_NS, AgeClock, Anchor
-from kvtier.policy.purge import Kind, Rules, Target
+from kvtier.keys import KEY_BYTES, NO_KEY
+from kvtier.policy.purge import Kind, LogPosition, Rules, Target
 from kvtier.policy.tags import CENTISECOND_NS
 from kvtier.tiers.checksums import CHECKSUM_BYTES
 from kvtier.tiers.ssd.format import RULES_BYTES, RULES_LOCK, Superblock
 
 # Sequence; epoch, floor, erased, count; the shortest and longest time to live; the anchor.
 _HEAD = struct.Struct("<Q IIII II QQQ16s")
-_RULE = struct.Struct("<BII")  # kind, mark, number
-MOST_RULES = (RULES_BYTES - _HEAD.size - CHECKSUM_BYTES) // _RULE.size
+_RULE = struct.Struct("<B 16s 16s I I Q")  # the target's fields, its number, and its time if it is local
+_SHORT_RULE = struct.Struct("<B 4s I")  # format 1's: kind, short digest, number
+_RULES_SEED, _SHORT_RULES_SEED = RULES_LOCK + (1 << 8), RULES_LOCK  # of the checksum, which so tells the two apart
+_MAX_FLEETS = 4
+_POSITION = struct.Struct("<8s 16s I I")  # a fleet's id, and the position in its log
+_FLEETS = struct.Struct(f"<Q {_MAX_FLEETS * _POSITION.size}s")  # `local_floor_ns`, and the positions
 LAST_EPOCH = 2**32 - 3
 
 
@@ -24,6 +29,8 @@ class RulePages(NamedTuple):
     longest_cs: int = 0
     """Of the times to live that the store's users have set. 0 if none has."""
     anchor: Anchor = Anchor()
+    positions: Mapping[bytes, LogPosition] = {}
+    """By each fleet's id, how far its purges have been recorded here. The latest few are kept."""
 
     def advance(self, ages: AgeClock) -> None:
         """Bring a clock up to the store's time, if the store has had a time to live."""
@@ -36,27 +43,51 @@ def latest(copies: Iterable[RulePages | None]) -> RulePages | None:
     return max(filter(None, copies), key=lambda pages: pages.sequence, default=None)
 
 
+def max_rules(version: int) -> int:
+    room_bytes = RULES_BYTES - _HEAD.size - CHECKSUM_BYTES
+    return room_bytes // _SHORT_RULE.size if version == 1 else (room_bytes - _FLEETS.size) // _RULE.size
+
+
 def encode_rules(layout: Superblock, pages: RulePages) -> bytes:
-    sequence, (epoch, floor, numbers, erased), shortest_cs, longest_cs, anchor = pages
-    head = _HEAD.pack(sequence, epoch, floor, erased, len(numbers), shortest_cs, longest_cs, *anchor)
-    listed = b"".join(_RULE.pack(*target, number) for target, number in numbers.items())
-    return layout.seal(head + listed, RULES_BYTES, RULES_LOCK)
+    """A migrated store may have more rules than now fit. They keep their old form until a purge forgets some."""
+    sequence, rules, shortest_cs, longest_cs, anchor, positions = pages
+    counts = rules.epoch, rules.floor, rules.erased, len(rules.numbers)
+    head = _HEAD.pack(sequence, *counts, shortest_cs, longest_cs, *anchor)
+    if layout.version == 1 or len(rules.numbers) > max_rules(layout.version):
+        listed = (_SHORT_RULE.pack(kind, digest, number) for (kind, digest, _, _), number in rules.numbers.items())
+        return layout.seal(head + b"".join(listed), RULES_BYTES, _SHORT_RULES_SEED)
+    latest_positions = list(positions.items())[-_MAX_FLEETS:]
+    head += _FLEETS.pack(rules.local_floor_ns, b"".join(_POSITION.pack(fleet, *at) for fleet, at in latest_positions))
+    listed = (_RULE.pack(*target, number, rules.local_ns.get(target, 0)) for target, number in rules.numbers.items())
+    return layout.seal(head + b"".join(listed), RULES_BYTES, _RULES_SEED)
 
 
 def decode_rules(layout: Superblock, pages: bytes) -> RulePages | None:
-    if not layout.is_sealed(pages, RULES_BYTES, RULES_LOCK):
+    is_short = layout.is_sealed(pages, RULES_BYTES, _SHORT_RULES_SEED)
+    if not (is_short or (layout.version > 1 and layout.is_sealed(pages, RULES_BYTES, _RULES_SEED))):
         return None
     sequence, epoch, floor, erased, count, shortest_cs, longest_cs, *anchor = _HEAD.unpack_from(pages)
-    listed = list(_RULE.iter_unpack(pages[_HEAD.size :][: min(count, MOST_RULES) * _RULE.size]))
+    if count > max_rules(1 if is_short else layout.version):
+        return None
+    rest, floor_ns, fleets = pages[_HEAD.size :], 0, b""
+    if is_short:
+        short_rules = _SHORT_RULE.iter_unpack(rest[: count * _SHORT_RULE.size])
+        listed = [(kind, digest.ljust(KEY_BYTES, b"\0"), NO_KEY, 0, number, 0) for kind, digest, number in short_rules]
+    else:
+        floor_ns, fleets = _FLEETS.unpack_from(rest)
+        listed = list(_RULE.iter_unpack(rest[_FLEETS.size :][: count * _RULE.size]))
     if (
-        count > MOST_RULES
-        or max(sequence, *anchor[:3]) > 3 * LATEST_NS // 2
+        max(sequence, floor_ns, *anchor[:3], *(rule[-1] for rule in listed)) > 3 * LATEST_NS // 2
         or max(floor, erased) > epoch
-        or any(kind > max(Kind) or number > epoch for kind, _, number in listed)
+        or any(kind > (Kind.ROOT if is_short else Kind.BRANCH) or number > epoch for kind, *_, number, _ in listed)
     ):
         return None
-    numbers = {Target(Kind(kind), mark): number for kind, mark, number in listed}
-    return RulePages(sequence, Rules(epoch, floor, numbers, erased), shortest_cs, longest_cs, Anchor(*anchor))
+    targets = [Target(Kind(kind), digest, root, depth) for kind, digest, root, depth, _, _ in listed]
+    numbers = {target: rule[-2] for target, rule in zip(targets, listed, strict=True)}
+    local_ns = {target: rule[-1] for target, rule in zip(targets, listed, strict=True) if rule[-1]}
+    positions = {fleet: LogPosition(*at) for fleet, *at in _POSITION.iter_unpack(fleets) if any(fleet)}
+    rules = Rules(epoch, floor, numbers, erased, local_ns, floor_ns)
+    return RulePages(sequence, rules, shortest_cs, longest_cs, Anchor(*anchor), positions)
 
 
 def first_pages(layout: Superblock) -> bytes:

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kvtier.devices import clock
 from kvtier.devices.clock import AgeClock
@@ -11,13 +12,21 @@ from kvtier.devices.drive import Command
 from kvtier.devices.health import Watched
 from kvtier.devices.memory import aligned
 from kvtier.devices.waiting import Tasks, outlast
-from kvtier.policy.purge import Rules, Target
-from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, RULES_BYTES, RULES_LOCK, RULES_OFFSETS, Superblock
-from kvtier.tiers.ssd.rule_pages import LAST_EPOCH, MOST_RULES, RulePages, decode_rules, encode_rules, latest
+from kvtier.policy.purge import LogPosition, Rules, Target
+from kvtier.tiers.ssd.format import (
+    BOARD_ENTRY_BYTES,
+    FIRST_EPOCH_LOCK,
+    RULES_BYTES,
+    RULES_LOCK,
+    RULES_OFFSETS,
+    Superblock,
+)
+from kvtier.tiers.ssd.rule_pages import LAST_EPOCH, RulePages, decode_rules, encode_rules, latest, max_rules
 from kvtier.tiers.ssd.sharing import Board, Locks
 
 _POLL_S, _RETRY_S = 0.002, 1.0
 _LOOKS = 3
+_READERS_TIMEOUT_S = 3.0  # an idle process reads the rules once a second
 
 
 class Rulebook:
@@ -27,6 +36,9 @@ class Rulebook:
         self.pages = RulePages()
         self.missed = 0
         """How often the rules have changed, and could not be read."""
+        self.applied = 0
+        """The latest rule that this process has carried out."""
+        self.max_rules = max_rules(layout.version)
         self._drive, self._layout, self._locks, self._board = drive, layout, locks, board
         self._tasks, self._ages = tasks, ages
         self._seen = b""
@@ -53,15 +65,47 @@ class Rulebook:
             self._loading = self._loading or self._tasks.spawn(self._load())
             await asyncio.shield(self._loading)
 
-    async def add(self, targets: Collection[Target]) -> bool:
-        """Return whether the rules are durable, and the others have been told."""
-        return await self._update(lambda pages: pages._replace(rules=pages.rules.with_rules(targets, MOST_RULES)))
+    def note_applied(self, epoch: int) -> None:
+        """Show the others that this process has dropped what the rules up to this one cover, from every tier."""
+        self._locks.show(FIRST_EPOCH_LOCK + epoch, True)
+        if epoch != self.applied:
+            self._locks.show(FIRST_EPOCH_LOCK + self.applied, False)
+        self.applied = epoch
+
+    def expressible(self, target: Target) -> Target:
+        """Return the target as this store's format can hold it."""
+        return target if self._layout.version > 1 else target.shortened()
+
+    async def add(self, targets: Sequence[Target], *, is_local: bool) -> int | None:
+        """Record as many of the leading targets as there is room for until more rules are erased.
+
+        Return how many, once they are durable and the others have been told, or None if that failed. A purge
+        `is_local` if no fleet is told of it.
+        """
+        count, local_ns = 0, min(clock.wall_ns(), clock.LATEST_NS) * is_local
+
+        def change(pages: RulePages) -> RulePages:
+            nonlocal count
+            taken = list(map(self.expressible, targets[: pages.rules.room(self.max_rules)]))
+            count = len(taken)
+            return pages._replace(rules=pages.rules.with_rules(taken, self.max_rules, local_ns)) if taken else pages
+
+        return count if await self._update(change) else None
 
     async def note_erased(self, epoch: int) -> bool:
         def change(pages: RulePages) -> RulePages:
-            return pages._replace(rules=pages.rules._replace(erased=max(pages.rules.erased, epoch)))
+            return pages._replace(rules=replace(pages.rules, erased=max(pages.rules.erased, epoch)))
 
         return await self._update(change)
+
+    async def note_position(self, fleet_id: bytes, position: LogPosition) -> bool:
+        """Store how far a fleet's purges have been recorded here. Format 1 has no place for that."""
+
+        def change(pages: RulePages) -> RulePages:
+            others = {fleet: at for fleet, at in pages.positions.items() if fleet != fleet_id}
+            return pages._replace(positions=others | {fleet_id: position})
+
+        return self._layout.version == 1 or self.pages.positions.get(fleet_id) == position or await self._update(change)
 
     async def note_time(self, ttl_cs: int) -> bool:
         """Store an anchor, and this user's time to live, if it has one."""
@@ -102,6 +146,7 @@ class Rulebook:
             changed = change(found)
             if None in copies:  # it may hold a change that failed half way, and that somebody has read
                 changed = _past_a_lost_change(found, change)
+            await self._wait_for_readers(found.rules.floor, changed.rules.floor)
             buffer = aligned(RULES_BYTES)
             buffer[:] = encode_rules(self._layout, changed := changed._replace(sequence=changed.sequence + 1))
             # Both, so that losing one revives nothing, and the one that counts last, so that a power cut leaves one.
@@ -109,10 +154,21 @@ class Rulebook:
                 await outlast(self._drive.write([command := Command.over(offset, buffer)], buffer))
                 if await outlast(self._drive.sync()) or not command.complete:
                     return False
-            kept = await self._read() == [changed, changed]
+            kept = await self._read() == [decode_rules(self._layout, bytes(buffer))] * len(RULES_OFFSETS)
             return await self._board.post_rules_token(os.urandom(BOARD_ENTRY_BYTES)) and kept
         finally:
             self._locks.unlock(RULES_LOCK)
+
+    async def _wait_for_readers(self, old_floor: int, floor: int) -> None:
+        """Give running processes time to carry out the rules that are about to be forgotten.
+
+        One that misses them has to check all of its blocks against the store, and is not waited for again.
+        """
+        deadline_s = clock.now_s() + _READERS_TIMEOUT_S
+        while self._locks.any_elsewhere(FIRST_EPOCH_LOCK + old_floor, FIRST_EPOCH_LOCK + floor):
+            if clock.now_s() > deadline_s:
+                return
+            await asyncio.sleep(_POLL_S)
 
     async def _read(self) -> list[RulePages | None]:
         copies = [aligned(RULES_BYTES) for _ in RULES_OFFSETS]
@@ -125,5 +181,5 @@ class Rulebook:
 def _past_a_lost_change(found: RulePages, change: Callable[[RulePages], RulePages]) -> RulePages:
     """Skip a number, so that none stands for two changes."""
     rules = found.rules
-    skipped = rules._replace(epoch=rules.epoch + 1, erased=rules.erased + (rules.erased == rules.epoch))
+    skipped = replace(rules, epoch=rules.epoch + 1, erased=rules.erased + (rules.erased == rules.epoch))
     return change(found._replace(sequence=found.sequence + 1, rules=skipped))

@@ -3,11 +3,11 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from kvtier.devices.drive import Drive
-from kvtier.devices.memory import Run
+from kvtier.devices.memory import PAGE_BYTES, Run
 from kvtier.devices.waiting import Tasks, log_failure, outlast
 from kvtier.policy.history import Fate
 from kvtier.tiers.ssd.activity import Activity
@@ -19,6 +19,7 @@ from kvtier.tiers.ssd.records import RECORDS_PER_PAGE, Entry, Lease, RecordWrite
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.retention import Retention
 from kvtier.tiers.ssd.sharing import Locks
+from kvtier.tiers.ssd.tidiness import State, Tidiness
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class Store:
     drive: Drive
     retention: Retention
     activity: Activity
+    tidiness: Tidiness
     index: Index
     pages: IndexPages
     locks: Locks
@@ -36,6 +38,8 @@ class Store:
     tasks: Tasks
     ledger: Ledger | None
     on_lost_records: Callable[[], None]
+    releasing: set[asyncio.Task[bool]] = field(default_factory=set)
+    """Each marks a segment as clean, and then gives it back."""
 
 
 class OpenSegment:
@@ -54,6 +58,8 @@ class OpenSegment:
         self.records = RecordWriter(store.layout.record_seed(segment.number), self._data_offset, lease)
         self._tail, self._erased = tail, store.retention.rulebook.rules.erased
         self._queue: list[bytes] = []
+        self._queued_pages = 0
+        self._first_state = State.DIRTY
         self._promised_records = segment.records
         self._users = 1
         self._begun: Awaitable[None] | None = None
@@ -70,11 +76,20 @@ class OpenSegment:
             and self._promised_records < layout.records_per_segment
         )
 
-    def begin(self, prepare: Callable[[], Awaitable[None]]) -> None:
+    def begin(self, prepare: Callable[[], Awaitable[None]], *, was_written: bool) -> None:
         """Start a new lease: void the old one's records, then `prepare` the drive for payloads."""
-        self._promised_records = 1
+        self._promised_records, self._first_state = 1, State.DIRTY if was_written else State.OPEN
         self.hold()
         self._begun = self._store.tasks.spawn(self._begin(prepare))
+
+    def resume(self) -> None:
+        """Carry on in a lease that has payloads."""
+        self.hold()
+        self._begun = self._store.tasks.spawn(self._begin(None))
+
+    def note_untidy(self) -> None:
+        """Learn that a payload may lie here without a record."""
+        self._store.tidiness.end_tidy_writing(self.segment.number)
 
     def holds(self, offset: int) -> bool:
         return 0 <= offset - self._data_offset < self._store.layout.segment_bytes
@@ -115,9 +130,10 @@ class OpenSegment:
         if self._writers:
             await self._landed.wait()
 
-    def append(self, slots: Sequence[int], records: list[bytes]) -> None:
-        """Queue these blocks' records. All that queue while one write is in flight go out in the next."""
+    def append(self, slots: Sequence[int], records: list[bytes], size_bytes: int) -> None:
+        """Queue the records of extents of this total size. All that queue during one write go out in the next."""
         self._queue += records
+        self._queued_pages += size_bytes // PAGE_BYTES
         self._store.index.unrecorded.setdefault(self.segment.number, []).extend(slots)
         if self.committing is None:
             self.hold()
@@ -129,24 +145,47 @@ class OpenSegment:
 
     def let_go(self) -> None:
         self._users -= 1
-        if not self._users:
-            self._store.locks.unlock(self.segment.number)
-            self._on_release()
+        if self._users:
+            return
+        store, segment = self._store, self.segment
+        has_free_pages = segment.covered_pages * PAGE_BYTES < store.layout.segment_bytes
+        if has_free_pages and store.tidiness.is_writing_tidily(segment.number) and self._state() is State.OPEN:
+            store.releasing.add(task := store.tasks.spawn(store.follower.announce(segment, State.CLEAN)))
+            task.add_done_callback(lambda _: self._release())
+            task.add_done_callback(store.releasing.discard)
+        else:
+            self._release()
 
-    async def _begin(self, prepare: Callable[[], Awaitable[None]]) -> None:
-        store = self._store
+    def _release(self) -> None:
+        self._store.tidiness.end_tidy_writing(self.segment.number)
+        self._store.locks.unlock(self.segment.number)
+        self._on_release()
+
+    def _state(self) -> State:
+        segment = self.segment
+        return self._store.tidiness.state(segment.number, segment.lease, segment.covered_pages)
+
+    async def _begin(self, prepare: Callable[[], Awaitable[None]] | None) -> None:
+        store, segment = self._store, self.segment
         try:
-            await store.activity.enter(self.segment.number)
+            await store.activity.enter(segment.number)
             try:
-                if not self.segment.records:
-                    self.append([], self.records.lease())
+                if not segment.records:
+                    self.append([], self.records.lease(), 0)
+                else:
+                    # Until the board says otherwise, a purge would not look for payloads of ours without records.
+                    state = State.OPEN if self._state() is State.CLEAN else State.DIRTY
+                    self.broken = not await store.follower.announce(segment, state)
                 if self.committing is not None:
                     await asyncio.shield(self.committing)
-                # Or a power cut could leave new payloads under the old lease's records, where no purge would look.
-                self.broken = self.broken or await outlast(store.drive.sync()) != 0
-                await prepare()
+                if not self.broken:
+                    store.tidiness.begin_tidy_writing(segment.number)
+                if prepare is not None:
+                    # Or a power cut could leave new payloads under the old lease's records, where no purge would look.
+                    self.broken = self.broken or await outlast(store.drive.sync()) != 0
+                    await prepare()
             finally:
-                store.activity.leave(self.segment.number)
+                store.activity.leave(segment.number)
         except Exception as error:  # its writers then fail as they do when the drive has
             self.broken = True
             log_failure(error)
@@ -158,13 +197,15 @@ class OpenSegment:
         store, segment = self._store, self.segment
         unrecorded = store.index.unrecorded[segment.number]
         records, slots, self._queue = self._queue, unrecorded.copy(), []
+        pages, self._queued_pages = self._queued_pages, 0
         try:
-            written = await self._write_records(records)
+            written = await self._write_records(records, pages)
         except Exception as error:  # the next flush is False
             written = False
             log_failure(error)
         if not written:
             self.broken = True
+            self.note_untidy()
             segment.used_bytes = store.layout.segment_bytes
             store.index.drop(store.index.residents(segment, slots), Fate.IO_ERROR)
             store.on_lost_records()
@@ -177,7 +218,7 @@ class OpenSegment:
             store.activity.leave(segment.number)
             self.let_go()
 
-    async def _write_records(self, records: list[bytes]) -> bool:
+    async def _write_records(self, records: list[bytes], pages: int) -> bool:
         store, segment = self._store, self.segment
         if self._tail and self._erased != (rules := store.retention.rulebook.rules).epoch:
             self._erased = rules.erased  # a purge may have put tombstones in the unfinished page
@@ -186,7 +227,10 @@ class OpenSegment:
         encoded = self._tail + records
         if self.broken or not await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
             return False
+        state = self._state() if segment.records else self._first_state
         segment.unread = segment.records = segment.records + len(records)
+        segment.covered_pages += pages
         self._tail = encoded[len(encoded) - len(encoded) % RECORDS_PER_PAGE :]
-        await store.follower.announce(segment.number)
+        if not await store.follower.announce(segment, state):
+            self.note_untidy()
         return True

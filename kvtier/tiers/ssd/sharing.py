@@ -9,7 +9,9 @@ import io
 import mmap
 import os
 import struct
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +24,7 @@ from kvtier.tiers.ssd.format import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USER
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _MAP_LOCKED = 0x2000
+_MIGRATION_S = 1.0  # for how long another opener may have the store to itself
 
 
 def try_lock(file: io.FileIO, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
@@ -32,14 +35,27 @@ def try_lock(file: io.FileIO, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
     return False
 
 
-def is_locked_elsewhere(file: io.FileIO, byte: int) -> bool:
-    return _call(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
+def is_locked_elsewhere(file: io.FileIO, byte: int, count: int = 1) -> bool:
+    """Whether another open file has a lock on any of `count` bytes from this one on."""
+    return count > 0 and _call(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte, count) != fcntl.F_UNLCK
 
 
 def join(file: io.FileIO, where: Path) -> None:
     """Count as one of a store's users until the file is closed."""
-    if not try_lock(file, USERS_LOCK, fcntl.F_RDLCK):
-        raise KVTierError(f"`kvtier store init` or `resize` is at work on {where}. Try again when it is done.")
+    deadline_s = time.monotonic() + _MIGRATION_S
+    while not try_lock(file, USERS_LOCK, fcntl.F_RDLCK):
+        if time.monotonic() > deadline_s:
+            raise KVTierError(f"`kvtier store init` or `resize` is at work on {where}. Try again when it is done.")
+        time.sleep(0.01)
+
+
+@contextmanager
+def if_alone(file: io.FileIO) -> Iterator[bool]:
+    """For one of a store's users: keep all others out for a moment. Yield False if there are some already."""
+    try:
+        yield try_lock(file, USERS_LOCK)
+    finally:
+        try_lock(file, USERS_LOCK, fcntl.F_RDLCK)
 
 
 def take_alone(file: io.FileIO, where: Path) -> None:
@@ -61,6 +77,10 @@ class Locks:
 
     def is_free(self, byte: int) -> bool:
         return byte not in self.held and not any(file.closed or is_locked_elsewhere(file, byte) for file in self._files)
+
+    def any_elsewhere(self, start: int, stop: int) -> bool:
+        """Whether another user of the store has a lock in this range."""
+        return any(not file.closed and is_locked_elsewhere(file, start, stop - start) for file in self._files)
 
     def try_lock(self, byte: int) -> bool:
         if byte in self.held or not self._files:
@@ -97,11 +117,7 @@ class Board:
 
     @classmethod
     def in_file(cls, path: Path, store: io.FileIO, segments: int) -> Self:
-        # Whoever may use the store may use its board.
-        mode = os.fstat(store.fileno()).st_mode & 0o666
-        file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
-        os.posix_fallocate(file.fileno(), 0, board_size_bytes(segments))
-        return cls(file, 0, segments)
+        return cls(_open_board(path, store, segments), 0, segments)
 
     @classmethod
     def on_device(cls, node: Path, segments: int) -> Self:
@@ -116,11 +132,27 @@ class Board:
             )
         return board
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    async def reopen(self, path: Path, store: io.FileIO) -> None:
+        """Move to the file that is at this path now. Every token changes, since some may have gone to the old one."""
+
+        def reopen() -> None:
+            with _open_board(path, store, self._segments) as file:
+                os.pwrite(file.fileno(), os.urandom(board_size_bytes(self._segments)), 0)
+                os.dup2(file.fileno(), self._file.fileno(), inheritable=False)
+
+        await outlast(self._writer.run(reopen))
+
     def read(self) -> bytes:
         return self._read(0, self._segments * BOARD_ENTRY_BYTES)
 
+    def read_token(self, segment: int) -> bytes:
+        return self._read(segment * BOARD_ENTRY_BYTES, BOARD_ENTRY_BYTES)
+
     def read_rules_token(self) -> bytes:
-        return self._read(self._segments * BOARD_ENTRY_BYTES, BOARD_ENTRY_BYTES)
+        return self.read_token(self._segments)
 
     async def post(self, segment: int, token: bytes) -> bool:
         """If this fails, the others find the change when they next open the store."""
@@ -150,6 +182,14 @@ class Board:
         os.pwrite(self._file.fileno(), token, self._offset + segment * BOARD_ENTRY_BYTES)
 
 
-def _call(file: io.FileIO, command: int, kind: int, byte: int) -> int:
-    answer = fcntl.fcntl(file, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+def _open_board(path: Path, store: io.FileIO, segments: int) -> io.FileIO:
+    """Whoever may use the store may use its board."""
+    mode = os.fstat(store.fileno()).st_mode & 0o666
+    file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
+    os.posix_fallocate(file.fileno(), 0, board_size_bytes(segments))
+    return file
+
+
+def _call(file: io.FileIO, command: int, kind: int, byte: int, count: int = 1) -> int:
+    answer = fcntl.fcntl(file, command, _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0))
     return int(_FLOCK.unpack(answer)[0])

@@ -19,7 +19,7 @@ from kvtier.policy.reclaim import wanted_capacity_bytes
 from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd import access, directory, header
 from kvtier.tiers.ssd.device import Device
-from kvtier.tiers.ssd.format import ENCRYPTED, FORMAT, USERS_LOCK, Superblock
+from kvtier.tiers.ssd.format import ENCRYPTED, USERS_LOCK, Superblock
 from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.meter import Meter
 from kvtier.tiers.ssd.records import RECORDS_PER_PAGE
@@ -29,7 +29,7 @@ from kvtier.tiers.ssd.sharing import is_locked_elsewhere
 def describe(path: Path, layout: Superblock) -> dict[str, Any]:
     return {
         "path": str(path),
-        "format": FORMAT,
+        "format": layout.version,
         "id": layout.store_id.hex(),
         "created": datetime.fromtimestamp(layout.created_ns // 10**9, UTC).isoformat(),
         "encrypted": bool(layout.features & ENCRYPTED),

@@ -1,10 +1,11 @@
 """The SSD tier: puts the parts of a store together behind the Tier protocol."""
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
-from kvtier.columns import pick
+from kvtier.columns import fill, having, pick
 from kvtier.devices import clock
 from kvtier.devices.clock import AgeClock
 from kvtier.devices.drive import Command
@@ -21,8 +22,8 @@ from kvtier.placement.base import sort_into_streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.policy.claims import Claims
 from kvtier.policy.history import Fate
-from kvtier.policy.purge import disown
 from kvtier.policy.residency import Residency
+from kvtier.policy.tags import CENTISECOND_NS
 from kvtier.settings import Settings
 from kvtier.tiers.base import life_cs, shares
 from kvtier.tiers.ssd.activity import Activity
@@ -44,6 +45,7 @@ from kvtier.tiers.ssd.retention import Retention
 from kvtier.tiers.ssd.route import Route
 from kvtier.tiers.ssd.rulebook import Rulebook
 from kvtier.tiers.ssd.segment import Store
+from kvtier.tiers.ssd.tidiness import Tidiness
 from kvtier.transfer.flow import Flow
 
 _BATCH_BYTES = 16 << 20
@@ -66,7 +68,7 @@ class SsdTier:
 
         self.drive = drive = Watched(route.drive, PROBE_OFFSET, settings.transfer.timeout, tasks)
         self.rulebook = Rulebook(drive, layout, locks, files.board, tasks, ages)
-        retention = Retention(self.rulebook, ages, life_cs(settings))
+        retention = Retention(self.rulebook, locks, ages, life_cs(settings))
         index = Index(layout, settings.eviction, retention)
         index.blocks.share_out(shares(settings))
         self._meter = Meter(handles.roles.index_handle)
@@ -79,12 +81,14 @@ class SsdTier:
             self._meter.on_write = self.ledger.charge
 
         pages = IndexPages(drive, layout, self._meter, handles.index_hint)
-        self.follower = follower = Follower(index, pages, files.board, locks, tasks)
+        tidiness = Tidiness(layout, files.board, locks)
+        self.follower = follower = Follower(index, pages, files.board, tidiness, locks, tasks)
         self._store = Store(
             layout,
             drive,
             retention,
             Activity(locks),
+            tidiness,
             index,
             pages,
             locks,
@@ -104,8 +108,8 @@ class SsdTier:
         self._eraser.discards = settings.ssd.erase == "deallocate" and (discard is not None or not files.device)
         self._eraser.discards_to_zeros = not files.device
         self.keeper = Keeper(self._store, self._eraser)
-        self.store_id, self.epoch = layout.store_id, 0
-        """The latest purge rule when the index was first read."""
+        self.store_id, self.paths = layout.store_id, files.paths
+        self.is_removed = self._closed = False
         self._cipher, self._hidden = None, None
         if files.key is not None:
             from kvtier.tiers.cipher import Cipher
@@ -124,7 +128,8 @@ class SsdTier:
         )
 
     @classmethod
-    async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock) -> Self:
+    async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock, namespaces: Iterable[bytes]) -> Self:
+        """`namespaces` are those that this process serves."""
         assert settings.ssd is not None
         files = await run_alone(Files.open, settings.ssd)
         try:
@@ -143,7 +148,9 @@ class SsdTier:
                     f"Both copies of the purge rules of {settings.ssd.path} are damaged or cannot be read, so it "
                     f"might serve what was purged. {AFRESH}"
                 )
-            tier.epoch = tier.rulebook.rules.epoch
+            tier.rulebook.note_applied(tier.rulebook.rules.epoch)
+            for namespace in namespaces:
+                tier.keeper.add_namespace(namespace)
             await tier.follower.load()
             tier._store.retention.opening = False
             await tier.keeper.open()  # which is tried again if it fails
@@ -160,7 +167,8 @@ class SsdTier:
 
     @property
     def in_service(self) -> bool:
-        return self.drive.in_service
+        """Without the latest purge rules, no block can be trusted."""
+        return self.drive.in_service and self.rulebook.is_known
 
     @property
     def losses(self) -> int:
@@ -185,29 +193,81 @@ class SsdTier:
         if faults := await self._payloads.read(slots, dest, flow, self._cipher):
             # Reclaim, here or in another process, may have moved or dropped the block under the read.
             await self.refresh()
+            await self._drop_expired_elsewhere([slots[position] for position in faults])
             faults = await self._payloads.read_again(slots, dest, flow, self._cipher, faults)
-            self._store.index.drop_failed(slots, faults)
+            if hidden := await self._drop_failed(slots, faults):
+                again = await self._payloads.read_again(slots, dest, flow, self._cipher, hidden)
+                self._store.index.drop_failed(slots, again)
+                faults = {position: reason for position, reason in faults.items() if position not in hidden} | again
+        fill(self._store.index.unchecked, [s for p, s in enumerate(slots) if p not in faults] if faults else slots, 0)
         return faults
 
     def remove(self, slots: list[int], fate: Fate) -> None:
-        self._store.index.drop(slots, fate)
-        disown(self.blocks, [slot for slot in slots if self.blocks.state[slot]], fate)
+        self._store.index.remove(slots, fate)
+
+    async def recheck(self) -> bool:
+        """Drop the blocks that purges have erased, without knowing their rules. Return False if the drive failed."""
+
+        async def recheck_all() -> None:
+            for segment in self._store.index.segments:
+                await self.follower.recheck(segment, Fate.PURGED)
+
+        await self.drive.unless_hung(work := self._store.tasks.spawn(recheck_all()))
+        return not work.cancel() and not work.cancelled() and self.in_service
 
     async def refresh(self) -> bool:
         return self.in_service and await self.follower.refresh()
 
     async def flush(self) -> bool:
-        return await self._log.sync()
+        """What was written to a file that has been removed will not be found again."""
+        synced = await self._log.sync()
+        return synced and not (self.paths and self.paths.has_changed(now=True) and self.paths.store_has_changed)
+
+    async def scrub(self) -> bool:
+        """Its own staging holds only ciphertext."""
+        return True
+
+    def unchecked(self, slots: list[int]) -> list[int]:
+        return having(self._store.index.unchecked, slots)
+
+    def tend(self) -> None:
+        """Call it every second or so."""
+        if not self.is_removed:
+            self.keeper.tend()
+
+    async def reopen_board(self) -> bool:
+        """Follow the board to a new file. Return False if none can be opened."""
+        assert self.paths is not None
+        try:
+            await self._files.board.reopen(self.paths.board_path, self._files.store)
+        except OSError:
+            return False
+        self.paths.expect_board(self._files.board.fileno())
+        return True
+
+    def note_removed(self) -> None:
+        """Learn that the store's file is no longer at its path. All that it held is lost."""
+        self.is_removed, self._lost_records = True, self._lost_records + 1
+        self.drive.retire("its files were removed or replaced, and it is used again once a store is there")
+
+    def take_over_counters(self, old: "SsdTier") -> None:
+        """Carry on from a tier whose store was removed, so that the next flush knows what that one lost."""
+        self.blocks.counters, self._lost_records = old.blocks.counters, old._lost_records
+        self.drive.outages, self.drive.failed_syncs = old.drive.outages, old.drive.failed_syncs
 
     async def close(self, *, idle: bool) -> None:
-        tasks = self._store.tasks
+        if self._closed:
+            return
+        self._closed, tasks = True, self._store.tasks
         idle = await tasks.stop(_STOP_PATIENCE_S) and idle
         if idle:
             last = [self.keeper.close(), *([self.ledger.settle()] if self.ledger and self.ledger.unsettled else [])]
-            await asyncio.wait(list(map(tasks.spawn, last)), timeout=_STOP_PATIENCE_S)
+            self._log.close()
+            await asyncio.wait([*map(tasks.spawn, last), *self._store.releasing], timeout=_STOP_PATIENCE_S)
             idle = await tasks.stop(_STOP_PATIENCE_S)
         if self.ledger is not None:
             self.ledger.close()
+        self._store.tidiness.close()
         self._log.close()
         self.drive.close()
         if idle and self._hidden is not None:
@@ -264,6 +324,30 @@ class SsdTier:
             self._store.index.unplace(batch.slots)
             raise
         return faults
+
+    async def _drop_failed(self, slots: list[int], faults: Faults) -> Faults:
+        """Drop the blocks that a read could not deliver. Return those for which an earlier copy now counts.
+
+        A power cut can leave a record without its payload, and that record hides another process's flushed copy.
+        """
+        index = self._store.index
+        torn = self.unchecked([slots[position] for position, reason in faults.items() if reason is Reason.DAMAGED])
+        copies = await self.follower.other_copies(torn) if torn else []
+        index.drop_failed(slots, faults)
+        for segment, found in copies:
+            if index.segments[segment.number] is segment:
+                index.adopt(segment, found)
+        index.adopt_undecided()
+        fill(index.unchecked, back := having(self.blocks.state, torn), 1)
+        return {position: reason for position, reason in faults.items() if slots[position] in back}
+
+    async def _drop_expired_elsewhere(self, slots: list[int]) -> None:
+        """Blocks that a process with a shorter time to live has erased are not damaged."""
+        index, shortest_ns = self._store.index, self.rulebook.pages.shortest_cs * CENTISECOND_NS
+        latest_ns = self._store.retention.ages.now_ns() - shortest_ns
+        old = [slot for slot in slots if shortest_ns and self.blocks.tags.born_ns[slot] <= latest_ns]
+        for segment in index.segments_of(old):
+            await self.follower.recheck(segment, Fate.EXPIRED)
 
     async def _discard(self, command: Command) -> None:
         await outlast(self.drive.discard([command]))

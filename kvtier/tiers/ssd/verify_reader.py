@@ -11,7 +11,7 @@ from kvtier.policy.tags import CENTISECOND_NS
 from kvtier.tiers.ssd.activity import erasing_lock
 from kvtier.tiers.ssd.format import RULES_BYTES, RULES_OFFSETS, USERS_LOCK, Superblock
 from kvtier.tiers.ssd.records import Records
-from kvtier.tiers.ssd.retention import voided
+from kvtier.tiers.ssd.retention import branches_since, on_branches, voided
 from kvtier.tiers.ssd.rule_pages import RulePages, decode_rules, latest
 from kvtier.tiers.ssd.sharing import is_locked_elsewhere
 
@@ -59,10 +59,12 @@ class Reader:
 
     def live(self, found: Records) -> Records:
         """Return the extents that a cache would serve. The payloads of the others may have been erased."""
-        found, rules = found.extents(), self._pages.rules.for_records()
+        found, rules = found.extents(), self._pages.rules
         lives_ns = found.numbers("ttl_cs") * CENTISECOND_NS
         expired = (lives_ns > 0) & (found.numbers("born_ns") + lives_ns <= self._ages.now_ns())
-        return found.pick(~(voided(found, rules) | expired))
+        return found.pick(
+            ~(voided(found, rules) | on_branches(found, branches_since(rules, rules.erased), None) | expired)
+        )
 
     def is_emptied(self, found: Records) -> bool:
         """Whether these are extents from before the whole store was purged, as a resize does before it erases."""

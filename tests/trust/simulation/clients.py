@@ -142,8 +142,14 @@ class Clients:
     async def purge(self, process):
         model, of = self._model, self.some_chain(0)
         cache, roots = self._view(process, of), of.names()[: 1 if of.linked else None]
+        start = self._random.randrange(len(of.keys))
+        firsts = of.names()[start : start + 1 if of.linked else None]
         how, covers = self._random.choice(
             [
+                (
+                    {"prefix": of.keys, "prefix_tenant": of.tenant, "chained": of.linked, "start": start},
+                    lambda chain, at: any(name in firsts for name in chain.names()[0 if chain.linked else at : at + 1]),
+                ),
                 ({"tenant": of.tenant}, lambda chain, _: chain.tenant == of.tenant),
                 ({"everything": True}, lambda chain, _: chain.namespace == of.namespace),
                 (

@@ -24,9 +24,9 @@ class Excuses:
             evicted(index.blocks, () if dropping else slots)
             unwant(index, slots, sizes)
 
-        def watched_drop(index, slots, fate):
+        def watched_drop(index, slots, fate, **options):
             dropping.append(fate)
-            drop(index, slots, fate)
+            drop(index, slots, fate, **options)
             dropping.pop()
 
         def watched_victim(leases):

@@ -1,0 +1,35 @@
+"""Clearing the memory that purged blocks have been in."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from kvtier.devices.batching import Batcher
+from kvtier.devices.staging import Staging
+from kvtier.devices.waiting import Tasks
+from kvtier.tiers.base import Tier
+
+
+class Scrubber:
+    """Nothing records whose bytes a free page holds, so all that were freed since the last scrub are cleared."""
+
+    def __init__(self, tiers: Sequence[Tier], stagings: Mapping[str, Staging], tasks: Tasks) -> None:
+        self._tiers, self._stagings = tiers, stagings
+        self._runs: Batcher[None, None] = Batcher(self._scrub, tasks)
+        self._ticks_left = 0
+
+    def start(self) -> asyncio.Task[None]:
+        """Scrub now, and again soon for the buffers that transfers still have."""
+        self._ticks_left = 2
+        return self._runs.submit(())
+
+    def tend(self) -> None:
+        """Call it every second or so."""
+        if self._ticks_left:
+            self._ticks_left -= 1
+            self._runs.submit(())
+
+    async def _scrub(self, _: object) -> None:
+        for staging in list(self._stagings.values()):
+            await staging.arena.pages.scrub()
+        finished = [await tier.scrub() for tier in self._tiers]
+        self._ticks_left = max(self._ticks_left, not all(finished))

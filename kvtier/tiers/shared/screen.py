@@ -1,0 +1,66 @@
+"""Telling which of the server's blocks a purge has made void."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from kvtier.keys import Key
+from kvtier.policy.lineage import Lineage
+from kvtier.policy.purge import Target, TargetIndex
+from kvtier.policy.residency import Residency
+from kvtier.policy.tags import NEVER
+from kvtier.tiers.shared.format import Head
+from kvtier.tiers.shared.purge_log import PurgeLog
+
+
+class Local(Protocol):
+    """What the screen needs to know of this process's tiers."""
+
+    def residencies(self) -> Sequence[Residency]: ...
+
+    def local_rules(self) -> TargetIndex:
+        """Return the store's purges that no fleet was told of, each with its time."""
+
+
+class Screen:
+    def __init__(self, log: PurgeLog, local: Local) -> None:
+        self._log, self._local = log, local
+        self._owed_targets, self._owed_index = set[Target](), TargetIndex({})
+
+    def lineage(self, heads: Mapping[Key, Head]) -> Lineage:
+        return Lineage(self._local.residencies(), {key: head.parent for key, head in heads.items() if any(head.parent)})
+
+    def void_in_fleet(self, heads: Mapping[Key, Head]) -> list[Key]:
+        """Return the blocks that were written under another log, or that a purge of the fleet has covered since."""
+        window, owed = self._log.window, self._owed()
+        _, latest, latest_mark = window.position
+        older = {key: head for key, head in heads.items() if owed or head[1:3] != (latest, latest_mark)}
+        lineage = self.lineage(heads if older and (window.rules.branches or owed.branches) else {})
+        return [
+            key
+            for key, head in older.items()
+            if not window.has(head.epoch, head.epoch_mark, head.salt_head)
+            or highest(window.rules, key, head, lineage) > head.epoch
+            or highest(owed, key, head, lineage)
+        ]
+
+    def void_here(self, heads: Mapping[Key, Head]) -> list[Key]:
+        """Return those too that were purged from this node's store alone."""
+        void = self.void_in_fleet(heads)
+        if rules := self._local.local_rules():
+            lineage = self.lineage(heads)
+            void += [key for key, head in heads.items() if highest(rules, key, head, lineage) > head.born_wall_ns]
+        return void
+
+    def _owed(self) -> TargetIndex:
+        if self._owed_targets != self._log.owed:
+            self._owed_targets = self._log.owed.copy()
+            self._owed_index = TargetIndex(dict.fromkeys(self._owed_targets, NEVER))
+        return self._owed_index
+
+
+def highest(targets: TargetIndex, key: Key, head: Head, lineage: Lineage) -> int:
+    """Return the highest number among the targets that are known to cover a block, or 0."""
+    if not targets:
+        return 0
+    named = max(targets.covering(head.scope, head.root).values(), default=0)
+    return max(named, lineage.highest_above(targets, key)) if targets.branches else named
