@@ -36,7 +36,7 @@ async def _examine(settings: Settings) -> list[Check]:
         try:
             async with asyncio.timeout(patience_s):
                 client = await Client.connect(address, seed, patience_s)
-                memory, began_s = await client.memory(), clock.now_s()
+                infos, began_s = await client.info(), clock.now_s()
                 (first,) = await client.run([("LRANGE", log, 0, 0)])
         except (Unavailable, TimeoutError) as error:
             why = str(error) or "it does not answer"
@@ -49,14 +49,22 @@ async def _examine(settings: Settings) -> list[Check]:
             return [Check("shared", "fail", f"{address} cannot be used: {first.cause}.", first.advice)]
         if first:
             check_opening(first[0], secret, f"{log.decode()} on {address}")
-        kind = f"a cluster of {len(memory)} primaries" if client.is_cluster else "one server"
+        kind = f"a cluster of {len(infos)} primaries" if client.is_cluster else "one server"
         found = f"{address} is {kind}, and answers in {format_duration(ended_s - began_s)}."
         if client.cluster is not None and (down := client.cluster.down):
             found += f" Its blocks on {', '.join(down)} are misses, because {Refusal.DOWN.cause}."
             return [Check("shared", "warn", found, Refusal.DOWN.advice)]
-        return [Check("shared", "ok", found + " Blocks are encrypted." * bool(secret)), *_eviction(memory)]
+        found += " Blocks are encrypted." * bool(secret)
+        return [Check("shared", "ok", found), *_eviction(infos), *_persistence(infos)]
     fix = "Check shared.url, and whether the server wants TLS (valkeys://) or a client's certificate."
     return [Check("shared", "warn", f"{address} cannot be reached: {why}. A cache opens, and keeps trying.", fix)]
+
+
+def _persistence(primaries: list[dict[str, Any]]) -> list[Check]:
+    if all(info.get("aof_enabled", 1) for info in primaries):
+        return []
+    found = "A server loses its purge log when it restarts. Nodes that may have missed a purge then drop their blocks."
+    return [Check("purge log", "warn", found, "Set appendonly to yes on each server.")]
 
 
 def _eviction(primaries: list[dict[str, Any]]) -> list[Check]:

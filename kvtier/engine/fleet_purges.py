@@ -67,6 +67,10 @@ class FleetPurges:
     def has_news(self) -> bool:
         return bool(self._log.news or self._log.past)
 
+    def was_told(self, targets: Collection[Target]) -> bool:
+        """Whether the log has these, which this process is purging."""
+        return self._log.owed.isdisjoint(targets)
+
     async def purge(self, targets: Collection[Target], here: Callable[[], Awaitable[None]]) -> str | None:
         """Return what is left undone, or None. The fleet is told first, so that no process here fetches any back."""
         ssd, problems = self._ssd, []

@@ -154,7 +154,8 @@ class Purges:
         done = 0
         with ssd.keeper.purging():
             while not ssd.is_removed and (batch := requests[done : done + ssd.rulebook.max_rules]):
-                count = await ssd.keeper.record([request.target for request in batch], is_local=self.fleet is None)
+                targets = [request.target for request in batch]
+                count = await ssd.keeper.record(targets, is_local=not (self.fleet and self.fleet.was_told(targets)))
                 if count is None or await self._current_store() is not ssd or ssd.is_removed:
                     break
                 for request in batch[:count]:

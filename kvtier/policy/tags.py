@@ -114,6 +114,11 @@ class Tags:
         """How early a block may go, so that one sweep does for many."""
         return min(self._shortest_ns // _SWEEPS_PER_LIFE, _MOST_LEAD_NS)
 
+    @property
+    def shortest_cs(self) -> int:
+        """The shortest limit that any block here has had, or 0."""
+        return self._shortest_ns // CENTISECOND_NS if self._shortest_ns < NEVER else 0
+
     def grow(self, extra: int) -> None:
         extend(extra, self.scope, self.depth, self.born_ns, self.ttl_cs)
         self._roots += bytes(KEY_BYTES * extra)

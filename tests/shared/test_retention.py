@@ -233,3 +233,24 @@ async def test_the_server_expires_every_key_but_the_log(valkey, store):
     await publish(valkey, OTHERS)
     stays_ms = [valkey("PTTL", name) for name in valkey.heads() + valkey.pieces()]
     assert min(stays_ms) > 0 and 3_600_000 < max(stays_ms) <= LONGEST_STAY_MS and valkey("PTTL", "kvtier:purges") == -1
+
+
+async def test_a_store_whose_users_have_no_ttl_erases_a_copy_that_came_with_one(valkey, store, monkeypatch):
+    wall_ns = clock.wall_ns
+    await publish(valkey, KEYS, shared={"ttl": "1h"})
+    async with node(valkey, store) as cache:
+        assert (await get(cache, KEYS)).blocks == 8 and await cache.flush() and on_disk(store, KEYS) == 8
+        monkeypatch.setattr(clock, "wall_ns", lambda: wall_ns() + 3601 * 10**9)
+        await until(lambda: not on_disk(store, KEYS))
+
+
+async def test_a_purge_that_the_server_never_hears_of_still_holds_for_the_purgers_store(valkey, store):
+    async with node(valkey, store, shared={"timeout": 0.3}) as cache:
+        await shared_by(cache, KEYS)
+        with valkey.hung():
+            await in_service(cache, False)
+            with pytest.raises(kvtier.KVTierError, match="could not be told"):
+                await cache.purge(everything=True)
+            await cache.close()
+    async with node(valkey, store) as cache:
+        assert ((await get(cache, KEYS)).blocks, on_server(valkey, KEYS)) == (0, 8)

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import os
 
 import pytest
 
@@ -44,16 +43,13 @@ async def test_free_room_is_gone_over_once_whoever_purges_or_writes(store):
     async with ssd_cache(store, 2 * MIB, ssd=OVERWRITE) as writer:
         for number in range(150):  # the log wraps, so free room has old payloads
             await put(writer, chain(number, 1), 20 * KIB)
-        stats = tier(writer, "ssd")
-        await put(writer, chain("large", 1), stats["segment_bytes"])  # so a new segment is begun
-        while writer._engine.parts.ssd._log._streams[0].open.segment.used_bytes > stats["segment_bytes"] // 2:
-            await put(writer, [os.urandom(8)], 100)
+        await put(writer, chain("decoded", 1), 100, phase="decode")  # another stream, so a segment of its own
         await writer.flush()
         erased = []
         for number in range(3):
             async with ssd_cache(store, None, ssd=OVERWRITE) as purger:
                 erased.append(await erased_by(purger, tenant="nobody"))
-            await put(writer, chain(("later", number), 1), 100)
+            await put(writer, chain(("later", number), 1), 100, phase="decode")
             await writer.flush()
     async with ssd_cache(store, None, ssd=OVERWRITE) as purger:
         erased.append(await erased_by(purger, tenant="nobody"))

@@ -121,11 +121,11 @@ class Client:
         page = await self._call(primary, "SCAN", cursor, "MATCH", pattern, "COUNT", _SCAN_COUNT)
         return page if isinstance(page, Refusal) else (int(page[0]), page[1])
 
-    async def memory(self) -> list[dict[str, Any]]:
-        """Return each primary's `INFO memory`, which is empty if that is not allowed or the primary is down."""
+    async def info(self) -> list[dict[str, Any]]:
+        """Return each primary's `INFO`, which is empty if that is not allowed or the primary is down."""
         found = []
         for primary in await self.primaries():
-            text = await self._call(primary, "INFO", "memory")
+            text = await self._call(primary, "INFO")
             lines = [] if isinstance(text, Refusal) else text.decode().splitlines()
             fields = (line.split(":", 1) for line in lines if ":" in line)
             found.append({name: int(value) if value.isdigit() else value for name, value in fields})

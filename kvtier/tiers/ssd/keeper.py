@@ -41,7 +41,7 @@ class Keeper:
 
     async def open(self) -> bool:
         """Tell the others of this process's time to live, and of its time. Return whether that could be stored."""
-        pages, own_cs = self._rulebook.pages, self._retention.ttl_cs
+        pages, own_cs = self._rulebook.pages, self._own_life_cs
         is_news = bool(own_cs) and not pages.shortest_cs <= own_cs <= pages.longest_cs
         if is_news or (pages.longest_cs and (pages.anchor.boot != clock.boot_id() or self._has_drifted())):
             return await self._rulebook.note_time(own_cs)
@@ -113,7 +113,12 @@ class Keeper:
 
     @property
     def _life_cs(self) -> int:
-        return shorter_life(self._rulebook.pages.shortest_cs, self._retention.ttl_cs)
+        return shorter_life(self._rulebook.pages.shortest_cs, self._own_life_cs)
+
+    @property
+    def _own_life_cs(self) -> int:
+        """Blocks from a shared tier bring their writers' times to live, whether or not this process has one."""
+        return shorter_life(self._retention.ttl_cs, self._store.index.blocks.tags.shortest_cs)
 
     def _is_abandoned(self) -> bool:
         rules = self._rulebook.rules
