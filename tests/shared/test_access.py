@@ -22,8 +22,10 @@ pytestmark = pytest.mark.valkey
 
 KEYS = chain("a", 4)
 PASSWORD = "s3cr3t/@?#:"
-ACL = "~kvtier:* +ping +hello +get +mget +set +touch +unlink +scan +lrange +rpush +rpushx +asking +cluster|slots "
+ACL = (
+    "~kvtier:* +ping +hello +get +mget +set +touch +unlink +scan +lrange +rpush +rpushx +asking +cluster|slots "
     "+eval +lindex +lset +ltrim"
+)
 
 
 def at(url):
