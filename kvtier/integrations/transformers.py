@@ -4,12 +4,15 @@ with PrefixCache(model, settings) as prefixes:
     output = prefixes.generate(input_ids, max_new_tokens=64)
 """
 
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 
 from kvtier.blocking import BlockingKVCache
+from kvtier.engine.cache import whole_number
 from kvtier.errors import KVTierError, Reason
+from kvtier.integrations.transformers_hooks import refusing_hooks_that_edit
 from kvtier.integrations.transformers_models import Layout, WatchedCache, inspect_model, model_name
 from kvtier.integrations.transformers_options import checked_options
 from kvtier.integrations.transformers_state import State, StateReader
@@ -50,7 +53,8 @@ class PrefixCache:
         rows = max(used.get(name) or 1 for name in ("num_beams", "num_return_sequences"))
         if rows > 1:  # `generate` repeats the prompt for each, but not the cache
             past.batch_repeat_interleave(rows)
-        output = self.model.generate(input_ids, cache=past, **options)
+        with refusing_hooks_that_edit(self._reader.core) if adapter is None else nullcontext():
+            output = self.model.generate(input_ids, cache=past, **options)
         past.model_states.add(self._reader.read())
         if past.model_states != {state}:  # a callback or another thread changed the model meanwhile
             return output
@@ -69,6 +73,7 @@ class PrefixCache:
         tokens, state = self._tokens(input_ids, adapter), self._state()
         past = self._load(tokens, state, self._owner(state, tenant, adapter))
         past.watch(self._reader.read)
+        past.adapter, past.prompt_tokens = adapter, len(tokens)
         return past
 
     def save(
@@ -82,12 +87,23 @@ class PrefixCache:
     ) -> Stored:
         """Store what a `DynamicCache` holds of these tokens, up to `stop`."""
         tokens, state = self._tokens(input_ids, adapter), self._state()
-        if isinstance(past, WatchedCache) and past.model_states != {state}:
+        kv, prompt_tokens = self._layout.read(past), 0
+        stop = None if stop is None else whole_number(stop, "stop")
+        if isinstance(past, WatchedCache):
+            if past.model_states != {state}:
+                raise KVTierError(
+                    "The model changed while this cache was in use: its weights, its adapters, its settings or "
+                    "autocast. Keep them the same from restore to save."
+                )
+            if past.adapter != adapter:
+                raise KVTierError("This cache was restored with another adapter=. Pass the same one to save.")
+            prompt_tokens = past.prompt_tokens
+        if (rows := len(past.layers[0].keys)) > 1 and len(tokens[:stop]) > prompt_tokens:
             raise KVTierError(
-                "The model changed while this cache was in use: its weights, its adapters, its settings or autocast. "
-                "Keep them the same from restore to save."
+                f"The cache has {rows} rows, and nothing says which of them holds these tokens. Save only the prompt "
+                "that was restored, or keep one row with batch_select_indices."
             )
-        return self.cache.put(tokens, self._layout.read(past), stop=stop, **self._owner(state, tenant, adapter))
+        return self.cache.put(tokens, kv, stop=stop, **self._owner(state, tenant, adapter))
 
     def close(self) -> None:
         self.cache.close()

@@ -33,6 +33,9 @@ class WatchedCache(DynamicCache):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.model_states: set[Hashable] = set()
+        self.adapter: str | bytes | None = None
+        self.prompt_tokens = 0
+        """With `adapter`, what `restore` was called with."""
         self._read_state: Callable[[], Hashable] | None = None
         self._has_run = False
 

@@ -49,8 +49,8 @@ def checked_options(model: Any, tokens: torch.Tensor, given: dict[str, Any]) -> 
         is_off = value is None or (name in _CONFIG_FIELDS and isinstance(value, int | float) and not value)
         if name not in _ALLOWED_NAMES and not is_off:
             raise _refusal(name, value)
-    if options.get("use_cache") is False:
-        raise KVTierError("use_cache is False, so there is no KV to keep. Pass use_cache=True.")
+    if not (use_cache := options.get("use_cache", True)):  # `generate` takes a None that is passed for False
+        raise KVTierError(f"use_cache is {use_cache}, so there is no KV to keep. Pass use_cache=True.")
     _check_mask(tokens, options)
     return options
 

@@ -1,7 +1,7 @@
 """All that a transformers model's KV depends on besides the tokens, read afresh at each call.
 
 That is its *weights*, which a checkpoint would hold, and its *setup*, which is the rest: the configuration, each
-module's class, attributes and unsaved buffers, and autocast. An adapter's scale and on/off switch are attributes.
+module's class, `forward`, attributes and unsaved buffers, and autocast. An adapter's scale and switch are attributes.
 """
 
 import copy
@@ -9,7 +9,8 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, MethodType
+from functools import lru_cache, partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -38,13 +39,13 @@ class StateReader:
     def __init__(self, model: Any) -> None:
         self._model = model
         # Inside a wrapper, such as PEFT's or torch.compile's.
-        self._core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+        self.core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
         # These have contents only while their layer runs.
         self._offloaded = {name for name, tensor in _weights(model) if tensor.is_meta}
 
     def read(self) -> State:
         weights = checksum(item for item in _weights(self._model) if item[0] not in self._offloaded)
-        return State(weights, _digest([self._core.config.to_dict(), self._runtime(), _modules(self._core)]))
+        return State(weights, _digest([self.core.config.to_dict(), self._runtime(), _modules(self.core)]))
 
     def name(self, state: State, revision: str | None) -> str:
         """Return the name under which this model's blocks are shared.
@@ -53,17 +54,17 @@ class StateReader:
         name also covers how it differs.
         """
         if revision:
-            named = _first_weights.setdefault(self._core, {})
-            if named.setdefault((revision, self._core.dtype, self._core.device), state.weights) != state.weights:
+            named = _first_weights.setdefault(self.core, {})
+            if named.setdefault((revision, self.core.dtype, self.core.device), state.weights) != state.weights:
                 return _digest([fingerprint(self._model, revision), state])
-        name, changes = fingerprint(self._model, revision), self._runtime() | _changes(self._core)
+        name, changes = fingerprint(self._model, revision), self._runtime() | _changes(self.core)
         return _digest([name, changes, revision and state.weights]) if changes else name
 
     def _runtime(self) -> dict[str, Any]:
-        found, device = {}, self._core.device.type
+        found, device = {}, self.core.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             found["autocast"] = str(torch.get_autocast_dtype(device))
-        if not (attention := self._core.config._attn_implementation or "eager").startswith(_EXACT_ATTENTION):
+        if not (attention := self.core.config._attn_implementation or "eager").startswith(_EXACT_ATTENTION):
             found["attention"] = attention
         return found
 
@@ -84,7 +85,7 @@ def _modules(model: Any) -> dict[str, dict[str, Any]]:
             own = {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
             if type(module).__module__.startswith(("torch.", "transformers.")):  # their private ones are bookkeeping
                 own = {name: value for name, value in own.items() if name[0] != "_" and name not in _LOADING_ATTRIBUTES}
-            own |= _unsaved_buffers(module)
+            own |= _unsaved_buffers(module) | {"forward": module.forward}
             described[path] = {name: plain for name, value in own.items() if (plain := _plain(value)) is not None}
             described[path]["class"] = type(module).__qualname__
     return described
@@ -108,9 +109,17 @@ def _plain(value: Any) -> Any:
         return sorted(repr(_plain(item)) for item in value)
     if isinstance(value, dict):
         return {str(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, partial):
+        return _plain([value.func, value.args, value.keywords])
     if isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
-        return getattr(value, "__qualname__", None)
+        code = getattr(value, "__code__", None)
+        return [getattr(value, "__qualname__", None), code and _code_digest(code)]
     return repr(value) if isinstance(value, Enum | torch.dtype | np.generic) else None
+
+
+@lru_cache(1024)
+def _code_digest(code: CodeType) -> str:
+    return _digest([code.co_code.hex(), code.co_names, _plain(code.co_consts)])
 
 
 def _changes(model: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A model that changes under a PrefixCache gives its new answer or a refusal, and never spoils the store."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -64,6 +65,7 @@ SETUP_CHANGES = {
     "attribute": lambda m: setattr(attention(m), "scaling", 1.0),
     "module without weights": lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh().eval()),
     "configuration": lambda m: m.config.rope_parameters.update(rope_theta=50.0),
+    "forward replaced": lambda m: setattr(m.model.layers[0].mlp, "forward", partial(torch.mul, other=2)),
     "adapter scaled": lambda m: attention(m).v_proj.scaling.update(a=3.0),
     "adapter switched": lambda m: setattr(attention(m).v_proj, "_active", ["b"]),
     "adapter disabled": lambda m: setattr(attention(m).v_proj, "_disabled", True),
@@ -177,3 +179,57 @@ def test_the_layers_of_a_quantiser_leave_the_name_alone():
     model.config.quantization_config = {"quant_method": "example"}
     with PrefixCache(model, settings()) as prefixes:
         assert prefixes.cache.spec.revision == fingerprint(model, None)
+
+
+def test_a_patch_of_a_modules_class_has_blocks_of_its_own(monkeypatch):
+    with PrefixCache(new_model(), settings()) as prefixes:
+        assert_right(prefixes, 0)
+        for forward in (lambda _, x: x * 2), (lambda _, x: x * 3):
+            monkeypatch.setattr(type(prefixes.model.model.layers[0].mlp), "forward", forward)
+            assert_right(prefixes, 0)
+
+
+def _add_in_place(_module, _inputs, output):
+    output.add_(1)
+
+
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda mlp: mlp.register_forward_hook(lambda _, __, output: output + 1),
+        lambda mlp: mlp.register_forward_hook(_add_in_place),
+        lambda mlp: mlp.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2,)),
+    ],
+)
+def test_a_hook_that_edits_is_refused_until_it_is_named(attach):
+    model = new_model()
+    mlp = model.model.layers[0].mlp
+    with PrefixCache(model, settings()) as prefixes:
+        assert_right(prefixes, 0)
+        with attach(mlp):
+            with pytest.raises(KVTierError, match=r"hook on layers\.0\.mlp .* adapter="):
+                prefixes.generate(IDS, **GREEDY)
+            named = prefixes.generate(IDS, adapter="steered", **GREEDY)
+            torch.testing.assert_close(named.logits, model.generate(IDS, **GREEDY).logits, atol=1e-3, rtol=0)
+        assert not mlp._forward_hooks and not mlp._forward_pre_hooks
+        mlp.register_forward_hook(lambda _, __, output: output.clone())
+        model.lm_head.register_forward_hook(lambda _, __, output: output * 2)
+        assert_right(prefixes, 2 * CHUNK)
+
+
+@pytest.mark.parametrize("off", [None, 0])
+def test_every_way_to_switch_the_cache_off_is_refused(off):
+    with PrefixCache(new_model(), settings()) as prefixes, pytest.raises(KVTierError, match="use_cache is"):
+        prefixes.generate(IDS, use_cache=off, max_new_tokens=2)
+
+
+def test_save_refuses_another_adapter_and_the_answer_of_one_beam_among_several():
+    model = new_model()
+    with PrefixCache(model, settings()) as prefixes:
+        past = prefixes.restore(IDS, adapter="a")
+        output = model.generate(IDS, cache=past, num_beams=2, max_new_tokens=CHUNK)
+        with pytest.raises(KVTierError, match="another adapter="):
+            prefixes.save(IDS, past)
+        with pytest.raises(KVTierError, match="has 2 rows"):
+            prefixes.save(output, past, adapter="a")
+        assert prefixes.save(output, past, adapter="a", stop=IDS.shape[1]).tokens == 2 * CHUNK
