@@ -31,6 +31,7 @@ class Request(BaseRequest):
         self._cache, self._hasher = cache, TokenHasher(seed, packed, cache.settings.chunk_tokens)
         self._has_output = False  # `extend` has added tokens
         self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
+        self._was_preempted = False  # and has not loaded, reported or sampled since
         super().__init__(cache._engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
 
     def get(
@@ -87,26 +88,32 @@ class Request(BaseRequest):
         """Add newly sampled tokens. Return `ready`, which starts again if the request has become long."""
         self._check()
         if packed := self._cache._pack(tokens, self._tokens):
-            self._has_output, self._in_prefill = True, False
+            self._has_output, self._in_prefill, self._was_preempted = True, False, False
+            self._reached = max(self._tokens - 1, 0)  # where a prefill of these tokens would begin
         return self._grow(self._hasher.extend(packed), self._tokens + len(packed) // TOKEN_BYTES)
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
+        if whole_number(tokens, "tokens") and self._was_preempted:  # with no get, it starts from the first token
+            self._reached, self._was_preempted = 0, False
         super().report_prefill(tokens, seconds)
-        if tokens and not self._has_output:
-            self._in_prefill = True
+        self._in_prefill |= bool(tokens)
+
+    def preempt(self) -> Ready:
+        """Give up the pins and the slot, and wait again at the back of the queue. Return the new `ready`."""
+        self._was_preempted = True
+        return super().preempt()
 
     def _computed_tokens(self) -> int:
         """Return how many leading tokens have KV, as far as the caller's other calls show."""
-        if self._in_prefill:
-            return self._reached
-        return self._tokens - 1 if self._has_output else self._tokens
+        most = self._tokens - 1 if self._has_output else self._tokens
+        return min(self._reached, most) if self._in_prefill else most
 
     def _prompt(self) -> Prompt:
         return Prompt(self._tokens, self._chain, self._visit.use)
 
     def _note(self, hit: Hit) -> Hit:
-        self._reached = hit.tokens
+        self._reached, self._was_preempted = hit.tokens, False
         if self._has_output:  # it resumes after a preempt, and has to compute again all that did not hit
             self._in_prefill = True
         return hit

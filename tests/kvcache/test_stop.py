@@ -71,6 +71,28 @@ def test_a_resumed_request_stores_only_what_it_has_computed_again(cache):
         assert request.put(KV).tokens == len(TOKENS)
 
 
+def test_a_tools_result_is_stored_only_as_far_as_it_has_been_reported(cache):
+    with cache.request(TOKENS[: CHUNK - 1]) as request:
+        request.extend(TOKENS[CHUNK - 1 : CHUNK])
+        request.report_prefill(CHUNK - 1, 100.0)  # the prompt's, which is reported late
+        assert request.put(KV).tokens == 0
+        request.extend(TOKENS[CHUNK:])
+        stored = []
+        for _ in range(2):
+            request.report_prefill(CHUNK, 100.0)
+            stored.append(request.put(KV).tokens)
+    assert stored == [CHUNK, 2 * CHUNK]
+
+
+def test_a_request_that_resumes_without_a_get_starts_from_its_first_token(cache):
+    with cache.request(TOKENS[: 3 * CHUNK]) as request:
+        request.report_prefill(3 * CHUNK, 100.0)
+        request.extend(TOKENS[3 * CHUNK :])
+        request.preempt().result()
+        request.report_prefill(CHUNK, 100.0)
+        assert request.put(KV).tokens == CHUNK
+
+
 def test_a_preempted_request_can_still_store_what_its_old_pages_hold(cache):
     with cache.request(TOKENS[:CHUNK]) as request:
         request.extend(TOKENS[CHUNK:])
