@@ -83,6 +83,7 @@ def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Check]:
             layout = device.enter(ssd)
             checks.append(Check("disk", "ok", f"{ssd.path} holds a store of {format_size(layout.capacity_bytes)}."))
             how = asyncio.run(_try_drive(ssd, device))
+            time_limit = _unit_time_limit(ssd, device, layout, how.io)
     except KVTierError as error:
         return [*checks, Check("I/O" if checks else "disk", "fail", str(error))]
     found = f"Commands go by {how.io}"
@@ -90,7 +91,20 @@ def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Check]:
     checks.append(
         Check("I/O", "warn", f"{found}: {how.fallback}.") if how.fallback else Check("I/O", "ok", f"{found}.")
     )
-    return [*checks, _device_hints(ssd, worker, device, layout, how.io)]
+    return [*checks, _device_hints(ssd, worker, device, layout, how.io), *time_limit]
+
+
+def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: str) -> list[Check]:
+    if device.namespace is None or not hints.on_device(ssd, how, layout, device).names_handles:
+        return []
+    if not (limit_s := device.namespace.unit_time_limit_s(device.file.fileno())):
+        return []
+    found = (
+        f"The drive may leave a reclaim unit part empty after {limit_s} s. A stream that writes less than "
+        f"{format_size(layout.unit_bytes)} in that time has segments that span units, which adds wear."
+    )
+    fix = "Use fewer streams (ssd.placement 'worker'), or an FDP configuration without a time limit."
+    return [Check("reclaim units", "warn", found, fix)]
 
 
 async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:

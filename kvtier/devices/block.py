@@ -25,6 +25,8 @@ _SYS_DEV = Path("/sys/dev")
 _SECTOR_BYTES = 512
 _BLKDISCARD = 0x1277
 _ZERO_RANGE = 0x10
+# A controller's state, and the path's ANA (asymmetric namespace access) state if the drive reports one.
+_USABLE_PATHS = {("live", ""), ("live", "optimized"), ("live", "non-optimized")}
 
 
 def is_device(path: Path) -> bool:
@@ -111,11 +113,13 @@ class BlockDevice:
             return f"has sectors of {sector_bytes} bytes, and a store needs {PAGE_BYTES} or fewer"
         return None
 
-    def is_reconnecting(self) -> bool:
-        """Whether no controller of an NVMe namespace is up, but one is on its way."""
-        parent = self.entry.parent  # a controller, or a subsystem that has several
-        states = {read_text(path).strip() for path in (parent / "state", *parent.glob("nvme*/state"))}
-        return "live" not in states and bool(states & {"connecting", "resetting"})
+    def awaits_path(self) -> bool:
+        """Whether an NVMe namespace has no usable path now, but has one that may become so."""
+        # With multipath, its parent is a subsystem, and each controller there has a hidden disk for its path.
+        suffix = self.entry.name[self.entry.name.rfind("n") :]
+        paths = list(self.entry.parent.glob(f"nvme*/nvme*c*{suffix}")) or [self.entry]
+        states = {(read_text(path.parent / "state").strip(), read_text(path / "ana_state").strip()) for path in paths}
+        return not states & _USABLE_PATHS and any(state in ("live", "connecting", "resetting") for state, _ in states)
 
     def node(self, near: Path) -> Path:
         if found := _node(self.entry, stat.S_IFBLK, near):

@@ -28,6 +28,8 @@ class Command:
     """The NVMe status behind the errno, where passthru shows one."""
     hint: int = 0
     """Where a write should go, in the drive's own terms. 0 leaves that to the drive."""
+    retries: int = 0
+    """How often passthru has sent its present part again, after a failure that may be lasting."""
 
     @classmethod
     def over(cls, offset: int, buffer: memoryview) -> Self:

@@ -68,19 +68,40 @@ class Namespace:
 
     def unit_bytes(self, fd: int) -> int:
         """Return a reclaim unit's size. Without CAP_SYS_ADMIN, that takes starting an empty one and measuring it."""
+        if unit_bytes := self._configuration(fd).unit_bytes:
+            return unit_bytes
+        self.start_unit(fd, self.hints[-1][0])
+        return max(self.room_bytes(fd).values())
+
+    def unit_time_limit_s(self, fd: int) -> int:
+        """Return how long a handle may take to fill a reclaim unit, or 0 if the drive reports no limit.
+
+        Without CAP_SYS_ADMIN it is the most that any handle has left, which may be less.
+        """
+        limit_s = self._configuration(fd).unit_time_limit_s
+        return limit_s or max((status.time_left_s for status in _handle_status(fd, self.nsid)), default=0)
+
+    def may_read(self, fd: int) -> bool:
+        """Without CAP_SYS_ADMIN, the kernel passes on only those commands that the drive's effects log lists."""
+        try:
+            _receive(fd, _IO, nvme.READ, self.nsid, self.format.lba_bytes, *nvme.transfer_dwords(0, 1, None))
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+        return True
+
+    def wear(self, fd: int) -> nvme.Wear:
+        """This needs CAP_SYS_ADMIN."""
+        return nvme.Wear.parse(self._log(fd, _STATISTICS, 64))
+
+    def _configuration(self, fd: int) -> nvme.Configuration:
+        """Return the FDP configuration in use. Without CAP_SYS_ADMIN it is an empty one."""
         with suppress(OSError):
             group = self.format.endurance_group
             in_use = _send(fd, _ADMIN, nvme.command(nvme.GET_FEATURES, 0, 0, 0, _FDP_FEATURE, group)) >> 8 & 0xFF
             size_bytes = int.from_bytes(self._log(fd, _CONFIGURATIONS, 16)[4:8], "little")
             log = self._log(fd, _CONFIGURATIONS, min(max(size_bytes, 16), 16 * PAGE_BYTES))
-            if unit_bytes := nvme.parse_unit_bytes(log, in_use):
-                return unit_bytes
-        self.start_unit(fd, self.hints[-1][0])
-        return max(self.room_bytes(fd).values())
-
-    def wear(self, fd: int) -> nvme.Wear:
-        """This needs CAP_SYS_ADMIN."""
-        return nvme.Wear.parse(self._log(fd, _STATISTICS, 64))
+            return nvme.parse_configuration(log, in_use)
+        return nvme.Configuration()
 
     def _log(self, fd: int, log: int, size_bytes: int) -> bytes:
         dwords = -(-size_bytes // 4)

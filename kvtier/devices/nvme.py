@@ -12,13 +12,14 @@ FDP_DISABLED = 0x029
 
 # opcode, namespace, address, length, dwords 10 to 13. An ioctl's result comes back in the last 4 bytes.
 _COMMAND = struct.Struct("<B3xI16xQ4xI4I16x")
-_RANGE = struct.Struct("<4xIQ")
-_HANDLE_STATUS = struct.Struct("<HH4xQ16x")
-_CONFIGURATION = struct.Struct("<H14xQ")  # its own size, and a reclaim unit's
+_RANGE, _MAX_RANGES = struct.Struct("<4xIQ"), 256
+_HANDLE_STATUS = struct.Struct("<HHIQ16x")
+_CONFIGURATION = struct.Struct("<H14xQI")  # its own size, then a reclaim unit's size and time limit
 _LIST_HEADER_BYTES = 16
 _PLACED = 2 << 20
 
-_CODE, _DO_NOT_RETRY = 0x7FF, 0x4000
+_CODE, _RETRY_DELAY, _DO_NOT_RETRY = 0x7FF, 0x1800, 0x4000
+_CODE_TYPE, _PATH_RELATED = 0x700, 0x300
 _STATUS_NAMES = {
     0x001: "invalid_opcode",
     0x002: "invalid_field",
@@ -57,7 +58,7 @@ _STATUS_NAMES = {
     0x370: "host_path_error",
     0x371: "aborted_by_host",
 }
-_PASSING = {0x007, 0x008, 0x021, 0x022, 0x082, 0x300, 0x302, 0x303, 0x360, 0x370, 0x371}
+_PASSING = {0x007, 0x008, 0x021, 0x022, 0x082}
 
 
 class NvmeError(OSError):
@@ -74,7 +75,15 @@ def status_name(status: int) -> str:
 
 def will_pass(status: int) -> bool:
     """Whether the command never reached the media, and may well work a little later."""
-    return not status & _DO_NOT_RETRY and status & _CODE in _PASSING
+    return may_retry(status) and (status & _CODE in _PASSING or status & _CODE_TYPE == _PATH_RELATED)
+
+
+def may_retry(status: int) -> bool:
+    return bool(status) and not status & _DO_NOT_RETRY
+
+
+def asks_for_delay(status: int) -> bool:
+    return bool(status & _RETRY_DELAY)
 
 
 def command(opcode: int, nsid: int, address: int = 0, length: int = 0, *dwords: int) -> bytes:
@@ -88,8 +97,11 @@ def transfer_dwords(lba: int, blocks: int, placement_id: int | None) -> tuple[in
 
 
 def deallocation(lba: int, blocks: int) -> tuple[bytes, tuple[int, ...]]:
-    """Return the data and the dwords of a dataset management command."""
-    return _RANGE.pack(blocks, lba), (0, 1 << 2)
+    """Return the data and the dwords of a dataset management command.
+
+    The data has room for every range that a command could have, since some drives fetch them all whatever the count.
+    """
+    return _RANGE.pack(blocks, lba).ljust(_RANGE.size * _MAX_RANGES, b"\0"), (0, 1 << 2)
 
 
 class Format(NamedTuple):
@@ -120,6 +132,8 @@ class HandleStatus(NamedTuple):
 
     placement_id: int
     handle_id: int
+    time_left_s: int
+    """Until the drive may leave its present reclaim unit unfilled, or 0 if it reports no such limit."""
     room_blocks: int
     """What its present reclaim unit still takes."""
 
@@ -135,17 +149,24 @@ def parse_handle_status(data: bytes) -> list[HandleStatus]:
     return list(map(HandleStatus._make, _HANDLE_STATUS.iter_unpack(whole)))
 
 
-def parse_unit_bytes(log: bytes, configuration: int) -> int:
-    """Return the size of a reclaim unit in one of the configurations that this log lists, or 0."""
+class Configuration(NamedTuple):
+    """What an FDP configuration says of its reclaim units. 0 is for what it does not report."""
+
+    unit_bytes: int = 0
+    unit_time_limit_s: int = 0
+
+
+def parse_configuration(log: bytes, number: int) -> Configuration:
+    """Return one of the configurations that this log lists."""
     at = _LIST_HEADER_BYTES
     for position in range(int.from_bytes(log[:2], "little") + 1):
         if at + _CONFIGURATION.size > len(log):
             break
-        size_bytes, unit_bytes = _CONFIGURATION.unpack_from(log, at)
-        if position == configuration:
-            return int(unit_bytes)
+        size_bytes, *fields = _CONFIGURATION.unpack_from(log, at)
+        if position == number:
+            return Configuration(*fields)
         at += size_bytes
-    return 0
+    return Configuration()
 
 
 class Wear(NamedTuple):

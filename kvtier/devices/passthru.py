@@ -9,11 +9,13 @@ from itertools import chain
 from kvtier.devices import nvme
 from kvtier.devices.block import BlockDevice
 from kvtier.devices.drive import Command
+from kvtier.devices.memory import address_of, aligned
 from kvtier.devices.namespace import Namespace
 from kvtier.devices.uring import Job, Next, UringDrive
 
 _IO, _IO_VECTORED = 0xC0484E80, 0xC0484E81
 _OPCODES = {Job.READ: nvme.READ, Job.WRITE: nvme.WRITE}
+_MAX_RETRIES = 5  # the default of nvme_core.max_retries
 
 
 class PassthruDrive(UringDrive):
@@ -22,7 +24,7 @@ class PassthruDrive(UringDrive):
     def __init__(self, file: io.FileIO, namespace: Namespace, device: BlockDevice) -> None:
         super().__init__(file, wide=True)
         self._namespace, self._lba_bytes = namespace, namespace.format.lba_bytes
-        self._reconnecting = device.is_reconnecting
+        self._awaits_path = device.awaits_path
         self.command_bytes = min(device.command_bytes, nvme.MAX_COMMAND_BLOCKS * self._lba_bytes)
         self._most_bytes = dict.fromkeys(Job, self.command_bytes) | {Job.DISCARD: device.discard_bytes}
 
@@ -37,8 +39,9 @@ class PassthruDrive(UringDrive):
             return None
         if job is Job.DISCARD:
             ranges, dwords = nvme.deallocation(lba, blocks)
-            data = array("B", ranges)
-            encoded = nvme.command(nvme.DATASET_MANAGEMENT, nsid, *data.buffer_info(), *dwords)
+            data = aligned(len(ranges))
+            data[:] = ranges
+            encoded = nvme.command(nvme.DATASET_MANAGEMENT, nsid, address_of(data), len(data), *dwords)
             self._ring.push_command(tag, self._fd, _IO, encoded)
             return data
         # The drive trusts the count of blocks and the kernel the vectors, so both come from one size.
@@ -56,11 +59,19 @@ class PassthruDrive(UringDrive):
         command.errno, command.status = (errno.EIO, result) if result > 0 else (-result, 0)
         if not result:
             command.done_bytes += self._step_bytes(job, command)
+            command.retries = 0
             return Next.DONE if command.complete else Next.NOW
         if nvme.will_pass(command.status) or command.errno in (errno.EAGAIN, errno.EINTR):
             return Next.LATER
-        # While a namespace has no live path, the kernel calls every command invalid.
-        return Next.LATER if result < 0 and self._reconnecting() else Next.DONE
+        # The kernel says EINVAL while a namespace has no usable path, and ENODEV on a path that is being removed.
+        if result < 0 and self._awaits_path():
+            return Next.LATER
+        # A path may have come back since, so those two are retried even if sysfs shows nothing wrong.
+        maybe_no_path = command.errno in (errno.EINVAL, errno.ENODEV)
+        if command.retries == _MAX_RETRIES or not (maybe_no_path or nvme.may_retry(command.status)):
+            return Next.DONE
+        command.retries += 1
+        return Next.LATER if maybe_no_path or nvme.asks_for_delay(command.status) else Next.NOW
 
     def _step_bytes(self, job: Job, command: Command) -> int:
         return min(command.size_bytes - command.done_bytes, self._most_bytes[job])

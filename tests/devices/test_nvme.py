@@ -27,15 +27,15 @@ def test_the_block_format_in_use_may_be_past_the_sixteenth():
     assert nvme.Format.parse(bytes(page))[:2] == (4096, 64)
 
 
-def test_the_unit_size_is_that_of_the_configuration_in_use():
-    log = struct.pack("<H14x", 1) + struct.pack("<H14xQ72x", 96, 1 << 20) + struct.pack("<H14xQ40x", 64, 16 << 30)
-    assert [nvme.parse_unit_bytes(log, number) for number in range(3)] == [1 << 20, 16 << 30, 0]
+def test_the_unit_size_and_time_limit_are_those_of_the_configuration_in_use():
+    log = struct.pack("<H14x", 1) + struct.pack("<H14xQ72x", 96, 1 << 20) + struct.pack("<H14xQI36x", 64, 16 << 30, 90)
+    assert [nvme.parse_configuration(log, number) for number in range(3)] == [(1 << 20, 0), (16 << 30, 90), (0, 0)]
 
 
 @given(st.binary(max_size=300), st.integers(0, 255))
 def test_a_garbled_list_gives_no_more_than_it_holds(data, number):
     assert len(nvme.parse_handle_status(data)) <= len(data) // 32
-    assert nvme.parse_unit_bytes(data, number) == 0 or len(data) >= 40
+    assert nvme.parse_configuration(data, number) == (0, 0) or len(data) >= 40
 
 
 @given(st.lists(st.integers(1, 9), min_size=1), st.integers(1, 20))

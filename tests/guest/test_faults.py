@@ -54,6 +54,21 @@ async def test_a_target_that_goes_away_gives_misses_by_the_deadline_and_hits_whe
         assert tier(cache, "ssd")["io_errors"] == 0
 
 
+@pytest.mark.parametrize("ana_state", ["inaccessible", "persistent-loss"])
+async def test_passthru_waits_out_a_failover_and_loses_nothing(ana_state):
+    keys = chain("a", 4)
+    async with open_cache(ssd={"path": guest.store_on("fabrics"), "io": "passthru"}) as cache:
+        await put(cache, keys)
+        assert await cache.flush()
+        with guest.path_in_state(ana_state):
+            assert (await get(cache, keys, timeout=1.5)).reason == "timeout"
+            writing = asyncio.ensure_future(put(cache, chain("b", 2), timeout=60))
+            await asyncio.sleep(1)
+        assert (await get(cache, keys, timeout=60)).blocks == 4
+        assert (await writing).blocks == (await get(cache, chain("b", 2))).blocks == 2
+        assert tier(cache, "ssd")["io_errors"] == tier(cache, "ssd")["damaged"] == 0
+
+
 async def test_a_cache_closes_while_its_target_is_away():
     path = guest.store_on("fabrics")
     await (cache := open_cache(ssd={"path": path}, transfer={"timeout": 1})).open()

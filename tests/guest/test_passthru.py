@@ -173,6 +173,40 @@ def test_a_user_who_lacks_a_node_is_told_which():
         assert why in user.hear()["I/O"]["found"]
 
 
+async def test_a_drive_whose_reads_the_kernel_will_not_pass_on_goes_through_the_block_layer(monkeypatch):
+    """QEMU's drives all have an effects log, so the kernel's refusal is a fake."""
+    send = namespace._send
+
+    def refuse_io(fd, queue, command):
+        if queue == namespace._IO:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return send(fd, queue, command)
+
+    guest.store_on("plain")
+    monkeypatch.setattr(namespace, "_send", refuse_io)
+    async with open_cache(ssd={"path": (path := guest.generic_node("plain"))}) as cache:
+        await put(cache, chain("a", 3))
+        assert ((await get(cache, chain("a", 3))).blocks, cache.stats()["io"]) == (3, "uring")
+    with pytest.raises(KVTierError, match="only with CAP_SYS_ADMIN"):
+        await open_cache(ssd={"path": path, "io": "passthru"}).open()
+
+
+@pytest.mark.parametrize("reported_in", ["configuration", "handle status"])
+def test_doctor_warns_of_a_time_limit_on_reclaim_units(monkeypatch, reported_in):
+    """QEMU reports none, so one is written into its answer."""
+    path, receive = guest.store_on("fdp"), namespace._receive
+    opcode, at = (nvme.GET_LOG_PAGE, 16 + 24) if reported_in == "configuration" else (nvme.MANAGEMENT_RECEIVE, 16 + 4)
+
+    def with_limit(fd, queue, sent, *rest):
+        data = receive(fd, queue, sent, *rest)
+        return data[:at] + bytes([90]) + data[at + 1 :] if sent == opcode and len(data) > at else data
+
+    assert "reclaim units" not in guest.doctor(path=path)
+    monkeypatch.setattr(namespace, "_receive", with_limit)
+    found = guest.doctor(path=path)["reclaim units"]
+    assert found["status"] == "warn" and "after 90 s" in found["found"]
+
+
 async def test_passthru_ignores_an_exclusive_holder_so_kvtier_does_not():
     path = guest.store_on("fdp")
     with io.FileIO(os.open(path, os.O_RDWR | os.O_EXCL), "r+"):

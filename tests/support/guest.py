@@ -172,6 +172,20 @@ def target_away():
         link.symlink_to(_TARGET / "subsystems/fabrics")
 
 
+@contextmanager
+def path_in_state(ana_state):
+    """Have the target report this of its one path, as it would during a failover."""
+    setting = _TARGET / "ports/1/ana_groups/1/ana_state"
+    setting.write_text(ana_state)
+    try:
+        (shown,) = Path("/sys/block", node("fabrics").name, "device").glob("nvme*/nvme*c*/ana_state")
+        while read_text(shown).strip() != ana_state:
+            time.sleep(0.05)
+        yield
+    finally:
+        setting.write_text("optimized")
+
+
 def disconnect():
     run("nvme", "disconnect", "--nqn=fabrics")
     _connect.cache_clear()

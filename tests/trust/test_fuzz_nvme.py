@@ -39,9 +39,9 @@ def configurations(count, size_bytes, listed):
 SOUND = {
     "namespace": page({130: (12, 1)}),
     "controller": page({96: (1 << 19, 4)}),
-    "handles": handles(3, [(n, n, 4096) for n in range(3)]),
+    "handles": handles(3, [(n, n, 0, 4096) for n in range(3)]),
     "directives": b"",
-    "configurations": configurations(0, 40, [(24, 16 * MIB)]),
+    "configurations": configurations(0, 44, [(28, 16 * MIB, 0)]),
     "statistics": b"",
     "feature": b"",
     "update": b"",
@@ -53,9 +53,9 @@ ABSURD = {
         unsigned(8),
         unsigned(16),
     ),
-    "handles": st.builds(handles, unsigned(16), st.lists(st.tuples(*map(unsigned, (16, 16, 64))), max_size=4)),
+    "handles": st.builds(handles, unsigned(16), st.lists(st.tuples(*map(unsigned, (16, 16, 32, 64))), max_size=4)),
     "configurations": st.builds(
-        configurations, unsigned(16), unsigned(32), st.lists(st.tuples(unsigned(16), unsigned(64)), max_size=3)
+        configurations, unsigned(16), unsigned(32), st.lists(st.tuples(*map(unsigned, (16, 64, 32))), max_size=3)
     ),
 }
 GARBLED = st.one_of(
@@ -129,7 +129,11 @@ def test_any_answers_give_a_usable_namespace_or_an_os_error(monkeypatch, first, 
 def test_control_a_parser_that_trusts_the_count_of_configurations_is_found(monkeypatch):
     absurd = SOUND | {"configurations": configurations(9, 16, []), "feature": b"\0\1"}
     check(monkeypatch, SOUND, absurd)
-    monkeypatch.setattr(nvme, "parse_unit_bytes", lambda log, number: nvme._CONFIGURATION.unpack_from(log, 16)[1])
+    monkeypatch.setattr(
+        nvme,
+        "parse_configuration",
+        lambda log, number: nvme.Configuration(*nvme._CONFIGURATION.unpack_from(log, 16)[1:]),
+    )
     with pytest.raises(struct.error):
         check(monkeypatch, SOUND, absurd)
 

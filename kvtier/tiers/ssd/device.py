@@ -191,6 +191,10 @@ class Device:
             self.why_no_passthru = f"this user may not write to {node}"
             with suppress(PermissionError):
                 self.generic = open_private(node, os.O_RDWR)
+            if self.generic and not self.namespace.may_read(self.generic.fileno()):
+                self.generic.close()
+                self.generic = None
+                self.why_no_passthru = f"the kernel passes a read to {node} only with CAP_SYS_ADMIN"
 
 
 def _listed(facts: list[str]) -> str:
