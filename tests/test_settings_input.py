@@ -49,10 +49,16 @@ def test_a_path_is_the_place_that_was_meant(monkeypatch, text):
         ("this machine", ["s3://bucket/kv", "nas:/export", "file://mnt/kv", "file:kv", "C:\\kv", Path("s3://b/kv")]),
         ("variable", ["$UNSET/kv", "${UNSET}/kv", "/mnt/$BLANK", "${UNSET:-/mnt}/kv", "$(POD)/kv"]),
         ("placeholder", ["/mnt/kv{rank}", "/mnt/{{ dir }}/kv", "%TEMP%/kv", "/mnt/kv%d", "<dir>/kv", "$NESTED"]),
+        ("placeholder", ["/mnt/$1", "/mnt/kv.$$"]),
+        ("list", ["/a|/b"]),
+        ("this machine", ["\\\\nas\\kv", "localhost:6379", "10.0.0.1:6379"]),
+        ("invisible", ["\ufeff/mnt/kv", "/mnt/kv\u200b"]),
+        ("other text", ["=/mnt/kv", "path=/mnt/kv", "(/mnt/kv)", "--capacity"]),
+        ("size", ["/mnt/kv:100GiB"]),
         ("wildcard", ["/mnt/nvme*/kv", "/mnt/nvme[0-3]"]),
         ("quotation", ['"/mnt/kv"', "'/mnt/kv'", "\u201c/mnt/kv\u201d"]),
         ("comment", ["/mnt/kv # the fast drive"]),
-        ("no home", ["~no-such-user/kv"]),
+        ("no home", ["~no-such-user/kv", "./~/kv"]),
         ("must name", ["", " ", "None", "null", 8, False]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -64,6 +70,11 @@ def test_a_path_that_would_lead_elsewhere_is_refused_by_name(monkeypatch, cause,
         for value in values:
             with pytest.raises(pydantic.ValidationError, match=rf"{section}\.{name}\n.*{cause}"):
                 with_path(section, name, value)
+
+
+def test_a_variable_in_a_url_is_not_taken_for_the_password():
+    with pytest.raises(pydantic.ValidationError, match=r"shared\.url\n.*KVTIER_SHARED_URL"):
+        Settings(shared={"url": "valkey://:${PASSWORD}@host"})
 
 
 def test_an_odd_name_that_exists_and_a_device_with_colons_are_taken(tmp_path):

@@ -11,19 +11,23 @@ _VARIABLE = re.compile(r"(?<! )\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCI
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/)[^?#]*)", re.IGNORECASE)
 _NO_PATH = ("none", "null", "nil", "undefined", "true", "false", "yes", "no", "on", "off")
 _ONE_PLACE = "looks like a list, and several places are not supported. Name one"
+_ELSEWHERE = "is not on this machine. Write a plain path, or file:///path"
 
 _NEVER = {
-    r"^[A-Za-z][\w+.-]*:[/\\]|^(?i:file):": "is not on this machine. Write a plain path, or file:///path",
-    r"[,;:\s](?:~|\.\.?)?/": _ONE_PLACE,
-    r"^~": "starts with ~ and the name of a user who has no home here. Write the path in full",
+    r"^[A-Za-z][\w+.-]*:[/\\]|^(?i:file):|^\\\\": _ELSEWHERE,
+    r"[,;:|\s](?:~|\.\.?)?/": _ONE_PLACE,
+    r"^(?:\./+)*~": "starts with a ~ that leads to no home here. Write the path in full",
     r"\$[{(]": "has a variable that cannot be filled in. Write it as $NAME or ${NAME}",
 }
 _UNLESS_IT_EXISTS = {
     r",|;(?! )|^\[|^[^/]*:[A-Za-z]": _ONE_PLACE,
     r"^[\"'`\u2018\u201c]|[\"'`\u2019\u201d]$": "has quotation marks in it. Leave them out",
-    r"\{[^/]*\}|<[^/]*>|%[A-Za-z(]|(?<! )\$[A-Za-z_]": "has a placeholder that is not filled in. Ranks share one path",
+    r"\{[^/]*\}|<[^/]*>|%[A-Za-z(]|(?<! )\$[\w$]": "has a placeholder that is not filled in. Ranks share one path",
     r"[*?]|\[[0-9]+-[0-9]+\]": "has a wildcard. Name one place",
-    r"\s#|[\x00-\x1f]": "has a comment or a control character in it. Leave that out",
+    r"\s#|[\x00-\x1f\u200b\u2060\ufeff]": "has a comment or an invisible character in it. Leave that out",
+    r"^--|^[^/]*[=(](?=/)": "has other text before the path. Give the path alone",
+    r"^(?:localhost|[0-9]+(?:\.[0-9]+){3}):[0-9]+$": _ELSEWHERE,
+    r"(?i):[0-9.]+[kmgtp]i?b?$": "has a size after it. Give that as the capacity",
 }
 
 

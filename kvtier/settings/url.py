@@ -44,6 +44,8 @@ def parse_url(url: str) -> Address:
     scheme, found, rest = url.strip().partition("://")
     if not found or scheme.lower() not in _SCHEMES or len(rest) > _MOST_CHARACTERS:
         raise ValueError("must look like valkey://host:6379. Use valkeys:// for TLS; redis:// and rediss:// work too")
+    if re.search(r"\$\{\w+\}", rest):
+        raise ValueError("has a ${VARIABLE}, which is not filled in here. Give the whole URL in KVTIER_SHARED_URL")
     # At the last @, so that a password with a slash or a question mark cannot pass for anything else.
     login, _, rest = rest.rpartition("@")
     if "?ssl_" in login:
