@@ -35,6 +35,13 @@ def test_token_ids_are_cut_into_whole_blocks(name, output, clock, start, step):
     assert read(rows, 2) == (2, [0, 1, 2, 3], [5, 4, 4, 1], [2] * 4, [[1, 2], [1, 3], [4, 5], []])
 
 
+def test_padding_is_no_shared_prefix():
+    rows = [{"input_ids": [0, 0, n, n], "attention_mask": [0, 0, 1, 1]} for n in (1, 2)]
+    assert read(rows, 2) == (2, [0, 0], [2, 2], [0, 0], [[1], [2]])
+    with pytest.raises(KVTierError, match="attention_mask has 1 entries, but input_ids has 2"):
+        read([{"input_ids": [1, 2], "attention_mask": [1]}])
+
+
 @pytest.mark.parametrize(("clock", "note"), [("timestamp_s", ""), ("timestamp", "milliseconds"), ("when", "at once")])
 def test_a_time_whose_unit_is_assumed_is_warned_of(caplog, clock, note):
     assert read([{"input_ids": list(range(600)), clock: 5}]) == (256, [0], [600], [0], [[1, 2]])

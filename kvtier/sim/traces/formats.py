@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from kvtier.sim.traces import fields
@@ -89,6 +90,10 @@ class Requests:
 
     def _of_tokens(self, name: str, clock: str, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
         tokens, output_tokens = fields.ids(record, name), 0
+        if has(record, "attention_mask"):  # padding would count as a prefix that all prompts share
+            if len(mask := fields.items(record, "attention_mask")) != len(tokens):
+                raise BadField(f"attention_mask has {len(mask)} entries, but {name} has {len(tokens)}")
+            tokens = pack(compress(tokens, mask))
         if output := next((output for output in _OUTPUTS if has(record, output)), None):
             output_tokens = len(record[output]) if isinstance(record[output], list) else fields.tokens(record, output)
         arrival_s = _arrival_s(record, clock, ticks_per_s)
