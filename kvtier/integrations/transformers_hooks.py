@@ -17,7 +17,7 @@ _LIBRARIES = ("torch.", "transformers.", "accelerate.")  # their hooks record ou
 def refusing_hooks_that_edit(model: Any) -> Iterator[None]:
     """Make this thread's forward passes raise if a hook changes the input or the output of a module before the head."""
     with ExitStack() as stack:
-        for path, module in model.base_model.named_modules():
+        for path, module in getattr(model, "base_model", model).named_modules():
             for hooks, register in (
                 (module._forward_pre_hooks, module.register_forward_pre_hook),
                 (module._forward_hooks, module.register_forward_hook),
