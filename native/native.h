@@ -15,6 +15,12 @@
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 
+/* From 3.13 the headers ignore PY_SSIZE_T_CLEAN. Before 3.13, the function that they then call refuses a '#' format. */
+PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *args, const char *format, ...);
+PyAPI_FUNC(PyObject *) _Py_BuildValue_SizeT(const char *format, ...);
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#define Py_BuildValue _Py_BuildValue_SizeT
+
 #define TWIN(name) PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
 #define ARGUMENTS(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
 #define AT_EXIT(function) __attribute__((cleanup(function)))
