@@ -33,7 +33,7 @@ class PathOption(click.Path):
             self.fail(f"it {error}.", param, ctx)
 
 
-class Quantity(click.ParamType[Any]):
+class Quantity(click.ParamType):  # type: ignore[type-arg]  # older versions of click take no type argument
     """`bound` says in words what `fits`. `spell` writes a default as a user would."""
 
     def __init__(
