@@ -20,6 +20,7 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--pure", action="store_true", help="run this process as if the C module had not been built")
+    parser.addoption("--without", action="append", default=[], help="tests that import this package are to fail")
 
 
 def pytest_configure(config):
@@ -28,6 +29,21 @@ def pytest_configure(config):
     if config.getoption("--pure"):
         assert "kvtier" not in sys.modules
         sys.modules["kvtier._native"] = None
+
+
+def _lacks_a_package(config, error):
+    """Under --without, a file that imports the package is left out, and a test that does is an expected failure."""
+    if isinstance(error, ModuleNotFoundError):
+        return error.name in config.getoption("--without")
+    return error is not None and _lacks_a_package(config, error.__cause__)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and _lacks_a_package(collector.config, report.call.excinfo.value):
+        return pytest.CollectReport(collector.nodeid, "passed", None, [])
+    return report
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,10 +58,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"Skipped under --no-skips: {report.longrepr}"
+    elif call.excinfo and _lacks_a_package(item.config, call.excinfo.value):
+        report.outcome, report.wasxfail = "skipped", "it needs a package that --without names"
     return report
 
 

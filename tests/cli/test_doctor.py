@@ -14,7 +14,7 @@ from tests.support.blocks import MIB, ssd_cache
 def doctor(tmp_path):
     def run(*options, **settings):
         (path := tmp_path / "kv.json").write_text(json.dumps(settings, default=str))
-        return CliRunner().invoke(main, ["doctor", "--settings", str(path), *options])
+        return CliRunner().invoke(main, ["doctor", "--settings", str(path), *options], catch_exceptions=False)
 
     return run
 

@@ -4,7 +4,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import kvtier
 from kvtier import KVTierError
@@ -147,8 +146,6 @@ def test_a_block_cache_never_imports_torch_and_a_forked_child_is_refused(store):
         (lambda c: c.put([b"k"], [np.array([None])]), "Python objects"),
         (lambda c: c.get([b"k"], [np.zeros(8, [("n", "i8"), ("a", "O")])]), "Python objects"),
         (lambda c: c.put([np.array([None])], [b"x"]), "bytes objects"),
-        (lambda c: c.put([b"k"], [torch.zeros(4, 4).T]), "not contiguous"),
-        (lambda c: c.put([b"k"], [torch.zeros(4, device="meta")]), "device meta"),
         (lambda c: c.put([b"k", b"k"], [b"x", b"y"]), "twice"),
         (lambda c: c.put([b"k"], [b"x"], prefix=KEYS, chained=False), "chained=False"),
         (lambda c: c.put([b"k"], [b"x"], tenant=7), "tenant must be"),
@@ -169,9 +166,14 @@ async def test_bad_input_names_its_cause_and_loses_nothing(call, cause):
         assert (await get(cache, KEYS)).blocks == 2
 
 
-async def test_cpu_tensors_serve_as_buffers():
+async def test_cpu_tensors_serve_as_buffers_if_they_are_contiguous():
+    import torch
+
     source, out = torch.randn(4, 100).bfloat16(), torch.zeros(4, 100, dtype=torch.bfloat16)
     async with open_cache(host={"capacity": MIB}) as cache:
         await cache.put(chain("a", 4), source)
         await cache.get(chain("a", 4), list(out))
+        for tensor, cause in (torch.zeros(4, 4).T, "not contiguous"), (torch.zeros(4, device="meta"), "device meta"):
+            with pytest.raises(KVTierError, match=cause):
+                await cache.put([b"k"], [tensor])
     assert torch.equal(source, out)

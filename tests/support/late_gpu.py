@@ -59,6 +59,12 @@ class _Deferred(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function is torch.ops.aten.detach.default and torch.__version__ < (2, 5):
+            # Under a dispatch mode, these versions end `view(dtype)` with a detach that refuses an inference tensor.
+            (tensor,) = args
+            with torch.inference_mode(False):
+                place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+                return torch.empty(0, dtype=tensor.dtype).set_(*place)
         if not function._schema.is_mutable:
             return function(*args, **kwargs)
         self._kernels.append(function.__name__)

@@ -111,7 +111,8 @@ def test_a_command_that_a_child_starts_on_its_parents_drive_is_never_issued(stor
             if not (child := fork()):
                 try:
                     asyncio._set_running_loop(loop)  # as `asyncio.run` does to wind up
-                    print(write().done(), len(asyncio.all_tasks()), flush=True)
+                    inherited = asyncio.all_tasks()  # none, from Python 3.14
+                    print(write().done(), len(asyncio.all_tasks() - inherited), flush=True)
                 finally:
                     os._exit(0)
             print(exit_code(child), os.path.getsize(sys.argv[1]))
@@ -120,4 +121,4 @@ def test_a_command_that_a_child_starts_on_its_parents_drive_is_never_issued(stor
             drive.close()
         asyncio.run(main())
     """
-    assert run(code, store, io) == ["False 1", "0 0", "4096"]
+    assert run(code, store, io) == ["False 0", "0 0", "4096"]
