@@ -208,7 +208,9 @@ async def test_a_cache_whose_device_was_taken_stops_writing(caplog, stays):
             os.fsync(stranger.fileno())
             stranger.close()
         before = guest.write_commands(path)
-        assert (await put(cache, chain("a", 1))).reason == "io_error" and "has taken" in caplog.text
+        assert (await put(cache, chain("a", 1))).reason == "io_error"
+        while "has taken" not in caplog.text:  # with the purge rules overwritten, the put never got as far as a write
+            await asyncio.sleep(0.05)
         await cache.close()
         assert guest.write_commands(path) == before
     guest.wipe("fdp")
