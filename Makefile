@@ -3,10 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 SERVERS := .venv/servers/bin/valkey-server
-PARALLEL := --numprocesses 2 --dist worksteal
+# More processes than CI has cores, since these tests spend half of their time waiting for timers and the disk.
+PARALLEL := --numprocesses 4 --dist worksteal
+IN_PAIRS := --numprocesses 2 --dist worksteal
+ENVIRONMENT := $(PYTHON) -m tests.environments
 BY_FILE := --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test test-pure test-slow test-gpu fdp valkey sglang lint bench bench-gpu bench-sglang bench-gate bench-shared
+.PHONY: setup demo test test-pure test-newest test-lowest test-slow test-gpu fdp fdp-all valkey sglang lint
+.PHONY: fetch bench bench-gpu bench-sglang bench-gate bench-shared
 
 setup: $(READY)
 
@@ -26,6 +30,16 @@ test-pure: $(READY)
 	$(BIN)/pytest $(PARALLEL) --pure --no-skips tests/test_conformance.py tests/test_keys.py tests/devices tests/eviction \
 		tests/policy tests/tiers tests/kvcache/test_tensors.py $(ARGS)
 
+# What `make test` runs, less what needs torch. It uses the C module that setup built, as a wheel's user would.
+test-newest: $(READY)
+	$(ENVIRONMENT) newest -m pytest $(PARALLEL) --no-skips --without torch --without transformers $(ARGS)
+
+test-lowest: $(READY) $(SERVERS)
+	$(ENVIRONMENT) lowest -m pytest $(PARALLEL) --no-skips --without transformers $(ARGS)
+	$(ENVIRONMENT) lowest -m pytest $(IN_PAIRS) -m 'valkey and not slow' --no-skips tests/test_conformance.py \
+		tests/shared/test_connections.py $(ARGS)
+	$(ENVIRONMENT) lowest-transformers -m pytest --no-skips tests/integrations/test_transformers*.py $(ARGS)
+
 # One thread for each model: torch's threads spin while they wait for a core that the other process has.
 test-slow: $(READY) $(SERVERS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(BY_FILE) --no-loadscope-reorder -m slow --no-skips $(ARGS)
@@ -34,7 +48,16 @@ test-gpu: $(READY)
 	$(BIN)/pytest -m gpu --no-skips $(ARGS)
 
 fdp: $(READY)
+	$(BIN)/pytest -m fdp --no-skips tests/fdp -k 'not 6.12' $(ARGS)
+
+fdp-all: $(READY)
 	$(BIN)/pytest -m fdp --no-skips tests/fdp $(ARGS)
+
+# What the other targets would download when they first run. It needs no .venv, so it can run beside setup.
+fetch:
+	$(PYTHON) -m tests.sglang.environment --fetch
+	for name in newest lowest lowest-transformers 3.12; do $(ENVIRONMENT) $$name || exit; done
+	$(PYTHON) -m tests.fdp.parts newest 6.1
 
 # Those on the PATH will do. Otherwise they come from conda-forge.
 $(SERVERS): | $(READY)
@@ -48,7 +71,7 @@ $(SERVERS): | $(READY)
 	fi
 
 valkey: $(READY) $(SERVERS)
-	$(BIN)/pytest $(PARALLEL) -m valkey --no-skips --ignore tests/sglang $(ARGS)
+	$(BIN)/pytest $(IN_PAIRS) -m valkey --no-skips --ignore tests/sglang $(ARGS)
 
 sglang: $(SERVERS)
 	$(PYTHON) -m tests.sglang.environment -m pytest $(BY_FILE) -m sglang --no-skips tests/sglang $(ARGS)

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 import urllib.request
@@ -154,3 +155,10 @@ def _initramfs(unpacked):
     shutil.copy(_BOOT, root)
     names = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*"))).encode()
     return subprocess.run([busybox, "cpio", "-oH", "newc"], cwd=root, input=names, capture_output=True).stdout
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        kernel(name)
+    program("qemu-system-x86_64")
+    program("nvme")

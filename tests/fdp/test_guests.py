@@ -12,11 +12,12 @@ from tests.fdp import machine, parts
 pytestmark = [pytest.mark.fdp, pytest.mark.timeout(3600)]
 
 # Each guest's kernel, and the tests of each of its boots, which follow one another on the same drives.
+# The first two take about as long as each other, and start first. Only `make fdp-all` boots the last.
 GUESTS = {
-    "newest": ("newest", ["placement units passthru faults devices upkeep before_reboot", "after_reboot"]),
+    "newest": ("newest", ["placement units passthru faults devices upkeep"]),
+    "reboot": ("newest", ["conformance before_reboot", "after_reboot"]),
+    "6.1": ("6.1", ["passthru placement"]),
     "6.12": ("6.12", ["placement passthru faults before_reboot", "after_reboot"]),
-    "conformance": ("newest", ["conformance"]),
-    "6.1": ("6.1", ["passthru"]),
 }
 
 # Emulation is slow to import, so only the plugins that are needed are loaded.

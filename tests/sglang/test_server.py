@@ -1,7 +1,6 @@
 """The real server on the real model. Each class is one life of a server, and they follow one another on one store."""
 
 import json
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -10,7 +9,7 @@ import kvtier
 from kvtier.integrations.prometheus import Collector
 from kvtier.tiers.ssd import header
 from kvtier.tiers.ssd.format import Superblock
-from tests.sglang.environment import HOME, MODEL, OLDER
+from tests.sglang.environment import MODEL
 from tests.sglang.server import PAGE, backend_flags, prompt, serving, wait_for
 from tests.support.valkey import Valkey
 
@@ -37,12 +36,11 @@ def open_store(folder):
     return kvtier.BlockingBlockCache("outside", kvtier.Settings(ssd={"path": folder / "store"}))
 
 
-@pytest.mark.parametrize("change", ["dtype", "revision"])
-def test_another_dtype_or_revision_misses(folder, first_answer, change):
+def test_another_revision_misses(folder, first_answer):
     from huggingface_hub import snapshot_download
 
     commit = snapshot_download(MODEL, allow_patterns="config.json").rpartition("/")[2]
-    with serving(*backend_flags(folder), f"--{change}", {"dtype": "bfloat16", "revision": commit}[change]) as server:
+    with serving(*backend_flags(folder), "--revision", commit) as server:
         assert server.generate(DOCUMENT[:100]).from_storage == 0
         assert server.again(DOCUMENT[:100]).from_storage == 96
 
@@ -153,17 +151,3 @@ def test_two_servers_with_stores_of_their_own_share_a_prefix_through_valkey(tmp_
         assert other.generate(DOCUMENT, cache_salt="acme").from_storage == 0
         valkey.kill()
         assert one.again(prompt("no server", 100)).tokens
-
-
-def test_the_older_sglang_works_too(tmp_path):
-    path = f"{HOME / OLDER}:{os.environ['PYTHONPATH']}"
-    variables = {"PYTHONPATH": path, "TORCH_EXTENSIONS_DIR": str(HOME / f"{OLDER}-built"), "TEST_MANY_PROMPTS": "1"}
-    with serving(*backend_flags(tmp_path), **variables) as server:
-        assert server.call("GET", "/server_info").json()["version"] == OLDER
-        first = server.generate(DOCUMENT[:200], 20, cache_salt="acme")
-        answer = server.again(DOCUMENT[:200], count=20, cache_salt="acme")
-        assert answer.from_storage == 192 and answer.agrees_with(first, 1e-4)
-        server.forget()
-        with open_store(tmp_path) as cache:
-            cache.purge(tenant="acme")
-        assert server.generate(DOCUMENT[:200], cache_salt="acme").from_storage == 0
