@@ -18,6 +18,7 @@ from kvtier.devices.drive import Command
 from kvtier.devices.libc import fallocate
 from kvtier.devices.machine import nearest_directory, read_text
 from kvtier.devices.memory import PAGE_BYTES
+from kvtier.devices.shutdown import start_task
 from kvtier.devices.workers import run_on_descriptor
 from kvtier.errors import KVTierError
 
@@ -154,7 +155,7 @@ def discard_soon(file: io.FileIO, commands: list[Command]) -> asyncio.Future[Non
     try:
         return run_on_descriptor(discard, file, commands)
     except OSError:  # closed, or out of descriptors. The commands stay undone
-        return asyncio.ensure_future(asyncio.sleep(0))
+        return start_task(asyncio.sleep(0))
 
 
 def _entry(kind: str, number: int) -> Path:

@@ -1,16 +1,21 @@
-"""The cache's own tasks, and what becomes of them when `asyncio.run` ends with a cache still open.
+"""Keeps a program's shutdown from cutting off the writes of a cache that is still open.
 
-`asyncio.run` stops the loop, cancels every task, runs the loop until they have ended, and then closes asynchronous
-generators. A cancel would lose the writes that are waiting, so the cache's tasks put it off until a flush has ended or
-`EXIT_PATIENCE_S` has passed. The cache is closed in the last step.
+Signal handlers and `asyncio.run` cancel every task in `asyncio.all_tasks()`, so the cache's tasks are left out of that
+set while their loop has an open cache. `asyncio.run` then closes asynchronous generators, and one of those closes the
+cache.
 """
 
 import asyncio
+import functools
 import os
-import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from typing import Any, TypeVar
+import sys
+from asyncio import Task
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 EXIT_PATIENCE_S = 5.0
@@ -18,105 +23,100 @@ EXIT_PATIENCE_S = 5.0
 
 _CANCEL_PATIENCE_S = 1.0
 
-_Action = Callable[[float], Coroutine[Any, Any, object]]
+
+@dataclass
+class _LoopState:
+    open_caches: int = 0
+    hidden_tasks: WeakSet[Task[Any]] = field(default_factory=WeakSet)
 
 
-class CacheTask(asyncio.Task[T]):
-    """A task that outlasts the cancel at the end of `asyncio.run`.
+_loops: WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopState] = WeakKeyDictionary()
 
-    It is made without the loop's task factory. An eager one would run it before its maker had stored it anywhere.
+
+def start_task(work: Coroutine[Any, Any, T]) -> Task[T]:
+    """Run a coroutine from the loop's next turn on. The caller keeps a reference to the task.
+
+    The loop's task factory is not used: an eager one would run the task before the caller had stored it.
     """
-
-    __slots__ = ()
-
-    def cancel(self, msg: Any = None) -> bool:
-        loop = self.get_loop()
-        if loop.is_running() or loop.is_closed() or self.done() or not (hooks := _hooks_of(loop)):
-            return super().cancel(msg)
-        if (wind_down := hooks[0].wind_down) is None or wind_down.task.done():
-            wind_down = _WindDown(loop, hooks)
-        wind_down.spared.append(self)
-        return False
+    loop = asyncio.get_running_loop()
+    task = Task(work, loop=loop)
+    if state := _loops.get(loop):
+        asyncio._unregister_task(task)  # documented under "Extending asyncio"
+        state.hidden_tasks.add(task)
+    return task
 
 
-def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Run a coroutine from the loop's next turn on. The caller keeps a reference to the task."""
-    return CacheTask(work, loop=asyncio.get_running_loop())
+def hidden_generator(function: Callable[P, AsyncIterator[T]]) -> Callable[P, AsyncIterator[T]]:
+    """For asynchronous generators that the cache's tasks use: `asyncio.run` would close them during the last flush."""
+
+    @functools.wraps(function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
+        return _HiddenGenerator(function(*args, **kwargs))
+
+    return start
+
+
+class _HiddenGenerator(AsyncIterator[T]):
+    def __init__(self, generator: AsyncIterator[T]) -> None:
+        self._generator = generator
+
+    def __anext__(self) -> Any:
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=None)  # the hook through which a loop learns of a generator
+        try:
+            return anext(self._generator)
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
 
 
 class ShutdownHook:
-    """Flushes and closes one cache if its loop ends first. Each function is given the seconds that it may flush for."""
+    """Closes one cache if its loop ends first. `close` is given the seconds that it may flush for."""
 
-    def __init__(self, flush: _Action, close: _Action) -> None:
-        self._flush, self._close = flush, close
-        self._left_s = EXIT_PATIENCE_S
-        self.wind_down: _WindDown | None = None
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.pid = os.getpid()
+    def __init__(self, close: Callable[[float], Coroutine[Any, Any, None]]) -> None:
+        self._close = close
+        self._state: _LoopState | None = None
         self._generator: AsyncGenerator[None, None] | None = None
 
     async def install(self) -> None:
-        self.loop, self._generator = asyncio.get_running_loop(), self._wait()
-        _installed[self] = None
+        self._state = _loops.setdefault(asyncio.get_running_loop(), _LoopState())
+        self._state.open_caches += 1
+        self._generator = self._close_when_loop_ends(self._state)
         await anext(self._generator)
 
     async def remove(self) -> None:
-        _installed.pop(self, None)
-        if self.wind_down is not None:  # the generator stays, so that the loop waits for that
+        if self._state is None:
             return
-        generator, self._generator = self._generator, None
-        if generator is not None:
-            await anext(generator, None)
+        self._state.open_caches -= 1
+        if not self._state.open_caches:
+            _reveal_tasks(asyncio.get_running_loop())
+        if self._generator is not None:
+            await anext(self._generator, None)
 
-    async def flush(self) -> None:
-        now_s = asyncio.get_running_loop().time
-        deadline_s = now_s() + EXIT_PATIENCE_S
-        await self._flush(EXIT_PATIENCE_S)
-        self._left_s = max(deadline_s - now_s(), 0.0)
-
-    async def close(self) -> None:
-        await self._close(self._left_s)
-        # The close has failed the commands of a hung drive. The tasks that waited for them need a few turns to end.
-        if left := [task for task in asyncio.all_tasks() if isinstance(task, CacheTask)]:
-            await asyncio.wait(left, timeout=_CANCEL_PATIENCE_S)
-
-    async def _wait(self) -> AsyncGenerator[None, None]:
+    async def _close_when_loop_ends(self, state: _LoopState) -> AsyncGenerator[None, None]:
         try:
             yield
         except GeneratorExit:
             self._generator = None
-            if self.wind_down is not None and self.pid == os.getpid():
-                await asyncio.wait([self.wind_down.task])
-            await self.close()
+            await self._close(EXIT_PATIENCE_S)
+            # The close has failed the commands of a hung drive. The tasks that waited for them need a few turns to end.
+            if not state.open_caches and (left := [task for task in state.hidden_tasks if task.cancel()]):
+                await asyncio.wait(left, timeout=_CANCEL_PATIENCE_S)
 
 
-class _WindDown:
-    """Flushes a loop's caches, and then lets through the cancels that were put off.
-
-    The caches stay open meanwhile, because the `finally` blocks of the program's own tasks may still use them.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, hooks: list[ShutdownHook]) -> None:
-        self.spared: list[asyncio.Task[Any]] = []
-        self.task = asyncio.Task(self._run(hooks), loop=loop)
-        for hook in hooks:
-            hook.wind_down = self
-
-    async def _run(self, hooks: list[ShutdownHook]) -> None:
-        try:
-            await asyncio.gather(*(hook.flush() for hook in hooks), return_exceptions=True)
-        finally:
-            for task in self.spared:
-                task.cancel()
-        _, stuck = await asyncio.wait(self.spared, timeout=_CANCEL_PATIENCE_S)
-        if stuck:  # only a close ends a wait for a hung drive
-            await asyncio.gather(*(hook.close() for hook in hooks), return_exceptions=True)
+def _reveal_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """Put the loop's hidden tasks back in `asyncio.all_tasks()`, since no cache is left to end them."""
+    for task in _loops.pop(loop).hidden_tasks:
+        if not task.done():
+            asyncio._register_task(task)
 
 
-_installed: weakref.WeakKeyDictionary[ShutdownHook, None] = weakref.WeakKeyDictionary()
+def _after_fork_in_child() -> None:
+    """The writes are the parent's, so the child may cancel them."""
+    for loop in list(_loops):
+        _reveal_tasks(loop)
 
 
-def _hooks_of(loop: asyncio.AbstractEventLoop) -> list[ShutdownHook]:
-    """A forked child has none: the writes are its parent's."""
-    hooks = (reference() for reference in _installed.keyrefs())
-    return [hook for hook in hooks if hook is not None and hook.loop is loop and hook.pid == os.getpid()]
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -68,11 +68,12 @@ class Engine:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._drain_timeout: asyncio.Timeout | None = None
         self._open = False
         self._calls: dict[Call, asyncio.Future[None]] = {}
         self._recorder: Recorder | None = None
         self._unpinned: list[Arena] = []
-        self._flusher, self._shutdown = Flusher(self.parts), ShutdownHook(self._flush_at_exit, self.close)
+        self._flusher, self._shutdown = Flusher(self.parts), ShutdownHook(self._close_at_exit)
         self.parts.purges.stop_calls = self._stop_calls
         self.parts.purges.reattach = Reattacher(self.parts).run
 
@@ -212,12 +213,11 @@ class Engine:
         await self.find(chain.keys, self.settings.transfer.timeout, linked=chain.linked)
         return targets_of(chain, first, [tier.blocks for tier in self.parts.tiers])
 
-    async def close(self, flush_s: float | None = None) -> None:
-        """`flush_s` bounds the last flush, in place of the usual bound."""
+    async def close(self) -> None:
         if self._pid != os.getpid() or (self._closing is not None and self._closing.done()):
             return
         self._bind()
-        self._closing = self._closing or start_task(self._close(flush_s))
+        self._closing = self._closing or start_task(self._close())
         await asyncio.shield(self._closing)
 
     def stats(self) -> dict[str, Any]:
@@ -270,7 +270,9 @@ class Engine:
         if self._closing is not None:
             raise KVTierError("The cache is closed, and cannot be opened again. Make a new one.")
         self._bind()
-        self._opening = self._opening or start_task(self._open_tiers(register))
+        if self._opening is None:
+            await self._shutdown.install()
+            self._opening = start_task(self._open_tiers(register))
         try:
             await self._opening
         except BaseException:
@@ -291,7 +293,6 @@ class Engine:
             arenas, self._unpinned = self._unpinned, []
             await _register(arenas, register)
         await self._watch.start()
-        await self._shutdown.install()
         self._open = True
         log.info("Opened %s: %s.", ", ".join(tier.name for tier in parts.tiers), Footprint.of(settings))
 
@@ -302,25 +303,42 @@ class Engine:
         finally:
             self._calls.pop(call).set_result(None)
 
-    async def _flush_at_exit(self, flush_s: float) -> None:
-        if self._closing is not None:
-            await asyncio.wait([self._closing], timeout=flush_s)
-        elif not await self._flusher.last_flush(flush_s):
-            log.warning("The event loop is ending with the cache open, and some recent blocks did not reach the store.")
+    async def _close_at_exit(self, flush_s: float) -> None:
+        """Close, and give up on calls and writes after `flush_s`, also in a close that has begun already."""
 
-    async def _close(self, flush_s: float | None) -> None:
-        parts = self.parts
+        def give_up() -> None:
+            if self._drain_timeout is not None:
+                self._drain_timeout.reschedule(0)
+
+        timer = asyncio.get_running_loop().call_later(flush_s, give_up)
+        try:
+            await self.close()
+        finally:
+            timer.cancel()
+
+    async def _drain(self) -> bool:
+        """Let running calls end, and flush. Return whether every write reached the store."""
+        try:
+            if self._calls:
+                await asyncio.wait(self._calls.values(), timeout=self.settings.transfer.timeout)
+        finally:
+            for call in self._calls:
+                call.expire(Reason.CLOSED)
+        return not self._open or await self._flusher.last_flush()
+
+    async def _close(self) -> None:
+        parts, flushed = self.parts, False
         if self._opening is not None and self._opening.cancel():
             await asyncio.wait([self._opening], timeout=_STOP_PATIENCE_S)
         try:
             self.requests.close()
-            if self._calls:
-                await asyncio.wait(self._calls.values(), timeout=self.settings.transfer.timeout)
-            for call in self._calls:
-                call.expire(Reason.CLOSED)
-            if self._open and not await self._flusher.last_flush(flush_s):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._drain_timeout:
+                    flushed = await self._drain()
+            if not flushed:
                 log.warning("The cache is closing, and some recent blocks did not reach the store.")
         finally:
+            self._drain_timeout = None
             parts.chores.clear()
             idle = await parts.tasks.stop(_STOP_PATIENCE_S)
             async with AsyncExitStack() as stack:  # last first, and each even if another raises

@@ -30,10 +30,9 @@ class Flusher:
         self._losses_told = sum(tier.losses for tier in durable) - parts.refused_blocks + parts.lost_puts
         return all(synced) and self._losses_told == told
 
-    async def last_flush(self, timeout_s: float | None) -> bool:
+    async def last_flush(self) -> bool:
         """The one at close is bounded: under a low write rate, a backlog could take hours."""
-        if timeout_s is None:
-            timeout_s = max(_LAST_FLUSH_S, self._parts.settings.transfer.timeout)
+        timeout_s = max(_LAST_FLUSH_S, self._parts.settings.transfer.timeout)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 return await self.flush()

@@ -40,6 +40,84 @@ def test_a_cache_left_open_when_its_loop_ends_keeps_its_waiting_writes(store, ne
     assert on_flash(store) == len(KEYS)
 
 
+async def cancel_all_other_tasks():
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+@LOOPS
+@DRIVES
+@pytest.mark.parametrize("closes", [True, False], ids=["closed", "left_open"])
+def test_a_program_that_cancels_all_tasks_loses_no_writes(store, new_loop, io, closes, caplog):
+    async def shut_down():
+        await (cache := ssd_cache(store, 32 * MIB, io, host=HOST, transfer={"ssd_write_rate": "64MiB"})).open()
+        for count in (12, 24):
+            assert (await put(cache, KEYS[:count], SIZE)).blocks == count
+            for _ in range(10):  # so that cancels come at different points of the write
+                await cancel_all_other_tasks()
+                await asyncio.sleep(0)
+        if closes:
+            await cache.close()
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(shut_down())
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+    assert on_flash(store) == len(KEYS)
+
+
+@LOOPS
+def test_the_end_of_the_loop_does_not_cut_short_a_generator_of_the_cache(new_loop, caplog):
+    @shutdown.hidden_generator
+    async def numbers():
+        for number in range(20):
+            yield number
+            await asyncio.sleep(0)
+
+    async def collect():
+        return [number async for number in numbers()]
+
+    async def forget():
+        async def close(_):
+            await task
+            await hook.remove()
+
+        await (hook := shutdown.ShutdownHook(close)).install()
+        task = shutdown.start_task(collect())
+        await asyncio.sleep(0)
+        return task, hook
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        task, _ = runner.run(forget())
+    assert (task.result(), caplog.text) == (list(range(20)), "")
+
+
+@pytest.mark.parametrize("call", ["get", "put", "flush", "purge", "close"])
+def test_a_call_that_waits_for_a_hung_drive_does_not_hang_the_end_of_the_loop(fake, store, call, monkeypatch):
+    async def forget():
+        await (cache := ssd_cache(store, 32 * MIB, transfer={"timeout": 600})).open()
+        await put(cache, KEYS[:4], SIZE)
+        await cache.flush()
+        faults.hung = {"read", "write", "sync"}
+        calls = {
+            "get": lambda: get(cache, KEYS, SIZE),
+            "put": lambda: put(cache, KEYS, SIZE),
+            "flush": cache.flush,
+            "purge": lambda: cache.purge(everything=True),
+            "close": cache.close,
+        }
+        tasks = [asyncio.create_task(calls[name]()) for name in ("put", call)]
+        await asyncio.sleep(0.1)
+        return fake.now_s, tasks, shutdown._loops[asyncio.get_running_loop()].hidden_tasks
+
+    faults = Faults(monkeypatch)
+    ended_s, _, hidden_tasks = fake.run(forget())
+    assert fake.now_s - ended_s < shutdown.EXIT_PATIENCE_S + 5
+    assert all(task.done() for task in hidden_tasks)
+    assert not is_locked(store)
+
+
 def test_a_task_that_is_cancelled_as_the_loop_ends_can_still_put(store):
     async def put_at_the_end(cache):
         try:

@@ -13,6 +13,7 @@ from typing import Any
 from valkey import exceptions
 from valkey.crc import VALKEY_CLUSTER_HASH_SLOTS, key_slot
 
+from kvtier.devices.shutdown import start_task
 from kvtier.devices.waiting import Tasks
 from kvtier.errors import KVTierError
 from kvtier.settings.url import Seed
@@ -60,7 +61,7 @@ class Cluster:
 
     async def close(self) -> None:
         await self._tasks.stop(_LOGIN_PATIENCE_S)
-        await asyncio.gather(*(node.close() for node in self._nodes.values()))
+        await asyncio.gather(*(start_task(node.close()) for node in self._nodes.values()))
 
     def tick(self, ticks: float, most_ticks: float) -> None:
         """Let time pass. A node that has left a request unanswered for more than `most_ticks` is down."""
@@ -82,7 +83,8 @@ class Cluster:
                     batches[node, at in asked_at].append(at)
             sent = [self._send(node, [commands[at] for at in ats], asking) for (node, asking), ats in batches.items()]
             left, asked_at, up_to_date = [], {}, None
-            for ((node, _), ats), answers in zip(batches.items(), await asyncio.gather(*sent), strict=True):
+            answered = await asyncio.gather(*map(start_task, sent))
+            for ((node, _), ats), answers in zip(batches.items(), answered, strict=True):
                 for at, reply in zip(ats, answers, strict=True):
                     replies[at] = reply
                     if not isinstance(reply, Exception):

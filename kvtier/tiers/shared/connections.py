@@ -13,6 +13,7 @@ from valkey import exceptions
 from valkey.asyncio import Connection
 from valkey.asyncio.cluster import ClusterParser
 
+from kvtier.devices.shutdown import start_task
 from kvtier.errors import KVTierError
 from kvtier.settings.url import Address, Seed, format_seed
 from kvtier.tiers.shared.replies import Command, Refusal, Unavailable
@@ -104,7 +105,7 @@ class Node:
 
     async def drop_idle_connections(self) -> None:
         idle, self._idle = self._idle, []
-        await asyncio.gather(*(connection.disconnect() for connection in idle), return_exceptions=True)
+        await asyncio.gather(*(start_task(connection.disconnect()) for connection in idle), return_exceptions=True)
 
     async def close(self) -> None:
         self._closed = True

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from kvtier.devices import clock
+from kvtier.devices.shutdown import hidden_generator
 from kvtier.errors import KVTierError
 from kvtier.policy.purge import EVERYTHING, LogPosition, Target
 from kvtier.policy.tags import NEVER
@@ -241,6 +242,7 @@ class PurgeLog:
             if found < _PROBES:
                 return start + (0 < start == self._opening.trimmed)
 
+    @hidden_generator
     async def _pages(self, start: int) -> AsyncIterator[list[bytes]]:
         while True:
             yield (page := self._or_raise(await self._run(self._range(start, _PAGE))))

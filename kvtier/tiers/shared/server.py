@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from kvtier.devices import clock
+from kvtier.devices.shutdown import start_task
 from kvtier.devices.waiting import Tasks
 from kvtier.errors import KVTierError
 from kvtier.settings.url import Address
@@ -127,7 +128,7 @@ class Server:
         await self.tasks.stop(_CLOSE_PATIENCE_S)
         if client is not None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(client.close(), _CLOSE_PATIENCE_S)
+                await asyncio.wait_for(start_task(client.close()), _CLOSE_PATIENCE_S)
 
     async def _send(self, lane: Lane, work: Callable[[Client], Awaitable[T]]) -> T | None:
         client, task = self.client, asyncio.current_task()

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+from kvtier.devices.shutdown import hidden_generator
 from kvtier.tiers.ssd.format import FIRST_ERASER_LOCK
 from kvtier.tiers.ssd.sharing import Locks
 
@@ -67,6 +68,7 @@ class Activity:
         return number in self._slow
 
     @asynccontextmanager
+    @hidden_generator
     async def alone(self, number: int, patience_s: float) -> AsyncIterator[bool]:
         """Keep writers and other erasers out. Yield whether they have left in time."""
         if not await _until(lambda: self._locks.try_lock(erasing_lock(number)), patience_s):

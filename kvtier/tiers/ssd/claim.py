@@ -21,6 +21,7 @@ from pathlib import Path
 
 from kvtier.devices.drive import Command, Drive
 from kvtier.devices.forks import open_private
+from kvtier.devices.shutdown import start_task
 from kvtier.devices.workers import run_alone
 from kvtier.errors import KVTierError
 from kvtier.tiers.ssd.format import CLAIM_LOCK, TAKING_LOCK
@@ -128,4 +129,4 @@ class Guarded:
                 command.errno = errno.EBUSY
             return None
 
-        return issue() if self._claim.is_held else asyncio.ensure_future(once_held())
+        return issue() if self._claim.is_held else start_task(once_held())

@@ -7,6 +7,7 @@ from kvtier import native
 from kvtier.devices.clock import LATEST_NS
 from kvtier.devices.drive import Command, Drive
 from kvtier.devices.memory import PAGE_BYTES, aligned, round_up
+from kvtier.devices.shutdown import hidden_generator
 from kvtier.devices.waiting import outlast
 from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.tiers.ssd.format import Superblock
@@ -42,6 +43,7 @@ class IndexPages:
             self.doubtful.add(segment)
         return lease
 
+    @hidden_generator
     async def scan(self, segment: int, lease: int, start: int = 0) -> AsyncIterator[Records]:
         """Yield the lease's records, a few pages at a time, from position `start` on."""
         page = last_page = start // RECORDS_PER_PAGE

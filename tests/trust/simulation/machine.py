@@ -59,7 +59,7 @@ class Machine(FakeTime):
         """Number the tasks, since a set of them is otherwise ordered by their addresses."""
         loop, numbers, self._on_error = asyncio.get_running_loop(), itertools.count(), on_error
 
-        class Task(shutdown.CacheTask):
+        class Task(asyncio.Task):
             def __init__(self, work, **options):
                 self._number = next(numbers)
                 super().__init__(work, **options)
@@ -67,7 +67,7 @@ class Machine(FakeTime):
             def __hash__(self):
                 return self._number
 
-        self.monkeypatch.setattr(shutdown, "CacheTask", Task)
+        self.monkeypatch.setattr(shutdown, "Task", Task)
         loop.set_task_factory(lambda loop, work, **options: Task(work, loop=loop, **options))
         loop.set_exception_handler(lambda _, about: on_error(f"{about['message']}: {about.get('exception')!r}"))
 
@@ -103,7 +103,8 @@ class Machine(FakeTime):
         """A task that spins stops this clock, so no timeout would end the run."""
         self._steps, self._steps_at_s = self._steps * (self._steps_at_s == self.now_s) + 1, self.now_s
         if self._steps > _MOST_STEPS_AT_ONCE:
-            waits = Counter(_innermost_wait(task.get_coro()) for task in asyncio.all_tasks())
+            hidden = [task for state in shutdown._loops.values() for task in state.hidden_tasks if not task.done()]
+            waits = Counter(_innermost_wait(task.get_coro()) for task in [*asyncio.all_tasks(), *hidden])
             self._on_error(f"the loop spins, and its tasks wait at {dict(waits)}")
             self.now_s += 100
 
