@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvtier.devices.arena import Arena
 from kvtier.devices.gate import Gate, Turn
-from kvtier.devices.memory import HostBuffers, merge, padded_bytes
+from kvtier.devices.memory import HostBuffers, merge, padded_bytes, round_up, zero
 from kvtier.transfer.flow import Flow
 
 SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
@@ -24,6 +24,8 @@ class Staged(NamedTuple):
     buffers: HostBuffers
     gate: Gate
     turn: Turn
+    scrubs: int
+    """How many had begun when the buffers were taken."""
 
 
 class Staging:
@@ -33,6 +35,7 @@ class Staging:
         shares = shares or SHARES
         self.arena = Arena(sum(shares.values()))
         self.gates = {name: Gate.of(size_bytes) for name, size_bytes in shares.items()}
+        self._scrubs = 0
 
     async def take(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> Staged | None:
         """Return buffers, to `give` back, or None if there are none now and `wait` is off."""
@@ -43,14 +46,21 @@ class Staging:
             return None
         try:
             arena = self.arena if total_bytes <= gate.link.window.widest_bytes else Arena(total_bytes)
-            return Staged(arena.take(sizes), gate, turn)
+            return Staged(arena.take(sizes), gate, turn, self._scrubs)
         except Exception as error:
             gate.leave([turn])
             if isinstance(error, OSError):  # no memory for a batch of its own
                 return None
             raise
 
+    async def scrub(self) -> None:
+        """Clear the free buffers, and those that are in use when they come back."""
+        self._scrubs += 1
+        await self.arena.pages.scrub()
+
     def give(self, staged: Staged) -> None:
         if staged.buffers.keep is self.arena:
+            if staged.scrubs != self._scrubs:
+                zero([(start, round_up(length)) for runs in staged.buffers.runs for start, length in runs])
             self.arena.pages.give(merge(staged.buffers.runs))
         staged.gate.leave([staged.turn])

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from operator import attrgetter
 
 from kvtier.devices.waiting import Tasks
 from kvtier.errors import KVTierError
 from kvtier.policy.coverage import born_before
 from kvtier.policy.lineage import Lineage
-from kvtier.policy.purge import LogPosition, Target, TargetIndex
+from kvtier.policy.purge import LogPosition, Rules, Target
 from kvtier.policy.residency import Residency
 from kvtier.tiers.base import Tier
 from kvtier.tiers.shared.entries import NO_STORE, Rule
@@ -34,11 +34,14 @@ class LocalTiers:
         local = [tier.blocks for tier in self._tiers if not isinstance(tier, SharedTier)]
         return any(blocks.stored_count or blocks.pending_bytes for blocks in local)
 
-    def stored_position(self) -> LogPosition | None:
-        return self._rule_pages().positions.get(self._fleet_id)
+    def stored_position(self, salt: bytes) -> LogPosition | None:
+        """The servers may be named in another way than before, so the log's salt and then the prefix count too."""
+        positions = self._rule_pages().positions
+        alike = [at for fleet_id, at in positions.items() if fleet_id[:4] == self._fleet_id[:4]]
+        return _position_in(self._rule_pages(), salt) or positions.get(self._fleet_id) or next(reversed(alike), None)
 
-    def local_rules(self) -> TargetIndex:
-        return self._rule_pages().rules.local_index
+    def store_rules(self) -> Rules:
+        return self._rule_pages().rules
 
     def _rule_pages(self) -> RulePages:
         return next((tier.rulebook.pages for tier in self._tiers if isinstance(tier, SsdTier)), RulePages())
@@ -52,14 +55,16 @@ class FleetPurges:
         self._log, self._eraser, self._tiers, self._tasks = shared.log, shared.eraser, tiers, tasks
         self._fleet_id = shared.fleet_id
         self._purging: Counter[Target] = Counter()
-        self._unrecorded: set[Target] = set()
+        self._unrecorded: dict[Target, Rule] = {}
+        self._unjudged: dict[Target, Rule] = {}  # rules from the past, to try on the store's newest records too
+        self._recording_now: dict[Target, Rule] = {}
         self._noted: LogPosition | None = None
         self._recording: asyncio.Task[None] | None = None
 
     def use_store(self, ssd: SsdTier | None) -> None:
         """Go on with another store, which may have blocks that any of the known purges covers, or with none."""
         self._ssd, self._noted = ssd, None
-        self._unrecorded.clear()
+        self._unrecorded, self._unjudged = {}, {}
         if ssd is not None:
             self._log.past += filter(None, map(Rule.decode, self._log.window.entries))
 
@@ -67,12 +72,11 @@ class FleetPurges:
     def has_news(self) -> bool:
         return bool(self._log.news or self._log.past)
 
-    def was_told(self, targets: Collection[Target]) -> bool:
-        """Whether the log has these, which this process is purging."""
-        return self._log.owed.isdisjoint(targets)
+    async def purge(self, targets: Collection[Target], here: Callable[[bool], Awaitable[None]]) -> str | None:
+        """Return what is left undone, or None. The fleet is told first, so that no process here fetches any back.
 
-    async def purge(self, targets: Collection[Target], here: Callable[[], Awaitable[None]]) -> str | None:
-        """Return what is left undone, or None. The fleet is told first, so that no process here fetches any back."""
+        `here` purges this node. It is told whether the fleet has failed to hear of the purge.
+        """
         ssd, problems = self._ssd, []
         store = (ssd.store_id, ssd.rulebook.rules.epoch) if ssd else (NO_STORE, 0)
         self._purging.update(targets)
@@ -81,17 +85,18 @@ class FleetPurges:
             await asyncio.wait([telling], timeout=_TELL_PATIENCE_S)
             if not telling.done():  # this node must not wait for a slow server, so it is purged before and after
                 with suppress(KVTierError):
-                    await here()
+                    await here(False)
             untold = await telling
-            await here()
+            await here(untold is not None)
         except KVTierError as error:
             problems.append(str(error))
-            self._unrecorded.update(targets if ssd else ())
+            self._unrecorded |= {target: Rule(target, 0) for target in targets if ssd}
         finally:
             for target in targets:
                 self._purging[target] -= 1
                 if not self._purging[target]:
                     del self._purging[target]
+        self.tend()
         if untold:
             problems.append(
                 f"The shared tier could not be told of the purge: {untold}. This process serves none of it, but any "
@@ -105,47 +110,91 @@ class FleetPurges:
         return " ".join(problems) or None
 
     async def take_news(self) -> set[Target]:
-        """Return what is to be dropped here. The store's own rules must have been read."""
-        log = self._log
+        """Return what is to be dropped here. The store's own rules must have been read and carried out."""
+        log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
-        targets = {rule.target for rule in news if not self._is_done(rule)}
-        if times_ns := {rule.target: rule.wall_ns for rule in sorted(past, key=lambda rule: rule.wall_ns)}:
-            lineage = Lineage([tier.blocks for tier in self._tiers])
-            targets.update(*(born_before(tier.blocks, times_ns, lineage) for tier in self._tiers))
-        if self._ssd is not None and (unrecorded := targets.difference(self._purging)):
-            self._unrecorded |= unrecorded
-            if (recording := self.tend()) is not None:
+        # A rule that the store has may still cover a block that only this process has, but no later one.
+        past += [rule for rule in news if ssd and self._is_in(ssd.rulebook.pages, rule)]
+        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rulebook.pages, rule))}
+        by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
+        rules = self._covering_older_blocks(by_time, self._tiers) | rules
+        if ssd is not None:
+            self._unjudged |= by_time
+            self._unrecorded |= {target: rule for target, rule in rules.items() if target not in self._purging}
+            if self._unrecorded and (recording := self.tend()) is not None:
                 await asyncio.wait([recording], timeout=_RECORD_PATIENCE_S)
-        return targets
+        return set(rules)
 
     def tend(self) -> asyncio.Task[None] | None:
         """Start to record in the store what it lacks: rules, and then how far into the log it has got."""
-        is_behind = self._unrecorded or self._settled_position() not in (None, self._noted)
+        is_behind = self._unrecorded or self._unjudged or self._settled_position() not in (None, self._noted)
         if is_behind and self._ssd is not None and (self._recording is None or self._recording.done()):
             self._recording = self._tasks.spawn(self._record(self._ssd))
         return self._recording
 
+    def is_recorded(self, pages: RulePages, target: Target) -> bool:
+        return target in self._recording_now and self._is_in(pages, self._recording_now[target])
+
+    def after(self, pages: RulePages, recorded: Sequence[Target]) -> RulePages:
+        """Rules are recorded in the log's order, so the last gives the position, unless others are outstanding."""
+        rule = self._recording_now[recorded[-1]]
+        if rule.position is None or self._purging or self._unjudged or self._has_passed(pages, rule.position):
+            return pages
+        return pages.with_position(self._fleet_id, rule.position)
+
+    def _covering_older_blocks(self, rules: Mapping[Target, Rule], tiers: Sequence[Tier]) -> dict[Target, Rule]:
+        """Return those that cover a block from before their time. They are due whatever the store has recorded."""
+        times_ns, lineage = {t: rule.wall_ns for t, rule in rules.items()}, Lineage([t.blocks for t in self._tiers])
+        found = (born_before(tier.blocks, times_ns, lineage) for tier in tiers if times_ns)
+        return {target: Rule(target, times_ns[target]) for targets in found for target in targets}
+
     def _settled_position(self) -> LogPosition | None:
         """Return the end of the log, if the store has every rule before that."""
-        return None if self.has_news or self._purging or self._unrecorded else self._log.position
+        return None if self.has_news or self._purging or self._unrecorded or self._unjudged else self._log.position
 
-    def _is_done(self, rule: Rule) -> bool:
-        """Whether another process on this node's store made the rule, and has recorded it there since."""
+    def _is_in(self, pages: RulePages, rule: Rule) -> bool:
+        """Whether another process on this node's store has recorded a rule there, as its maker or when it heard it."""
+        if rule.position is not None and self._has_passed(pages, rule.position):
+            return True
         ssd = self._ssd
         if ssd is None or rule.store_id != ssd.store_id:
             return False
-        return ssd.rulebook.rules.numbers.get(ssd.rulebook.expressible(rule.target), 0) > rule.store_epoch
+        return pages.rules.numbers.get(ssd.rulebook.expressible(rule.target), 0) > rule.store_epoch
+
+    def _has_passed(self, pages: RulePages, position: LogPosition) -> bool:
+        """After a failover the same number may stand for another entry, so the store's own must still be in the log."""
+        stored = _position_in(pages, position.salt)
+        if stored is None or stored.number < position.number:
+            return False
+        return stored.number >= self._log.window.end or self._log.window.has(stored.number, stored.mark, stored.salt)
 
     async def _record(self, ssd: SsdTier) -> None:
-        while batch := list(islice(self._unrecorded, ssd.rulebook.max_rules)):
-            self._unrecorded.difference_update(batch)
-            count = None
-            try:
-                count = await ssd.keeper.record(batch, is_local=False)
-            finally:
-                self._unrecorded.update(batch[count or 0 :])
-            if count is None:
+        if not ssd.in_service or (self._unrecorded and not await self._record_rules(ssd)):
+            return
+        if self._unjudged:
+            await ssd.refresh()
+            unjudged, self._unjudged = self._unjudged, {}
+            self._unrecorded |= self._covering_older_blocks(unjudged, [ssd])
+            if not await self._record_rules(ssd):
                 return
         position = self._settled_position()
         if position not in (None, self._noted) and await ssd.rulebook.note_position(self._fleet_id, position):
             self._noted = position
+
+    async def _record_rules(self, ssd: SsdTier) -> bool:
+        while self._unrecorded:
+            in_order = sorted(self._unrecorded.values(), key=lambda rule: rule.position.number if rule.position else 0)
+            for start in range(0, len(in_order), ssd.rulebook.max_rules):
+                self._recording_now = {rule.target: rule for rule in in_order[start : start + ssd.rulebook.max_rules]}
+                while left := list(self._recording_now):
+                    count = await ssd.keeper.record(left, is_local=False, heard=self)
+                    if isinstance(count, str):
+                        return False
+                    for target in left[:count]:
+                        if self._unrecorded.get(target) is self._recording_now.pop(target):
+                            del self._unrecorded[target]
+        return True
+
+
+def _position_in(pages: RulePages, salt: bytes) -> LogPosition | None:
+    return max((at for at in pages.positions.values() if at.salt == salt), default=None)

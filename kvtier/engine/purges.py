@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvtier.columns import pick
-from kvtier.devices import clock
 from kvtier.devices.batching import Batcher
 from kvtier.devices.waiting import Tasks
 from kvtier.engine.scrubber import Scrubber
@@ -19,7 +21,6 @@ from kvtier.policy.lineage import Lineage
 from kvtier.policy.purge import EVERYTHING, Kind, Target, TargetIndex
 from kvtier.policy.residency import PENDING, STORED, Residency
 from kvtier.tiers.base import Tier
-from kvtier.tiers.ssd.path_watch import CHECK_EVERY_S
 from kvtier.tiers.ssd.tier import SsdTier
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _SLICE = 512  # blocks between two turns of the event loop
 _CALLS_PATIENCE_S = 0.1
 _BULK_TARGETS, _BULK_POLL_S = 32, 0.01
+_FILES_GONE = "its files are gone"
 
 StopCalls = Callable[[Callable[[Chain], bool]], list[asyncio.Future[None]]]
 Reattach = Callable[[SsdTier, Callable[[], Awaitable[None]]], Awaitable[None]]
@@ -64,7 +66,7 @@ class Purges:
             return True
         if (ssd := self._ssd) is None:
             return False
-        if ssd.paths is not None and ssd.paths.has_changed():
+        if ssd.paths is not None and (ssd.paths.has_changed() or (ssd.rulebook.was_overwritten and not ssd.is_removed)):
             return True
         if ssd.is_removed:
             return False
@@ -94,8 +96,10 @@ class Purges:
 
     async def _purge(self, targets: list[Target], timeout_s: float | None) -> None:
         if self.fleet is None:
-            return await self._purge_here(targets, timeout_s)
-        work = self._tasks.spawn(self.fleet.purge(targets, lambda: self._purge_here(targets, timeout_s)))
+            return await self._purge_here(targets, timeout_s, is_local=True)
+        work = self._tasks.spawn(
+            self.fleet.purge(targets, lambda is_local: self._purge_here(targets, timeout_s, is_local=is_local))
+        )
         await asyncio.wait([work], timeout=timeout_s)
         if not work.done() or work.cancelled():
             raise KVTierError(
@@ -113,13 +117,16 @@ class Purges:
         def count(targets: list[Target]) -> int:
             return sum(len(covered_by(tier.blocks, TargetIndex.of(targets), self.lineage())) for tier in self._tiers)
 
-        if any(target.kind is Kind.BRANCH for target in targets) or count(wider) > count(targets):
+        # An older process that misses some rules drops everything, and nothing tells whether it has read them.
+        is_too_large = len(targets) > self._ssd.rulebook.max_rules
+        if is_too_large or any(target.kind is Kind.BRANCH for target in targets) or count(wider) > count(targets):
             raise KVTierError(
                 "The store is in format 1, in which this purge would take other blocks too. Nothing was purged. Close "
                 "every cache on the store: the first that opens it alone brings it to format 2."
             )
 
-    async def _purge_here(self, targets: list[Target], timeout_s: float | None) -> None:
+    async def _purge_here(self, targets: list[Target], timeout_s: float | None, *, is_local: bool) -> None:
+        """A purge `is_local` if no fleet is told of it."""
         if self._ssd is None:
             self._own += targets
             await asyncio.wait([dropping := self._tasks.spawn(self.obey())])
@@ -127,7 +134,7 @@ class Purges:
                 raise KVTierError("The cache was closed during the purge. What it held has gone with it.")
             return dropping.result()
         keeper, steps = self._ssd.keeper, None
-        work = self._store_purges.submit(unrecorded := [_Request(target) for target in targets])
+        work = self._store_purges.submit(unrecorded := [_Request(target, is_local) for target in targets])
         while not work.done() and steps != keeper.steps and (steps is None or timeout_s is None):
             steps = keeper.steps
             await asyncio.wait([work], timeout=3 * self._patience_s if timeout_s is None else timeout_s)
@@ -135,36 +142,38 @@ class Purges:
             self._own += left
             # A drive may hang, and every later call waits for the same. In a task, since a close cancels it.
             await asyncio.wait([self._tasks.spawn(self.obey())], timeout=_CALLS_PATIENCE_S)
-        problem = work.result() if work.done() and not work.cancelled() else "that was not over in time"
+        problem = work.result() if work.done() and not work.cancelled() else "its drive did not answer in time"
         if left:
             raise KVTierError(
-                "The purge could not be recorded in the store, because its drive failed or did not answer in time, or "
-                "its files are gone. This process has dropped the blocks, but others may still serve them. Try again."
+                f"The purge could not be recorded in the store, because {problem}. "
+                "This process has dropped the blocks, but others may still serve them. Try again."
             )
         if problem:
             raise KVTierError(
                 f"The purge is recorded, so nothing that it covers is served again. But its bytes may still be in the "
-                f"store: {problem}. Any process that has the store open goes on erasing. Purge again to be sure."
+                f"store, because {problem}. Any process that has the store open goes on erasing. "
+                "Purge again to be sure."
             )
         return None
 
     async def _purge_store(self, requests: list["_Request"]) -> str | None:
-        """Record and erase, as many targets at a time as the store has rules. Return why erasing failed, or None."""
-        ssd = await self._current_store()
-        done = 0
+        """Record and erase, as many targets at a time as the store has rules. Return why that failed, or None."""
+        ssd, done = await self._current_store(), 0
         with ssd.keeper.purging():
-            while not ssd.is_removed and (batch := requests[done : done + ssd.rulebook.max_rules]):
-                targets = [request.target for request in batch]
-                count = await ssd.keeper.record(targets, is_local=not (self.fleet and self.fleet.was_told(targets)))
-                if count is None or await self._current_store() is not ssd or ssd.is_removed:
-                    break
-                for request in batch[:count]:
+            while done < len(requests):
+                if ssd.is_removed:
+                    return _FILES_GONE
+                is_local, batch = next(groupby(requests[done : done + ssd.rulebook.max_rules], attrgetter("is_local")))
+                count = await ssd.keeper.record([request.target for request in batch], is_local=is_local)
+                if isinstance(count, str):
+                    return count
+                if await self._current_store() is not ssd or ssd.is_removed:
+                    return _FILES_GONE
+                for request in requests[done : done + count]:
                     request.is_recorded = True
                 done += count
                 if problem := await ssd.keeper.erase_purged():
-                    return f"erasing stopped, because {problem}"
-        if ssd.paths is not None:  # for a process that has yet to notice that its own files were replaced by these
-            await asyncio.sleep(ssd.paths.opened_s + CHECK_EVERY_S - clock.now_s())
+                    return problem
         await self.obey()
         return None
 
@@ -189,6 +198,9 @@ class Purges:
             targets = set(own)
             if ssd is not None:
                 await ssd.rulebook.follow()
+                if ssd.rulebook.was_overwritten and ssd.paths is not None:
+                    ssd.paths.note_overwritten()  # so this is due again at once
+                    return
                 rules, missed = ssd.rulebook.rules, ssd.rulebook.missed
                 targets.update(rules.since(epoch))
                 if missed != self._missed:  # the store itself is out of service until its rules can be read
@@ -196,10 +208,10 @@ class Purges:
                 if epoch < rules.floor:
                     await self._drop_unconfirmed(ssd)
                 epoch = rules.epoch
-            if self.fleet is not None and self.fleet.has_news:
-                targets |= await self.fleet.take_news()
             if targets:
                 await self._drop(targets, self._tiers)
+            if self.fleet is not None and self.fleet.has_news and (news := await self.fleet.take_news()):
+                await self._drop(news, self._tiers)
             del self._own[: len(own)]
             self.epoch, self._missed = epoch, missed
             if ssd is not None:
@@ -267,10 +279,10 @@ class Purges:
         self._scrubber.start()
 
 
+@dataclass(eq=False, slots=True)
 class _Request:
     """One target of one caller's purge."""
 
-    __slots__ = ("is_recorded", "target")
-
-    def __init__(self, target: Target) -> None:
-        self.target, self.is_recorded = target, False
+    target: Target
+    is_local: bool
+    is_recorded: bool = False

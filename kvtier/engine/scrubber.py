@@ -15,21 +15,18 @@ class Scrubber:
     def __init__(self, tiers: Sequence[Tier], stagings: Mapping[str, Staging], tasks: Tasks) -> None:
         self._tiers, self._stagings = tiers, stagings
         self._runs: Batcher[None, None] = Batcher(self._scrub, tasks)
-        self._ticks_left = 0
+        self._is_unfinished = False
 
     def start(self) -> asyncio.Task[None]:
-        """Scrub now, and again soon for the buffers that transfers still have."""
-        self._ticks_left = 2
         return self._runs.submit(())
 
     def tend(self) -> None:
-        """Call it every second or so."""
-        if self._ticks_left:
-            self._ticks_left -= 1
+        """Call it every second or so, for purged blocks that were still in use."""
+        if self._is_unfinished:
             self._runs.submit(())
 
     async def _scrub(self, _: object) -> None:
         for staging in list(self._stagings.values()):
-            await staging.arena.pages.scrub()
+            await staging.scrub()
         finished = [await tier.scrub() for tier in self._tiers]
-        self._ticks_left = max(self._ticks_left, not all(finished))
+        self._is_unfinished = not all(finished)

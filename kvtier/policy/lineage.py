@@ -20,8 +20,7 @@ class Lineage:
     def is_on(self, branch: Target, key: Key, parent: Key, depth: int) -> bool:
         """Answer for a block that has the branch's root.
 
-        If one of its ancestors is unknown, it may be on the branch, and the answer is True. No get from the start of
-        its chain could reach such a block.
+        If one of its ancestors is unknown, it may be on the branch, and the answer is True.
         """
         parent = self._parent(key) if parent == NO_KEY else parent
         answers, path = self._answers.setdefault(branch, {branch.digest: True}), dict[Key, None]()
@@ -35,7 +34,10 @@ class Lineage:
         return answer
 
     def highest_above(self, targets: TargetIndex, key: Key) -> int:
-        """Return the highest number among the branches that a block is known to be on, or 0."""
+        """Return the highest number among the branches that a block is known to be on, or 0.
+
+        Unlike `is_on`, it spares a block with an unknown ancestor. That suits branches that have been deleted already.
+        """
         known, path = self._highest.setdefault(targets, {NO_KEY: 0}), dict[Key, None]()
         while key not in known and key not in path:
             path[key] = None

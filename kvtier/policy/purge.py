@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvtier.keys import NO_KEY, Key
 from kvtier.policy.digests import Digests, head, heads, same, shorten
+from kvtier.policy.forgotten import Forgotten
 from kvtier.policy.tags import NAMESPACE, TENANT, Scope
 
 
@@ -131,14 +133,25 @@ class Rules:
     """What the rules up to this one covered is gone from the store."""
     local_ns: Mapping[Target, int] = field(default_factory=dict)
     """When each rule was made that no fleet was told of. A shared tier may still have older blocks that it covers."""
-    local_floor_ns: int = 0
-    """The time of the latest such rule that was forgotten."""
+    forgotten: Forgotten = field(default_factory=Forgotten)
+    """What is left of such rules once they are forgotten."""
 
     @cached_property
     def local_index(self) -> TargetIndex:
-        index = TargetIndex(self.local_ns)
-        index.add(EVERYTHING, self.local_floor_ns)
-        return index
+        return TargetIndex(self.local_ns)
+
+    def may_have_purged(self, scope: Scope, root: Key, born_ns: int) -> bool:
+        """Whether a local rule that is forgotten may have covered a block."""
+        names = {Kind.EVERYTHING: NO_KEY, Kind.NAMESPACE: scope[NAMESPACE], Kind.TENANT: scope[TENANT], Kind.ROOT: root}
+        return born_ns < self.forgotten.latest_ns and any(starmap(self.forgotten.may_name, names.items()))
+
+    def follows(self, earlier: "Rules") -> bool:
+        """Whether these can have come from the earlier ones, and not from a backup that was copied over them."""
+        return self.epoch >= earlier.epoch and all(
+            (earlier.numbers.get(target), earlier.local_ns.get(target)) == (number, self.local_ns.get(target))
+            for target, number in self.numbers.items()
+            if 0 < number <= earlier.epoch
+        )
 
     @cached_property
     def index(self) -> TargetIndex:
@@ -155,13 +168,13 @@ class Rules:
     def with_rules(self, targets: Collection[Target], max_rules: int, local_ns: int = 0) -> "Rules":
         """Targets that are purged together share a number. The oldest rules make room."""
         numbers, floor = dict(self.numbers) | dict.fromkeys(targets, self.epoch + 1), self.floor
-        times_ns, floor_ns = (
-            dict(self.local_ns) | dict.fromkeys(targets if local_ns else (), local_ns),
-            self.local_floor_ns,
-        )
+        times_ns, forgotten = dict(self.local_ns) | dict.fromkeys(targets, local_ns), self.forgotten
         for target in sorted(numbers, key=numbers.__getitem__)[: max(len(numbers) - max_rules, 0)]:
-            floor, floor_ns = max(floor, numbers.pop(target)), max(floor_ns, times_ns.pop(target, 0))
-        return Rules(self.epoch + 1, floor, numbers, self.erased, times_ns, floor_ns)
+            floor = max(floor, numbers.pop(target))
+            if time_ns := times_ns.pop(target, 0):
+                forgotten = forgotten.with_name(*target.shortened()[:2], time_ns)
+        times_ns = {target: time_ns for target, time_ns in times_ns.items() if time_ns}
+        return Rules(self.epoch + 1, floor, numbers, self.erased, times_ns, forgotten)
 
     def since(self, epoch: int) -> list[Target]:
         """Return the targets of the later rules that are still known. Some are not, if `epoch` is below `floor`."""

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 
 import pytest
+import torch
 
 import kvtier
 from kvtier.devices.memory import MEMORY
@@ -11,6 +12,12 @@ from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_cache, payl
 
 A, B = chain("a", 4), chain("b", 4)
 HOST = {"capacity": MIB}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_pools(monkeypatch):
+    """Or torch might give the HBM tier memory that has an earlier test's blocks in it."""
+    monkeypatch.setattr("torch.empty", torch.zeros)
 
 
 def in_ram(cache, keys, offset=0):
@@ -79,6 +86,18 @@ async def test_a_purge_reaches_a_cache_whose_files_were_removed(store, lose):
             await cache.flush()  # which tells of any loss
             await put(cache, B)
             assert await cache.flush() and (await get(purger, B)).blocks == 4
+
+
+async def test_and_one_over_whose_store_a_backup_was_copied(store, tmp_path):
+    async with ssd_cache(store, host=HOST) as cache:
+        shutil.copytree(store, tmp_path / "backup")
+        await cache.purge(tenant="acme")
+        await put(cache, A, tenant="acme")
+        assert await cache.flush()
+        shutil.copytree(tmp_path / "backup", store, dirs_exist_ok=True)
+        async with ssd_cache(store) as purger:
+            await purger.purge(tenant="acme")
+        assert (await get(cache, A, tenant="acme")).blocks == 0
 
 
 async def test_a_purge_by_the_cache_whose_board_was_removed_reaches_the_others(store):

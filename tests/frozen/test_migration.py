@@ -70,7 +70,8 @@ async def test_until_then_a_purge_that_would_take_more_than_it_names_is_refused(
         async with open_blocks(settings) as cache:
             for blocks in ONE, OTHER:
                 await put(cache, blocks)
-            for options in {"tenant": ONE.tenant}, {"prefix": LIVE[3].names(), "start": 1}:
+            many = {"prefix": support.chain("many", 1400), "chained": False}
+            for options in {"tenant": ONE.tenant}, {"prefix": LIVE[3].names(), "start": 1}, many:
                 with pytest.raises(kvtier.KVTierError, match="format 1"):
                     await cache.purge(**options)
             await cache.purge(tenant="租户")

@@ -9,7 +9,7 @@ from tests.engine.test_purge_scope import CHAT, FORK, ONE, OTHER, SIBLING, count
 from tests.shared.fleet import in_service, node, publish, shared_by
 from tests.shared.test_retention import KEYS, OTHERS, on_server
 from tests.support.blocks import chain, get, on_disk, ssd_cache, tier, until
-from tests.support.valkey import Cluster, Valkey
+from tests.support.valkey import Cluster, Proxy, Valkey
 
 pytestmark = pytest.mark.valkey
 
@@ -175,3 +175,45 @@ async def test_purges_that_come_together_share_their_requests(valkey):
         before = tier(cache, "shared")["requests"]
         await asyncio.gather(*(cache.purge(tenant=str(number)) for number in range(200)))
         assert tier(cache, "shared")["requests"] - before < 40 and on_server(valkey, KEYS) == 0
+
+
+async def test_a_process_that_hears_of_a_purge_late_spares_what_its_sibling_has_put_since(valkey, store):
+    async with node(valkey, store) as quick, node(valkey, store) as late, node(valkey) as purger:
+        late._engine.parts.chores.clear()  # so it reads the log only for a call
+        await shared_by(late, OTHERS, tenant="acme")
+        await purger.purge(tenant="acme")
+        await shared_by(quick, KEYS, tenant="acme")
+        assert await counts(late, OTHERS, KEYS, tenant="acme") == [0, 8]
+    async with ssd_cache(store, None) as alone:
+        assert await counts(alone, OTHERS, KEYS, tenant="acme") == [0, 8]
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+async def test_a_purge_of_many_keys_keeps_a_node_from_fetching_no_others(valkey, store, monkeypatch, is_told):
+    monkeypatch.setattr("kvtier.engine.fleet_purges._TELL_PATIENCE_S", 0)  # as with a slow server
+    many = chain("many", 500)
+    for keys in KEYS, many[:1]:
+        await publish(valkey, keys)
+    async with node(valkey, store) if is_told else ssd_cache(store, "32MiB") as purger:
+        await purger.purge(prefix=many, chained=False)
+    async with node(valkey, store) as cache:
+        assert await counts(cache, KEYS, many[:1]) == [8, 0]
+
+
+async def test_a_branch_that_was_purged_from_a_store_alone_is_not_fetched_from_its_middle(valkey, store):
+    for keys in FORK, SIBLING:
+        await publish(valkey, keys)
+    async with ssd_cache(store, "32MiB") as alone:
+        await alone.purge(prefix=CHAT, start=2)
+    async with node(valkey, store) as cache:
+        assert await counts(cache, FORK[4:], FORK, SIBLING) == [0, 2, 5]
+
+
+@pytest.mark.parametrize("is_lost", [True, False])
+async def test_a_store_knows_its_fleet_under_another_spelling_of_the_url(valkey, store, is_lost):
+    async with node(valkey, store) as cache:
+        await shared_by(cache, KEYS)
+    if is_lost:
+        valkey("FLUSHALL")
+    async with Proxy(valkey) as proxy, node(proxy, store) as cache:
+        assert cache.lookup(KEYS) == (0 if is_lost else 8)

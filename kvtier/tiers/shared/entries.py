@@ -57,6 +57,8 @@ class Rule(NamedTuple):
     """The purging process's SSD store, and its latest rule before this purge."""
     is_repeat: bool = False
     """Whether it stands for an entry that the server has lost."""
+    position: LogPosition | None = None
+    """Where in the log this process heard it."""
 
     def encode(self) -> tuple[bytes, bytes]:
         """Return its entry, and a short copy. Nodes of format 1 may be in the fleet, and must hear of a purge too."""

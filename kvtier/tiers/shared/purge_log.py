@@ -41,7 +41,7 @@ class Node(Protocol):
 
     def holds_blocks(self) -> bool: ...
 
-    def stored_position(self) -> LogPosition | None:
+    def stored_position(self, salt: bytes) -> LogPosition | None:
         """Return how far the store has followed this fleet's log, if there is a store and it ever has."""
 
 
@@ -54,7 +54,7 @@ class PurgeLog:
         self.news: list[Rule] = []
         """Rules for this process to carry out."""
         self.past: list[Rule] = []
-        """Repeats, and those from before it first reached the server. They cover only local blocks that are older."""
+        """Rules that this node may have carried out before, so they cover only those of its blocks that are older."""
         self.owed: set[Target] = set()
         """What is being purged, or was, and is not in the log yet."""
         self.unerased: set[Target] = set()
@@ -129,9 +129,10 @@ class PurgeLog:
 
     async def _load(self) -> None:
         was_listening, before = self._was_listening(), self.window
-        position = self.position or self._node.stored_position()
+        own_position = self.position
         while True:
             raw = await self._open()
+            position = own_position or self._node.stored_position(self._opening.salt)
             is_in_step = position is not None and await self._has(position)
             is_lost = position is not None and not is_in_step and not self._was_trimmed(position)
             if is_lost and before.entries:
@@ -148,7 +149,11 @@ class PurgeLog:
             self.window = Window(self._opening.salt, max(first, start))
         heard = set(before.entries)
         self.window.add(entries[self.window.end - start :])
-        rules = [rule for raw in entries[max(unheard - start, 0) :] if raw not in heard and (rule := Rule.decode(raw))]
+        rules = [
+            rule._replace(position=LogPosition(self._opening.salt, number, mark_of(raw)))
+            for number, raw in enumerate(entries, start)
+            if number >= unheard and raw not in heard and (rule := Rule.decode(raw))
+        ]
         self._tell(rules) if before.entries else self.past.extend(rules)
         if position is not None and not is_in_step:
             restored = filter(None, map(Restored.decode, entries))

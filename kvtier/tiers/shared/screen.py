@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from kvtier.keys import Key
+from kvtier.policy.digests import same
 from kvtier.policy.lineage import Lineage
-from kvtier.policy.purge import Target, TargetIndex
+from kvtier.policy.purge import Rules, Target, TargetIndex
 from kvtier.policy.residency import Residency
 from kvtier.policy.tags import NEVER
 from kvtier.tiers.shared.format import Head
@@ -17,8 +18,8 @@ class Local(Protocol):
 
     def residencies(self) -> Sequence[Residency]: ...
 
-    def local_rules(self) -> TargetIndex:
-        """Return the store's purges that no fleet was told of, each with its time."""
+    def store_rules(self) -> Rules:
+        """Return the rules of this node's store, among them the purges that no fleet was told of."""
 
 
 class Screen:
@@ -46,9 +47,10 @@ class Screen:
     def void_here(self, heads: Mapping[Key, Head]) -> list[Key]:
         """Return those too that were purged from this node's store alone."""
         void = self.void_in_fleet(heads)
-        if rules := self._local.local_rules():
+        rules = self._local.store_rules()
+        if rules.local_ns or rules.forgotten.latest_ns:
             lineage = self.lineage(heads)
-            void += [key for key, head in heads.items() if highest(rules, key, head, lineage) > head.born_wall_ns]
+            void += [key for key, head in heads.items() if _purged_here(rules, key, head, lineage)]
         return void
 
     def _owed(self) -> TargetIndex:
@@ -56,6 +58,19 @@ class Screen:
             self._owed_targets = self._log.owed.copy()
             self._owed_index = TargetIndex(dict.fromkeys(self._owed_targets, NEVER))
         return self._owed_index
+
+
+def _purged_here(rules: Rules, key: Key, head: Head, lineage: Lineage) -> bool:
+    """Nobody has deleted such a branch from the server, so a block whose ancestors are unknown counts as on it."""
+    born_ns, local = head.born_wall_ns, rules.local_index
+    return (
+        any(born_ns < time_ns for time_ns in local.covering(head.scope, head.root).values())
+        or rules.may_have_purged(head.scope, head.root, born_ns)
+        or any(
+            born_ns < time_ns and same(head.root, branch.root) and lineage.is_on(branch, key, head.parent, head.depth)
+            for branch, time_ns in local.branches.items()
+        )
+    )
 
 
 def highest(targets: TargetIndex, key: Key, head: Head, lineage: Lineage) -> int:

@@ -224,10 +224,11 @@ class SharedTier:
 
 
 def fleet_id(settings: Settings) -> bytes:
-    """Return the name under which a store keeps its position in this fleet's purge log."""
+    """Return the name under which a store keeps its position in this fleet's purge log: by prefix, then servers."""
     assert settings.shared is not None
     address = parse_url(settings.shared.url.get_secret_value())
-    return digest({"servers": str(address), "database": address.database, "prefix": settings.shared.prefix})[:8]
+    servers = digest({"servers": str(address), "database": address.database})
+    return digest({"prefix": settings.shared.prefix})[:4] + servers[:4]
 
 
 def credentials(settings: Settings) -> tuple[Address, Secret | None]:

@@ -44,7 +44,7 @@ class Window:
         for raw in entries:
             if rule := Rule.decode(raw):
                 self.rules.add(rule.target, self.end)
-                rules.append(rule)
+                rules.append(rule._replace(position=LogPosition(self.salt, self.end, mark_of(raw))))
             self.entries.append(raw)
             self._marks.append(mark_of(raw))
         return rules

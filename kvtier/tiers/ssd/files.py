@@ -12,7 +12,6 @@ from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd import access, directory, header, secret, sharing
 from kvtier.tiers.ssd.device import Device
 from kvtier.tiers.ssd.format import FORMAT, Superblock
-from kvtier.tiers.ssd.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing import Board, Locks
 
 
@@ -24,8 +23,8 @@ class Files:
     board: Board
     key: Secret | None
     device: Device | None = None
-    paths: PathWatch | None = None
-    """A device has no files that could be removed."""
+    paths: tuple[Path, Path] | None = None
+    """The absolute paths of the store and the board. A device has no files that could be removed."""
 
     @classmethod
     def open(cls, settings: SsdSettings) -> Self:
@@ -46,7 +45,7 @@ class Files:
                     board = Board.in_file(
                         board_path := directory.board_path(settings.path, layout), store, layout.segments
                     )
-                paths = PathWatch(store_path, board_path, store.fileno(), board.fileno())
+                paths = store_path.absolute(), board_path.absolute()
                 files = cls(layout, store, why_buffered, board, key, paths=paths)
             undo.pop_all()
             return files

@@ -27,6 +27,7 @@ FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 FIRST_ERASER_LOCK = 1 << 41
 FIRST_TIDY_WRITER_LOCK = 1 << 42
 FIRST_EPOCH_LOCK = 1 << 43
+FIRST_BOARD_LOCK = 1 << 44
 FIRST_TTL_LOCK = 1 << 62
 DEVICE_BOARD_OFFSET = 64 * KIB
 """A device's board goes through the page cache, so it shares no page with anything else, whatever their size."""

@@ -13,6 +13,8 @@ from kvtier.policy.purge import Kind, Target, TargetIndex
 from kvtier.policy.tags import CENTISECOND_NS, shorter_life
 from kvtier.tiers.ssd.activity import PURGING_LOCK
 from kvtier.tiers.ssd.eraser import Eraser
+from kvtier.tiers.ssd.path_watch import CHECK_EVERY_S
+from kvtier.tiers.ssd.rulebook import Heard
 from kvtier.tiers.ssd.segment import Store
 
 _ROUNDS_PER_LIFE, _SHORTEST_ROUND_S, _LONGEST_ROUND_S = 10, 1.0, 60.0
@@ -77,13 +79,13 @@ class Keeper:
     def is_purging_elsewhere(self) -> bool:
         return not self._store.locks.is_free(PURGING_LOCK)
 
-    async def record(self, targets: Sequence[Target], *, is_local: bool) -> int | None:
-        """Record as many of the leading targets as fit, one at least. Return how many, or None if that failed."""
-        while (count := await self._rulebook.add(targets, is_local=is_local)) == 0:
-            if await self.erase_purged():
-                return None
+    async def record(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | str:
+        """Record as many of the leading targets as fit, one at least. Return how many, or why that failed."""
+        while (count := await self._rulebook.add(targets, is_local=is_local, heard=heard)) == 0:
+            if problem := await self.erase_purged():
+                return f"it has no room until earlier purges are erased, and {problem}"
         self._eraser.steps += 1
-        return count
+        return _UNRECORDED if count is None else count
 
     async def erase_purged(self) -> str | None:
         """Erase what the rules cover. Return why that failed, or None."""
@@ -95,10 +97,10 @@ class Keeper:
             if (rules := rulebook.rules).erased == rules.epoch:
                 return None
             # Writers that began before the rules were added finish first. Later ones leave out what the rules cover.
-            await store.follower.refresh()
+            await self._refresh()
             active = [number for number in self._unfilled() if store.activity.is_active(number)]
             stuck = [problem for number in active if (problem := await self._eraser.wait_for_writer(number))]
-            await store.follower.refresh()
+            await self._refresh()
             self._choose_namespaces()
             numbers = store.index.segments_with(TargetIndex.of(rules.since(rules.erased))) | self._dirty()
             if problem := await self._erase(sorted(numbers), stuck):
@@ -154,6 +156,15 @@ class Keeper:
             segments = self._store.index.segments
             due = [s.number for s in segments if s.ends_ns <= now_ns or (s.number in dirty and s.tidied_ns <= stale_ns)]
             return await self._erase(due) if due else None
+
+    async def _refresh(self) -> None:
+        """A process whose board was removed announces its records there, until it notices."""
+        store = self._store
+        if store.paths is not None:
+            await asyncio.sleep(store.paths.opened_s + CHECK_EVERY_S - clock.now_s())
+            if store.paths.is_another_board_in_use():
+                store.follower.distrust()
+        await store.follower.refresh()
 
     def _choose_namespaces(self) -> None:
         """Tell the eraser where this process's time to live applies. A namespace that is new to it gets a look soon."""

@@ -149,6 +149,8 @@ class Log:
         Raises `_Purged` if a purge has covered some since the batch began. Returns False if that cannot be told.
         """
         rulebook, index = self._store.retention.rulebook, self._store.index
+        if self._store.paths is not None and self._store.paths.has_changed():  # the board may be the wrong one
+            rulebook.distrust()
         await rulebook.follow()
         rules = rulebook.rules
         # The blocks of a put lose their tags when this process carries out a rule that covers them.

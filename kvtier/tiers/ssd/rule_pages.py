@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvtier.devices.clock import LATEST_NS, AgeClock, Anchor
 from kvtier.keys import KEY_BYTES, NO_KEY
+from kvtier.policy.forgotten import FILTER_BYTES, Forgotten
 from kvtier.policy.purge import Kind, LogPosition, Rules, Target
 from kvtier.policy.tags import CENTISECOND_NS
 from kvtier.tiers.checksums import CHECKSUM_BYTES
@@ -18,7 +19,7 @@ _SHORT_RULE = struct.Struct("<B 4s I")  # format 1's: kind, short digest, number
 _RULES_SEED, _SHORT_RULES_SEED = RULES_LOCK + (1 << 8), RULES_LOCK  # of the checksum, which so tells the two apart
 _MAX_FLEETS = 4
 _POSITION = struct.Struct("<8s 16s I I")  # a fleet's id, and the position in its log
-_FLEETS = struct.Struct(f"<Q {_MAX_FLEETS * _POSITION.size}s")  # `local_floor_ns`, and the positions
+_FLEETS = struct.Struct(f"<{_MAX_FLEETS * _POSITION.size}s Q {FILTER_BYTES}s")  # the positions, and what is forgotten
 LAST_EPOCH = 2**32 - 3
 
 
@@ -31,6 +32,11 @@ class RulePages(NamedTuple):
     anchor: Anchor = Anchor()
     positions: Mapping[bytes, LogPosition] = {}
     """By each fleet's id, how far its purges have been recorded here. The latest few are kept."""
+
+    def with_position(self, fleet_id: bytes, position: LogPosition) -> "RulePages":
+        return self._replace(
+            positions={k: at for k, at in self.positions.items() if k != fleet_id} | {fleet_id: position}
+        )
 
     def advance(self, ages: AgeClock) -> None:
         """Bring a clock up to the store's time, if the store has had a time to live."""
@@ -57,7 +63,8 @@ def encode_rules(layout: Superblock, pages: RulePages) -> bytes:
         listed = (_SHORT_RULE.pack(kind, digest, number) for (kind, digest, _, _), number in rules.numbers.items())
         return layout.seal(head + b"".join(listed), RULES_BYTES, _SHORT_RULES_SEED)
     latest_positions = list(positions.items())[-_MAX_FLEETS:]
-    head += _FLEETS.pack(rules.local_floor_ns, b"".join(_POSITION.pack(fleet, *at) for fleet, at in latest_positions))
+    fleets = b"".join(_POSITION.pack(fleet, *at) for fleet, at in latest_positions)
+    head += _FLEETS.pack(fleets, rules.forgotten.latest_ns, rules.forgotten.bits.to_bytes(FILTER_BYTES, "little"))
     listed = (_RULE.pack(*target, number, rules.local_ns.get(target, 0)) for target, number in rules.numbers.items())
     return layout.seal(head + b"".join(listed), RULES_BYTES, _RULES_SEED)
 
@@ -69,15 +76,15 @@ def decode_rules(layout: Superblock, pages: bytes) -> RulePages | None:
     sequence, epoch, floor, erased, count, shortest_cs, longest_cs, *anchor = _HEAD.unpack_from(pages)
     if count > max_rules(1 if is_short else layout.version):
         return None
-    rest, floor_ns, fleets = pages[_HEAD.size :], 0, b""
+    rest, fleets, forgotten_ns, bits = pages[_HEAD.size :], b"", 0, b""
     if is_short:
         short_rules = _SHORT_RULE.iter_unpack(rest[: count * _SHORT_RULE.size])
         listed = [(kind, digest.ljust(KEY_BYTES, b"\0"), NO_KEY, 0, number, 0) for kind, digest, number in short_rules]
     else:
-        floor_ns, fleets = _FLEETS.unpack_from(rest)
+        fleets, forgotten_ns, bits = _FLEETS.unpack_from(rest)
         listed = list(_RULE.iter_unpack(rest[_FLEETS.size :][: count * _RULE.size]))
     if (
-        max(sequence, floor_ns, *anchor[:3], *(rule[-1] for rule in listed)) > 3 * LATEST_NS // 2
+        max(sequence, forgotten_ns, *anchor[:3], *(rule[-1] for rule in listed)) > 3 * LATEST_NS // 2
         or max(floor, erased) > epoch
         or any(kind > (Kind.ROOT if is_short else Kind.BRANCH) or number > epoch for kind, *_, number, _ in listed)
     ):
@@ -86,7 +93,7 @@ def decode_rules(layout: Superblock, pages: bytes) -> RulePages | None:
     numbers = {target: rule[-2] for target, rule in zip(targets, listed, strict=True)}
     local_ns = {target: rule[-1] for target, rule in zip(targets, listed, strict=True) if rule[-1]}
     positions = {fleet: LogPosition(*at) for fleet, *at in _POSITION.iter_unpack(fleets) if any(fleet)}
-    rules = Rules(epoch, floor, numbers, erased, local_ns, floor_ns)
+    rules = Rules(epoch, floor, numbers, erased, local_ns, Forgotten(forgotten_ns, int.from_bytes(bits, "little")))
     return RulePages(sequence, rules, shortest_cs, longest_cs, Anchor(*anchor), positions)
 
 

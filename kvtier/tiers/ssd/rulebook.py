@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from kvtier.devices import clock
 from kvtier.devices.clock import AgeClock
@@ -29,6 +30,18 @@ _LOOKS = 3
 _READERS_TIMEOUT_S = 3.0  # an idle process reads the rules once a second
 
 
+class Heard(Protocol):
+    """Purges of a fleet, which every process on a store hears of. Only the first may record one.
+
+    A second rule would also take the blocks that were put after the first.
+    """
+
+    def is_recorded(self, pages: RulePages, target: Target) -> bool: ...
+
+    def after(self, pages: RulePages, recorded: Sequence[Target]) -> RulePages:
+        """Return the pages with the position in the fleet's log that they have reached."""
+
+
 class Rulebook:
     def __init__(
         self, drive: Watched, layout: Superblock, locks: Locks, board: Board, tasks: Tasks, ages: AgeClock
@@ -36,6 +49,8 @@ class Rulebook:
         self.pages = RulePages()
         self.missed = 0
         """How often the rules have changed, and could not be read."""
+        self.was_overwritten = False
+        """Whether the rules have gone back, as when a backup is copied over the store."""
         self.applied = 0
         """The latest rule that this process has carried out."""
         self.max_rules = max_rules(layout.version)
@@ -76,7 +91,7 @@ class Rulebook:
         """Return the target as this store's format can hold it."""
         return target if self._layout.version > 1 else target.shortened()
 
-    async def add(self, targets: Sequence[Target], *, is_local: bool) -> int | None:
+    async def add(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | None:
         """Record as many of the leading targets as there is room for until more rules are erased.
 
         Return how many, once they are durable and the others have been told, or None if that failed. A purge
@@ -86,11 +101,17 @@ class Rulebook:
 
         def change(pages: RulePages) -> RulePages:
             nonlocal count
-            taken = list(map(self.expressible, targets[: pages.rules.room(self.max_rules)]))
-            count = len(taken)
-            return pages._replace(rules=pages.rules.with_rules(taken, self.max_rules, local_ns)) if taken else pages
+            leading = targets[: pages.rules.room(self.max_rules)]
+            count = len(leading)
+            if new := [self.expressible(t) for t in leading if heard is None or not heard.is_recorded(pages, t)]:
+                pages = pages._replace(rules=pages.rules.with_rules(new, self.max_rules, local_ns))
+            return heard.after(pages, leading) if heard and leading else pages
 
         return count if await self._update(change) else None
+
+    def distrust(self) -> None:
+        """Read the rules again, whatever the board says."""
+        self._seen = b""
 
     async def note_erased(self, epoch: int) -> bool:
         def change(pages: RulePages) -> RulePages:
@@ -100,12 +121,8 @@ class Rulebook:
 
     async def note_position(self, fleet_id: bytes, position: LogPosition) -> bool:
         """Store how far a fleet's purges have been recorded here. Format 1 has no place for that."""
-
-        def change(pages: RulePages) -> RulePages:
-            others = {fleet: at for fleet, at in pages.positions.items() if fleet != fleet_id}
-            return pages._replace(positions=others | {fleet_id: position})
-
-        return self._layout.version == 1 or self.pages.positions.get(fleet_id) == position or await self._update(change)
+        is_known = self._layout.version == 1 or self.pages.positions.get(fleet_id) == position
+        return is_known or await self._update(lambda pages: pages.with_position(fleet_id, position))
 
     async def note_time(self, ttl_cs: int) -> bool:
         """Store an anchor, and this user's time to live, if it has one."""
@@ -121,7 +138,8 @@ class Rulebook:
         try:
             token, found = self._board.read_rules_token(), None
             for _ in range(_LOOKS):  # without the lock, a slow read can meet each copy just as it is written
-                if (found := latest(await self._read())) is not None:
+                if (found := latest(copies := await self._read())) is not None:
+                    self.was_overwritten |= None not in copies and not found.rules.follows(self.rules)
                     break
             if found is not None and found.sequence >= self.pages.sequence:
                 self.pages = found

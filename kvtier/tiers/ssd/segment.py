@@ -15,6 +15,7 @@ from kvtier.tiers.ssd.format import Superblock
 from kvtier.tiers.ssd.index import Index, Segment
 from kvtier.tiers.ssd.index_pages import IndexPages
 from kvtier.tiers.ssd.ledger import Ledger
+from kvtier.tiers.ssd.path_watch import PathWatch
 from kvtier.tiers.ssd.records import RECORDS_PER_PAGE, Entry, Lease, RecordWriter
 from kvtier.tiers.ssd.recovery import Follower
 from kvtier.tiers.ssd.retention import Retention
@@ -34,6 +35,7 @@ class Store:
     index: Index
     pages: IndexPages
     locks: Locks
+    paths: PathWatch | None
     follower: Follower
     tasks: Tasks
     ledger: Ledger | None

@@ -37,6 +37,7 @@ from kvtier.tiers.ssd.leases import Leases
 from kvtier.tiers.ssd.ledger import Ledger
 from kvtier.tiers.ssd.log import Batch, Log
 from kvtier.tiers.ssd.meter import Meter
+from kvtier.tiers.ssd.path_watch import PathWatch
 from kvtier.tiers.ssd.payloads import WIDEST_BYTES, Payloads
 from kvtier.tiers.ssd.reclaim import Cleaner
 from kvtier.tiers.ssd.records import SEAL_BYTES, describe
@@ -83,6 +84,7 @@ class SsdTier:
         pages = IndexPages(drive, layout, self._meter, handles.index_hint)
         tidiness = Tidiness(layout, files.board, locks)
         self.follower = follower = Follower(index, pages, files.board, tidiness, locks, tasks)
+        self.paths = PathWatch(*files.paths, files.store.fileno(), files.board.fileno(), locks) if files.paths else None
         self._store = Store(
             layout,
             drive,
@@ -92,6 +94,7 @@ class SsdTier:
             index,
             pages,
             locks,
+            self.paths,
             follower,
             tasks,
             self.ledger,
@@ -108,7 +111,7 @@ class SsdTier:
         self._eraser.discards = settings.ssd.erase == "deallocate" and (discard is not None or not files.device)
         self._eraser.discards_to_zeros = not files.device
         self.keeper = Keeper(self._store, self._eraser)
-        self.store_id, self.paths = layout.store_id, files.paths
+        self.store_id = layout.store_id
         self.is_removed = self._closed = False
         self._cipher, self._hidden = None, None
         if files.key is not None:

@@ -7,6 +7,7 @@ from kvtier.engine.expiry import Expiry
 from kvtier.tiers.ssd import retention
 from kvtier.tiers.ssd.eraser import Eraser
 from kvtier.tiers.ssd.payloads import Payloads
+from kvtier.tiers.ssd.tidiness import Tidiness
 from kvtier.tiers.ssd.tier import SsdTier
 
 
@@ -41,6 +42,10 @@ def no_expiry(monkeypatch):
     monkeypatch.setattr(Expiry, "tend", lambda expiry: None)
 
 
+def free_room_taken_for_clean(monkeypatch):
+    monkeypatch.setattr(Tidiness, "is_clean", lambda *_: True)
+
+
 SYMPTOMS = {
     no_checksum: "wrong bytes",
     no_flush: "flushed block",
@@ -48,4 +53,5 @@ SYMPTOMS = {
     purge_rules_ignored: "purged version",
     no_erasure: "still in the store",
     no_expiry: "was served",
+    free_room_taken_for_clean: "still in the store",
 }

@@ -14,7 +14,7 @@ from tests.support.blocks import KIB
 from tests.support.errors import Injected, Injector
 from tests.trust.simulation.model import POISON, Chain
 
-NAMESPACES, TENANTS = ("model a", "model b"), ("ann", "bob", "cy")
+NAMESPACES, TENANTS = ("model a", "model b"), ("user-39390", "user-60723", "cy")  # two are alike in 32 bits
 
 _SIZES = (8, 1000, 4 * KIB, 4 * KIB, 8 * KIB, 12 * KIB + 24, 16 * KIB, 40 * KIB, 96 * KIB)
 _SLACK_S = 0.15  # for copies that are under way at the deadline

@@ -142,7 +142,7 @@ class Model:
         self._excused.update(names)
 
     def excuse_torn(self, names, writer):
-        """A copy that a power cut tore hides another process's, and passes for stored until a get has tried it."""
+        """A copy that a power cut tore makes another process's pass for waste, until a call has read it."""
         for name in names:
             self._torn.setdefault(name, []).append((self.event(), writer))
 
@@ -159,7 +159,7 @@ class Model:
         for position, name in enumerate(chain.names()):
             purged = any(purge.ended > claim.began and purge.covers(chain, position) for purge in self._purges)
             aged = self.now_s() - self._first_put_s[name] > 0.95 * self.ttl_s
-            torn = any(at < claim.began or writer is not claim.process for at, writer in self._torn.get(name, ()))
+            torn = any(at > claim.began and writer is not claim.process for at, writer in self._torn.get(name, ()))
             if purged or aged or torn or name in self._excused or claim.began < self._all_excused:
                 if chain.linked:
                     return

@@ -90,6 +90,9 @@ class World:
         while len(self.alive) < random.choice([1, 1, 2, 3]):
             await self._open()
         await self._let_time_pass()
+        if random.random() < 0.15:
+            self.counts["removed_board"] += 1
+            loop.call_later(random.choice([0, 0.002, 0.05]), self._remove_board)
         self.drive.odds = {fault: random.choice([0.002, 0.01, 0.05, 0.6]) for fault in self.faults}
         self.drive.odds = {fault: odds for fault, odds in self.drive.odds.items() if random.random() < 0.6}
         self.note(None, "faults", self.drive.odds)
@@ -219,6 +222,11 @@ class World:
             await asyncio.gather(*others, return_exceptions=True)
         await asyncio.sleep(20)  # for the last commands
         self.drive.close()
+
+    def _remove_board(self):
+        self.note(None, "the board is removed")
+        for board in self.settings["ssd"]["path"].glob("*.board"):
+            board.unlink()
 
     def _in_service(self):
         return all(process.cache._engine.parts.tiers[-1].in_service for process in self.alive)
