@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -101,6 +102,7 @@ class Visit:
 
 
 def release(claims: Sequence[tuple[Claims, Claim]]) -> None:
-    """Tail first, so that a head stays the more recent."""
-    for owner, claim in reversed(claims):
-        owner.release(claim)
+    """Tail first, so that a head stays the more recent. Each is released even if another raises."""
+    with ExitStack() as stack:
+        for owner, claim in claims:
+            stack.callback(owner.release, claim)
