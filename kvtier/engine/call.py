@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from kvtier.devices.memory import Buffers, HostBuffers
@@ -49,6 +49,11 @@ class Order:
     beyond: Reason | None = None
     """Why the chain is shorter than the caller's was, and by how much."""
     beyond_blocks: int = 0
+
+    def without_buffers(self) -> "Order":
+        """Every call makes this copy, and `dataclasses.replace` would be a twentieth of a short one."""
+        rest = self.timeout_s, self.zero_copy, self.use, self.beyond, self.beyond_blocks
+        return Order(self.chain, self.first, None, *rest)
 
 
 @dataclass(slots=True)
@@ -331,7 +336,7 @@ class Call(ABC):
 
     async def _end(self) -> None:
         self._ended = True
-        self.order = replace(self.order, buffers=None)  # its steps may go on for long, and keep this call alive
+        self.order = self.order.without_buffers()  # its steps may go on for long, and keep this call alive
         self.parts.released.pulse()
         while self._window:
             step = self._window[0]

@@ -1,7 +1,6 @@
 """Writing a step's blocks on down the tiers, behind the caller's back."""
 
 import asyncio
-from dataclasses import replace
 
 from kvtier.devices.memory import Buffers
 from kvtier.engine.parts import Parts
@@ -20,7 +19,7 @@ class Descent:
 
     def __init__(self, parts: Parts, step: Step, origin: Origin, flow: Flow) -> None:
         self._parts, self._step, self._origin = parts, step, origin
-        self._flow = replace(flow, priority=Priority.BACKGROUND)
+        self._flow = Flow(Priority.BACKGROUND, flow.size_bytes, flow.tenant, flow.label)
 
     def start(self) -> asyncio.Task[None]:
         self._parts.note_writing(task := self._step.start(self.run()))
