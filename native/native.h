@@ -58,7 +58,7 @@ bool append(PyObject *list, PyObject *fresh);
 
 #define TWINS(each)                                                                                       \
     each(pick) each(extremes) each(fill) each(scatter) each(bump) each(having) each(lacking)              \
-    each(pick_bytes) each(scatter_bytes)                                                                  \
+    each(pick_bytes) each(scatter_bytes) each(zero_padding)                                               \
     each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
     each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \

@@ -44,6 +44,17 @@ static PyObject *as_run(uint64_t address, uint64_t length) {
     return first && second ? untracked(PyTuple_Pack(2, first, second)) : NULL;
 }
 
+TWIN(zero_padding) {
+    PyObject *blocks;
+    uint64_t total_bytes, page_bytes = 4096;
+    ARGUMENTS("O", &blocks);
+    NUMBERS(runs);
+    if (!read_runs(&runs, blocks, NULL, &total_bytes)) return NULL;
+    for (size_t i = 0; i < runs.count; i += 2)
+        memset((char *)runs.at[i] + runs.at[i + 1], 0, -runs.at[i + 1] % page_bytes);
+    Py_RETURN_NONE;
+}
+
 TWIN(merge) {
     PyObject *blocks;
     uint64_t total_bytes;

@@ -169,6 +169,19 @@ def test_records_are_encoded_alike(seed, count, linked):
     both(records.encode_extents, entries, choose.randbytes(13), 8192, choose.getrandbits(64))
 
 
+def test_wide_columns_and_padding_agree():
+    for unwrap in (lambda twin: twin), (lambda twin: twin.__wrapped__):
+        items, pages = bytearray(12), memory.aligned(3 * 4096)
+        unwrap(columns.scatter_bytes)(items, 3, [2, 0], b"abcdefghi")
+        assert (items, unwrap(columns.pick_bytes)(items, 3, [0, 2])) == (b"def\0\0\0abc\0\0\0", b"defabc")
+        pages[:], start = b"x" * len(pages), memory.address_of(pages)
+        unwrap(memory.zero_padding)([[(start, 4096), (start + 4096, 5)]])
+        assert bytes(pages) == b"x" * 4101 + bytes(4091) + b"x" * 4096
+    for call in (lambda: columns.pick_bytes(items, 3, [4])), (lambda: columns.scatter_bytes(items, 3, [0, 1], b"abc")):
+        with pytest.raises((IndexError, ValueError)):
+            call()
+
+
 def test_rows_buffers_and_tokens_are_read_alike():
     rows = [body + xxh3_64_intdigest(body, 5).to_bytes(8, "little") for body in (b"one", b"two", b"six")]
     assert both(checksums.intact_rows, rows[0] + rows[1].upper() + rows[2] + b"!", 11, 5) == [0, 2]

@@ -154,6 +154,12 @@ def zero(runs: Runs) -> None:
         ctypes.memset(address, 0, length)
 
 
+@twinned
+def zero_padding(blocks: Iterable[Runs], /) -> None:
+    """Clear the rest of each run's last page. The runs start on pages."""
+    zero([(address + length, -length % PAGE_BYTES) for runs in blocks for address, length in runs])
+
+
 def address_of(writable: memoryview | bytearray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(writable))
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.devices.copier import COPY_BYTES, Copier
-from kvtier.devices.memory import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero
+from kvtier.devices.memory import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero_padding
 from kvtier.devices.pages import Pages
 from kvtier.devices.workers import run_alone
 from kvtier.errors import Faults
@@ -47,7 +47,7 @@ class _PageSpace:
         blocks = self._pages.take_all(lengths := pick(sizes, slots))
         if self._pages.page_bytes == PAGE_BYTES and padded_sizes(lengths) is not lengths:
             # The rest of a last page would keep an earlier block's bytes, where no purge of it could clear them.
-            zero([(sum(runs[-1]), -runs[-1][1] % PAGE_BYTES) for runs in blocks])
+            zero_padding(blocks)
         scatter(self._start, slots, [runs[0][0] for runs in blocks])
         if sum(map(len, blocks)) > len(blocks):
             self._split.update((slot, runs) for slot, runs in zip(slots, blocks, strict=True) if len(runs) > 1)

@@ -146,10 +146,10 @@ class Index:
     def unplace(self, slots: Sequence[int], *, reused: Segment | None = None) -> None:
         """Forget where these blocks are: they have moved or left, or they are pending and will not be committed.
 
-        Their payloads stay behind as leftovers, but for those in a segment that is being `reused`.
+        Their payloads stay behind as leftovers, but for those in a segment of theirs that is being `reused`.
         """
         if placed := having(self._offset, slots):
-            self._note_leftovers(placed, reused)
+            self._note_leftovers(placed if reused is None else list(self._split.keys() & placed), reused)
             self._count(having(self.blocks.wanted, placed), -1)
             fill(self._offset, placed, 0)
             for slot in self._split.keys() & placed:
@@ -344,7 +344,7 @@ class Index:
         segment.leftovers += leftovers.of_records(self.unindexed(segment.number, whole))
 
     def _note_leftovers(self, slots: Sequence[int], reused: Segment | None) -> None:
-        for number, own in self._by_segment(slots).items():
+        for number, own in self._by_segment(slots).items() if slots else ():
             if (segment := self.segments[number]) is not reused:
                 segment.leftovers += leftovers.of_slots(self.blocks.tags, own)
 
