@@ -24,7 +24,7 @@ def in_ram(cache, keys, offset=0):
     """Return how many of these blocks have some of their payload in the cache's host tier, HBM tier or staging."""
     parts = cache._engine.parts
     arenas = [staging.arena for staging in parts.stagings.values()] + [getattr(parts.tier("host"), "arena", None)]
-    images = [bytes(MEMORY[arena.address : arena.address + MIB]) for arena in arenas if arena]
+    images = [bytes(MEMORY[a.address : a.address + min(a.pages.capacity_bytes, MIB)]) for a in arenas if a]
     if hbm := parts.tier("hbm"):
         images.append(hbm.pool.tensor.numpy().tobytes())
     return sum(any(payload(key)[offset : offset + 64] in image for image in images) for key in keys)
