@@ -13,7 +13,7 @@ from kvtier.devices.waiting import log_failure, sit_out
 from kvtier.engine.pace import Pace
 from kvtier.engine.parts import Found, Parts
 from kvtier.engine.step import Step
-from kvtier.errors import Reason
+from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
 from kvtier.policy.residency import STORED, fitting
@@ -94,6 +94,7 @@ class Call(ABC):
         self._error: BaseException | None = None  # an unexpected one, from a step
         self._full_from: dict[Tier, int] = {}  # the position at which a tier had no room for this chain
         self._loans = 0
+        self._has_lent = self._left_with_drive = False
         self._returned: asyncio.Future[None] | None = None
 
     @abstractmethod
@@ -235,6 +236,7 @@ class Call(ABC):
             return None
         lent = buffers.lend()
         self._counters.zero_copy_fallbacks += lent is None
+        self._has_lent |= lent is not None
         return lent
 
     @contextmanager
@@ -303,6 +305,10 @@ class Call(ABC):
         self._loans += 1
         return self._give_back
 
+    def note_drive_abandoned(self) -> None:
+        """Learn that a close no longer waits for the drive, so the end of a loan to it will prove nothing."""
+        self._left_with_drive = self._has_lent and self._loans > 0
+
     def _abort(self, error: BaseException) -> None:
         """End the call now, and have it raise this."""
         if self._error is None and not self._ended:
@@ -346,5 +352,11 @@ class Call(ABC):
             self._retire()
         if self._loans:
             self._returned = asyncio.get_running_loop().create_future()
-            if await sit_out(self._returned):
+            was_cancelled = await sit_out(self._returned)
+            if self._left_with_drive:
+                raise KVTierError(
+                    "The cache was closed while a hung drive had this zero_copy call's buffers. "
+                    "The drive may still use them, so do not reuse them."
+                )
+            if was_cancelled:
                 raise asyncio.CancelledError

@@ -341,6 +341,8 @@ class Engine:
             self._drain_timeout = None
             parts.chores.clear()
             idle = await parts.tasks.stop(_STOP_PATIENCE_S)
+            for call in self._calls:
+                call.note_drive_abandoned()
             async with AsyncExitStack() as stack:  # last first, and each even if another raises
                 stack.push_async_callback(self._shutdown.remove)
                 if self._recorder is not None:

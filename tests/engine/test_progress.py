@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
+import kvtier
 from kvtier.devices import copier, staging
 from kvtier.engine.call import Call
 from tests.support.blocks import (
@@ -22,6 +23,7 @@ from tests.support.blocks import (
     held_resources,
     page_aligned,
     payloads,
+    prefilled,
     put,
     settled,
     ssd_cache,
@@ -255,6 +257,17 @@ async def test_close_is_bounded_with_a_hung_drive(store, drive):
     assert [result.reason for result in await calls] == ["closed", "closed"]
     async with ssd_cache(store) as cache:
         assert (await get(cache, chain("a", 2))).blocks == 2
+
+
+async def test_a_call_says_so_if_a_close_leaves_its_buffers_with_a_hung_drive(store, drive):
+    await prefilled(store, 16 * MIB, [keys := chain("a", 2)])
+    await (cache := ssd_cache(store, transfer={"timeout": "50ms"})).open()
+    drive.hung.add("read")
+    call = asyncio.ensure_future(cache.get(keys, page_aligned(empties(2)), timeout=3600, zero_copy=True))
+    await until(lambda: drive.waiting)
+    await cache.close()
+    with pytest.raises(kvtier.KVTierError, match="do not reuse"):
+        await call
 
 
 @pytest.mark.parametrize("size", [BLOCK, MIB])

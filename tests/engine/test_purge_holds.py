@@ -110,6 +110,19 @@ async def test_a_purge_by_the_cache_whose_board_was_removed_reaches_the_others(s
             assert (await get(other, A)).blocks == on_disk(store, A) == 0
 
 
+async def test_a_writer_on_a_new_board_keeps_what_one_on_the_removed_board_has_flushed(store, monkeypatch):
+    await (old := ssd_cache(store)).open()
+    monkeypatch.setattr(old._engine.parts.ssd.paths, "has_changed", lambda now=False: False)  # it is slow to notice
+    remove_board(store)
+    async with ssd_cache(store, ssd={"placement": "none"}) as new:
+        await put(old, A, MIB)
+        assert await old.flush()
+        await old.close()
+        await put(new, B, MIB)
+    async with ssd_cache(store) as reader:
+        assert [(await get(reader, keys, MIB)).blocks for keys in (A, B)] == [4, 4]
+
+
 async def test_without_its_store_a_cache_goes_on_in_ram_and_neither_flush_nor_purge_succeeds(store):
     async with ssd_cache(store, host=HOST) as cache:
         await put(cache, A)

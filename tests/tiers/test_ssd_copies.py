@@ -152,6 +152,46 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
         assert home(second, keys).number == earlier and not index.stand_ins
 
 
+async def test_a_writer_learns_of_a_record_that_landed_although_it_was_refused(store, monkeypatch):
+    """Another process may count on it, so the writer must not take its segment for empty."""
+    async with ssd_cache(store, 8 * MIB) as cache:
+        store_parts = cache._engine.parts.ssd._store
+        write = store_parts.pages.write
+
+        async def lands_and_fails(number, page, records):
+            return await write(number, page, records) and not any(store_parts.index.unrecorded.values())
+
+        monkeypatch.setattr(store_parts.pages, "write", lands_and_fails)
+        await put(cache, keys := chain("landed", 1))
+        assert not await cache.flush()
+        cache._engine.parts.ssd._log.close()
+        assert (await get(cache, keys)).blocks == 1
+
+
+async def test_a_flushed_copy_is_not_written_over_while_another_process_has_the_block_pending(store, monkeypatch):
+    async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
+        ssd, waiting, go_on = second._engine.parts.ssd, asyncio.Event(), asyncio.Event()
+        append = ssd._log.append
+
+        async def append_late(*arguments):
+            waiting.set()
+            await go_on.wait()
+            return await append(*arguments)
+
+        monkeypatch.setattr(ssd._log, "append", append_late)
+        putting = asyncio.ensure_future(put(second, keys := chain("both", 1)))
+        await waiting.wait()
+        await put(first, keys)
+        assert await first.flush()
+        first._engine.parts.ssd._log.close()
+        await until(lambda: ssd._store.locks.is_free(home(first, keys).number))
+        await ssd.refresh()
+        reusable = [facts.number for facts in candidates(ssd._store)]
+        go_on.set()
+        await putting
+        assert reusable and home(first, keys).number not in reusable
+
+
 async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(store, monkeypatch):
     async with ssd_cache(store, 8 * MIB) as cache:
         await put(cache, keys := chain("moved", 3))

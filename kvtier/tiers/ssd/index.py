@@ -75,7 +75,7 @@ class Index:
         self.unrecorded: dict[int, list[int]] = {}
         """By segment, the slots whose records this process has queued and the drive has not taken yet."""
         self.stand_ins: set[int] = set()
-        """The segments that hold other copies of those. They are needed if the drive refuses the records."""
+        """The segments that hold other copies of those, or of pending blocks. They are needed if ours never land."""
         self._layout, self._retention = layout, retention
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
         self._least_cost = layout.cost_bytes(0)
@@ -257,9 +257,8 @@ class Index:
         if having(blocks.state, known := blocks.table.find_all(keys)):
             odd |= (states := np.array(pick(blocks.state, known))) > 0
             unrecorded = np.isin(known, list(chain.from_iterable(self.unrecorded.values()))) & (states == STORED)
-            if unrecorded.any():
-                self.stand_ins.add(segment.number)
             if (unsure := unrecorded | (states == PENDING)).any():
+                self.stand_ins.add(segment.number)
                 self._put_off.append((segment, found.pick(unsure)))
         moved: list[int] = []
         assembled: dict[Key, Runs] = {}

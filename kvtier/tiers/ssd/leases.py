@@ -135,6 +135,7 @@ class Leases:
             grip.latest.hold()
             return grip.latest
         while True:
+            self._doubt_board()
             await store.follower.follow()
             if resumed := await self._resume(grip):
                 return resumed
@@ -144,8 +145,8 @@ class Leases:
             if not may_take_spare(len(free), for_reclaim=for_reclaim):
                 victim = self._lock_victim() if may_evict else None
                 return await self._begin(victim, grip) if victim else None
-            if lock(store, free[0]):
-                return await self._begin(free[0], grip)
+            if lock(store, free[0]) and (opened := await self._begin(free[0], grip)):
+                return opened
             await asyncio.sleep(0)
 
     async def _resume(self, grip: Grip) -> OpenSegment | None:
@@ -184,8 +185,20 @@ class Leases:
                 return segment
         return None
 
-    async def _begin(self, old: Segment, grip: Grip) -> OpenSegment:
-        index = self._store.index
+    def _doubt_board(self) -> bool:
+        """After the board's file was removed, users are on different boards for a while. Return whether that is so."""
+        if in_doubt := self._store.paths is not None and self._store.paths.may_have_missed_posts():
+            self._store.follower.distrust()
+        return in_doubt
+
+    async def _begin(self, old: Segment, grip: Grip) -> OpenSegment | None:
+        """Lease a segment that is locked. Return None, and unlock it, if it turns out to have been written since."""
+        index, known_records = self._store.index, old.records
+        if self._doubt_board():
+            await self._store.follower.catch_up([old.number])
+            if index.segments[old.number] is not old or old.records != known_records:
+                self._store.locks.unlock(old.number)
+                return None
         await self._store.follower.evict(old)
         # The clock keeps a number from coming back after a power cut, and the maximum survives a clock step.
         # A number that no clock could have given is not followed, or the next might not fit in a record.

@@ -45,6 +45,12 @@ class PathWatch:
         self._board_lock = FIRST_BOARD_LOCK + int.from_bytes(board or b"", "little") % _BOARD_LOCKS
         self._locks.show(self._board_lock, True)
         self.has_changed(now=True)
+        self._saw_another_board = self.is_another_board_in_use()
+
+    def may_have_missed_posts(self) -> bool:
+        """Whether another user may have announced records on another board, now or since this was last asked."""
+        before, self._saw_another_board = self._saw_another_board, self.is_another_board_in_use()
+        return before or self._saw_another_board or self.has_changed(now=True)
 
     def is_another_board_in_use(self) -> bool:
         own, any_elsewhere = self._board_lock, self._locks.any_elsewhere

@@ -72,6 +72,10 @@ class Follower:
         self._seen[_entry(segment.number)] = token
         return await self._board.post(segment.number, token)
 
+    async def ask_all_to_reread(self, segment: Segment) -> None:
+        """Make every user, this one too, look for records in a segment that nobody has announced."""
+        await self._board.post(segment.number, self._tidiness.token(segment.records, 0, 0, State.DIRTY))
+
     async def recheck(self, segment: Segment, fate: Fate) -> None:
         """Drop the segment's blocks whose records another process has erased."""
         index, blocks = self._index, self._index.blocks
@@ -146,7 +150,7 @@ class Follower:
         # A writer that was killed may not have announced them. Only this process would then know that the old copies
         # can go, and the others would take the new ones for waste.
         if has_moves and self._tidiness.announced_records(segment.number) < segment.records:
-            await self._board.post(segment.number, self._tidiness.token(segment.records, 0, 0, State.DIRTY))
+            await self.ask_all_to_reread(segment)
 
     async def _vacate(self, segment: Segment) -> list[bytes]:
         """Drop a segment's blocks. Return the keys of those that leave children behind."""

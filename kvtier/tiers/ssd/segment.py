@@ -227,7 +227,11 @@ class OpenSegment:
             self._tail = await store.pages.tail(segment.number, segment.records) or self._tail
         # The unfinished page is written again with its old records unchanged, so a torn write cannot hurt them.
         encoded = self._tail + records
-        if self.broken or not await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
+        if self.broken:
+            return False
+        if not await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
+            if segment.records:  # some may have landed all the same, and another process may come to count on them
+                await store.follower.ask_all_to_reread(segment)
             return False
         state = self._state() if segment.records else self._first_state
         segment.unread = segment.records = segment.records + len(records)

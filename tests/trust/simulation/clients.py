@@ -3,6 +3,7 @@
 import asyncio
 import math
 import mmap
+import sys
 
 import kvtier
 from kvtier.devices.copier import Copier
@@ -198,7 +199,9 @@ class Clients:
         return {"timeout": self._random.choice([0.0005, 0.05, 1, 1, 4, 4]), "zero_copy": self._random.random() < 0.3}
 
     def _take_back(self, buffers, process, options, began_s):
-        """A call whose memory the drive has cannot return before the drive does."""
+        """A call whose memory the drive has cannot return before the drive does, unless it says so."""
+        if "do not reuse" in str(sys.exception()):
+            return
         deadline_s = math.inf if options["zero_copy"] else began_s + options["timeout"] + _SLACK_S
         self._model.require(self._model.now_s() <= deadline_s, f"a call of {process.name} missed its deadline")
         for buffer in buffers:
