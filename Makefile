@@ -6,7 +6,7 @@ SERVERS := .venv/servers/bin/valkey-server
 # More processes than CI has cores, since these tests spend half of their time waiting for timers and the disk.
 PARALLEL := --numprocesses 4 --dist worksteal
 IN_PAIRS := --numprocesses 2 --dist worksteal
-ENVIRONMENT := $(PYTHON) -m tests.environments
+ENVIRONMENT := $(PYTHON) -m tests.system.environments
 BY_FILE := --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo test test-pure test-newest test-lowest test-slow test-gpu fdp fdp-all valkey sglang lint
@@ -48,16 +48,16 @@ test-gpu: $(READY)
 	$(BIN)/pytest -m gpu --no-skips $(ARGS)
 
 fdp: $(READY)
-	$(BIN)/pytest -m fdp --no-skips tests/fdp -k 'not 6.12' $(ARGS)
+	$(BIN)/pytest -m fdp --no-skips tests/system/fdp -k 'not 6.12' $(ARGS)
 
 fdp-all: $(READY)
-	$(BIN)/pytest -m fdp --no-skips tests/fdp $(ARGS)
+	$(BIN)/pytest -m fdp --no-skips tests/system/fdp $(ARGS)
 
 # What the other targets would download when they first run. It needs no .venv, so it can run beside setup.
 fetch:
-	$(PYTHON) -m tests.sglang.environment --fetch
+	$(PYTHON) -m tests.system.sglang.environment --fetch
 	for name in newest lowest lowest-transformers 3.12; do $(ENVIRONMENT) $$name || exit; done
-	$(PYTHON) -m tests.fdp.parts newest 6.1
+	$(PYTHON) -m tests.system.fdp.parts newest 6.1
 
 # Those on the PATH will do. Otherwise they come from conda-forge.
 $(SERVERS): | $(READY)
@@ -71,10 +71,10 @@ $(SERVERS): | $(READY)
 	fi
 
 valkey: $(READY) $(SERVERS)
-	$(BIN)/pytest $(IN_PAIRS) -m valkey --no-skips --ignore tests/sglang $(ARGS)
+	$(BIN)/pytest $(IN_PAIRS) -m valkey --no-skips --ignore tests/system/sglang $(ARGS)
 
 sglang: $(SERVERS)
-	$(PYTHON) -m tests.sglang.environment -m pytest $(BY_FILE) -m sglang --no-skips tests/sglang $(ARGS)
+	$(PYTHON) -m tests.system.sglang.environment -m pytest $(BY_FILE) -m sglang --no-skips tests/system/sglang $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -89,10 +89,10 @@ bench-gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-sglang:
-	$(PYTHON) -m tests.sglang.environment benchmarks/sglang_pages.py $(ARGS)
+	$(PYTHON) -m tests.system.sglang.environment benchmarks/sglang_pages.py $(ARGS)
 
 bench-gate: $(READY)
-	$(PYTHON) -m tests.sglang.environment benchmarks/sglang_gate.py $(ARGS)
+	$(PYTHON) -m tests.system.sglang.environment benchmarks/sglang_gate.py $(ARGS)
 
 bench-shared: $(READY) $(SERVERS)
 	$(BIN)/python -m benchmarks.shared $(ARGS)

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import harness
 
-from tests.sglang.environment import ROOT
-from tests.sglang.server import backend_flags, serving
+from tests.system.sglang.environment import ROOT
+from tests.system.sglang.server import backend_flags, serving
 
 # The documents outgrow SGLang's own tiers, which hold 2,048 and 4,096 tokens.
 SERVER = ["--max-total-tokens", 2048, "--context-length", 1500, "--sleep-on-idle"]

@@ -12,7 +12,7 @@ import click
 import harness
 import torch
 
-from tests.sglang.pools import as_a_server, contents, kv_pools, rank_config, scattered
+from tests.system.sglang.pools import as_a_server, contents, kv_pools, rank_config, scattered
 
 # isort: split
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE, HiCacheStorageExtraInfo

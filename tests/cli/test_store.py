@@ -1,4 +1,4 @@
-"""`kvtier store` on directories. Devices are in tests/guest."""
+"""`kvtier store` on directories. Devices are in tests/system/guest."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`kvtier store purge` on directories. Devices are in tests/guest."""
+"""`kvtier store purge` on directories. Devices are in tests/system/guest."""
 
 import asyncio
 

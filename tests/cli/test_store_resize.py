@@ -1,4 +1,4 @@
-"""`kvtier store resize` on directories. Devices are in tests/guest."""
+"""`kvtier store resize` on directories. Devices are in tests/system/guest."""
 
 import asyncio
 import dataclasses

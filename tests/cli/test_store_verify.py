@@ -1,4 +1,4 @@
-"""`kvtier store verify` on directories. Devices are in tests/guest."""
+"""`kvtier store verify` on directories. Devices are in tests/system/guest."""
 
 import asyncio
 import errno

@@ -1,4 +1,4 @@
-"""The parts of the SGLang backend that need no SGLang. tests/sglang has the rest."""
+"""The parts of the SGLang backend that need no SGLang. tests/system/sglang has the rest."""
 
 import inspect
 import json

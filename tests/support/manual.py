@@ -1,6 +1,6 @@
 """The manual's code, as its tests see it.
 
-tests/test_docs.py checks all of it without running it, and tests/slow/test_manual.py runs it. A block that cannot be
+tests/test_docs.py checks all of it without running it, and tests/system/test_manual.py runs it. A block that cannot be
 run says why on the line above it, and is then only checked:
 
     <!-- not run: it needs a GPU -->

@@ -16,7 +16,7 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CACHE = ROOT / ".guest"
 MIRROR = os.environ.get("DEBIAN_MIRROR", "https://deb.debian.org/debian")
 

@@ -1,4 +1,4 @@
-"""Boots the guests, and runs tests/guest and the conformance suite in them. ARGS=-rA shows their consoles."""
+"""Boots the guests, and runs tests/system/guest and the conformance suite in them. ARGS=-rA shows their consoles."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.fdp import machine, parts
+from tests.system.fdp import machine, parts
 
 pytestmark = [pytest.mark.fdp, pytest.mark.timeout(3600)]
 
@@ -26,7 +26,7 @@ _PYTEST += ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "-p", "no:cac
 
 
 def files(names):
-    return [f"tests/{'' if name == 'conformance' else 'guest/'}test_{name}.py" for name in names.split()]
+    return [f"tests/{'' if name == 'conformance' else 'system/guest/'}test_{name}.py" for name in names.split()]
 
 
 def boot_all(guest, disks):
@@ -45,7 +45,7 @@ def guests(request, tmp_path_factory):
     for name in ("qemu-system-x86_64", "nvme"):
         parts.program(name)
     # The guest cannot write bytecode, and would compile everything at each boot.
-    collect = [*_PYTEST, "--collect-only", "tests/guest", *files("conformance")]
+    collect = [*_PYTEST, "--collect-only", "tests/system/guest", *files("conformance")]
     subprocess.run(collect, cwd=parts.ROOT, capture_output=True, check=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         folders = {guest: tmp_path_factory.mktemp("guest") for guest in chosen}

@@ -9,9 +9,9 @@ import kvtier
 from kvtier.integrations.prometheus import Collector
 from kvtier.tiers.ssd import header
 from kvtier.tiers.ssd.format import Superblock
-from tests.sglang.environment import MODEL
-from tests.sglang.server import PAGE, backend_flags, prompt, serving, wait_for
 from tests.support.valkey import Valkey
+from tests.system.sglang.environment import MODEL
+from tests.system.sglang.server import PAGE, backend_flags, prompt, serving, wait_for
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 

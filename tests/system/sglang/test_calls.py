@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 
-from tests.sglang.pools import as_a_server, contents, kv_pools, rank_config, scattered, scramble
+from tests.system.sglang.pools import as_a_server, contents, kv_pools, rank_config, scattered, scramble
 
 # isort: split
 from sglang.srt.managers.cache_controller import HiCacheController

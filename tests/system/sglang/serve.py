@@ -4,7 +4,7 @@ import os
 import sys
 
 from kvtier.integrations.sglang.plugin import NOTES
-from tests.sglang import cpu
+from tests.system.sglang import cpu
 
 if os.environ.get("TEST_MLA"):
     cpu.absorb_mla()

@@ -1,4 +1,4 @@
-"""Runs Python where SGLang is installed, with no network but loopback: `python -m tests.sglang.environment ARGS`.
+"""Runs Python with SGLang, and no network but loopback: `python -m tests.system.sglang.environment ARGS`.
 
 The environment takes 2 GB, and is kept between runs in kvtier/sglang under the user's cache directory. `--fetch` only
 makes it, and builds nothing in the checkout.
@@ -14,7 +14,7 @@ import sys
 import venv
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 OLDER = "0.5.23"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

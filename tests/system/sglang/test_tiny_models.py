@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import save_file
 
 import kvtier
-from tests.sglang import cpu  # noqa: F401
-from tests.sglang.server import backend_flags, prompt, serving, wait_for
+from tests.system.sglang import cpu  # noqa: F401
+from tests.system.sglang.server import backend_flags, prompt, serving, wait_for
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 
@@ -104,7 +104,7 @@ class TestTwoRanks:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, folder):
-        faulty = {"module_path": "tests.sglang.faulty", "class_name": "FaultyStorage", "orders": str(folder)}
+        faulty = {"module_path": "tests.system.sglang.faulty", "class_name": "FaultyStorage", "orders": str(folder)}
         with tiny(folder, "mha", *_TWO_RANKS, *backend_flags(folder, {"transfer": {"timeout": 2}}, **faulty)) as server:
             yield server
 

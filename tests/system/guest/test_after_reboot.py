@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.guest.reboot import BLOCK_BYTES, BLOCKS, NEWEST, SCENES, keys, notes
 from tests.support import guest
 from tests.support.blocks import get, open_cache, put, tier
+from tests.system.guest.reboot import BLOCK_BYTES, BLOCKS, NEWEST, SCENES, keys, notes
 
 pytestmark = pytest.mark.guest
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from tests.sglang.environment import HOME, OLDER
-from tests.sglang.server import backend_flags, serving
-from tests.sglang.test_server import DOCUMENT, open_store
+from tests.system.sglang.environment import HOME, OLDER
+from tests.system.sglang.server import backend_flags, serving
+from tests.system.sglang.test_server import DOCUMENT, open_store
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 

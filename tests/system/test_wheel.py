@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests import environments
+from tests.system import environments
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -9,9 +9,9 @@ from itertools import count
 
 import pytest
 
-from tests.guest.reboot import BLOCK_BYTES, BLOCKS, NEWEST, SCENES, keys, notes
 from tests.support import guest
 from tests.support.blocks import get, open_cache, put, tier
+from tests.system.guest.reboot import BLOCK_BYTES, BLOCKS, NEWEST, SCENES, keys, notes
 
 pytestmark = [pytest.mark.guest, pytest.mark.timeout(400)]
 

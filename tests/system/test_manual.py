@@ -35,7 +35,7 @@ LEFT_OUT = {
     r"^pip |^git clone ": "test_demo.py installs kvtier",
     r"^kvtier demo": "test_demo.py runs it",
     r"^kvtier gate": "it needs servers, which tests/gate has",
-    r"sglang\.launch_server": "tests/sglang starts servers with these flags",
+    r"sglang\.launch_server": "tests/system/sglang starts servers with these flags",
     r"^valkey-(server|cli) ": "the shared tier's tests start servers of their own",
     r"/dev/|^nvme ": "it needs a drive, which `make fdp` has",
     r"^docker ": "its page says that it is not tested",

@@ -1,6 +1,6 @@
 """A QEMU guest with emulated NVMe drives. It has no network card, and cannot write to the host's files.
 
-To try a command in one: python -m tests.fdp.machine --kernel 6.12 -- kvtier store inspect /dev/nvme0n1
+To try a command in one: python -m tests.system.fdp.machine --kernel 6.12 -- kvtier store inspect /dev/nvme0n1
 """
 
 import argparse
@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.fdp import parts
 from tests.support.emulated import BAD_READ_OFFSET, BAD_WRITE_OFFSET, DRIVES
+from tests.system.fdp import parts
 
 
 def run(command, *, kernel, disks, timeout_s=900, **options):

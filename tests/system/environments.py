@@ -1,4 +1,4 @@
-"""Other Pythons and other versions of the dependencies, in `.envs/`: `python -m tests.environments NAME [ARGS]`.
+"""Other Pythons and other versions of the dependencies, in `.envs/`: `python -m tests.system.environments NAME [ARGS]`.
 
 It makes the environment if that is missing or out of date, and then runs its Python on any arguments. Python and torch
 come from conda-forge, whose CPU builds of torch are a small fraction of the size of PyPI's.
@@ -15,7 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 NEWEST_PYTHON = "3.15"
 """The newest for which torch has wheels on PyPI."""
 

@@ -14,7 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.integrations.sglang.config import flags
-from tests.sglang.environment import MODEL
+from tests.system.sglang.environment import MODEL
 
 PAGE = 16
 _KEY = "only for this test"
@@ -101,7 +101,7 @@ def wait_for(condition, patience_s=60):
 @contextmanager
 def serving(*arguments, port=30411, model=MODEL, log=None, **variables):
     """Its output goes to this process's, which pytest shows on a failure. It ends by a kill, as ranks often do."""
-    command = [sys.executable, "-m", "tests.sglang.serve", *_ON_THE_CPU.split(), "--admin-api-key", _KEY]
+    command = [sys.executable, "-m", "tests.system.sglang.serve", *_ON_THE_CPU.split(), "--admin-api-key", _KEY]
     command += ["--port", str(port), "--model-path", str(model), *map(str, arguments)]
     process = psutil.Popen(command, env=os.environ | variables, stdout=log, stderr=subprocess.STDOUT)
     server = Server(port)

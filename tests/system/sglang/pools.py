@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tests.sglang import cpu  # noqa: F401
+from tests.system.sglang import cpu  # noqa: F401
 
 # isort: split
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
