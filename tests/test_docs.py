@@ -116,10 +116,12 @@ def test_the_readme_leads_to_every_page():
     assert [path.name for path in manual.PAGES if f"{path.relative_to(ROOT)}" not in page("README.md")] == ["README.md"]
 
 
-def test_the_api_page_has_every_export_and_command():
-    text = page("docs/api.md")
-    assert [name for name in kvtier.__all__ if not re.search(rf"`{name}\b", text)] == []
-    assert [name for name in main.commands if f"`kvtier {name}" not in text] == []
+def test_the_api_page_has_every_export():
+    assert [name for name in kvtier.__all__ if not re.search(rf"`{name}\b", page("docs/api.md"))] == []
+
+
+def test_the_commands_page_has_every_command():
+    assert [name for name in main.commands if f"`kvtier {name}" not in page("docs/commands.md")] == []
 
 
 def test_the_settings_page_lists_each_setting_and_no_other():
@@ -137,11 +139,12 @@ def test_the_api_page_has_every_reason():
     assert [reason for reason in kvtier.Reason if f"`{reason}`" not in page("docs/api.md")] == []
 
 
-async def test_the_operations_page_names_real_metrics(store):
+@pytest.mark.parametrize("name", ["docs/metrics.md", "docs/operations.md"])
+async def test_a_page_names_real_metrics(name, store):
     async with ssd_cache(store) as cache:
         real = {family.name.removeprefix("kvtier_") for family in Collector(cache).collect()}
-    named = re.findall(r"`(?:kvtier_)?(\w+_(?:total|bytes|seconds|level))\b", page("docs/operations.md"))
-    assert named and {name.removesuffix("_total") for name in named} <= real
+    named = re.findall(r"`(?:kvtier_)?(\w+_(?:total|bytes|seconds|level))\b", page(name))
+    assert named and {metric.removesuffix("_total") for metric in named} <= real
 
 
 def test_the_guarantees_page_names_real_tests():
