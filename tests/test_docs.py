@@ -43,6 +43,8 @@ def check_command(words, *, whole):
         name = words[2].replace(".", "/") if words[1] == "-m" else words[1]
         if (ROOT / name.split("/")[0]).is_dir():
             assert (ROOT / name).exists() or (ROOT / f"{name}.py").exists(), words
+    elif program == "pytest":
+        assert all((ROOT / word).exists() for word in words if word.startswith("tests/")), words
 
 
 def check_block(block, directory):
@@ -78,6 +80,7 @@ def test_each_block_is_code_that_kvtier_takes(block, tmp_path):
         ("sh", "kvtier store resize kv"),
         ("sh", "make tests"),
         ("sh", "python -m benchmarks.nothing"),
+        ("sh", "pytest -m slow tests/nothing.py"),
         ("toml", '[host]\ncapacity = "64"'),
         ("json", '{"hash_ids": [1]}'),
         ("python", "async with cache:"),

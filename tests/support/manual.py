@@ -52,7 +52,7 @@ def blocks(*languages):
 
 def mentions(text):
     """Return the commands that a page names in its prose."""
-    return re.findall(r"`((?:kvtier|make|pip|python|\.venv/bin/\w+) [^`]*)`", _FENCE.sub("", text))
+    return re.findall(r"`((?:kvtier|make|pip|pytest|python|\.venv/bin/\w+) [^`]*)`", _FENCE.sub("", text))
 
 
 def commands(line):
