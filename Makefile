@@ -27,8 +27,8 @@ test: $(READY)
 
 # The parts that have C twins, on their Python.
 test-pure: $(READY)
-	$(BIN)/pytest $(PARALLEL) --pure --no-skips tests/test_conformance.py tests/test_keys.py tests/devices tests/eviction \
-		tests/policy tests/tiers tests/kvcache/test_tensors.py $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --pure --no-skips tests/tiers/test_conformance.py tests/test_keys.py tests/io tests/memory tests/runtime tests/eviction \
+		tests/index tests/policy tests/tiers/ssd tests/api/test_tensors.py $(ARGS)
 
 # What `make test` runs, less what needs torch. It uses the C module that setup built, as a wheel's user would.
 test-newest: $(READY)
@@ -36,8 +36,8 @@ test-newest: $(READY)
 
 test-lowest: $(READY) $(SERVERS)
 	$(ENVIRONMENT) lowest -m pytest $(PARALLEL) --no-skips --without transformers $(ARGS)
-	$(ENVIRONMENT) lowest -m pytest $(IN_PAIRS) -m 'valkey and not slow' --no-skips tests/test_conformance.py \
-		tests/shared/test_connections.py $(ARGS)
+	$(ENVIRONMENT) lowest -m pytest $(IN_PAIRS) -m 'valkey and not slow' --no-skips tests/tiers/test_conformance.py \
+		tests/tiers/shared/test_connections.py $(ARGS)
 	$(ENVIRONMENT) lowest-transformers -m pytest --no-skips tests/integrations/test_transformers*.py $(ARGS)
 
 # One thread for each model: torch's threads spin while they wait for a core that the other process has.

@@ -7,10 +7,10 @@ import click
 import numpy as np
 from harness import row
 
-from kvtier.sim import compare
-from kvtier.sim.compare import OPTIMUM, USUAL_SHARES
-from kvtier.sim.traces import load
-from kvtier.sim.traces.generators import GENERATORS, generate
+from kvtier.tools.sim import compare
+from kvtier.tools.sim.compare import OPTIMUM, USUAL_SHARES
+from kvtier.tools.traces import load
+from kvtier.tools.traces.generators import GENERATORS, generate
 
 PAPER_BLOCK_TOKENS, PAPER_CAPACITIES, PAPER_BATCHES = 16, (3125, 6250, 12_500, 18_750), (1, 2, 4, 8)
 PAPER_POLICIES = "lru", "dbl", "arc", "learned"

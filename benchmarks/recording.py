@@ -15,8 +15,8 @@ import kvtier
 from kvtier.cli.traces import takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.settings.units import KIB
-from kvtier.sim.replay import Cache, Memory, replay
-from kvtier.sim.traces import Trace, load
+from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.traces import Trace, load
 
 BLOCK_BYTES, CAPACITY_BLOCKS = 4 * KIB, 8192
 

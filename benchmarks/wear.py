@@ -11,10 +11,10 @@ from harness import row
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import KIB
-from kvtier.sim.log import DEFAULT_PLACEMENT as DEFAULT
-from kvtier.sim.traces import load
-from kvtier.sim.wear.drive import Drive
-from kvtier.sim.wear.study import Case, Study
+from kvtier.tools.sim.log import DEFAULT_PLACEMENT as DEFAULT
+from kvtier.tools.traces import load
+from kvtier.tools.wear.drive import Drive
+from kvtier.tools.wear.study import Case, Study
 
 BYTES_PER_TOKEN, FILL = 128 * KIB, 0.9
 SHARES = 0.05, 0.1, 0.25

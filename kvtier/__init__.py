@@ -1,15 +1,15 @@
 """An LLM's KV cache in GPU memory, pinned host RAM and NVMe flash, behind one awaitable get and put."""
 
-from kvtier.blocking import BlockingBlockCache, BlockingBlockRequest, BlockingKVCache, BlockingRequest
-from kvtier.engine.blocks import BlockCache, BlockHit, BlockRequest, StoredBlocks
+from kvtier.api.block_cache import BlockCache, BlockHit, BlockRequest, StoredBlocks
+from kvtier.api.blocking import BlockingBlockCache, BlockingBlockRequest, BlockingKVCache, BlockingRequest
+from kvtier.api.kv_cache import KVCache
+from kvtier.api.kv_request import Request
+from kvtier.api.results import Hit, Stored
 from kvtier.engine.loads import Explanation
 from kvtier.errors import KVTierError, Overloaded, Reason
-from kvtier.kvcache.cache import KVCache
-from kvtier.kvcache.calls import Hit, Stored
-from kvtier.kvcache.paged import Paged
-from kvtier.kvcache.request import Request
-from kvtier.kvcache.spec import KVSpec
 from kvtier.settings import Settings
+from kvtier.tensors.paged import Paged
+from kvtier.tensors.spec import KVSpec
 
 __version__ = "0.1.0"
 

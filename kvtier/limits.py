@@ -1,5 +1,6 @@
 """The most that one call may ask for. Each is far above real use, and keeps a mistake from taking the machine."""
 
+import operator
 import sys
 from typing import Any
 
@@ -47,3 +48,13 @@ def check_name(what: str, name: str | bytes) -> None:
         raise KVTierError(
             f"{what} has {len(name):,} {unit}, more than the limit of {MAX_NAME_LENGTH:,}. Pass a digest of it."
         )
+
+
+def whole_number(value: Any, name: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = -1
+    if number < 0 or isinstance(value, bool):
+        raise KVTierError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+    return number

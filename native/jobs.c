@@ -1,4 +1,4 @@
-/* Work that needs no GIL: kvtier/native.py and kvtier/devices/crew.py. */
+/* Work that needs no GIL: kvtier/native.py and kvtier/runtime/native_pool.py. */
 #include "native.h"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-/* Runs of memory: kvtier/devices/memory.py, pieces.py and drive.py, and kvtier/engine/buffers.py */
+/* Runs of memory: kvtier/memory/buffers.py, pieces.py and drive.py, and kvtier/api/caller_buffers.py */
 #include "native.h"
 
 bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes) {

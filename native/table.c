@@ -1,4 +1,4 @@
-/* kvtier/policy/table.py */
+/* kvtier/index/table.py */
 #include "native.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* kvtier/policy/tree.py */
+/* kvtier/index/tree.py */
 #include "native.h"
 
 #define TREE(self)                             \

@@ -101,8 +101,8 @@ def tmpfs():
 
 @pytest.fixture
 def needs_uring(tmp_path):
-    from kvtier.devices.ring import Ring
-    from kvtier.tiers.ssd import access
+    from kvtier.io.ring import Ring
+    from kvtier.tiers.ssd.store import access
 
     try:
         Ring(8).close()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError, keys
-from kvtier.kvcache.spec import namespace_digest
+from kvtier.tensors.spec import namespace_digest
 from tests.support import processes
 from tests.support.tensors import spec
 

@@ -12,26 +12,27 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from kvtier import columns, keys, native
-from kvtier.devices import drive, memory, pieces
-from kvtier.engine import buffers
+from kvtier.api import caller_buffers
 from kvtier.eviction.queues import OUT, Queues
-from kvtier.policy.table import KeyTable
-from kvtier.policy.tree import Tree
+from kvtier.index.table import KeyTable
+from kvtier.index.tree import Tree
+from kvtier.io import drive
+from kvtier.memory import buffers, pieces
 from kvtier.tiers import checksums
-from kvtier.tiers.ssd import records
+from kvtier.tiers.ssd.format import records
 from tests.support.residency import key, put, residency
 
 pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
 CLASSES = KeyTable, Tree, Queues
-MODULES = columns, keys, drive, memory, pieces, buffers, checksums, records
+MODULES = columns, keys, drive, buffers, pieces, caller_buffers, checksums, records
 
 
 def twins_of(owner):
     return {name: value for name, value in vars(owner).items() if getattr(value, "__code__", None) in CALLS}
 
 
-CALLS = columns.pick.__code__, memory.copy_runs.__code__
+CALLS = columns.pick.__code__, buffers.copy_runs.__code__
 
 
 def both(function, *arguments):
@@ -129,11 +130,11 @@ def test_runs_are_merged_cut_hashed_and_copied_alike(seed, sizes):
     choose, room = random.Random(seed), sum(sizes) + 200
     source, first, second = np.frombuffer(bytearray(choose.randbytes(room)), np.uint8), *np.zeros((2, room), np.uint8)
     blocks, shape = scattered(choose, source.ctypes.data, sizes), choose.random()
-    both(memory.merge, blocks)
-    both(memory.on_whole_pages, blocks, choose.choice([1, 2, 8]))
+    both(buffers.merge, blocks)
+    both(buffers.on_whole_pages, blocks, choose.choice([1, 2, 8]))
     both(drive.cut_commands, scattered(choose, 4096, sizes), blocks, choose.choice([3000, 1 << 20]), 3)
     both(checksums.payload_checksums, [choose.choice([0, choose.getrandbits(64)]) for _ in sizes], blocks)
-    for dest, copy in ((first, memory.copy_runs), (second, memory.copy_runs.__wrapped__)):
+    for dest, copy in ((first, buffers.copy_runs), (second, buffers.copy_runs.__wrapped__)):
         copy(blocks, scattered(random.Random(shape), dest.ctypes.data, sizes))
     assert np.array_equal(first, second)
 
@@ -171,11 +172,11 @@ def test_records_are_encoded_alike(seed, count, linked):
 
 def test_wide_columns_and_padding_agree():
     for unwrap in (lambda twin: twin), (lambda twin: twin.__wrapped__):
-        items, pages = bytearray(12), memory.aligned(3 * 4096)
+        items, pages = bytearray(12), buffers.aligned(3 * 4096)
         unwrap(columns.scatter_bytes)(items, 3, [2, 0], b"abcdefghi")
         assert (items, unwrap(columns.pick_bytes)(items, 3, [0, 2])) == (b"def\0\0\0abc\0\0\0", b"defabc")
-        pages[:], start = b"x" * len(pages), memory.address_of(pages)
-        unwrap(memory.zero_padding)([[(start, 4096), (start + 4096, 5)]])
+        pages[:], start = b"x" * len(pages), buffers.address_of(pages)
+        unwrap(buffers.zero_padding)([[(start, 4096), (start + 4096, 5)]])
         assert bytes(pages) == b"x" * 4101 + bytes(4091) + b"x" * 4096
     for call in (lambda: columns.pick_bytes(items, 3, [4])), (lambda: columns.scatter_bytes(items, 3, [0, 1], b"abc")):
         with pytest.raises((IndexError, ValueError)):
@@ -186,9 +187,9 @@ def test_rows_buffers_and_tokens_are_read_alike():
     rows = [body + xxh3_64_intdigest(body, 5).to_bytes(8, "little") for body in (b"one", b"two", b"six")]
     assert both(checksums.intact_rows, rows[0] + rows[1].upper() + rows[2] + b"!", 11, 5) == [0, 2]
     square = np.zeros((4, 4), np.int16)
-    assert both(buffers.plain_runs, (square, square[1]), True)[1] == [32, 8]
-    assert both(buffers.plain_runs, (square, square.T), True) is None
-    assert both(buffers.plain_runs, (np.frombuffer(b"fixed", np.uint8),), True) is None
+    assert both(caller_buffers.plain_runs, (square, square[1]), True)[1] == [32, 8]
+    assert both(caller_buffers.plain_runs, (square, square.T), True) is None
+    assert both(caller_buffers.plain_runs, (np.frombuffer(b"fixed", np.uint8),), True) is None
     assert both(keys.pack_list, [0, np.int64(7), 2**32 - 1]) == both(keys.pack_list, (0, 7, 2**32 - 1))
 
 
@@ -205,7 +206,7 @@ def test_rows_buffers_and_tokens_are_read_alike():
         lambda: Queues().push([], b"\x09" * 8, None),
         lambda: KeyTable(print).find_all([b"short"]),
         lambda: KeyTable(print).remove([3]),
-        lambda: memory.copy_runs([[(4096, 2)]], [[(8192, 1)]]),
+        lambda: buffers.copy_runs([[(4096, 2)]], [[(8192, 1)]]),
         lambda: checksums.payload_checksums([1, 2], [[]]),
         lambda: records.describe_blocks(bytes(129), [], [1], True),
         lambda: records.encode_extents([(b"short", 0, (0, 0), 0, 0)], bytes(13), 0, 0),

@@ -12,9 +12,9 @@ import kvtier
 from benchmarks import checks
 from benchmarks.contenders.base import Batch, Room, Store
 from benchmarks.memory import Arena, Chain
-from kvtier.engine import pace
+from kvtier.engine.calls import pacing
 from kvtier.settings.units import MIB
-from kvtier.tiers.ssd import payloads
+from kvtier.tiers.ssd.log import payloads
 
 # A fifth of a log is slack. The rest must hold blocks that ARC keeps because they were read, and as many new ones.
 _STORE_PER_ROOM, _STORE_PER_LASTING_ROOM = 3, 1.5
@@ -85,7 +85,7 @@ class Unbounded(KVTier):
 
     async def __aenter__(self) -> Self:
         with ExitStack() as patches:
-            for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (pace, "_MOST_STEPS")):
+            for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (pacing, "_MOST_STEPS")):
                 patches.enter_context(patch.object(module, name, 1 << 50))
             await super().__aenter__()
             self._patches = patches.pop_all()

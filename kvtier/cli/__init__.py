@@ -10,14 +10,14 @@ from typing import Any
 import click
 import pydantic
 
-from kvtier.cli.doctor import examine
-from kvtier.cli.doctor_key import printable
+from kvtier.cli.doctor.command import examine
+from kvtier.cli.doctor.key import printable
 from kvtier.cli.gate import gate
 from kvtier.cli.options import Listing, PathOption, json_option
 from kvtier.cli.plan import plan
 from kvtier.cli.sglang import sglang_flags
 from kvtier.cli.simulate import simulate
-from kvtier.cli.store import store
+from kvtier.cli.store.command import store
 from kvtier.cli.wear import wear
 from kvtier.engine.footprint import Footprint
 from kvtier.errors import KVTierError
@@ -68,7 +68,7 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
     if importlib.util.find_spec("transformers") is None:
         raise KVTierError("The demo needs transformers. Install kvtier with its extra: kvtier[transformers].")
     click.echo(f"Loading {model} ...", err=True)
-    from kvtier.cli.demo import describe, run
+    from kvtier.cli.demo.command import describe, run
 
     result = run(model, tokens, directory, lambda line: click.echo(line, err=True))
     click.echo(json.dumps(result, indent=2) if as_json else describe(result))

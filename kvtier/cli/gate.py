@@ -16,8 +16,8 @@ import click
 
 from kvtier.cli.options import PathOption, Quantity, json_option
 from kvtier.errors import KVTierError
-from kvtier.gate.plan import Limits, Plan, Workload, option
 from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
+from kvtier.tools.gate.plan import Limits, Plan, Workload, option
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3, "incomplete": 4}
 INTERRUPTED = 130
@@ -133,8 +133,8 @@ def gate(as_json: bool, **values: Any) -> None:
     plan = _plan(values)
     if missing := [name for name in ("aiohttp", "matplotlib") if importlib.util.find_spec(name) is None]:
         raise _BadInput(f"The gate needs {' and '.join(missing)}. Install kvtier with its extra: kvtier[gate].")
-    from kvtier.gate import files, wording
-    from kvtier.gate.run import run_gates
+    from kvtier.tools.gate import files, wording
+    from kvtier.tools.gate.run import run_gates
 
     try:
         run = run_gates(plan, _say)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from kvtier.cli.options import PathOption
-from kvtier.sim.model import DEFAULT_DTYPE, default_model, from_config, from_dimensions
+from kvtier.tools.sim.model import DEFAULT_DTYPE, default_model, from_config, from_dimensions
 
 _COUNT = click.IntRange(1, 1 << 20)
 

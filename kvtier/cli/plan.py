@@ -17,15 +17,15 @@ from kvtier.cli.options import PathOption, Quantity, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
-from kvtier.reports import require_plots
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES
 from kvtier.settings.units import MIB, parse_rate, parse_seconds, parse_size
-from kvtier.sim.model import Model
-from kvtier.sim.plan import files, make_plan, report, wording
-from kvtier.sim.plan.assumptions import OPTIONS, Assumptions
-from kvtier.sim.plan.search import MOST_REPLAYS, MOST_SHARED_REPLAYS
-from kvtier.sim.plan.traffic import in_chunks
-from kvtier.sim.traces.trace import Trace
+from kvtier.tools.plan import files, make_plan, report, wording
+from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
+from kvtier.tools.plan.search import MOST_REPLAYS, MOST_SHARED_REPLAYS
+from kvtier.tools.plan.traffic import in_chunks
+from kvtier.tools.reports import require_plots
+from kvtier.tools.sim.model import Model
+from kvtier.tools.traces.trace import Trace
 
 _NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.html"}
 

@@ -9,10 +9,10 @@ import click
 
 from kvtier.cli.options import PathOption, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
-from kvtier.reports import require_plots
-from kvtier.sim import compare
-from kvtier.sim.compare import POLICIES, USUAL_SHARES, Run
-from kvtier.sim.traces.trace import Trace
+from kvtier.tools.reports import require_plots
+from kvtier.tools.sim import compare
+from kvtier.tools.sim.compare import POLICIES, USUAL_SHARES, Run
+from kvtier.tools.traces.trace import Trace
 
 _MOST_BLOCKS = 1 << 40
 
@@ -100,8 +100,8 @@ def _describe(trace: Trace, runs: list[Run]) -> str:
 
 
 def _page(trace: Trace, runs: list[Run]) -> str:
-    from kvtier.reports.page import Page
-    from kvtier.reports.plots import Panel, Series, svg
+    from kvtier.tools.reports.page import Page
+    from kvtier.tools.reports.plots import Panel, Series, svg
 
     page = Page("Eviction policies, simulated")
     page.paragraph(_summary(trace))

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from kvtier.errors import KVTierError
-from kvtier.sim.replay import Progress
-from kvtier.sim.traces import load
-from kvtier.sim.traces.generators import GENERATORS
+from kvtier.tools.sim.replay import Progress
+from kvtier.tools.traces import load
+from kvtier.tools.traces.generators import GENERATORS
 
 TRACE_HELP = (
     "TRACE is a file in the format of Mooncake, Qwen-Bailian or kv-cache-tester, or of token ids, plain or gzipped, "

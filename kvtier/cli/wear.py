@@ -13,12 +13,12 @@ from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
-from kvtier.sim.log import DEFAULT_PLACEMENT
-from kvtier.sim.model import Model
-from kvtier.sim.traces.trace import Trace
-from kvtier.sim.wear.drive import Drive
-from kvtier.sim.wear.load import abridged
-from kvtier.sim.wear.study import Store, Study, cases
+from kvtier.tools.sim.log import DEFAULT_PLACEMENT
+from kvtier.tools.sim.model import Model
+from kvtier.tools.traces.trace import Trace
+from kvtier.tools.wear.drive import Drive
+from kvtier.tools.wear.load import abridged
+from kvtier.tools.wear.study import Store, Study, cases
 
 _ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>11}  {}"
 _COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "life", "stalls by worker"

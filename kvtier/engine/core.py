@@ -8,33 +8,33 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvtier.devices import clock, forks
-from kvtier.devices.arena import Arena, Register
-from kvtier.devices.shutdown import ShutdownHook, start_task
-from kvtier.devices.waiting import running_loop
-from kvtier.devices.workers import run_alone
 from kvtier.engine import opening
-from kvtier.engine.call import Call, Order, Outcome, Use
+from kvtier.engine.calls.call import Call, Order, Outcome, Use
+from kvtier.engine.calls.get import Get
+from kvtier.engine.calls.long_loads import LoadTurn
+from kvtier.engine.calls.promotion import Lift
+from kvtier.engine.calls.put import Hints, Put
 from kvtier.engine.fleet import FIND, ask_fleet
 from kvtier.engine.flush import Flusher
 from kvtier.engine.footprint import Footprint
-from kvtier.engine.get import Get
-from kvtier.engine.lift import Lift
 from kvtier.engine.loads import Explanation, Loads
-from kvtier.engine.long_loads import LoadTurn
+from kvtier.engine.monitor import Watch
 from kvtier.engine.parts import Parts
-from kvtier.engine.put import Hints, Put
 from kvtier.engine.reattach import Reattacher
 from kvtier.engine.recording.journal import Journal
 from kvtier.engine.recording.recorder import Recorder
-from kvtier.engine.requests import Requests
+from kvtier.engine.requests.manager import Requests
 from kvtier.engine.stats import staging_stats, tier_stats
-from kvtier.engine.watch import Watch
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, Key
+from kvtier.memory.arena import Arena, Register
 from kvtier.metrics import Kinds
-from kvtier.policy.coverage import targets_of
-from kvtier.policy.purge import Target
+from kvtier.policy.purge.coverage import targets_of
+from kvtier.policy.purge.rules import Target
+from kvtier.runtime import clock, forks
+from kvtier.runtime.shutdown import ShutdownHook, start_task
+from kvtier.runtime.waiting import running_loop
+from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
 from kvtier.transfer.flow import Flow, Label, Priority
 
@@ -82,9 +82,9 @@ class Engine:
         if self._pid != os.getpid():
             raise KVTierError(forks.REFUSAL)
         if self.settings.hbm is not None and self._opening is None:
-            from kvtier.devices import gpu, pool
+            from kvtier.memory import gpu, hbm_pool
 
-            self.hbm_device = pool.resolve_device(self.settings.hbm.device)
+            self.hbm_device = hbm_pool.resolve_device(self.settings.hbm.device)
             if streams := gpu.gpu_for(self.hbm_device):
                 register = streams.register
         return self._open_once(register)

@@ -4,13 +4,13 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from kvtier.devices.clock import AgeClock
-from kvtier.devices.waiting import Tasks
-from kvtier.policy.coverage import present
-from kvtier.policy.history import Fate
-from kvtier.policy.tags import NEVER
+from kvtier.index.history import Fate
+from kvtier.index.tags import NEVER
+from kvtier.policy.purge.coverage import present
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
-from kvtier.tiers.ssd.keeper import Keeper
+from kvtier.tiers.ssd.erase.scheduler import Keeper
 
 _SLICE = 512  # blocks between two turns of the event loop
 

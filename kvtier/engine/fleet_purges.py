@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 
-from kvtier.devices.waiting import Tasks
 from kvtier.errors import KVTierError
-from kvtier.policy.coverage import born_before
-from kvtier.policy.lineage import Lineage
-from kvtier.policy.purge import LogPosition, Rules, Target
-from kvtier.policy.residency import Residency
+from kvtier.index.block_index import Residency
+from kvtier.policy.purge.coverage import born_before
+from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.rules import LogPosition, Rules, Target
+from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
-from kvtier.tiers.shared.entries import NO_STORE, Rule
+from kvtier.tiers.shared.purge.entries import NO_STORE, Rule
 from kvtier.tiers.shared.tier import SharedTier
-from kvtier.tiers.ssd.rule_pages import RulePages
+from kvtier.tiers.ssd.format.rule_pages import RulePages
 from kvtier.tiers.ssd.tier import SsdTier
 
 _TELL_PATIENCE_S, _RECORD_PATIENCE_S = 0.02, 0.5

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from kvtier.devices.staging import FLEET_SHARES, SHARES
+from kvtier.memory.staging import FLEET_SHARES, SHARES
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
 from kvtier.tiers import secret

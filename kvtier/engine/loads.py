@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from kvtier.devices import clock
-from kvtier.engine.call import STEP_BLOCKS, Order, Outcome
+from kvtier.engine.calls.call import STEP_BLOCKS, Order, Outcome
 from kvtier.engine.parts import Parts
 from kvtier.errors import Reason
+from kvtier.index.block_index import STORED
 from kvtier.keys import Chain, Key
 from kvtier.metrics import LATENCY_BOUNDS_S, Histogram
 from kvtier.policy.recompute import Prefill, Stretch, worth_loading
-from kvtier.policy.residency import STORED
+from kvtier.runtime import clock
 from kvtier.transfer.flow import Flow
 
 _REMEMBERED_STOPS = 4096

@@ -6,12 +6,12 @@ Each function adds to `arenas` the host memory that a GPU's driver should pin.
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from kvtier.devices.arena import Arena
-from kvtier.devices.staging import FLEET_SHARES, Staging
-from kvtier.devices.waiting import outlast
-from kvtier.devices.workers import run_alone
 from kvtier.engine.parts import Parts
-from kvtier.policy.tags import centiseconds
+from kvtier.index.tags import centiseconds
+from kvtier.memory.arena import Arena
+from kvtier.memory.staging import FLEET_SHARES, Staging
+from kvtier.runtime.waiting import outlast
+from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
 from kvtier.tiers.base import shares
 from kvtier.tiers.host import HostTier
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 async def open_ram(parts: Parts, device: Any, block_bytes: int | None, arenas: list[Arena]) -> "HbmTier | None":
     settings, hbm = parts.settings, None
     if settings.hbm is not None:
-        from kvtier.devices.pool import whole_blocks
+        from kvtier.memory.hbm_pool import whole_blocks
         from kvtier.tiers.hbm import HbmTier
 
         capacity_bytes = whole_blocks(settings.hbm.capacity, block_bytes)

@@ -6,24 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvtier.columns import having, pick
-from kvtier.devices.clock import AgeClock
-from kvtier.devices.copier import Copier
-from kvtier.devices.staging import Staging
-from kvtier.devices.waiting import Signal, Tasks, Turnstile
+from kvtier.engine.calls.prefixes import PrefixNotes
 from kvtier.engine.expiry import Expiry
-from kvtier.engine.prefixes import PrefixNotes
 from kvtier.engine.purges import Purges
 from kvtier.engine.scrubber import Scrubber
+from kvtier.index.block_index import ABSENT, STORED
 from kvtier.keys import Key
+from kvtier.memory.copier import Copier
+from kvtier.memory.staging import Staging
 from kvtier.metrics import CallCounters
-from kvtier.policy.residency import ABSENT, STORED
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.waiting import Signal, Tasks, Turnstile
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier, life_cs
-from kvtier.tiers.ssd.ledger import Ledger
+from kvtier.tiers.ssd.sharing.ledger import Ledger
 from kvtier.tiers.ssd.tier import SsdTier
 
 if TYPE_CHECKING:
-    from kvtier.engine.read import Read
+    from kvtier.engine.calls.read import Read
     from kvtier.tiers.shared.tier import SharedTier
 
 

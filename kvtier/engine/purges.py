@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvtier.columns import pick
-from kvtier.devices.batching import Batcher
-from kvtier.devices.waiting import Tasks
 from kvtier.engine.scrubber import Scrubber
 from kvtier.errors import KVTierError
+from kvtier.index.block_index import PENDING, STORED, Residency
+from kvtier.index.history import Fate
 from kvtier.keys import Chain
-from kvtier.policy.coverage import covered_by, covers_call, present
-from kvtier.policy.history import Fate
-from kvtier.policy.lineage import Lineage
-from kvtier.policy.purge import EVERYTHING, Kind, Target, TargetIndex
-from kvtier.policy.residency import PENDING, STORED, Residency
+from kvtier.policy.purge.coverage import covered_by, covers_call, present
+from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.rules import EVERYTHING, Kind, Target, TargetIndex
+from kvtier.runtime.batching import Batcher
+from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
 from kvtier.tiers.ssd.tier import SsdTier
 

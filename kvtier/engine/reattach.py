@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from kvtier.devices import clock
 from kvtier.engine import opening
 from kvtier.engine.parts import Parts
 from kvtier.errors import KVTierError
+from kvtier.runtime import clock
 from kvtier.tiers.ssd.tier import SsdTier
 
 _RETRY_S = 1.0

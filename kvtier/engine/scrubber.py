@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from kvtier.devices.batching import Batcher
-from kvtier.devices.staging import Staging
-from kvtier.devices.waiting import Tasks
+from kvtier.memory.staging import Staging
+from kvtier.runtime.batching import Batcher
+from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
 
 

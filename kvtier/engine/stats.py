@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kvtier.devices.staging import Staging
+from kvtier.memory.staging import Staging
 from kvtier.tiers.base import Tier
 
 

@@ -1,1 +1,1 @@
-"""Decisions: what each tier holds, what flash admits and which segment to reclaim. No I/O."""
+"""Decisions: which tier gets which block, what flash admits, and what a request may keep. No I/O."""

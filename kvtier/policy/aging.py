@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from kvtier.columns import Numbers, column, extend, fill, lacking
 from kvtier.eviction.base import Policy
+from kvtier.index.block_index import STORED, Residency, Space
 from kvtier.policy.reclaim import SegmentFacts, spares, wanted_capacity_bytes
-from kvtier.policy.residency import STORED, Residency, Space
 
 _REWRITE_SHARE = 0.08  # of what is put
 _MOST_BALANCE = 0.1  # of the log, in credit or in debt

@@ -5,7 +5,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from kvtier.columns import having
-from kvtier.policy.residency import Residency
+from kvtier.index.block_index import Residency
 
 LEAST_SEGMENTS = 8
 MOST_CLEANINGS = 16

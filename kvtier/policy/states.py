@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
-from kvtier.policy.claims import Grip
+from kvtier.index.reservations import Grip
 
 
 class State(StrEnum):

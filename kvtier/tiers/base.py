@@ -2,14 +2,14 @@
 
 from typing import Any, Protocol
 
-from kvtier.devices.memory import Buffers
 from kvtier.errors import Faults
+from kvtier.index.block_index import Residency
+from kvtier.index.history import Fate
+from kvtier.index.quotas import Shares
+from kvtier.index.reservations import Claims
+from kvtier.index.tags import centiseconds
 from kvtier.keys import Origin
-from kvtier.policy.claims import Claims
-from kvtier.policy.history import Fate
-from kvtier.policy.quotas import Shares
-from kvtier.policy.residency import Residency
-from kvtier.policy.tags import centiseconds
+from kvtier.memory.buffers import Buffers
 from kvtier.settings import Settings
 from kvtier.transfer.flow import Flow
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from kvtier.devices.memory import MEMORY, Runs
+from kvtier.memory.buffers import MEMORY, Runs
 from kvtier.native import borrow, detached_if, twinned_if
 
 CHECKSUM_BYTES = 8

@@ -12,8 +12,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher as _Cipher
 from cryptography.hazmat.primitives.ciphers import algorithms, modes
 
-from kvtier.devices.memory import MEMORY, Runs, pair
 from kvtier.keys import Key
+from kvtier.memory.buffers import MEMORY, Runs, pair
 
 NONCE_BYTES = 12
 

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import torch
 
-from kvtier.devices.copier import Copier
-from kvtier.devices.pool import Pool
-from kvtier.devices.workers import run_alone
 from kvtier.keys import Key
+from kvtier.memory.copier import Copier
+from kvtier.memory.hbm_pool import Pool
+from kvtier.runtime.workers import run_alone
 from kvtier.tiers.memory import MemoryTier
 
 

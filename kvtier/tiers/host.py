@@ -2,11 +2,11 @@
 
 from typing import Any, Self
 
-from kvtier.devices.arena import Arena
-from kvtier.devices.copier import Copier
-from kvtier.devices.machine import available_ram_bytes
-from kvtier.devices.workers import run_alone
 from kvtier.errors import KVTierError
+from kvtier.memory.arena import Arena
+from kvtier.memory.copier import Copier
+from kvtier.runtime.machine import available_ram_bytes
+from kvtier.runtime.workers import run_alone
 from kvtier.settings import HostSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.memory import MemoryTier

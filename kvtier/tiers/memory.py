@@ -5,17 +5,17 @@ from itertools import chain
 from typing import Protocol
 
 from kvtier.columns import Column, column, extend, pick, scatter
-from kvtier.devices.copier import COPY_BYTES, Copier
-from kvtier.devices.memory import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero_padding
-from kvtier.devices.pages import Pages
-from kvtier.devices.workers import run_alone
 from kvtier.errors import Faults
 from kvtier.eviction import POLICIES
+from kvtier.index.block_index import Residency
+from kvtier.index.history import Fate
+from kvtier.index.reservations import Claims
 from kvtier.keys import Origin
-from kvtier.policy.claims import Claims
-from kvtier.policy.coverage import evict
-from kvtier.policy.history import Fate
-from kvtier.policy.residency import Residency
+from kvtier.memory.buffers import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero_padding
+from kvtier.memory.copier import COPY_BYTES, Copier
+from kvtier.memory.pages import Pages
+from kvtier.policy.purge.coverage import evict
+from kvtier.runtime.workers import run_alone
 from kvtier.transfer.flow import Flow
 
 

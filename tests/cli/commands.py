@@ -6,7 +6,7 @@ import json
 from click.testing import CliRunner
 
 from kvtier.cli import main
-from kvtier.tiers.ssd.format import Superblock
+from kvtier.tiers.ssd.format.superblock import Superblock
 
 KEY, OTHER_KEY = "3f" * 32, "c4" * 32
 

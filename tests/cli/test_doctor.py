@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvtier.cli import main
-from kvtier.devices import machine
+from kvtier.runtime import machine
 from tests.cli.commands import KEY, OTHER_KEY, key_file, snapshot, store_json
 from tests.support import processes
 from tests.support.blocks import MIB, ssd_cache

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 
 import kvtier
 from kvtier.cli import main
-from kvtier.sim.plan.assumptions import OPTIONS, Assumptions
-from kvtier.sim.plan.search import MOST_REPLAYS
-from kvtier.sim.traces.generators import generate
+from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
+from kvtier.tools.plan.search import MOST_REPLAYS
+from kvtier.tools.traces.generators import generate
 from tests.support.blocks import empties, put
 
 TINY = "--layers 1 --kv-heads 1 --head-dim 4 --gpus 2 --hbm 1MiB --max-host 4MiB --ram-price 1e-3 --drive 10GB"

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from kvtier.tiers.ssd import directory
-from kvtier.tiers.ssd.eraser import Eraser
+from kvtier.tiers.ssd.erase.eraser import Eraser
+from kvtier.tiers.ssd.store import directory
 from tests.cli.commands import KEY, OTHER_KEY, key_file, layout_of, snapshot, store_command, store_json
 from tests.support import processes
 from tests.support.blocks import BLOCK, MIB, chain, get, on_disk, put, ssd_cache, tier, until

@@ -18,10 +18,11 @@ from hypothesis import strategies as st
 
 from kvtier import KVTierError
 from kvtier.settings import SsdSettings
-from kvtier.tiers.ssd import resize_contents, resize_plan
-from kvtier.tiers.ssd.format import DEVICE_BOARD_OFFSET, Superblock, board_size_bytes
-from kvtier.tiers.ssd.resize import resize_store
-from kvtier.tiers.ssd.verify import verify_store
+from kvtier.tiers.ssd.admin import resize_contents
+from kvtier.tiers.ssd.admin.resize import resize_store
+from kvtier.tiers.ssd.admin.verify import verify_store
+from kvtier.tiers.ssd.format import resize_plan
+from kvtier.tiers.ssd.format.superblock import DEVICE_BOARD_OFFSET, Superblock, board_size_bytes
 from tests.cli.commands import OTHER_KEY, key_file, layout_of, snapshot, store_command, store_json
 from tests.support import processes
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payload, prefilled, put, ssd_cache, tier
@@ -122,7 +123,7 @@ async def test_shrinking_asks_first_and_refuses_without_a_terminal(store, monkey
     before, shrink = snapshot(store), ("resize", store, "--capacity=1MiB")
     refused = await store_command(*shrink, input="y\n")
     assert refused.exit_code == 1 and "erases every block" in refused.stderr and "Add --yes" in refused.stderr
-    monkeypatch.setattr(sys.modules["kvtier.cli.store"], "_has_terminal", lambda: True)
+    monkeypatch.setattr(sys.modules["kvtier.cli.store.command"], "_has_terminal", lambda: True)
     for answer in ("n\n", "\n"):
         assert (await store_command(*shrink, input=answer)).exit_code == 1
     assert snapshot(store) == before
@@ -241,7 +242,7 @@ async def test_a_resize_cut_at_any_step_leaves_a_whole_store_and_can_be_finished
 _KILLED = """
     import signal
     from kvtier.settings import SsdSettings
-    from kvtier.tiers.ssd.resize import resize_store
+    from kvtier.tiers.ssd.admin.resize import resize_store
 
     def resize(path, capacity, syncs):
         def sync(fd, real=os.fsync):

@@ -10,11 +10,10 @@ import tracemalloc
 
 import pytest
 
-from kvtier.devices import clock
-from kvtier.tiers.ssd import sharing, verify_payloads
-from kvtier.tiers.ssd.activity import erasing_lock
-from kvtier.tiers.ssd.format import LEDGER_OFFSETS, RULES_OFFSETS, SUPERBLOCK_OFFSETS
-from kvtier.tiers.ssd.records import (
+from kvtier.runtime import clock
+from kvtier.tiers.ssd.admin import verify_payloads
+from kvtier.tiers.ssd.admin.verify import verify_store
+from kvtier.tiers.ssd.format.records import (
     RECORD_BYTES,
     RECORDS_PER_PAGE,
     Lease,
@@ -23,7 +22,9 @@ from kvtier.tiers.ssd.records import (
     index_image,
     next_move,
 )
-from kvtier.tiers.ssd.verify import verify_store
+from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS, RULES_OFFSETS, SUPERBLOCK_OFFSETS
+from kvtier.tiers.ssd.sharing import locks
+from kvtier.tiers.ssd.sharing.erase_lock import erasing_lock
 from tests.cli.commands import key_file, layout_of, snapshot, store_command, store_json
 from tests.support import processes
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payload, prefilled, put, ssd_cache
@@ -193,7 +194,7 @@ async def test_a_payload_that_has_expired_or_is_being_erased_is_no_damage(store,
     write(store, places(store, b"brief")[0])
     assert await damage(store) == [("payloads", 1)]
     with io.FileIO(store / "kvtier.store", "r+") as eraser:
-        assert sharing.try_lock(eraser, erasing_lock(0))
+        assert locks.try_lock(eraser, erasing_lock(0))
         assert await damage(store) == []
     monkeypatch.setattr(clock, "wall_ns", lambda: time.time_ns() + 3601 * 10**9)
     assert await damage(store) == []

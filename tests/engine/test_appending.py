@@ -7,10 +7,11 @@ import pytest
 
 import kvtier
 from kvtier import keys as key_module
-from kvtier.engine import blocks, prefixes
-from kvtier.engine import put as put_module
-from kvtier.policy.history import Fate
-from kvtier.policy.table import KeyTable
+from kvtier.api import block_cache
+from kvtier.engine.calls import prefixes
+from kvtier.engine.calls import put as put_module
+from kvtier.index.history import Fate
+from kvtier.index.table import KeyTable
 from tests.support.blocks import KIB, MIB, chain, get, open_cache, payloads, put, ssd_cache, tier
 from tests.support.fake_time import on_fake_time
 
@@ -100,7 +101,7 @@ async def test_a_callers_prefix_may_change_once_put_has_been_called(store):
 @on_fake_time
 async def test_remembering_prefixes_changes_no_answer(fake, tmpfs, monkeypatch, seed):
     async def story(min_noted_blocks):
-        for module in (put_module, blocks, prefixes):
+        for module in (put_module, block_cache, prefixes):
             monkeypatch.setattr(module, "MIN_NOTED_BLOCKS", min_noted_blocks)
         choose, told, chains = random.Random(seed), [], [[] for _ in range(4)]
         settings = {"host": {"capacity": 160 * KIB, "ttl": 40}, "eviction": "lru"}

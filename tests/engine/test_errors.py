@@ -10,22 +10,24 @@ import os
 
 import pytest
 
-from kvtier.devices import copier, uring, workers
-from kvtier.devices.arena import Arena
-from kvtier.devices.copier import Copier
-from kvtier.devices.gate import Gate
-from kvtier.devices.pages import Pages
-from kvtier.devices.ring import Ring
-from kvtier.devices.staging import Staging
 from kvtier.engine.loads import Loads
 from kvtier.engine.parts import Parts
 from kvtier.eviction.arc import Arc
-from kvtier.policy.claims import Claims
-from kvtier.policy.history import Fate
-from kvtier.policy.residency import Residency
+from kvtier.index.block_index import Residency
+from kvtier.index.history import Fate
+from kvtier.index.reservations import Claims
+from kvtier.io import uring
+from kvtier.io.ring import Ring
+from kvtier.memory import copier
+from kvtier.memory.arena import Arena
+from kvtier.memory.copier import Copier
+from kvtier.memory.pages import Pages
+from kvtier.memory.staging import Staging
+from kvtier.runtime import workers
+from kvtier.runtime.link_queue import Gate
 from kvtier.tiers.memory import MemoryTier
-from kvtier.tiers.ssd import payloads as ssd_payloads
-from kvtier.tiers.ssd.ledger import Ledger
+from kvtier.tiers.ssd.log import payloads as ssd_payloads
+from kvtier.tiers.ssd.sharing.ledger import Ledger
 from kvtier.tiers.ssd.tier import SsdTier
 from tests.support import fake_time
 from tests.support.blocks import (

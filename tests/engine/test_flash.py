@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from kvtier.tiers.ssd.format import LEDGER_OFFSETS
+from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS
 from tests.support import processes
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payloads, put, settled, ssd_cache, tier
 from tests.support.fake_time import on_fake_time

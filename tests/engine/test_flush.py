@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from kvtier.devices.workers import Workers
+from kvtier.runtime.workers import Workers
 from tests.support.blocks import MIB, chain, put, settled, ssd_cache, tier
 from tests.support.fake_time import on_fake_time
 

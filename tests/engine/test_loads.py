@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvtier.policy import history
+from kvtier.index import history
 from kvtier.policy.recompute import Prefill
 from tests.support.blocks import BLOCK, MIB, chain, empties, get, open_cache, payload, prefilled, put, ssd_cache, tier
 from tests.support.fake_time import on_fake_time

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import uvloop
 
-from kvtier.devices import shutdown
+from kvtier.runtime import shutdown
 from tests.support.blocks import KIB, MIB, chain, get, put, settled, ssd_cache, tier
 from tests.support.drives import Faults
 from tests.trust.audit import is_locked

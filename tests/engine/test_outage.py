@@ -3,7 +3,7 @@ import errno
 
 import pytest
 
-from kvtier.devices import health
+from kvtier.io import health
 from tests.support.blocks import MIB, chain, get, prefilled, put, ssd_cache, tier
 from tests.support.drives import Faults
 from tests.support.fake_time import on_fake_time

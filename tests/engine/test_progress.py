@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import kvtier
-from kvtier.devices import copier, staging
-from kvtier.engine.call import Call
+from kvtier.engine.calls.call import Call
+from kvtier.memory import copier, staging
 from tests.support.blocks import (
     BLOCK,
     KIB,

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import BlockingBlockCache, KVTierError, Settings
+from kvtier.index.digests import as_digests
 from kvtier.keys import tenant_digest
-from kvtier.policy.digests import as_digests
-from kvtier.policy.purge import Kind, Rules, Target
-from kvtier.tiers.ssd.format import RULES_OFFSETS
-from kvtier.tiers.ssd.header import FIXED_BYTES
-from kvtier.tiers.ssd.rulebook import Rulebook
+from kvtier.policy.purge.rules import Kind, Rules, Target
+from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS
+from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.store.header import FIXED_BYTES
 from tests.support import processes
 from tests.support.blocks import MIB, chain, empties, get, on_disk, open_cache, put, settled, ssd_cache, tier, until
 from tests.support.drives import Faults, is_index
@@ -143,7 +143,7 @@ async def test_while_new_rules_cannot_be_read_no_record_is_trusted(store, monkey
             {"read": errno.EIO},
             lambda commands: any(c.offset in RULES_OFFSETS for c in commands),
         )
-        monkeypatch.setattr("kvtier.tiers.ssd.rulebook._RETRY_S", 0.2)
+        monkeypatch.setattr("kvtier.tiers.ssd.sharing.rule_store._RETRY_S", 0.2)
         assert await held(other) == 0
         faults.errno = {}
         await asyncio.sleep(0.25)
@@ -240,7 +240,7 @@ async def test_a_purge_that_was_killed_before_erasing_holds_and_is_finished_by_t
     async with ssd_cache(store) as cache:
         await put(cache, A)
     killed = """
-from kvtier.tiers.ssd.keeper import Keeper
+from kvtier.tiers.ssd.erase.scheduler import Keeper
 Keeper.erase_purged = lambda keeper: os._exit(0)
 with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={'path': sys.argv[1]})) as cache:
     cache.purge(everything=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvtier
-from kvtier.devices.memory import MEMORY
+from kvtier.memory.buffers import MEMORY
 from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_cache, payload, put, ssd_cache, tier, until
 
 A, B = chain("a", 4), chain("b", 4)
@@ -176,8 +176,10 @@ async def test_a_put_writes_a_block_whose_record_has_no_payload(store, host, cha
 @pytest.mark.parametrize("torn", [0, 1])
 async def test_a_torn_copy_does_not_hide_another_processs_flushed_one(store, monkeypatch, torn):
     async with ssd_cache(store) as one, ssd_cache(store) as other:
-        monkeypatch.setattr("kvtier.tiers.ssd.recovery.Follower._changed", lambda *_: [])  # neither hears of the other
-        monkeypatch.setattr("kvtier.tiers.ssd.recovery.Follower.is_current", lambda *_: True)
+        monkeypatch.setattr(
+            "kvtier.tiers.ssd.log.tailer.Follower._changed", lambda *_: []
+        )  # neither hears of the other
+        monkeypatch.setattr("kvtier.tiers.ssd.log.tailer.Follower.is_current", lambda *_: True)
         for cache in one, other:
             await put(cache, A[:1])
             assert await cache.flush()

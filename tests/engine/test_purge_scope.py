@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import kvtier
+from kvtier.index import tags
 from kvtier.keys import tenant_digest
-from kvtier.policy import tags
-from kvtier.tiers.ssd import rulebook
+from kvtier.tiers.ssd.sharing import rule_store
 from tests.support import processes
 from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_cache, put, ssd_cache, tier, until
 from tests.support.drives import Faults, is_index
@@ -119,7 +119,7 @@ async def test_it_holds_and_spares_the_siblings_if_it_is_killed_before_erasing(s
             for keys in SIBLING, FORK:
                 await put(cache, keys[:count])
     killed = f"""
-        from kvtier.tiers.ssd.keeper import Keeper
+        from kvtier.tiers.ssd.erase.scheduler import Keeper
         Keeper.erase_purged = lambda keeper: os._exit(0)
         with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={{'path': sys.argv[1]}})) as cache:
             cache.purge(prefix={CHAT}, start=2)
@@ -201,7 +201,7 @@ def test_a_process_that_misses_some_rules_keeps_all_that_the_store_still_has(sto
             assert (tier(cache, "ssd")["blocks"], tier(cache, "ssd")["damaged"]) == (4, 0)
 
     many = chain("many", 600)
-    monkeypatch.setattr(rulebook, "_READERS_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(rule_store, "_READERS_TIMEOUT_S", 0.01)
     asyncio.run(stall())
 
 

@@ -7,9 +7,9 @@ import random
 import pytest
 
 from kvtier.eviction import POLICIES
+from kvtier.index.quotas import Shares
+from kvtier.index.tags import Stamps
 from kvtier.keys import NO_KEY, Chain, digest, tenant_digest
-from kvtier.policy.quotas import Shares
-from kvtier.policy.tags import Stamps
 from tests.support.blocks import BLOCK, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
 from tests.support.residency import key, residency
 from tests.support.work import lines_run

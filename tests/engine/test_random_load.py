@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from kvtier import Overloaded
-from kvtier.devices.workers import Workers
+from kvtier.runtime.workers import Workers
 from tests.support.blocks import BLOCK, MIB, chain, check, empties, page_aligned, payloads, settled, ssd_cache
 from tests.support.fake_time import on_fake_time
 

@@ -13,14 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 import kvtier
+from kvtier.api.caller_buffers import describe
 from kvtier.cli import main
-from kvtier.engine.buffers import describe
 from kvtier.engine.recording import file, journal, recorder
 from kvtier.eviction import POLICIES
 from kvtier.integrations.sglang.pages import PageCache, Span
 from kvtier.keys import NO_KEY, block_keys
-from kvtier.sim.replay import Cache, Memory, replay
-from kvtier.sim.traces import load
+from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.traces import load
 from tests.support import processes, tensors
 from tests.support.blocks import KIB, chain, empties, get, open_cache, payloads, put, ssd_cache, until
 from tests.support.fake_time import on_fake_time

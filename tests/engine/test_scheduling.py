@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvtier import Overloaded
-from kvtier.tiers.ssd import payloads
+from kvtier.tiers.ssd.log import payloads
 from tests.support.blocks import (
     BLOCK,
     KIB,

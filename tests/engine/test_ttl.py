@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvtier.devices import clock
+from kvtier.runtime import clock
 from tests.support.blocks import MIB, chain, get, on_disk, open_cache, put, ssd_cache, tier
 from tests.support.fake_time import on_fake_time
 

@@ -10,10 +10,10 @@ from kvtier.eviction import POLICIES
 from kvtier.eviction.learned import ranking, runs
 from kvtier.eviction.learned.hazards import Model, Waits
 from kvtier.keys import NO_KEY
-from kvtier.sim import compare
-from kvtier.sim.replay import Cache, Memory, chains
-from kvtier.sim.traces.generators import generate
-from kvtier.sim.traces.trace import Builder
+from kvtier.tools.sim import compare
+from kvtier.tools.sim.replay import Cache, Memory, chains
+from kvtier.tools.traces.generators import generate
+from kvtier.tools.traces.trace import Builder
 from tests.support.residency import key, put, residency
 
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from kvtier.tiers.ssd.keeper import Keeper
+from kvtier.tiers.ssd.erase.scheduler import Keeper
 from tests.frozen import contents
 from tests.frozen.calls import get, open_blocks, put, put_prompt, settings_for
 from tests.frozen.contents import Blocks

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import kvtier
 from kvtier.cli import main
-from kvtier.devices import clock
+from kvtier.runtime import clock
 from tests.frozen import contents
 from tests.frozen.calls import get, get_prompt, open_blocks, put, put_prompt, settings_for
 from tests.frozen.contents import ARCHIVES, DEAD, LIVE, NOTHING, PROMPTS, VOID, Blocks, tenant_digest
@@ -191,5 +191,5 @@ async def test_control_another_key_recipe_is_noticed(frozen, kind, monkeypatch):
 
 @plain_only
 async def test_control_rules_that_are_overlooked_are_noticed(frozen, kind, monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.retention.voided", lambda found, rules: found["purge_epoch"] < 0)
+    monkeypatch.setattr("kvtier.tiers.ssd.sharing.retention.voided", lambda found, rules: found["purge_epoch"] < 0)
     assert await differences(settings_for(frozen, kind)) == VOID

@@ -14,10 +14,11 @@ import pytest
 
 import kvtier
 from kvtier.keys import tenant_digest
-from kvtier.policy.purge import Kind, Rules, Target
-from kvtier.tiers.ssd import header, sharing
-from kvtier.tiers.ssd.format import RULES_OFFSETS, Superblock
-from kvtier.tiers.ssd.rule_pages import RulePages, encode_rules
+from kvtier.policy.purge.rules import Kind, Rules, Target
+from kvtier.tiers.ssd.format.rule_pages import RulePages, encode_rules
+from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS, Superblock
+from kvtier.tiers.ssd.sharing import locks
+from kvtier.tiers.ssd.store import header
 from tests.frozen.calls import open_blocks, put, settings_for
 from tests.frozen.contents import DEAD, LIVE, Blocks
 from tests.frozen.test_format_1 import differences, frozen, kind, plain_only, read, set_clock  # noqa: F401
@@ -34,7 +35,7 @@ def format_of(store):
 @contextmanager
 def another_user(store):
     with io.FileIO(store / "kvtier.store", "r+") as file:
-        sharing.join(file, store)
+        locks.join(file, store)
         yield
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.shared.fleet import node, shared_by
 from tests.support.blocks import chain, get
 from tests.support.valkey import Valkey
+from tests.tiers.shared.fleet import node, shared_by
 
 pytestmark = pytest.mark.valkey
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from kvtier import KVTierError
 from kvtier.cli import main
-from kvtier.devices import pieces
-from kvtier.devices.arena import Arena
 from kvtier.integrations.sglang import plugin, weights
 from kvtier.integrations.sglang.config import Config
 from kvtier.integrations.sglang.hits import restorable
+from kvtier.memory import pieces
+from kvtier.memory.arena import Arena
 from tests.support import processes
 
 Policy = StrEnum("Policy", "all_pages trailing_pages block_groups")

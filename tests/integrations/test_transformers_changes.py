@@ -8,9 +8,9 @@ import torch
 
 import kvtier
 from kvtier import KVTierError
-from kvtier.integrations.tensor_checksums import checksum, row_sums
 from kvtier.integrations.transformers import PrefixCache
-from kvtier.integrations.transformers_models import fingerprint
+from kvtier.integrations.transformers.models import fingerprint
+from kvtier.integrations.transformers.tensor_checksums import checksum, row_sums
 from tests.integrations.test_transformers import CHUNK, GREEDY, settings
 from tests.support.models import prompt, tiny
 

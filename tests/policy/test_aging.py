@@ -5,8 +5,8 @@ import pytest
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.policy.reclaim import wanted_capacity_bytes
-from kvtier.sim.log import LogTier
-from kvtier.sim.replay import Cache
+from kvtier.tools.sim.log import LogTier
+from kvtier.tools.sim.replay import Cache
 from tests.support.blocks import KIB, MIB, chain
 
 BLOCK = 4 * KIB

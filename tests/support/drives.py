@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kvtier.tiers.ssd import access
+from kvtier.tiers.ssd.store import access
 
 
 class Faults:

@@ -8,11 +8,12 @@ import functools
 import os
 import selectors
 
-from kvtier.devices import block, clock
-from kvtier.devices.crew import Crew
-from kvtier.devices.memory import MEMORY
-from kvtier.devices.workers import Workers
-from kvtier.tiers.ssd import access
+from kvtier.io import block
+from kvtier.memory.buffers import MEMORY
+from kvtier.runtime import clock
+from kvtier.runtime.native_pool import Crew
+from kvtier.runtime.workers import Workers
+from kvtier.tiers.ssd.store import access
 
 _EPOCH_NS = 1_800_000_000 * 10**9
 

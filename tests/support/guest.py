@@ -16,8 +16,8 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from kvtier.cli import main
-from kvtier.devices.machine import kernel_version, read_text
-from kvtier.tiers.ssd.device import Device
+from kvtier.runtime.machine import kernel_version, read_text
+from kvtier.tiers.ssd.store.device import Device
 from tests.support.emulated import DRIVES
 
 KEPT = Path("/run/job")

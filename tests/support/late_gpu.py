@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvtier.devices import gpu
-from kvtier.devices.memory import MEMORY
+from kvtier.memory import gpu
+from kvtier.memory.buffers import MEMORY
 
 
 class Stream:

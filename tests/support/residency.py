@@ -4,7 +4,7 @@ from hashlib import sha256
 
 from kvtier.eviction import POLICIES
 from kvtier.keys import NO_KEY
-from kvtier.sim.replay import Memory
+from kvtier.tools.sim.replay import Memory
 
 
 def key(name):

@@ -5,8 +5,8 @@ from random import Random
 import pytest
 
 from kvtier.eviction import POLICIES
-from kvtier.sim.replay import Cache, Memory, replay
-from kvtier.sim.traces.trace import Builder
+from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.traces.trace import Builder
 
 pytestmark = pytest.mark.slow
 

@@ -34,7 +34,7 @@ LEFT_OUT = {
     r"^(make|\.ci/run|\.venv/bin/)": "CI runs it",
     r"^pip |^git clone ": "test_demo.py installs kvtier",
     r"^kvtier demo": "test_demo.py runs it",
-    r"^kvtier gate": "it needs servers, which tests/gate has",
+    r"^kvtier gate": "it needs servers, which tests/tools/gate has",
     r"sglang\.launch_server": "tests/system/sglang starts servers with these flags",
     r"^valkey-(server|cli) ": "the shared tier's tests start servers of their own",
     r"/dev/|^nvme ": "it needs a drive, which `make fdp` has",

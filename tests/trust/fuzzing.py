@@ -19,11 +19,11 @@ from pathlib import Path
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 
-from kvtier.devices.memory import PAGE_BYTES
-from kvtier.tiers.ssd import records
-from kvtier.tiers.ssd.directory import STORE_NAME
-from kvtier.tiers.ssd.format import Superblock
-from kvtier.tiers.ssd.records import RECORD_BYTES, RECORDS_PER_PAGE, Records
+from kvtier.memory.buffers import PAGE_BYTES
+from kvtier.tiers.ssd.format import records
+from kvtier.tiers.ssd.format.records import RECORD_BYTES, RECORDS_PER_PAGE, Records
+from kvtier.tiers.ssd.format.superblock import Superblock
+from kvtier.tiers.ssd.store.directory import STORE_NAME
 from tests.support.blocks import KIB, MIB, chain, get, put, settled, ssd_cache
 
 SCALE = int(os.environ.get("FUZZ_SCALE", "1"))

@@ -125,9 +125,9 @@ def _shown(name, value):
 
 def _import_ahead(settings):
     """The user that it becomes may not be allowed to read this Python."""
-    names = ["concurrent.futures.thread", "kvtier.blocking", "numpy.ma"]
+    names = ["concurrent.futures.thread", "kvtier.api.blocking", "numpy.ma"]
     names += [module.name for module in pkgutil.walk_packages(kvtier.engine.__path__, "kvtier.engine.")]
-    names += ["kvtier.tiers.hbm", "kvtier.devices.gpu"] if settings.hbm else []
+    names += ["kvtier.tiers.hbm", "kvtier.memory.gpu"] if settings.hbm else []
     names += ["kvtier.tiers.cipher"] if settings.ssd.key_file else []
     for name in names:
         importlib.import_module(name)

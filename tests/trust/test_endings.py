@@ -8,10 +8,10 @@ import pytest
 import uvloop
 
 from kvtier import KVTierError
-from kvtier.devices.arena import Arena
 from kvtier.engine.purges import Purges
-from kvtier.tiers.ssd.recovery import Follower
-from kvtier.tiers.ssd.rulebook import Rulebook
+from kvtier.memory.arena import Arena
+from kvtier.tiers.ssd.log.tailer import Follower
+from kvtier.tiers.ssd.sharing.rule_store import Rulebook
 from tests.support.blocks import MIB, chain, open_cache, put, ssd_cache
 from tests.support.fake_time import on_fake_time
 from tests.trust.audit import is_locked

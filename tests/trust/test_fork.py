@@ -103,7 +103,7 @@ async def test_a_child_can_open_a_cache_of_its_own_and_drop_the_inherited_one(st
 def test_a_child_gets_none_of_the_caches_memory_and_no_way_into_its_ring(store, needs_uring):
     code = """
         import ctypes
-        from kvtier.devices.arena import Arena
+        from kvtier.memory.arena import Arena
 
         def look():
             with open("/proc/self/maps") as maps:
@@ -127,7 +127,7 @@ def test_a_child_gets_none_of_the_caches_memory_and_no_way_into_its_ring(store, 
 @pytest.mark.parametrize("control", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["closed", "control"])
 async def test_a_child_that_outlives_its_killed_parent_keeps_no_lock(store, control):
     code = f"""
-        from kvtier.devices.workers import run_on_descriptor
+        from kvtier.runtime.workers import run_on_descriptor
 
         async def main():
             await (cache := kvtier.BlockCache("test", settings)).open()

@@ -48,7 +48,7 @@ def test_a_fork_just_as_the_store_is_opened_shares_no_lock(store):
 @pytest.mark.slow
 async def test_a_child_keeps_no_lock_of_a_parent_that_was_killed_while_it_opened_the_store(store):
     code = """
-        from kvtier.tiers.ssd.sharing import Board
+        from kvtier.tiers.ssd.sharing.locks import Board
 
         def fork_and_stall(*_):
             if not os.fork():
@@ -97,11 +97,11 @@ async def test_a_child_that_unwinds_through_the_inherited_loop_ends_and_touches_
 def test_a_command_that_a_child_starts_on_its_parents_drive_is_never_issued(store, io):
     """A task that was cancelled in the child still runs up to its next wait, and may get as far as a write."""
     code = """
-        from kvtier.devices.drive import Command
-        from kvtier.devices.forks import open_private
-        from kvtier.devices.memory import address_of
-        from kvtier.devices.threads import ThreadDrive
-        from kvtier.devices.uring import UringDrive
+        from kvtier.io.drive import Command
+        from kvtier.runtime.forks import open_private
+        from kvtier.memory.buffers import address_of
+        from kvtier.io.threads import ThreadDrive
+        from kvtier.io.uring import UringDrive
 
         async def main():
             file, data = open_private(sys.argv[1], os.O_RDWR | os.O_CREAT), bytearray(4096)

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError
-from kvtier.devices.memory import PAGE_BYTES
+from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.settings.units import GIB
-from kvtier.tiers.ssd import survey
-from kvtier.tiers.ssd.format import FORMAT, SUPERBLOCK_OFFSETS, Superblock
+from kvtier.tiers.ssd.admin import survey
+from kvtier.tiers.ssd.format.superblock import FORMAT, SUPERBLOCK_OFFSETS, Superblock
 from tests.support.blocks import MIB, ssd_cache
 from tests.trust.fuzzing import UNTIL_IT_FAILS, examples, mutated, outcome, served, sound_image, unsigned, use
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvtier.devices import namespace, nvme
-from kvtier.devices.memory import PAGE_BYTES
-from kvtier.devices.namespace import Namespace
+from kvtier.io import namespace, nvme
+from kvtier.io.namespace import Namespace
+from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.policy.reclaim import LEAST_SEGMENTS
-from kvtier.tiers.ssd.format import Superblock
+from kvtier.tiers.ssd.format.superblock import Superblock
 from tests.support.blocks import MIB
 from tests.trust.fuzzing import examples, outcome, unsigned
 

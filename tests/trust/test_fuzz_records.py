@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError
-from kvtier.devices.memory import PAGE_BYTES
+from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.tiers.checksums import intact_rows
-from kvtier.tiers.ssd import payloads, records, survey
-from kvtier.tiers.ssd.records import LEASE, RECORD_BYTES, RECORDS_PER_PAGE, Record, Records, index_image
+from kvtier.tiers.ssd.admin import survey
+from kvtier.tiers.ssd.format import records
+from kvtier.tiers.ssd.format.records import LEASE, RECORD_BYTES, RECORDS_PER_PAGE, Record, Records, index_image
+from kvtier.tiers.ssd.log import payloads
 from tests.trust.fuzzing import LARGE, examples, memory_within, mutated, sound_image, unsigned, use
 
 SEED = 7

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError
-from kvtier.devices import clock
-from kvtier.devices.memory import PAGE_BYTES
+from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.policy.admission import Spending, WriteBudget
-from kvtier.policy.purge import EVERYTHING
-from kvtier.tiers.ssd import format, rule_pages
-from kvtier.tiers.ssd.format import LEDGER_OFFSETS, RULES_BYTES, RULES_OFFSETS, Superblock
-from kvtier.tiers.ssd.rule_pages import LAST_EPOCH, RulePages, decode_rules, encode_rules, max_rules
+from kvtier.policy.purge.rules import EVERYTHING
+from kvtier.runtime import clock
+from kvtier.tiers.ssd.format import rule_pages, superblock
+from kvtier.tiers.ssd.format.rule_pages import LAST_EPOCH, RulePages, decode_rules, encode_rules, max_rules
+from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS, RULES_BYTES, RULES_OFFSETS, Superblock
 from tests.support.blocks import MIB, chain, put, ssd_cache
 from tests.trust.fuzzing import (
     BUDGET,
@@ -106,7 +106,7 @@ def test_garbled_rule_pages_and_ledgers_are_never_believed(data):
 )
 def test_control_numbers_that_are_believed_are_found(monkeypatch, check, values):
     monkeypatch.setattr(rule_pages, "LATEST_NS", 1 << 64)
-    monkeypatch.setattr(format, "_MOST_IN_LEDGER", 1 << 64)
+    monkeypatch.setattr(superblock, "_MOST_IN_LEDGER", 1 << 64)
     with pytest.raises(struct.error):
         UNTIL_IT_FAILS(given(values)(lambda value: check(value)))()
 

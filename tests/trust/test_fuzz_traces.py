@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError
-from kvtier.sim.traces import fields, reader, records
+from kvtier.tools.traces import fields, reader, records
 from tests.support.blocks import MIB
 from tests.trust.fuzzing import ODD_VALUES, examples, memory_within, mutated, outcome
 

@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from kvtier.tiers.ssd import sharing
+from kvtier.tiers.ssd.sharing import locks
 from tests.support import processes
 from tests.support.blocks import MIB, prefilled
 from tests.trust import audit
@@ -14,8 +14,8 @@ from tests.trust.children import Broken
 pytestmark = pytest.mark.slow
 
 _PRELUDE = """
-from kvtier.tiers.ssd.payloads import Payloads
-from kvtier.tiers.ssd.records import RECORD_BYTES, RecordWriter
+from kvtier.tiers.ssd.log.payloads import Payloads
+from kvtier.tiers.ssd.format.records import RECORD_BYTES, RecordWriter
 from tests.trust import kills
 
 async def nothing(*_, **__):
@@ -51,7 +51,7 @@ def test_the_audit_notices_segments_that_stay_locked(store):
     fresh_bytes = asyncio.run(audit.room_bytes(ssd | {"path": store.with_name("fresh")}))
     asyncio.run(prefilled(store, ssd["capacity"], []))
     with io.FileIO(store / "kvtier.store", "r+") as file:
-        assert all(sharing.try_lock(file, segment) for segment in range(24))
+        assert all(locks.try_lock(file, segment) for segment in range(24))
         with pytest.raises(Broken, match=r"^locks"):
             audit.check_locks(store, 0)
         with pytest.raises(Broken, match=r"^room"):

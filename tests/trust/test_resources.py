@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 import kvtier
-from kvtier.devices.arena import Arena
-from kvtier.tiers.ssd import directory, header
+from kvtier.memory.arena import Arena
+from kvtier.tiers.ssd.store import directory, header
 from tests.support import processes
 from tests.support.blocks import KIB, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
 from tests.trust.children import become_ordinary, exit_code, fork, refusal, status_bytes

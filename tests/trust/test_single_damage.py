@@ -5,12 +5,12 @@ import random
 import pytest
 
 from kvtier import KVTierError
-from kvtier.devices.memory import PAGE_BYTES
 from kvtier.keys import NO_KEY, block_keys, digest, tenant_digest
-from kvtier.policy.purge import Kind, Rules, Target
-from kvtier.tiers.ssd.format import LEDGER_OFFSETS, RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS
-from kvtier.tiers.ssd.records import LEASE, RECORD_BYTES, RECORDS_PER_PAGE, TOMBSTONE
-from kvtier.tiers.ssd.rule_pages import RulePages, encode_rules
+from kvtier.memory.buffers import PAGE_BYTES
+from kvtier.policy.purge.rules import Kind, Rules, Target
+from kvtier.tiers.ssd.format.records import LEASE, RECORD_BYTES, RECORDS_PER_PAGE, TOMBSTONE
+from kvtier.tiers.ssd.format.rule_pages import RulePages, encode_rules
+from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS, RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS
 from tests.support.blocks import MIB, chain, get, on_disk, put, ssd_cache
 from tests.trust.fuzzing import BUDGET, CHAINS, PURGED, SMALL, Image
 

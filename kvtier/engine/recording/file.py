@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvtier.devices.forks import private_descriptor
 from kvtier.errors import KVTierError
+from kvtier.runtime.forks import private_descriptor
 from kvtier.settings import TraceSettings
 from kvtier.settings.units import format_size
 

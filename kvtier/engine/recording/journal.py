@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvtier.devices import clock
 from kvtier.engine.parts import Parts
+from kvtier.index.block_index import ABSENT
 from kvtier.keys import NO_KEY, Chain, Key, LazyKeys
-from kvtier.policy.residency import ABSENT
+from kvtier.runtime import clock
 
 IDLE_S = 60.0
 MOST_LINES, MOST_KEYS = 4096, 1 << 17

@@ -6,12 +6,12 @@ import struct
 import threading
 from typing import Self
 
-from kvtier.devices import clock
-from kvtier.devices.workers import Workers, run_alone
 from kvtier.engine.parts import Parts
 from kvtier.engine.recording.file import TraceFile
 from kvtier.engine.recording.journal import Journal, Line
 from kvtier.keys import scoped_keys
+from kvtier.runtime import clock
+from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import TraceSettings
 from kvtier.settings.units import KIB, MIB
 

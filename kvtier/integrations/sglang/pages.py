@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
-from kvtier.blocking import BlockingBlockCache
-from kvtier.devices.memory import Buffers
-from kvtier.engine.call import Order
-from kvtier.engine.put import Hints
-from kvtier.engine.request import BaseRequest
+from kvtier.api.base_request import BaseRequest
+from kvtier.api.blocking import BlockingBlockCache
+from kvtier.engine.calls.call import Order
+from kvtier.engine.calls.put import Hints
 from kvtier.errors import Overloaded
 from kvtier.keys import NO_KEY, Chain, block_keys, tenant_digest
+from kvtier.memory.buffers import Buffers
 from kvtier.settings import Settings
 
 _MOST_LOOKUP_S = 1.0  # SGLang may look up on its scheduler's thread

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from kvtier.devices.memory import Buffers
-from kvtier.devices.pieces import Pieces
-from kvtier.engine.buffers import describe
+from kvtier.api.caller_buffers import describe
 from kvtier.errors import KVTierError
+from kvtier.memory.buffers import Buffers
+from kvtier.memory.pieces import Pieces
 
 
 class Pool:

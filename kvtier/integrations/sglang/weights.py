@@ -10,8 +10,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from kvtier.devices.machine import read_text
 from kvtier.keys import digest
+from kvtier.runtime.machine import read_text
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz")
 _READ_BYTES = 8 << 20

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from kvtier.devices import clock
 from kvtier.keys import Key
-from kvtier.tiers.shared.client import Client
-from kvtier.tiers.shared.directory import Directory, Found
+from kvtier.runtime import clock
 from kvtier.tiers.shared.format import Head, Names
-from kvtier.tiers.shared.purge_log import PurgeLog
-from kvtier.tiers.shared.screen import Screen
-from kvtier.tiers.shared.server import Server
+from kvtier.tiers.shared.lookup_cache import Directory, Found
+from kvtier.tiers.shared.purge.filter import Screen
+from kvtier.tiers.shared.purge.log import PurgeLog
+from kvtier.tiers.shared.valkey.client import Client
+from kvtier.tiers.shared.valkey.server import Server
 
 KEYS_AT_ONCE = 1024
 

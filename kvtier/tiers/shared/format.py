@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64_digest
 
+from kvtier.index.digests import SHORT_BYTES
+from kvtier.index.tags import TENANT, Scope
 from kvtier.keys import KEY_BYTES, Key
 from kvtier.limits import MAX_BLOCK_BYTES
-from kvtier.policy.digests import SHORT_BYTES
-from kvtier.policy.purge import Kind, Target
-from kvtier.policy.tags import TENANT, Scope
+from kvtier.policy.purge.rules import Kind, Target
 
 PIECE_BYTES = (256 << 10) - 64
 """With the server's own header, a piece just fills one of its allocator's sizes."""

@@ -10,18 +10,18 @@ from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from kvtier.devices.gate import Gate
-from kvtier.devices.memory import HostBuffers, Runs, copy_runs
-from kvtier.devices.workers import Workers, stays_on_the_loop
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key, fold_keys
+from kvtier.memory.buffers import HostBuffers, Runs, copy_runs
+from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.tiers.checksums import payload_checksums
-from kvtier.tiers.shared.client import Client
 from kvtier.tiers.shared.copies import Copies
 from kvtier.tiers.shared.format import Head, piece_sizes
-from kvtier.tiers.shared.replies import Refusal, Unavailable
-from kvtier.tiers.shared.server import Lane, Server
+from kvtier.tiers.shared.valkey.client import Client
+from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
+from kvtier.tiers.shared.valkey.server import Lane, Server
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
 from kvtier.transfer.window import Window

@@ -5,29 +5,29 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, Self
 
-from kvtier.devices import clock
-from kvtier.devices.clock import AgeClock
-from kvtier.devices.gate import Gate
-from kvtier.devices.memory import Buffers, HostBuffers, zero
-from kvtier.devices.workers import Workers, run_alone
 from kvtier.errors import Faults, Reason
+from kvtier.index.history import Fate
+from kvtier.index.reservations import Claims
 from kvtier.keys import Key, Origin, digest
-from kvtier.policy.claims import Claims
-from kvtier.policy.coverage import evict
-from kvtier.policy.history import Fate
+from kvtier.memory.buffers import Buffers, HostBuffers, zero
+from kvtier.policy.purge.coverage import evict
+from kvtier.runtime import clock
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import Settings
 from kvtier.settings.url import Address, parse_url
 from kvtier.tiers.base import life_cs
 from kvtier.tiers.secret import Secret
-from kvtier.tiers.shared.directory import Directory
-from kvtier.tiers.shared.eraser import Eraser
 from kvtier.tiers.shared.finder import KEYS_AT_ONCE, Finder
 from kvtier.tiers.shared.format import Names
+from kvtier.tiers.shared.lookup_cache import Directory
 from kvtier.tiers.shared.payloads import Payloads
-from kvtier.tiers.shared.purge_log import Node, PurgeLog
-from kvtier.tiers.shared.replies import Unavailable
-from kvtier.tiers.shared.screen import Local, Screen
-from kvtier.tiers.shared.server import Server
+from kvtier.tiers.shared.purge.eraser import Eraser
+from kvtier.tiers.shared.purge.filter import Local, Screen
+from kvtier.tiers.shared.purge.log import Node, PurgeLog
+from kvtier.tiers.shared.valkey.replies import Unavailable
+from kvtier.tiers.shared.valkey.server import Server
 from kvtier.tiers.shared.writer import Writer
 from kvtier.transfer.flow import Flow
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from kvtier.devices import clock
-from kvtier.devices.clock import AgeClock
 from kvtier.errors import Faults, Reason
+from kvtier.index.tags import CENTISECOND_NS, shorter_life
 from kvtier.keys import Key, Origin
-from kvtier.policy.tags import CENTISECOND_NS, shorter_life
-from kvtier.tiers.shared.directory import Found
+from kvtier.runtime import clock
+from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.shared.finder import Finder
 from kvtier.tiers.shared.format import LONGEST_STAY_MS, SALT_HEAD_BYTES, Head, marks_of
+from kvtier.tiers.shared.lookup_cache import Found
 from kvtier.tiers.shared.payloads import Packed, Payloads
-from kvtier.tiers.shared.replies import Command, Refusal, Unavailable
+from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 from kvtier.transfer.flow import Flow
 
 

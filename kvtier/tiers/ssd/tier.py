@@ -6,47 +6,47 @@ from functools import partial
 from typing import Any, Self
 
 from kvtier.columns import fill, having, pick
-from kvtier.devices import clock
-from kvtier.devices.clock import AgeClock
-from kvtier.devices.drive import Command
-from kvtier.devices.gate import Gate
-from kvtier.devices.health import Watched
-from kvtier.devices.memory import Buffers, HostBuffers
-from kvtier.devices.staging import SHARES, Staging
-from kvtier.devices.waiting import Tasks, outlast
-from kvtier.devices.workers import Workers, run_alone
 from kvtier.errors import Faults, KVTierError, Reason
+from kvtier.index.block_index import Residency
+from kvtier.index.history import Fate
+from kvtier.index.reservations import Claims
+from kvtier.index.tags import CENTISECOND_NS
+from kvtier.io.drive import Command
+from kvtier.io.health import Watched
 from kvtier.keys import Origin
+from kvtier.memory.buffers import Buffers, HostBuffers
+from kvtier.memory.staging import SHARES, Staging
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import sort_into_streams
 from kvtier.policy.admission import WriteBudget
-from kvtier.policy.claims import Claims
-from kvtier.policy.history import Fate
-from kvtier.policy.residency import Residency
-from kvtier.policy.tags import CENTISECOND_NS
+from kvtier.runtime import clock
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import Settings
 from kvtier.tiers.base import life_cs, shares
-from kvtier.tiers.ssd.activity import Activity
-from kvtier.tiers.ssd.eraser import Eraser
-from kvtier.tiers.ssd.files import Files
-from kvtier.tiers.ssd.format import AFRESH, PROBE_OFFSET
-from kvtier.tiers.ssd.index import Index
-from kvtier.tiers.ssd.index_pages import IndexPages
-from kvtier.tiers.ssd.keeper import Keeper
-from kvtier.tiers.ssd.leases import Leases
-from kvtier.tiers.ssd.ledger import Ledger
-from kvtier.tiers.ssd.log import Batch, Log
-from kvtier.tiers.ssd.meter import Meter
-from kvtier.tiers.ssd.path_watch import PathWatch
-from kvtier.tiers.ssd.payloads import WIDEST_BYTES, Payloads
-from kvtier.tiers.ssd.reclaim import Cleaner
-from kvtier.tiers.ssd.records import SEAL_BYTES, describe
-from kvtier.tiers.ssd.recovery import Follower
-from kvtier.tiers.ssd.retention import Retention
-from kvtier.tiers.ssd.route import Route
-from kvtier.tiers.ssd.rulebook import Rulebook
-from kvtier.tiers.ssd.segment import Store
-from kvtier.tiers.ssd.tidiness import Tidiness
+from kvtier.tiers.ssd.erase.eraser import Eraser
+from kvtier.tiers.ssd.erase.scheduler import Keeper
+from kvtier.tiers.ssd.format.records import SEAL_BYTES, describe
+from kvtier.tiers.ssd.format.superblock import AFRESH, PROBE_OFFSET
+from kvtier.tiers.ssd.log.extents import Index
+from kvtier.tiers.ssd.log.index_pages import IndexPages
+from kvtier.tiers.ssd.log.leases import Leases
+from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.payloads import WIDEST_BYTES, Payloads
+from kvtier.tiers.ssd.log.reclaim import Cleaner
+from kvtier.tiers.ssd.log.route import Route
+from kvtier.tiers.ssd.log.segment import Store
+from kvtier.tiers.ssd.log.tailer import Follower
+from kvtier.tiers.ssd.log.writer import Batch, Log
+from kvtier.tiers.ssd.sharing.erase_lock import Activity
+from kvtier.tiers.ssd.sharing.ledger import Ledger
+from kvtier.tiers.ssd.sharing.path_watch import PathWatch
+from kvtier.tiers.ssd.sharing.retention import Retention
+from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.sharing.tidiness import Tidiness
+from kvtier.tiers.ssd.store.files import Files
 from kvtier.transfer.flow import Flow
 
 _BATCH_BYTES = 16 << 20

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from kvtier import KVTierError
-from kvtier.devices.machine import kernel_version
-from kvtier.gate.drive import measure
-from kvtier.tiers.ssd.claim import open_exclusively
+from kvtier.runtime.machine import kernel_version
+from kvtier.tiers.ssd.store.device_lock import open_exclusively
+from kvtier.tools.gate.drive import measure
 from tests.support import guest
 from tests.support.blocks import BLOCK, MIB, chain, get, open_cache, put, tier, until
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from kvtier.devices import block
-from kvtier.devices.drive import Command
+from kvtier.io import block
+from kvtier.io.drive import Command
 from tests.support import guest
 from tests.support.blocks import KIB, chain, get, open_cache, put, tier
 from tests.support.emulated import DRIVES

@@ -12,15 +12,15 @@ from dataclasses import replace
 import pytest
 
 from kvtier import KVTierError
-from kvtier.devices import namespace, nvme
-from kvtier.devices.arena import Arena
-from kvtier.devices.block import BlockDevice
-from kvtier.devices.drive import Command
-from kvtier.devices.machine import kernel_version
-from kvtier.devices.memory import MEMORY
-from kvtier.devices.namespace import Namespace
-from kvtier.devices.passthru import PassthruDrive
-from kvtier.devices.ring import Ring
+from kvtier.io import namespace, nvme
+from kvtier.io.block import BlockDevice
+from kvtier.io.drive import Command
+from kvtier.io.namespace import Namespace
+from kvtier.io.passthru import PassthruDrive
+from kvtier.io.ring import Ring
+from kvtier.memory.arena import Arena
+from kvtier.memory.buffers import MEMORY
+from kvtier.runtime.machine import kernel_version
 from tests.support import guest
 from tests.support.blocks import BLOCK, KIB, MIB, chain, check, get, open_cache, payloads, put, tier
 from tests.support.emulated import DRIVES
@@ -221,7 +221,7 @@ async def test_the_wrong_node_ring_or_namespace_fails_cleanly(monkeypatch, tmp_p
     for wrong in ({"through": guest.node("fdp")}, {"through": file}, {"nsid": 2}):
         with passthru("fdp", **wrong) as drive:
             assert (await write(drive)).errno in (errno.EINVAL, errno.EOPNOTSUPP)
-    monkeypatch.setattr("kvtier.devices.uring.Ring", lambda depth, wide: Ring(depth))
+    monkeypatch.setattr("kvtier.io.uring.Ring", lambda depth, wide: Ring(depth))
     with passthru("fdp") as drive:
         assert (await write(drive)).errno == errno.EOPNOTSUPP
 

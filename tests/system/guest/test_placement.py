@@ -105,7 +105,7 @@ async def test_with_three_handles_the_index_and_the_streams_give_way():
 
 
 async def test_a_handle_is_leased_to_one_process_at_a_time(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.IDLE_S", 3600)
+    monkeypatch.setattr("kvtier.tiers.ssd.log.writer.IDLE_S", 3600)
     path = guest.store_on("fdp")
 
     async def hold_four(say):
@@ -143,7 +143,7 @@ async def test_what_reclaim_rewrites_has_a_handle_of_its_own():
 
 
 async def test_inspect_and_the_metrics_agree_with_the_drive(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.meter.WEAR_EVERY_S", 0.2)
+    monkeypatch.setattr("kvtier.tiers.ssd.log.meter.WEAR_EVERY_S", 0.2)
     path = guest.store_on("fdp")
     async with placing(path, "phase") as cache:
         await put(cache, chain("a", 5))
@@ -167,7 +167,7 @@ async def test_inspect_and_the_metrics_agree_with_the_drive(monkeypatch):
 
 
 async def test_more_writers_than_handles_and_segments_take_turns(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.leases._PATIENCE_S", 30.0)  # ten caches share one emulated core
+    monkeypatch.setattr("kvtier.tiers.ssd.log.leases._PATIENCE_S", 30.0)  # ten caches share one emulated core
     path = guest.store_on("fdp", 9 * MIB)
 
     async def write(rank, cache):

@@ -5,11 +5,11 @@ import errno
 
 import pytest
 
-from kvtier.devices.namespace import Namespace
-from kvtier.tiers.ssd import header
-from kvtier.tiers.ssd.format import Superblock
-from kvtier.tiers.ssd.handles import Handles
-from kvtier.tiers.ssd.segment import OpenSegment
+from kvtier.io.namespace import Namespace
+from kvtier.tiers.ssd.format.superblock import Superblock
+from kvtier.tiers.ssd.log.handles import Handles
+from kvtier.tiers.ssd.log.segment import OpenSegment
+from kvtier.tiers.ssd.store import header
 from tests.support import guest
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, open_cache, put, tier, until
 from tests.support.drives import Faults, is_index

@@ -7,8 +7,8 @@ import pytest
 
 import kvtier
 from kvtier.integrations.prometheus import Collector
-from kvtier.tiers.ssd import header
-from kvtier.tiers.ssd.format import Superblock
+from kvtier.tiers.ssd.format.superblock import Superblock
+from kvtier.tiers.ssd.store import header
 from tests.support.valkey import Valkey
 from tests.system.sglang.environment import MODEL
 from tests.system.sglang.server import PAGE, backend_flags, prompt, serving, wait_for

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from kvtier.devices.slices import Slices
 from kvtier.engine.expiry import Expiry
-from kvtier.tiers.ssd import retention
-from kvtier.tiers.ssd.eraser import Eraser
-from kvtier.tiers.ssd.payloads import Payloads
-from kvtier.tiers.ssd.tidiness import Tidiness
+from kvtier.io.slices import Slices
+from kvtier.tiers.ssd.erase.eraser import Eraser
+from kvtier.tiers.ssd.log.payloads import Payloads
+from kvtier.tiers.ssd.sharing import retention
+from kvtier.tiers.ssd.sharing.tidiness import Tidiness
 from kvtier.tiers.ssd.tier import SsdTier
 
 

@@ -6,10 +6,10 @@ import mmap
 import sys
 
 import kvtier
-from kvtier.devices.copier import Copier
-from kvtier.devices.staging import Staging
-from kvtier.engine.blocks import namespace_digest
+from kvtier.api.block_cache import namespace_digest
 from kvtier.keys import block_keys, tenant_digest
+from kvtier.memory.copier import Copier
+from kvtier.memory.staging import Staging
 from kvtier.tiers.ssd.tier import SsdTier
 from tests.support.blocks import KIB
 from tests.support.errors import Injected, Injector

@@ -12,8 +12,8 @@ import struct
 from collections import Counter
 from typing import NamedTuple
 
-from kvtier.devices.memory import MEMORY, PAGE_BYTES
-from kvtier.tiers.ssd import access
+from kvtier.memory.buffers import MEMORY, PAGE_BYTES
+from kvtier.tiers.ssd.store import access
 from tests.trust.simulation.machine import PROCESS
 
 SECTOR = 512

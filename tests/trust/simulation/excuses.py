@@ -1,12 +1,12 @@
 """The reasons for which a flushed block may go, which no caller is told of. They are read off the engine."""
 
+from kvtier.index.block_index import STORED
 from kvtier.policy.aging import LogResidency
-from kvtier.policy.residency import STORED
-from kvtier.tiers.ssd.format import RECLAIM_STREAM
-from kvtier.tiers.ssd.index import Index
-from kvtier.tiers.ssd.leases import Leases
-from kvtier.tiers.ssd.ledger import Ledger
-from kvtier.tiers.ssd.log import Log
+from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
+from kvtier.tiers.ssd.log.extents import Index
+from kvtier.tiers.ssd.log.leases import Leases
+from kvtier.tiers.ssd.log.writer import Log
+from kvtier.tiers.ssd.sharing.ledger import Ledger
 from tests.trust.simulation.machine import PROCESS
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 import kvtier
-from kvtier.tiers.ssd import rulebook
+from kvtier.tiers.ssd.sharing import rule_store
 from tests.support.blocks import KIB, MIB, held_resources, tier
 from tests.support.errors import Injected
 from tests.trust.simulation.clients import NAMESPACES, Clients
@@ -54,8 +54,8 @@ class World:
         self.faults += random.sample(SILENT, random.choice([0, 0, 0, 1, 4]))
         if random.random() < 0.3:  # so few that processes fall behind, and have to catch up by the store's records
             few = random.choice([1, 2, 5])
-            monkeypatch.setattr(rulebook, "max_rules", lambda version: few)
-            monkeypatch.setattr(rulebook, "_READERS_TIMEOUT_S", random.choice([0, 3]))
+            monkeypatch.setattr(rule_store, "max_rules", lambda version: few)
+            monkeypatch.setattr(rule_store, "_READERS_TIMEOUT_S", random.choice([0, 3]))
         self.excuses = Excuses(monkeypatch, self.model, self.drive, self.clients.names)
         logger, handler = logging.getLogger("kvtier"), logging.Handler()
         handler.emit = self._on_log

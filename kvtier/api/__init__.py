@@ -1,0 +1,1 @@
+"""The public classes. They check what callers pass, and hand it to the engine."""

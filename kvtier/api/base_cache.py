@@ -1,0 +1,115 @@
+"""What `KVCache` and `BlockCache` share: their life, and the checks on the options that both take."""
+
+import math
+from collections.abc import Coroutine
+from numbers import Real
+from typing import Any, Self, get_args
+
+from kvtier.engine.calls.put import Hints
+from kvtier.engine.core import Engine
+from kvtier.errors import KVTierError
+from kvtier.keys import Chain, Phase, tenant_digest
+from kvtier.limits import whole_number
+from kvtier.policy.purge.rules import Kind, Target
+from kvtier.settings import Settings
+
+_PHASES = get_args(Phase)
+
+
+class Cache:
+    _namespace: bytes
+
+    def __init__(self, settings: Settings | None, token_bytes: int | None = None) -> None:
+        if not isinstance(settings, Settings | None):
+            raise KVTierError(f"settings must be a kvtier.Settings, not {type(settings).__name__}.")
+        settings = settings or Settings()
+        self._engine = Engine(settings, token_bytes and token_bytes * settings.chunk_tokens)
+
+    @property
+    def settings(self) -> Settings:
+        return self._engine.settings
+
+    def open(self) -> Coroutine[Any, Any, None]:
+        """Take the tiers' memory and open the store. `async with` does this."""
+        return self._engine.open()
+
+    async def close(self) -> None:
+        """Let running calls end, flush, and release everything. Bounded, and safe to repeat.
+
+        A cache that is still open when `asyncio.run` ends is closed then, with up to 5 s to flush.
+        """
+        await self._engine.close()
+
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def flush(self) -> bool:
+        """Wait until what was put and admitted survives a crash.
+
+        Return False if some of it does not: a block that a put reported as stored was dropped or failed since the
+        last flush, or the drive made no progress for `transfer.timeout`.
+        """
+        return await self._engine.flush()
+
+    def stats(self) -> dict[str, Any]:
+        """Return sizes and counters, ready for JSON. Any thread may call this, after `close` too."""
+        return self._engine.stats()
+
+    async def _purge(
+        self,
+        tenant: str | None,
+        prefix: Chain | None,
+        first: int,
+        everything: bool,
+        timeout: float | None,
+        **of_prefix: object,
+    ) -> None:
+        """`first` is the position in `prefix` of the first block to go."""
+        if not isinstance(everything, bool) or everything + (tenant is not None) + (prefix is not None) != 1:
+            advice = " The tenant of a prefix is prefix_tenant=." if prefix is not None and tenant is not None else ""
+            raise KVTierError(f"purge takes exactly one of tenant=, prefix= and everything=True.{advice}")
+        if prefix is None and (stray := [name for name, value in of_prefix.items() if value is not None]):
+            raise KVTierError(f"{stray[0]}= only goes with prefix=.")
+        if prefix is not None and not prefix.keys:
+            raise KVTierError(
+                "prefix= must cover one whole block or more. Blocks are known only by all of their tokens."
+            )
+        if prefix is not None and first >= len(prefix.keys):
+            raise KVTierError(
+                f"start= lies beyond the last of the {len(prefix.keys)} whole blocks of prefix=, so it names none. "
+                "Pass all of the conversation as prefix=."
+            )
+        timeout_s = None if timeout is None else self._timeout_s(timeout)
+        if prefix is not None:
+            targets = await self._engine.targets_of(prefix, first)
+        elif everything:
+            targets = [Target(Kind.NAMESPACE, self._namespace)]
+        else:
+            targets = [Target(Kind.TENANT, tenant_digest(tenant))]
+        await self._engine.purge(targets, timeout_s)
+
+    def _serve(self, namespace: bytes) -> None:
+        self._namespace = namespace
+        self._engine.parts.expiry.add_namespace(namespace)
+
+    def _timeout_s(self, timeout: float | None) -> float | None:
+        if timeout is None:
+            return self.settings.transfer.timeout
+        if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+            raise KVTierError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
+        return None if timeout == math.inf else float(timeout)
+
+    def _slot_timeout_s(self, timeout: float | None) -> float | None:
+        return self._timeout_s(self.settings.long_context.timeout if timeout is None else timeout)
+
+
+def hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> Hints:
+    """The phase is that of the caller's own blocks, from position `first` on."""
+    if phase not in _PHASES:
+        raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
+    prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
+    return Hints(first if phase == "decode" else None, prompt_id, more)

@@ -1,0 +1,166 @@
+"""What a request of either cache offers its caller. It runs on the caller's thread."""
+
+import weakref
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from kvtier.api.base_cache import hints
+from kvtier.engine.calls.call import Order, Use
+from kvtier.engine.core import Engine
+from kvtier.engine.requests.context import Fence, Ready, Visit
+from kvtier.errors import KVTierError
+from kvtier.keys import Chain, Key
+from kvtier.limits import whole_number
+from kvtier.metrics import MAX_KIND_CHARACTERS
+from kvtier.policy.states import OPEN_STATES, RULES, Event, State
+
+if TYPE_CHECKING:
+    from kvtier.tiers.hbm import HbmTier
+
+T = TypeVar("T")
+
+_MOST_REPORTED = 2**32
+
+
+class BaseRequest:
+    """`async with` waits for the slot and closes at the end. One that is dropped unclosed is closed then."""
+
+    def __init__(
+        self, engine: Engine, chain: Chain, tokens: int, kind: str, prompt_id: int | None, timeout_s: float | None
+    ) -> None:
+        if not isinstance(kind, str) or len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
+            raise KVTierError(f"kind must be printable text of at most {MAX_KIND_CHARACTERS} characters.")
+        keys = list(chain.keys)  # `Requests.grow` appends to it, so a call takes a copy, or `LazyKeys`
+        self._engine, self._chain, self._tokens = engine, replace(chain, keys=keys), tokens
+        self._hints = replace(hints("decode", prompt_id, len(chain.keys)), prompt_blocks=len(chain.keys))
+        self._reached = 0  # tokens that were loaded or reported as computed
+        self._fencers: dict[object, Callable[[], Fence]] = {}
+        engine.check()
+        use, loop = Use(engine.label(tokens, kind)), engine.loop
+        self._visit = visit = Visit(self._chain, keys, timeout_s, use, Ready(loop), Ready(loop), tokens)
+        engine.on_loop(partial(engine.requests.begin, visit))
+        self._abandon = weakref.finalize(self, _abandon, engine, visit)
+        self._abandon.atexit = False
+
+    @property
+    def state(self) -> str:
+        """waiting, prefill, decode, idle or finished."""
+        return self._visit.state.value
+
+    @property
+    def ready(self) -> Ready:
+        """Done when the request has its slot. Fails with `Overloaded` if none comes in time."""
+        return self._visit.ready
+
+    def preempt(self) -> Ready:
+        """Give up the pins and the slot, and wait again at the back of the queue. Return the new `ready`."""
+        self._check()
+        self._send(Event.PREEMPT, self._fences())
+        return self.ready
+
+    def report_prefill(self, tokens: int, seconds: float) -> None:
+        """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
+        self._check()
+        if (tokens := whole_number(tokens, "tokens")) > _MOST_REPORTED:
+            raise KVTierError(f"tokens must be at most {_MOST_REPORTED}.")
+        if (
+            isinstance(seconds, bool)
+            or not isinstance(seconds, int | float | np.floating)
+            or not 0 < seconds <= _MOST_REPORTED
+        ):
+            raise KVTierError(f"seconds must be a finite number above 0, not {seconds!r}.")
+        if tokens:
+            start = max(min(self._reached, self._tokens - tokens), 0)
+            self._reached = start + tokens
+            report = self._engine.loads.report_prefill
+            self._engine.on_loop(partial(report, self._chain.namespace, start, start + tokens, float(seconds)))
+
+    def close(self, *, done: bool = False) -> Ready:
+        """Release everything. `done` says that the conversation is over too. Safe to repeat.
+
+        The slot is free on return. The result tells when the pins are, which is after the GPU work that is queued now.
+        """
+        if self._engine.is_open:
+            self._send(Event.DONE if done else Event.CLOSE, self._fences())
+        self._abandon.detach()
+        return self._visit.released
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._run()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check(self) -> None:
+        self._engine.check_thread()
+        if self._visit.state not in OPEN_STATES:
+            raise KVTierError("The request is closed.")
+
+    def _hbm(self) -> "HbmTier":
+        if self._engine.hbm is None:
+            raise KVTierError("pages() shows blocks in the HBM tier, and there is none. Set hbm.capacity, or use get.")
+        return self._engine.hbm
+
+    def _pinned(self) -> "HbmTier":
+        if RULES[self._visit.state].home != "hbm":
+            raise KVTierError("The request was preempted or closed while its pages were being loaded.")
+        self._visit.shown = True
+        return self._hbm()
+
+    def _in_place(self, chain: Chain, timeout_s: float | None) -> Order:
+        """Return the order for `pages`, and note that they are read on this stream and on the one that closes."""
+        self._check()
+        if (streams := self._hbm().pool.gpu) is not None:
+            stream = streams.fence().stream
+            self._fencers |= {stream: partial(streams.fence, stream), None: streams.fence}
+        return Order(chain, 0, None, timeout_s, False, self._visit.use)
+
+    def _send(self, event: Event, fences: list[Fence] | None = None) -> None:
+        self._engine.on_loop(partial(self._engine.requests.apply, self._visit, event, fences or ()))
+
+    def _fences(self) -> list[Fence]:
+        return [take() for take in self._fencers.values()]
+
+    def _grow(self, added: list[Key], tokens: int) -> Ready:
+        """Most tokens change nothing that the loop knows of, and then it is not told."""
+        self._tokens, visit, long = tokens, self._visit, self._engine.is_long(tokens)
+        visit.tokens = tokens
+        if added or long != visit.long or visit.state is State.PREFILL:
+            self._engine.on_loop(partial(self._engine.requests.grow, visit, added, long))
+        return self.ready
+
+    async def _run(self) -> None:
+        while not self.ready:  # a preempt may come between the grant and this task's turn
+            await self.ready
+        self._check()
+        self._send(Event.RUN)
+
+    async def _load(self, load: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        await self._run()
+        try:
+            return await load()
+        finally:
+            if self._visit.state is not State.WAITING:
+                self._engine.requests.stop_prefetch(self._visit)
+
+    async def _store(self, store: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """What has been computed can be put without a slot."""
+        if self.ready.done() and self.ready.exception() is None:
+            self._send(Event.RUN)
+        return await store()
+
+
+def _abandon(engine: Engine, visit: Visit) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        if engine.is_open and engine.loop is not None:
+            engine.loop.call_soon_threadsafe(engine.requests.abandon, visit)

@@ -1,0 +1,182 @@
+"""The same caches for synchronous loops, each on a uvloop thread of its own."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from kvtier.api.base_cache import Cache
+from kvtier.api.base_request import BaseRequest
+from kvtier.api.block_cache import BlockCache, BlockRequest
+from kvtier.api.kv_cache import KVCache
+from kvtier.api.kv_request import Request
+from kvtier.api.runner import Runner
+from kvtier.engine.requests.context import Ready
+from kvtier.runtime.shutdown import EXIT_PATIENCE_S
+from kvtier.settings import Settings
+from kvtier.tensors.spec import KVSpec
+
+P = ParamSpec("P")
+T = TypeVar("T")
+A = TypeVar("A")
+C = TypeVar("C", bound=Cache)
+R = TypeVar("R", bound=BaseRequest)
+
+
+class _Twin(Generic[A]):
+    _inner: A
+    _runner: Runner
+
+
+class _Blocking(_Twin[C]):
+    def __init__(self, cache: C) -> None:
+        self._inner = cache
+        self._owner: _Blocking[C] | None = None  # of a view, which keeps it open
+        opening = cache.open()
+        self._runner = Runner(cache)
+        cache._engine.hop = self._runner.call
+        weakref.finalize(self, self._runner.stop, EXIT_PATIENCE_S)
+        try:
+            self._runner.run(opening)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def settings(self) -> Settings:
+        return self._inner.settings
+
+    def flush(self) -> bool:
+        """Wait until what was put and admitted survives a crash. Return whether all of it does."""
+        return self._runner.run(self._inner.flush())
+
+    def submit_flush(self) -> Future[bool]:
+        return self._runner.submit(self._inner.flush())
+
+    def stats(self) -> dict[str, Any]:
+        return self._inner.stats()
+
+    def close(self) -> None:
+        """Let running calls end, flush, and release everything. Bounded, and safe to repeat."""
+        if self._owner is None:
+            self._runner.stop(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _twins(
+    method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]],
+) -> tuple[Callable[Concatenate[_Twin[A], P], T], Callable[Concatenate[_Twin[A], P], Future[T]]]:
+    """Return a method's waiting and its submitting form. Both call it on the caller's thread and GPU stream."""
+
+    def waiting(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._runner.run(method(self._inner, *args, **kwargs))
+
+    def submitting(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self._runner.submit(method(self._inner, *args, **kwargs))
+
+    for twin, name in ((waiting, method.__name__), (submitting, f"submit_{method.__name__}")):
+        twin.__name__ = twin.__qualname__ = name
+        twin.__doc__, vars(twin)["__wrapped__"] = method.__doc__, method
+    return waiting, submitting
+
+
+def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[_Twin[A], P], T]:
+    def direct(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._inner, *args, **kwargs)
+
+    return functools.update_wrapper(direct, method)
+
+
+class _BlockingRequest(_Twin[R]):
+    def __init__(self, request: R, cache: _Blocking[Any]) -> None:
+        self._inner, self._runner = request, cache._runner
+        self._cache = cache  # which stays open while it has a request
+
+    @property
+    def state(self) -> str:
+        return self._inner.state
+
+    @property
+    def ready(self) -> Ready:
+        """Done when the request has its slot. Poll it with `if`, or wait with `result()`."""
+        return self._inner.ready
+
+    def __enter__(self) -> Self:
+        self._runner.run(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._inner.close()
+
+
+class BlockingRequest(_BlockingRequest[Request]):
+    """Made by `BlockingKVCache.request`. `with` waits for the slot and closes at the end."""
+
+    get, submit_get = _twins(Request.get)
+    put, submit_put = _twins(Request.put)
+    pages, submit_pages = _twins(Request.pages)
+    extend, preempt = _direct(Request.extend), _direct(Request.preempt)
+    report_prefill, close = _direct(Request.report_prefill), _direct(Request.close)
+
+
+class BlockingBlockRequest(_BlockingRequest[BlockRequest]):
+    """Made by `BlockingBlockCache.request`. `with` waits for the slot and closes at the end."""
+
+    get, submit_get = _twins(BlockRequest.get)
+    put, submit_put = _twins(BlockRequest.put)
+    pages, submit_pages = _twins(BlockRequest.pages)
+    extend, preempt = _direct(BlockRequest.extend), _direct(BlockRequest.preempt)
+    report_prefill, close = _direct(BlockRequest.report_prefill), _direct(BlockRequest.close)
+
+
+def _requester(
+    method: Callable[Concatenate[C, P], R], wrap: Callable[[R, _Blocking[C]], T]
+) -> Callable[Concatenate[_Blocking[C], P], T]:
+    def request(self: _Blocking[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wrap(method(self._inner, *args, **kwargs), self)
+
+    return functools.update_wrapper(request, method)
+
+
+class BlockingKVCache(_Blocking[KVCache]):
+    """A `KVCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
+
+    def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
+        super().__init__(KVCache(spec, settings))
+        self.spec = spec
+
+    lookup, done = _direct(KVCache.lookup), _direct(KVCache.done)
+    request = _requester(KVCache.request, BlockingRequest)
+    explain, submit_explain = _twins(KVCache.explain)
+    find, submit_find = _twins(KVCache.find)
+    put, submit_put = _twins(KVCache.put)
+    get, submit_get = _twins(KVCache.get)
+    purge, submit_purge = _twins(KVCache.purge)
+
+
+class BlockingBlockCache(_Blocking[BlockCache]):
+    """A `BlockCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
+
+    def __init__(self, namespace: str, settings: Settings | None = None) -> None:
+        super().__init__(BlockCache(namespace, settings))
+
+    def namespace(self, name: str) -> "BlockingBlockCache":
+        """Return a view of the same tiers under another namespace. Closing a view does nothing."""
+        view = copy.copy(self)
+        view._inner, view._owner = self._inner.namespace(name), self
+        return view
+
+    lookup, done = _direct(BlockCache.lookup), _direct(BlockCache.done)
+    request = _requester(BlockCache.request, BlockingBlockRequest)
+    explain, submit_explain = _twins(BlockCache.explain)
+    find, submit_find = _twins(BlockCache.find)
+    put, submit_put = _twins(BlockCache.put)
+    get, submit_get = _twins(BlockCache.get)
+    purge, submit_purge = _twins(BlockCache.purge)

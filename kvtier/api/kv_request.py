@@ -1,0 +1,119 @@
+"""`Request`: one request's tokens, from its arrival to its end."""
+
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from kvtier.api.base_request import BaseRequest
+from kvtier.api.results import Hit, Prompt, Stored
+from kvtier.engine.requests.context import Ready
+from kvtier.keys import TOKEN_BYTES, Chain, TokenHasher, Tokens
+from kvtier.limits import whole_number
+from kvtier.tensors.paged import KV
+
+if TYPE_CHECKING:
+    from kvtier.api.kv_cache import KVCache
+
+
+class Request(BaseRequest):
+    """Made by `KVCache.request`."""
+
+    def __init__(
+        self,
+        cache: "KVCache",
+        packed: memoryview,
+        seed: bytes,
+        chain: Chain,
+        kind: str,
+        prompt_id: int | None,
+        timeout_s: float | None,
+    ) -> None:
+        self._cache, self._hasher = cache, TokenHasher(seed, packed, cache.settings.chunk_tokens)
+        self._has_output = False  # `extend` has added tokens
+        self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
+        self._was_preempted = False  # and has not loaded, reported or sampled since
+        super().__init__(cache._engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
+
+    def get(
+        self,
+        out: KV | None = None,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        timeout: float | None = None,
+        zero_copy: bool = False,
+    ) -> Coroutine[Any, Any, Hit]:
+        """Wait for the slot, then do what `KVCache.get` does for the request's tokens."""
+        self._check()
+        get = self._cache._plan_get(self._prompt(), out, start, stop, timeout, zero_copy)
+
+        async def load() -> Hit:
+            return self._note(await get())
+
+        return self._load(load)
+
+    def put(
+        self, kv: KV, *, start: int = 0, stop: int | None = None, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, Stored]:
+        """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks.
+
+        Without `stop`, it leaves out the last token that `extend` added, which has no KV yet, and the rest of a
+        prefill that `report_prefill` or a resumed request's `get` has shown to be under way.
+        """
+        self._check()
+        cache = self._cache
+        if stop is None:
+            stop = max(self._computed_tokens(), whole_number(start, "start"))
+        span, view = cache._source(self._prompt(), kv, start, stop, timeout, zero_copy)
+        place = cache._place(view)
+        return self._store(lambda: cache._put(span, view, place, self._hints))
+
+    def pages(self, *, stop: int | None = None, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:
+        """Bring the prefix into the HBM tier, and return it in place: the hit's `kv` is a `Paged` over the tier.
+
+        The pages are for reading, and stay valid until `preempt` or `close`.
+        """
+        cache = self._cache
+        span = cache._span(self._prompt(), None, 0, stop, timeout, False)
+        order = self._in_place(span.chain, span.timeout_s)
+
+        async def load() -> Hit:
+            hit, chunk_tokens = cache._hit(span, await self._engine.get(order)), cache.settings.chunk_tokens
+            keys = order.chain.keys[: hit.tokens // chunk_tokens]
+            return self._note(replace(hit, kv=cache._capture.as_pages(self._pinned(), keys, cache.spec, chunk_tokens)))
+
+        return self._load(load)
+
+    def extend(self, tokens: Tokens) -> Ready:
+        """Add newly sampled tokens. Return `ready`, which starts again if the request has become long."""
+        self._check()
+        if packed := self._cache._pack(tokens, self._tokens):
+            self._has_output, self._in_prefill, self._was_preempted = True, False, False
+            self._reached = max(self._tokens - 1, 0)  # where a prefill of these tokens would begin
+        return self._grow(self._hasher.extend(packed), self._tokens + len(packed) // TOKEN_BYTES)
+
+    def report_prefill(self, tokens: int, seconds: float) -> None:
+        """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
+        if whole_number(tokens, "tokens") and self._was_preempted:  # with no get, it starts from the first token
+            self._reached, self._was_preempted = 0, False
+        super().report_prefill(tokens, seconds)
+        self._in_prefill |= bool(tokens)
+
+    def preempt(self) -> Ready:
+        """Give up the pins and the slot, and wait again at the back of the queue. Return the new `ready`."""
+        self._was_preempted = True
+        return super().preempt()
+
+    def _computed_tokens(self) -> int:
+        """Return how many leading tokens have KV, as far as the caller's other calls show."""
+        most = self._tokens - 1 if self._has_output else self._tokens
+        return min(self._reached, most) if self._in_prefill else most
+
+    def _prompt(self) -> Prompt:
+        return Prompt(self._tokens, self._chain, self._visit.use)
+
+    def _note(self, hit: Hit) -> Hit:
+        self._reached, self._was_preempted = hit.tokens, False
+        if self._has_output:  # it resumes after a preempt, and has to compute again all that did not hit
+            self._in_prefill = True
+        return hit

@@ -1,0 +1,140 @@
+"""`kvtier doctor`: what this host and these settings will really get. It leaves nothing behind."""
+
+import errno
+
+from kvtier import native
+from kvtier.cli.doctor.check import Check, Status
+from kvtier.cli.doctor.key import examine_key
+from kvtier.cli.doctor.shared import examine_shared
+from kvtier.cli.doctor.store import examine_store
+from kvtier.cli.doctor.volume import examine_volume
+from kvtier.engine.footprint import Footprint
+from kvtier.engine.recording.file import TraceFile
+from kvtier.errors import KVTierError
+from kvtier.io.ring import Ring
+from kvtier.runtime import machine
+from kvtier.settings import HbmSettings, Settings, TraceSettings
+from kvtier.settings.units import format_size
+
+_COMFORTABLE_SHARE = 0.8
+
+
+def examine(settings: Settings, footprint: Footprint) -> list[Check]:
+    ssd = settings.ssd
+    on_lack: Status = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
+    checks = [
+        _io_uring(on_lack),
+        _c_module(),
+        _huge_pages(),
+        _memlock(settings.host.capacity if settings.host else 0),
+        _ram(footprint),
+        _swap(footprint),
+        *examine_store(ssd, settings.worker, on_lack),
+    ]
+    if ssd:
+        checks += filter(None, [examine_key(ssd), examine_volume(ssd)])
+    if settings.shared:
+        checks += examine_shared(settings)
+    if settings.trace:
+        checks.append(_trace(settings.trace, settings.chunk_tokens))
+    return [*checks, _hbm(settings.hbm)] if settings.hbm else checks
+
+
+def _io_uring(on_lack: Status) -> Check:
+    try:
+        Ring(8).close()
+    except OSError as error:
+        fix = "Use Linux 6.1 or later (5.6 or later on x86-64)."
+        if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+            fix = (
+                "In a container, allow io_uring_setup, io_uring_enter and io_uring_register in the seccomp profile. "
+                f"On the host, run `sysctl kernel.io_uring_disabled=0`. {fix}"
+            )
+        elif error.errno == errno.ENOMEM:
+            fix = "Raise the memlock limit (`ulimit -l`), which rings count against."
+        return Check("io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix)
+    return Check("io_uring", "ok", "Available.")
+
+
+def _c_module() -> Check:
+    if native.MODULE is None:
+        fix = "Install a C compiler and Python's headers, then install kvtier again with `--force-reinstall`."
+        return Check("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
+    return Check("C module", "ok", "Built.")
+
+
+def _huge_pages() -> Check:
+    mode = machine.huge_page_mode()
+    if mode == "never":
+        fix = "Run `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled` as root."
+        return Check("huge pages", "warn", "Transparent huge pages are off, which slows large transfers.", fix)
+    return Check("huge pages", "ok", f"Transparent huge pages are on ({mode}).")
+
+
+def _memlock(host_bytes: int) -> Check:
+    limit_bytes = machine.memlock_limit_bytes()
+    if limit_bytes is None:
+        return Check("memlock", "ok", "This process may lock any amount.")
+    if host_bytes <= limit_bytes:
+        return Check("memlock", "ok", f"The limit of {format_size(limit_bytes)} covers the host tier.")
+    return Check(
+        "memlock",
+        "warn",
+        f"The limit is {format_size(limit_bytes)}, below host.capacity ({format_size(host_bytes)}). "
+        "Unless a GPU driver pins the host tier, it can be swapped out.",
+        "Use `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, or `--ulimit memlock=-1` in Docker.",
+    )
+
+
+def _ram(footprint: Footprint) -> Check:
+    available_bytes = machine.available_ram_bytes()
+    if available_bytes is None:
+        return Check("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
+    found = f"The cache takes {footprint}. {format_size(available_bytes)} is available."
+    if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * available_bytes:
+        return Check("RAM", "ok", found)
+    status: Status = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
+    return Check("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
+
+
+def _swap(footprint: Footprint) -> Check:
+    if (room := machine.ram_before_swap()) is None:
+        return Check("swap", "warn", "Whether the cache would be swapped out cannot be told.", "Mount /proc.")
+    if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * room.size_bytes:
+        return Check("swap", "ok", "The cache fits without it." if room.swaps else "There is none, and none is needed.")
+    verb = "would" if footprint.host_ram_bytes > room.size_bytes else "may"
+    found = f"The cache takes {format_size(footprint.host_ram_bytes)}, and {room.bound} has "
+    found += f"{format_size(room.size_bytes)} to spare. "
+    if room.swaps:
+        found += f"That {verb} push {room.bound} into swap, which is slow, and leaves KV bytes where no purge reaches."
+    else:
+        found += f"There is no swap to use, so the kernel {verb} stall or kill a process."
+    most_bytes = int(_COMFORTABLE_SHARE * room.size_bytes) // footprint.processes
+    fix = f"Lower host.capacity until each process takes {format_size(most_bytes)} or less, or give {room.bound} more."
+    return Check("swap", "warn", found, fix)
+
+
+def _trace(trace: TraceSettings, chunk_tokens: int) -> Check:
+    try:
+        TraceFile(trace, chunk_tokens).check()
+    except KVTierError as error:
+        return Check("trace", "fail", str(error))
+    return Check("trace", "ok", f"Requests are recorded in {trace.path}, up to {format_size(trace.max_size)}.")
+
+
+def _hbm(hbm: HbmSettings) -> Check:
+    if hbm.device == "cpu":
+        return Check("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
+    import torch
+
+    from kvtier.memory.hbm_pool import resolve_device
+
+    try:
+        device = resolve_device(hbm.device)
+    except KVTierError as error:
+        return Check("HBM", "fail", str(error))
+    free_bytes = torch.cuda.mem_get_info(device)[0]
+    found = f"hbm.capacity is {format_size(hbm.capacity)}, and {device} has {format_size(free_bytes)} free."
+    if hbm.capacity > free_bytes:
+        return Check("HBM", "fail", found, "Lower hbm.capacity.")
+    return Check("HBM", "ok", found)

@@ -1,0 +1,152 @@
+"""`kvtier store purge`: joins a store as one more of its users, and purges as any of them would."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+
+import click
+
+from kvtier.api.block_cache import namespace_digest
+from kvtier.cli.options import json_option
+from kvtier.cli.store.options import key_as_an_option, key_file_option, no_blank_variable, ssd_settings, variables
+from kvtier.engine.core import Engine
+from kvtier.errors import KVTierError
+from kvtier.keys import KEY_BYTES, Chain, block_keys, tenant_digest
+from kvtier.policy.purge.coverage import covered_by
+from kvtier.policy.purge.rules import EVERYTHING, Kind, Target, TargetIndex
+from kvtier.settings import Settings, SharedSettings, SsdSettings
+from kvtier.settings.url import parse_url
+from kvtier.tiers import secret
+from kvtier.tiers.ssd.admin import survey
+from kvtier.tiers.ssd.format.superblock import ENCRYPTED
+
+
+@click.command()
+@click.argument("path", required=False)
+@click.option(
+    "--settings", "file", metavar="FILE", help="In place of PATH: purge this file's store and its shared tier."
+)
+@click.option("--tenant", "tenants", metavar="NAME", multiple=True, help="Its blocks, in every namespace.")
+@click.option("--namespace", "namespaces", metavar="NAME", multiple=True, help="As a BlockCache names it.")
+@click.option("--namespace-id", "ids", metavar="HEX", multiple=True, help="Any namespace, as `store inspect` lists it.")
+@click.option(
+    "--prefix", "prefixes", metavar="HEX", multiple=True, help="Only the chains of --namespace with this first key."
+)
+@click.option("--prefix-tenant", metavar="NAME", help="The tenant that those chains were put for.")
+@click.option("--everything", is_flag=True, help="All blocks, of every tenant and namespace.")
+@click.option(
+    "--erase",
+    type=click.Choice(["deallocate", "overwrite"], case_sensitive=False),
+    default="deallocate",
+    envvar=variables("erase"),
+    callback=no_blank_variable,
+    help="How the bytes go, as with ssd.erase.  [default: KVTIER_SSD__ERASE, else deallocate]",
+)
+@key_file_option
+@json_option
+def purge(
+    path: str | None,
+    file: str | None,
+    tenants: Sequence[str],
+    namespaces: Sequence[str],
+    ids: Sequence[str],
+    prefixes: Sequence[str],
+    prefix_tenant: str | None,
+    everything: bool,
+    erase: str,
+    key_file: str | None,
+    as_json: bool,
+) -> None:
+    """Remove blocks from the store at PATH, and from the RAM of every process that has it open.
+
+    Once this succeeds they are never served again, and their bytes are erased. An option may be given many times.
+    """
+    if (path is None) == (file is None):
+        raise click.UsageError("Give the store's PATH, or --settings.")
+    if bool(tenants) + bool(namespaces or ids) + everything != 1:
+        advice = " The tenant of a prefix is --prefix-tenant." if prefixes and tenants else ""
+        raise click.UsageError(f"Give exactly one of --tenant, --namespace (or its id) and --everything.{advice}")
+    spaces = [*map(namespace_digest, namespaces), *(_from_hex(text, "--namespace-id", KEY_BYTES) for text in ids)]
+    targets, chains = list[Target](), list[Chain]()
+    if prefixes:
+        if len(namespaces) != 1 or ids:
+            raise click.UsageError("--prefix needs one --namespace, by the name that its BlockCache has.")
+        owner = tenant_digest(prefix_tenant)
+        keys = block_keys(spaces[0], owner, [_from_hex(text, "--prefix") for text in prefixes])
+        chains = [Chain(keys, spaces[0], owner, linked=False)]
+    elif prefix_tenant is not None:
+        raise click.UsageError("--prefix-tenant only goes with --prefix.")
+    else:
+        targets += [Target(Kind.TENANT, tenant_digest(tenant)) for tenant in tenants]
+        targets += [Target(Kind.NAMESPACE, space) for space in spaces] + [EVERYTHING] * everything
+
+    if path is None:
+        source = click.get_current_context().get_parameter_source
+        if click.core.ParameterSource.COMMANDLINE in (source("erase"), source("key_file")):
+            raise click.UsageError("With --settings, --erase and --key-file come from the file.")
+        return _purge_fleet(Settings.from_file(str(file)), targets, chains, as_json)
+    ssd = ssd_settings(path, erase=erase, key_file=key_file)
+    with survey.opened(ssd.path) as (layout, _, _):
+        if secret.is_given(ssd) and not layout.features & ENCRYPTED:
+            raise KVTierError(
+                f"The store at {ssd.path} is not encrypted, but a key was given. Nothing was purged. "
+                "Leave out --key-file, and unset KVTIER_SSD_KEY and KVTIER_SSD__KEY_FILE."
+            )
+    with key_as_an_option():
+        blocks, _ = asyncio.run(_purge(ssd, None, targets, chains))
+    if as_json:
+        click.echo(json.dumps({"path": str(ssd.path), "purged_blocks": blocks, "erase": ssd.erase}, indent=2))
+    elif blocks:
+        click.echo(f"Purged and erased {blocks} of the blocks at {ssd.path}. No process serves them again.")
+    else:
+        advice = "" if everything else " If you expected some, check the spelling."
+        click.echo(f"No block at {ssd.path} matched. Any that were only in a process's RAM are purged.{advice}")
+    return None
+
+
+def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
+    ssd, shared = settings.ssd, settings.shared
+    if ssd is None and shared is None:
+        raise KVTierError("The settings name no store and no shared tier, so nothing can be purged from outside.")
+    if ssd is not None:
+        with survey.opened(ssd.path):  # or opening would make one
+            pass
+    blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains))
+    servers = shared and str(parse_url(shared.url.get_secret_value()))
+    if as_json:
+        local = {"path": ssd and str(ssd.path), "purged_blocks": blocks, "erase": ssd and ssd.erase}
+        click.echo(json.dumps(local | {"shared": servers, "deleted_keys": keys}, indent=2))
+        return
+    if ssd is not None:
+        click.echo(f"Purged and erased {blocks} of the blocks at {ssd.path}.")
+    if shared is not None:
+        advice = "" if keys else " If you expected some, check the spelling, and shared.prefix."
+        click.echo(f"Deleted {keys} keys at {servers}. Other nodes drop their copies as they hear of it.{advice}")
+
+
+async def _purge(
+    ssd: SsdSettings | None, shared: SharedSettings | None, targets: list[Target], chains: list[Chain]
+) -> tuple[int, int]:
+    """Return how many of the store's blocks it covered, and how many of the server's keys."""
+    # Not `Settings(...)`: where a server's variables are set, that would take its RAM and write to its trace.
+    engine = Engine(Settings.model_construct(ssd=ssd, shared=shared))
+    await engine.open()
+    try:
+        parts = engine.parts
+        targets = targets + [target for chain in chains for target in await engine.targets_of(chain, 0)]
+        blocks = len(covered_by(parts.tiers[0].blocks, TargetIndex.of(targets), parts.purges.lineage())) if ssd else 0
+        await engine.purge(targets, None)
+        return blocks, parts.shared.eraser.erased_keys if parts.shared else 0
+    finally:
+        await engine.close()
+
+
+def _from_hex(text: str, option: str, size_bytes: int | None = None) -> bytes:
+    try:
+        found = bytes.fromhex(text)
+    except ValueError:
+        found = b""
+    if not found or size_bytes not in (None, len(found)):
+        digits = f"{2 * size_bytes} hex digits, as `kvtier store inspect` lists it" if size_bytes else "a key in hex"
+        raise click.BadParameter(f"it must be {digits}.", param_hint=option)
+    return found

@@ -1,1 +1,0 @@
-"""How bytes move: memory, worker threads, the ring, files and GPU streams."""

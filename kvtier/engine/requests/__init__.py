@@ -1,0 +1,1 @@
+"""Open requests: their states, their slots, and the blocks that they reserve."""

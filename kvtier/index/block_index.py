@@ -1,0 +1,378 @@
+"""What one tier holds, and what it gives up to take more.
+
+A key's slot is ABSENT, PENDING (room is set aside and the bytes are on their way) or STORED. Apart from
+that it may be *wanted*, which means that it counts against the capacity and the eviction policy orders it.
+In RAM a block leaves as soon as it is unwanted. In a log it *lingers*, readable, until its segment is
+reused, and a hit makes it wanted again.
+
+A block is *held* by each pin and by each wanted child, and a held block is never a victim. That one rule
+keeps buffers alive under transfers, and keeps every prefix whole from its root. A RAM tier may also hold a
+later part of a chain whose head is only in a slower tier. The first block of that part has an ABSENT parent.
+
+An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or a child points to it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, takewhile
+from typing import Protocol
+
+from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
+from kvtier.eviction.base import Policy, Ties
+from kvtier.index.damping import Damper
+from kvtier.index.finished import Finished
+from kvtier.index.history import Fate, History
+from kvtier.index.quotas import Quotas, Shares
+from kvtier.index.table import KeyTable
+from kvtier.index.tags import NO_SCOPE, Scope, Stamps, Tags
+from kvtier.index.tree import Tree
+from kvtier.keys import NO_KEY, Key
+from kvtier.metrics import TierCounters
+
+ABSENT, PENDING, STORED = 0, 1, 2
+
+
+class Space(Protocol):
+    """The tier's side: where the bytes of each slot are."""
+
+    lingers: bool
+
+    def cost(self, size_bytes: int) -> int:
+        """Return what a block of this size takes from the capacity."""
+
+    def grow(self, extra: int) -> None:
+        """Make room for `extra` more slots."""
+
+    def want(self, slots: Sequence[int], sizes: Column) -> None:
+        """These blocks now count against the capacity."""
+
+    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+        """These blocks no longer do."""
+
+
+class Residency:
+    """Only `held_until` may be called from another thread."""
+
+    def __init__(self, capacity_bytes: int, policy: Policy, space: Space) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.counters = TierCounters()
+        self.used_bytes = self.pending_bytes = 0
+        self.stored_count = 0
+        self.pin_count = 0
+        self.gap_count = 0
+        """Grows whenever a block may have come to be here without its parent."""
+        self.table = KeyTable(self._grow)
+        self.tree = Tree()
+        self.history, self.damper = History(capacity_bytes), Damper()
+        self.relent: Callable[[], bool] = lambda: False
+        """Gives up one request's claim when there is no other victim, if it can."""
+        self.firm: dict[int, int] = {}
+        """Slots that running requests pin for as long as they like, with how many do."""
+        self.firm_bytes = 0
+        self.state, self.wanted, self.size = column("B"), column("B"), column("I")
+        self.tags = Tags()
+        self.quotas: Quotas | None = None
+        self._pins, self._holds = column("I"), column("I")
+        self.policy = policy(capacity_bytes, Ties(self._holds, self.tree.parent))
+        self.finished = Finished(self._holds, self.tree.parent, lambda slot: space.cost(self.size[slot]))
+        self._space = space
+        self.cost = space.cost
+
+    def share_out(self, shares: Shares) -> None:
+        """Not for a tier that has blocks."""
+        self.quotas = Quotas(self, self._holds, shares) if shares.limit_anyone else None
+
+    def held_until(self, keys: Sequence[Key], position: int, now_ns: int = 0) -> int:
+        """Return the position of the first key, from `position` on, that is not stored here, or has expired by then."""
+        with self.table.lock:
+            if position < len(keys) and self.state[self.table.find(keys[position])] == STORED:
+                slots = self.table.alike(keys, position, self.state)
+                if self.tags.next_ns <= now_ns:
+                    slots = list(takewhile(lambda slot: self.tags.until_ns[slot] > now_ns, slots))
+                position += len(slots)
+        return position
+
+    def run(self, keys: Sequence[Key]) -> tuple[int, list[int]]:
+        """Return the first key's state, and the slots of the leading keys that share it."""
+        slots = self.table.alike(keys, 0, self.state)
+        return self.state[slots[0]], slots
+
+    def stored(self, keys: Sequence[Key]) -> list[int]:
+        """Return the slots of those keys that are stored."""
+        state = self.state
+        return [slot for slot in self.table.find_all(keys) if state[slot] == STORED]
+
+    def sizes(self, slots: Sequence[int]) -> list[int]:
+        least, most = extremes(self.size, slots)
+        return [least] * len(slots) if least == most else pick(self.size, slots)
+
+    def costs(self, slots: Sequence[int]) -> list[int]:
+        least, most = extremes(self.size, slots)
+        return [self.cost(least)] * len(slots) if least == most else list(map(self.cost, self.sizes(slots)))
+
+    def parent_key(self, slot: int) -> Key:
+        parent = self.tree.parent[slot]
+        return self.table.key(parent) if parent else NO_KEY
+
+    def are_roots(self, slots: Sequence[int]) -> bool:
+        return not any(pick(self.tree.parent, slots))
+
+    def lacks(self, parent_key: Key) -> bool:
+        """Whether a block under this parent would be here without it."""
+        return parent_key != NO_KEY and not self.state[self.table.find(parent_key)]
+
+    def takes_without_parent(
+        self, parent_key: Key, position: int, head_blocks: int, size_bytes: int, scope: Scope = NO_SCOPE
+    ) -> bool:
+        """Whether a RAM tier should take a chain from `position` on, although the block before is only elsewhere.
+
+        It should not if the chain's head needs all the room: the `head_blocks` here, or all of it if a running request
+        has pinned its keys, and so may ask for it in place.
+        """
+        if self.table.find(parent_key) in self.firm:
+            head_blocks = position
+        room_bytes = self.quotas.limit_bytes(scope) if self.quotas else self.capacity_bytes
+        return (head_blocks + 1) * self.cost(size_bytes) <= room_bytes
+
+    def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
+        """Whether a block could go under this parent once no transfer holds anything."""
+        lineage = self.tree.lineage(self.table.find(parent_key))
+        if self._space.lingers and self.lacks(parent_key):
+            return False
+        if self.quotas and not self.quotas.could_take(scope, self.cost(size_bytes), lineage):
+            return False
+        sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot] and slot not in self.firm)]
+        return self.firm_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
+
+    def reserve(
+        self,
+        keys: Sequence[Key],
+        sizes: Sequence[int],
+        parent_key: Key,
+        linked: bool,
+        *,
+        stamps: Stamps | None = None,
+        insist: bool = True,
+    ) -> list[int]:
+        """Make room for the leading absent keys, as many as fit. Return their slots, PENDING and pinned.
+
+        Linked keys hang one under the other, the first under `parent_key`, which a log must have. Unless
+        the caller is to `insist`, no request's claim gives way.
+        """
+        parent = self.table.find(parent_key)
+        if parent_key != NO_KEY:
+            self.keep([parent])
+            if not self.wanted[parent]:
+                if self._space.lingers or not keys or self.state[self.table.find(keys[0])]:
+                    return []
+                (parent,) = self.table.intern([parent_key])
+                self.gap_count += 1
+        slots = named = self.table.intern(keys)
+        if any(pick(self.state, named)) or len(set(named)) < len(named):
+            slots = named[: next(at for at, slot in enumerate(named) if self.state[slot] or slot in named[:at])]
+            sizes = sizes[: len(slots)]
+        fill(self.state, slots, PENDING)
+        if stamps is not None:
+            self.tags.write(slots, stamps)
+        scatter(self.size, slots, sizes)
+        self.tree.attach(slots, [parent, *slots][:-1] if linked else [parent] * len(slots))
+        self._recycle(named[len(slots) :])
+        self.pending_bytes += sum(sizes)
+        try:
+            taken = slots[: self._admit(slots, insist)]
+        except Exception:  # or every later put of these keys would wait for them
+            self._clear(slots)
+            raise
+        self.pin(taken)
+        if len(taken) < len(slots):
+            self._clear(slots[len(taken) :])
+        return taken
+
+    def commit(self, slots: Sequence[int]) -> None:
+        """The bytes of these pending blocks have arrived."""
+        fill(self.state, slots, STORED)
+        self.stored_count += len(slots)
+        self.counters.writes += len(slots)
+        size_bytes = sum(self.sizes(slots))
+        self.counters.written_bytes += size_bytes
+        self.pending_bytes -= size_bytes
+
+    def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
+        """Record absent blocks that turned out to be stored, in any order. The caller then `keep`s them."""
+        slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
+        fill(self.state, slots, STORED)
+        scatter(self.size, slots, sizes)
+        parents = self.table.intern(list(compress(parent_keys, has_parent)))
+        self.tree.attach(list(compress(slots, has_parent)), parents)
+        self.gap_count += bool(lacking(self.state, parents))
+        self.stored_count += len(slots)
+        return slots
+
+    def keep(self, slots: Sequence[int]) -> None:
+        """Want any of these blocks that only linger, and their ancestors. Others are left as they are."""
+        if returning := self.tree.paths(slots, self.state, STORED, self.wanted):
+            for own in self.quotas.by_scope(returning).values() if self.quotas else (returning,):
+                self._admit(own)
+
+    def touch(self, slots: Sequence[int]) -> None:
+        """Count one use of each of these stored blocks."""
+        self.policy.touch(wanted := having(self.wanted, slots))
+        if self.quotas is not None:
+            self.quotas.touch(wanted)
+        if self.finished:
+            self.finished.difference_update(slots)
+        if len(wanted) < len(slots):
+            self.keep(slots)
+
+    def finish(self, slots: Iterable[int]) -> None:
+        """Put these blocks first in line to leave. Lingering is free, so from a log they go at once."""
+        self.finished.update(wanted := having(self.wanted, slots))
+        self.finished.line_up(lacking(self._holds, wanted))
+        if self.quotas is not None:
+            self.quotas.finish(wanted)
+        if self._space.lingers:
+            self._evict_finished(0)
+
+    def pin(self, slots: Sequence[int]) -> None:
+        bump(self._pins, slots, 1)
+        bump(self._holds, slots, 1)
+        self.pin_count += len(slots)
+
+    def unpin(self, slots: Sequence[int]) -> None:
+        unpinned = bump(self._pins, slots, -1)
+        self.pin_count -= len(slots)
+        self._let_go(slots)
+        self._recycle(unpinned)
+
+    def pinned(self, slot: int) -> bool:
+        return self._pins[slot] > 0
+
+    def drop(self, slots: Sequence[int], fate: Fate | None = None) -> None:
+        """Remove blocks that the policy did not choose: abandoned, damaged or overwritten ones."""
+        if fate is not None:
+            self.history.note(self.table.fingerprints(slots), fate)
+        if leaving := having(self.wanted, slots):
+            self._remove(leaving)
+        self._clear(slots)
+
+    def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
+        """Want the leading slots, evicting for them. Return how many fit."""
+        costs, quotas = self.costs(slots), self.quotas
+        scope = self.tags.scope_at(slots[0]) if quotas and slots else NO_SCOPE
+        count = fitting(costs, quotas.limit_bytes(scope) if quotas else self.capacity_bytes)
+        if not count:
+            return 0
+        slots, costs = slots[:count], costs[:count]
+        bump(self._holds, self._parents(slots), 1)
+        if quotas is not None:
+            for branch in quotas.victims(scope, sum(costs)):
+                self._remove(branch)
+                self._send_off(branch, "quota", Fate.OVER_QUOTA)
+            slots, costs = self._cut(slots, costs, quotas.room_bytes(scope))
+            if not slots:
+                return 0
+        try:
+            self.policy.expect(slots, costs)
+            down_to_bytes = self.capacity_bytes - sum(costs)
+            while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
+                pass
+            slots, costs = self._cut(slots, costs, self.capacity_bytes - self.used_bytes)
+            self._space.want(slots, self.size)
+            self._set_wanted(slots, costs, True)
+            self._recycle(self.policy.insert(slots, costs))
+        except Exception:
+            self._unwant(having(self.wanted, slots))
+            self._let_go(self._parents(slots))
+            raise
+        return len(slots)
+
+    def _cut(self, slots: Sequence[int], costs: list[int], room_bytes: int) -> tuple[Sequence[int], list[int]]:
+        """Turn away those of the blocks being admitted that do not fit."""
+        if (count := fitting(costs, room_bytes)) == len(slots):
+            return slots, costs
+        self._let_go(self._parents(slots[count:]))
+        return slots[:count], costs[:count]
+
+    def _evict(self, down_to_bytes: int) -> bool:
+        self._evict_finished(down_to_bytes)
+        if self.used_bytes > down_to_bytes:
+            victims = self.policy.evict(self.used_bytes - down_to_bytes)
+            self._unwant(victims)
+            if self.finished:
+                self.finished.line_up(lacking(self._holds, self._parents(victims)))
+            self._send_off(victims, "capacity", Fate.EVICTED)
+        return self.used_bytes <= down_to_bytes
+
+    def _evict_finished(self, down_to_bytes: int) -> None:
+        while self.finished and (branch := self.finished.branch(self.used_bytes - down_to_bytes)):
+            self._remove(branch)
+            self._send_off(branch, "finished", Fate.FINISHED)
+
+    def _send_off(self, victims: list[int], reason: str, fate: Fate) -> None:
+        self.counters.evictions[reason] += len(victims)
+        if not self._space.lingers:
+            self.history.note(self.table.fingerprints(victims), fate)
+            self._clear(victims)
+
+    def _remove(self, slots: list[int]) -> None:
+        self.policy.remove(slots)
+        self._unwant(slots)
+        self._let_go(self._parents(slots))
+
+    def _unwant(self, slots: list[int]) -> None:
+        self._set_wanted(slots, self.costs(slots), False)
+        if self.finished:
+            self.finished.difference_update(slots)
+        self._space.unwant(slots, self.size)
+
+    def _set_wanted(self, slots: Sequence[int], costs: Sequence[int], wanted: bool) -> None:
+        fill(self.wanted, slots, wanted)
+        sign = 1 if wanted else -1
+        self.used_bytes += sign * sum(costs)
+        if self.quotas is not None:
+            self.quotas.count(slots, sign)
+            self.quotas.touch(slots)
+        if self.firm:
+            self.firm_bytes += sign * sum(compress(costs, map(self.firm.__contains__, slots)))
+
+    def _parents(self, slots: Sequence[int]) -> list[int]:
+        return list(filter(None, pick(self.tree.parent, slots)))
+
+    def _let_go(self, slots: Sequence[int]) -> None:
+        if free := bump(self._holds, slots, -1):
+            self.policy.wake(free)
+            self.finished.line_up(free)
+
+    def _clear(self, slots: Sequence[int]) -> None:
+        """Make unwanted blocks ABSENT."""
+        states = pick(self.state, slots)
+        self.stored_count -= states.count(STORED)
+        if PENDING in states:
+            self.pending_bytes -= sum(compress(self.sizes(slots), map(PENDING.__eq__, states)))
+        fill(self.state, slots, ABSENT)
+        self.damper.reset(slots)
+        parents = self.tree.detach(slots)
+        self.gap_count += bool(having(self.tree.child, slots))
+        self._recycle([*slots, *parents])
+
+    def _recycle(self, slots: Sequence[int]) -> None:
+        """Free those slots that nothing refers to any more."""
+        for referrers in (self.state, self.policy.remembered, self.tree.child, self._pins):
+            if not (slots := slots and lacking(referrers, slots)):
+                return
+        self.table.remove(list(dict.fromkeys(slots)))
+
+    def _grow(self, extra: int) -> None:
+        extend(extra, self.state, self.wanted, self.size, self._pins, self._holds)
+        for part in (self.tree, self.policy, self.damper, self.tags, self.quotas, self._space):
+            if part is not None:
+                part.grow(extra)
+
+
+def fitting(costs: Sequence[int], room_bytes: int) -> int:
+    """Return how many of the leading costs fit."""
+    if sum(costs) > room_bytes:
+        for count, cost in enumerate(costs):
+            room_bytes -= cost
+            if room_bytes < 0:
+                return count
+    return len(costs)

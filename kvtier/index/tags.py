@@ -1,0 +1,182 @@
+"""Whose each of a tier's blocks is, and how long it may stay. A block's stamps go with it from tier to tier."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.columns import Column, column, extend, extremes, fill, pick, pick_bytes, scatter, scatter_bytes
+from kvtier.index.digests import Digests, as_digests
+from kvtier.keys import KEY_BYTES, Chain, Key
+
+NEVER = 2**63 - 1
+CENTISECOND_NS = 10**7
+
+Scope = bytes
+"""Whose a block is: the digest of its namespace, then that of its tenant."""
+NO_SCOPE = bytes(2 * KEY_BYTES)
+NAMESPACE, TENANT = slice(KEY_BYTES), slice(KEY_BYTES, None)
+"""The two parts of a scope."""
+
+_SWEEPS_PER_LIFE, _MOST_LEAD_NS = 50, 2 * 10**9
+_MIN_SCOPES_TO_COLLECT = 1024
+
+
+def scope_of(chain: Chain) -> Scope:
+    return chain.namespace + chain.tenant
+
+
+def centiseconds(ttl_s: float | None) -> int:
+    """A time to live is rounded down. 0 stands for none."""
+    return int(ttl_s * 100 + 1e-6) if ttl_s else 0
+
+
+def shorter_life(one_cs: int, other_cs: int) -> int:
+    return min(one_cs, other_cs) or one_cs or other_cs
+
+
+class Stamps(NamedTuple):
+    """For a batch of blocks, column by column."""
+
+    scopes: Sequence[Scope]
+    roots: bytes
+    """The first key of each block's chain, one after the other."""
+    depths: Sequence[int]
+    """How many blocks come before each in its chain."""
+    born_ns: Sequence[int]
+    """When the put began that brought it into the cache."""
+    ttl_cs: Sequence[int]
+    now_ns: int
+
+    @classmethod
+    def new(cls, chain: Chain, first: int, count: int, now_ns: int, ttl_cs: int) -> Self:
+        roots = chain.keys[0] * count if chain.linked else b"".join(chain.keys[first : first + count])
+        depths = range(first, first + count) if chain.linked else [0] * count
+        return cls([scope_of(chain)] * count, roots, depths, [now_ns] * count, [ttl_cs] * count, now_ns)
+
+
+class Scopes:
+    """Numbers for the scopes of a tier's blocks, so that a block takes four bytes for its own. 0 is `NO_SCOPE`."""
+
+    def __init__(self, in_use: Column) -> None:
+        """A scope keeps its number for as long as that is anywhere in `in_use`."""
+        self.by_number = [NO_SCOPE]
+        self._numbers = {NO_SCOPE: 0}
+        self._in_use, self._spare = in_use, list[int]()
+        self._collect_at = _MIN_SCOPES_TO_COLLECT
+
+    def number(self, scope: Scope) -> int:
+        if (number := self._numbers.get(scope)) is None:
+            if not self._spare:
+                self._spare.append(len(self.by_number))
+                self.by_number.append(NO_SCOPE)
+            number = self._numbers[scope] = self._spare.pop()
+            self.by_number[number] = scope
+        return number
+
+    def collect(self) -> None:
+        """Forget the scopes that no block has any more, if there may be many."""
+        if len(self._numbers) < self._collect_at:
+            return
+        used = np.zeros(len(self.by_number), np.bool_)
+        used[np.frombuffer(self._in_use, np.uint32)] = True
+        self._spare = np.flatnonzero(~used).tolist()
+        for number in self._spare:
+            if (scope := self.by_number[number]) != NO_SCOPE:
+                del self._numbers[scope]
+                self.by_number[number] = NO_SCOPE
+        self._collect_at = max(2 * len(self._numbers), _MIN_SCOPES_TO_COLLECT)
+
+    def digests(self) -> tuple[Digests, Digests]:
+        """Return the namespace and the tenant of each number."""
+        both = as_digests(b"".join(self.by_number))
+        return both[::2], both[1::2]
+
+
+class Tags:
+    def __init__(self) -> None:
+        self.scope = column("I")
+        """A number of `scopes`. It is 0 for a block that has been purged, or has expired, and whose room is in use."""
+        self.scopes = Scopes(self.scope)
+        self.depth, self.born_ns, self.ttl_cs = column("I"), column("Q"), column("I")
+        self._roots = bytearray(KEY_BYTES * len(self.scope))
+        self.until_ns = column("Q")
+        """When this copy has to go. It means nothing before the tier has held a block with a limit."""
+        self.stay_cs = 0
+        """The tier's own limit on a copy."""
+        self.next_ns = NEVER
+        """No block has to go before this."""
+        self._shortest_ns = NEVER
+
+    @property
+    def lead_ns(self) -> int:
+        """How early a block may go, so that one sweep does for many."""
+        return min(self._shortest_ns // _SWEEPS_PER_LIFE, _MOST_LEAD_NS)
+
+    @property
+    def shortest_cs(self) -> int:
+        """The shortest limit that any block here has had, or 0."""
+        return self._shortest_ns // CENTISECOND_NS if self._shortest_ns < NEVER else 0
+
+    def grow(self, extra: int) -> None:
+        extend(extra, self.scope, self.depth, self.born_ns, self.ttl_cs)
+        self._roots += bytes(KEY_BYTES * extra)
+        self.until_ns.extend([NEVER] * extra)
+
+    def scope_at(self, slot: int) -> Scope:
+        return self.scopes.by_number[self.scope[slot]]
+
+    def root_at(self, slot: int) -> Key:
+        return bytes(self._roots[KEY_BYTES * slot : KEY_BYTES * (slot + 1)])
+
+    def roots(self) -> Digests:
+        """Return a view of every slot's root. The tier cannot grow while it exists."""
+        return as_digests(self._roots)
+
+    def read(self, slots: Sequence[int], now_ns: int) -> Stamps:
+        by_number, (least, most) = self.scopes.by_number, extremes(self.scope, slots)
+        scopes = [by_number[least]] * len(slots) if least == most else [by_number[n] for n in pick(self.scope, slots)]
+        roots = pick_bytes(self._roots, KEY_BYTES, slots)
+        return Stamps(
+            scopes, roots, pick(self.depth, slots), pick(self.born_ns, slots), pick(self.ttl_cs, slots), now_ns
+        )
+
+    def write(self, slots: Sequence[int], stamps: Stamps) -> None:
+        """There may be more stamps than slots."""
+        if not (count := len(slots)):
+            return
+        self.scopes.collect()
+        if (scopes := stamps.scopes).count(scopes[0]) == len(scopes):
+            fill(self.scope, slots, self.scopes.number(scopes[0]))
+        else:
+            scatter(self.scope, slots, list(map(self.scopes.number, scopes[:count])))
+        scatter_bytes(self._roots, KEY_BYTES, slots, stamps.roots)
+        scatter(self.depth, slots, stamps.depths[:count])
+        scatter(self.born_ns, slots, stamps.born_ns[:count])
+        if self._shortest_ns < NEVER or self.stay_cs or any(stamps.ttl_cs):
+            self._limit(slots, stamps.born_ns[:count], stamps.ttl_cs[:count], stamps.now_ns)
+
+    def shorten_lives(self, slots: Sequence[int], ttl_cs: int) -> None:
+        """Give these blocks this time to live, unless their own is shorter. Not for a tier with a `stay_cs`."""
+        if slots:
+            lives_cs = [shorter_life(own_cs, ttl_cs) for own_cs in pick(self.ttl_cs, slots)]
+            self._limit(slots, pick(self.born_ns, slots), lives_cs, 0)
+
+    def ended(self, by_ns: int, present: NDArray[np.bool_]) -> list[int]:
+        """Return those of the present slots that have to go by then. If there is none, learn when one will."""
+        until_ns = np.frombuffer(self.until_ns, np.int64)
+        slots: list[int] = np.flatnonzero(present & (until_ns <= by_ns)).tolist()
+        if not slots:
+            self.next_ns = int(until_ns.min(where=present, initial=NEVER))
+        return slots
+
+    def _limit(self, slots: Sequence[int], born_ns: Sequence[int], ttl_cs: Sequence[int], now_ns: int) -> None:
+        leaves_ns = now_ns + self.stay_cs * CENTISECOND_NS if self.stay_cs else NEVER
+        pairs = zip(born_ns, ttl_cs, strict=True)
+        until_ns = [min(born + ttl * CENTISECOND_NS, leaves_ns) if ttl else leaves_ns for born, ttl in pairs]
+        scatter(self.ttl_cs, slots, ttl_cs)
+        scatter(self.until_ns, slots, until_ns)
+        self.next_ns = min(self.next_ns, *until_ns)
+        if limits_cs := {self.stay_cs, *ttl_cs} - {0}:
+            self._shortest_ns = min(self._shortest_ns, min(limits_cs) * CENTISECOND_NS)

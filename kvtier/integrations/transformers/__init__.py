@@ -1,0 +1,150 @@
+"""A tiered prefix cache for transformers' `generate()`.
+
+with PrefixCache(model, settings) as prefixes:
+    output = prefixes.generate(input_ids, max_new_tokens=64)
+"""
+
+from contextlib import nullcontext
+from typing import Any, Self
+
+import torch
+
+from kvtier.api.blocking import BlockingKVCache
+from kvtier.api.results import Digest, Hit, Stored
+from kvtier.errors import KVTierError, Reason
+from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
+from kvtier.integrations.transformers.models import Layout, WatchedCache, inspect_model, model_name
+from kvtier.integrations.transformers.options import checked_options
+from kvtier.integrations.transformers.state import State, StateReader
+from kvtier.limits import whole_number
+from kvtier.settings import Settings
+
+__all__ = ["PrefixCache"]
+
+_MOST_SETUPS = 1024
+
+
+class PrefixCache:
+    """Open once made. A model whose cache cannot be restored exactly is refused here, by name.
+
+    Stored blocks belong to these very weights, and a call after they have changed is refused. They are named by a hash,
+    for which they pass through host memory once. Give a `revision` to name them yourself, and change it with them.
+    """
+
+    def __init__(self, model: Any, settings: Settings | None = None, *, revision: str | None = None) -> None:
+        self.model = model
+        self._layout: Layout = inspect_model(model)
+        self._reader = StateReader(model)
+        self._first = self._reader.read()
+        self._inspected = {self._first.setup}
+        spec = self._layout.spec(model_name(model), self._reader.name(self._first, revision))
+        self.cache = BlockingKVCache(spec, settings)
+        self.last_hit: Hit | None = None
+        """What the latest `restore` or `generate` found, without its tensor."""
+
+    def generate(
+        self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None, **options: Any
+    ) -> Any:
+        """Return what `model.generate` does, computing only the tokens that are not held, and store the rest."""
+        tokens = self._tokens(input_ids, adapter)
+        used, state = checked_options(self.model, tokens, options), self._state()
+        owner = self._owner(state, tenant, adapter)
+        past = self._load(tokens, state, owner)
+        rows = max(used.get(name) or 1 for name in ("num_beams", "num_return_sequences"))
+        if rows > 1:  # `generate` repeats the prompt for each, but not the cache
+            past.batch_repeat_interleave(rows)
+        with refusing_hooks_that_edit(self._reader.core) if adapter is None else nullcontext():
+            output = self.model.generate(input_ids, cache=past, **options)
+        past.model_states.add(self._reader.read())
+        if past.model_states != {state}:  # a callback or another thread changed the model meanwhile
+            return output
+        kv, sequences = self._layout.read(past), output if isinstance(output, torch.Tensor) else output.sequences
+        stored = self.cache.put(tokens, kv, **owner)
+        # With several beams or samples, the cache's first row need not be the first answer's.
+        if stored.reason in (None, Reason.PARTIAL_CHUNK) and rows == 1:
+            self.cache.put(sequences[0], kv, start=stored.tokens, phase="decode", **owner)
+        return output
+
+    def restore(self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None) -> Any:
+        """Return a `DynamicCache` with the longest prefix that is held.
+
+        It always leaves out the last token: given the whole prompt, `generate` would run all of it again.
+        """
+        tokens, state = self._tokens(input_ids, adapter), self._state()
+        past = self._load(tokens, state, self._owner(state, tenant, adapter))
+        past.watch(self._reader.read)
+        past.adapter, past.prompt_tokens = adapter, len(tokens)
+        return past
+
+    def save(
+        self,
+        input_ids: torch.Tensor,
+        past: Any,
+        *,
+        stop: int | None = None,
+        tenant: str | None = None,
+        adapter: Digest | None = None,
+    ) -> Stored:
+        """Store what a `DynamicCache` holds of these tokens, up to `stop`."""
+        tokens, state = self._tokens(input_ids, adapter), self._state()
+        kv, prompt_tokens = self._layout.read(past), 0
+        stop = None if stop is None else whole_number(stop, "stop")
+        if isinstance(past, WatchedCache):
+            if past.model_states != {state}:
+                raise KVTierError(
+                    "The model changed while this cache was in use: its weights, its adapters, its settings or "
+                    "autocast. Keep them the same from restore to save."
+                )
+            if past.adapter != adapter:
+                raise KVTierError("This cache was restored with another adapter=. Pass the same one to save.")
+            prompt_tokens = past.prompt_tokens
+        if (rows := len(past.layers[0].keys)) > 1 and len(tokens[:stop]) > prompt_tokens:
+            raise KVTierError(
+                f"The cache has {rows} rows, and nothing says which of them holds these tokens. Save only the prompt "
+                "that was restored, or keep one row with batch_select_indices."
+            )
+        return self.cache.put(tokens, kv, stop=stop, **self._owner(state, tenant, adapter))
+
+    def close(self) -> None:
+        self.cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tokens(self, input_ids: torch.Tensor, adapter: Digest | None) -> torch.Tensor:
+        if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or len(input_ids) != 1:
+            given = list(input_ids.shape) if isinstance(input_ids, torch.Tensor) else type(input_ids).__name__
+            raise KVTierError(f"input_ids must be a tensor of shape [1, tokens], one prompt at a time, not {given}.")
+        if self.model.training:
+            raise KVTierError("The model is in training mode, where dropout changes the KV. Call model.eval().")
+        if adapter is None and getattr(self.model, "peft_config", None):
+            raise KVTierError("The model has PEFT adapters, which change the KV. Name the active ones with adapter=.")
+        return input_ids[0].cpu()
+
+    def _state(self) -> State:
+        """Return the model's state now, or raise if this cache cannot serve it."""
+        state = self._reader.read()
+        if state.weights != self._first.weights:
+            raise KVTierError("The model's weights have changed or moved. Make a new PrefixCache.")
+        if state.setup not in self._inspected:
+            if inspect_model(self.model) != self._layout:
+                raise KVTierError("The shape or dtype of the model's KV has changed. Make a new PrefixCache.")
+            if len(self._inspected) >= _MOST_SETUPS:
+                self._inspected = {self._first.setup}
+            self._inspected.add(state.setup)
+        return state
+
+    def _owner(self, state: State, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
+        """Return the options that go into a key. A setup other than the first goes in as one more digest."""
+        return {"tenant": tenant, "adapter": adapter, "media": None if state == self._first else state.setup}
+
+    def _load(self, tokens: torch.Tensor, state: State, owner: dict[str, Any]) -> WatchedCache:
+        # With room for only what is held, the get would ask for no more, and the hit rate would always read 100%.
+        hit = self.cache.get(tokens, self._layout.empty(len(tokens)), stop=max(len(tokens) - 1, 0), **owner)
+        self.last_hit = Hit(hit.tokens, None, hit.by_tier, hit.reason)
+        past = self._layout.build(hit.kv)
+        past.model_states.add(state)
+        return past

@@ -1,0 +1,1 @@
+"""Commands to a drive: io_uring, NVMe passthru, threads and block devices."""

@@ -1,0 +1,152 @@
+"""Taking a drive that hangs or keeps failing out of service, and putting it back."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from kvtier.io.drive import Command, Drive
+from kvtier.memory.buffers import PAGE_BYTES, aligned
+from kvtier.runtime import clock
+from kvtier.runtime.waiting import Tasks, outlast
+
+MOST_FAILURES = 8
+"""In a row, of reads, of writes or of flushes."""
+LEAST_PATIENCE_S = 2.0
+
+_LOOKS = 4  # counted, not timed, so that a loop which stalls does not blame the drive
+_FIRST_PROBE_S, _LAST_PROBE_S = 1.0, 30.0
+_FORGIVEN_S = 60.0
+_NO_FAULT = (0, errno.ENOSPC, errno.EDQUOT, errno.ECANCELED)
+
+log = logging.getLogger("kvtier")
+
+
+class Watched:
+    """A drive. While it is out of service, its commands fail at once."""
+
+    def __init__(self, drive: Drive, probe_offset: int, patience_s: float, tasks: Tasks) -> None:
+        """The page at `probe_offset` is there to be written over."""
+        self.in_service = True
+        self.outages = self.failed_syncs = 0
+        self.on_change: list[Callable[[], None]] = []
+        self._drive, self._probe_offset, self._tasks = drive, probe_offset, tasks
+        self._patience_s = max(patience_s, LEAST_PATIENCE_S)
+        self._loop = asyncio.get_running_loop()
+        self._failures = {"read": 0, "write": 0, "flush": 0}
+        self._running: dict[asyncio.Future[Any], int] = {}  # with the look at which each was issued
+        self._looks = 0
+        self._gone: asyncio.Future[None] = self._loop.create_future()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._probe_s, self._back_s = _FIRST_PROBE_S, 0.0
+        self._closed = False
+
+    def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
+        return self._watch("read", commands, self._drive.read(commands, keep)) if self.in_service else _refuse(commands)
+
+    def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
+        if not self.in_service:
+            return _refuse(commands)
+        return self._watch("write", commands, self._drive.write(commands, keep))
+
+    def discard(self, commands: list[Command]) -> asyncio.Future[None]:
+        """A sound drive may take long over one, or refuse it."""
+        return self._drive.discard(commands) if self.in_service else _refuse(commands)
+
+    def sync(self) -> asyncio.Future[int]:
+        return self._watch("flush", [], self._drive.sync()) if self.in_service else _refuse([], errno.ENODEV)
+
+    def retire(self, why: str) -> None:
+        """Go out of service for good."""
+        self._take_out(why, "The other tiers go on")
+        self._closed = True
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        for timer in self._timers.values():
+            timer.cancel()
+        self._drive.close()
+
+    async def unless_hung(self, work: asyncio.Future[Any]) -> None:
+        """Wait for commands whose memory nobody will use again, but not beyond the drive's time in service."""
+        await asyncio.wait([work, self._gone], return_when=asyncio.FIRST_COMPLETED)
+
+    def _watch(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> asyncio.Future[Any]:
+        self._running[work] = self._looks
+        work.add_done_callback(partial(self._ended, kind, commands))
+        if "look" not in self._timers:
+            self._later("look", self._patience_s / _LOOKS, self._look)
+        return work
+
+    def _ended(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> None:
+        del self._running[work]
+        if work.cancelled() or work.exception():  # whoever issued it gets the exception
+            return
+        error = commands[0].errno if commands else work.result() or 0
+        self.failed_syncs += kind == "flush" and error != 0
+        if error in _NO_FAULT or any(command.complete for command in commands):
+            self._failures[kind] = 0
+            return
+        self._failures[kind] += 1
+        if self._failures[kind] >= MOST_FAILURES:
+            self._take_out(f"it failed {MOST_FAILURES} times in a row to {kind}, with {errno.errorcode.get(error)}")
+
+    def _look(self) -> None:
+        del self._timers["look"]
+        self._looks += 1
+        if self._running:
+            if self._looks - next(iter(self._running.values())) > _LOOKS:
+                self._take_out(f"it has left a command unanswered for {self._patience_s:g} s")
+            self._later("look", self._patience_s / _LOOKS, self._look)
+
+    def _take_out(self, why: str, then: str = "The other tiers go on, and it is probed until it answers") -> None:
+        if not self.in_service or self._closed:
+            return
+        self.in_service, self.outages = False, self.outages + 1
+        self._gone.set_result(None)
+        log.warning("The SSD is out of service: %s. %s.", why, then)
+        if clock.now_s() - self._back_s > _FORGIVEN_S:
+            self._probe_s = _FIRST_PROBE_S
+        self._probe_later()
+        for tell in self.on_change:
+            tell()
+
+    def _probe_later(self) -> None:
+        self._later("probe", self._probe_s, lambda: self._tasks.spawn(self._probe()))
+        self._probe_s = min(2 * self._probe_s, _LAST_PROBE_S)
+
+    async def _probe(self) -> None:
+        if self._running or not await self._answers():
+            self._probe_later()
+            return
+        if self._closed:
+            return
+        self.in_service, self._back_s, self._gone = True, clock.now_s(), self._loop.create_future()
+        self._failures = dict.fromkeys(self._failures, 0)
+        log.warning("The SSD is back in service.")
+        for tell in self.on_change:
+            tell()
+
+    async def _answers(self) -> bool:
+        page = aligned(PAGE_BYTES)
+        for issue in (self._drive.write, self._drive.read):
+            await outlast(issue([command := Command.over(self._probe_offset, page)], page))
+            if command.errno not in _NO_FAULT:
+                return False
+        return await outlast(self._drive.sync()) in _NO_FAULT
+
+    def _later(self, name: str, delay_s: float, work: Callable[[], object]) -> None:
+        if not self._closed:
+            self._timers[name] = self._loop.call_later(delay_s, work)
+
+
+def _refuse(commands: list[Command], result: Any = None) -> asyncio.Future[Any]:
+    for command in commands:
+        command.errno = errno.ENODEV
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(result)
+    return future

@@ -1,0 +1,72 @@
+"""A batch of commands on its way through a link to a drive, each command a move of its own."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from kvtier.io.drive import Command
+from kvtier.runtime.link_queue import Gate, Turn
+from kvtier.runtime.waiting import outlast
+from kvtier.transfer.flow import Flow, Move
+
+Issue = Callable[[list[Command], object], asyncio.Future[None]]
+
+
+class Slices:
+    """A completion starts the next commands from its own callback, so the drive never waits for bookkeeping."""
+
+    def __init__(self, gate: Gate, issue: Issue, commands: list[Command], keep: object, flow: Flow) -> None:
+        self._gate, self._issue, self._commands, self._keep = gate, issue, commands, keep
+        self._issued = self._running = 0
+        self._error: BaseException | None = None
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._turns: list[Turn] = [Move(command.size_bytes, flow, self._start) for command in commands]
+        gate.submit(self._turns)
+        self._end_if_idle()
+
+    async def wait(self) -> None:
+        """Return when the drive is done with the memory. A cancel recalls the commands that it does not have yet.
+
+        So does an unexpected exception from the drive, which is raised here.
+        """
+        try:
+            await self._ended
+        except asyncio.CancelledError:
+            # In place of a shield, which would cost every transfer one more turn of the loop.
+            self._ended = asyncio.get_running_loop().create_future()
+            unissued = self._recall()
+            self._end_if_idle()
+            await outlast(self._ended, cancelled=not unissued)
+            if unissued:
+                raise
+        if self._error is not None:
+            raise self._error
+
+    def _recall(self) -> list[Turn]:
+        unissued, self._turns = self._turns[self._issued :], self._turns[: self._issued]
+        self._gate.leave(unissued)
+        return unissued
+
+    def _start(self, count: int) -> None:
+        batch = slice(self._issued, self._issued + count)
+        self._issued += count
+        self._running += 1
+        try:
+            issued = self._issue(self._commands[batch], self._keep)
+        except Exception as error:  # this may run in another call's callback, which must not get it
+            issued = asyncio.get_running_loop().create_future()
+            issued.set_exception(error)
+        issued.add_done_callback(partial(self._finish, self._turns[batch]))
+
+    def _finish(self, turns: list[Turn], issued: asyncio.Future[None]) -> None:
+        if not issued.cancelled() and (error := issued.exception()):
+            self._error = error
+            self._recall()
+        self._gate.leave(turns)
+        self._running -= 1
+        self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        if not self._running and self._issued >= len(self._turns) and not self._ended.done():
+            self._turns = []  # they refer back to this, and the caller's memory must not wait for the collector
+            self._ended.set_result(None)

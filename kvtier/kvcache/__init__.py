@@ -1,1 +1,0 @@
-"""Tokens and tensors. Torch is imported when the first `KVCache` is made."""

@@ -1,0 +1,1 @@
+"""Host and GPU memory: arenas, buffers, staging, and the copies between them."""

@@ -1,0 +1,85 @@
+"""A region of host memory of exactly the size asked for: huge pages where possible, pinned where allowed."""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, address_of, round_up
+from kvtier.memory.pages import Pages
+from kvtier.runtime.libc import libc
+
+HUGE_PAGE_BYTES = 2 << 20
+
+_MADV_WIPEONFORK, _MADV_POPULATE_WRITE = 18, 23
+
+Register = Callable[[int, int], Callable[[], None] | None]
+"""Registers (address, length) with a GPU driver. Returns how to undo that, or None if it failed."""
+
+
+class Arena:
+    """Pages are untouched, and so take no RAM, until they are used or `populate` is called."""
+
+    def __init__(self, size_bytes: int) -> None:
+        size_bytes -= size_bytes % PAGE_BYTES
+        self._map = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapped_at = address_of(memoryview(self._map))
+        self.address = round_up(mapped_at, HUGE_PAGE_BYTES)
+        self.pages = Pages(self.address, size_bytes, PAGE_BYTES)
+        self.pinning = "none"
+        self._unregister: Callable[[], None] | None = None
+        self._closing, self._pid = threading.Lock(), os.getpid()
+        with suppress(OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE, self.address - mapped_at, size_bytes)
+        with suppress(OSError):
+            self._map.madvise(mmap.MADV_DONTDUMP)  # prompts do not belong in a core
+        # A fork would make every page copy-on-write, under the feet of DMA. A child gets zeros rather than a hole,
+        # because its own memory could come to lie in the hole, and be unmapped with its copy of this arena.
+        for advice in (_MADV_WIPEONFORK, mmap.MADV_DONTFORK):
+            with suppress(OSError):
+                self._map.madvise(advice)
+                break
+
+    def buffers(self, runs: Sequence[Runs], sizes: Sequence[int]) -> HostBuffers:
+        return HostBuffers(runs, sizes, self, padded=True)
+
+    def take(self, sizes: Sequence[int]) -> HostBuffers:
+        return self.buffers(self.pages.take_all(sizes), sizes)
+
+    def populate(self) -> None:
+        """Make every page resident, and lock them if the limit allows. Slow: not for the event loop."""
+        start, size_bytes = ctypes.c_void_p(self.address), self.pages.capacity_bytes
+        if libc.mlock(start, ctypes.c_size_t(size_bytes)) == 0:
+            self.pinning = "locked"
+        else:
+            self.touch(size_bytes)
+
+    def touch(self, size_bytes: int) -> None:
+        """Make the first pages resident, before anything uses them. Slow: not for the event loop."""
+        start, size_bytes = ctypes.c_void_p(self.address), min(round_up(size_bytes), self.pages.capacity_bytes)
+        with self._closing:  # a close does not wait long for the open that asked for this
+            if not self._map.closed and libc.madvise(start, ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE) != 0:
+                ctypes.memset(start, 0, size_bytes)  # before Linux 5.14
+
+    def register(self, register: Register) -> None:
+        """Pin the arena for a GPU's DMA. Slow: not for the event loop."""
+        with self._closing:
+            if not self._map.closed and self._unregister is None:
+                self._unregister = register(self.address, self.pages.capacity_bytes)
+                if self._unregister is not None:
+                    self.pinning = "registered"
+
+    def close(self) -> None:
+        """Give the memory back. Nothing may be using it."""
+        with self._closing:
+            unregister, self._unregister = self._unregister, None
+            if unregister is not None:
+                unregister()
+            self._map.close()
+
+    def __del__(self) -> None:
+        # A driver that still had these addresses registered would copy to the old pages after their reuse.
+        if getattr(self, "_unregister", None) and self._pid == os.getpid():
+            self.close()

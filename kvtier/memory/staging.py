@@ -1,0 +1,66 @@
+"""A fixed pool of kvtier's own memory, between a drive and anything that the drive must not touch."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvtier.memory.arena import Arena
+from kvtier.memory.buffers import HostBuffers, merge, padded_bytes, round_up, zero
+from kvtier.runtime.link_queue import Gate, Turn
+from kvtier.transfer.flow import Flow
+
+SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
+"""Apart, so that writes which wait for their rate cannot hold up reads, nor long reads short ones.
+
+The large ones are the drive's window and two steps, so that the drive stays busy while those are checked and copied.
+"""
+
+FLEET_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
+"""The shared tier's own, so that a slow server holds up nothing on its way to or from the drive."""
+
+_SHORT_BYTES = 4 << 20
+
+
+class Staged(NamedTuple):
+    buffers: HostBuffers
+    gate: Gate
+    turn: Turn
+    scrubs: int
+    """How many had begun when the buffers were taken."""
+
+
+class Staging:
+    """A batch larger than its share waits until it is alone there, and gets memory of its own for the while."""
+
+    def __init__(self, shares: Mapping[str, int] | None = None) -> None:
+        shares = shares or SHARES
+        self.arena = Arena(sum(shares.values()))
+        self.gates = {name: Gate.of(size_bytes) for name, size_bytes in shares.items()}
+        self._scrubs = 0
+
+    async def take(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> Staged | None:
+        """Return buffers, to `give` back, or None if there are none now and `wait` is off."""
+        gate = self.gates["write" if not read else "read" if flow.size_bytes > _SHORT_BYTES else "short_read"]
+        total_bytes = padded_bytes(sizes)
+        turn = await gate.enter(total_bytes, flow) if wait else gate.try_enter(total_bytes, flow)
+        if turn is None:
+            return None
+        try:
+            arena = self.arena if total_bytes <= gate.link.window.widest_bytes else Arena(total_bytes)
+            return Staged(arena.take(sizes), gate, turn, self._scrubs)
+        except Exception as error:
+            gate.leave([turn])
+            if isinstance(error, OSError):  # no memory for a batch of its own
+                return None
+            raise
+
+    async def scrub(self) -> None:
+        """Clear the free buffers, and those that are in use when they come back."""
+        self._scrubs += 1
+        await self.arena.pages.scrub()
+
+    def give(self, staged: Staged) -> None:
+        if staged.buffers.keep is self.arena:
+            if staged.scrubs != self._scrubs:
+                zero([(start, round_up(length)) for runs in staged.buffers.runs for start, length in runs])
+            self.arena.pages.give(merge(staged.buffers.runs))
+        staged.gate.leave([staged.turn])

@@ -1,0 +1,1 @@
+"""What a purge names, and which blocks that covers. No I/O."""

@@ -1,0 +1,58 @@
+"""Telling whether a block lies on a purged branch, by following its parents."""
+
+from collections.abc import Mapping, Sequence
+
+from kvtier.index.block_index import Residency
+from kvtier.index.digests import same
+from kvtier.keys import NO_KEY, Key
+from kvtier.policy.purge.rules import Kind, Target, TargetIndex
+
+
+class Lineage:
+    """The ancestors of blocks, as far as some tiers know them. It remembers its answers, so make one for each use."""
+
+    def __init__(self, tiers: Sequence[Residency], parents: Mapping[Key, Key] | None = None) -> None:
+        """`parents` are those of blocks that are in none of the tiers."""
+        self._tiers, self._parents = tiers, parents or {}
+        self._highest: dict[TargetIndex, dict[Key, int]] = {}
+        self._answers: dict[Target, dict[Key, bool]] = {}
+
+    def is_on(self, branch: Target, key: Key, parent: Key, depth: int) -> bool:
+        """Answer for a block that has the branch's root.
+
+        If one of its ancestors is unknown, it may be on the branch, and the answer is True.
+        """
+        parent = self._parent(key) if parent == NO_KEY else parent
+        answers, path = self._answers.setdefault(branch, {branch.digest: True}), dict[Key, None]()
+        while key not in answers and key not in path:
+            path[key] = None
+            if depth <= branch.depth or same(key, branch.root):
+                answers[key] = False
+            elif parent != NO_KEY:
+                key, parent, depth = parent, self._parent(parent), depth - 1
+        answers.update(dict.fromkeys(path, answer := answers.get(key, True)))
+        return answer
+
+    def highest_above(self, targets: TargetIndex, key: Key) -> int:
+        """Return the highest number among the branches that a block is known to be on, or 0.
+
+        Unlike `is_on`, it spares a block with an unknown ancestor. That suits branches that have been deleted already.
+        """
+        known, path = self._highest.setdefault(targets, {NO_KEY: 0}), dict[Key, None]()
+        while key not in known and key not in path:
+            path[key] = None
+            key = self._parent(key)
+        highest = known.get(key, 0)
+        for key in reversed(path):
+            named = targets.naming(Kind.ROOT, key)
+            known[key] = highest = max([highest, *(named[target] for target in named if target.kind is Kind.BRANCH)])
+        return highest
+
+    def _parent(self, key: Key) -> Key:
+        if key in self._parents:
+            return self._parents[key]
+        for blocks in self._tiers:
+            slot = blocks.table.find(key)
+            if blocks.state[slot] and (parent := blocks.parent_key(slot)) != NO_KEY:
+                return parent
+        return NO_KEY

@@ -1,0 +1,1 @@
+"""What everything runs on: clocks, tasks, thread pools, link queues and fork safety."""

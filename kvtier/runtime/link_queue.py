@@ -1,0 +1,121 @@
+"""Driving a `Link` on the event loop."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import groupby
+from operator import attrgetter
+from types import TracebackType
+from typing import Any, Self
+
+from kvtier.runtime import clock
+from kvtier.transfer.flow import Flow, Move
+from kvtier.transfer.link import Link
+from kvtier.transfer.window import Window
+
+Start = Callable[[int], None]
+"""Told how many more of its moves have started."""
+Turn = Move[Start]
+
+_TIMER_RESOLUTION_S = 0.001
+
+
+class Gate:
+    """`async with gate.turn(...)` goes around a move. Drives use `submit`, which needs no task to wake."""
+
+    def __init__(self, link: Link[Start]) -> None:
+        self.link = link
+        self._timer: asyncio.TimerHandle | None = None
+
+    @classmethod
+    def of(cls, bound_bytes: int) -> Self:
+        """Return a gate to a fixed amount of memory."""
+        return cls(Link(Window(bound_bytes)))
+
+    def turn(self, size_bytes: int, flow: Flow) -> "_Entered":
+        return _Entered(self, size_bytes, flow)
+
+    def try_enter(self, size_bytes: int, flow: Flow) -> Turn | None:
+        turn: Turn = Move(size_bytes, flow, _nobody)
+        return turn if self.link.try_start(turn, clock.now_s()) else None
+
+    async def enter(self, size_bytes: int, flow: Flow) -> Turn:
+        if turn := self.try_enter(size_bytes, flow):
+            return turn
+        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        turn = Move(size_bytes, flow, lambda _: None if started.done() else started.set_result(None))
+        self.submit([turn])
+        try:
+            await started
+        except BaseException:
+            self.leave([turn])
+            raise
+        return turn
+
+    def submit(self, turns: Sequence[Turn]) -> None:
+        now_s = clock.now_s()
+        for turn in turns:
+            self.link.submit(turn, now_s)
+        self.start_next()
+
+    def leave(self, turns: Sequence[Turn]) -> None:
+        now_s = clock.now_s()
+        for turn in turns:
+            self.link.finish(turn, now_s)
+        self.start_next()
+
+    def start_next(self) -> None:
+        link = self.link
+        if not link.queued_bytes:
+            return
+        now_s = clock.now_s()
+        for start, turns in groupby(link.next_batch(now_s), attrgetter("ticket")):
+            start(len(list(turns)))
+        if link.queued_bytes and link.paid_until_s > now_s and self._timer is None:
+            delay_s = max(link.paid_until_s - now_s, _TIMER_RESOLUTION_S)
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_time)
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Surround a caller's wait for this link's background moves, which counts as saturation too."""
+        self.link.meter.count_waiters(1, clock.now_s())
+        try:
+            yield
+        finally:
+            self.link.meter.count_waiters(-1, clock.now_s())
+
+    def stats(self) -> dict[str, Any]:
+        link, now_s = self.link, clock.now_s()
+        return {
+            "in_flight_bytes": link.in_flight_bytes,
+            "queued_bytes": link.queued_bytes,
+            "window_bytes": link.window.width_bytes(now_s),
+            "rate_bytes_per_s": link.rate,
+            "moved_bytes": link.meter.moved_bytes,
+            "saturated_s": link.meter.waited_s(now_s),
+            "classes": [label._asdict() | asdict(traffic) for label, traffic in link.meter.traffic.copy().items()],
+        }
+
+    def _on_time(self) -> None:
+        self._timer = None
+        self.start_next()
+
+
+class _Entered:
+    __slots__ = ("_flow", "_gate", "_size_bytes", "_turn")
+
+    def __init__(self, gate: Gate, size_bytes: int, flow: Flow) -> None:
+        self._gate, self._size_bytes, self._flow = gate, size_bytes, flow
+
+    async def __aenter__(self) -> None:
+        self._turn = await self._gate.enter(self._size_bytes, self._flow)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._gate.leave([self._turn])
+
+
+def _nobody(count: int) -> None:
+    """A move that starts at once has nobody to tell."""

@@ -1,0 +1,71 @@
+"""Taking a caller's tensors on the caller's thread, where its GPU stream is known."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from kvtier.errors import KVTierError
+from kvtier.keys import Key
+from kvtier.memory import gpu
+from kvtier.memory.arena import Register
+from kvtier.memory.hbm_pool import assign, block_stride
+from kvtier.tensors.chunks import Chunks
+from kvtier.tensors.paged import Paged
+from kvtier.tensors.spec import KVSpec
+from kvtier.tensors.views import View
+from kvtier.tiers.hbm import HbmTier
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A device, and what the caller had queued on it at the moment of a call."""
+
+    device: torch.device
+    streams: gpu.Gpu | None
+    fence: gpu.Fence | None
+
+    @classmethod
+    def now(cls, device: torch.device | None, hbm_device: torch.device | None) -> Self:
+        """Without a device, take the HBM tier's, or else the CPU."""
+        device = device or hbm_device or torch.device("cpu")
+        if hbm_device is not None and device.type == hbm_device.type == "cuda" and device != hbm_device:
+            raise KVTierError(f"The KV is on the device {device}, but hbm.device is {hbm_device}.")
+        streams = gpu.gpu_for(device)
+        return cls(device, streams, streams.fence() if streams else None)
+
+    def allocate(self, spec: KVSpec, tokens: int, start: int) -> tuple[torch.Tensor, "Place"]:
+        """Return a dense tensor whose first `start` tokens are zero, and the place as it is after that.
+
+        The tensor belongs to the caller's stream, as if the caller had made it, so that freeing it is safe.
+        """
+        streams, fence = self.streams, self.fence
+        with streams.api.stream(fence.stream) if streams and fence else nullcontext():
+            tensor = torch.empty(spec.shape(tokens), dtype=getattr(torch, spec.dtype), device=self.device)
+            if start:
+                head = tensor[:, :, :start].view(torch.uint8)
+                assign(head, torch.zeros((), dtype=torch.uint8, device=self.device), on_gpu=streams is not None)
+        return tensor, Place(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
+
+    def chunks(self, view: View, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
+        """Return the chunks that hold tokens `start` to `stop`, which is the end of a chunk."""
+        first = start // chunk_tokens
+        count = max(stop // chunk_tokens - first, 0)
+        return Chunks(view, spec, chunk_tokens, first, count, start, self.streams, self.fence)
+
+
+def as_pages(hbm: HbmTier, keys: Sequence[Key], spec: KVSpec, chunk_tokens: int) -> Paged:
+    """Show the HBM tier as a paged pool, in which a page is a chunk."""
+    size_bytes = spec.bytes_per_token * chunk_tokens
+    stride, pool = block_stride(size_bytes), hbm.pool.tensor
+    rows = pool[: len(pool) - len(pool) % stride].view(-1, stride)[:, :size_bytes].view(getattr(torch, spec.dtype))
+    pages = torch.unflatten(rows, 1, spec.shape(chunk_tokens)).movedim(0, 2)
+    return Paged(pages, [offset // stride for offset in hbm.offsets(keys)])
+
+
+def current_register() -> Register | None:
+    """Return how to pin host memory for the GPU that this thread uses, if it uses one."""
+    streams = gpu.current_gpu()
+    return streams.register if streams else None

@@ -1,0 +1,185 @@
+"""Gathering a caller's tokens into chunks, and scattering them back.
+
+A chunk is [layer, kv, token, head, dim], contiguous, however the caller's tensors lie.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvtier.memory.buffers import PAGE_BYTES, Buffers, HostBuffers, merge
+from kvtier.memory.copier import GPU_COPY_BYTES
+from kvtier.memory.gpu import Fence, Gpu
+from kvtier.memory.hbm_pool import PoolBuffers, assign, copying, spans
+from kvtier.memory.pieces import Pieces
+from kvtier.tensors.grid import Grid
+from kvtier.tensors.spec import KVSpec
+from kvtier.tensors.views import View
+
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+_SMALL_ALLOCATION_BYTES = 1 << 20  # torch keeps those apart
+
+
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """Chunks `first` to `first + count` of a view, as `Buffers`. Tokens before `start` are not touched."""
+
+    view: View
+    spec: KVSpec
+    chunk_tokens: int
+    first: int
+    count: int
+    start: int
+    gpu: Gpu | None
+    fence: Fence | None
+    grids: dict[int, Grid | None] = field(default_factory=dict)
+    """By the tokens in a unit. Every cut shares them."""
+
+    rank: ClassVar[int] = 2
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.spec.bytes_per_token * self.chunk_tokens] * self.count
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu is not None
+
+    def cut(self, start: int, stop: int) -> "Chunks":
+        return replace(self, first=self.first + start, count=stop - start)
+
+    def lend(self) -> HostBuffers | None:
+        """The drive can use CPU tensors in place where each page's tokens are whole memory pages."""
+        pieces = self._pieces()
+        if pieces is None or (pieces.vectors % PAGE_BYTES).any():
+            return None
+        return HostBuffers([merge([runs]) for runs in pieces.vectors.tolist()], self.sizes, self)
+
+    async def ready(self) -> None:
+        if self.fence is not None:
+            await self.fence.passed()
+
+    def copy_to(self, other: Buffers) -> None:
+        self._exchange(other, gather=True)
+
+    def copy_from(self, other: Buffers) -> None:
+        self._exchange(other, gather=False)
+
+    def _pieces(self) -> Pieces | None:
+        """Return whole chunks on the CPU as the runs that they lie in, unless those are tiny."""
+        first_token = self.first * self.chunk_tokens
+        if self.on_gpu or self.start > first_token:
+            return None
+        unit, pages, offsets = self._units(first_token, self.count, self.chunk_tokens)
+        grid = self._grid(unit)
+        return None if grid is None else Pieces(grid.vectors(pages, offsets), self.sizes, self)
+
+    def _grid(self, unit: int) -> Grid | None:
+        if unit not in self.grids:
+            self.grids[unit] = Grid.of(self.view, unit, self.gpu)
+        return self.grids[unit]
+
+    def _exchange(self, other: Buffers, *, gather: bool) -> None:
+        if not other.on_gpu and (runs := self._pieces()):
+            host = other.on_host() if isinstance(other, PoolBuffers) else other
+            (runs.copy_to if gather else runs.copy_from)(host)
+            return
+        chunk_bytes, pieces = self.sizes[0], spans(other)
+        lengths = [piece.numel() for piece in pieces]
+        with copying(self.gpu or (other.pool.gpu if isinstance(other, PoolBuffers) else None), self.fence):
+            # On a GPU, one kernel and a copy for each piece beat a kernel for each piece.
+            in_place = len(pieces) == 1 if self.on_gpu else not any(length % chunk_bytes for length in lengths)
+            if in_place and self.on_gpu == other.on_gpu:
+                first = self.first
+                for piece in pieces:
+                    self._arrange(piece, first, gather)
+                    first += len(piece) // chunk_bytes
+                return
+            packed = self._scratch(sum(lengths))
+            if gather:
+                self._arrange(packed, self.first, gather)
+            for mine, theirs in zip(packed.split_with_sizes(lengths) if pieces[1:] else [packed], pieces, strict=True):
+                source, dest = (mine, theirs) if gather else (theirs, mine)
+                if other.on_gpu and not self.on_gpu:
+                    dest.copy_(source)  # and wait, because the CPU goes on from here
+                else:
+                    assign(dest, source, on_gpu=self.on_gpu)
+            if not gather:
+                self._arrange(packed, self.first, gather)
+
+    def _scratch(self, size_bytes: int) -> torch.Tensor:
+        """Torch would keep a block for each size that a stream has asked for, so GPU copies ask for one size."""
+        if self.on_gpu and _SMALL_ALLOCATION_BYTES < size_bytes < GPU_COPY_BYTES:
+            return torch.empty(GPU_COPY_BYTES, dtype=torch.uint8, device=self.view.device)[:size_bytes]
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.view.device)
+
+    def _arrange(self, packed: torch.Tensor, first: int, gather: bool) -> None:
+        """Copy between the view and whole chunks that lie one after another on the same device."""
+        layers, planes, tokens, heads, _ = self.spec.shape(self.chunk_tokens)
+        chunks = packed.view(packed.numel() // self.sizes[0], layers, planes, tokens, heads, -1)
+        first_token = first * tokens
+        if self.start > first_token:
+            self._move(chunks[:1, :, :, self.start - first_token :], self.start, gather)
+            chunks, first_token = chunks[1:], first_token + tokens
+        if chunks.shape[0]:
+            self._move(chunks, first_token, gather)
+
+    def _move(self, chunks: torch.Tensor, first_token: int, gather: bool) -> None:
+        """On a GPU that is one kernel. Without a grid, it is a call for each of the caller's tensors."""
+        count, tokens = chunks.shape[0], chunks.shape[3]
+        unit, pages, offsets = self._units(first_token, count, tokens)
+        if self.on_gpu and (grid := self._grid(unit)):
+            grid.exchange(pages, offsets, chunks, gather)
+            return
+        if self.view.table is not None:
+            index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device, non_blocking=True)
+        for layer, kv, given, strides in self.view.parts:
+            tensor = given.as_strided(self.view.shape, strides)
+            words = _as_words(tensor)
+            theirs = chunks.view(words.dtype)[:, layer : layer + tensor.shape[0], kv : kv + tensor.shape[1]]
+            theirs = theirs.movedim(0, 2)
+            if self.view.table is None:
+                mine = torch.unflatten(words[:, :, 0].narrow(2, first_token, count * tokens), 2, (count, tokens))
+                source, dest = (mine, theirs) if gather else (theirs, mine)
+                assign(dest, source, on_gpu=self.on_gpu)
+                continue
+            mine, theirs = torch.unflatten(words, 3, (-1, unit)), torch.unflatten(theirs, 3, (-1, unit))
+            if not self.on_gpu:
+                _exchange_pages(mine.numpy(), index.numpy(), theirs.numpy(), gather)
+            elif gather:  # `mine[:, :, *index]`, but straight into place
+                torch.ops.aten.index.Tensor_out(mine, [None, None, *index], out=theirs)
+            else:
+                _exchange_pages(mine, index, theirs, gather)
+
+    def _units(self, first_token: int, count: int, tokens: int) -> tuple[int, NDArray[np.int64], NDArray[np.int64]]:
+        """Cut chunks into the longest units that no page boundary crosses.
+
+        Return that length, and each unit's page and its first token in the page, as [chunk, unit].
+        """
+        table, page_tokens = self.view.table, self.view.page_tokens
+        unit = math.gcd(0 if table is None else page_tokens, tokens, first_token)
+        starts = np.arange(first_token, first_token + count * tokens, unit).reshape(count, -1)
+        pages, offsets = np.divmod(starts, page_tokens)
+        return unit, pages if table is None else table[pages], offsets
+
+
+def _exchange_pages(pool: Any, index: Any, packed: Any, gather: bool) -> None:
+    """Arrays and tensors index alike."""
+    if gather:
+        packed[...] = pool[:, :, index[0], index[1]]
+    else:
+        pool[:, :, index[0], index[1]] = packed
+
+
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """View as the widest integers that fit: they copy faster, keep a NaN's bits, and need no fp8 kernels."""
+    for width in (8, 4, 2):
+        if width > tensor.itemsize and not tensor.data_ptr() % width:
+            with suppress(RuntimeError):
+                return tensor.view(_WORDS[width])
+    return tensor.view(_WORDS[tensor.itemsize])

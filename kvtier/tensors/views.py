@@ -1,0 +1,204 @@
+"""Checking a caller's tensors against the spec, and bringing every arrangement of them to one form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvtier.errors import KVTierError
+from kvtier.keys import as_integers
+from kvtier.limits import whole_number
+from kvtier.tensors.paged import AXES, KV, Paged
+from kvtier.tensors.spec import KVSpec
+
+_DENSE = ("layer", "kv", "token", "head", "dim")
+_MLA_DENSE = {3: ("layer", "token", "dim"), 4: ("layer", "token", "head", "dim")}
+
+
+class Part(NamedTuple):
+    """One of the caller's tensors, and where it starts on the first two of [layer, kv, page, token, head, dim]."""
+
+    layer: int
+    kv: int
+    tensor: torch.Tensor
+    strides: tuple[int, ...]
+    """On those six axes."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A dense tensor is one long page, and has no table."""
+
+    parts: list[Part]
+    shape: tuple[int, ...]
+    """Of each part, on all six axes."""
+    table: NDArray[np.int64] | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.parts[0].tensor.device
+
+    @property
+    def page_tokens(self) -> int:
+        return self.shape[3]
+
+    @property
+    def tokens(self) -> int:
+        return self.page_tokens * (1 if self.table is None else len(self.table))
+
+    def check_pages(self, start: int, stop: int, *, writable: bool) -> None:
+        """Check the pages of these tokens only: the entries before `start` may be -1 too."""
+        if self.table is None or start >= stop:
+            return
+        first, pages = start // self.page_tokens, self.shape[2]
+        used = self.table[first : -(-stop // self.page_tokens)]
+        if (outside := np.flatnonzero((used < 0) | (used >= pages))).size:
+            at = first + outside[0]
+            raise KVTierError(f"block_table[{at}] is {self.table[at]}, but the pool has pages 0 to {pages - 1}.")
+        if writable and len(np.unique(used)) < len(used):
+            raise KVTierError("block_table names a page twice, so a get would write over its own tokens.")
+
+
+def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> View:
+    if isinstance(kv, Paged):
+        pool, name, axes = kv.pool, f"{name}.pool", _paged_axes(kv, spec)
+        table = _without_padding(as_integers(kv.block_table, "block_table").astype(np.int64))
+    else:
+        pool, axes, table = kv, _dense_axes(kv, spec), None
+    sizes = dict(zip(_DENSE, spec.shape(0), strict=True))
+    del sizes["token"]
+    found, inner = _tensors(pool, name, axes, sizes)
+    # A pool is often a hundred tensors that are all alike, and this runs on the caller's thread.
+    kinds: dict[object, tuple[int, ...]] = {}
+    parts, first = [], found[0][2]
+    for at, own_name, item in found:
+        _check_storage(item, own_name)
+        if (strides := kinds.get(kind := (item.shape, item.stride(), item.dtype, item.device))) is None:
+            _check_form(item, own_name, inner, sizes, getattr(torch, spec.dtype))
+            if (item.device, item.shape) != (first.device, first.shape):
+                raise KVTierError(
+                    f"The tensors of {name} must have one shape and be on one device, but {own_name} differs from "
+                    f"{found[0][1]}. Every layer must start at the first token, which a sliding window does not."
+                )
+            strides = kinds[kind] = _on_all_axes(item.stride(), inner, 0)
+        parts.append(Part(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
+    view = View(parts, _on_all_axes(first.shape, inner, 1), table)
+    if first.numel():
+        _check_memory(view, name, writable)
+    return _in_pages(view, kv, axes) if isinstance(kv, Paged) else view
+
+
+def leading(kv: KV, spec: KVSpec, tokens: int) -> KV:
+    """Return a view of the first tokens, arranged as `kv` is. A pool stands for itself."""
+
+    def cut(item: Any, axis: int) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.narrow(axis, 0, tokens)
+        inner = [cut(element, axis - 1) for element in item]
+        return inner if isinstance(item, list) else tuple(inner)
+
+    return kv if isinstance(kv, Paged) else cut(kv, _dense_axes(kv, spec).index("token"))
+
+
+def _without_padding(table: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A table that ends in -1 is simply shorter."""
+    used = np.flatnonzero(table != -1)
+    return table[: used[-1] + 1 if used.size else 0]
+
+
+def _dense_axes(kv: KV, spec: KVSpec) -> tuple[str, ...]:
+    depth = 0
+    while isinstance(kv, list | tuple) and kv and depth < len(_DENSE):
+        kv, depth = kv[0], depth + 1
+    return _MLA_DENSE.get(depth + getattr(kv, "ndim", 0), _DENSE) if spec.latent_dim else _DENSE
+
+
+def _paged_axes(paged: Paged, spec: KVSpec) -> tuple[str, ...]:
+    axes = tuple(paged.axes.replace(",", " ").split()) if isinstance(paged.axes, str) else ()
+    if len(set(axes)) < len(axes) or not set(axes) <= set(AXES) or not {"page", "token"} & set(axes):
+        raise KVTierError(f"axes is {paged.axes!r}. Name each axis once, from {' '.join(AXES)!r}.")
+    for axis, size in zip(_DENSE, spec.shape(1), strict=True):
+        if size > 1 and axis not in axes:
+            raise KVTierError(f"axes is {paged.axes!r}, which lacks {axis!r}. The spec gives it a size of {size}.")
+    return axes
+
+
+def _tensors(
+    pool: Any, name: str, axes: tuple[str, ...], sizes: dict[str, int]
+) -> tuple[list[tuple[dict[str, int], str, Any]], tuple[str, ...]]:
+    """Open the lists. Return each item with its place and its name, and the axes that are left to the items."""
+    found: list[tuple[dict[str, int], str, Any]] = [({}, name, pool)]
+    while axes[0] in ("layer", "kv") and isinstance(found[0][2], list | tuple):
+        for _, own_name, item in found:
+            if not isinstance(item, list | tuple):
+                raise KVTierError(f"{own_name} must be a list, as {found[0][1]} is, not {type(item).__name__}.")
+            if len(item) != sizes[axes[0]]:
+                raise KVTierError(f"{own_name} has {len(item)} entries, but its {axes[0]} axis needs {sizes[axes[0]]}.")
+        found = [
+            (at | {axes[0]: position}, f"{own_name}[{position}]", element)
+            for at, own_name, item in found
+            for position, element in enumerate(item)
+        ]
+        axes = axes[1:]
+    return found, axes
+
+
+def _check_storage(item: Any, name: str) -> None:
+    if not isinstance(item, torch.Tensor):
+        raise KVTierError(f"{name} must be a torch tensor, not {type(item).__name__}.")
+    if not (item.is_cuda or item.is_cpu):
+        raise KVTierError(f"{name} is on the device {item.device}. It must be on the CPU, or a CUDA or ROCm GPU.")
+    if item.layout != torch.strided or item.is_nested:
+        raise KVTierError(f"{name} is a sparse or nested tensor. It must be a dense one.")
+
+
+def _check_form(
+    item: torch.Tensor, name: str, axes: tuple[str, ...], sizes: dict[str, int], dtype: torch.dtype
+) -> None:
+    if item.dtype != dtype:
+        raise KVTierError(f"{name} has dtype {item.dtype}, but the spec's dtype is {dtype}.")
+    if item.ndim != len(axes) or any(
+        sizes.get(axis, size) != size for axis, size in zip(axes, item.shape, strict=True)
+    ):
+        wanted = ", ".join(str(sizes.get(axis, f"{axis}s")) for axis in axes)
+        raise KVTierError(f"{name} has shape {list(item.shape)}, but the spec needs [{wanted}] ({' '.join(axes)}).")
+
+
+def _on_all_axes(values: Sequence[int], axes: tuple[str, ...], absent: int) -> tuple[int, ...]:
+    return tuple(values[axes.index(axis)] if axis in axes else absent for axis in AXES)
+
+
+def _in_pages(view: View, paged: Paged, axes: tuple[str, ...]) -> View:
+    slots = view.page_tokens
+    given = None if paged.page_tokens is None else whole_number(paged.page_tokens, "page_tokens")
+    if "page" in axes:
+        if given not in (None, slots):
+            raise KVTierError(f"page_tokens is {given}, but the pool's pages have {slots} tokens.")
+        return view
+    if not given:
+        raise KVTierError("A pool without a page axis needs page_tokens, 1 or more.")
+    parts = [Part(layer, kv, tensor, (*s[:2], s[3] * given, *s[3:])) for layer, kv, tensor, s in view.parts]
+    return View(parts, (*view.shape[:2], slots // given, given, *view.shape[4:]), view.table)
+
+
+def _check_memory(view: View, name: str, writable: bool) -> None:
+    """Copies go by address, so torch is not there to refuse them."""
+    spans, overlaps = {}, False
+    for strides in {part.strides for part in view.parts}:
+        span = 1
+        for stride, size in sorted(zip(strides, view.shape, strict=True)):
+            overlaps |= size > 1 and stride < span
+            span += stride * (size - 1)
+        spans[strides] = span
+    addresses = {part.tensor.data_ptr() for part in view.parts}
+    if 0 in addresses or any(
+        (tensor.storage_offset() + spans[strides]) * tensor.itemsize > tensor.untyped_storage().nbytes()
+        for _, _, tensor, strides in view.parts
+    ):
+        raise KVTierError(f"{name} has no memory of its own: its storage was freed, or it only wraps other tensors.")
+    # An expanded tensor, or one tensor listed for every layer, cannot hold what a get writes.
+    if writable and (overlaps or len(addresses) < len(view.parts)):
+        raise KVTierError(f"{name} is not writable: its elements share memory, as an expanded tensor's do.")

@@ -1,0 +1,135 @@
+"""What this process knows the fleet to hold: the heads that it has lately read or written."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+
+from kvtier.columns import Column, column, extend, fill, pick
+from kvtier.eviction import POLICIES
+from kvtier.index.block_index import ABSENT, STORED, Residency
+from kvtier.index.history import Fate
+from kvtier.index.tags import CENTISECOND_NS, NO_SCOPE, Scope, Stamps, shorter_life
+from kvtier.keys import NO_KEY, Key
+from kvtier.policy.purge.coverage import evict
+from kvtier.runtime import clock
+from kvtier.runtime.clock import AgeClock
+from kvtier.tiers.shared.format import Head
+
+ENTRIES = 1 << 17
+
+_STAMPED = attrgetter("scope", "root", "depth", "born_wall_ns", "ttl_cs")
+
+Found = tuple[bytes, Head]
+"""A head as it is stored, and read."""
+
+
+class _Entries:
+    """The directory's `Space`. The room that it counts is its own, since the server's is for the server to manage."""
+
+    lingers = False
+
+    def __init__(self) -> None:
+        self.heads = [b""] * len(column("B"))
+        self.whole_at_ms = column("Q")
+        """When all of a block's pieces were last seen, or 0."""
+
+    def cost(self, size_bytes: int) -> int:
+        return 1
+
+    def grow(self, extra: int) -> None:
+        self.heads += [b""] * extra
+        extend(extra, self.whole_at_ms)
+
+    def want(self, slots: Sequence[int], sizes: Column) -> None:
+        fill(self.whole_at_ms, slots, 0)
+
+    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+        for slot in slots:
+            self.heads[slot] = b""
+
+
+class Directory(Residency):
+    """It has no tree: the server evicts as it likes, and a node may hold the rest of a prefix itself."""
+
+    def __init__(self, ages: AgeClock, life_cs: int) -> None:
+        self._entries, self._ages, self.life_cs = _Entries(), ages, life_cs
+        self.heads = self._entries.heads
+        super().__init__(ENTRIES, POLICIES["lru"], self._entries)
+
+    def reserve(
+        self,
+        keys: Sequence[Key],
+        sizes: Sequence[int],
+        parent_key: Key,
+        linked: bool,
+        *,
+        stamps: Stamps | None = None,
+        insist: bool = True,
+    ) -> list[int]:
+        return super().reserve(keys, sizes, NO_KEY, False, stamps=stamps)
+
+    def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
+        return True
+
+    def parent_key(self, slot: int) -> Key:
+        return Head.trust(self.heads[slot]).parent if self.heads[slot] else NO_KEY
+
+    def are_roots(self, slots: Sequence[int]) -> bool:
+        return all(self.parent_key(slot) == NO_KEY for slot in slots)
+
+    def unsure(self, keys: Sequence[Key], within_s: float) -> list[Key]:
+        """Return the keys that have not been seen whole so lately, and that no write is under way for."""
+        slots, since_ms = self.table.find_all(keys), _now_ms() - int(within_s * 1000)
+        known = zip(keys, pick(self.state, slots), pick(self._entries.whole_at_ms, slots), strict=True)
+        return [
+            key for key, state, at_ms in known if state == ABSENT or (state == STORED and at_ms <= max(since_ms, 0))
+        ]
+
+    def is_alive(self, head: Head, wall_ns: int) -> bool:
+        ttl_cs = shorter_life(head.ttl_cs, self.life_cs)
+        return not ttl_cs or wall_ns < head.born_wall_ns + ttl_cs * CENTISECOND_NS
+
+    def learn(self, asked: Sequence[Key], found: Mapping[Key, Found], *, whole: bool) -> None:
+        """Take in the answer to a question. `whole` says that the pieces were seen too."""
+        new, same, gone = [], [], []
+        for key, slot in zip(asked, self.table.find_all(asked), strict=True):
+            if self.state[slot] == STORED and key in found and found[key][0] == self.heads[slot]:
+                same.append(slot)
+            elif self.state[slot] in (STORED, ABSENT):
+                gone += [slot] * (self.state[slot] == STORED)
+                new += [key] * (key in found)
+        evict(self, gone, Fate.EVICTED)
+        self.touch(same)
+        fill(self._entries.whole_at_ms, same if whole else (), _now_ms())
+        sizes = [found[key][1].size_bytes for key in new]
+        if slots := new and self.reserve(new, sizes, NO_KEY, False):
+            self.settle(slots, [found[key] for key in new[: len(slots)]], whole=whole)
+            fill(self.state, slots, STORED)  # not `commit`, which counts them as written
+            self.stored_count += len(slots)
+            self.pending_bytes -= sum(sizes[: len(slots)])
+            self.unpin(slots)
+
+    def settle(self, slots: Sequence[int], found: Sequence[Found], *, whole: bool = True) -> None:
+        """Give pending slots their heads, and the stamps that those have."""
+        for slot, (raw, _) in zip(slots, found, strict=True):
+            self.heads[slot] = raw
+        if not found:
+            return
+        scopes, roots, depths, walls_ns, lives_cs = zip(*(_STAMPED(head) for _, head in found), strict=True)
+        now_ns = self._ages.now_ns()
+        ahead_ns = now_ns - clock.wall_ns()
+        born_ns = {wall_ns: max(min(wall_ns + ahead_ns, now_ns), 0) for wall_ns in set(walls_ns)}
+        ttls_cs = {life_cs: shorter_life(life_cs, self.life_cs) for life_cs in set(lives_cs)}
+        lives = [born_ns[at] for at in walls_ns], [ttls_cs[cs] for cs in lives_cs]
+        self.tags.write(slots, Stamps(scopes, b"".join(roots), depths, *lives, now_ns))
+        fill(self._entries.whole_at_ms, slots, _now_ms() if whole else 0)
+
+    def forget_all(self) -> None:
+        evict(self, [slot for slot, head in enumerate(self.heads) if head and self.tags.scope[slot]], Fate.EVICTED)
+
+    def _send_off(self, victims: list[int], reason: str, fate: Fate) -> None:
+        """To forget a head evicts nothing."""
+        self._clear(victims)
+
+
+def _now_ms() -> int:
+    return int(clock.now_s() * 1000) + 1

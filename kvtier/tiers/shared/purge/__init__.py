@@ -1,0 +1,1 @@
+"""The fleet's purge log, and erasing what it covers from the server."""

@@ -1,0 +1,81 @@
+"""Telling which of the server's blocks a purge has made void."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from kvtier.index.block_index import Residency
+from kvtier.index.digests import same
+from kvtier.index.tags import NEVER
+from kvtier.keys import Key
+from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.rules import Rules, Target, TargetIndex
+from kvtier.tiers.shared.format import Head
+from kvtier.tiers.shared.purge.log import PurgeLog
+
+
+class Local(Protocol):
+    """What the screen needs to know of this process's tiers."""
+
+    def residencies(self) -> Sequence[Residency]: ...
+
+    def store_rules(self) -> Rules:
+        """Return the rules of this node's store, among them the purges that no fleet was told of."""
+
+
+class Screen:
+    def __init__(self, log: PurgeLog, local: Local) -> None:
+        self._log, self._local = log, local
+        self._owed_targets, self._owed_index = set[Target](), TargetIndex({})
+
+    def lineage(self, heads: Mapping[Key, Head]) -> Lineage:
+        return Lineage(self._local.residencies(), {key: head.parent for key, head in heads.items() if any(head.parent)})
+
+    def void_in_fleet(self, heads: Mapping[Key, Head]) -> list[Key]:
+        """Return the blocks that were written under another log, or that a purge of the fleet has covered since."""
+        window, owed = self._log.window, self._owed()
+        _, latest, latest_mark = window.position
+        older = {key: head for key, head in heads.items() if owed or head[1:3] != (latest, latest_mark)}
+        lineage = self.lineage(heads if older and (window.rules.branches or owed.branches) else {})
+        return [
+            key
+            for key, head in older.items()
+            if not window.has(head.epoch, head.epoch_mark, head.salt_head)
+            or highest(window.rules, key, head, lineage) > head.epoch
+            or highest(owed, key, head, lineage)
+        ]
+
+    def void_here(self, heads: Mapping[Key, Head]) -> list[Key]:
+        """Return those too that were purged from this node's store alone."""
+        void = self.void_in_fleet(heads)
+        rules = self._local.store_rules()
+        if rules.local_ns or rules.forgotten.latest_ns:
+            lineage = self.lineage(heads)
+            void += [key for key, head in heads.items() if _purged_here(rules, key, head, lineage)]
+        return void
+
+    def _owed(self) -> TargetIndex:
+        if self._owed_targets != self._log.owed:
+            self._owed_targets = self._log.owed.copy()
+            self._owed_index = TargetIndex(dict.fromkeys(self._owed_targets, NEVER))
+        return self._owed_index
+
+
+def _purged_here(rules: Rules, key: Key, head: Head, lineage: Lineage) -> bool:
+    """Nobody has deleted such a branch from the server, so a block whose ancestors are unknown counts as on it."""
+    born_ns, local = head.born_wall_ns, rules.local_index
+    return (
+        any(born_ns < time_ns for time_ns in local.covering(head.scope, head.root).values())
+        or rules.may_have_purged(head.scope, head.root, born_ns)
+        or any(
+            born_ns < time_ns and same(head.root, branch.root) and lineage.is_on(branch, key, head.parent, head.depth)
+            for branch, time_ns in local.branches.items()
+        )
+    )
+
+
+def highest(targets: TargetIndex, key: Key, head: Head, lineage: Lineage) -> int:
+    """Return the highest number among the targets that are known to cover a block, or 0."""
+    if not targets:
+        return 0
+    named = max(targets.covering(head.scope, head.root).values(), default=0)
+    return max(named, lineage.highest_above(targets, key)) if targets.branches else named

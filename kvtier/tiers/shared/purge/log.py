@@ -1,0 +1,302 @@
+"""The fleet's purges: a list on the server that every node follows.
+
+A node may serve its own blocks only if it can hear every purge. So it keeps its position in the log, in memory and in
+its store. If the server has lost the entries after that, and no node restores them, it drops all that it holds.
+"""
+
+import asyncio
+import hmac
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, Protocol
+
+from kvtier.errors import KVTierError
+from kvtier.index.tags import NEVER
+from kvtier.policy.purge.rules import EVERYTHING, LogPosition, Target
+from kvtier.runtime import clock
+from kvtier.runtime.shutdown import hidden_generator
+from kvtier.tiers.secret import Secret
+from kvtier.tiers.shared.purge import window
+from kvtier.tiers.shared.purge.entries import NO_KEY_CHECK, VERSION, Opening, Restored, Rule, mark_of
+from kvtier.tiers.shared.purge.window import Window
+from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
+from kvtier.tiers.shared.valkey.server import Server
+
+KEPT_ENTRIES, KEPT_S = 1 << 16, 600
+"""The server keeps at least so many entries, and each for at least so long, for nodes that are behind."""
+
+_PAGE = 1024  # entries
+_PROBES = 32
+_LISTENING_S, _RESTART_S = 2.5, 30.0
+_TRIM = """if redis.call('LINDEX', KEYS[1], 0) ~= ARGV[1] then return 0 end
+redis.call('LSET', KEYS[1], ARGV[2], ARGV[3]) redis.call('LTRIM', KEYS[1], ARGV[2], -1) return 1"""
+
+log = logging.getLogger("kvtier")
+
+
+class Node(Protocol):
+    """What the log needs to know of this process's other tiers."""
+
+    def holds_blocks(self) -> bool: ...
+
+    def stored_position(self, salt: bytes) -> LogPosition | None:
+        """Return how far the store has followed this fleet's log, if there is a store and it ever has."""
+
+
+class PurgeLog:
+    """An entry's number is its *epoch*. A head names one, with its mark, so a log that is lost voids all heads."""
+
+    def __init__(
+        self, server: Server, name: bytes, secret: Secret | None, node: Node, on_loss: Callable[[], None]
+    ) -> None:
+        self.news: list[Rule] = []
+        """Rules for this process to carry out."""
+        self.past: list[Rule] = []
+        """Rules that this node may have carried out before, so they cover only those of its blocks that are older."""
+        self.owed: set[Target] = set()
+        """What is being purged, or was, and is not in the log yet."""
+        self.unerased: set[Target] = set()
+        """What is in it, and has to be deleted from the server still."""
+        self.window = Window(b"", 0)
+        self._server, self._name, self._secret, self._node, self._on_loss = server, name, secret, node, on_loss
+        self._where = f"{name.decode()} on {server.address}"
+        self._opening = Opening(VERSION, b"", b"")
+        self._heard_s = 0.0
+        self._may_trim = True
+        self._loading = asyncio.Lock()
+        self._reloading: asyncio.Task[None] | None = None
+
+    @property
+    def position(self) -> LogPosition | None:
+        return self.window.position if self.window.entries else None
+
+    def question(self) -> tuple[int, Command]:
+        """Return a command to send along with others, and the number to `hear` its reply with."""
+        return (start := max(self.window.end - 1, 0)), self._range(start, _PAGE)
+
+    async def hear(self, start: int, reply: Any) -> None:
+        """The reply starts with an entry that is known, unless the log has been lost, cut or trimmed."""
+        while True:
+            at, was_reloading = start - self.window.first, self._reloading is not None
+            known = self.window.entries[at : at + _PAGE] if at >= 0 and not was_reloading else []
+            if known and isinstance(reply, list) and reply and reply[: len(known)] == known[: len(reply)]:
+                self._tell(self.window.add(reply[len(known) :]))
+                if len(reply) < _PAGE:
+                    self._heard_s = clock.now_s()
+                    return
+            else:
+                self._reloading = self._reloading or self._server.tasks.spawn(self._reload())
+                await asyncio.shield(self._reloading)
+                if self._server.client is None:
+                    raise Unavailable("its purge log cannot be read")
+                if not was_reloading:  # or the reload may have read the end before this question was asked
+                    return
+            start, command = self.question()
+            reply = await self._run(command)
+
+    async def follow(self) -> None:
+        start, command = self.question()
+        await self.hear(start, await self._run(command))
+
+    async def append(self, rules: Sequence[Rule]) -> Refusal | None:
+        while True:
+            length = await self._run(("RPUSHX", self._name, *(raw for rule in rules for raw in rule.encode())))
+            if isinstance(length, Refusal):
+                return length
+            await self.follow()  # which makes a new log, if there was none to add to
+            if length:
+                return None
+
+    async def trim(self) -> None:
+        """Delete the oldest entries from the server, if it has twice as many as it should keep."""
+        opening, cut = self._opening, self.window.end - KEPT_ENTRIES
+        if not self._may_trim or cut - opening.trimmed < KEPT_ENTRIES:
+            return
+        near = filter(None, map(Rule.decode, self._or_raise(await self._run(self._range(cut, _PROBES)))))
+        if all(clock.wall_ns() - rule.wall_ns > KEPT_S * 10**9 for rule in near):
+            trimmed = opening._replace(version=VERSION, trimmed=cut).encode()
+            arguments = self._name, opening.encode(), cut - opening.trimmed, trimmed
+            if isinstance(refusal := await self._run(("EVAL", _TRIM, 1, *arguments)), Refusal):
+                self._may_trim = False
+                log.warning("The purge log %s cannot be trimmed: %s. %s", self._where, refusal.cause, refusal.advice)
+
+    async def load(self) -> None:
+        """Find this node's place in the log, and read on from there. Raises `KVTierError` if it cannot use the log."""
+        async with self._loading:
+            await self._load()
+
+    async def _load(self) -> None:
+        was_listening, before = self._was_listening(), self.window
+        own_position = self.position
+        while True:
+            raw = await self._open()
+            position = own_position or self._node.stored_position(self._opening.salt)
+            is_in_step = position is not None and await self._has(position)
+            is_lost = position is not None and not is_in_step and not self._was_trimmed(position)
+            if is_lost and before.entries:
+                await self._restore(before, complete=was_listening)
+            first = before.end if is_in_step and before.entries else await self._window_start()
+            unheard = position.number + 1 if position and is_in_step else 0 if self._node.holds_blocks() else first
+            start = max(min(first, unheard), self._opening.trimmed + bool(self._opening.trimmed))
+            entries = [entry async for page in self._pages(start) for entry in page]
+            if await self._first_entry() == raw:  # or it was trimmed or replaced meanwhile
+                break
+        if not (is_in_step and before.entries):
+            if before.entries:
+                self._on_loss()
+            self.window = Window(self._opening.salt, max(first, start))
+        heard = set(before.entries)
+        self.window.add(entries[self.window.end - start :])
+        rules = [
+            rule._replace(position=LogPosition(self._opening.salt, number, mark_of(raw)))
+            for number, raw in enumerate(entries, start)
+            if number >= unheard and raw not in heard and (rule := Rule.decode(raw))
+        ]
+        self._tell(rules) if before.entries else self.past.extend(rules)
+        if position is not None and not is_in_step:
+            restored = filter(None, map(Restored.decode, entries))
+            if not (is_lost and any(each.covers(position) for each in restored)):
+                self._give_up_local_blocks()
+        self._heard_s = clock.now_s()
+
+    def _was_listening(self) -> bool:
+        """Whether this process followed the log until the server went away, and that was only a restart.
+
+        After a hang, a pause of its own or a long absence, it may have been cut off while others purged.
+        """
+        now_s, server = clock.now_s(), self._server
+        if server.in_service:
+            return now_s - self._heard_s <= _LISTENING_S
+        noticed_in_time = not server.has_hung and server.out_since_s - self._heard_s <= _LISTENING_S
+        return noticed_in_time and now_s - self._heard_s <= _RESTART_S
+
+    def _give_up_local_blocks(self) -> None:
+        if self._node.holds_blocks():
+            self.past.append(Rule(EVERYTHING, NEVER))
+            log.warning(
+                "The purge log %s lacks entries that this node may not have heard, so it drops all its blocks. "
+                "A server with `appendonly yes` keeps the log across a restart.",
+                self._where,
+            )
+
+    async def _restore(self, before: Window, *, complete: bool) -> None:
+        """Repeat the rules that the server has lost, for the nodes that never heard them."""
+        entries = [entry async for page in self._pages(await self._window_start()) for entry in page]
+        kept = _latest_rules(entries)
+        lost = [
+            rule._replace(is_repeat=True)
+            for target, rule in _latest_rules(before.entries).items()
+            if target not in kept or kept[target].wall_ns < rule.wall_ns
+        ]
+        repeats = [raw for rule in lost for raw in rule.encode()]
+        if complete:
+            # Logs that were restored into the lost one are restored again, if all of that one is known.
+            earlier = [] if before.first else filter(None, map(Restored.decode, before.entries))
+            claims = {*earlier, Restored(before.salt, before.first, before.end - 1)}
+            repeats += [claim.encode() for claim in claims.difference(map(Restored.decode, entries))]
+        for start in range(0, len(repeats), _PAGE):
+            if not self._or_raise(await self._run(("RPUSHX", self._name, *repeats[start : start + _PAGE]))):
+                raise Unavailable("it does not keep the purge log")
+        if before.salt == self._opening.salt:  # a failover or an old snapshot, which may have brought blocks back
+            self.unerased.update(rule.target for rule in lost)
+
+    def _tell(self, rules: list[Rule]) -> None:
+        for rule in rules:
+            (self.past if rule.is_repeat else self.news).append(rule)
+
+    async def _reload(self) -> None:
+        try:
+            await self.load()
+        except (Unavailable, KVTierError) as error:
+            self._server.take_out(str(error).rstrip("."))
+        finally:
+            self._reloading = None
+
+    async def _open(self) -> bytes:
+        """Read the opening, after making the log if there is none. Of several nodes that do so, the first wins."""
+        if (raw := await self._first_entry()) is None:
+            salt = os.urandom(16)
+            opening = Opening(1, salt, _key_check(self._secret, salt))  # format 1 can read it until it is trimmed
+            self._or_raise(await self._run(("RPUSH", self._name, opening.encode())))
+            if (raw := await self._first_entry()) is None:
+                raise Unavailable("it does not keep the purge log")
+        self._opening = check_opening(raw, self._secret, self._where)
+        return raw
+
+    async def _first_entry(self) -> bytes | None:
+        return next(iter(self._or_raise(await self._run(("LRANGE", self._name, 0, 0)))), None)
+
+    def _was_trimmed(self, position: LogPosition) -> bool:
+        return position.salt == self._opening.salt and 0 < self._opening.trimmed >= position.number
+
+    async def _has(self, position: LogPosition) -> bool:
+        if position.salt != self._opening.salt or self._was_trimmed(position):
+            return False
+        found = self._or_raise(await self._run(self._range(position.number, 1)))
+        return list(map(mark_of, found)) == [position.mark]
+
+    async def _window_start(self) -> int:
+        """Return the number from which there are enough entries for a window, and not many more."""
+        start, step = self._opening.trimmed, max(window.ENTRIES // 4, 1)
+        while True:
+            probes = [self._range(start + window.ENTRIES + step * n, 1) for n in range(1, _PROBES + 1)]
+            found = sum(bool(self._or_raise(reply)) for reply in await self._server.run("log", probes))
+            start += step * found
+            if found < _PROBES:
+                return start + (0 < start == self._opening.trimmed)
+
+    @hidden_generator
+    async def _pages(self, start: int) -> AsyncIterator[list[bytes]]:
+        while True:
+            yield (page := self._or_raise(await self._run(self._range(start, _PAGE))))
+            if len(page) < _PAGE:
+                return
+            start += _PAGE
+
+    def _range(self, start: int, count: int) -> Command:
+        index = max(start - self._opening.trimmed, 0)
+        return "LRANGE", self._name, index, index + count - 1
+
+    async def _run(self, command: Command) -> Any:
+        return (await self._server.run("log", [command]))[0]
+
+    def _or_raise(self, reply: Any) -> Any:
+        if reply in (Refusal.FULL, Refusal.OTHER):
+            raise Unavailable(f"its purge log cannot be used, because {reply.cause}. {reply.advice}".rstrip("."))
+        if reply is Refusal.FORBIDDEN:
+            raise KVTierError(f"{self._server.address} cannot be used: {reply.cause}. {reply.advice}")
+        if reply is Refusal.WRONG_TYPE:
+            raise _foreign(self._where)
+        return reply
+
+
+def _latest_rules(entries: Iterable[bytes]) -> dict[Target, Rule]:
+    return {rule.target: rule for rule in sorted(filter(None, map(Rule.decode, entries)), key=attrgetter("wall_ns"))}
+
+
+def check_opening(first: bytes, secret: Secret | None, where: str) -> Opening:
+    """Raise unless this process can share blocks with those that keep the log at `where`."""
+    if (opening := Opening.decode(first)) is None:
+        raise _foreign(where)
+    fleet = f"the fleet that keeps {where}"
+    if not 1 <= opening.version <= VERSION:
+        problem = f"A newer kvtier, with format {opening.version}, is used by {fleet}. Upgrade"
+    elif hmac.compare_digest(opening.key_check, _key_check(secret, opening.salt)):
+        return opening
+    elif secret is None:
+        problem = f"Blocks are encrypted by {fleet}. Give its key in shared.key_file"
+    elif opening.key_check == NO_KEY_CHECK:
+        problem = f"{secret.source} asks for encryption, but there is none in {fleet}. Leave the key out"
+    else:
+        problem = f"{secret.source} holds the wrong key for {fleet}. Give its own in shared.key_file"
+    raise KVTierError(f"{problem}, or choose another shared.prefix. Nothing was changed.")
+
+
+def _key_check(secret: Secret | None, salt: bytes) -> bytes:
+    return secret.key_check(salt) if secret else NO_KEY_CHECK
+
+
+def _foreign(where: str) -> KVTierError:
+    return KVTierError(f"The key {where} is not kvtier's. Choose another shared.prefix.")

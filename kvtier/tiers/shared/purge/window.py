@@ -1,0 +1,50 @@
+"""The part of a fleet's purge log that a process keeps in memory. No I/O."""
+
+from array import array
+from collections.abc import Sequence
+
+from kvtier.policy.purge.rules import LogPosition, TargetIndex
+from kvtier.tiers.shared.purge.entries import Rule, mark_of
+
+ENTRIES = 1 << 14
+"""A process keeps from this many to twice as many. What older rules covered has long been deleted from the server."""
+
+
+class Window:
+    """The latest entries of one log. An entry's number counts from the log's opening, which is 0."""
+
+    def __init__(self, salt: bytes, first: int) -> None:
+        self.salt, self.first = salt, first
+        self.entries: list[bytes] = []
+        self.rules = TargetIndex({})
+        """Each target with the number of its latest rule."""
+        self._marks = array("I")
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.entries)
+
+    @property
+    def position(self) -> LogPosition:
+        return LogPosition(self.salt, self.end - 1, self._marks[-1])
+
+    def has(self, number: int, mark: int, salt_head: bytes) -> bool:
+        """Whether an entry that a block's label names is of this log. `salt_head` is empty in format 1."""
+        if number < self.first:
+            return self.salt.startswith(salt_head)
+        return number < self.end and self._marks[number - self.first] == mark
+
+    def add(self, entries: Sequence[bytes]) -> list[Rule]:
+        """Append entries, and return the rules among them."""
+        if len(self.entries) > 2 * ENTRIES:
+            kept = self.entries[-ENTRIES:]
+            self.first, self.entries, self.rules, self._marks = self.end - ENTRIES, [], TargetIndex({}), array("I")
+            self.add(kept)
+        rules = []
+        for raw in entries:
+            if rule := Rule.decode(raw):
+                self.rules.add(rule.target, self.end)
+                rules.append(rule._replace(position=LogPosition(self.salt, self.end, mark_of(raw))))
+            self.entries.append(raw)
+            self._marks.append(mark_of(raw))
+        return rules

@@ -1,0 +1,1 @@
+"""Talking to a Valkey server or cluster. Nothing here knows about blocks."""

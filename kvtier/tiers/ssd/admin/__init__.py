@@ -1,0 +1,1 @@
+"""Inspecting, verifying and resizing a store, for `kvtier store`."""

@@ -1,0 +1,1 @@
+"""Erasing the bytes of purged and expired blocks."""

@@ -1,0 +1,1 @@
+"""The bytes of a store. No I/O. docs/format.md is the reference."""

@@ -1,0 +1,225 @@
+"""The bytes of a segment's index: records, each with a checksum of its own. No I/O."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count, groupby, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from kvtier.keys import NO_KEY, Key, Origin
+from kvtier.memory.buffers import PAGE_BYTES, Run
+from kvtier.native import twinned, twinned_if
+from kvtier.tiers.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
+
+LEASE, EXTENT, TOMBSTONE = 1, 2, 3
+SEAL_BYTES = 28
+PHASES = {"prefill": 0, "decode": 1}
+MOVES = 256
+"""A record's `copy` counts its block's moves modulo this. The rest is random for a copy with several extents."""
+
+# A record describes a block, and then places one of its extents.
+_DESCRIPTION = struct.Struct("<16s 16s 16s 16s 16s Q I I I I B 12s 16s")
+_HEAD = struct.Struct("<B H H Q")
+_PLACE = struct.Struct("<Q I I I I")
+_RECORD = struct.Struct(f"{_DESCRIPTION.format} {_HEAD.format[1:]} {_PLACE.format[1:]}")
+RECORD_BYTES = _RECORD.size + CHECKSUM_BYTES
+RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
+
+
+class Record(NamedTuple):
+    """One extent of a block, the start of a segment's new life (LEASE), or an extent that was erased (TOMBSTONE)."""
+
+    key: Key
+    parent: Key
+    root: Key
+    namespace: bytes
+    tenant: bytes
+    born_ns: int
+    size_bytes: int
+    depth: int
+    purge_epoch: int
+    ttl_cs: int
+    phase: int
+    nonce: bytes
+    tag: bytes
+
+    kind: int
+    stream: int
+    handle: int
+    lease: int
+    checksum: int
+    block_page: int
+    pages: int
+    segment_page: int
+    copy: int
+
+    def description(self) -> bytes:
+        """Return the part that stays the same when the block is moved."""
+        return _RECORD.pack(*self)[: _DESCRIPTION.size]
+
+
+def next_move(moves: int) -> int:
+    return (moves + 1) % MOVES
+
+
+def is_later(moves: int, other: int) -> bool:
+    """Leases cannot order a block's copies: reclaim may move it to a segment that was leased before its own."""
+    return 0 < (moves - other) % MOVES < MOVES // 2
+
+
+_TYPES = [f"V{code[:-1]}" if code.endswith("s") else f"<{code}" for code in _RECORD.format[1:].split()]
+_ROW = np.dtype({"names": Record._fields, "formats": _TYPES, "itemsize": RECORD_BYTES})
+_SCOPE = np.dtype({"names": ["scope"], "formats": ["V32"], "offsets": [48], "itemsize": RECORD_BYTES})
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """Intact records, as a table: `records["key"]` is a column. Opening a store makes no object for each."""
+
+    positions: NDArray[np.int64]
+    """In the segment's index."""
+    _rows: NDArray[np.void]
+
+    @classmethod
+    def decode(cls, pages: bytes, first_page: int, seed: int) -> "Records":
+        used_bytes = RECORDS_PER_PAGE * RECORD_BYTES
+        rows = b"".join([pages[start : start + used_bytes] for start in range(0, len(pages), PAGE_BYTES)])
+        intact = np.array(intact_rows(rows, RECORD_BYTES, seed), np.int64)
+        return cls(intact + first_page * RECORDS_PER_PAGE, np.frombuffer(rows, f"V{RECORD_BYTES}")[intact])
+
+    @classmethod
+    def described(cls, descriptions: Sequence[bytes]) -> "Records":
+        """Return what is known of blocks that have no place yet."""
+        rows = b"".join(description.ljust(RECORD_BYTES, b"\0") for description in descriptions)
+        return cls(np.arange(len(descriptions)), np.frombuffer(rows, f"V{RECORD_BYTES}"))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, field: str) -> NDArray[Any]:
+        return self._table()[field]
+
+    def numbers(self, field: str) -> NDArray[np.int64]:
+        """Return a column in a type that sums and products do not overflow."""
+        return self[field].astype(np.int64)
+
+    def pick(self, rows: NDArray[np.bool_] | list[int] | slice) -> "Records":
+        """`rows` is a mask, their numbers or a slice."""
+        if isinstance(rows, np.ndarray) and rows.all():
+            return self
+        return Records(self.positions[rows], self._rows[rows])
+
+    def extents(self) -> "Records":
+        return self.pick((self["kind"] == EXTENT) & (self["pages"] > 0))
+
+    def moves(self) -> list[int]:
+        counts: list[int] = (self["copy"] % MOVES).tolist()
+        return counts
+
+    def end_bytes(self) -> int:
+        """Return how far into the segment they reach."""
+        return int((self.numbers("segment_page") + self["pages"]).max(initial=0)) * PAGE_BYTES
+
+    def covered_pages(self) -> int:
+        return int(self.numbers("pages").sum())
+
+    def scopes(self) -> list[bytes]:
+        """Return each one's namespace and tenant, which lie side by side."""
+        scopes: list[bytes] = np.frombuffer(self._rows, _SCOPE)["scope"].tolist()
+        return scopes
+
+    def each(self) -> list[Record]:
+        return list(map(Record._make, self._table().tolist()))
+
+    def encoded(self) -> list[bytes]:
+        rows: list[bytes] = self._rows.tolist()
+        return rows
+
+    def seals(self) -> list[bytes]:
+        return [row[_DESCRIPTION.size - SEAL_BYTES : _DESCRIPTION.size] for row in self.encoded()]
+
+    def _table(self) -> NDArray[np.void]:
+        """Rows are kept without fields, because numpy picks those several times faster."""
+        return np.frombuffer(self._rows, _ROW)
+
+
+class Lease(NamedTuple):
+    """One life of a segment. Number 0 is a segment that was never written."""
+
+    number: int = 0
+    stream: int = 0
+    handle: int = 0
+
+
+Entry = tuple[bytes, int, Run, int, int]
+"""What an extent's record is made of: description, checksum, extent, `block_page` and `copy`."""
+
+
+class RecordWriter:
+    """Encodes the records of one lease of one segment."""
+
+    def __init__(self, seed: int, data_offset: int, lease: Lease) -> None:
+        self._seed, self._data_offset, self._lease = seed, data_offset, lease
+
+    def lease(self) -> list[bytes]:
+        return [_sealed(bytes(_DESCRIPTION.size) + self._head(LEASE) + bytes(_PLACE.size), self._seed)]
+
+    def extents(self, entries: Iterable[Entry]) -> list[bytes]:
+        return encode_extents(entries, self._head(EXTENT), self._data_offset, self._seed)
+
+    def _head(self, kind: int) -> bytes:
+        return _HEAD.pack(kind, self._lease.stream, self._lease.handle, self._lease.number)
+
+
+@twinned_if(HAS_XXH3)
+def encode_extents(entries: Iterable[Entry], head: bytes, data_offset: int, seed: int, /) -> list[bytes]:
+    records = []
+    for description, checksum, (offset, length), block_page, copy in entries:
+        place = _PLACE.pack(checksum, block_page, length // PAGE_BYTES, (offset - data_offset) // PAGE_BYTES, copy)
+        records.append(_sealed(description + head + place, seed))
+    return records
+
+
+def _sealed(body: bytes, seed: int) -> bytes:
+    return body + xxh3_64_intdigest(body, seed).to_bytes(CHECKSUM_BYTES, "little")
+
+
+def tombstone(record: Record, seed: int) -> bytes:
+    """Return what stands in for an erased extent's record: it tells only that the pages are taken."""
+    head = _HEAD.pack(TOMBSTONE, record.stream, record.handle, record.lease)
+    return _sealed(bytes(_DESCRIPTION.size) + head + _PLACE.pack(0, 0, record.pages, record.segment_page, 0), seed)
+
+
+def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_cs: Sequence[int]) -> list[bytes]:
+    """Return the first part of the records of each of these new blocks."""
+    chain, phase, described = origin.chain, PHASES[origin.phase], list[bytes]()
+    for (born, ttl), same in groupby(zip(born_ns, ttl_cs, strict=True)):
+        done = len(described)
+        at, own = origin.first + done, sizes[done : done + len(list(same))]
+        names = NO_KEY, chain.parent(at), chain.root(at), chain.namespace, chain.tenant
+        first = _DESCRIPTION.pack(*names, born, 0, at * chain.linked, origin.epoch, ttl, phase, b"", b"")
+        described += describe_blocks(first, chain.keys[at : at + len(own)], own, chain.linked)
+    return described
+
+
+@twinned
+def describe_blocks(first: bytes, keys: list[Key], sizes: Sequence[int], linked: bool, /) -> list[bytes]:
+    """`first` describes the first block, but for its key and its size."""
+    _, parent, root, namespace, tenant, born_ns, _, depth, *rest = _DESCRIPTION.unpack(first)
+    places = zip([parent, *keys], repeat(root), count(depth)) if linked else zip(repeat(parent), keys, repeat(depth))
+    return [
+        _DESCRIPTION.pack(key, parent, root, namespace, tenant, born_ns, size_bytes, depth, *rest)
+        for key, size_bytes, (parent, root, depth) in zip(keys, sizes, places, strict=False)
+    ]
+
+
+def index_image(encoded: list[bytes]) -> bytes:
+    """Lay encoded records out as whole pages. No record spans two, so a lost page takes only its own."""
+    return b"".join(
+        b"".join(encoded[first : first + RECORDS_PER_PAGE]).ljust(PAGE_BYTES, b"\0")
+        for first in range(0, len(encoded), RECORDS_PER_PAGE)
+    )

@@ -1,0 +1,55 @@
+"""The geometry of a store at another capacity. No I/O."""
+
+from dataclasses import replace
+
+from kvtier.memory.buffers import round_up
+from kvtier.settings.units import GIB
+from kvtier.tiers.ssd.format.superblock import (
+    BOARD_ENTRY_BYTES,
+    DEVICE_BOARD_OFFSET,
+    MOST_SMALL_SEGMENTS,
+    Superblock,
+    board_size_bytes,
+    filesystem_bytes,
+)
+
+_MANY_SEGMENTS = 1024  # choosing the next one to write takes time for each
+
+
+def most_on_device_bytes(layout: Superblock) -> int:
+    """A device's board lies before its first segment, so it has room for only so many more."""
+    segments = (layout.header_bytes - DEVICE_BOARD_OFFSET) // BOARD_ENTRY_BYTES - 1
+    if layout.segment_bytes < GIB:
+        segments = min(segments, MOST_SMALL_SEGMENTS)
+    return layout.index_offset(segments + 1) - 1
+
+
+def extended_device(layout: Superblock, capacity_bytes: int) -> Superblock:
+    """Return the layout with more segments of the same size, and everything else where it is."""
+    return _extended(layout, capacity_bytes, capacity_bytes)
+
+
+def extended_file(layout: Superblock, capacity_bytes: int) -> Superblock:
+    """The same, with room left for what else a directory holds."""
+    board_bytes = round_up(board_size_bytes(capacity_bytes // layout.stride_bytes))
+    return _extended(layout, capacity_bytes, capacity_bytes - board_bytes - filesystem_bytes(capacity_bytes))
+
+
+def reshaped(layout: Superblock, fresh: Superblock) -> Superblock:
+    """Return a new store's geometry under this one's identity, to which its key, rules and ledger are tied."""
+    identity = "store_id", "created_ns", "features", "key_check", "version"
+    return replace(fresh, **{name: getattr(layout, name) for name in identity})
+
+
+def calls_for_a_copy(old: Superblock, extended: Superblock, fresh: Superblock) -> bool:
+    """Whether a store grows so much that it must have larger segments, or should and is sure to fit in them."""
+    if extended.segments > MOST_SMALL_SEGMENTS and old.segment_bytes < GIB:
+        return True
+    by_records = (fresh.records_per_segment - 1) // (old.records_per_segment - 1)
+    each = min(fresh.segment_bytes // old.segment_bytes, by_records)
+    return extended.segments > _MANY_SEGMENTS and each > 1 and 4 * old.segments <= each * fresh.segments
+
+
+def _extended(layout: Superblock, capacity_bytes: int, room_bytes: int) -> Superblock:
+    segments = max((room_bytes - layout.header_bytes) // layout.stride_bytes, layout.segments)
+    return replace(layout, capacity_bytes=capacity_bytes, segments=segments)

@@ -1,0 +1,1 @@
+"""Appending blocks to segments, reading them, following other writers, and reclaiming space."""

@@ -1,0 +1,172 @@
+"""Leasing an FDP drive's placement handles, and keeping its reclaim units in step with segments.
+
+A handle fills one reclaim unit at a time. So it serves one segment at a time, in one process, and a segment's
+first payload waits until the last one's have landed and the handle stands at the start of a unit. However a
+segment ended (full, out of records, with failed writes or by a kill), no unit then holds parts of two.
+"""
+
+import io
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvtier.io.namespace import Namespace
+from kvtier.memory.buffers import round_up
+from kvtier.placement.handles import DEFAULT_HANDLE, Roles
+from kvtier.runtime.waiting import outlast
+from kvtier.runtime.workers import run_on_descriptor
+from kvtier.tiers.ssd.format.superblock import FIRST_HANDLE_LOCK, RECLAIM_STREAM, Superblock
+from kvtier.tiers.ssd.log.extents import Segment
+from kvtier.tiers.ssd.log.segment import OpenSegment
+from kvtier.tiers.ssd.sharing.locks import Locks
+
+log = logging.getLogger("kvtier")
+
+
+@dataclass(eq=False, slots=True)
+class Grip:
+    """This process's hold on a handle. It lasts while any of the segments on it is in use."""
+
+    handle: int
+    stream: int
+    on_release: Callable[[], object] = lambda: None
+    latest: OpenSegment | None = None
+    users: int = 0
+
+    def let_go(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self.on_release()
+
+
+class Placer(Protocol):
+    """Where a store's segments go on its drive."""
+
+    roles: Roles
+    streams: int
+
+    def take(self, stream: int) -> Grip | None:
+        """Return a handle for a stream's next segment. Only reclaim may have to wait for one."""
+
+    def borrow(self, segment: Segment) -> Grip | None:
+        """Return the handle on which another stream began this segment, if it can be had."""
+
+    def hint(self, segment: Segment) -> int:
+        """Return what goes with a segment's payloads."""
+
+    def index_hint(self, segment: int) -> int: ...
+
+    async def start_unit(self, segment: Segment) -> None:
+        """Bring a new segment's handle to the start of a unit."""
+
+    async def catch_up(self, segment: Segment) -> None:
+        """Skip what a killed writer put into the unit and never recorded, so that both end together."""
+
+
+class Unplaced:
+    """For a drive without handles. Any number of segments may be open, for each stream too."""
+
+    def __init__(self, layout: Superblock, life_of: Callable[[int], int] | None) -> None:
+        self.roles = Roles.of(0)
+        self.streams = self.roles.streams(layout.segments)
+        self._life_of = life_of
+
+    def take(self, stream: int) -> Grip | None:
+        return Grip(DEFAULT_HANDLE, stream, users=1)
+
+    def borrow(self, segment: Segment) -> Grip | None:
+        return None if segment.handle else self.take(segment.stream)
+
+    def hint(self, segment: Segment) -> int:
+        return self._life_of(segment.stream) if self._life_of else 0
+
+    def index_hint(self, segment: int) -> int:
+        return 0
+
+    async def start_unit(self, segment: Segment) -> None:
+        """There are no units."""
+
+    async def catch_up(self, segment: Segment) -> None:
+        """Nor is there any position but the records' own."""
+
+
+class Handles:
+    def __init__(self, layout: Superblock, namespace: Namespace, file: io.FileIO, locks: Locks) -> None:
+        self.roles = Roles.of(len(namespace.hints))
+        self.streams = self.roles.streams(layout.segments)
+        self._namespace, self._file, self._locks, self._unit_bytes = namespace, file, locks, layout.unit_bytes
+        self._segment_bytes = layout.segment_bytes
+        self._grips: dict[int, Grip] = {}
+        self._warned = False
+
+    def take(self, stream: int) -> Grip | None:
+        if stream == RECLAIM_STREAM:
+            # It never shares a stream's segment, since that stream may be waiting for it.
+            handle = self.roles.reclaim_handle
+            return self._grip(handle, stream) if handle else Grip(handle, stream, users=1)
+        for handle in self.roles.choices(stream, self.streams):
+            if (handle not in self._grips or self._grips[handle].stream == stream) and (
+                grip := self._grip(handle, stream)
+            ):
+                return grip
+        shared = [handle for handle in self._grips if handle in self.roles.stream_handles]
+        others = (*shared, *self.roles.last_resorts(self.streams))
+        return next(filter(None, (self._grip(handle, stream if handle else 0) for handle in others)))
+
+    def borrow(self, segment: Segment) -> Grip | None:
+        if segment.handle in self.roles.stream_handles:
+            return self._grip(segment.handle, segment.stream)
+        return None if segment.handle else Grip(DEFAULT_HANDLE, segment.stream, users=1)
+
+    def hint(self, segment: Segment) -> int:
+        return self._hint(segment.handle, segment.number)
+
+    def index_hint(self, segment: int) -> int:
+        return self._hint(self.roles.index_handle, segment)
+
+    async def start_unit(self, segment: Segment) -> None:
+        if await self._filled_bytes(segment):
+            try:
+                await outlast(run_on_descriptor(self._namespace.start_unit, self._file, self.hint(segment)))
+            except OSError as error:
+                return self._warn(error)
+            # A unit with defects is smaller than the drive says, and what spilt over would take a whole new one.
+            short_bytes = await self._filled_bytes(segment)
+            segment.used_bytes = min(segment.used_bytes + short_bytes, self._segment_bytes)
+        return None
+
+    async def catch_up(self, segment: Segment) -> None:
+        filled_bytes = await self._filled_bytes(segment)
+        segment.used_bytes += max(filled_bytes - segment.used_bytes % self._unit_bytes, 0)
+
+    def _grip(self, handle: int, stream: int) -> Grip | None:
+        if handle not in self._grips:
+            if handle and not self._locks.try_lock(FIRST_HANDLE_LOCK + handle):
+                return None
+            self._grips[handle] = Grip(handle, stream, lambda: self._release(handle))
+        self._grips[handle].users += 1
+        return self._grips[handle]
+
+    def _release(self, handle: int) -> None:
+        del self._grips[handle]
+        if handle:
+            self._locks.unlock(FIRST_HANDLE_LOCK + handle)
+
+    def _hint(self, handle: int, segment: int) -> int:
+        """Reclaim groups divide the media, so each gets a fixed and equal share of the segments."""
+        groups = self._namespace.hints[handle]
+        return groups[segment % len(groups)] if handle else 0
+
+    async def _filled_bytes(self, segment: Segment) -> int:
+        try:
+            room = await outlast(run_on_descriptor(self._namespace.room_bytes, self._file))
+        except OSError as error:
+            self._warn(error)
+            return 0
+        return round_up(max(self._unit_bytes - room[self.hint(segment)], 0))
+
+    def _warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("The drive's reclaim units cannot be steered (%s), which may cost some wear.", error)

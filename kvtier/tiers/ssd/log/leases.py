@@ -1,0 +1,230 @@
+"""Taking a segment from the pool that all processes share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+
+from kvtier.io.drive import Command
+from kvtier.memory.buffers import PAGE_BYTES
+from kvtier.policy.reclaim import (
+    MOST_CLEANINGS,
+    SegmentFacts,
+    casualties,
+    may_take_spare,
+    reclaim_order,
+    spare_target,
+    spares,
+    worth_taking_turns,
+)
+from kvtier.runtime import clock
+from kvtier.tiers.ssd.format.records import Lease
+from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, WAITING_LOCK
+from kvtier.tiers.ssd.log.extents import Segment
+from kvtier.tiers.ssd.log.handles import Grip, Placer
+from kvtier.tiers.ssd.log.segment import OpenSegment, Store
+
+_PATIENCE_S, POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
+
+Discard = Callable[[Command], Awaitable[None]]
+
+
+def candidates(store: Store) -> Iterator[SegmentFacts]:
+    """Yield the segments that nobody is using, the cheapest to reclaim first."""
+    is_free, is_shunned = store.locks.is_free, store.activity.is_shunned
+    for facts in reclaim_order(store.index.facts()):
+        if is_free(facts.number) and not is_shunned(facts.number) and facts.number not in store.index.stand_ins:
+            yield facts
+
+
+def lock(store: Store, segment: Segment) -> bool:
+    """Lock a segment, provided that what is known of it is still true. Hold `follower.busy`."""
+    if not store.locks.try_lock(segment.number):
+        return False
+    if not store.follower.is_current(segment.number):
+        store.locks.unlock(segment.number)
+        return False
+    return True
+
+
+class Leases:
+    def __init__(
+        self, store: Store, handles: Placer, discard: Discard | None, clean: Callable[[], asyncio.Future[bool]]
+    ) -> None:
+        """`clean` starts to empty one more segment, and tells whether it could."""
+        self._store, self._handles, self._discard, self._clean = store, handles, discard, clean
+        self._spare_target = spare_target(store.layout.segments)
+        self._waiting = 0
+
+    @property
+    def is_contended(self) -> bool:
+        """Whether some writer, here or in another process, waits for a segment that another has open."""
+        return self._waiting > 0 or not self._store.locks.is_free(WAITING_LOCK)
+
+    async def acquire(self, stream: int) -> OpenSegment | None:
+        """Carry on in the stream's unfinished segment, else take a spare one, else make one, else take turns."""
+        if self._store.releasing:  # the stream's own segment may be among them
+            await asyncio.wait(self._store.releasing)
+        if stream == RECLAIM_STREAM:
+            return await self._acquire_for_reclaim()
+        cleanings_left, cleaning = MOST_CLEANINGS, None
+        while cleanings_left:
+            async with self._store.follower.busy:
+                if opened := await self._open_on(self._handles.take(stream), may_evict=False):
+                    return opened
+            cleaning = cleaning or self._clean()
+            await asyncio.wait([cleaning], timeout=_LOOK_AGAIN_S)  # another process may empty one sooner
+            if cleaning.done():
+                cleanings_left, cleaning = cleanings_left - 1 if cleaning.result() else 0, None
+        self._waiting += 1
+        self._store.locks.show(WAITING_LOCK, True)
+        try:
+            return await self._take_turns(stream)
+        finally:
+            self._waiting -= 1
+            self._store.locks.show(WAITING_LOCK, self._waiting > 0)
+
+    async def _take_turns(self, stream: int) -> OpenSegment | None:
+        """Carry on in any stream's segment. Wanted blocks are evicted only if little is open, or none comes free."""
+        now_s, layout = asyncio.get_running_loop().time, self._store.layout
+        deadline_s = now_s() + _PATIENCE_S
+        while True:
+            late = now_s() > deadline_s
+            async with self._store.follower.busy:
+                await self._store.follower.follow()
+                roomy = [segment for segment in self._store.index.unfinished() if segment.stream != RECLAIM_STREAM]
+                room_bytes = sum(layout.segment_bytes - segment.used_bytes for segment in roomy)
+                may_evict = late or not worth_taking_turns(room_bytes, layout.segments * layout.segment_bytes)
+                if opened := await self._open_on(self._handles.take(stream), may_evict=may_evict):
+                    return opened
+                for segment in roomy:
+                    if (grip := self._handles.borrow(segment)) and (
+                        opened := await self._open_on(grip, may_evict=False)
+                    ):
+                        return opened
+            if late:
+                return None
+            await asyncio.sleep(POLL_S)
+
+    async def _acquire_for_reclaim(self) -> OpenSegment | None:
+        """Another process may have reclaim's handle. That is worth waiting for, for as long as it gets on."""
+        store, now_s = self._store, asyncio.get_running_loop().time
+        seen, deadline_s = None, 0.0
+        while True:
+            async with store.follower.busy:
+                if grip := self._handles.take(RECLAIM_STREAM):
+                    return await self._open_on(grip, may_evict=False)
+                await store.follower.follow()
+            progress = max(
+                ((s.lease, s.records) for s in store.index.segments if s.stream == RECLAIM_STREAM), default=()
+            )
+            if progress != seen:
+                seen, deadline_s = progress, now_s() + _PATIENCE_S
+            elif now_s() > deadline_s:
+                return None
+            await asyncio.sleep(POLL_S)
+
+    async def _open_on(self, grip: Grip | None, *, may_evict: bool) -> OpenSegment | None:
+        assert grip is not None
+        try:
+            return await self._open(grip, may_evict=may_evict)
+        finally:
+            grip.let_go()
+
+    async def _open(self, grip: Grip, *, may_evict: bool) -> OpenSegment | None:
+        store, for_reclaim = self._store, grip.stream == RECLAIM_STREAM
+        if grip.latest is not None and grip.latest.has_room:
+            grip.latest.hold()
+            return grip.latest
+        while True:
+            self._doubt_board()
+            await store.follower.follow()
+            if resumed := await self._resume(grip):
+                return resumed
+            free = [store.index.segments[number] for number in spares(candidates(store), self._spare_target)]
+            if len(free) <= self._spare_target and not for_reclaim:
+                self._clean()
+            if not may_take_spare(len(free), for_reclaim=for_reclaim):
+                victim = self._lock_victim() if may_evict else None
+                return await self._begin(victim, grip) if victim else None
+            if lock(store, free[0]) and (opened := await self._begin(free[0], grip)):
+                return opened
+            await asyncio.sleep(0)
+
+    async def _resume(self, grip: Grip) -> OpenSegment | None:
+        """A close, a kill or a pause must not cost the unused part of a segment."""
+        store, index = self._store, self._store.index
+
+        def is_ours(segment: Segment) -> bool:
+            return segment.handle == grip.handle and (grip.handle > 0 or segment.stream == grip.stream)
+
+        for number in [segment.number for segment in index.unfinished() if is_ours(segment)]:
+            if store.activity.is_shunned(number) or not store.locks.try_lock(number):
+                continue
+            await store.follower.catch_up([number])  # a killed writer may not have announced its last records
+            segment = index.segments[number]
+            is_new = segment.records == 1
+            if grip.handle and is_ours(segment) and not is_new:
+                await self._handles.catch_up(segment)
+            usable = is_ours(segment) and index.has_room(segment)
+            if usable and (tail := await store.pages.tail(number, segment.records)) is not None:
+                # The writer of a new one may have left before the drive was ready for it.
+                if is_new:
+                    return self._started(segment, grip, tail, was_written=True)
+                (opened := self._opened(segment, grip, tail)).resume()
+                return opened
+            store.locks.unlock(number)
+        return None
+
+    def _lock_victim(self) -> Segment | None:
+        """Lock the cheapest segment whose loss strands no block that is being moved."""
+        index, blocks = self._store.index, self._store.index.blocks
+        for facts in candidates(self._store):
+            segment = index.segments[facts.number]
+            lost = casualties(blocks, index.residents(segment, segment.members))
+            if lost is not None and lock(self._store, segment):
+                blocks.counters.evictions["reclaim"] += lost
+                return segment
+        return None
+
+    def _doubt_board(self) -> bool:
+        """After the board's file was removed, users are on different boards for a while. Return whether that is so."""
+        if in_doubt := self._store.paths is not None and self._store.paths.may_have_missed_posts():
+            self._store.follower.distrust()
+        return in_doubt
+
+    async def _begin(self, old: Segment, grip: Grip) -> OpenSegment | None:
+        """Lease a segment that is locked. Return None, and unlock it, if it turns out to have been written since."""
+        index, known_records = self._store.index, old.records
+        if self._doubt_board():
+            await self._store.follower.catch_up([old.number])
+            if index.segments[old.number] is not old or old.records != known_records:
+                self._store.locks.unlock(old.number)
+                return None
+        await self._store.follower.evict(old)
+        # The clock keeps a number from coming back after a power cut, and the maximum survives a clock step.
+        # A number that no clock could have given is not followed, or the next might not fit in a record.
+        number = max([clock.wall_ns(), *(known.lease + 1 for known in index.segments if known.lease < 1 << 63)])
+        index.renew(old, Lease(number, grip.stream, grip.handle))
+        was_written = bool(old.lease) or old.number in self._store.pages.doubtful
+        return self._started(index.segments[old.number], grip, [], was_written=was_written)
+
+    def _started(self, segment: Segment, grip: Grip, tail: list[bytes], *, was_written: bool) -> OpenSegment:
+        layout, before = self._store.layout, grip.latest
+
+        async def prepare() -> None:
+            if self._discard is not None and was_written:
+                # All but the page that has the new lease. A drive that refuses is only written over.
+                offset = layout.index_offset(segment.number) + PAGE_BYTES
+                await self._discard(Command(offset, [], layout.stride_bytes - PAGE_BYTES))
+            if grip.handle:
+                if before is not None:
+                    await before.all_landed()
+                await self._handles.start_unit(segment)
+
+        opened = self._opened(segment, grip, tail)
+        opened.begin(prepare, was_written=was_written)
+        return opened
+
+    def _opened(self, segment: Segment, grip: Grip, tail: list[bytes]) -> OpenSegment:
+        grip.users += 1
+        grip.latest = OpenSegment(self._store, segment, tail, self._handles.hint(segment), grip.let_go)
+        return grip.latest

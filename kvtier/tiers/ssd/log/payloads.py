@@ -1,0 +1,188 @@
+"""Moving payloads between memory and the log: merged commands, with checksums beside them."""
+
+import asyncio
+import errno
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kvtier.columns import pick
+from kvtier.errors import Faults, Reason
+from kvtier.io.drive import Command, cut_commands
+from kvtier.io.health import Watched
+from kvtier.io.slices import Slices
+from kvtier.keys import Key, fold_keys
+from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, merge, padded_sizes, round_up, zero
+from kvtier.runtime import clock
+from kvtier.runtime.libc import MAX_RUNS
+from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.workers import Workers, stays_on_the_loop
+from kvtier.settings import TransferSettings
+from kvtier.tiers.checksums import payload_checksums
+from kvtier.tiers.ssd.log.extents import Index
+from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.transfer.flow import Flow
+from kvtier.transfer.link import Link
+from kvtier.transfer.window import Window
+
+if TYPE_CHECKING:
+    from kvtier.tiers.cipher import Cipher
+
+T = TypeVar("T")
+
+WIDEST_BYTES = 64 << 20
+NARROWEST_BYTES = 4 << 20
+
+_LEAST_COMMAND_BYTES = 2 << 20
+_COMMANDS_PER_WINDOW = 8
+
+_REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
+
+
+class Write:
+    """A batch's commands, which go out a segment at a time. Checksums are worked out while the drive writes."""
+
+    def __init__(
+        self, payloads: "Payloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
+    ) -> None:
+        padded = _padded(source)
+        for runs, whole in zip(source.runs, padded, strict=True) if padded is not source.runs else ():
+            if whole is not runs:  # the rest of the last page holds some earlier block, maybe another tenant's
+                zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
+        self.checksums: list[int] = []
+        self._payloads, self._source, self._flow = payloads, source, flow
+        self._seeds = fold_keys(keys)
+        self._commands = payloads.plan(extents, padded, payloads.writes)
+
+    async def send(self, chosen: Callable[[int], bool], hint: int, handle: int) -> None:
+        """Write the commands whose offsets are `chosen`."""
+        payloads = self._payloads
+        commands = [command for command in self._commands if chosen(command.offset)]
+        for command in commands:
+            command.hint = hint
+        slices = Slices(payloads.writes, payloads.drive.write, commands, self._source, self._flow)
+        try:
+            self.checksums = self.checksums or await payloads.checksums(self._seeds, self._source, self._flow)
+        finally:
+            try:
+                await slices.wait()
+            finally:
+                payloads.meter.count(sum(command.done_bytes for command in commands), handle)
+                payloads.meter.note_errors(commands)
+
+    def faults(self) -> Faults:
+        """What was not written, or never sent."""
+        return _faults(self._commands, self._source.sizes, Reason.IO_ERROR)
+
+
+class Payloads:
+    def __init__(
+        self,
+        drive: Watched,
+        index: Index,
+        cpu: Workers,
+        settings: TransferSettings,
+        meter: Meter,
+        most_bytes: int | None,
+    ) -> None:
+        """`most_bytes` is the drive's limit on a command. Keeping to it lets the parts of a large one run at once."""
+        window = Window(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
+        self.reads = Gate(Link(window, settings.ssd_read_rate))
+        self.writes = Gate(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
+        self.commands = 0
+        self.drive, self.meter = drive, meter
+        self._index, self._cpu, self._most_bytes = index, cpu, most_bytes or WIDEST_BYTES
+
+    async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None") -> Faults:
+        """Read, verify and decrypt pinned blocks. The buffer of one that fails or has left is zeroed."""
+        index, asked = self._index, dest
+        sizes, placed, present = index.blocks.sizes(slots), index.placed(slots), list(range(len(slots)))
+        if not all(placed) or sizes != list(dest.sizes):
+            present = [position for position in present if placed[position] and sizes[position] == dest.sizes[position]]
+            slots, dest = [slots[position] for position in present], dest.pick(present)
+        expected = pick(index.checksum, slots)
+        seals = [index.seals[slot] for slot in slots] if index.seals else []
+        commands = self.plan([index.extents(slots)], _padded(dest), self.reads)
+        try:
+            await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
+            checksums = await self.checksums(index.blocks.table.folded(slots), dest, flow)
+        except (asyncio.CancelledError, Exception):
+            if not dest.padded and any(command.done_bytes for command in commands):
+                zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
+            raise
+        self.meter.note_errors(commands)
+        failed = _faults(commands, dest.sizes, Reason.DAMAGED)
+        if cipher is not None:
+            keys = list(map(index.blocks.table.key, slots))
+            forged = await self.compute(cipher.decrypt, keys, seals, dest.runs, over=dest, flow=flow)
+            failed = dict.fromkeys(forged, Reason.DAMAGED) | failed
+        if checksums == expected and not failed and dest is asked:
+            return {}
+        faults: Faults = dict.fromkeys(range(len(asked.sizes)), Reason.MISS)
+        for at, position in enumerate(present):
+            if at in failed or checksums[at] != expected[at]:
+                faults[position] = failed.get(at, Reason.DAMAGED)
+            else:
+                del faults[position]
+        for position in faults:
+            zero(asked.runs[position])
+        return faults
+
+    async def read_again(
+        self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None", faults: Faults
+    ) -> Faults:
+        """Give the blocks that failed a second read. Return those that fail it too.
+
+        They go one at a time, or the kernel would merge them, and one bad sector would fail them all again.
+        """
+        again: Faults = {}
+        for position in faults:
+            if failed := await self.read([slots[position]], dest.pick([position]), flow, cipher):
+                again[position] = failed[0]
+        # Then the fault is the drive's, and the blocks may be sound when it comes back.
+        return again if self.drive.in_service else dict.fromkeys(again, Reason.MISS)
+
+    async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
+        return await self.compute(payload_checksums, seeds, blocks.runs, over=blocks, flow=flow)
+
+    async def compute(self, function: Callable[..., T], *arguments: Any, over: HostBuffers, flow: Flow) -> T:
+        """Make a pass over some blocks' bytes, on a thread if that is worth it."""
+        if stays_on_the_loop(sum(over.sizes), flow.size_bytes):
+            return function(*arguments)
+        return await self._cpu.outlast(function, *arguments, keep=over)
+
+    def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
+        """Each command costs the loop about 50 µs, so they are large for as long as nobody needs to overtake them."""
+        share_bytes = max(gate.link.window.width_bytes(clock.now_s()) // _COMMANDS_PER_WINDOW, _LEAST_COMMAND_BYTES)
+        if gate is self.writes and self.reads.link.in_flight_bytes:
+            share_bytes = _LEAST_COMMAND_BYTES
+        most_bytes = round_up(gate.link.slice_bytes(min(share_bytes, self._most_bytes)))
+        commands = [Command(*command) for command in cut_commands(extents, memory, most_bytes, MAX_RUNS)]
+        self.commands += len(commands)
+        return commands
+
+
+def _faults(commands: list[Command], sizes: Sequence[int], if_cut_short: Reason) -> Faults:
+    """Blame each block that overlaps what a command left undone. The commands cover the blocks in order."""
+    if all(command.complete for command in commands):
+        return {}
+    faults: Faults = {}
+    ends, start = list(accumulate(padded_sizes(sizes))), 0
+    for command in commands:
+        if not command.complete:
+            reason = _REASONS.get(command.errno, Reason.IO_ERROR) if command.errno else if_cut_short
+            first, last = bisect_right(ends, start + command.done_bytes), bisect_left(ends, start + command.size_bytes)
+            faults |= dict.fromkeys(range(first, last + 1), reason)
+        start += command.size_bytes
+    return faults
+
+
+def _padded(blocks: HostBuffers) -> Sequence[Runs]:
+    """Stretch each block to the end of its last page."""
+    if padded_sizes(blocks.sizes) is blocks.sizes:
+        return blocks.runs
+    return [
+        (*runs[:-1], (runs[-1][0], runs[-1][1] + -size % PAGE_BYTES)) if size % PAGE_BYTES else runs
+        for runs, size in zip(blocks.runs, blocks.sizes, strict=True)
+    ]

@@ -1,0 +1,158 @@
+"""The store's write budget: a ledger in its header, and this process's grant from it.
+
+Bytes are paid for before they are written, so a kill can only waste budget, never hide a write.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kvtier.index.block_index import fitting
+from kvtier.io.drive import Command, Drive
+from kvtier.memory.buffers import PAGE_BYTES, aligned, round_up
+from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
+from kvtier.runtime import clock
+from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.settings.units import format_size
+from kvtier.tiers.ssd.format.superblock import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
+from kvtier.tiers.ssd.sharing.locks import Locks
+
+_GRANTS_PER_BURST = 64
+_MOST_GRANT_BYTES = 256 << 20
+_RETRY_S, _POLL_S = 1.0, 0.002
+
+log = logging.getLogger("kvtier")
+
+
+class Ledger:
+    def __init__(self, budget: WriteBudget, drive: Drive, layout: Superblock, locks: Locks, tasks: Tasks) -> None:
+        self.budget = budget
+        self.failing = False
+        """Whether the drive, and not the budget, is why the last grant was refused."""
+        self._drive, self._layout, self._locks, self._tasks = drive, layout, locks, tasks
+        self._spending = Spending()  # as last seen
+        self._seen_s = -math.inf
+        self._credit_bytes = 0  # below zero after index pages, which are charged and never refused
+        self._warned = self._closed = False
+        self._lapse: asyncio.TimerHandle | None = None
+        self._drawing: asyncio.Task[bool] | None = None
+
+    @property
+    def unsettled(self) -> bool:
+        return self._credit_bytes != 0
+
+    def could_cover(self, size_bytes: int) -> bool:
+        fits = size_bytes + PAGE_BYTES <= self.budget.burst_bytes
+        if not (fits or self._warned):
+            self._warned = True
+            log.warning(
+                "A block, or ssd.min_prefix_tokens of them, takes %s, so it can never reach flash. "
+                "Raise ssd.write_burst, which is %s, or ssd.write_budget_per_day.",
+                *map(format_size, (size_bytes, self.budget.burst_bytes)),
+            )
+        return fits
+
+    def covers(self, size_bytes: int) -> bool:
+        return size_bytes <= self._credit_bytes and clock.now_s() - self._seen_s < GRANT_LIFE_S
+
+    def affordable(self, sizes: Sequence[int]) -> int:
+        """Return how many of these blocks the grant covers."""
+        return fitting([round_up(size_bytes) for size_bytes in sizes], self._credit_bytes)
+
+    def charge(self, size_bytes: int) -> None:
+        self._credit_bytes -= size_bytes
+
+    def set_aside(self, size_bytes: int) -> Callable[[], None]:
+        """Keep budget for a write, which is charged for what it does write. Return what ends that."""
+        self.charge(size_bytes)
+        return partial(self.charge, -size_bytes)
+
+    def close(self) -> None:
+        self._closed = True
+        self._settle_later()
+
+    async def secure(self, needed_bytes: int, wanted_bytes: int = 0) -> bool:
+        """Draw on the store until the grant covers `needed_bytes`. Return False if its budget does not."""
+        while not self.covers(needed_bytes):
+            if self._drawing is not None:
+                await asyncio.shield(self._drawing)
+                continue
+            if clock.now_s() - self._seen_s < _RETRY_S and self.available_bytes() < needed_bytes:
+                return False
+            usual_bytes = min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MOST_GRANT_BYTES)
+            self._drawing = self._tasks.spawn(self.settle(needed_bytes, max(wanted_bytes, needed_bytes) + usual_bytes))
+            if not await asyncio.shield(self._drawing):
+                return False
+        return True
+
+    async def settle(self, needed_bytes: int = 0, wanted_bytes: int = 0) -> bool:
+        """Hand back what is left of the grant, and take a new one. Return whether that covers what is needed."""
+        try:
+            while not self._locks.try_lock(LEDGER_LOCK):
+                await asyncio.sleep(_POLL_S)
+            try:
+                return await self._settle(needed_bytes, wanted_bytes)
+            finally:
+                self._locks.unlock(LEDGER_LOCK)
+        finally:
+            self._drawing = None
+
+    def available_bytes(self) -> int:
+        return max(self.budget.available_bytes(self._spending, clock.wall_ns()) + self._credit_bytes, 0)
+
+    def stats(self) -> dict[str, int]:
+        return self.budget._asdict() | {
+            "available_bytes": min(self.available_bytes(), self.budget.burst_bytes),
+            "spent_bytes": self._spending.total_bytes - self._credit_bytes,
+        }
+
+    async def open(self) -> None:
+        await self._load()
+        self._settle_later()
+
+    async def _load(self) -> int:
+        """Read the ledger, and return its sequence number. One that is lost counts as spent."""
+        pages = [aligned(PAGE_BYTES) for _ in LEDGER_OFFSETS]
+        commands = [Command.over(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
+        await outlast(self._drive.read(commands, pages))
+        self.failing = not all(command.complete for command in commands)
+        intact = [found for page in pages if (found := self._layout.decode_ledger(bytes(page)))]
+        untouched = not self.failing and not any(map(any, pages))
+        lost = Spending(clock.wall_ns(), self.budget.burst_bytes, self._spending.total_bytes)
+        sequence, self._spending = max(intact, default=(0, Spending() if untouched else lost))
+        return sequence
+
+    async def _settle(self, needed_bytes: int, wanted_bytes: int) -> bool:
+        sequence, now_ns = await self._load() + 1, clock.wall_ns()
+        returned_bytes, self._credit_bytes = self._credit_bytes, 0
+        if clock.now_s() - self._seen_s > 2 * GRANT_LIFE_S:  # time has earned it back already, maybe for others
+            returned_bytes = min(returned_bytes, 0)
+        spending = self.budget.spend(self._spending, -returned_bytes, now_ns)
+        grant_bytes = min(wanted_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
+        if grant_bytes < needed_bytes:
+            grant_bytes = 0
+        # A refusal is not worth a write, unless there is something to put right.
+        if grant_bytes or returned_bytes or now_ns < self._spending.at_ns or sequence == 1:
+            self._spending = self.budget.spend(spending, grant_bytes + PAGE_BYTES, now_ns)
+            page = aligned(PAGE_BYTES)
+            page[:] = self._layout.encode_ledger(sequence, self._spending)
+            command = Command.over(LEDGER_OFFSETS[sequence % 2], page)
+            await outlast(self._drive.write([command], page))
+            grant_bytes *= command.complete
+            self.failing |= not command.complete
+        self._credit_bytes += grant_bytes
+        self._seen_s = clock.now_s()
+        self._settle_later()
+        return grant_bytes >= needed_bytes
+
+    def _settle_later(self) -> None:
+        """Hand back an unused grant before it lapses, and learn what the other processes have spent."""
+
+        def settle() -> None:
+            self._drawing = self._drawing or self._tasks.spawn(self.settle())
+
+        if self._lapse is not None:
+            self._lapse.cancel()
+        self._lapse = None if self._closed else asyncio.get_running_loop().call_later(GRANT_LIFE_S, settle)

@@ -1,0 +1,195 @@
+"""What the processes on one store share besides its bytes: locks, and a board of changes.
+
+Neither holds anything that must be recovered. The kernel drops a dead process's locks, and the board only
+says *that* a segment's index changed: a wrong or torn entry costs a needless look at the index.
+"""
+
+import fcntl
+import io
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from kvtier.errors import KVTierError
+from kvtier.runtime.forks import keep_private
+from kvtier.runtime.libc import read_cached
+from kvtier.runtime.waiting import outlast
+from kvtier.runtime.workers import Workers
+from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USERS_LOCK, board_size_bytes
+
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_MAP_LOCKED = 0x2000
+_MIGRATION_S = 1.0  # for how long another opener may have the store to itself
+
+
+def try_lock(file: io.FileIO, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
+    keep_private(file)
+    with suppress(BlockingIOError, PermissionError):
+        _call(file, fcntl.F_OFD_SETLK, kind, byte)
+        return True
+    return False
+
+
+def is_locked_elsewhere(file: io.FileIO, byte: int, count: int = 1) -> bool:
+    """Whether another open file has a lock on any of `count` bytes from this one on."""
+    return count > 0 and _call(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte, count) != fcntl.F_UNLCK
+
+
+def join(file: io.FileIO, where: Path) -> None:
+    """Count as one of a store's users until the file is closed."""
+    deadline_s = time.monotonic() + _MIGRATION_S
+    while not try_lock(file, USERS_LOCK, fcntl.F_RDLCK):
+        if time.monotonic() > deadline_s:
+            raise KVTierError(f"`kvtier store init` or `resize` is at work on {where}. Try again when it is done.")
+        time.sleep(0.01)
+
+
+@contextmanager
+def if_alone(file: io.FileIO) -> Iterator[bool]:
+    """For one of a store's users: keep all others out for a moment. Yield False if there are some already."""
+    try:
+        yield try_lock(file, USERS_LOCK)
+    finally:
+        try_lock(file, USERS_LOCK, fcntl.F_RDLCK)
+
+
+def take_alone(file: io.FileIO, where: Path) -> None:
+    if not try_lock(file, USERS_LOCK):
+        raise KVTierError(f"{where} is in use by a kvtier process. Stop that first. It was left as it is.")
+
+
+class Locks:
+    """Byte `n` of the store's file stands for segment `n`. Bytes far beyond stand for the ledger and the handles.
+
+    The locks belong to the open file through which the commands go. So they outlast a killed writer until
+    its last write has landed, and two caches in one process exclude each other as two processes do.
+    With passthru that is the character node, and the block node is locked as well, for those who use only that.
+    """
+
+    def __init__(self, *files: io.FileIO) -> None:
+        self._files = tuple(map(keep_private, files))
+        self.held: set[int] = set()
+
+    def is_free(self, byte: int) -> bool:
+        return byte not in self.held and not any(file.closed or is_locked_elsewhere(file, byte) for file in self._files)
+
+    def any_elsewhere(self, start: int, stop: int) -> bool:
+        """Whether another user of the store has a lock in this range."""
+        return any(not file.closed and is_locked_elsewhere(file, start, stop - start) for file in self._files)
+
+    def try_lock(self, byte: int) -> bool:
+        if byte in self.held or not self._files:
+            return False
+        self.held.add(byte)
+        if not all(not file.closed and try_lock(file, byte) for file in self._files):
+            self.unlock(byte)
+        return byte in self.held
+
+    def unlock(self, byte: int) -> None:
+        self.held.remove(byte)
+        for file in reversed(self._files):
+            if not file.closed:
+                _call(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
+
+    def show(self, byte: int, shown: bool) -> None:
+        """Take or drop a lock that any number may have. To the others the byte is then not free."""
+        for file in self._files:
+            if not file.closed:
+                _call(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK if shown else fcntl.F_UNLCK, byte)
+
+    def abandon(self) -> None:
+        """Leave what is still held to the kernel, which lets go when the last command is over."""
+        self._files = ()
+
+
+class Board:
+    """A token for each segment, and one for the purge rules, which a writer changes. It is read from the page cache."""
+
+    def __init__(self, file: io.FileIO, offset: int, segments: int) -> None:
+        self._file, self._offset, self._segments = file, offset, segments
+        self._resident: mmap.mmap | bytes | None = None
+        self._writer = Workers("board", 1)  # a buffered write can wait for the filesystem's journal
+
+    @classmethod
+    def in_file(cls, path: Path, store: io.FileIO, segments: int) -> Self:
+        return cls(_open_board(path, store, segments), 0, segments)
+
+    @classmethod
+    def on_device(cls, node: Path, segments: int) -> Self:
+        """A device has one page cache for the whole host, so its users need no directory in common."""
+        board = cls(io.FileIO(node, "r+"), DEVICE_BOARD_OFFSET, segments)
+        fd, flags = board._file.fileno(), mmap.MAP_SHARED | _MAP_LOCKED
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        # A read call would stop the event loop behind any discard, and so would a fault on a drive that hangs.
+        with suppress(OSError):
+            board._resident = mmap.mmap(
+                fd, board_size_bytes(segments), flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET
+            )
+        return board
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    async def reopen(self, path: Path, store: io.FileIO) -> None:
+        """Move to the file that is at this path now. Every token changes, since some may have gone to the old one."""
+
+        def reopen() -> None:
+            with _open_board(path, store, self._segments) as file:
+                os.pwrite(file.fileno(), os.urandom(board_size_bytes(self._segments)), 0)
+                os.dup2(file.fileno(), self._file.fileno(), inheritable=False)
+
+        await outlast(self._writer.run(reopen))
+
+    def read(self) -> bytes:
+        return self._read(0, self._segments * BOARD_ENTRY_BYTES)
+
+    def read_token(self, segment: int) -> bytes:
+        return self._read(segment * BOARD_ENTRY_BYTES, BOARD_ENTRY_BYTES)
+
+    def read_rules_token(self) -> bytes:
+        return self.read_token(self._segments)
+
+    async def post(self, segment: int, token: bytes) -> bool:
+        """If this fails, the others find the change when they next open the store."""
+        with suppress(OSError):
+            await outlast(self._writer.run(self._write, segment, token))
+            return True
+        return False
+
+    async def post_rules_token(self, token: bytes) -> bool:
+        return await self.post(self._segments, token)
+
+    def close(self, *, idle: bool) -> None:
+        self._writer.shutdown(wait=idle)
+        if idle:
+            # A call that the close has cut short may still look at it.
+            mapped, self._resident = self._resident, self._read(0, board_size_bytes(self._segments))
+            if isinstance(mapped, mmap.mmap):
+                mapped.close()
+            self._file.close()
+
+    def _read(self, start: int, size_bytes: int) -> bytes:
+        if self._resident is not None:
+            return self._resident[start : start + size_bytes]
+        return read_cached(self._file.fileno(), size_bytes, self._offset + start)
+
+    def _write(self, segment: int, token: bytes) -> None:
+        os.pwrite(self._file.fileno(), token, self._offset + segment * BOARD_ENTRY_BYTES)
+
+
+def _open_board(path: Path, store: io.FileIO, segments: int) -> io.FileIO:
+    """Whoever may use the store may use its board."""
+    mode = os.fstat(store.fileno()).st_mode & 0o666
+    file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
+    os.posix_fallocate(file.fileno(), 0, board_size_bytes(segments))
+    return file
+
+
+def _call(file: io.FileIO, command: int, kind: int, byte: int, count: int = 1) -> int:
+    answer = fcntl.fcntl(file, command, _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0))
+    return int(_FLOCK.unpack(answer)[0])

@@ -1,0 +1,67 @@
+"""Noticing that a store's files have been removed or replaced while it is open."""
+
+from pathlib import Path
+
+from kvtier.runtime import clock
+from kvtier.runtime.libc import file_identity
+from kvtier.tiers.ssd.format.superblock import FIRST_BOARD_LOCK
+from kvtier.tiers.ssd.sharing.locks import Locks
+
+CHECK_EVERY_S = 0.01
+"""A call trusts a check for this long. So a purge must not erase sooner after its process opened the files."""
+
+_BOARD_LOCKS = 1 << 32
+
+
+class PathWatch:
+    """Compares what is at a store's paths with the files that this process has open."""
+
+    def __init__(self, store: Path, board: Path, store_fd: int, board_fd: int, locks: Locks) -> None:
+        self.store_path, self.board_path = store, board
+        self._paths = bytes(store), bytes(board)
+        self._expected: tuple[bytes | None, ...] = file_identity(store_fd), None
+        self._locks, self._board_lock = locks, FIRST_BOARD_LOCK
+        self.expect_board(board_fd)
+
+    def has_changed(self, *, now: bool = False) -> bool:
+        """Whether either path leads to something else than is expected, or to nothing."""
+        if now or clock.now_s() - self._checked_s >= CHECK_EVERY_S:
+            self._checked_s: float = clock.now_s()
+            self._found: tuple[bytes | None, ...] = tuple(map(file_identity, self._paths, self._expected))
+        return self._found != self._expected
+
+    @property
+    def store_has_changed(self) -> bool:
+        return self._found[0] != self._expected[0]
+
+    @property
+    def store_exists(self) -> bool:
+        return self._found[0] is not None
+
+    def expect_board(self, board_fd: int) -> None:
+        """Take this file for the board, and show the store's other users by a lock which one it is."""
+        self._expected, self.opened_s = (self._expected[0], board := file_identity(board_fd)), clock.now_s()
+        self._locks.show(self._board_lock, False)
+        self._board_lock = FIRST_BOARD_LOCK + int.from_bytes(board or b"", "little") % _BOARD_LOCKS
+        self._locks.show(self._board_lock, True)
+        self.has_changed(now=True)
+        self._saw_another_board = self.is_another_board_in_use()
+
+    def may_have_missed_posts(self) -> bool:
+        """Whether another user may have announced records on another board, now or since this was last asked."""
+        before, self._saw_another_board = self._saw_another_board, self.is_another_board_in_use()
+        return before or self._saw_another_board or self.has_changed(now=True)
+
+    def is_another_board_in_use(self) -> bool:
+        own, any_elsewhere = self._board_lock, self._locks.any_elsewhere
+        return any_elsewhere(FIRST_BOARD_LOCK, own) or any_elsewhere(own + 1, FIRST_BOARD_LOCK + _BOARD_LOCKS)
+
+    def note_overwritten(self) -> None:
+        """Count the store as replaced, although its file is the same."""
+        self._expected = b"", self._expected[1]
+
+    def expect_nothing(self) -> None:
+        """For a tier that has let go of its store. From the next check on, any store at the path is a change."""
+        self._paths = self._paths[0], b""
+        self._expected = self._found = None, None
+        self._checked_s = clock.now_s()

@@ -1,0 +1,106 @@
+"""Which of a store's records still count, by the purge rules and by their age."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.index.digests import head, same_as
+from kvtier.index.tags import CENTISECOND_NS, NEVER, Stamps
+from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.rules import Rules, Target
+from kvtier.runtime.clock import AgeClock
+from kvtier.tiers.ssd.format.records import Records
+from kvtier.tiers.ssd.format.superblock import FIRST_TTL_LOCK
+from kvtier.tiers.ssd.sharing.locks import Locks
+from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+
+Mask = NDArray[np.bool_]
+
+_SKEW_NS = 10**9  # between the age clocks of two processes
+_NO_TTL_CS = 1 << 32
+_LOCK_GROUPS = 1 << 28
+_MAX_NAMESPACE_LOCKS = 64  # each lock slows all others on the file. Further namespaces share the group after the last
+
+
+class Retention:
+    """A block has the time to live that its writer gave it. This process's own applies only to its own namespaces."""
+
+    def __init__(self, rulebook: Rulebook, locks: Locks, ages: AgeClock, ttl_cs: int) -> None:
+        self.rulebook, self.ages, self.ttl_cs = rulebook, ages, ttl_cs
+        self.opening = True
+        self.namespaces: set[bytes] = set()
+        """Those that this process serves."""
+        self._locks = locks
+
+    def add_namespace(self, namespace: bytes) -> None:
+        """Show the other processes for how long this one serves the namespace's blocks."""
+        self.namespaces.add(namespace)
+        group = head(namespace) % _LOCK_GROUPS if len(self.namespaces) <= _MAX_NAMESPACE_LOCKS else _LOCK_GROUPS
+        self._locks.show(_ttl_lock(group, self.ttl_cs or _NO_TTL_CS), True)
+
+    def namespaces_to_erase(self) -> set[bytes]:
+        """Return the namespaces whose blocks no running process serves for longer than this one's time to live."""
+
+        def served_longer(group: int) -> bool:
+            return self._locks.any_elsewhere(_ttl_lock(group, self.ttl_cs + 1), _ttl_lock(group, _NO_TTL_CS + 1))
+
+        if not self.ttl_cs or served_longer(_LOCK_GROUPS):
+            return set()
+        return {namespace for namespace in self.namespaces if not served_longer(head(namespace) % _LOCK_GROUPS)}
+
+    def ttls_cs(self, found: Records, namespaces: Collection[bytes]) -> NDArray[np.int64]:
+        """Return each writer's time to live, or in these namespaces this process's, if that is shorter."""
+        theirs, own = found.numbers("ttl_cs"), self.ttl_cs
+        if not own or not (longer := (theirs == 0) | (theirs > own)).any():
+            return theirs
+        ours = np.fromiter((namespace in namespaces for namespace in found["namespace"].tolist()), np.bool_, len(found))
+        return np.where(longer & ours, own, theirs)
+
+    def ends_ns(self, found: Records, namespaces: Collection[bytes]) -> NDArray[np.int64]:
+        ttls_cs = self.ttls_cs(found, namespaces)
+        return np.where(ttls_cs > 0, found.numbers("born_ns") + ttls_cs * CENTISECOND_NS, NEVER)
+
+    def dead(self, found: Records, namespaces: Collection[bytes], lineage: Lineage | None) -> Mask:
+        """Tell which have expired or been purged. Without a `lineage`, purges of branches are left out."""
+        rules = self.rulebook.rules
+        dead = (self.ends_ns(found, namespaces) <= self.ages.now_ns()) | voided(found, rules)
+        return dead if lineage is None else dead | on_branches(found, branches_since(rules, rules.erased), lineage)
+
+    def learn_time(self, found: Records) -> None:
+        """A block from the future shows that the clock has stepped back. Whoever was not there cannot tell when."""
+        if (ttls_cs := self.ttls_cs(found, self.namespaces)).any():
+            born_ns = int(found["born_ns"][ttls_cs > 0].max())
+            if self.opening and born_ns > self.ages.now_ns() + _SKEW_NS:
+                born_ns += max(int(ttls_cs.max()), self.rulebook.pages.longest_cs) * CENTISECOND_NS
+            self.ages.reach(born_ns)
+
+    def stamps(self, found: Records) -> Stamps:
+        ttls_cs, depths = self.ttls_cs(found, self.namespaces).tolist(), found["depth"].tolist()
+        return Stamps(found.scopes(), found["root"].tobytes(), depths, found["born_ns"].tolist(), ttls_cs, 0)
+
+
+def voided(found: Records, rules: Rules) -> Mask:
+    """Tell which records a later rule covers by their namespace, tenant or root."""
+    if not (older := found["purge_epoch"] < rules.epoch).any():
+        return older
+    return rules.voids(found["namespace"], found["tenant"], found["root"], found["purge_epoch"])
+
+
+def branches_since(rules: Rules, epoch: int) -> dict[Target, int]:
+    return {branch: number for branch, number in rules.index.branches.items() if number > epoch}
+
+
+def on_branches(found: Records, branches: Mapping[Target, int], lineage: Lineage | None) -> Mask:
+    """Tell which records a later rule for one of these branches covers. Without a `lineage`, tell which it might."""
+    covered = np.zeros(len(found), np.bool_)
+    for branch, number in branches.items():
+        deep_enough = (found["purge_epoch"] < number) & (found["depth"] >= branch.depth)
+        rows = np.flatnonzero(deep_enough & same_as(found["root"], branch.root))
+        places = zip(*(found[field][rows].tolist() for field in ("key", "parent", "depth")), strict=True)
+        covered[rows] |= np.array([lineage is None or lineage.is_on(branch, *place) for place in places], np.bool_)
+    return covered
+
+
+def _ttl_lock(group: int, ttl_cs: int) -> int:
+    return FIRST_TTL_LOCK + (group << 33) + ttl_cs

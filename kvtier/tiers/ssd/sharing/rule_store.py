@@ -1,0 +1,203 @@
+"""The store's purge rules and its time: two copies in its header, and a token on the board that tells of a change."""
+
+import asyncio
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from kvtier.io.drive import Command
+from kvtier.io.health import Watched
+from kvtier.memory.buffers import aligned
+from kvtier.policy.purge.rules import LogPosition, Rules, Target
+from kvtier.runtime import clock
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.tiers.ssd.format.rule_pages import LAST_EPOCH, RulePages, decode_rules, encode_rules, latest, max_rules
+from kvtier.tiers.ssd.format.superblock import (
+    BOARD_ENTRY_BYTES,
+    FIRST_EPOCH_LOCK,
+    RULES_BYTES,
+    RULES_LOCK,
+    RULES_OFFSETS,
+    Superblock,
+)
+from kvtier.tiers.ssd.sharing.locks import Board, Locks
+
+_POLL_S, _RETRY_S = 0.002, 1.0
+_LOOKS = 3
+_READERS_TIMEOUT_S = 3.0  # an idle process reads the rules once a second
+
+
+class Heard(Protocol):
+    """Purges of a fleet, which every process on a store hears of. Only the first may record one.
+
+    A second rule would also take the blocks that were put after the first.
+    """
+
+    def is_recorded(self, pages: RulePages, target: Target) -> bool: ...
+
+    def after(self, pages: RulePages, recorded: Sequence[Target]) -> RulePages:
+        """Return the pages with the position in the fleet's log that they have reached."""
+
+
+class Rulebook:
+    def __init__(
+        self, drive: Watched, layout: Superblock, locks: Locks, board: Board, tasks: Tasks, ages: AgeClock
+    ) -> None:
+        self.pages = RulePages()
+        self.missed = 0
+        """How often the rules have changed, and could not be read."""
+        self.was_overwritten = False
+        """Whether the rules have gone back, as when a backup is copied over the store."""
+        self.applied = 0
+        """The latest rule that this process has carried out."""
+        self.max_rules = max_rules(layout.version)
+        self._drive, self._layout, self._locks, self._board = drive, layout, locks, board
+        self._tasks, self._ages = tasks, ages
+        self._seen = b""
+        self._retry_s: float | None = None  # while the latest rules are not known
+        self._loading: asyncio.Task[None] | None = None
+        drive.on_change.append(self._retry_once_back)
+
+    @property
+    def rules(self) -> Rules:
+        return self.pages.rules
+
+    @property
+    def is_known(self) -> bool:
+        """While there may be a rule that could not be read, no record can be trusted."""
+        return self._retry_s is None
+
+    @property
+    def has_changed(self) -> bool:
+        retry = self._retry_s is not None and clock.now_s() > self._retry_s
+        return retry or self._board.read_rules_token() != self._seen
+
+    async def follow(self) -> None:
+        while self.has_changed:
+            self._loading = self._loading or self._tasks.spawn(self._load())
+            await asyncio.shield(self._loading)
+
+    def note_applied(self, epoch: int) -> None:
+        """Show the others that this process has dropped what the rules up to this one cover, from every tier."""
+        self._locks.show(FIRST_EPOCH_LOCK + epoch, True)
+        if epoch != self.applied:
+            self._locks.show(FIRST_EPOCH_LOCK + self.applied, False)
+        self.applied = epoch
+
+    def expressible(self, target: Target) -> Target:
+        """Return the target as this store's format can hold it."""
+        return target if self._layout.version > 1 else target.shortened()
+
+    async def add(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | None:
+        """Record as many of the leading targets as there is room for until more rules are erased.
+
+        Return how many, once they are durable and the others have been told, or None if that failed. A purge
+        `is_local` if no fleet is told of it.
+        """
+        count, local_ns = 0, min(clock.wall_ns(), clock.LATEST_NS) * is_local
+
+        def change(pages: RulePages) -> RulePages:
+            nonlocal count
+            leading = targets[: pages.rules.room(self.max_rules)]
+            count = len(leading)
+            if new := [self.expressible(t) for t in leading if heard is None or not heard.is_recorded(pages, t)]:
+                pages = pages._replace(rules=pages.rules.with_rules(new, self.max_rules, local_ns))
+            return heard.after(pages, leading) if heard and leading else pages
+
+        return count if await self._update(change) else None
+
+    def distrust(self) -> None:
+        """Read the rules again, whatever the board says."""
+        self._seen = b""
+
+    async def note_erased(self, epoch: int) -> bool:
+        def change(pages: RulePages) -> RulePages:
+            return pages._replace(rules=replace(pages.rules, erased=max(pages.rules.erased, epoch)))
+
+        return await self._update(change)
+
+    async def note_position(self, fleet_id: bytes, position: LogPosition) -> bool:
+        """Store how far a fleet's purges have been recorded here. Format 1 has no place for that."""
+        is_known = self._layout.version == 1 or self.pages.positions.get(fleet_id) == position
+        return is_known or await self._update(lambda pages: pages.with_position(fleet_id, position))
+
+    async def note_time(self, ttl_cs: int) -> bool:
+        """Store an anchor, and this user's time to live, if it has one."""
+
+        def change(pages: RulePages) -> RulePages:
+            pages.advance(self._ages)
+            limits_cs = {pages.shortest_cs, pages.longest_cs, ttl_cs} - {0} or {0}
+            return pages._replace(shortest_cs=min(limits_cs), longest_cs=max(limits_cs), anchor=self._ages.anchor())
+
+        return await self._update(change)
+
+    async def _load(self) -> None:
+        try:
+            token, found = self._board.read_rules_token(), None
+            for _ in range(_LOOKS):  # without the lock, a slow read can meet each copy just as it is written
+                if (found := latest(copies := await self._read())) is not None:
+                    self.was_overwritten |= None not in copies and not found.rules.follows(self.rules)
+                    break
+            if found is not None and found.sequence >= self.pages.sequence:
+                self.pages = found
+                found.advance(self._ages)
+            self.missed += found is None and token != self._seen
+            self._seen, self._retry_s = token, clock.now_s() + _RETRY_S if found is None else None
+        finally:
+            self._loading = None
+
+    def _retry_once_back(self) -> None:
+        """Until the rules are known, the drive can neither take a block nor tell of one."""
+        if self._drive.in_service and not self.is_known:
+            self._retry_s = -math.inf
+
+    async def _update(self, change: Callable[[RulePages], RulePages]) -> bool:
+        while not self._locks.try_lock(RULES_LOCK):
+            await asyncio.sleep(_POLL_S)
+        try:
+            copies = await self._read()
+            if (found := latest(copies)) is None or found.rules.epoch >= LAST_EPOCH:
+                return False
+            changed = change(found)
+            if None in copies:  # it may hold a change that failed half way, and that somebody has read
+                changed = _past_a_lost_change(found, change)
+            await self._wait_for_readers(found.rules.floor, changed.rules.floor)
+            buffer = aligned(RULES_BYTES)
+            buffer[:] = encode_rules(self._layout, changed := changed._replace(sequence=changed.sequence + 1))
+            # Both, so that losing one revives nothing, and the one that counts last, so that a power cut leaves one.
+            for offset in RULES_OFFSETS[:: -1 if copies[0] is found and copies[1] != found else 1]:
+                await outlast(self._drive.write([command := Command.over(offset, buffer)], buffer))
+                if await outlast(self._drive.sync()) or not command.complete:
+                    return False
+            kept = await self._read() == [decode_rules(self._layout, bytes(buffer))] * len(RULES_OFFSETS)
+            return await self._board.post_rules_token(os.urandom(BOARD_ENTRY_BYTES)) and kept
+        finally:
+            self._locks.unlock(RULES_LOCK)
+
+    async def _wait_for_readers(self, old_floor: int, floor: int) -> None:
+        """Give running processes time to carry out the rules that are about to be forgotten.
+
+        One that misses them has to check all of its blocks against the store, and is not waited for again.
+        """
+        deadline_s = clock.now_s() + _READERS_TIMEOUT_S
+        while self._locks.any_elsewhere(FIRST_EPOCH_LOCK + old_floor, FIRST_EPOCH_LOCK + floor):
+            if clock.now_s() > deadline_s:
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def _read(self) -> list[RulePages | None]:
+        copies = [aligned(RULES_BYTES) for _ in RULES_OFFSETS]
+        commands = [Command.over(offset, copy) for offset, copy in zip(RULES_OFFSETS, copies, strict=True)]
+        await self._drive.unless_hung(self._drive.read(commands, copies))
+        pairs = zip(copies, commands, strict=True)
+        return [decode_rules(self._layout, bytes(copy)) if command.complete else None for copy, command in pairs]
+
+
+def _past_a_lost_change(found: RulePages, change: Callable[[RulePages], RulePages]) -> RulePages:
+    """Skip a number, so that none stands for two changes."""
+    rules = found.rules
+    skipped = replace(rules, epoch=rules.epoch + 1, erased=rules.erased + (rules.erased == rules.epoch))
+    return change(found._replace(sequence=found.sequence + 1, rules=skipped))

@@ -1,0 +1,1 @@
+"""Making, recognising and opening a store's directory or device."""

@@ -1,0 +1,132 @@
+"""Keeping everything else off a device while a store on it is open.
+
+The kernel gives a block device to one exclusive opener, and then refuses to mount or format it. One of the store's
+processes is that opener, and holds a lock to tell the others so. A process that is refused and sees no such lock is
+up against a stranger: a filesystem, or a kvtier whose locks are on another node, as a container's may be.
+
+When the holder leaves, the device is free for a moment. So nobody writes until another has taken it, and has
+seen that the store is still there.
+"""
+
+import asyncio
+import errno
+import io
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from kvtier.errors import KVTierError
+from kvtier.io.drive import Command, Drive
+from kvtier.runtime.forks import open_private
+from kvtier.runtime.shutdown import start_task
+from kvtier.runtime.workers import run_alone
+from kvtier.tiers.ssd.format.superblock import CLAIM_LOCK, TAKING_LOCK
+from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere, try_lock
+
+_PATIENCE_S, _POLL_S = 1.0, 0.02  # an opener takes the device just before its lock, and gives it up just after
+_WATCH_S = 0.25
+
+log = logging.getLogger("kvtier")
+
+
+def open_exclusively(node: Path) -> io.FileIO | None:
+    try:
+        return open_private(node, os.O_RDWR | os.O_EXCL)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+    return None
+
+
+class Claim:
+    def __init__(self, node: Path, store: io.FileIO, verify: Callable[[], object]) -> None:
+        """`verify` raises KVTierError unless the device holds the store, and nothing else."""
+        self._node, self._store, self._verify = node, store, verify
+        self._held: io.FileIO | None = None
+        self._lost = False
+        self._regaining: asyncio.Future[None] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        """By this process, or another of the store's."""
+        if self._lost or self._store.closed:
+            return False
+        return self._held is not None or is_locked_elsewhere(self._store, CLAIM_LOCK)
+
+    def take(self) -> None:
+        """This blocks."""
+        deadline_s = time.monotonic() + _PATIENCE_S
+        while not self.is_held:
+            with ExitStack() as undo:
+                if held := open_exclusively(self._node):
+                    try_lock(undo.enter_context(held), TAKING_LOCK)
+                    self._verify()
+                    try_lock(held, CLAIM_LOCK)
+                    self._held = held
+                    undo.pop_all()
+                    return
+            if is_locked_elsewhere(self._store, TAKING_LOCK):
+                deadline_s = time.monotonic() + _PATIENCE_S
+            elif time.monotonic() > deadline_s:
+                raise KVTierError(
+                    f"{self._node} is held by another program. If that is kvtier in another container, give both "
+                    "the same device nodes by a bind mount, so that they see each other's locks."
+                )
+            time.sleep(_POLL_S)
+
+    async def regain(self) -> bool:
+        if not (self.is_held or self._lost):
+            if self._regaining is None or self._regaining.done():
+                self._regaining = run_alone(self._take_over)
+            await asyncio.shield(self._regaining)
+        return self.is_held
+
+    async def watch(self) -> None:
+        while self._held is None and not self._lost:
+            await asyncio.sleep(_WATCH_S)
+            await self.regain()
+
+    def close(self) -> None:
+        self._lost = True
+        if self._held is not None:
+            self._held.close()
+
+    def _take_over(self) -> None:
+        try:
+            self.take()
+        except KVTierError as error:
+            if not self._lost:
+                log.warning("Something else has taken the device, so this cache writes to it no more. %s", error)
+            self._lost = True
+        except (OSError, ValueError):
+            pass  # the device is away, for strangers too, or the store was closed meanwhile
+        if self._lost:
+            self.close()
+
+
+class Guarded:
+    """A device's drive, which changes it only under the claim."""
+
+    def __init__(self, drive: Drive, claim: Claim) -> None:
+        self.read, self.sync, self.close = drive.read, drive.sync, drive.close
+        self._drive, self._claim = drive, claim
+
+    def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
+        return self._change(commands, partial(self._drive.write, commands, keep))
+
+    def discard(self, commands: list[Command]) -> asyncio.Future[None]:
+        return self._change(commands, partial(self._drive.discard, commands))
+
+    def _change(self, commands: list[Command], issue: Callable[[], asyncio.Future[None]]) -> asyncio.Future[None]:
+        async def once_held() -> None:
+            if await self._claim.regain():
+                return await issue()
+            for command in commands:
+                command.errno = errno.EBUSY
+            return None
+
+        return issue() if self._claim.is_held else start_task(once_held())

@@ -1,0 +1,188 @@
+"""A store's directory: making it, recognising it and mending it. Everything here blocks."""
+
+import fcntl
+import io
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kvtier.errors import KVTierError
+from kvtier.runtime.forks import private_descriptor
+from kvtier.runtime.machine import filesystem_type
+from kvtier.settings import SsdSettings
+from kvtier.settings.units import format_size
+from kvtier.tiers.secret import Secret
+from kvtier.tiers.ssd.format.superblock import AFRESH, MAGIC, Superblock
+from kvtier.tiers.ssd.sharing import locks
+from kvtier.tiers.ssd.store import header, secret
+from kvtier.tiers.ssd.store.header import explained
+
+STORE_NAME = "kvtier.store"
+
+# Only kvtier makes such names, so only such files are ever removed.
+_OURS = re.compile(r"kvtier-[0-9a-f]{32}\.(board|new)")
+_LOCK_PATIENCE_S = 60.0
+
+
+def board_path(directory: Path, superblock: Superblock) -> Path:
+    return directory / f"kvtier-{superblock.store_id.hex()}.board"
+
+
+def draft_path(directory: Path, superblock: Superblock) -> Path:
+    return board_path(directory, superblock).with_suffix(".new")
+
+
+def inspect(settings: SsdSettings) -> Superblock | None:
+    """Return the store's superblock, or None where a store may be made. Nothing is written."""
+    path, store = settings.path, settings.path / STORE_NAME
+    with explained(path):
+        if not _holds_a_store(path):
+            return None
+        pages = header.read(store)
+        if not any(page.startswith(MAGIC) for page in pages) and any(path.glob("kvtier-*.board")):
+            raise KVTierError(f"{store} has no superblock left. {AFRESH}")
+        superblock = Superblock.decode(pages, store)
+    header.check_capacity(settings, superblock)
+    return superblock
+
+
+@contextmanager
+def prepared(settings: SsdSettings, key: Secret | None) -> Iterator[Superblock]:
+    """Make the store if there is none, or mend what can be mended. Nobody can replace it until the block ends."""
+    with locked(settings) as directory_fd:
+        superblock = inspect(settings)
+        if superblock is None:
+            superblock = _create(settings, directory_fd, key)
+        else:
+            secret.check(superblock, key, settings.path)
+            _mend(settings.path, superblock)
+        yield superblock
+
+
+def make_store(settings: SsdSettings, *, erase: bool, key: Secret | None = None) -> Superblock:
+    path, store, key = settings.path, settings.path / STORE_NAME, key or Secret.find(settings)
+    with explained(path), locked(settings) as directory_fd:
+        if not _holds_a_store(path):
+            return _create(settings, directory_fd, key)
+        if not any(page.startswith(MAGIC) for page in header.read(store)) and not any(path.glob("kvtier-*.board")):
+            inspect(settings)  # it is somebody else's file, and this says so
+        if not erase:
+            raise KVTierError(f"{path} already holds a store. Add --erase to replace it with an empty one.")
+        with io.FileIO(store, "r+") as old:
+            locks.take_alone(old, path)
+            _check_room(settings, freed_bytes=store.stat().st_blocks * 512)
+            store.unlink()
+        return _create(settings, directory_fd, key)
+
+
+def is_missing_device(path: Path) -> bool:
+    """A mistyped device must not become a directory, least of all one in RAM."""
+    path = Path(os.path.realpath(path))
+    in_dev = filesystem_type(path) == "devtmpfs" or path.parent == Path("/dev") or path.is_relative_to("/dev/disk")
+    return in_dev and not os.path.exists(path)
+
+
+def capacity_for_new_store(settings: SsdSettings) -> int:
+    if settings.capacity is None:
+        raise KVTierError(f"There is no store at {settings.path} yet. Set ssd.capacity to make one.")
+    return settings.capacity
+
+
+def _holds_a_store(path: Path) -> bool:
+    """Return False where one may be made, and raise where one may not."""
+    store = path / STORE_NAME
+    if not path.exists():
+        if path.is_symlink() and not is_missing_device(path):
+            raise KVTierError(f"{path} is a link that leads nowhere.")
+        if is_missing_device(path):
+            raise KVTierError(f"Cannot use {path}: there is no such device.")
+        return False
+    if not path.is_dir():
+        raise KVTierError(f"{path} is not a directory or a device, so it is not a kvtier store.")
+    names = sorted(name for name in os.listdir(path) if name != "lost+found" and not name.startswith("."))
+    was_a_store = any(map(_OURS.fullmatch, names))
+    if STORE_NAME not in names:
+        if names and not was_a_store:
+            raise KVTierError(
+                f"{path} is not a kvtier store and is not empty (it holds {names[0]!r}). "
+                f"Choose a new or empty directory, such as {path / 'kvtier'}."
+            )
+        return False
+    if not store.is_file():
+        raise KVTierError(f"{store} is not a file, so {path} is not a kvtier store.")
+    return not was_a_store or store.stat().st_size > 0  # or it was truncated to nothing
+
+
+def _check_room(settings: SsdSettings, freed_bytes: int = 0) -> None:
+    capacity_bytes, path = capacity_for_new_store(settings), settings.path
+    if capacity_bytes > (free_bytes := shutil.disk_usage(path).free + freed_bytes):
+        raise KVTierError(
+            f"ssd.capacity is {format_size(capacity_bytes)}, but only {format_size(free_bytes)} is free at {path}."
+        )
+
+
+@contextmanager
+def locked(settings: SsdSettings) -> Iterator[int]:
+    """Keep out all who would make, open or resize the store. Yield the directory's descriptor."""
+    path = settings.path
+    if not path.is_dir():
+        inspect(settings)
+        capacity_for_new_store(settings)
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    with private_descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+        deadline_s = time.monotonic() + _LOCK_PATIENCE_S
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline_s:
+                raise KVTierError(f"Another process has held the lock on {path} for {_LOCK_PATIENCE_S:.0f} s.")
+            time.sleep(0.01)
+        try:
+            yield fd
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a child that has just been forked may not have closed its copy yet
+
+
+def _create(settings: SsdSettings, directory_fd: int, key: Secret | None) -> Superblock:
+    """Build the store under another name, so that a kill leaves either a whole store or none."""
+    path, capacity_bytes = settings.path, capacity_for_new_store(settings)
+    superblock = secret.mark(Superblock.plan(os.urandom(16), capacity_bytes, time.time_ns()), key)
+    leftovers = [path / name for name in os.listdir(path) if _OURS.fullmatch(name)]
+    for leftover in leftovers:
+        if leftover.suffix == ".new":
+            leftover.unlink()
+    _check_room(settings)
+    draft = draft_path(path, superblock)
+    fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.posix_fallocate(fd, 0, superblock.file_bytes)
+        header.begin(fd, superblock)
+        draft.rename(path / STORE_NAME)
+    finally:
+        os.close(fd)
+        draft.unlink(missing_ok=True)
+    for leftover in leftovers:
+        leftover.unlink(missing_ok=True)
+    os.fsync(directory_fd)
+    return superblock
+
+
+def _mend(path: Path, superblock: Superblock) -> None:
+    """The superblocks go first, so that no copy speaks of room that has been given back."""
+    header.mend(store := path / STORE_NAME, superblock)
+    with store.open("r+b") as file:
+        if store.stat().st_size < superblock.file_bytes:
+            os.posix_fallocate(file.fileno(), 0, superblock.file_bytes)
+        drop_excess(path, file.fileno(), superblock)
+
+
+def drop_excess(path: Path, fd: int, superblock: Superblock) -> None:
+    """Give back the room that a resize took, if it was cut short. Hold the directory's lock."""
+    draft_path(path, superblock).unlink(missing_ok=True)
+    if os.fstat(fd).st_size > superblock.file_bytes:
+        os.ftruncate(fd, superblock.file_bytes)

@@ -1,0 +1,70 @@
+"""Opening a store, wherever it lies. Everything here blocks."""
+
+import io
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kvtier.io.block import is_device
+from kvtier.settings import SsdSettings
+from kvtier.tiers.secret import Secret
+from kvtier.tiers.ssd.format.superblock import FORMAT, Superblock
+from kvtier.tiers.ssd.sharing import locks
+from kvtier.tiers.ssd.sharing.locks import Board, Locks
+from kvtier.tiers.ssd.store import access, directory, header, secret
+from kvtier.tiers.ssd.store.device import Device
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    layout: Superblock
+    store: io.FileIO
+    why_buffered: str | None
+    board: Board
+    key: Secret | None
+    device: Device | None = None
+    paths: tuple[Path, Path] | None = None
+    """The absolute paths of the store and the board. A device has no files that could be removed."""
+
+    @classmethod
+    def open(cls, settings: SsdSettings) -> Self:
+        key = Secret.find(settings)
+        with header.explained(settings.path), ExitStack() as undo:
+            if is_device(settings.path):
+                undo.callback((device := Device(settings.path)).close)
+                layout = device.enter(settings)
+                secret.check(layout, key, settings.path)
+                header.mend(device.node, layout)
+                layout = _migrated(device.file, device.node, layout)
+                files = cls(layout, device.file, None, Board.on_device(device.node, layout.segments), key, device)
+            else:
+                with directory.prepared(settings, key) as layout:
+                    store, why_buffered = access.open_file(store_path := settings.path / directory.STORE_NAME)
+                    locks.join(undo.enter_context(store), settings.path)
+                    layout = _migrated(store, store_path, layout)
+                    board = Board.in_file(
+                        board_path := directory.board_path(settings.path, layout), store, layout.segments
+                    )
+                paths = store_path.absolute(), board_path.absolute()
+                files = cls(layout, store, why_buffered, board, key, paths=paths)
+            undo.pop_all()
+            return files
+
+    def locks(self) -> Locks:
+        generic = self.device and self.device.generic
+        return Locks(self.store, generic) if generic else Locks(self.store)
+
+    def close(self, *, idle: bool, in_use: bool = False) -> None:
+        """A thread that is stuck in a call is `in_use` of the store, and keeps it and its locks until it returns."""
+        if not in_use:
+            (self.device or self.store).close()
+        self.board.close(idle=idle)  # last, since a device's last close waits for the drive
+
+
+def _migrated(store: io.FileIO, path: Path, layout: Superblock) -> Superblock:
+    """A store that others have open stays in its format, since they may be of the release that made it."""
+    if layout.version == FORMAT:
+        return layout
+    with locks.if_alone(store) as alone:
+        return header.migrate(path, layout) if alone else layout

@@ -1,0 +1,94 @@
+"""The superblocks of a store's file or device, read and written outside the log. Everything here blocks."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvtier.errors import KVTierError
+from kvtier.memory.buffers import PAGE_BYTES
+from kvtier.settings import SsdSettings
+from kvtier.settings.units import exact_size
+from kvtier.tiers.ssd.format.rule_pages import first_pages
+from kvtier.tiers.ssd.format.superblock import FORMAT, RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
+
+FIXED_BYTES = RULES_OFFSETS[-1] + RULES_BYTES
+"""The part of the header that is laid out alike in stores of every size."""
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KVTierError(f"Cannot use {path}: {error}.") from None
+
+
+def read(store: Path) -> list[bytes]:
+    with store.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        pages = [os.pread(file.fileno(), PAGE_BYTES, offset) for offset in SUPERBLOCK_OFFSETS]
+        uncache(file.fileno())
+    return pages
+
+
+def begin(fd: int, superblock: Superblock) -> None:
+    """Write a new store's header. Its rules are there from the start, so that zeros can only mean damage."""
+    for offset in RULES_OFFSETS:
+        os.pwrite(fd, first_pages(superblock), offset)
+    os.fsync(fd)
+    _write(fd, superblock, SUPERBLOCK_OFFSETS)
+
+
+def replace(fd: int, superblock: Superblock) -> None:
+    """One copy after the other, so that a power cut tears only one. The first decides."""
+    Superblock.decode([superblock.encode()], "the resized store")  # one that would not open must replace nothing
+    for offset in SUPERBLOCK_OFFSETS:
+        _write(fd, superblock, (offset,))
+
+
+def migrate(store: Path, superblock: Superblock) -> Superblock:
+    """Bring a store to the current format. No other process may have it open.
+
+    Format 1's records and rules are valid in format 2, so only the superblocks change, and a kill at any moment leaves
+    a whole store.
+    """
+    mend(store, superblock)
+    with store.open("r+b") as file:
+        replace(file.fileno(), migrated := dataclasses.replace(superblock, version=FORMAT))
+    return migrated
+
+
+def _write(fd: int, superblock: Superblock, offsets: tuple[int, ...]) -> None:
+    for offset in offsets:
+        os.pwrite(fd, superblock.encode(), offset)
+    os.fsync(fd)
+    uncache(fd)
+
+
+def mend(store: Path, superblock: Superblock) -> None:
+    copies = zip(SUPERBLOCK_OFFSETS, read(store), strict=True)
+    if damaged := tuple(offset for offset, page in copies if page != superblock.encode()):
+        with store.open("r+b") as file:
+            _write(file.fileno(), superblock, damaged)
+
+
+def check_capacity(settings: SsdSettings, superblock: Superblock, most_bytes: int | None = None) -> None:
+    """`most_bytes` is as far as the store can grow with its blocks."""
+    if settings.capacity is None or settings.capacity == superblock.capacity_bytes:
+        return
+    wanted = exact_size(settings.capacity)
+    command = shlex.join(["kvtier", "store", "resize", str(settings.path.absolute()), "--capacity", wanted])
+    keeps = superblock.capacity_bytes < settings.capacity <= (most_bytes or settings.capacity)
+    raise KVTierError(
+        f"ssd.capacity is {wanted}, but the store at {settings.path} was made with "
+        f"{exact_size(superblock.capacity_bytes)}. Run `{command}`, which "
+        f"{'keeps its blocks' if keeps else 'empties it'}, or set ssd.capacity back."
+    )
+
+
+def uncache(fd: int, size_bytes: int = FIXED_BYTES) -> None:
+    """While a file has any page in the page cache, each direct command pays for a search of it."""
+    os.posix_fadvise(fd, 0, size_bytes, os.POSIX_FADV_DONTNEED)

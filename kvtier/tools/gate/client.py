@@ -1,0 +1,217 @@
+"""One OpenAI-compatible server. A request that fails is a reply with an error, never an exception."""
+
+import asyncio
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from kvtier.errors import KVTierError
+from kvtier.tools.gate.results import Answer, Token
+
+TOP_LOGPROBS = 5
+_TIERS = ("device", "host", "storage")
+_MOST_BODY_BYTES = 1 << 20
+_MOST_EVENT_BYTES_PER_TOKEN = 1 << 14
+_MOST_ERROR_CHARS = 300
+_NO_CHANCE = -1e4
+_LISTING_PATIENCE_S = 30.0
+# Servers close idle connections after as little as 5 s, and a request sent just then would count as failed.
+_KEEPALIVE_S = 2.0
+
+
+@dataclass(slots=True)
+class Reply:
+    error: str | None = None
+    status: int = 0
+    ttft_s: float = 0.0
+    answer: Answer = field(default_factory=Answer)
+    prompt_tokens: int | None = None
+    output_tokens: int = 0
+    cached_tokens: int | None = None
+    cached_by_tier: dict[str, int] = field(default_factory=dict)
+
+
+class _Refused(Exception):
+    pass
+
+
+_FAILURES = (_Refused, TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError, OverflowError)
+
+
+def now_s() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def base_url(url: str) -> str:
+    """Return the URL without the API's own part, which people may or may not include."""
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        sound = False
+    if any(mark in url for mark in "@?#"):  # not echoed, since that is where secrets go
+        raise KVTierError("A server's URL may have no user, password or query. Pass a key with --api-key-env.")
+    if not sound or not url.isprintable():
+        raise KVTierError(f"{url!r} is not a server's URL, such as http://127.0.0.1:30000.")
+    return url.rstrip("/").removesuffix("/v1/completions").removesuffix("/v1")
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
+        self.url, self.model = base_url(url), ""
+        self.extras: dict[str, object] = {}
+        """Fields of a request that are not OpenAI's, and that this server takes."""
+        self._api_key, self._timeout_s = api_key, timeout_s
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=aiohttp.ClientTimeout(total=timeout_s),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=_MOST_BODY_BYTES,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def models(self) -> list[dict[str, Any]]:
+        """Return what the server lists, which is nothing if it has no such page."""
+        url, patience_s = f"{self.url}/v1/models", min(self._timeout_s, _LISTING_PATIENCE_S)
+        try:
+            timeout = aiohttp.ClientTimeout(total=patience_s)
+            async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
+                if response.status in (404, 405):
+                    return []
+                await _check_status(response)
+                return [card for card in json.loads(await _body(response))["data"] if isinstance(card["id"], str)]
+        except _FAILURES as error:
+            raise KVTierError(f"Cannot use {url}: {self._explain(error, patience_s)}") from None
+        except _MALFORMED:
+            raise KVTierError(f"{url} does not list models as an OpenAI-compatible server does.") from None
+
+    async def complete(self, prompt: str, output_tokens: int, *, logprobs: bool = False) -> Reply:
+        request = {"model": self.model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0}
+        request |= {"stream": True, "stream_options": {"include_usage": True}, **self.extras}
+        if logprobs:
+            request["logprobs"] = TOP_LOGPROBS
+        stream, status = _Stream(output_tokens), 0
+        try:
+            async with self._session.post(f"{self.url}/v1/completions", json=request, allow_redirects=False) as got:
+                status = got.status
+                await _check_status(got)
+                if got.content_type != "text/event-stream":
+                    raise _Refused(f"the answer is {got.content_type}, not a stream of events")
+                async for line in got.content:
+                    stream.take(line)
+            return stream.finish()
+        except _FAILURES as error:
+            return Reply(self._explain(error, self._timeout_s), status)
+        except _MALFORMED:
+            return Reply("the stream has an event that is not an OpenAI completion", status)
+
+    def shown(self, text: str) -> str:
+        """Make a server's text fit to print: it may echo the key, or hold a terminal's escapes."""
+        if self._api_key:
+            text = text.replace(self._api_key, "[key]")
+        return "".join(char if char.isprintable() else " " for char in text[:_MOST_ERROR_CHARS]).strip()
+
+    def _explain(self, error: Exception, patience_s: float) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no complete answer within {patience_s:g} s (--timeout)"
+        return self.shown(str(error) or type(error).__name__)
+
+
+class _Stream:
+    """Gathers server-sent events into a reply, timed from its own making."""
+
+    def __init__(self, output_tokens: int) -> None:
+        self._reply, self._began_s = Reply(status=200), now_s()
+        self._room_bytes = _MOST_BODY_BYTES + output_tokens * _MOST_EVENT_BYTES_PER_TOKEN
+        self._pieces, self._ended = 0, False
+
+    def take(self, line: bytes) -> None:
+        self._room_bytes -= len(line)
+        if self._room_bytes < 0:
+            raise _Refused("the stream goes on far beyond max_tokens")
+        if not line.startswith(b"data:"):
+            return
+        if (data := line[5:].strip()) == b"[DONE]":
+            self._ended = True
+            return
+        event = json.loads(data)
+        if event.get("error") or event.get("object") == "error":
+            raise _Refused(f"error in the stream: {_message(event)}")
+        for choice in event.get("choices") or []:
+            self._take_choice(choice)
+        self._take_counts(event.get("usage") or {}, (event.get("sglext") or {}).get("cached_tokens_details") or {})
+
+    def finish(self) -> Reply:
+        if not self._ended or not self._pieces:
+            raise _Refused("the stream ended before the answer did")
+        self._reply.output_tokens = self._reply.output_tokens or self._pieces
+        return self._reply
+
+    def _take_choice(self, choice: dict[str, Any]) -> None:
+        answer, text, reason = self._reply.answer, choice["text"] or "", choice.get("finish_reason")
+        if reason in ("abort", "error"):
+            raise _Refused("the server aborted the request")
+        # Some servers send an empty event ahead of the prefill. It counts only if no text ever follows.
+        if not self._pieces or (text and not answer.text):
+            self._reply.ttft_s = now_s() - self._began_s
+        self._pieces, self._ended = self._pieces + 1, self._ended or bool(reason)
+        answer.text += _encodable(text)
+        logprobs = choice.get("logprobs") or {}
+        tops = logprobs.get("top_logprobs") or []
+        for at, token in enumerate(logprobs.get("tokens") or []):
+            top = {_encodable(other): _finite(value) for other, value in ((tops and tops[at]) or {}).items()}
+            logprob = _finite(logprobs["token_logprobs"][at])
+            answer.tokens.append(Token(text=_encodable(token), logprob=logprob, top=top))
+
+    def _take_counts(self, usage: dict[str, Any], by_tier: dict[str, Any]) -> None:
+        reply = self._reply
+        if by_tier:
+            reply.cached_by_tier = {tier: int(by_tier[tier]) for tier in _TIERS if by_tier.get(tier)}
+            reply.cached_tokens = sum(reply.cached_by_tier.values())
+        if usage.get("prompt_tokens"):
+            reply.prompt_tokens = int(usage["prompt_tokens"])
+            reply.output_tokens = max(int(usage.get("completion_tokens") or 0), 0)
+        if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
+            reply.cached_tokens = int(cached)
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status == 200:
+        return
+    text = (await _body(response)).decode(errors="replace")
+    try:
+        text = _message(json.loads(text))
+    except _MALFORMED:
+        text = " ".join(text.split())
+    advice = " (is --api-key-env right?)" if response.status in (401, 403) else ""
+    raise _Refused(f"HTTP {response.status}{advice}: {text or response.reason}")
+
+
+async def _body(response: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    while len(body) < _MOST_BODY_BYTES and (piece := await response.content.readany()):
+        body += piece
+    return body
+
+
+def _message(body: dict[str, Any]) -> str:
+    error = body.get("error") or body
+    return str(error.get("message") or error.get("detail") or error) if isinstance(error, dict) else str(error)
+
+
+def _encodable(text: str) -> str:
+    """JSON can carry half a surrogate pair, which no file can."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _finite(logprob: float | None) -> float:
+    """Damaged KV gives NaN, which arrives as null or as itself, and would compare as close to anything."""
+    return max(logprob, _NO_CHANCE) if logprob is not None and math.isfinite(logprob) else _NO_CHANCE

@@ -1,0 +1,186 @@
+"""G1: the speed of the drive under a store. The store is never written or locked, so it may be in use."""
+
+import asyncio
+import errno
+import io
+import os
+import random
+import shutil
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import pydantic
+
+from kvtier.errors import KVTierError, explained
+from kvtier.io.block import is_device
+from kvtier.io.drive import Command, Drive
+from kvtier.memory.arena import Arena
+from kvtier.memory.buffers import MEMORY, PAGE_BYTES, Run
+from kvtier.runtime.waiting import outlast
+from kvtier.settings import Settings, problems
+from kvtier.settings.units import MIB, format_size
+from kvtier.tiers.ssd.format.superblock import USERS_LOCK, Superblock
+from kvtier.tiers.ssd.log.index_pages import IndexPages
+from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere
+from kvtier.tiers.ssd.store import access, directory
+from kvtier.tiers.ssd.store.device import Device
+from kvtier.tools.gate.results import DriveSamples
+
+_SAMPLES = 8
+_COMMAND_BYTES = MIB
+_DEPTH = 32
+_READS_PER_SAMPLE = 64
+_LEAST_WRITTEN_BYTES = 256 * MIB  # less may be answered from the drive's own RAM
+
+
+def locate(store: Path) -> Path:
+    """Return the directory or device that `--store` stands for."""
+    if os.path.isfile(store):
+        try:
+            ssd = Settings.from_file(store).ssd
+        except pydantic.ValidationError as error:
+            raise KVTierError(f"{store}: {problems(error)}") from None
+        if ssd is None:
+            raise KVTierError(f"The settings in {store} have no ssd.path, so there is no drive to measure.")
+        store = ssd.path
+    if not (is_device(store) or os.path.isdir(store)):
+        raise KVTierError(f"--store leads to {store}, which is no directory, device or settings file.")
+    return store
+
+
+async def measure(path: Path, sample_bytes: int) -> DriveSamples:
+    sample_bytes -= sample_bytes % (_SAMPLES * _COMMAND_BYTES)
+    with explained(f"Cannot measure the drive at {path}"):
+        return await (_on_device if is_device(path) else _in_directory)(path, sample_bytes)
+
+
+async def written_ranges(drive: Drive, layout: Superblock, enough_bytes: int) -> list[Run]:
+    """Return where the store's payloads lie. A drive answers for unwritten blocks without touching its media."""
+    ends: dict[int, int] = {}  # a segment is filled from its start
+    found_bytes = 0
+    async for segment, _, found in IndexPages(drive, layout, Meter()).scan_all():
+        if (more_bytes := found.end_bytes() - ends.get(segment, 0)) > 0:
+            ends[segment], found_bytes = found.end_bytes(), found_bytes + more_bytes
+        if found_bytes >= enough_bytes:
+            break
+    return [(layout.data_offset(segment), end_bytes) for segment, end_bytes in ends.items()]
+
+
+async def _on_device(path: Path, sample_bytes: int) -> DriveSamples:
+    with closing(Device(path, os.O_RDONLY)) as device:
+        layout = device.recognise()
+        with closing(_Bench(device.file)) as bench:
+            ranges = await written_ranges(bench.drive, layout, sample_bytes)
+            doubt = None
+            if (written_bytes := sum(size for _, size in ranges)) < min(sample_bytes, _LEAST_WRITTEN_BYTES):
+                doubt = f"the store holds only {format_size(written_bytes)}, so reads may not reach the media"
+            ranges = ranges or [(0, min(layout.file_bytes, sample_bytes))]
+            found = await bench.read(path, ranges, sample_bytes)
+            return found.model_copy(update={"doubt": doubt, "in_use": is_locked_elsewhere(device.file, USERS_LOCK)})
+
+
+async def _in_directory(path: Path, sample_bytes: int) -> DriveSamples:
+    # As much again stays free, for whoever else writes to this filesystem.
+    if 2 * sample_bytes > (free_bytes := shutil.disk_usage(path).free):
+        raise KVTierError(
+            f"--drive-sample is {format_size(sample_bytes)} and needs twice that free, but {path} has "
+            f"{format_size(free_bytes)}. Lower it."
+        )
+    in_use = False
+    if os.access(store := path / directory.STORE_NAME, os.R_OK):
+        with io.FileIO(store) as theirs:
+            in_use = is_locked_elsewhere(theirs, USERS_LOCK)
+    file, why_buffered = _open_unnamed(path)
+    with file:
+        if why_buffered:
+            raise KVTierError(f"Cannot measure the drive at {path}: {why_buffered}, so RAM would answer.")
+        os.posix_fallocate(file.fileno(), 0, sample_bytes)
+        with closing(_Bench(file)) as bench:
+            written = await bench.bandwidth([(0, sample_bytes)], sample_bytes, write=True)
+            found = await bench.read(path, [(0, sample_bytes)], sample_bytes)
+            return found.model_copy(update={"write_bandwidth_bytes_per_s": written, "in_use": in_use})
+
+
+def _open_unnamed(path: Path) -> tuple[io.FileIO, str | None]:
+    try:
+        return access.open_file(path, os.O_RDWR | os.O_TMPFILE)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
+            raise
+    name = path / f".kvtier-gate-{os.urandom(8).hex()}"  # a store ignores hidden files
+    try:
+        return access.open_file(name, os.O_RDWR | os.O_CREAT)
+    finally:
+        name.unlink(missing_ok=True)
+
+
+class _Bench:
+    def __init__(self, file: io.FileIO) -> None:
+        self._file, self._errors = file, Counter[str]()
+        self._arena = Arena(_DEPTH * _COMMAND_BYTES)
+        self._memory = MEMORY[self._arena.address : self._arena.address + _DEPTH * _COMMAND_BYTES]
+        self._words = np.frombuffer(self._memory, np.uint64).reshape(_DEPTH, -1)
+        self._words[:] = np.random.PCG64(0).random_raw(self._words.shape)  # some drives compress
+        self.drive, self._access = access.open_drive(file, None, "auto", None)
+
+    def close(self) -> None:
+        self.drive.close()
+
+    async def read(self, path: Path, ranges: list[Run], total_bytes: int) -> DriveSamples:
+        bandwidth = await self.bandwidth(ranges, total_bytes, write=False)
+        latency = await asyncio.to_thread(self._latency, ranges)
+        return DriveSamples(
+            path=str(path),
+            io=self._access.io,
+            in_use=False,
+            read_bandwidth_bytes_per_s=bandwidth,
+            write_bandwidth_bytes_per_s=[],
+            read_latency_s=latency,
+            errors=self._errors,
+        )
+
+    async def bandwidth(self, ranges: list[Run], total_bytes: int, *, write: bool) -> list[float]:
+        pieces = cycle(
+            (at, min(_COMMAND_BYTES, offset + size - at))
+            for offset, size in ranges
+            for at in range(offset, offset + size, _COMMAND_BYTES)
+        )
+        samples = []
+        for _ in range(_SAMPLES):
+            queue, began_s = islice(pieces, total_bytes // _SAMPLES // _COMMAND_BYTES), time.perf_counter()
+            moved = await asyncio.gather(*(self._lane(lane, queue, write) for lane in range(_DEPTH)))
+            if write and (code := await outlast(self.drive.sync())):
+                self._errors[errno.errorcode[code]] += 1
+            samples.append(sum(moved) / (time.perf_counter() - began_s))
+        return samples
+
+    async def _lane(self, lane: int, queue: Iterator[Run], write: bool) -> int:
+        moved_bytes = 0
+        for offset, size_bytes in queue:
+            command = Command.over(offset, self._memory[lane * _COMMAND_BYTES :][:size_bytes])
+            if write:
+                self._words[lane, :: PAGE_BYTES // 8] += 1  # and some deduplicate
+            await outlast((self.drive.write if write else self.drive.read)([command], self._arena))
+            moved_bytes += command.done_bytes
+            if not command.complete:
+                self._errors[command.error] += 1
+        return moved_bytes
+
+    def _latency(self, ranges: list[Run]) -> list[float]:
+        """One page at a time, by a plain call: a trip through the event loop takes as long as a fast drive does."""
+        chance, page, times = random.Random(0), self._memory[:PAGE_BYTES], []
+        for offset, size in chance.choices(ranges, [size for _, size in ranges], k=_SAMPLES * _READS_PER_SAMPLE):
+            at, began_s = offset + chance.randrange(0, size, PAGE_BYTES), time.perf_counter()
+            try:
+                os.preadv(self._file.fileno(), [page], at)
+            except OSError as error:
+                self._errors[errno.errorcode[error.errno or errno.EIO]] += 1
+            times.append(time.perf_counter() - began_s)
+        return [statistics.median(times[at : at + _READS_PER_SAMPLE]) for at in range(0, len(times), _READS_PER_SAMPLE)]

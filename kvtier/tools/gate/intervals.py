@@ -1,0 +1,54 @@
+"""Confidence intervals for geometric means and their ratios.
+
+Requests that run together wait for each other, so they are not independent. A sample here is always a whole round, or
+a long stretch of a soak. There are few of those, which calls for Student's t and rules out a bootstrap. Logarithms make
+a ratio a difference. Each function returns None where no interval can be had.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+
+import numpy as np
+
+from kvtier.tools.gate.results import Interval
+
+_MOST_LOG_WIDTH = 50.0  # says "unknown" as well as any more would, and stays finite
+
+
+def t_quantile(confidence: float, freedom: float) -> float:
+    """Return the t that a two-sided interval reaches to."""
+    # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1), over a finite range.
+    edges = np.linspace(0, math.pi / 2, 4097)
+    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges))
+
+
+def mean(samples: Sequence[float], confidence: float) -> Interval | None:
+    if not (logs := _logs(samples)):
+        return None
+    return _around(fmean(logs), variance(logs) / len(logs), len(logs) - 1, confidence)
+
+
+def paired_ratio(after: Sequence[float], before: Sequence[float], confidence: float) -> Interval | None:
+    """For samples taken in pairs, so that whatever slowed both cancels."""
+    return mean([a / b if b else 0 for a, b in zip(after, before, strict=False)], confidence)
+
+
+def ratio(after: Sequence[float], before: Sequence[float], confidence: float) -> Interval | None:
+    """For samples taken apart: Welch's interval."""
+    if not (new := _logs(after)) or not (old := _logs(before)):
+        return None
+    of_new, of_old = variance(new) / len(new), variance(old) / len(old)
+    spread = of_new**2 / (len(new) - 1) + of_old**2 / (len(old) - 1)
+    freedom = (of_new + of_old) ** 2 / spread if spread else 1
+    return _around(fmean(new) - fmean(old), of_new + of_old, freedom, confidence)
+
+
+def _logs(samples: Sequence[float]) -> list[float]:
+    return [math.log(sample) for sample in samples] if len(samples) > 1 and min(samples) > 0 else []
+
+
+def _around(centre: float, squared_error: float, freedom: float, confidence: float) -> Interval:
+    width = min(t_quantile(confidence, freedom) * math.sqrt(squared_error), _MOST_LOG_WIDTH)
+    return Interval(value=math.exp(centre), low=math.exp(centre - width), high=math.exp(centre + width))

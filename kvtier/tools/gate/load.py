@@ -1,0 +1,119 @@
+"""The three mixes of G2 and G3, in rounds that alternate between the sides."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice, product
+from typing import TypeVar
+
+import numpy as np
+
+from kvtier.tools.gate.client import Client, Reply, now_s
+from kvtier.tools.gate.plan import MIXES, Mix, Workload
+from kvtier.tools.gate.prompts import Prompts
+from kvtier.tools.gate.results import Round, Side
+from kvtier.tools.gate.wording import Say, quantity
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    name: str
+    client: Client
+    prompts: Prompts
+    side: Side
+
+
+async def each(items: Iterable[T], clients: int, work: Callable[[T], Awaitable[None]]) -> None:
+    """A closed loop: every client takes the next item as soon as it is done with its last."""
+    queue = iter(items)
+
+    async def client() -> None:
+        for item in queue:
+            await work(item)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(clients):
+            group.create_task(client())
+
+
+async def measure(contenders: list[Contender], workload: Workload, max_errors: float, say: Say) -> None:
+    """Add the rounds to each side as they end. Stop early if a side has stopped answering."""
+    steps, total = count(1), len(MIXES) * workload.rounds * len(workload.concurrency) * len(contenders)
+    for mix in MIXES:
+        for contender in contenders:
+            await _warm_up(contender, mix, workload, say)
+        serial = 0
+        for number, clients in product(range(workload.rounds), workload.concurrency):
+            numbers = range(serial, serial := serial + clients * workload.requests(mix))
+            # Going first in turn cancels a steady drift of the machine.
+            for contender in contenders[:: -1 if number % 2 else 1]:
+                prompts = list(_prompts(contender.prompts, mix, workload, numbers))
+                began_s = now_s()
+                replies = await _send(contender, prompts, clients, workload.output_tokens)
+                result = summarise(mix, clients, replies, now_s() - began_s, workload.timeout_s)
+                contender.side.rounds.append(result)
+                say(f"[{next(steps)}/{total}] {mix} x{clients}, round {number + 1}, {contender.name}: {_brief(result)}")
+                if result.failed == result.requests and contender.side.failed_share > max_errors:
+                    say(f"The {contender.name} answered nothing in that round ({replies[-1].error}). Stopping there.")
+                    return
+
+
+def summarise(mix: Mix, clients: int, replies: list[Reply], took_s: float, timeout_s: float) -> Round:
+    """A failed request has waited for the whole timeout and produced nothing, so that failing fast gains nothing."""
+    p50_s, p95_s = np.percentile([reply.ttft_s if reply.error is None else timeout_s for reply in replies], [50, 95])
+    cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
+    return Round(
+        mix=mix,
+        concurrency=clients,
+        requests=len(replies),
+        failed=sum(reply.error is not None for reply in replies),
+        ttft_p50_s=p50_s,
+        ttft_p95_s=p95_s,
+        output_tokens_per_s=sum(reply.output_tokens for reply in replies) / took_s,
+        prompt_tokens=sum(reply.prompt_tokens or 0 for reply in replies),
+        cached_tokens=sum(cached) if cached else None,
+        cached_by_tier=sum((Counter(reply.cached_by_tier) for reply in replies), Counter()),
+    )
+
+
+def _prompts(prompts: Prompts, mix: Mix, workload: Workload, numbers: Iterable[int]) -> Iterator[str]:
+    """Documents come in turn, so the whole working set lies between two uses of one."""
+    for number in numbers:
+        if mix == "reuse":
+            yield prompts.question(number % workload.documents, workload.document_tokens, str(number))
+        else:
+            yield prompts.text(f"{mix} {number}", workload.tokens(mix))
+
+
+async def _warm_up(contender: Contender, mix: Mix, workload: Workload, say: Say) -> None:
+    """Not timed, but its failures count. The long mix has had its own, in the check of the longest prompt."""
+    clients = max(workload.concurrency)
+    total = {"short": clients, "long": 0, "reuse": workload.documents}[mix]
+    prompts, step = _prompts(contender.prompts, mix, workload, range(-total, 0)), max(clients, total // 4)
+    for done in range(0, total, step):
+        say(f"Warming up the {mix} mix on the {contender.name}: {done} of {total}")
+        replies = await _send(contender, islice(prompts, step), clients, workload.output_tokens)
+        if all(reply.error is not None for reply in replies):
+            return
+
+
+async def _send(contender: Contender, prompts: Iterable[str], clients: int, output_tokens: int) -> list[Reply]:
+    replies = []
+
+    async def ask(prompt: str) -> None:
+        reply = await contender.client.complete(prompt, output_tokens)
+        contender.side.count(reply.error)
+        replies.append(reply)
+
+    await each(prompts, clients, ask)
+    return replies
+
+
+def _brief(result: Round) -> str:
+    text = f"TTFT {quantity(result.ttft_p50_s, 's')}, {result.output_tokens_per_s:.1f} tokens/s"
+    if result.cached_tokens is not None and result.prompt_tokens:
+        text += f", {result.cached_tokens / result.prompt_tokens:.0%} cached"
+    return text + (f", {result.failed} of {result.requests} FAILED" if result.failed else "")

@@ -1,0 +1,137 @@
+"""A run as one HTML page."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import fmean, median
+
+from kvtier.settings.units import MIB
+from kvtier.tools.gate import intervals, timeline
+from kvtier.tools.gate.plan import MIXES, Mix, option
+from kvtier.tools.gate.results import DriveSamples, Round, Run, Soak, cached_share
+from kvtier.tools.gate.verdict import METRICS, change
+from kvtier.tools.gate.wording import found, quantity, wanted
+from kvtier.tools.reports import plots
+from kvtier.tools.reports.page import Badge, Page, Tone
+from kvtier.tools.reports.plots import Panel, Series
+
+_TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "doubtful"}
+_AXES = {"TTFT": ("median TTFT, ms", 1e3), "throughput": ("output tokens/s", 1.0)}
+
+
+def render(run: Run) -> str:
+    page = Page("kvtier gate")
+    page.paragraph(_badge(run.verdict), run.summary)
+    page.table(["Side", "URL", "Model"], [(name, side.url, side.model) for name, side in run.sides.items()])
+    page.paragraph(f"Started {run.started}. Intervals, in brackets, have {run.limits.confidence * 100:g}% confidence.")
+    for note in run.notes:
+        page.paragraph(note)
+    for name, gate in run.gates.items():
+        page.heading(f"{name}. {gate.title}", _badge(gate.status))
+        rows = [(check.name, _badge(check.status), found(check), wanted(check), check.detail) for check in gate.checks]
+        page.table(["Check", "Status", "Found", "Wanted", ""], rows)
+        for note in gate.notes:
+            page.paragraph(note)
+        if name == "G1" and run.drive:
+            _drive(page, run, run.drive)
+        elif name == ("G3" if run.candidate else "G2") and any(side.rounds for side in run.sides.values()):
+            _load(page, run)
+        elif name == "G4" and run.soak and run.soak.windows:
+            _soak(page, run.soak)
+    page.heading("Workload")
+    settings = [*run.workload, ("seed", run.seed)]
+    page.table(["Option", "Value"], [(option(name), str(value).strip("(,)")) for name, value in settings])
+    return page.html()
+
+
+def _badge(status: str) -> Badge:
+    return Badge(status, _TONES.get(status, "muted"))
+
+
+def _drive(page: Page, run: Run, drive: DriveSamples) -> None:
+    panels = []
+    for title, name, unit, scale in (
+        ("Read bandwidth", "read_bandwidth_bytes_per_s", "MiB/s", 1 / MIB),
+        ("Write bandwidth", "write_bandwidth_bytes_per_s", "MiB/s", 1 / MIB),
+        ("Read latency", "read_latency_s", "median, us", 1e6),
+    ):
+        if samples := [sample * scale for sample in getattr(drive, name)]:
+            marks = {"stated": stated * scale} if (stated := getattr(run.limits, name)) else {}
+            series = Series("measured", range(1, len(samples) + 1), samples)
+            panels.append(Panel(title, "sample", unit, [series], marks))
+    page.figure(plots.svg(panels), f"{drive.path}, by direct I/O through {drive.io}.")
+
+
+def _load(page: Page, run: Run) -> None:
+    for label, metric in METRICS.items():
+        panels = [_mix_panel(run, mix, metric, *_AXES[label]) for mix in MIXES]
+        caption = f"Each mix's {label}: the geometric mean of its rounds, and its interval up to three times that."
+        page.figure(plots.svg(panels), caption)
+    columns = ["Mix", "Side", "Prompt tokens", "TTFT p50", "TTFT p95", "Tokens/s", "Cached", "Failed"]
+    page.table(columns, _cells(run))
+    rows = []
+    for clients in run.workload.concurrency:
+        changes = [change(run, "long", clients, metric) for metric in METRICS.values()]
+        if all(changes):
+            rows.append(
+                [f"long x{clients}", *(f"{c.value:+.1%} ({c.low:+.1%} to {c.high:+.1%})" for c in changes if c)]
+            )
+    page.table(["Not judged", *(f"Change in {label}" for label in METRICS)], rows)
+
+
+def _mix_panel(run: Run, mix: Mix, metric: str, y_label: str, scale: float) -> Panel:
+    series = []
+    for name, side in run.sides.items():
+        cells = [[getattr(one, metric) * scale for one in side.cell(mix, n)] for n in run.workload.concurrency]
+        means = {at: mean for at, cell in enumerate(cells) if (mean := intervals.mean(cell, run.limits.confidence))}
+        # The interval of two or three rounds can be so wide that it would flatten everything else.
+        spans = [(mean.low, min(mean.high, 3 * mean.value)) for mean in means.values()]
+        series.append(Series(name, list(means), [mean.value for mean in means.values()], spans))
+    return Panel(mix, "concurrency", y_label, series, x_names=[str(n) for n in run.workload.concurrency])
+
+
+def _cells(run: Run) -> Iterator[list[str]]:
+    for mix in MIXES:
+        for clients in run.workload.concurrency:
+            for name, side in run.sides.items():
+                if rounds := side.cell(mix, clients):
+                    yield [f"{mix} x{clients}", name, *_numbers(rounds)]
+
+
+def _numbers(rounds: list[Round]) -> list[str]:
+    requests, failed = sum(one.requests for one in rounds), sum(one.failed for one in rounds)
+    tokens = sum(one.prompt_tokens for one in rounds)
+    cached = "not reported" if (share := cached_share(rounds)) is None else f"{share:.0%}"
+    if tokens and (tiers := sum((Counter(one.cached_by_tier) for one in rounds), Counter[str]())):
+        cached += f" ({', '.join(f'{tier} {count / tokens:.0%}' for tier, count in tiers.items())})"
+    return [
+        f"{tokens / max(requests - failed, 1):.0f}" if tokens else "not reported",
+        quantity(median(one.ttft_p50_s for one in rounds), "s"),
+        quantity(median(one.ttft_p95_s for one in rounds), "s"),
+        f"{fmean(one.output_tokens_per_s for one in rounds):.1f}",
+        cached,
+        f"{failed} of {requests}",
+    ]
+
+
+def _soak(page: Page, soak: Soak) -> None:
+    unit, unit_s = ("hours", 3600) if soak.elapsed_s > 7200 else ("minutes", 60)
+    times = [(number + 0.5) * soak.window_s / unit_s for number in range(len(soak.windows))]
+    latencies = []
+    for mix in MIXES:
+        points = {at: s * 1e3 for at, one in zip(times, soak.windows, strict=True) if (s := timeline.ttft_s(one, mix))}
+        latencies.append(Series(mix, list(points), list(points.values())))
+    requests, *faults = (
+        Series(name, times, [getattr(window, name) for window in soak.windows])
+        for name in ("requests", "failed", "wrong")
+    )
+    panels = [
+        Panel("Time to first token", unit, "geometric mean, ms", latencies, log_y=True),
+        Panel("Load", unit, "in a window", [requests]),
+        Panel("Faults", unit, "in a window", faults),
+    ]
+    page.figure(plots.svg(panels), f"At concurrency {soak.concurrency}, in windows of {quantity(soak.window_s, 's')}.")
+    rows = [
+        (quantity(one.at_s, "s"), one.expected, one.got, "" if one.logprob_gap is None else f"{one.logprob_gap:.2g}")
+        for one in soak.wrong_examples
+    ]
+    page.table(["Wrong at", "By recompute", "On reuse", "Logprob gap"], rows)

@@ -1,0 +1,194 @@
+"""What a run measured and what was made of it: the shape of result.json."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kvtier.tools.gate.plan import MIXES, Limits, Mix, Model, Workload
+
+FORMAT = "kvtier-gate/1"
+MOST_EXAMPLES = 8
+
+Status = Literal["pass", "fail", "inconclusive", "skipped"]
+Verdict = Literal["pass", "fail", "inconclusive", "incomplete"]
+Unit = Literal["change", "share", "bytes_per_s", "s"]
+
+
+class Interval(Model):
+    value: float
+    low: float
+    high: float
+
+
+class Check(Model):
+    name: str
+    status: Status
+    unit: Unit | None = None
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    detail: str = ""
+
+
+class Gate(Model):
+    title: str
+    status: Status
+    checks: list[Check] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+
+
+class DriveSamples(Model):
+    path: str
+    io: str
+    in_use: bool
+    doubt: str | None = None
+    """Why reads may not have reached the media."""
+    read_bandwidth_bytes_per_s: list[float]
+    write_bandwidth_bytes_per_s: list[float]
+    read_latency_s: list[float]
+    errors: dict[str, int] = Field(default_factory=dict)
+
+
+class Tally(Model):
+    """Requests, and how they failed."""
+
+    requests: int = Field(default=0, ge=0)
+    failed: int = Field(default=0, ge=0)
+    errors: dict[str, int] = Field(default_factory=dict)
+
+    def count(self, error: str | None) -> None:
+        self.requests += 1
+        if error is not None:
+            self.failed += 1
+            cause = error if error in self.errors or len(self.errors) < MOST_EXAMPLES else "other"
+            self.errors[cause] = self.errors.get(cause, 0) + 1
+
+    @property
+    def failed_share(self) -> float:
+        return self.failed / max(self.requests, 1)
+
+
+class Round(Model):
+    mix: Mix
+    concurrency: int
+    requests: int
+    failed: int
+    ttft_p50_s: float = Field(ge=0)
+    ttft_p95_s: float = Field(ge=0)
+    output_tokens_per_s: float = Field(ge=0)
+    prompt_tokens: int
+    cached_tokens: int | None
+    cached_by_tier: dict[str, int]
+
+
+class Sizing(Model):
+    """How a server's tokenizer counts generated text."""
+
+    tokens_per_word: float = Field(default=1.0, gt=0.01)
+    fixed_tokens: float = 0.0
+
+
+class Side(Tally):
+    url: str
+    model: str
+    sizing: Sizing | None = None
+    saved: str | None = None
+    """When it was measured, if that was in another run."""
+    rounds: list[Round] = Field(default_factory=list)
+
+    def cell(self, mix: Mix, concurrency: int) -> list[Round]:
+        return [one for one in self.rounds if (one.mix, one.concurrency) == (mix, concurrency)]
+
+    def is_complete(self, workload: Workload) -> bool:
+        return all(len(self.cell(mix, clients)) == workload.rounds for mix in MIXES for clients in workload.concurrency)
+
+
+class Token(Model):
+    text: str
+    logprob: float
+    top: dict[str, float]
+
+
+class Answer(Model):
+    text: str = ""
+    tokens: list[Token] = Field(default_factory=list)
+    """Empty where the server gives no logprobs."""
+
+
+class Reference(Model):
+    """The answer to a document's question when the server first saw the document."""
+
+    tag: str
+    answer: Answer
+    uses_left: int
+
+
+class WrongAnswer(Model):
+    at_s: float
+    expected: str
+    got: str
+    logprob_gap: float | None
+
+
+class Latency(Model):
+    requests: int = 0
+    sum_log_s: float = 0.0
+
+
+class Window(Model):
+    requests: int = 0
+    failed: int = 0
+    wrong: int = 0
+    ttft: dict[Mix, Latency] = Field(default_factory=dict)
+
+
+class Soak(Tally):
+    planned_s: float
+    concurrency: int
+    logprob_tolerance: float
+    elapsed_s: float = 0.0
+    resumes: int = 0
+    window_s: float = Field(gt=0)
+    windows: list[Window] = Field(default_factory=list)
+    checked: int = 0
+    checked_from_cache: int | None = None
+    cached_by_tier: dict[str, int] = Field(default_factory=dict)
+    wrong: int = 0
+    wrong_examples: list[WrongAnswer] = Field(default_factory=list)
+    largest_logprob_gap: float | None = None
+    next_document: int = 0
+    references: dict[int, Reference] = Field(default_factory=dict)
+
+
+class Run(Model):
+    format: str = FORMAT
+    verdict: Verdict = "inconclusive"
+    summary: str = ""
+    interrupted: bool = False
+    gates: dict[str, Gate] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+    started: str
+    seed: int
+    workload: Workload
+    limits: Limits
+    drive: DriveSamples | None = None
+    baseline: Side | None = None
+    candidate: Side | None = None
+    soak: Soak | None = None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    @property
+    def sides(self) -> dict[str, Side]:
+        return {name: side for name, side in (("baseline", self.baseline), ("candidate", self.candidate)) if side}
+
+
+def cached_share(rounds: list[Round]) -> float | None:
+    """Some servers leave out a count of 0, so one round that has a count speaks for all."""
+    if all(one.cached_tokens is None for one in rounds):
+        return None
+    return sum(one.cached_tokens or 0 for one in rounds) / max(sum(one.prompt_tokens for one in rounds), 1)

@@ -1,0 +1,87 @@
+"""A plan for programs: as JSON, and as the cache's settings."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kvtier.settings.units import exact_size
+from kvtier.tools.plan import Plan, wording
+
+_REMARKS = {
+    "worker": "Give each process its own rank too, as in KVTIER_WORKER_RANK.",
+    "hbm": "For each process. Leave it out if the engine keeps a prefix cache of its own on the GPU, as SGLang does.",
+    "host": "For each process.",
+    "ssd": "All processes share it.",
+    "shared": "Put a server's address here. The tier's size is the servers' own maxmemory, with volatile-lru.",
+}
+
+
+def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
+    return {
+        "simulated": True,
+        "gains": plan.recommended is not None,
+        "conclusive": plan.conclusive,
+        "verdict": wording.verdict(plan),
+        "notes": list(wording.notes(plan)),
+        "model": asdict(plan.model),
+        "assumptions": asdict(plan.node.given),
+        "traffic": asdict(plan.traffic),
+        "break_even_tokens": plan.break_even_tokens,
+        "fillable_bytes": plan.fillable_bytes,
+        "baseline": asdict(plan.baseline),
+        "by_gpus": asdict(plan.by_gpus),
+        "recommended": plan.recommended and asdict(plan.recommended),
+        "fleet": _fleet(plan),
+        "settings": settings(plan, ssd_path),
+        "runs": [asdict(each) for each in plan.trials],
+    }
+
+
+def settings(plan: Plan, ssd_path: Path) -> dict[str, Any] | None:
+    """Return what was replayed for the recommended trial."""
+    if (best := plan.recommended) is None:
+        return None
+    node = plan.node
+    values: dict[str, Any] = {
+        "chunk_tokens": node.chunk_tokens,
+        "eviction": node.given.policy,
+        "worker": {"count": node.given.gpus},
+    }
+    for kind in node.tiers:
+        if kind.name in best.tiers:
+            values[kind.name] = section = dict[str, Any](capacity=exact_size(best.sizes[kind.name] // kind.processes))
+            if kind.rated_bytes_per_day:
+                section |= {"path": str(ssd_path), "min_prefix_tokens": node.break_even_tokens(kind)}
+                if best.budget_bytes:
+                    section["write_budget_per_day"] = exact_size(best.budget_bytes)
+    if best.valkey:
+        values["shared"] = {"url": "valkey://127.0.0.1:6379", "min_prefix_tokens": plan.shared_break_even_tokens}
+    return values
+
+
+def _fleet(plan: Plan) -> dict[str, Any] | None:
+    if not plan.fleet:
+        return None
+    return {
+        "gains": bool(plan.recommended and plan.recommended.valkey),
+        "common_token_share": plan.fleet.common_share,
+        "break_even_tokens": plan.shared_break_even_tokens,
+        "without_shared": asdict(plan.without_shared),
+        "with_shared": plan.best_shared and asdict(plan.best_shared),
+    }
+
+
+def toml(values: dict[str, Any]) -> str:
+    lines = ["# From `kvtier plan`, for one process on each GPU."]
+    for name, value in values.items():
+        if isinstance(value, dict):
+            lines += ["", f"# {_REMARKS[name]}", f"[{name}]", *(_line(*item) for item in value.items())]
+        else:
+            lines.append(_line(name, value))
+    return "\n".join(lines) + "\n"
+
+
+def _line(name: str, value: str | int) -> str:
+    # JSON's escapes are TOML's too, but for surrogate pairs, and TOML escapes one more character.
+    return f"{name} = " + json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,158 @@
+"""A plan as one HTML page."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from kvtier.settings.units import GIB, format_size
+from kvtier.tools.plan import Plan, fleet_wording, wording
+from kvtier.tools.plan.traffic import PERCENTILES, Spread
+from kvtier.tools.plan.trial import Trial
+from kvtier.tools.reports import plots
+from kvtier.tools.reports.page import Badge, Page, Text
+from kvtier.tools.reports.plots import Panel, Series
+
+_LIMITS = (
+    "The time to the first token is loading plus prefill, with no queueing for a GPU or a link. The cache starts cold. "
+    "The copies of the model pool their caches, as if each request went to the one that has its prefix. Only prompts "
+    "are cached. Costs cover prefill and added hardware, and not decoding."
+)
+
+
+def render(plan: Plan) -> str:
+    page = Page("kvtier plan")
+    page.paragraph(
+        Badge("gains", "good") if plan.recommended else Badge("no gain" if plan.conclusive else "too short", "muted"),
+        wording.verdict(plan),
+    )
+    page.table(["Simulated", ""], wording.findings(plan))
+    for note in wording.notes(plan):
+        page.paragraph(Badge("note", "doubtful"), note)
+    for section in (_sizes, _servers, _traffic, _break_even, _links, _wear):
+        section(page, plan)
+    page.heading("Assumptions")
+    rows = [(option.flag, value, option.meaning) for option, value in plan.node.given.spelt()]
+    page.table(["Option", "Value", "Meaning"], rows)
+    page.paragraph(_LIMITS)
+    return page.html()
+
+
+def _sizes(page: Page, plan: Plan) -> None:
+    def panel(title: str, unit: str, value: Callable[[Trial], float], marks: dict[str, float]) -> Panel:
+        curves: dict[str, dict[float, float]] = {}
+        for each in plan.trials:
+            for name, size_bytes in list(each.sizes.items())[-1:]:
+                label, gib = f"{name}, budget" if each.budget_bytes else name, size_bytes / GIB
+                if each.valkey:
+                    label, gib = " + ".join(each.tiers), gib / plan.node.given.nodes
+                curve = curves.setdefault(label, {})
+                if gib not in curve or each is plan.recommended:
+                    curve[gib] = value(each)
+        series = [Series(name, sorted(ys), [ys[x] for x in sorted(ys)]) for name, ys in curves.items()]
+        return Panel(title, "size of the lowest tier, GiB a node", unit, series, marks, log_x=True)
+
+    page.heading("Sizes")
+    ceiling, now = {"no limit": plan.traffic.unlimited_token_hit_rate * 100}, plan.baseline.cost.per_million_tokens
+    panels = [
+        panel("Hit rate", "% of input tokens", lambda each: each.token_hit_rate * 100, ceiling),
+        panel("Mean time to the first token", "seconds", lambda each: each.ttft_s["mean"], {}),
+    ]
+    page.figure(plots.svg(panels), "Each point is one replay. The table gives the tiers above the lowest.")
+    (columns, rows), best = wording.table(plan), plan.recommended
+    table: list[list[Text]] = []
+    for each, (*cells, remark) in zip(plan.trials, rows, strict=True):
+        by_tier = " + ".join(f"{tier.token_hit_rate * 100:.1f}" for tier in each.tiers.values())
+        table.append([*map(_unbroken, (*cells, by_tier)), Badge(remark, "good") if each is best else remark])
+    page.table([*columns[:-1], "hits by tier, %", ""], table)
+    cost = panel("Cost", "$ per million input tokens", lambda each: each.cost.per_million_tokens, {"as it is": now})
+    panels = [
+        replace(cost, log_y=True),
+        panel("GPUs that prefill keeps busy", "GPUs", lambda each: each.cost.prefill_gpus, {}),
+    ]
+    caption = "More HBM means more GPUs. Those are paid for in full, whether or not prefill keeps them busy."
+    page.figure(plots.svg(panels), caption)
+
+
+def _servers(page: Page, plan: Plan) -> None:
+    if trials := [each for each in plan.trials if each.valkey]:
+        page.heading("Valkey")
+        rows = [[_label(plan, each), *map(_unbroken, fleet_wording.row(each))] for each in trials]
+        page.table(["Added", *fleet_wording.COLUMNS], rows)
+
+
+def _traffic(page: Page, plan: Plan) -> None:
+    def curve(label: str, spread: Spread) -> list[Series]:
+        return [Series(label, list(spread.values()), PERCENTILES)] if spread else []
+
+    traffic = plan.traffic
+    page.heading("Traffic")
+    distinct = format_size(traffic.distinct_tokens * plan.model.bytes_per_token)
+    page.paragraph(
+        f"{traffic.input_tokens:,} input tokens hold {distinct} of distinct KV, in chunks of {traffic.chunk_tokens} "
+        f"tokens. {traffic.reusing_share:.0%} of the requests start with a prefix that was seen before."
+    )
+    lengths = curve("prompt", traffic.prompt_tokens) + curve("reused prefix", traffic.prefix_tokens)
+    uses = Series("chunks", range(len(traffic.uses)), [share * 100 for share in traffic.uses.values()])
+    panels = [
+        Panel("Lengths", "tokens", "percentile", lengths, log_x=True),
+        Panel("Time between uses", "seconds", "percentile", curve("chunks", traffic.reuse_gap_s), log_x=True),
+        Panel("Uses of a chunk", "requests", "% of distinct chunks", [uses], x_names=list(traffic.uses)),
+    ]
+    page.figure(plots.svg(panels), "A tier earns a hit only if it keeps a chunk from one use to the next.")
+
+
+def _break_even(page: Page, plan: Plan) -> None:
+    node, break_even_tokens = plan.node, max(plan.break_even_tokens or 0, plan.shared_break_even_tokens or 0)
+    longest = max(plan.traffic.prompt_tokens["p99"], 2 * break_even_tokens, 16 * node.chunk_tokens)
+    lengths = np.geomspace(node.chunk_tokens, longest, 12).round().astype(int).tolist()
+    series = [Series("recompute", lengths, [node.prefill.estimate_s(0, tokens) * 1e3 for tokens in lengths])]
+    for kind in node.all_tiers[1:]:
+        series.append(Series(kind.name, lengths, [node.load_s(kind.reads, tokens) * 1e3 for tokens in lengths]))
+    page.heading("Load or recompute")
+    panel = Panel("Time to have a prefix on the GPU", "tokens", "ms", series, log_x=True, log_y=True)
+    page.figure(plots.svg([panel]), dict(wording.findings(plan))["Break-even"])
+
+
+def _links(page: Page, plan: Plan) -> None:
+    if not (trials := [each for each in plan.trials if each.links]):
+        return
+    page.heading("Links")
+    speeds = ", ".join(f"{name} {link.bytes_per_s / 1e9:g} GB/s" for name, link in plan.node.links.items())
+    page.paragraph(f"Cells give the mean and the busiest minute in GB/s, and its share of the link's speed: {speeds}.")
+    rows = []
+    for each in trials:
+        cells: dict[str, Text] = dict.fromkeys(plan.node.links, "-")
+        for name, load in each.links.items():
+            mean, peak = load.mean_bytes_per_s / 1e9, load.peak_bytes_per_s / 1e9
+            text = _unbroken(f"{mean:.1f} / {peak:.1f} ({load.peak_share:.0%})")
+            cells[name] = Badge(text, "bad") if f"saturates {name}" in each.objections else text
+        rows.append([_label(plan, each), *cells.values()])
+    page.table(["Added", *plan.node.links], rows)
+
+
+def _wear(page: Page, plan: Plan) -> None:
+    rows: list[list[Text]] = []
+    for each in plan.trials:
+        if wear := each.wear:
+            life = f"{wear.life_years:,.1f}" if wear.life_years else "-"
+            worn = wear.bytes_per_day > wear.rated_bytes_per_day
+            written = map(wording.terabytes, (wear.bytes_per_day, wear.rated_bytes_per_day))
+            rows.append([_label(plan, each), *written, Badge(life, "bad") if worn else life])
+    if rows:
+        page.heading("Wear")
+        page.paragraph(
+            "Writes include the log's rewrites, and go on all day at the trace's rate. A drive that wears out early "
+            "is charged for each replacement. The command kvtier wear models what happens inside it."
+        )
+        page.table(["Added", "Written a day", "Rated for", "Life, years"], rows)
+
+
+def _label(plan: Plan, trial: Trial) -> Text:
+    text = wording.added(plan, trial).replace(" with a write budget", ", budget").replace(" of ", " ")
+    text = text.replace(" to each node", "")
+    return Badge(text, "good") if trial is plan.recommended else text
+
+
+def _unbroken(text: str) -> str:
+    return text.replace(" ", "\N{NO-BREAK SPACE}")

@@ -1,0 +1,93 @@
+"""One replay: each request loads what is worth loading, and puts what admission lets in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kvtier.columns import Numbers
+from kvtier.eviction import POLICIES
+from kvtier.keys import Chain
+from kvtier.policy.admission import Spending, WriteBudget, least_blocks
+from kvtier.policy.recompute import Stretch, worth_loading
+from kvtier.tools.plan.node import Node, TierKind
+from kvtier.tools.sim.log import LogTier
+from kvtier.tools.sim.replay import Cache, Progress, chains
+from kvtier.tools.traces.trace import Trace
+
+Sizes = dict[str, int]
+"""The bytes of each tier that is on, for the whole node."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    kinds: Sequence[TierKind]
+    served: Numbers
+    """Blocks, as [request, tier]."""
+    put: Numbers
+    rewritten: Numbers
+    """Blocks that reclaim moved during each request."""
+    filled_s: list[float | None]
+    """When each tier first had to evict."""
+
+
+def record(
+    trace: Trace, node: Node, sizes: Sizes, budget_bytes: int | None = None, progress: Progress | None = None
+) -> Record:
+    kinds = [kind for kind in node.tiers if kind.name in sizes]
+    tiers = [node.build(kind, sizes[kind.name], POLICIES[node.given.policy]) for kind in kinds]
+    cache, counters = Cache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
+    log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
+    door = log and _Door(node, cache, log, node.break_even_tokens(kinds[-1]) or 0, budget_bytes)
+    served, before, after, moved_bytes = [], [], [], [0]
+    filled_s: list[float | None] = [None] * len(tiers)
+    for chain, now_s in zip(chains(trace, progress), trace.arrival_s.tolist(), strict=True):
+        served.append(cache.get(_trimmed(chain, node, kinds, cache)))
+        before.append([each.writes for each in counters])
+        if door:
+            door.put(chain, now_s)
+        else:
+            cache.put(chain)
+        after.append([each.writes for each in counters])
+        moved_bytes.append(log.rewritten_bytes if log else 0)
+        for level, each in enumerate(counters):
+            if filled_s[level] is None and any(each.evictions.values()):
+                filled_s[level] = now_s
+    put = np.array(after, np.int64) - np.array(before, np.int64)
+    return Record(kinds, np.array(served, np.int64), put, np.diff(moved_bytes) // node.block_bytes, filled_s)
+
+
+def _trimmed(chain: Chain, node: Node, kinds: Sequence[TierKind], cache: Cache) -> Chain:
+    """Leave out the end that is quicker to recompute, as the engine does. Sizes are in tokens here."""
+    stretches, first, held = [], 0, 0
+    for kind, tier in zip(kinds, cache.tiers, strict=True):
+        start, held = held, tier.blocks.held_until(chain.keys, held)
+        if not kind.reads:
+            first = held
+        elif held > start:
+            stretches.append(Stretch(held, (held - start) * node.chunk_tokens, kind.reads))
+    stop = worth_loading(first, stretches, node.prefill, node.chunk_tokens, node.link_s).stop
+    return chain if stop == held else replace(chain, keys=chain.keys[:stop])
+
+
+class _Door:
+    """Flash takes a chain from its root, as far as the budget goes. Traffic that needs one has spent its burst."""
+
+    def __init__(self, node: Node, cache: Cache, log: LogTier, least_tokens: int, budget_bytes: int | None) -> None:
+        self._node, self._cache, self._log, self._least_tokens = node, cache, log, least_tokens
+        self._budget = WriteBudget(budget_bytes, budget_bytes // 10) if budget_bytes else None
+        self._spending = Spending(debt_bytes=self._budget.burst_bytes if self._budget else 0)
+
+    def put(self, chain: Chain, now_s: float) -> None:
+        head, now_ns = chain, round(now_s * 1e9)
+        if self._budget:
+            affordable = max(self._budget.available_bytes(self._spending, now_ns), 0) // self._node.block_bytes
+            head = replace(chain, keys=chain.keys[: self._log.blocks.held_until(chain.keys, 0) + affordable])
+        admitted = len(head.keys) >= least_blocks(self._least_tokens, self._node.chunk_tokens)
+        if admitted:
+            self._cache.put(head)
+        if not admitted or len(head.keys) < len(chain.keys):
+            self._cache.put(chain, flash=False)
+        if self._budget:
+            total_bytes = self._log.written_bytes + self._log.rewritten_bytes
+            self._spending = self._budget.spend(self._spending, total_bytes - self._spending.total_bytes, now_ns)

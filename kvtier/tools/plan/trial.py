@@ -1,0 +1,194 @@
+"""What one set of sizes would mean: hits, waiting, link load, wear and cost."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.columns import Numbers
+from kvtier.policy.admission import DAY_S
+from kvtier.settings.units import MIB
+from kvtier.tools.plan import valkey
+from kvtier.tools.plan.node import Node
+from kvtier.tools.plan.serving import Record, Sizes
+from kvtier.tools.plan.valkey import Cluster
+from kvtier.tools.traces.trace import Trace
+
+PEAK_S = 60.0
+SATURATED_SHARE = 0.9
+
+
+@dataclass(frozen=True, slots=True)
+class TierResult:
+    size_bytes: int
+    token_hit_rate: float
+    filled_after_s: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class LinkLoad:
+    bytes_per_s: int
+    mean_bytes_per_s: float
+    peak_bytes_per_s: float
+
+    @property
+    def peak_share(self) -> float:
+        return self.peak_bytes_per_s / self.bytes_per_s
+
+
+@dataclass(frozen=True, slots=True)
+class Wear:
+    bytes_per_day: float
+    rated_bytes_per_day: int
+    budget_bytes_per_day: int | None
+    life_years: float | None
+    """None if nothing was written."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Of prefill and of the hardware that is added. Decoding costs the same either way, and is left out."""
+
+    prefill_gpus: float
+    """How many are kept busy, on average."""
+    hardware_per_hour: float
+    """For RAM and flash."""
+    per_million_tokens: float
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    tiers: dict[str, TierResult]
+    token_hit_rate: float
+    ttft_s: dict[str, float]
+    links: dict[str, LinkLoad]
+    wear: Wear | None
+    valkey: Cluster | None
+    cost: Cost
+    objections: list[str]
+    """Why it cannot be recommended, whatever it costs."""
+
+    @property
+    def sizes(self) -> Sizes:
+        return {name: tier.size_bytes for name, tier in self.tiers.items()}
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return self.wear.budget_bytes_per_day if self.wear else None
+
+
+def assess(trace: Trace, node: Node, found: Record, sizes: Sizes, budget_bytes: int | None = None) -> Trial:
+    tiers = {
+        kind.name: TierResult(sizes[kind.name], trace.token_share(found.served[:, level]), found.filled_s[level])
+        for level, kind in enumerate(found.kinds)
+    }
+    prefill_s = node.prefill.estimate_s(found.served.sum(axis=1) * trace.block_tokens, trace.input_tokens)
+    loaded, stored = _link_tokens(trace, found)
+    load_s = np.zeros(len(trace))
+    for name, tokens in loaded.items():
+        load_s = np.maximum(load_s, [node.link_s(name, count) for count in tokens.tolist()])
+    ttft_s = load_s + prefill_s
+    links = _link_loads(trace, node, found, loaded | stored)
+    wear = _wear(trace, node, found, budget_bytes)
+    return Trial(
+        tiers=tiers,
+        token_hit_rate=trace.token_share(found.served),
+        ttft_s={"mean": float(ttft_s.mean())} | {f"p{at}": float(np.percentile(ttft_s, at)) for at in (50, 99)},
+        links=links,
+        wear=wear,
+        valkey=_cluster(trace, node, sizes["shared"], links) if "shared" in sizes else None,
+        cost=_cost(trace, node, found, sizes, wear, float(prefill_s.sum())),
+        objections=_objections(node, tiers, links, wear),
+    )
+
+
+def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> float:
+    """Return the most that arrives in any minute, a second. A shorter trace is one window."""
+    if arrival_s[-1] <= PEAK_S:
+        return float(amounts.sum() / arrival_s[-1])
+    totals = np.concatenate(([0], np.cumsum(amounts)))
+    return float((totals[np.searchsorted(arrival_s, arrival_s + PEAK_S)] - totals[:-1]).max() / PEAK_S)
+
+
+def _link_tokens(trace: Trace, found: Record) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+    """Return what each request loads over each link, and what it stores. A block leaves the GPU once for all tiers."""
+    loaded: dict[str, Numbers] = {}
+    stored: dict[str, Numbers] = {}
+    for level, kind in enumerate(found.kinds):
+        for name in kind.reads:
+            loaded[name] = loaded.get(name, 0) + found.served[:, level] * trace.block_tokens
+        for name in kind.writes:
+            stored[name] = np.maximum(stored.get(name, 0), found.put[:, level] * trace.block_tokens)
+    return loaded, stored
+
+
+def _link_loads(trace: Trace, node: Node, found: Record, tokens: dict[str, Numbers]) -> dict[str, LinkLoad]:
+    loads = {}
+    for name, link in node.links.items():
+        if name in tokens:
+            moved_bytes = tokens[name] * float(link.token_bytes)
+            if link.carries_reclaim:
+                moved_bytes += found.rewritten * float(node.block_bytes)
+            mean = float(moved_bytes.sum() / trace.arrival_s[-1])
+            loads[name] = LinkLoad(link.bytes_per_s, mean, max(mean, peak_rate(trace.arrival_s, moved_bytes)))
+    return loads
+
+
+def _wear(trace: Trace, node: Node, found: Record, budget_bytes: int | None) -> Wear | None:
+    for level, kind in enumerate(found.kinds):
+        if rated := kind.rated_bytes_per_day:
+            blocks = int(found.put[:, level].sum() + found.rewritten.sum())
+            per_day = blocks * node.block_bytes * DAY_S / float(trace.arrival_s[-1])
+            return Wear(per_day, rated, budget_bytes, node.given.years * rated / per_day if blocks else None)
+    return None
+
+
+def _cluster(trace: Trace, node: Node, size_bytes: int, links: dict[str, LinkLoad]) -> Cluster:
+    given, read, write = node.given, links["shared_read"], links["shared_write"]
+    copies, memory_bytes = 1 + given.shared_replicas, node.maxmemory_bytes(size_bytes)
+    # A primary sends each write on to its replicas.
+    load = given.nodes * (read.peak_bytes_per_s + copies * write.peak_bytes_per_s)
+    for_bandwidth = math.ceil(load / (SATURATED_SHARE * given.primary_bytes_per_s))
+    primaries = valkey.primaries(for_bandwidth, memory_bytes)
+    each_bytes = -(-memory_bytes // (primaries * MIB)) * MIB
+    return Cluster(
+        primaries=primaries,
+        primaries_for_bandwidth=for_bandwidth,
+        servers=primaries * copies,
+        maxmemory_bytes=each_bytes,
+        ram_bytes=each_bytes * primaries * copies,
+        mean_bytes_per_s=given.nodes * (read.mean_bytes_per_s + write.mean_bytes_per_s),
+        peak_bytes_per_s=given.nodes * (read.peak_bytes_per_s + write.peak_bytes_per_s),
+        purge_reads_per_s=given.nodes * (given.gpus + given.tensor_parallel * len(trace) / float(trace.arrival_s[-1])),
+    )
+
+
+def _cost(trace: Trace, node: Node, found: Record, sizes: Sizes, wear: Wear | None, prefill_s: float) -> Cost:
+    given, duration_s = node.given, float(trace.arrival_s[-1])
+    drives = max(wear.bytes_per_day / wear.rated_bytes_per_day, 1) if wear else 1  # that are worn out over the term
+    prices = {
+        kind.name: kind.price_per_hour(sizes[kind.name]) * (drives if kind.rated_bytes_per_day else 1)
+        for kind in found.kinds
+    }
+    added_gpus_price, hardware = prices.pop(node.tiers[0].name, 0.0), sum(prices.values())
+    gpus = prefill_s * given.tensor_parallel / duration_s
+    # GPUs that are added for their memory do the prefill too, so they cost extra only while they have none.
+    total = (max(gpus * given.gpu_price_per_hour, added_gpus_price) + hardware) * duration_s / 3600
+    return Cost(gpus, hardware, total / int(trace.input_tokens.sum()) * 1e6)
+
+
+def _objections(node: Node, tiers: dict[str, TierResult], links: dict[str, LinkLoad], wear: Wear | None) -> list[str]:
+    own, *added = node.all_tiers
+    found = [f"saturates {name}" for name, load in links.items() if load.peak_share >= SATURATED_SHARE]
+    found += [
+        f"never fills {kind.name}" for kind in added if kind.name in tiers and tiers[kind.name].filled_after_s is None
+    ]
+    moved = sum(links[name].peak_bytes_per_s for name in ("shared_read", "shared_write") if name in links)
+    if moved >= SATURATED_SHARE * node.given.gpus * valkey.CLIENT_BYTES_PER_S:
+        found.append("saturates the clients")
+    if wear and wear.bytes_per_day > wear.rated_bytes_per_day:
+        found.append("wears the drive out")
+    if own.name in tiers and tiers[own.name].size_bytes > own.most_bytes:
+        found.append(f"takes {node.given.gpus * tiers[own.name].size_bytes // own.most_bytes} GPUs")
+    return found

@@ -1,0 +1,41 @@
+"""The most hits that any eviction policy could have: Belady's rule, which knows the future."""
+
+import heapq
+
+import numpy as np
+
+from kvtier.columns import Numbers
+from kvtier.tools.traces.trace import Trace
+
+
+def optimum(trace: Trace, capacity_blocks: int) -> Numbers:
+    """Return each request's hits. Unlike the cache, it need not take in a block that it would rather not keep.
+
+    A block is needed no later than its children, so what is kept for a request is always a prefix of it, and a
+    count says all. The blocks kept for the furthest request go first.
+    """
+    owners, users, counts = (column.tolist() for column in _handovers(trace))
+    kept, furthest, total, at = [0] * len(trace), list[int](), 0, 0
+    for request in range(len(trace)):
+        total -= kept[request]
+        while at < len(owners) and owners[at] == request:
+            if not kept[users[at]]:
+                heapq.heappush(furthest, -users[at])
+            kept[users[at]] += counts[at]
+            total, at = total + counts[at], at + 1
+        while total > capacity_blocks:
+            user = -furthest[0]
+            given = min(total - capacity_blocks, kept[user])
+            kept[user], total = kept[user] - given, total - given
+            if not kept[user]:
+                heapq.heappop(furthest)
+    return np.array(kept, np.int64)
+
+
+def _handovers(trace: Trace) -> tuple[Numbers, Numbers, Numbers]:
+    """Return, in order, a request, a later one, and how many of the first's blocks the later is the next to use."""
+    requests = np.repeat(np.arange(len(trace)), trace.lengths)
+    order = np.argsort(trace.blocks, kind="stable")
+    again = np.flatnonzero(np.diff(trace.blocks[order]) == 0)
+    pairs, counts = np.unique(requests[order[again]] * len(trace) + requests[order[again + 1]], return_counts=True)
+    return pairs // len(trace), pairs % len(trace), counts

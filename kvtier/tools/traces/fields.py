@@ -1,0 +1,81 @@
+"""Reading one field of a request, in any format."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kvtier.tools.traces.ids import Ids, pack
+from kvtier.tools.traces.records import shown
+
+MAX_TOKENS = 1 << 24
+
+_LATEST_S = 10**11  # leaves room for Unix time, but not in a finer unit than the format's
+_EXACT_FLOATS = 2**53
+_DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,79}")
+
+
+class Request(NamedTuple):
+    arrival_s: float
+    input_tokens: int
+    output_tokens: int
+    ids: Ids
+    output_ids: Ids
+    """The decode blocks that were put, which only a recording has."""
+
+
+class BadField(Exception):
+    pass
+
+
+def has(record: dict[str, Any], name: str) -> bool:
+    return record.get(name) is not None
+
+
+def seconds(record: dict[str, Any], name: str, ticks_per_s: int) -> float:
+    return _number(record, name, _LATEST_S * ticks_per_s) / ticks_per_s
+
+
+def tokens(record: dict[str, Any], name: str, least: int = 0) -> int:
+    if not (value := _number(record, name, MAX_TOKENS, least)).is_integer():
+        raise BadField(f"{name} must be a whole number, not {shown(record[name])}")
+    return int(value)
+
+
+def items(record: dict[str, Any], name: str) -> list[Any]:
+    if not isinstance(found := _field(record, name), list):
+        raise BadField(f"{name} must be a list, not {shown(found)}")
+    return found
+
+
+def ids(record: dict[str, Any], name: str) -> Ids:
+    given = items(record, name)
+    return pack(given if set(map(type, given)) <= {int} else [_id(value, name) for value in given])
+
+
+def _field(record: dict[str, Any], name: str) -> Any:
+    if name not in record:
+        raise BadField(f"the request has no {name}")
+    return record[name]
+
+
+def _number(record: dict[str, Any], name: str, most: int, least: int = 0) -> float:
+    given = value = _field(record, name)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise BadField(f"{name} must be a number from {least} to {most:,}, not {shown(given)}")
+    return float(value)
+
+
+def _id(value: object, name: str) -> int | str:
+    """12, 12.0 and "12" are one id."""
+    if isinstance(value, str):
+        return int(value) if _DECIMAL.fullmatch(value) else value
+    if type(value) is int:
+        return value
+    if not (isinstance(value, float) and value.is_integer()):
+        raise BadField(f"{name} must hold whole numbers or text, not {shown(value)}")
+    if abs(value) >= _EXACT_FLOATS:
+        raise BadField(f"{name} has {shown(value)}, which has lost digits. Save ids as integers or as text")
+    return int(value)

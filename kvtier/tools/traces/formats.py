@@ -1,0 +1,141 @@
+"""Which format a trace has, and what the fields of its requests mean. docs/traces.md lists them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import compress
+from typing import Any
+
+from kvtier.tools.traces import fields
+from kvtier.tools.traces.conversations import Conversations
+from kvtier.tools.traces.fields import BadField, Request, has
+from kvtier.tools.traces.ids import merged, pack
+from kvtier.tools.traces.records import WHAT_TO_BRING, Records
+
+Record = dict[str, Any]
+Parser = Callable[[Record], Iterable[Request]]
+
+_MOONCAKE, _BAILIAN = (512, 1000), (16, 1)  # the tokens in a block, and the ticks in a second
+_TOKEN_BLOCK_TOKENS = 256
+
+# The names that traces of token ids use. The first one that the first request has counts.
+_TOKEN_IDS = (
+    *("input_token_ids", "prompt_token_ids", "input_tok_ids", "input_ids", "prompt_ids"),
+    *("input_tokens", "prompt_tokens", "token_ids", "tokens", "prompt"),
+)
+_OUTPUTS = (
+    *("output_length", "output_len", "output_toks", "output_tokens", "completion_tokens"),
+    *("output_token_ids", "output_tok_ids", "output_ids", "completion_token_ids"),
+)
+_UNITS = {"_ns": 10**9, "_us": 10**6, "_ms": 1000, "_s": 1}
+_CLOCKS = {"timestamp": 1000, "arrival_time": 1, "arrived_at": 1, "arrival": 1, "time": 1, "ts": 1, "t": 1}
+_TIMES = {clock + unit: ticks for clock in _CLOCKS for unit, ticks in _UNITS.items()} | _CLOCKS
+_TEXTS = ("messages", "conversations", "conversation", "body", "prompt", "text", "text_input", "turns")
+
+
+class Requests:
+    """The first request settles the format, and with it `block_tokens` unless that is given.
+
+    `check_size` raises if so many requests and blocks are too many to hold.
+    """
+
+    def __init__(self, records: Records, block_tokens: int | None, check_size: Callable[[int, int], None]) -> None:
+        self.block_tokens, self.has_token_ids = block_tokens or 0, False
+        self.notes: list[str] = []
+        """What had to be assumed."""
+        self._records, self._conversations = records, Conversations(check_size)
+        records.shrink = self._conversations.parse
+
+    def __iter__(self) -> Iterator[Request]:
+        parse = None
+        try:
+            for record in self._records:
+                parse = parse or self._parser(record)
+                yield from parse(record)
+        except BadField as error:
+            raise self._records.error(str(error)) from None
+        if (count := self._conversations.count) > 1:
+            self.notes.append(f"its {count:,} conversations have no start times, so they all start together.")
+
+    def _parser(self, first: Record) -> Parser:
+        if "hash_ids" in first:
+            usual_tokens, ticks_per_s = _BAILIAN if "parent_chat_id" in first else _MOONCAKE
+            self.block_tokens = self.block_tokens or _stated_size(first) or usual_tokens
+            if "timestamp" not in first:
+                return partial(self._of_blocks, None)
+            if (unix_ticks := _unix_ticks(first["timestamp"])) not in (None, ticks_per_s):
+                self.notes.append(f"timestamp is read as Unix time, at {unix_ticks:,} to a second.")
+            return partial(self._of_blocks, unix_ticks or ticks_per_s)
+        if "requests" in first and "block_size" in first:
+            self.block_tokens = self.block_tokens or fields.tokens(first, "block_size", 1)
+            return partial(self._conversations.requests, block_tokens=self.block_tokens)
+        if name := next((name for name in _TOKEN_IDS if _holds_tokens(first, name)), None):
+            self.block_tokens, self.has_token_ids = self.block_tokens or _TOKEN_BLOCK_TOKENS, True
+            return partial(self._of_tokens, name, *self._clock(first))
+        if any(name in first for name in _TEXTS):
+            raise BadField(f"the request has text, but no ids. Tokenize each whole prompt. {WHAT_TO_BRING}")
+        raise BadField(f"the request has no hash_ids and no token ids. {WHAT_TO_BRING}")
+
+    def _of_blocks(self, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
+        stated = _stated_size(record)
+        if stated and stated != self.block_tokens:
+            raise BadField(f"block_tokens is {stated}, but the trace is being read with {self.block_tokens}")
+        yield Request(
+            _arrival_s(record, "timestamp", ticks_per_s),
+            fields.tokens(record, "input_length"),
+            fields.tokens(record, "output_length") if has(record, "output_length") else 0,
+            fields.ids(record, "hash_ids"),
+            fields.ids(record, "output_hash_ids") if stated and has(record, "output_hash_ids") else pack([]),
+        )
+
+    def _of_tokens(self, name: str, clock: str, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
+        tokens, output_tokens = fields.ids(record, name), 0
+        if has(record, "attention_mask"):  # padding would count as a prefix that all prompts share
+            if len(mask := fields.items(record, "attention_mask")) != len(tokens):
+                raise BadField(f"attention_mask has {len(mask)} entries, but {name} has {len(tokens)}")
+            tokens = pack(compress(tokens, mask))
+        if output := next((output for output in _OUTPUTS if has(record, output)), None):
+            output_tokens = len(record[output]) if isinstance(record[output], list) else fields.tokens(record, output)
+        arrival_s = _arrival_s(record, clock, ticks_per_s)
+        yield Request(arrival_s, len(tokens), output_tokens, merged(tokens, self.block_tokens), pack([]))
+
+    def _clock(self, first: Record) -> tuple[str, int | None]:
+        """Return the field that has the time in a trace of token ids, and its ticks in a second."""
+        if (name := next((name for name in _TIMES if name in first), None)) is None:
+            self.notes.append("it has no field such as timestamp_ms, so all requests arrive at once.")
+            return "timestamp", None
+        if name not in _CLOCKS:
+            return name, _TIMES[name]
+        if ticks_per_s := _unix_ticks(first[name]):
+            return name, ticks_per_s
+        unit = "seconds" if _CLOCKS[name] == 1 else "milliseconds"
+        self.notes.append(f"{name} is read as {unit}. To say which, name it {name}_s, {name}_ms or {name}_ns.")
+        return name, _CLOCKS[name]
+
+
+def _unix_ticks(time: object) -> int | None:
+    """Return the ticks in a second at which this is a Unix time of this century or the next, if there are any."""
+    with suppress(TypeError, ValueError, OverflowError):
+        value = float(time)  # type: ignore[arg-type]
+        return next((ticks for ticks in _UNITS.values() if 10**9 <= value / ticks < 7 * 10**9), None)
+    return None
+
+
+def _holds_tokens(record: Record, name: str) -> bool:
+    """Some of the names are also used for a count, or for the text."""
+    value = record.get(name)
+    if not isinstance(value, list):
+        return False
+    return name != "prompt" or all(isinstance(item, int | float) for item in value)
+
+
+def _arrival_s(record: Record, name: str, ticks_per_s: int | None) -> float:
+    if ticks_per_s is not None:
+        return fields.seconds(record, name, ticks_per_s)
+    if has(record, name):
+        raise BadField(f"this request has a {name}, but the first has none")
+    return 0.0
+
+
+def _stated_size(record: Record) -> int | None:
+    return fields.tokens(record, "block_tokens", 1) if has(record, "block_tokens") else None

@@ -1,0 +1,113 @@
+"""From a file to a `Trace`."""
+
+import heapq
+import logging
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from kvtier.columns import Numbers
+from kvtier.errors import KVTierError
+from kvtier.tools.traces.formats import Requests
+from kvtier.tools.traces.ids import Ids
+from kvtier.tools.traces.records import Records
+from kvtier.tools.traces.trace import Builder, Trace
+
+MAX_REQUESTS, MAX_BLOCKS = 10_000_000, 50_000_000
+
+# A trace that was typed by hand may fit another block size by chance, but not at so many lengths or by so many ids.
+_TELLING_LENGTHS, _TELLING_SURPLUS, _TELLING_SHARE = 8, 16, 0.9
+
+log = logging.getLogger("kvtier")
+
+
+class _Chained(NamedTuple):
+    """A request, with only the ids that count."""
+
+    arrival_s: float
+    input_tokens: int
+    output_tokens: int
+    given_ids: int
+    chain: Ids
+
+
+def read(file: IO[bytes], name: str, block_tokens: int | None, requests: int | None) -> Trace:
+    """With `requests`, keep only so many of the earliest."""
+    source, builder = Requests(Records(file, name), block_tokens, partial(check_size, name)), Builder()
+    kept = _earliest(name, _chained(source), requests) if requests else _chained(source)
+    counts, blocks = array("q"), 0
+    for arrival_s, input_tokens, output_tokens, given_ids, chain in kept:
+        counts.extend((input_tokens, given_ids))
+        check_size(name, len(builder) + 1, blocks := blocks + len(chain))
+        builder.add(arrival_s, input_tokens, output_tokens, chain)
+    if not builder:
+        raise KVTierError(f"{name} has no requests.")
+    tokens, id_counts = np.array(counts).reshape(-1, 2).T
+    if not source.has_token_ids:
+        _check_block_size(name, source.block_tokens, tokens[id_counts > 0], id_counts[id_counts > 0])
+    for note in source.notes:
+        log.warning("%s: %s", name, note)
+    return _without_repeated_answers(builder.build(os.path.basename(name), source.block_tokens))
+
+
+def check_size(name: str, requests: int, blocks: int) -> None:
+    if requests > MAX_REQUESTS or blocks > MAX_BLOCKS:
+        raise KVTierError(
+            f"{name} is over the limit of {MAX_REQUESTS:,} requests and {MAX_BLOCKS:,} blocks in all. "
+            "Take fewer with --requests."
+        )
+
+
+def _chained(source: Requests) -> Iterator[_Chained]:
+    for arrival_s, input_tokens, output_tokens, ids, output_ids in source:
+        whole = input_tokens // source.block_tokens
+        chain = ids[:whole] + output_ids if len(ids) >= whole else ids
+        yield _Chained(arrival_s, input_tokens, output_tokens, len(ids), chain)
+
+
+def _earliest(name: str, requests: Iterable[_Chained], count: int) -> list[_Chained]:
+    """The limits hold for what is kept on the way, too."""
+    latest_first: list[tuple[float, int, _Chained]] = []
+    blocks = 0
+    for number, request in enumerate(requests):
+        heapq.heappush(latest_first, (-request.arrival_s, -number, request))
+        blocks += len(request.chain)
+        if len(latest_first) > count:
+            blocks -= len(heapq.heappop(latest_first)[-1].chain)
+        check_size(name, len(latest_first), blocks)
+    return [request for *_, request in sorted(latest_first, reverse=True)]
+
+
+def _check_block_size(name: str, block_tokens: int, tokens: Numbers, ids: Numbers) -> None:
+    """Refuse a size that is clearly wrong, and warn of one that most requests do not fit."""
+
+    def fitting(size: int) -> int:
+        return int(np.count_nonzero((tokens // size <= ids) & (ids <= -(-tokens // size))))
+
+    if 2 * fitting(block_tokens) >= len(ids):
+        return
+    mean = max(int(tokens.sum() // ids.sum()), 1)
+    roundest_first = (((mean >> bits) + up) << bits for bits in reversed(range(mean.bit_length())) for up in (0, 1))
+    better = max(roundest_first, key=fitting)
+    found = f"In {name}, most requests do not have one id for each {block_tokens} tokens."
+    if fitting(better) >= _TELLING_SHARE * len(ids):
+        found += f" They fit --block-tokens {better}."
+        if len(np.unique(ids)) >= _TELLING_LENGTHS or (ids - tokens // block_tokens).max() >= _TELLING_SURPLUS:
+            raise KVTierError(found)
+    log.warning("%s Ids beyond input_length are left out, and tokens without an id never hit.", found)
+
+
+def _without_repeated_answers(trace: Trace) -> Trace:
+    """A recording's decode blocks follow the prompt's, for later turns to hit. Their own request must not hit them."""
+    prompts = trace.input_tokens // trace.block_tokens
+    if not (repeated := trace.reusable() > prompts).any():
+        return trace
+    builder, stops = Builder(), trace.starts[:-1] + np.where(repeated, prompts, trace.lengths)
+    for at, (start, stop) in enumerate(zip(trace.starts, stops, strict=False)):
+        ids = trace.blocks[start:stop].tolist()
+        builder.add(trace.arrival_s[at], trace.input_tokens[at], trace.output_tokens[at], ids)
+    return builder.build(trace.name, trace.block_tokens)

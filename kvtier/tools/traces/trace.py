@@ -1,0 +1,119 @@
+"""Requests as chains of block numbers, in order of arrival."""
+
+from array import array
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.columns import Numbers
+from kvtier.keys import KEY_BYTES, Key
+from kvtier.settings.units import format_duration
+from kvtier.tools.traces.ids import pack, prefix_hashes
+
+_TELLING_PAUSE_SHARE = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """A block's number stands for its whole prefix. Numbers count up from 1, and only whole blocks have one."""
+
+    name: str
+    block_tokens: int
+    arrival_s: NDArray[np.float64]
+    """From the first request."""
+    input_tokens: Numbers
+    output_tokens: Numbers
+    starts: Numbers
+    """Request `n` has `blocks[starts[n]:starts[n + 1]]`."""
+    blocks: NDArray[np.uint32]
+
+    def __len__(self) -> int:
+        return len(self.arrival_s)
+
+    @property
+    def unique_blocks(self) -> int:
+        return int(self.blocks.max(initial=0))
+
+    @property
+    def lengths(self) -> Numbers:
+        """Each request's count of blocks."""
+        return np.diff(self.starts)
+
+    def chains(self) -> Iterator[list[Key]]:
+        """Yield each request's keys."""
+        for start, stop in pairwise(self.starts.tolist()):
+            yield keys_of(self.blocks[start:stop])
+
+    def token_share(self, blocks: Numbers) -> float:
+        """Return the share of all input tokens that so many blocks are."""
+        return int(blocks.sum()) * self.block_tokens / max(int(self.input_tokens.sum()), 1)
+
+    def notes(self) -> list[str]:
+        """Return a warning if its pace is likely not its traffic's, as when two recordings share a file."""
+        pause_s, span_s = float(np.diff(self.arrival_s).max(initial=0)), float(self.arrival_s[-1])
+        if pause_s <= _TELLING_PAUSE_SHARE * span_s:
+            return []
+        return [
+            f"One pause takes {format_duration(pause_s)} of the trace's {format_duration(span_s)}. Rates are averaged "
+            "over it, which understates wear and what hardware saves. Cut the trace there, unless the pause is usual."
+        ]
+
+    def reusable(self) -> Numbers:
+        """Return how many of each request's blocks an earlier one had: the hits of a cache without a limit."""
+        newest = np.maximum.accumulate(np.concatenate(([0], self.blocks)))
+        return self.lengths - np.diff(newest[self.starts])
+
+
+def keys_of(numbers: NDArray[np.uint32]) -> list[Key]:
+    halves = np.zeros((len(numbers), 2), "<u8")
+    halves[:, 0] = numbers
+    keys: list[Key] = halves.view(f"V{KEY_BYTES}").ravel().tolist()
+    return keys
+
+
+class Builder:
+    """Takes requests in any order. Those that arrive at the same time stay in the order given.
+
+    It keeps 8 bytes for each block, and tells prefixes apart by a 64-bit hash.
+    """
+
+    def __init__(self) -> None:
+        self._arrival_s, self._tokens, self._lengths, self._ids = array("d"), array("q"), array("q"), array("q")
+
+    def __len__(self) -> int:
+        return len(self._arrival_s)
+
+    def add(self, arrival_s: float, input_tokens: int, output_tokens: int, ids: Iterable[Hashable]) -> None:
+        """`ids` name the whole blocks. They are chained here, so one need only stand for its own block's tokens."""
+        self._ids += (packed := pack(ids))
+        self._arrival_s.append(arrival_s)
+        self._tokens.extend((input_tokens, output_tokens))
+        self._lengths.append(len(packed))
+
+    def build(self, name: str, block_tokens: int) -> Trace:
+        arrival_s, lengths = np.array(self._arrival_s), np.array(self._lengths)
+        order = np.argsort(arrival_s, kind="stable")
+        starts = np.concatenate(([0], np.cumsum(lengths[order])))
+        given_starts = (np.cumsum(lengths) - lengths)[order]
+        blocks = by_first_use(prefix_hashes(self._ids, given_starts, starts))
+        input_tokens, output_tokens = np.array(self._tokens).reshape(-1, 2)[order].T
+        arrival_s = arrival_s[order]
+        return Trace(name, block_tokens, arrival_s - arrival_s[:1], input_tokens, output_tokens, starts, blocks)
+
+
+def by_first_use(names: NDArray[np.uint32] | NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """Number the distinct names from 1, in the order in which they first appear. `names` is sorted in place."""
+    order = np.argsort(names, kind="stable")
+    names.sort()
+    is_new = np.ones(len(names), bool)
+    np.not_equal(names[1:], names[:-1], out=is_new[1:])
+    del names  # `np.unique` would hold several more arrays of this size
+    is_first = np.empty_like(is_new)
+    is_first[order] = is_new
+    numbers = np.cumsum(is_first, dtype=np.uint32)  # right at each name's first use
+    of_name = np.concatenate((np.zeros(1, np.uint32), numbers[order][is_new]))
+    numbers[order] = of_name[np.cumsum(is_new, dtype=np.uint32)]
+    return numbers

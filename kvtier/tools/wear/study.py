@@ -1,0 +1,200 @@
+"""Replaying a trace on a drive in several ways, to compare what each wears."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal, NamedTuple, get_args
+
+from kvtier.errors import KVTierError
+from kvtier.eviction.base import Policy
+from kvtier.limits import MAX_BLOCK_BYTES
+from kvtier.placement import STRATEGIES
+from kvtier.placement.base import Streams
+from kvtier.placement.handles import Roles
+from kvtier.settings.units import YEAR_S, format_size
+from kvtier.tiers.ssd.format.superblock import Superblock
+from kvtier.tools.sim.log import DEFAULT_PLACEMENT, LogTier, require_segments
+from kvtier.tools.sim.replay import REQUESTS_A_REPORT, Cache, Progress
+from kvtier.tools.traces.trace import Trace
+from kvtier.tools.wear.drive import Drive
+from kvtier.tools.wear.flash import Addressed, Flash
+from kvtier.tools.wear.load import Load
+from kvtier.tools.wear.slots import SlotTier
+
+Store = Literal["fdp", "no-fdp", "slots"]
+
+
+class Case(NamedTuple):
+    store: Store
+    """The log on a drive with FDP or without, or a store that reuses slots on a drive with FDP."""
+    placement: str
+    workers: int
+    decode: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Wear:
+    """What was measured in the steady state."""
+
+    host_amplification: float
+    device_amplification: float
+    total_amplification: float
+    nand_bytes_per_token: float
+    token_hit_rate: float
+    reference_hit_rate: float
+    """With unlimited rewriting: one policy that sees every hit, and has every byte of the store."""
+    stalls_by_worker: list[int]
+    life_years: float | None
+    """None if the trace takes no time, or nothing is written."""
+
+
+class _Replay(NamedTuple):
+    hit_blocks: int
+    put_bytes: int
+    rewritten_bytes: int
+    drives: dict[str, tuple[float, list[int]]]
+    """By strategy, the drive's amplification and each worker's stalls."""
+
+
+class Study:
+    def __init__(self, trace: Trace, block_bytes: int, policy: Policy, drive: Drive, cases: Iterable[Case]) -> None:
+        if block_bytes > MAX_BLOCK_BYTES:
+            raise KVTierError(f"A block of this model and trace is {format_size(block_bytes)}, and 1 GiB is the most.")
+        self._trace, self._block_bytes, self._policy, self._drive = trace, block_bytes, policy, drive
+        self.layout = Superblock.plan_device(b"", drive.store_bytes, 0, drive.unit_bytes)
+        require_segments(self.layout)
+        self.load = Load(trace, drive.capacity_bytes // block_bytes)
+        self._alike = {case: self._simplest(case) for case in cases}
+        # A replay with slots serves all of its strategies, and is also the reference.
+        self._slots: dict[tuple[int, bool], set[str]] = {}
+        for case in self._alike.values():
+            if case.store == "slots":
+                self._slots.setdefault((case.workers, case.decode), set()).add(case.placement)
+        for decode in {case.decode for case in self._alike} - {decode for _, decode in self._slots}:
+            self._slots[1, decode] = set()
+        self._logs = [case for case in dict.fromkeys(self._alike.values()) if case.store != "slots"]
+
+    def __len__(self) -> int:
+        """How many requests `run` replays."""
+        return len(self.load) * (len(self._slots) + len(self._logs))
+
+    def run(self, progress: Progress = lambda _: None) -> dict[Case, Wear]:
+        slots = {key: self._with_slots(*key, placements, progress) for key, placements in self._slots.items()}
+        logs = {case: self._with_log(case, progress) for case in self._logs}
+        references = {decode: replay.hit_blocks for (_, decode), replay in slots.items()}
+        return {
+            case: self._wear(logs.get(alike) or slots[case.workers, case.decode], alike, references[case.decode])
+            for case, alike in self._alike.items()
+        }
+
+    def _simplest(self, case: Case) -> Case:
+        """Return a case that is bound to come out the same, so that it is replayed once."""
+        count = (
+            self._drive.handles
+            if case.store == "slots"
+            else Roles.of(self._drive.handles).streams(self.layout.segments)
+        )
+        one_stream = case.store != "no-fdp" and len(Streams(count, 0, case.workers).group) == 1
+        if (one_stream and case.placement != "none") or (case.placement == "phase" and not case.decode):
+            return case._replace(placement="worker")
+        return case
+
+    def _with_log(self, case: Case, progress: Progress) -> _Replay:
+        drive, block_bytes, has_fdp = self._drive, self._block_bytes, case.store == "fdp"
+        flash = drive.flash(block_bytes)
+        tier = LogTier(
+            drive.store_bytes,
+            block_bytes,
+            self._policy,
+            placement=case.placement,
+            workers=case.workers,
+            unit_bytes=drive.unit_bytes * has_fdp,
+            handles=drive.handles * has_fdp,
+            medium=Addressed(flash, drive.unit_bytes, drive.unit_pages(block_bytes)),
+        )
+        caches = [Cache([tier.worker(rank)], block_bytes) for rank in range(case.workers)]
+
+        def written() -> tuple[int, int]:
+            return tier.written_bytes, tier.rewritten_bytes
+
+        return self._replay(caches.__getitem__, case.workers, case.decode, written, {case.placement: flash}, progress)
+
+    def _with_slots(self, workers: int, decode: bool, placements: set[str], progress: Progress) -> _Replay:
+        drive, block_bytes = self._drive, self._block_bytes
+        flashes = {placement: drive.flash(block_bytes) for placement in placements}
+        tier = SlotTier(drive.store_bytes // block_bytes, block_bytes, self._policy, flashes)
+        cache, streams = Cache([tier], block_bytes), [Streams(drive.handles, rank, workers) for rank in range(workers)]
+
+        def cache_of(rank: int) -> Cache:
+            tier.streams = streams[rank]
+            return cache
+
+        return self._replay(
+            cache_of, workers, decode, lambda: (tier.blocks.counters.written_bytes, 0), flashes, progress
+        )
+
+    def _replay(
+        self,
+        cache_of: Callable[[int], Cache],
+        workers: int,
+        decode: bool,
+        written: Callable[[], tuple[int, int]],
+        flashes: Mapping[str, Flash],
+        progress: Progress,
+    ) -> _Replay:
+        """Workers are replicas, and a conversation stays with one."""
+        stalls = {placement: [0] * workers for placement in flashes}
+        hit_blocks, before = 0, (0, 0)
+        for number, request in enumerate(self.load.requests(decode=decode)):
+            if number == self.load.warm_up:
+                hit_blocks, before = 0, written()
+                for placement, flash in flashes.items():
+                    flash.written_pages = flash.copied_pages = 0
+                    stalls[placement] = [0] * workers
+            cache = cache_of(rank := request.prompt_id % workers)
+            # The rest of the id, or a worker's prompts would all fall to a few of its streams.
+            prompt_id = request.prompt_id // workers
+            hit_blocks += (hit := cache.get(request.prompt)[0])
+            if hit < len(request.prompt.keys):
+                cache.put(request.prompt, "prefill", prompt_id)
+            if request.answered:
+                cache.put(request.answered, "decode", prompt_id)
+            for placement, flash in flashes.items():
+                stalls[placement][rank] += flash.stalls
+                flash.stalls = 0
+            if not (number + 1) % REQUESTS_A_REPORT:
+                progress(REQUESTS_A_REPORT)
+        progress(len(self.load) % REQUESTS_A_REPORT)
+        put_bytes, rewritten_bytes = (now - then for now, then in zip(written(), before, strict=True))
+        drives = {placement: (flash.amplification, stalls[placement]) for placement, flash in flashes.items()}
+        return _Replay(hit_blocks, put_bytes, rewritten_bytes, drives)
+
+    def _wear(self, replay: _Replay, case: Case, reference_blocks: int) -> Wear:
+        trace, laps = self._trace, self.load.laps
+        device, stalls = replay.drives[case.placement]
+        host = 1 + replay.rewritten_bytes / max(replay.put_bytes, 1)
+        nand_bytes, years = replay.put_bytes * host * device, laps * float(trace.arrival_s[-1]) / YEAR_S
+        tokens = laps * max(int(trace.input_tokens.sum()), 1)
+        return Wear(
+            host,
+            device,
+            host * device,
+            nand_bytes / tokens,
+            replay.hit_blocks * trace.block_tokens / tokens,
+            reference_blocks * trace.block_tokens / tokens,
+            stalls,
+            years * self._drive.endurance_bytes / nand_bytes if years and nand_bytes else None,
+        )
+
+
+def cases(
+    stores: Sequence[Store], placements: Sequence[str], workers: Sequence[int], decode: bool | None
+) -> Iterator[Case]:
+    """Yield the cases to compare. What is left empty gets its usual range."""
+    loads = list(product(workers or (1, 4), (False, True) if decode is None else (decode,)))
+    if not workers and decode is None:
+        loads.remove((4, False))
+    for (count, decoding), store in product(loads, stores or get_args(Store)):
+        usual = [DEFAULT_PLACEMENT] if store == "no-fdp" and not stores else sorted(STRATEGIES)
+        for placement in placements or usual:
+            yield Case(store, placement, count, decoding)

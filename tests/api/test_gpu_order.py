@@ -1,0 +1,197 @@
+"""Copies and the caller's compute wait for each other: on streams that run as late as they may, and on a real GPU."""
+
+import asyncio
+import threading
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import kvtier
+from kvtier.memory import gpu
+from tests.support.blocks import settled, tier, until
+from tests.support.tensors import CHUNK, bits, open_cache, random_kv, same, spec
+
+TOKENS = list(range(4 * CHUNK))
+KV = random_kv(spec(), len(TOKENS))
+_SPIN_CYCLES = 200_000_000
+
+
+class Fake:
+    device = "cpu"
+
+    def __init__(self, api):
+        self.api, self.stream = api, api.Stream()
+
+    @contextmanager
+    def on_own_stream(self):
+        before = self.api.current_stream()
+        self.api.use(self.stream)
+        yield
+        self.api.use(before)
+
+    def compute(self, work):
+        self.stream.enqueue(work)
+
+
+class Real:
+    device = "cuda"
+
+    def __init__(self):
+        self.stream = torch.cuda.Stream()
+
+    def on_own_stream(self):
+        return torch.cuda.stream(self.stream)
+
+    def compute(self, work):
+        torch.cuda.synchronize()
+        with self.on_own_stream():
+            torch.cuda._sleep(_SPIN_CYCLES)
+            work()
+
+
+@pytest.fixture(params=["late-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def caller(request):
+    return Real() if request.param == "cuda" else Fake(request.getfixturevalue("late_gpu"))
+
+
+@pytest.fixture(params=["hbm", "host", "ssd"])
+def tiers(request, caller, store):
+    extra = {"hbm": {"device": caller.device}, "host": {}, "ssd": {"path": store}}[request.param]
+    return {request.param: {"capacity": "4MiB", **extra}}
+
+
+@pytest.fixture(params=[True, False], ids=["fenced", "control"])
+def fenced(request, monkeypatch):
+    """The control takes the fence on a stream that has nothing to do with the caller."""
+    if not request.param:
+        fence = gpu.Gpu.fence
+        monkeypatch.setattr(gpu.Gpu, "fence", lambda self, stream=None: fence(self, stream or self.api.Stream()))
+    return request.param
+
+
+async def warm(cache, caller):
+    """First use allocates and loads kernels, which would make the device catch up by chance."""
+    kv = KV.to(caller.device, copy=True)
+    await cache.put(TOKENS, kv, tenant="warm")
+    await cache.get(TOKENS, kv, tenant="warm")
+    bits(kv).zero_()
+    await settled(cache)
+
+
+async def test_a_put_waits_for_the_compute_that_makes_the_kv(caller, tiers, fenced):
+    computed, kv = KV.to(caller.device), torch.zeros_like(KV, device=caller.device)
+    async with open_cache(spec(), **tiers) as cache:
+        await warm(cache, caller)
+        caller.compute(lambda: kv.copy_(computed))
+        with caller.on_own_stream():
+            putting = cache.put(TOKENS, kv)
+        await putting
+        assert same((await cache.get(TOKENS)).kv, KV) == fenced
+
+
+async def test_a_get_waits_for_the_compute_that_still_uses_its_pages(caller, tiers, fenced):
+    out = torch.ones_like(KV, device=caller.device)
+    async with open_cache(spec(), **tiers) as cache:
+        await warm(cache, caller)
+        await cache.put(TOKENS, KV.to(caller.device))
+        caller.compute(bits(out).zero_)
+        with caller.on_own_stream():
+            getting = cache.get(TOKENS, out)
+        await getting
+        caller.stream.synchronize()
+        assert same(out, KV) == fenced
+
+
+def test_a_blocking_call_takes_the_stream_of_the_thread_that_makes_it(caller, fenced):
+    computed, kv = KV.to(caller.device), torch.zeros_like(KV, device=caller.device)
+    with kvtier.BlockingKVCache(spec(), kvtier.Settings(chunk_tokens=CHUNK, host={"capacity": "1MiB"})) as cache:
+        cache.put(TOKENS, kv, tenant="warm")
+        caller.compute(lambda: kv.copy_(computed))
+        with caller.on_own_stream():
+            future = cache.submit_put(TOKENS, kv)
+        future.result()
+        assert same(cache.get(TOKENS).kv, KV) == fenced
+
+
+@pytest.mark.parametrize("waits", [True, False], ids=["waited", "control"])
+async def test_compute_that_follows_a_get_sees_its_copies(late_gpu, monkeypatch, waits):
+    @contextmanager
+    def without_the_wait(self, after):
+        with self.api.stream(self.api.Stream()):
+            yield
+
+    out = torch.zeros_like(KV)
+    async with open_cache(spec()) as cache:
+        await cache.put(TOKENS, KV)
+        if not waits:
+            monkeypatch.setattr(gpu.Gpu, "side_stream", without_the_wait)
+        await cache.get(TOKENS, out)
+        assert same(out, KV) == waits
+
+
+async def test_a_call_ends_by_its_deadline_while_the_callers_stream_is_stuck(late_gpu):
+    go_on, out = threading.Event(), torch.zeros_like(KV)
+    async with open_cache(spec()) as cache:
+        await cache.put(TOKENS, KV)
+        late_gpu.current_stream().enqueue(go_on.wait)
+        calls = cache.get(TOKENS, out, timeout=0.02), cache.put(TOKENS, KV, tenant="other", timeout=0.02)
+        assert [result.reason for result in await asyncio.gather(*calls)] == ["timeout", "timeout"]
+        go_on.set()
+        await settled(cache)
+        assert not bits(out).any()
+
+
+@pytest.mark.parametrize("per_layer", [False, True])
+async def test_a_batch_of_scattered_pages_is_one_gather_and_one_scatter(late_gpu, per_layer):
+    model = spec(head_dim=32)
+    pool = random_kv(model, 64 * CHUNK).unflatten(2, (-1, 4))
+    tokens = list(range(32 * CHUNK))
+    paged = kvtier.Paged([layer.clone() for layer in pool] if per_layer else pool, range(0, 256, 2))
+    async with open_cache(model) as cache:
+        await cache.put(tokens, paged)
+        await cache.get(tokens, paged)
+    assert late_gpu.kernels == ["index_select.out", "copy_.default", "copy_.default", "index_put_.default"]
+
+
+async def test_host_memory_is_registered_in_pieces_and_released_at_close(late_gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "REGISTRATION_BYTES", 8192)
+    model = spec(head_dim=24)
+    kv = random_kv(model, len(TOKENS))
+    async with open_cache(model, hbm={"capacity": "4KiB", "device": "cpu"}, host={"capacity": "100KiB"}) as cache:
+        assert tier(cache, "host")["pinning"] == "registered"
+        assert (sum(late_gpu.registered.values()), max(late_gpu.registered.values())) == (100 * 1024, 8192)
+        await cache.put(TOKENS, kv)
+        assert same((await cache.get(TOKENS)).kv, kv)
+    assert not late_gpu.registered
+
+
+async def test_host_memory_is_registered_when_the_first_gpu_tensor_comes(caller):
+    async with open_cache(spec()) as cache:
+        await cache.put(TOKENS, KV.to(caller.device))
+        await until(lambda: tier(cache, "host")["pinning"] == "registered")
+
+
+async def test_a_driver_that_refuses_to_register_only_costs_a_warning(late_gpu, caplog):
+    late_gpu.registration_error = 2
+    async with open_cache(spec(), hbm={"capacity": "4KiB", "device": "cpu"}, host={"capacity": "1MiB"}) as cache:
+        await cache.put(TOKENS, KV)
+        assert same((await cache.get(TOKENS)).kv, KV)
+        assert tier(cache, "host")["pinning"] != "registered"
+    assert "would not pin" in caplog.text
+
+
+@pytest.mark.parametrize("head_dim", [8, 128], ids=["by indexing", "by one kernel"])
+async def test_a_scatter_in_deterministic_mode_keeps_every_bit(late_gpu, head_dim):
+    kv = random_kv(model := spec(head_dim=head_dim, kv_heads=1), len(TOKENS))
+    bits(kv)[..., ::3] = -1  # as wider floats, these are NaNs
+    pool, table = torch.zeros_like(kv).unflatten(2, (-1, 2)), range(len(TOKENS) // 2)[::-1]
+    async with open_cache(model) as cache:
+        await cache.put(TOKENS, kv)
+        torch.use_deterministic_algorithms(True)
+        try:
+            await cache.get(TOKENS, kvtier.Paged(pool, table))
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert "index_put_.default" in late_gpu.kernels
+    assert torch.equal(bits(pool).flip(2).flatten(2, 3), bits(kv))

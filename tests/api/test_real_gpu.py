@@ -1,0 +1,158 @@
+"""What only a real GPU shows: its driver, its allocator and its kernels, at a model's real sizes."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kvtier
+from kvtier.memory import gpu
+from kvtier.memory.buffers import MEMORY
+from kvtier.memory.copier import GPU_COPY_BYTES, GPU_THREADS
+from tests.api.test_tensors import FORMS, separate_pools
+from tests.support.blocks import settled, tier
+from tests.support.tensors import bits, open_cache, random_kv, same, spec
+
+pytestmark = pytest.mark.gpu
+
+MODEL = spec(layers=8, kv_heads=8, head_dim=128)  # 8 MiB a chunk
+TOKENS = list(range(20 * 256))
+_SPIN_CYCLES = 1_000_000_000
+
+
+def open_large(**tiers):
+    return open_cache(MODEL, chunk_tokens=256, **tiers or {"host": {"capacity": "512MiB"}})
+
+
+@pytest.fixture(scope="module")
+def kv():
+    return random_kv(MODEL, len(TOKENS), device="cuda")
+
+
+@pytest.mark.parametrize("names", ["hbm", "host", "ssd", "hbm host ssd"])
+async def test_calls_of_many_steps_move_every_form_at_once(kv, names, store):
+    settings = {"hbm": {"capacity": "2GiB"}, "host": {"capacity": "2GiB"}, "ssd": {"capacity": "4GiB", "path": store}}
+    forms = ["dense", "pairs", "heads-first", "pages-of-1", "pool-per-layer", "separate-pools"]
+    async with open_large(transfer={"timeout": 60}, **{name: settings[name] for name in names.split()}) as cache:
+        await asyncio.gather(*(cache.put(TOKENS, FORMS[form](kv)[0], tenant=form) for form in forms))
+        outs = [FORMS[form](torch.zeros_like(kv)) for form in reversed(forms)]
+        await asyncio.gather(*(cache.get(TOKENS, out, tenant=f) for f, (out, _) in zip(forms, outs, strict=True)))
+        assert [torch.equal(bits(read()), bits(kv)) for _, read in outs] == [True] * len(forms)
+
+
+async def test_what_another_cache_left_on_flash_reaches_pages_and_cpu_tensors_through_every_tier(kv, store):
+    ssd = {"capacity": "1GiB", "path": store}
+    async with open_large(ssd=ssd) as cache:
+        await cache.put(TOKENS, kv)
+    async with open_large(hbm={"capacity": "256MiB"}, host={"capacity": "256MiB"}, ssd=ssd) as cache:
+        async with cache.request(TOKENS) as request:
+            hit = await request.pages()
+            assert hit.tokens == len(TOKENS)
+            assert same(hit.kv.pool[:, :, hit.kv.block_table].flatten(2, 3), kv)
+        hit = await cache.get(TOKENS, torch.zeros_like(kv, device="cpu"))
+        assert hit.by_tier == {"hbm": len(TOKENS)}
+        assert same(hit.kv, kv)
+
+
+async def test_the_driver_pins_the_arena_in_pieces_that_blocks_span_and_lets_go_at_close(kv, monkeypatch):
+    monkeypatch.setattr(gpu, "REGISTRATION_BYTES", 6 << 20)
+    async with open_large() as cache:
+        arena = cache._engine.parts.tier("host").arena
+        first_page = torch.frombuffer(MEMORY[arena.address : arena.address + 4096], dtype=torch.uint8)
+        assert tier(cache, "host")["pinning"] == "registered"
+        assert first_page.is_pinned()
+        await cache.put(TOKENS, kv)
+        assert same((await cache.get(TOKENS, torch.zeros_like(kv))).kv, kv)
+    assert not first_page.is_pinned()
+
+
+async def test_temporary_gpu_memory_is_bounded_whatever_the_sizes_of_the_calls(kv):
+    out = torch.zeros_like(kv)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    async with open_large() as cache:
+        for chunks in (*range(1, 9), 20):
+            tokens = [chunks] * 256 * chunks
+            await asyncio.gather(*(cache.put(tokens, kv, tenant=tenant) for tenant in "ab"))
+            await cache.get(tokens, out, tenant="a")
+        assert torch.cuda.memory_reserved() - before <= 2 * GPU_THREADS * (GPU_COPY_BYTES + (4 << 20))
+
+
+async def test_a_call_ends_by_its_deadline_behind_a_long_kernel_and_other_streams_go_on(kv):
+    out, other, busy = torch.zeros_like(kv), torch.zeros_like(kv), torch.cuda.Stream()
+    async with open_large() as cache:
+        await cache.put(TOKENS, kv)
+        await cache.get(TOKENS, other)
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(_SPIN_CYCLES)
+            getting = cache.get(TOKENS, out, timeout=0.02)
+        assert (await getting).reason == "timeout"
+        assert (await cache.get(TOKENS, other)).reason is None
+        assert not busy.query()
+        torch.cuda.synchronize()
+        await settled(cache)
+        assert not bits(out).any()
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.0005, 0.001, 0.002])
+async def test_nothing_writes_to_the_callers_tensor_after_a_cancel(kv, delay_s):
+    out = torch.zeros_like(kv)
+    async with open_large() as cache:
+        await cache.put(TOKENS, kv)
+        await cache.get(TOKENS, out)
+        getting = asyncio.ensure_future(cache.get(TOKENS, out))
+        await asyncio.sleep(delay_s)
+        getting.cancel()
+        await asyncio.wait([getting])
+        bits(out).zero_()
+        await settled(cache)
+        torch.cuda.synchronize()
+        assert not bits(out).any()
+
+
+async def test_pages_stay_pinned_until_a_queued_kernel_has_read_them(kv):
+    attention, seen, zeros = torch.cuda.Stream(), torch.zeros_like(kv), torch.zeros_like(kv)
+    async with open_large(hbm={"capacity": kv.nbytes}) as cache:
+        await cache.put(TOKENS, kv)
+        request = cache.request(TOKENS)
+        with torch.cuda.stream(attention):
+            pages = (await request.pages()).kv
+            seen[:, :, :256] = pages.pool[:, :, 0]  # loading a kernel waits for the device
+            torch.cuda._sleep(_SPIN_CYCLES)
+            for number, page in enumerate(pages.block_table):
+                seen[:, :, number * 256 : (number + 1) * 256] = pages.pool[:, :, page]
+        released = request.close()
+        assert (await cache.put(TOKENS, zeros, tenant="other")).reason == "full"
+        await released
+        assert (await cache.put(TOKENS, zeros, tenant="other")).reason is None
+        assert same(seen, kv)
+
+
+async def test_deterministic_mode_keeps_every_bit(kv):
+    out, read = separate_pools(torch.zeros_like(kv))
+    async with open_large() as cache:
+        torch.use_deterministic_algorithms(True)
+        try:
+            await cache.put(TOKENS, kv)
+            await cache.get(TOKENS, out)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert same(read(), kv)
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_other_allocators_work(allocator):
+    command = [sys.executable, "-c", f"from {__name__} import round_trip; round_trip()"]
+    subprocess.run(command, env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": allocator}, check=True)
+
+
+def round_trip():
+    kv = random_kv(MODEL, 1024, device="cuda")
+    out, read = separate_pools(torch.zeros_like(kv))
+    with kvtier.BlockingKVCache(MODEL, kvtier.Settings(host={"capacity": "64MiB"})) as cache:
+        cache.put(TOKENS, separate_pools(kv)[0])
+        cache.get(TOKENS, out)
+    assert same(read(), kv)
