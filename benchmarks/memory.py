@@ -13,7 +13,7 @@ from benchmarks.plan import Plan
 from kvtier.settings.units import MIB
 
 HALF_BYTES = 512 * MIB  # io_uring registers at most 1 GiB as one buffer, and LMCache registers its arena whole
-_LEAST_HALF_BYTES = 32 * MIB
+_MIN_HALF_BYTES = 32 * MIB
 
 
 def keys_of(name: str, count: int) -> list[bytes]:
@@ -81,7 +81,7 @@ class Arena:
 
 
 def half_bytes(plan: Plan) -> int:
-    return plan.scaled(HALF_BYTES // _LEAST_HALF_BYTES) * _LEAST_HALF_BYTES
+    return plan.scaled(HALF_BYTES // _MIN_HALF_BYTES) * _MIN_HALF_BYTES
 
 
 def arena_for(plan: Plan) -> Arena:

@@ -15,7 +15,7 @@ import kvtier
 from kvtier.cli.traces import takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.settings.units import KIB
-from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.sim.replay import Memory, SimCache, replay
 from kvtier.tools.traces import Trace, load
 
 BLOCK_BYTES, CAPACITY_BLOCKS = 4 * KIB, 8192
@@ -46,7 +46,7 @@ def main(trace: Trace, rounds: int) -> None:
             on_s.append(seconds)
             recorded, size_bytes = load(path), path.stat().st_size
     off_us, on_us = (statistics.median(each) / len(trace) * 1e6 for each in (off_s, on_s))
-    replayed = replay(recorded, Cache([Memory(CAPACITY_BLOCKS, POLICIES["arc"])])).sum()
+    replayed = replay(recorded, SimCache([Memory(CAPACITY_BLOCKS, POLICIES["arc"])])).sum()
     click.echo(f"A request: {trace.lengths.mean():.0f} blocks, and {size_bytes / len(trace):.0f} bytes recorded")
     click.echo(f"CPU for a request: {off_us:.0f} µs, and {on_us:.0f} µs while recording")
     click.echo(f"Blocks that hit: {hits:,} in the cache, and {replayed:,} in a replay of its recording")

@@ -19,7 +19,7 @@ from kvtier.settings.units import GIB, KIB, MIB, format_size, parse_size
 from tests.support.valkey import Valkey
 
 _BLOCK_SIZES = (16 * KIB, 192 * KIB, 2 * MIB, 32 * MIB)
-_PREFIX_BYTES, _MOST_BLOCKS = 64 * MIB, 2048
+_PREFIX_BYTES, _MAX_BLOCKS = 64 * MIB, 2048
 _OWN = "kvtier"
 
 
@@ -45,7 +45,7 @@ async def _turn(contender, server, source, dest, prefixes):
 
 
 async def _measure(server, block_bytes, rounds, prefixes, peers):
-    count = min(max(_PREFIX_BYTES // block_bytes, 1), _MOST_BLOCKS)
+    count = min(max(_PREFIX_BYTES // block_bytes, 1), _MAX_BLOCKS)
     source, dest = (harness.huge_pages(count * block_bytes, seed=seed).reshape(count, -1) for seed in (1, None))
     async with AsyncExitStack() as stack:
         contenders = {

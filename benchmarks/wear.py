@@ -13,7 +13,7 @@ from kvtier.placement import STRATEGIES
 from kvtier.settings.units import KIB
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT as DEFAULT
 from kvtier.tools.traces import load
-from kvtier.tools.wear.drive import Drive
+from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.study import Case, Study
 
 BYTES_PER_TOKEN, FILL = 128 * KIB, 0.9
@@ -27,7 +27,9 @@ def main(sources):
     row("Trace", "Policy", "Store", "Unlimited", *STRATEGIES)
     for trace, policy, share in product(map(load, sources), ("arc", "learned"), SHARES):
         block_bytes = BYTES_PER_TOKEN * trace.block_tokens
-        drive = Drive.sized(trace, block_bytes, math.ceil(share * trace.unique_blocks / FILL) * block_bytes, None, FILL)
+        drive = SimDrive.sized(
+            trace, block_bytes, math.ceil(share * trace.unique_blocks / FILL) * block_bytes, None, FILL
+        )
         results = Study(trace, block_bytes, POLICIES[policy], drive, cases.values()).run()
         found = {name: results[case] for name, case in cases.items()}
         for name, wear in found.items():

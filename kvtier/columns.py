@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.native import twinned
+from kvtier.native import with_c_version
 
 FIRST_SLOT = 8
 """Blocks are known by slot, a small integer. Slot 0 means none, and the rest below this are the eviction policy's."""
@@ -30,31 +30,31 @@ def extend(extra: int, *columns: Column) -> None:
         each.frombytes(bytes(extra * each.itemsize))
 
 
-@twinned
+@with_c_version
 def pick(column: Column, slots: Iterable[int], /) -> list[int]:
     return [column[slot] for slot in slots]
 
 
-@twinned
+@with_c_version
 def extremes(column: Column, slots: Iterable[int], /) -> tuple[int, int]:
     """Return the least and the greatest of these slots' entries, or zeros."""
     entries = [column[slot] for slot in slots] or [0]
     return min(entries), max(entries)
 
 
-@twinned
+@with_c_version
 def fill(column: Column, slots: Iterable[int], value: int, /) -> None:
     for slot in slots:
         column[slot] = value
 
 
-@twinned
+@with_c_version
 def scatter(column: Column, slots: Iterable[int], values: Iterable[int], /) -> None:
     for slot, value in zip(slots, values, strict=True):
         column[slot] = value
 
 
-@twinned
+@with_c_version
 def bump(column: Column, slots: Iterable[int], change: int, /) -> list[int]:
     """Add to each slot's count. Return those that reach 0."""
     zeros = []
@@ -65,25 +65,25 @@ def bump(column: Column, slots: Iterable[int], change: int, /) -> list[int]:
     return zeros
 
 
-@twinned
+@with_c_version
 def having(column: Column, slots: Iterable[int], /) -> list[int]:
     """Return the slots whose entry is not 0."""
     return list(filter(column.__getitem__, slots))
 
 
-@twinned
+@with_c_version
 def lacking(column: Column, slots: Iterable[int], /) -> list[int]:
     """Return the slots whose entry is 0."""
     return list(filterfalse(column.__getitem__, slots))
 
 
-@twinned
+@with_c_version
 def pick_bytes(items: bytearray, width: int, slots: Iterable[int], /) -> bytes:
     """`items` has `width` bytes for each slot. Return those of these slots, one after the other."""
     return b"".join([items[slot * width : (slot + 1) * width] for slot in slots])
 
 
-@twinned
+@with_c_version
 def scatter_bytes(items: bytearray, width: int, slots: Iterable[int], values: bytes, /) -> None:
     """The reverse of `pick_bytes`. There may be more values than slots."""
     for position, slot in enumerate(slots):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from kvtier.errors import KVTierError
 from kvtier.limits import MAX_KEY_BYTES, MAX_KEYS, MAX_MEDIA, MAX_TOKENS, check_key_count, check_name, length
-from kvtier.native import borrow, twinned, twinned_if
+from kvtier.native import borrow, with_c_version, with_c_version_if
 
 Key = bytes
 KEY_BYTES = 16
@@ -193,12 +193,12 @@ class TokenHasher:
         return keys
 
 
-@twinned_if(_HAS_SHA256)
+@with_c_version_if(_HAS_SHA256)
 def scoped_keys(scope: bytes, names: Iterable[bytes], /) -> list[Key]:
     return [sha256(scope + name).digest()[:KEY_BYTES] for name in names]
 
 
-@twinned_if(_HAS_SHA256)
+@with_c_version_if(_HAS_SHA256)
 def chained_keys(scope: bytes, packed: memoryview, step: int, /) -> list[Key]:
     state, keys = sha256(scope), []
     for end in range(step, len(packed) + 1, step):
@@ -244,7 +244,7 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     return found
 
 
-@twinned
+@with_c_version
 def pack_list(tokens: Sequence[Any], /) -> bytes:
     # `array` checks and packs a list several times faster than numpy does.
     return np.frombuffer(array("I", tokens), np.uint32).astype("<u4", copy=False).tobytes()

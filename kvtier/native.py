@@ -17,7 +17,7 @@ except ImportError:
     MODULE = None
 
 
-def twinned(function: F) -> F:
+def with_c_version(function: F) -> F:
     """Use the C twin, if there is the module. The arguments are positional, and `__wrapped__` is the Python."""
     if MODULE is None:
         return function
@@ -30,7 +30,7 @@ def twinned(function: F) -> F:
     return cast(F, call)
 
 
-def detached(function: F) -> F:
+def with_c_job(function: F) -> F:
     """Likewise for a twin that only prepares a job, which needs no GIL. A `Crew` gets the job from `plan`."""
     if MODULE is None:
         return function
@@ -55,9 +55,9 @@ def borrow(user: str, lender: str, *names: str) -> bool:
     return False
 
 
-def twinned_if(borrowed: bool) -> Callable[[F], F]:
-    return twinned if borrowed else lambda function: function
+def with_c_version_if(borrowed: bool) -> Callable[[F], F]:
+    return with_c_version if borrowed else lambda function: function
 
 
-def detached_if(borrowed: bool) -> Callable[[F], F]:
-    return detached if borrowed else lambda function: function
+def with_c_job_if(borrowed: bool) -> Callable[[F], F]:
+    return with_c_job if borrowed else lambda function: function

@@ -1,6 +1,6 @@
 /* kvtier._native: C twins of the Python loops that run once for each block.
  *
- * Each twin has the name of a function that is marked @twinned in the package, with Class_method for a method. The
+ * Each twin has the name of a function that is marked @with_c_version in the package, with Class_method for a method. The
  * Python is the reference and has the documentation. A twin keeps no state and decides nothing: it works on the same
  * arrays, and leaves them as the Python would. The twin of a @detached function returns a Job, which jobs.c runs.
  */

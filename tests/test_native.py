@@ -59,7 +59,7 @@ def test_every_function_of_the_module_is_in_use():
 def churn(seed, eviction):
     """Return every array of a tier, after chains have come, been used, pinned, finished and dropped."""
     choose, blocks, pinned = random.Random(seed), residency(4000, eviction), []
-    blocks._space.lingers = seed % 2
+    blocks._space.keeps_evicted = seed % 2
     for _ in range(250):
         path = [choose.randrange(2 + 3 * depth) for depth in range(3)]
         chain = [key((path[: 1 + at // 16], at)) for at in range(choose.randrange(1, 90))]

@@ -18,7 +18,7 @@ from kvtier.tiers.ssd.log import payloads
 
 # A fifth of a log is slack. The rest must hold blocks that ARC keeps because they were read, and as many new ones.
 _STORE_PER_ROOM, _STORE_PER_LASTING_ROOM = 3, 1.5
-_LEAST_STORE_BYTES = 64 * MIB
+_MIN_STORE_BYTES = 64 * MIB
 _WRAPS = 1.3
 
 
@@ -28,7 +28,7 @@ def settings(**tiers) -> kvtier.Settings:
 
 
 def ssd(directory: Path, capacity_bytes: int) -> dict[str, object]:
-    return {"path": directory, "capacity": max(capacity_bytes, _LEAST_STORE_BYTES), "io": "uring"}
+    return {"path": directory, "capacity": max(capacity_bytes, _MIN_STORE_BYTES), "io": "uring"}
 
 
 async def wrap(cache: kvtier.BlockCache, batch: Batch) -> None:
@@ -85,7 +85,7 @@ class Unbounded(KVTier):
 
     async def __aenter__(self) -> Self:
         with ExitStack() as patches:
-            for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (pacing, "_MOST_STEPS")):
+            for module, name in ((payloads, "WIDEST_BYTES"), (payloads, "NARROWEST_BYTES"), (pacing, "_MAX_BATCHES")):
                 patches.enter_context(patch.object(module, name, 1 << 50))
             await super().__aenter__()
             self._patches = patches.pop_all()

@@ -25,7 +25,7 @@ from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB, MIB
 
 BLOCK_BYTES, CHAIN_BLOCKS = 4 * KIB, 1000
-STORE_BYTES, LEAST_STORE_BYTES = 20_000 * MIB, 128 * MIB  # a large segment has a record for each 16 KiB
+STORE_BYTES, MIN_STORE_BYTES = 20_000 * MIB, 128 * MIB  # a large segment has a record for each 16 KiB
 BASELINE_SHARE, FULL_GHOSTS = 10, 0.95
 
 
@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
 
 
 def cases(plan: Plan) -> Cases:
-    yield Case("a full store", {"kvtier": partial(measure, plan.scaled(STORE_BYTES, LEAST_STORE_BYTES))})
+    yield Case("a full store", {"kvtier": partial(measure, plan.scaled(STORE_BYTES, MIN_STORE_BYTES))})
 
 
 async def measure(store_bytes: int, directory: Path) -> Figures:

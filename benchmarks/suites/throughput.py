@@ -22,9 +22,9 @@ from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB, MIB, format_size
 
 CALL_BLOCKS, CALL_BYTES = 512, 256 * MIB
-MOST_BLOCKS = 2048
+MAX_BLOCKS = 2048
 SCATTERED_UP_TO_BYTES, BESIDE_A_THREAD_BYTES = 16 * KIB, 192 * KIB
-WARM_UP_BYTES, MOST_WARM_UP_BLOCKS = 4 * MIB, 16
+WARM_UP_BYTES, MAX_WARM_UP_BLOCKS = 4 * MIB, 16
 FIO_DEPTH = 256
 
 
@@ -40,7 +40,7 @@ class Work:
 
     @property
     def warm_up_blocks(self) -> int:
-        return min(max(WARM_UP_BYTES // self.block_bytes, 1), MOST_WARM_UP_BLOCKS, self.blocks)
+        return min(max(WARM_UP_BYTES // self.block_bytes, 1), MAX_WARM_UP_BLOCKS, self.blocks)
 
     def chains(self, generation: int, blocks: int, *, dest: bool = False) -> list[Chain]:
         """Each generation starts a block further on, so that what an earlier one left on disk cannot pass for it."""
@@ -53,7 +53,7 @@ class Work:
 def cases(plan: Plan) -> Cases:
     arena = arena_for(plan)
     for block_bytes in plan.block_sizes:
-        work = Work(arena, block_bytes, min(arena.half_bytes // block_bytes, plan.scaled(MOST_BLOCKS, 16)))
+        work = Work(arena, block_bytes, min(arena.half_bytes // block_bytes, plan.scaled(MAX_BLOCKS, 16)))
         runs = {name: partial(measure, variant, work) for name, variant in variants(plan, "throughput").items()}
         depth = min(work.per_call, FIO_DEPTH)
         runs[FIO] = partial(fio.throughput, block_bytes=block_bytes, blocks=work.blocks, depth=depth)

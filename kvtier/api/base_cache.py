@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from numbers import Real
 from typing import Any, Self, get_args
 
-from kvtier.engine.calls.put import Hints
+from kvtier.engine.calls.put import PutHints
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Phase, tenant_digest
@@ -16,7 +16,7 @@ from kvtier.settings import Settings
 _PHASES = get_args(Phase)
 
 
-class Cache:
+class BaseCache:
     _namespace: bytes
 
     def __init__(self, settings: Settings | None, token_bytes: int | None = None) -> None:
@@ -107,9 +107,9 @@ class Cache:
         return self._timeout_s(self.settings.long_context.timeout if timeout is None else timeout)
 
 
-def hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> Hints:
+def hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> PutHints:
     """The phase is that of the caller's own blocks, from position `first` on."""
     if phase not in _PHASES:
         raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
     prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
-    return Hints(first if phase == "decode" else None, prompt_id, more)
+    return PutHints(first if phase == "decode" else None, prompt_id, more)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from kvtier.api.base_cache import hints
-from kvtier.engine.calls.call import Order, Use
+from kvtier.engine.calls.call import CallArgs, RequestUsage
 from kvtier.engine.core import Engine
-from kvtier.engine.requests.context import Fence, Ready, Visit
+from kvtier.engine.requests.context import Fence, Ready, RequestContext
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Key
 from kvtier.limits import whole_number
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_MOST_REPORTED = 2**32
+_MAX_REPORTED = 2**32
 
 
 class BaseRequest:
@@ -41,21 +41,21 @@ class BaseRequest:
         self._reached = 0  # tokens that were loaded or reported as computed
         self._fencers: dict[object, Callable[[], Fence]] = {}
         engine.check()
-        use, loop = Use(engine.label(tokens, kind)), engine.loop
-        self._visit = visit = Visit(self._chain, keys, timeout_s, use, Ready(loop), Ready(loop), tokens)
-        engine.on_loop(partial(engine.requests.begin, visit))
-        self._abandon = weakref.finalize(self, _abandon, engine, visit)
+        use, loop = RequestUsage(engine.label(tokens, kind)), engine.loop
+        self._context = context = RequestContext(self._chain, keys, timeout_s, use, Ready(loop), Ready(loop), tokens)
+        engine.on_loop(partial(engine.requests.begin, context))
+        self._abandon = weakref.finalize(self, _abandon, engine, context)
         self._abandon.atexit = False
 
     @property
     def state(self) -> str:
         """waiting, prefill, decode, idle or finished."""
-        return self._visit.state.value
+        return self._context.state.value
 
     @property
     def ready(self) -> Ready:
         """Done when the request has its slot. Fails with `Overloaded` if none comes in time."""
-        return self._visit.ready
+        return self._context.ready
 
     def preempt(self) -> Ready:
         """Give up the pins and the slot, and wait again at the back of the queue. Return the new `ready`."""
@@ -66,12 +66,12 @@ class BaseRequest:
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
         self._check()
-        if (tokens := whole_number(tokens, "tokens")) > _MOST_REPORTED:
-            raise KVTierError(f"tokens must be at most {_MOST_REPORTED}.")
+        if (tokens := whole_number(tokens, "tokens")) > _MAX_REPORTED:
+            raise KVTierError(f"tokens must be at most {_MAX_REPORTED}.")
         if (
             isinstance(seconds, bool)
             or not isinstance(seconds, int | float | np.floating)
-            or not 0 < seconds <= _MOST_REPORTED
+            or not 0 < seconds <= _MAX_REPORTED
         ):
             raise KVTierError(f"seconds must be a finite number above 0, not {seconds!r}.")
         if tokens:
@@ -88,7 +88,7 @@ class BaseRequest:
         if self._engine.is_open:
             self._send(Event.DONE if done else Event.CLOSE, self._fences())
         self._abandon.detach()
-        return self._visit.released
+        return self._context.released
 
     async def __aenter__(self) -> Self:
         try:
@@ -103,7 +103,7 @@ class BaseRequest:
 
     def _check(self) -> None:
         self._engine.check_thread()
-        if self._visit.state not in OPEN_STATES:
+        if self._context.state not in OPEN_STATES:
             raise KVTierError("The request is closed.")
 
     def _hbm(self) -> "HbmTier":
@@ -112,31 +112,31 @@ class BaseRequest:
         return self._engine.hbm
 
     def _pinned(self) -> "HbmTier":
-        if RULES[self._visit.state].home != "hbm":
+        if RULES[self._context.state].home != "hbm":
             raise KVTierError("The request was preempted or closed while its pages were being loaded.")
-        self._visit.shown = True
+        self._context.shown = True
         return self._hbm()
 
-    def _in_place(self, chain: Chain, timeout_s: float | None) -> Order:
+    def _in_place(self, chain: Chain, timeout_s: float | None) -> CallArgs:
         """Return the order for `pages`, and note that they are read on this stream and on the one that closes."""
         self._check()
         if (streams := self._hbm().pool.gpu) is not None:
             stream = streams.fence().stream
             self._fencers |= {stream: partial(streams.fence, stream), None: streams.fence}
-        return Order(chain, 0, None, timeout_s, False, self._visit.use)
+        return CallArgs(chain, 0, None, timeout_s, False, self._context.use)
 
     def _send(self, event: Event, fences: list[Fence] | None = None) -> None:
-        self._engine.on_loop(partial(self._engine.requests.apply, self._visit, event, fences or ()))
+        self._engine.on_loop(partial(self._engine.requests.apply, self._context, event, fences or ()))
 
     def _fences(self) -> list[Fence]:
         return [take() for take in self._fencers.values()]
 
     def _grow(self, added: list[Key], tokens: int) -> Ready:
         """Most tokens change nothing that the loop knows of, and then it is not told."""
-        self._tokens, visit, long = tokens, self._visit, self._engine.is_long(tokens)
-        visit.tokens = tokens
-        if added or long != visit.long or visit.state is State.PREFILL:
-            self._engine.on_loop(partial(self._engine.requests.grow, visit, added, long))
+        self._tokens, context, long = tokens, self._context, self._engine.is_long(tokens)
+        context.tokens = tokens
+        if added or long != context.long or context.state is State.PREFILL:
+            self._engine.on_loop(partial(self._engine.requests.grow, context, added, long))
         return self.ready
 
     async def _run(self) -> None:
@@ -150,8 +150,8 @@ class BaseRequest:
         try:
             return await load()
         finally:
-            if self._visit.state is not State.WAITING:
-                self._engine.requests.stop_prefetch(self._visit)
+            if self._context.state is not State.WAITING:
+                self._engine.requests.stop_prefetch(self._context)
 
     async def _store(self, store: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """What has been computed can be put without a slot."""
@@ -160,7 +160,7 @@ class BaseRequest:
         return await store()
 
 
-def _abandon(engine: Engine, visit: Visit) -> None:
+def _abandon(engine: Engine, context: RequestContext) -> None:
     with suppress(RuntimeError):  # the loop has closed
         if engine.is_open and engine.loop is not None:
-            engine.loop.call_soon_threadsafe(engine.requests.abandon, visit)
+            engine.loop.call_soon_threadsafe(engine.requests.abandon, context)

@@ -6,12 +6,12 @@ from collections.abc import Coroutine, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvtier.api.base_cache import Cache, hints
+from kvtier.api.base_cache import BaseCache, hints
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.caller_buffers import Block, describe
-from kvtier.engine.calls.call import Order
+from kvtier.engine.calls.call import CallArgs
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
-from kvtier.engine.calls.put import Hints
+from kvtier.engine.calls.put import PutHints
 from kvtier.engine.loads import Explanation
 from kvtier.engine.requests.context import Ready
 from kvtier.errors import KVTierError, Reason
@@ -39,7 +39,7 @@ class BlockHit:
     each: list[bool] = field(repr=False)
 
 
-class BlockCache(Cache):
+class BlockCache(BaseCache):
     """A cache for engines that hash for themselves. The namespace must name all that their keys leave out."""
 
     def __init__(self, namespace: str, settings: Settings | None = None) -> None:
@@ -90,8 +90,10 @@ class BlockCache(Cache):
         check_key_count(length(prefix) + length(keys))
         whole, first = self._behind(prefix, keys, owner, chained)
         source = describe(buffers, len(whole) - first, writable=False)
-        order = Order(Chain(whole, self._namespace, owner, chained), first, source, self._timeout_s(timeout), zero_copy)
-        return self._put(order, hints(phase, prompt_id, first, more=more))
+        args = CallArgs(
+            Chain(whole, self._namespace, owner, chained), first, source, self._timeout_s(timeout), zero_copy
+        )
+        return self._put(args, hints(phase, prompt_id, first, more=more))
 
     def get(
         self,
@@ -107,7 +109,7 @@ class BlockCache(Cache):
         self._engine.check()
         chain = self._chain(keys, tenant, linked=chained)
         dest = describe(buffers, len(chain.keys), writable=True)
-        return self._get(Order(chain, 0, dest, self._timeout_s(timeout), zero_copy))
+        return self._get(CallArgs(chain, 0, dest, self._timeout_s(timeout), zero_copy))
 
     def request(
         self,
@@ -177,22 +179,22 @@ class BlockCache(Cache):
             _check_distinct(whole)
         return whole, len(before)
 
-    async def _put(self, order: Order, hints: Hints) -> StoredBlocks:
-        if journal := self._engine.journal(order.use):
-            stop = len(order.chain.keys)
-            journal.put(order.chain, stop * self.settings.chunk_tokens, order.first, stop, hints.decode_from)
-        outcome = await self._engine.put(order, hints)
+    async def _put(self, args: CallArgs, hints: PutHints) -> StoredBlocks:
+        if journal := self._engine.journal(args.use):
+            stop = len(args.chain.keys)
+            journal.put(args.chain, stop * self.settings.chunk_tokens, args.first, stop, hints.decode_from)
+        outcome = await self._engine.put(args, hints)
         return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
 
-    async def _get(self, order: Order) -> BlockHit:
-        if journal := self._engine.journal(order.use):
-            stop = len(order.chain.keys)
-            journal.get(order.chain, stop * self.settings.chunk_tokens, order.first, stop)
-        outcome = await self._engine.get(order)
+    async def _get(self, args: CallArgs) -> BlockHit:
+        if journal := self._engine.journal(args.use):
+            stop = len(args.chain.keys)
+            journal.get(args.chain, stop * self.settings.chunk_tokens, args.first, stop)
+        outcome = await self._engine.get(args)
         by_tier: Counter[str] = Counter()
         for tier, _, count in outcome.sources:
             by_tier[tier] += count
-        each = outcome.each + [False] * (len(order.chain.keys) - order.first - len(outcome.each))
+        each = outcome.each + [False] * (len(args.chain.keys) - args.first - len(outcome.each))
         return BlockHit(by_tier.total(), dict(by_tier), outcome.reason, each)
 
     def _keys(self, names: Iterable[bytes], tenant: bytes, before: int = 0) -> list[Key]:
@@ -215,26 +217,26 @@ class BlockRequest(BaseRequest):
         self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, BlockHit]:
         """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
-        order = self._order(buffers, start, timeout, zero_copy, writable=True)
-        return self._load(lambda: self._get(order))
+        args = self._args(buffers, start, timeout, zero_copy, writable=True)
+        return self._load(lambda: self._get(args))
 
     def put(
         self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store the blocks from `start` on. Those that `extend` added count as decode blocks."""
-        order = self._order(buffers, start, timeout, zero_copy, writable=False)
-        return self._store(lambda: self._cache._put(order, self._hints))
+        args = self._args(buffers, start, timeout, zero_copy, writable=False)
+        return self._store(lambda: self._cache._put(args, self._hints))
 
     def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, list[list[Any]]]:
         """Bring the prefix into the HBM tier, and return each block in place, as the byte tensors that make it up.
 
         They are for reading, and stay valid until `preempt` or `close`.
         """
-        order = self._in_place(replace(self._chain, keys=self._chain.keys[:]), self._cache._timeout_s(timeout))
+        args = self._in_place(replace(self._chain, keys=self._chain.keys[:]), self._cache._timeout_s(timeout))
 
         async def load() -> list[list[Any]]:
-            hit = await self._get(order)
-            return self._pinned().pieces(order.chain.keys[: hit.blocks])
+            hit = await self._get(args)
+            return self._pinned().pieces(args.chain.keys[: hit.blocks])
 
         return self._load(load)
 
@@ -246,9 +248,9 @@ class BlockRequest(BaseRequest):
         self._distinct.update(added)
         return self._grow(added, len(self._distinct) * self._cache.settings.chunk_tokens)
 
-    def _order(
+    def _args(
         self, buffers: Sequence[Block], start: int, timeout: float | None, zero_copy: bool, *, writable: bool
-    ) -> Order:
+    ) -> CallArgs:
         self._check()
         start = whole_number(start, "start")
         stop = start + length(buffers)
@@ -258,11 +260,11 @@ class BlockRequest(BaseRequest):
             raise KVTierError(f"start is {start}, but the request has {len(keys)} keys.")
         blocks = describe(buffers, len(keys) - start, writable=writable)
         timeout_s = self._cache._timeout_s(timeout)
-        return Order(replace(self._chain, keys=keys), start, blocks, timeout_s, zero_copy, self._visit.use)
+        return CallArgs(replace(self._chain, keys=keys), start, blocks, timeout_s, zero_copy, self._context.use)
 
-    async def _get(self, order: Order) -> BlockHit:
-        hit = await self._cache._get(order)
-        self._reached = (order.first + hit.blocks) * self._cache.settings.chunk_tokens
+    async def _get(self, args: CallArgs) -> BlockHit:
+        hit = await self._cache._get(args)
+        self._reached = (args.first + hit.blocks) * self._cache.settings.chunk_tokens
         return hit
 
 

@@ -7,37 +7,37 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from kvtier.api.base_cache import Cache
+from kvtier.api.base_cache import BaseCache
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.block_cache import BlockCache, BlockRequest
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
 from kvtier.api.runner import Runner
 from kvtier.engine.requests.context import Ready
-from kvtier.runtime.shutdown import EXIT_PATIENCE_S
+from kvtier.runtime.shutdown import EXIT_TIMEOUT_S
 from kvtier.settings import Settings
 from kvtier.tensors.spec import KVSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
 A = TypeVar("A")
-C = TypeVar("C", bound=Cache)
+C = TypeVar("C", bound=BaseCache)
 R = TypeVar("R", bound=BaseRequest)
 
 
-class _Twin(Generic[A]):
+class _Wrapper(Generic[A]):
     _inner: A
     _runner: Runner
 
 
-class _Blocking(_Twin[C]):
+class _Blocking(_Wrapper[C]):
     def __init__(self, cache: C) -> None:
         self._inner = cache
         self._owner: _Blocking[C] | None = None  # of a view, which keeps it open
         opening = cache.open()
         self._runner = Runner(cache)
         cache._engine.hop = self._runner.call
-        weakref.finalize(self, self._runner.stop, EXIT_PATIENCE_S)
+        weakref.finalize(self, self._runner.stop, EXIT_TIMEOUT_S)
         try:
             self._runner.run(opening)
         except BaseException:
@@ -70,15 +70,15 @@ class _Blocking(_Twin[C]):
         self.close()
 
 
-def _twins(
+def _blocking_forms(
     method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]],
-) -> tuple[Callable[Concatenate[_Twin[A], P], T], Callable[Concatenate[_Twin[A], P], Future[T]]]:
+) -> tuple[Callable[Concatenate[_Wrapper[A], P], T], Callable[Concatenate[_Wrapper[A], P], Future[T]]]:
     """Return a method's waiting and its submitting form. Both call it on the caller's thread and GPU stream."""
 
-    def waiting(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def waiting(self: _Wrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._runner.run(method(self._inner, *args, **kwargs))
 
-    def submitting(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submitting(self: _Wrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return self._runner.submit(method(self._inner, *args, **kwargs))
 
     for twin, name in ((waiting, method.__name__), (submitting, f"submit_{method.__name__}")):
@@ -87,14 +87,14 @@ def _twins(
     return waiting, submitting
 
 
-def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[_Twin[A], P], T]:
-    def direct(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[_Wrapper[A], P], T]:
+    def direct(self: _Wrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(self._inner, *args, **kwargs)
 
     return functools.update_wrapper(direct, method)
 
 
-class _BlockingRequest(_Twin[R]):
+class _BlockingRequest(_Wrapper[R]):
     def __init__(self, request: R, cache: _Blocking[Any]) -> None:
         self._inner, self._runner = request, cache._runner
         self._cache = cache  # which stays open while it has a request
@@ -119,9 +119,9 @@ class _BlockingRequest(_Twin[R]):
 class BlockingRequest(_BlockingRequest[Request]):
     """Made by `BlockingKVCache.request`. `with` waits for the slot and closes at the end."""
 
-    get, submit_get = _twins(Request.get)
-    put, submit_put = _twins(Request.put)
-    pages, submit_pages = _twins(Request.pages)
+    get, submit_get = _blocking_forms(Request.get)
+    put, submit_put = _blocking_forms(Request.put)
+    pages, submit_pages = _blocking_forms(Request.pages)
     extend, preempt = _direct(Request.extend), _direct(Request.preempt)
     report_prefill, close = _direct(Request.report_prefill), _direct(Request.close)
 
@@ -129,9 +129,9 @@ class BlockingRequest(_BlockingRequest[Request]):
 class BlockingBlockRequest(_BlockingRequest[BlockRequest]):
     """Made by `BlockingBlockCache.request`. `with` waits for the slot and closes at the end."""
 
-    get, submit_get = _twins(BlockRequest.get)
-    put, submit_put = _twins(BlockRequest.put)
-    pages, submit_pages = _twins(BlockRequest.pages)
+    get, submit_get = _blocking_forms(BlockRequest.get)
+    put, submit_put = _blocking_forms(BlockRequest.put)
+    pages, submit_pages = _blocking_forms(BlockRequest.pages)
     extend, preempt = _direct(BlockRequest.extend), _direct(BlockRequest.preempt)
     report_prefill, close = _direct(BlockRequest.report_prefill), _direct(BlockRequest.close)
 
@@ -154,11 +154,11 @@ class BlockingKVCache(_Blocking[KVCache]):
 
     lookup, done = _direct(KVCache.lookup), _direct(KVCache.done)
     request = _requester(KVCache.request, BlockingRequest)
-    explain, submit_explain = _twins(KVCache.explain)
-    find, submit_find = _twins(KVCache.find)
-    put, submit_put = _twins(KVCache.put)
-    get, submit_get = _twins(KVCache.get)
-    purge, submit_purge = _twins(KVCache.purge)
+    explain, submit_explain = _blocking_forms(KVCache.explain)
+    find, submit_find = _blocking_forms(KVCache.find)
+    put, submit_put = _blocking_forms(KVCache.put)
+    get, submit_get = _blocking_forms(KVCache.get)
+    purge, submit_purge = _blocking_forms(KVCache.purge)
 
 
 class BlockingBlockCache(_Blocking[BlockCache]):
@@ -175,8 +175,8 @@ class BlockingBlockCache(_Blocking[BlockCache]):
 
     lookup, done = _direct(BlockCache.lookup), _direct(BlockCache.done)
     request = _requester(BlockCache.request, BlockingBlockRequest)
-    explain, submit_explain = _twins(BlockCache.explain)
-    find, submit_find = _twins(BlockCache.find)
-    put, submit_put = _twins(BlockCache.put)
-    get, submit_get = _twins(BlockCache.get)
-    purge, submit_purge = _twins(BlockCache.purge)
+    explain, submit_explain = _blocking_forms(BlockCache.explain)
+    find, submit_find = _blocking_forms(BlockCache.find)
+    put, submit_put = _blocking_forms(BlockCache.put)
+    get, submit_get = _blocking_forms(BlockCache.get)
+    purge, submit_purge = _blocking_forms(BlockCache.purge)

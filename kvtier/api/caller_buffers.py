@@ -11,7 +11,7 @@ import numpy as np
 from kvtier.errors import KVTierError
 from kvtier.limits import MAX_BLOCK_BYTES, length
 from kvtier.memory.buffers import HostBuffers, Run, Runs
-from kvtier.native import twinned
+from kvtier.native import with_c_version
 
 Block = Any
 """A contiguous buffer or CPU tensor, or a list of them."""
@@ -60,7 +60,7 @@ def _keep_their_memory(blocks: tuple[Block, ...]) -> bool:
     return kinds == {bytes} or (kinds == {np.ndarray} and not any(map(_has_objects, blocks)))
 
 
-@twinned
+@with_c_version
 def plain_runs(blocks: tuple[Block, ...], writable: bool, /) -> tuple[list[Runs], list[int]] | None:
     """Return the runs and sizes of buffers that need no closer look, or None."""
     try:

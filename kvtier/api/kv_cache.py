@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kvtier.api.base_cache import Cache, hints
+from kvtier.api.base_cache import BaseCache, hints
 from kvtier.api.kv_request import Request
-from kvtier.api.results import Digest, Hit, Media, Prompt, Span, Stored
-from kvtier.engine.calls.call import Order, Outcome
+from kvtier.api.results import Digest, Hit, Media, Prompt, Stored, TokenSpan
+from kvtier.engine.calls.call import CallArgs, Outcome
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
-from kvtier.engine.calls.put import Hints
+from kvtier.engine.calls.put import PutHints
 from kvtier.engine.loads import Explanation
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import TOKEN_BYTES, Chain, LazyKeys, Phase, Tokens, chain_seed, pack_tokens, tenant_digest, token_keys
@@ -24,10 +24,10 @@ from kvtier.tensors.spec import KVSpec, namespace_digest
 
 if TYPE_CHECKING:
     from kvtier.tensors.capture import Place
-    from kvtier.tensors.views import View
+    from kvtier.tensors.views import KVView
 
 
-class KVCache(Cache):
+class KVCache(BaseCache):
     """GPU work is ordered after what the caller's stream holds when `put` or `get` is called."""
 
     def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
@@ -169,7 +169,7 @@ class KVCache(Cache):
 
     def _source(
         self, prompt: Prompt, kv: KV, start: int, stop: int | None, timeout: float | None, zero_copy: bool
-    ) -> tuple[Span, "View"]:
+    ) -> tuple[TokenSpan, "KVView"]:
         self._engine.check()
         view = self._views.view_of(kv, self.spec, "kv", writable=False)
         span = self._span(prompt, view, start, stop, timeout, zero_copy, is_put=True)
@@ -204,14 +204,14 @@ class KVCache(Cache):
     def _span(
         self,
         prompt: Prompt,
-        view: "View | None",
+        view: "KVView | None",
         start: int,
         stop: int | None,
         timeout: float | None,
         zero_copy: bool,
         *,
         is_put: bool = False,
-    ) -> Span:
+    ) -> TokenSpan:
         start = whole_number(start, "start")
         count = given = prompt.tokens
         if view is not None:
@@ -227,44 +227,44 @@ class KVCache(Cache):
         is_append = is_put and start >= MIN_NOTED_BLOCKS * self._chunk_tokens
         chain = replace(prompt.chain, keys=LazyKeys.leading(keys, chunks) if is_append else keys[:chunks])
         too_short = bool(given and not chain.keys)
-        return Span(chain, start, self._timeout_s(timeout), zero_copy, too_short, prompt.use, prompt)
+        return TokenSpan(chain, start, self._timeout_s(timeout), zero_copy, too_short, prompt.use, prompt)
 
-    def _end(self, span: Span) -> int:
+    def _end(self, span: TokenSpan) -> int:
         return len(span.chain.keys) * self._chunk_tokens
 
-    def _place(self, view: "View | None") -> "Place":
+    def _place(self, view: "KVView | None") -> "Place":
         return self._capture.Place.now(view.device if view else None, self._engine.hbm_device)
 
-    def _order(self, span: Span, view: "View", place: "Place") -> Order:
+    def _args(self, span: TokenSpan, view: "KVView", place: "Place") -> CallArgs:
         if place.streams is not None:
             self._engine.pin_for_gpu(place.streams.register)
         chunks = place.chunks(view, self.spec, self._chunk_tokens, span.start, self._end(span))
         beyond = Reason.MISS if span.beyond_blocks else None
-        return Order(
+        return CallArgs(
             span.chain, chunks.first, chunks, span.timeout_s, span.zero_copy, span.use, beyond, span.beyond_blocks
         )
 
-    async def _put(self, span: Span, view: "View", place: "Place", hints: Hints) -> Stored:
+    async def _put(self, span: TokenSpan, view: "KVView", place: "Place", hints: PutHints) -> Stored:
         if journal := self._engine.journal(span.use):
             first = span.start // self._chunk_tokens
             journal.put(span.prompt.chain, span.prompt.tokens, first, len(span.chain.keys), hints.decode_from)
-        outcome = await self._engine.put(self._order(span, view, place), hints)
+        outcome = await self._engine.put(self._args(span, view, place), hints)
         return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
 
-    async def _get(self, span: Span, out: KV, view: "View", place: "Place") -> Hit:
+    async def _get(self, span: TokenSpan, out: KV, view: "KVView", place: "Place") -> Hit:
         if journal := self._engine.journal(span.use):
             journal.get(span.prompt.chain, span.prompt.tokens, span.start // self._chunk_tokens, len(span.chain.keys))
-        hit = self._hit(span, await self._engine.get(self._order(span, view, place)))
+        hit = self._hit(span, await self._engine.get(self._args(span, view, place)))
         return replace(hit, kv=self._views.leading(out, self.spec, hit.tokens))
 
-    def _hit(self, span: Span, outcome: Outcome) -> Hit:
+    def _hit(self, span: TokenSpan, outcome: Outcome) -> Hit:
         by_tier: Counter[str] = Counter()
         for tier, first, count in outcome.sources:
             by_tier[tier] += (first + count) * self._chunk_tokens - max(first * self._chunk_tokens, span.start)
         reason = Reason.PARTIAL_CHUNK if span.too_short else outcome.reason
         return Hit(span.start + by_tier.total(), None, dict(by_tier), reason)
 
-    async def _get_new(self, span: Span, place: "Place") -> Hit:
+    async def _get_new(self, span: TokenSpan, place: "Place") -> Hit:
         """Allocate for what is held, not for all that was asked."""
         clock = asyncio.get_running_loop().time
         began_s, keys = clock(), span.chain.keys

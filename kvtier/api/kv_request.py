@@ -75,11 +75,11 @@ class Request(BaseRequest):
         """
         cache = self._cache
         span = cache._span(self._prompt(), None, 0, stop, timeout, False)
-        order = self._in_place(span.chain, span.timeout_s)
+        args = self._in_place(span.chain, span.timeout_s)
 
         async def load() -> Hit:
-            hit, chunk_tokens = cache._hit(span, await self._engine.get(order)), cache.settings.chunk_tokens
-            keys = order.chain.keys[: hit.tokens // chunk_tokens]
+            hit, chunk_tokens = cache._hit(span, await self._engine.get(args)), cache.settings.chunk_tokens
+            keys = args.chain.keys[: hit.tokens // chunk_tokens]
             return self._note(replace(hit, kv=cache._capture.as_pages(self._pinned(), keys, cache.spec, chunk_tokens)))
 
         return self._load(load)
@@ -110,7 +110,7 @@ class Request(BaseRequest):
         return min(self._reached, most) if self._in_prefill else most
 
     def _prompt(self) -> Prompt:
-        return Prompt(self._tokens, self._chain, self._visit.use)
+        return Prompt(self._tokens, self._chain, self._context.use)
 
     def _note(self, hit: Hit) -> Hit:
         self._reached, self._was_preempted = hit.tokens, False

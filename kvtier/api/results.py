@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvtier.engine.calls.call import Use
+from kvtier.engine.calls.call import RequestUsage
 from kvtier.errors import Reason
 from kvtier.keys import Chain
 from kvtier.tensors.paged import KV
@@ -37,11 +37,11 @@ class Prompt:
 
     tokens: int
     chain: Chain
-    use: Use | None = None
+    use: RequestUsage | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class TokenSpan:
     """The tokens of one call: from `start` to the end of the chain's last chunk."""
 
     chain: Chain
@@ -50,7 +50,7 @@ class Span:
     zero_copy: bool
     too_short: bool
     """There were tokens, but not a whole chunk of them."""
-    use: Use | None
+    use: RequestUsage | None
     prompt: Prompt
     """All that the caller named, which may be more."""
     beyond_blocks: int = 0

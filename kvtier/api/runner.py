@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from kvtier.api.base_cache import Cache
+from kvtier.api.base_cache import BaseCache
 from kvtier.errors import KVTierError
 from kvtier.runtime.forks import REFUSAL, PrivateFuture
 
@@ -45,7 +45,7 @@ class _Job(PrivateFuture[T]):
 class Runner:
     """A daemon thread, so that forgetting to close cannot hang the exit."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: BaseCache) -> None:
         self._cache = cache
         self._pid = os.getpid()
         self._loop = uvloop.new_event_loop()
@@ -93,7 +93,7 @@ class Runner:
 
         return function() if threading.current_thread() is self._thread else self.run(work())
 
-    def stop(self, patience_s: float | None) -> None:
+    def stop(self, timeout_s: float | None) -> None:
         if self._pid != os.getpid():
             return
         with self._lock:
@@ -101,7 +101,7 @@ class Runner:
                 self._stopping = True
                 self._loop.call_soon_threadsafe(self._stopped.set)
         if threading.current_thread() is not self._thread:
-            self._thread.join(patience_s)
+            self._thread.join(timeout_s)
 
     def _serve(self) -> None:
         try:

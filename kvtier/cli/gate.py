@@ -17,7 +17,7 @@ import click
 from kvtier.cli.options import PathOption, Quantity, json_option
 from kvtier.errors import KVTierError
 from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
-from kvtier.tools.gate.plan import Limits, Plan, Workload, option
+from kvtier.tools.gate.plan import GatePlan, Limits, Workload, option
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3, "incomplete": 4}
 INTERRUPTED = 130
@@ -101,7 +101,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Li
 
 
 def _options(command: Callable[..., None]) -> Callable[..., None]:
-    plan = Plan(out=Path())
+    plan = GatePlan(out=Path())
     defaults = {field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "out"}
     defaults |= dict(plan.workload) | dict(plan.limits)
     for name, (kind, text) in reversed(_OPTIONS.items()):
@@ -160,13 +160,13 @@ def _say(line: str) -> None:
         click.echo(line, err=True)
 
 
-def _plan(values: dict[str, Any]) -> Plan:
+def _plan(values: dict[str, Any]) -> GatePlan:
     workload = Workload(**{name: values.pop(name) for name in Workload.model_fields})
     limits = Limits(**{name: values.pop(name) for name in Limits.model_fields})
     if values["resume"] and values["out"] is None:
         raise click.UsageError("--resume needs --out, the directory of the run.")
     values["out"] = values["out"] or Path(time.strftime("gate-%Y%m%d-%H%M%S"))
-    plan = Plan(api_key=_api_key(values.pop("api_key_env")), workload=workload, limits=limits, **values)
+    plan = GatePlan(api_key=_api_key(values.pop("api_key_env")), workload=workload, limits=limits, **values)
     if plan.save_baseline and (plan.baseline or not plan.url):
         raise click.UsageError("--save-baseline measures URL as the baseline, so it needs URL and no --baseline.")
     if not plan.url and (plan.baseline or not (plan.store and limits.states_the_drive)):

@@ -21,10 +21,10 @@ from kvtier.settings.kinds import MAX_CAPACITY_BYTES
 from kvtier.settings.units import MIB, parse_rate, parse_seconds, parse_size
 from kvtier.tools.plan import files, make_plan, report, wording
 from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
-from kvtier.tools.plan.search import MOST_REPLAYS, MOST_SHARED_REPLAYS
+from kvtier.tools.plan.search import MAX_REPLAYS, MAX_SHARED_REPLAYS
 from kvtier.tools.plan.traffic import in_chunks
 from kvtier.tools.reports import require_plots
-from kvtier.tools.sim.model import Model
+from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 
 _NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.html"}
@@ -90,7 +90,13 @@ def _assumptions(command: Callable[..., None]) -> Callable[..., None]:
 )
 @json_option
 def plan(
-    trace: Trace, model: Model, chunk_tokens: int | None, ssd_path: Path, out: Path | None, as_json: bool, **values: Any
+    trace: Trace,
+    model: ModelSize,
+    chunk_tokens: int | None,
+    ssd_path: Path,
+    out: Path | None,
+    as_json: bool,
+    **values: Any,
 ) -> None:
     """Say whether tiering pays for this traffic, and write the settings if it does.
 
@@ -102,7 +108,7 @@ def plan(
         raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
     trace = in_chunks(trace, chunk_tokens) if chunk_tokens else trace
     with _claimed(out):
-        most = MOST_REPLAYS + MOST_SHARED_REPLAYS * (given.nodes > 1)
+        most = MAX_REPLAYS + MAX_SHARED_REPLAYS * (given.nodes > 1)
         with progress(most * len(trace), "Replaying") as advance:
             found = make_plan(trace, model, given, advance)
             advance((most - len(found.trials)) * len(trace))

@@ -11,10 +11,10 @@ from kvtier.cli.options import PathOption, json_option
 from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
 from kvtier.tools.reports import require_plots
 from kvtier.tools.sim import compare
-from kvtier.tools.sim.compare import POLICIES, USUAL_SHARES, Run
+from kvtier.tools.sim.compare import POLICIES, USUAL_SHARES, PolicyRun
 from kvtier.tools.traces.trace import Trace
 
-_MOST_BLOCKS = 1 << 40
+_MAX_BLOCKS = 1 << 40
 
 
 @click.command(epilog=TRACE_HELP)
@@ -30,7 +30,7 @@ _MOST_BLOCKS = 1 << 40
     "--capacity-blocks",
     "capacities",
     multiple=True,
-    type=click.IntRange(1, _MOST_BLOCKS),
+    type=click.IntRange(1, _MAX_BLOCKS),
     help="Likewise.  [default: 1, 2, 5, 10 and 25% of the trace's unique blocks]",
 )
 @click.option("--batch", default=1, type=click.IntRange(1), help="So many requests run together.  [default: 1]")
@@ -56,7 +56,7 @@ def simulate(
             raise click.FileError(str(report), error.strerror) from None
 
 
-def _result(trace: Trace, runs: list[Run], batch: int) -> dict[str, Any]:
+def _result(trace: Trace, runs: list[PolicyRun], batch: int) -> dict[str, Any]:
     """The figures of a single run stand at the top too."""
     alone = {name: value for name, value in asdict(runs[0]).items() if name != "arc_split"}
     return {
@@ -81,7 +81,7 @@ def _summary(trace: Trace) -> str:
     )
 
 
-def _table(runs: list[Run]) -> list[list[str]]:
+def _table(runs: list[PolicyRun]) -> list[list[str]]:
     closed = compare.gaps_closed(runs)
     sizes = dict.fromkeys(run.capacity_blocks for run in runs)
     rows = [["Blocks", *(f"{size:,}" for size in sizes), *(["Gap closed"] if closed else [])]]
@@ -92,14 +92,14 @@ def _table(runs: list[Run]) -> list[list[str]]:
     return rows
 
 
-def _describe(trace: Trace, runs: list[Run]) -> str:
+def _describe(trace: Trace, runs: list[PolicyRun]) -> str:
     rows = _table(runs)
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
     return "\n".join([_summary(trace), "", "Simulated token hit rate:", *lines])
 
 
-def _page(trace: Trace, runs: list[Run]) -> str:
+def _page(trace: Trace, runs: list[PolicyRun]) -> str:
     from kvtier.tools.reports.page import Page
     from kvtier.tools.reports.plots import Panel, Series, svg
 

@@ -14,9 +14,9 @@ from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT
-from kvtier.tools.sim.model import Model
+from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.traces.trace import Trace
-from kvtier.tools.wear.drive import Drive
+from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.load import abridged
 from kvtier.tools.wear.study import Store, Study, cases
 
@@ -60,7 +60,7 @@ def _percent(least: int) -> Quantity:
 @json_option
 def wear(
     trace: Trace,
-    model: Model,
+    model: ModelSize,
     policy: str,
     capacity_bytes: int | None,
     unit_bytes: int | None,
@@ -83,7 +83,7 @@ def wear(
     if capacity_bytes is None and click.get_current_context().params["requests"] is None:
         trace = abridged(trace)
     block_bytes = model.bytes_per_token * trace.block_tokens
-    drive = Drive.sized(trace, block_bytes, capacity_bytes, unit_bytes, fill / 100)
+    drive = SimDrive.sized(trace, block_bytes, capacity_bytes, unit_bytes, fill / 100)
     drive = replace(drive, handles=handles, over_provisioning=spare / 100, cycles=cycles)
     study = Study(trace, block_bytes, POLICIES[policy], drive, cases(stores, placements, workers, decode))
     with progress(len(study), "Replaying") as advance:
@@ -116,7 +116,7 @@ def wear(
     )
 
 
-def _heading(report: dict[str, Any], drive: Drive, model: Model) -> list[str]:
+def _heading(report: dict[str, Any], drive: SimDrive, model: ModelSize) -> list[str]:
     cut = f"Only its first {report['requests']:,} requests are used, to be quick. --requests or --drive takes more."
     return [
         f"Simulated wear of {report['trace']}, under {report['policy']}.",

@@ -9,21 +9,21 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvtier.engine import opening
-from kvtier.engine.calls.call import Call, Order, Outcome, Use
+from kvtier.engine.calls.call import Call, CallArgs, Outcome, RequestUsage
 from kvtier.engine.calls.get import Get
 from kvtier.engine.calls.long_loads import LoadTurn
-from kvtier.engine.calls.promotion import Lift
-from kvtier.engine.calls.put import Hints, Put
+from kvtier.engine.calls.promotion import Promotion
+from kvtier.engine.calls.put import Put, PutHints
 from kvtier.engine.fleet import FIND, ask_fleet
 from kvtier.engine.flush import Flusher
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.loads import Explanation, Loads
-from kvtier.engine.monitor import Watch
+from kvtier.engine.monitor import Monitor
 from kvtier.engine.parts import Parts
 from kvtier.engine.reattach import Reattacher
 from kvtier.engine.recording.journal import Journal
 from kvtier.engine.recording.recorder import Recorder
-from kvtier.engine.requests.manager import Requests
+from kvtier.engine.requests.manager import RequestManager
 from kvtier.engine.stats import staging_stats, tier_stats
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, Key
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_STOP_PATIENCE_S = 1.0
+_STOP_TIMEOUT_S = 1.0
 
 log = logging.getLogger("kvtier")
 
@@ -55,10 +55,10 @@ class Engine:
         """`block_bytes` is for a cache whose blocks all have one size."""
         self.settings = settings
         self.parts = Parts(settings)
-        self.loads, self.requests = Loads(self.parts), Requests(self.parts, self._journal)
+        self.loads, self.requests = Loads(self.parts), RequestManager(self.parts, self._journal)
         self.hop: Callable[[Callable[[], Any]], Any] | None = None
         """How other threads run a function on the loop, for a cache that has a thread of its own."""
-        self._watch = Watch(self.parts, self.requests)
+        self._watch = Monitor(self.parts, self.requests)
         self._kinds = Kinds()
         self._block_bytes = block_bytes
         self.hbm: HbmTier | None = None
@@ -119,8 +119,8 @@ class Engine:
     def label(self, tokens: int, kind: str = "") -> Label:
         return Label("long" if self.is_long(tokens) else "short", self._kinds.label(kind))
 
-    def journal(self, use: Use | None = None) -> Journal | None:
-        """Return where to note a call, if anywhere. The calls of a request are noted as one, by `Requests`."""
+    def journal(self, use: RequestUsage | None = None) -> Journal | None:
+        """Return where to note a call, if anywhere. The calls of a request are noted as one, by `RequestManager`."""
         if self._recorder is None or use is not None:
             return None
         self._check_loop()
@@ -137,7 +137,7 @@ class Engine:
         if parts.purges.due or parts.held_until(keys, first) < len(keys) or parts.shared is not None:
             try:
                 async with asyncio.timeout(timeout_s) as deadline:
-                    await parts.purges.obey()
+                    await parts.purges.apply()
                     await parts.refresh()
                     await ask_fleet(parts, keys[first:], FIND, None, linked=linked)
             except TimeoutError:
@@ -153,34 +153,34 @@ class Engine:
         """`find` before a get. A hung drive must leave it time for the other tiers."""
         return await self.find(keys, None if timeout_s is None else timeout_s / 4, first)
 
-    async def put(self, order: Order, hints: Hints) -> Outcome:
+    async def put(self, args: CallArgs, hints: PutHints) -> Outcome:
         self._check_loop()
-        return await self._run(Put(self.parts, order, self._flow(order), self.parts.puts, hints), 0)
+        return await self._run(Put(self.parts, args, self._flow(args), self.parts.puts, hints), 0)
 
-    async def get(self, order: Order) -> Outcome:
+    async def get(self, args: CallArgs) -> Outcome:
         """An order without buffers is for the HBM tier."""
         self._check_loop()
-        parts, began_s, flow = self.parts, clock.now_s(), self._flow(order)
-        if self.loads.is_choosy(order):
-            await self.look_ahead(order.chain.keys, order.timeout_s, order.first)
+        parts, began_s, flow = self.parts, clock.now_s(), self._flow(args)
+        if self.loads.is_choosy(args):
+            await self.look_ahead(args.chain.keys, args.timeout_s, args.first)
             self.check()
-            order = self.loads.trim(order, flow)
-            if order.timeout_s is not None:
-                order = replace(order, timeout_s=order.timeout_s - (clock.now_s() - began_s))
+            args = self.loads.trim(args, flow)
+            if args.timeout_s is not None:
+                args = replace(args, timeout_s=args.timeout_s - (clock.now_s() - began_s))
         long_loads, turn = self.requests.long_loads, None
         try:
-            if order.buffers is None:
-                call: Get = Lift(parts, order, flow, parts.gets, parts.tiers[0])
+            if args.buffers is None:
+                call: Get = Promotion(parts, args, flow, parts.gets, parts.tiers[0])
             else:
-                call = Get(parts, order, flow, parts.gets)
-            if order.use is not None and order.use.label.length == "long" and long_loads.limit is not None:
-                turn = call.turn = LoadTurn(long_loads, order.chain, flow)
-            outcome = await self._run(call, order.first)
+                call = Get(parts, args, flow, parts.gets)
+            if args.use is not None and args.use.label.length == "long" and long_loads.limit is not None:
+                turn = call.turn = LoadTurn(long_loads, args.chain, flow)
+            outcome = await self._run(call, args.first)
         finally:
             if turn is not None:
                 turn.give_back()
             self.loads.forget(flow)
-        self.loads.record(order, outcome, clock.now_s() - began_s)
+        self.loads.record(args, outcome, clock.now_s() - began_s)
         return outcome
 
     async def explain(self, chain: Chain) -> Explanation:
@@ -228,7 +228,7 @@ class Engine:
             "put": asdict(parts.puts),
             "get": asdict(parts.gets),
             "latency": self.loads.stats(),
-            "links": {name: gate.stats() for name, gate in parts.gates.copy().items()},
+            "links": {name: queue.stats() for name, queue in parts.queues.copy().items()},
             "staging": staging_stats(list(parts.stagings.values())),
             "requests": self.requests.stats(),
             "memory": asdict(Footprint.of(self.settings)),
@@ -238,14 +238,14 @@ class Engine:
     def _journal(self) -> Journal | None:
         return self._recorder.journal if self._recorder else None
 
-    def _flow(self, order: Order) -> Flow:
-        chain = order.chain
-        if order.buffers is None:
+    def _flow(self, args: CallArgs) -> Flow:
+        chain = args.chain
+        if args.buffers is None:
             hbm, *below = self.parts.tiers
             size_bytes = sum(self.parts.sizes(chain.keys, hbm.blocks.held_until(chain.keys, 0), below))
         else:
-            size_bytes = sum(order.buffers.sizes)
-        label = order.use.label if order.use else self.label(len(chain.keys) * self.settings.chunk_tokens)
+            size_bytes = sum(args.buffers.sizes)
+        label = args.use.label if args.use else self.label(len(chain.keys) * self.settings.chunk_tokens)
         return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
 
     def _stop_calls(self, is_covered: Callable[[Chain], bool]) -> list[asyncio.Future[None]]:
@@ -329,7 +329,7 @@ class Engine:
     async def _close(self) -> None:
         parts, flushed = self.parts, False
         if self._opening is not None and self._opening.cancel():
-            await asyncio.wait([self._opening], timeout=_STOP_PATIENCE_S)
+            await asyncio.wait([self._opening], timeout=_STOP_TIMEOUT_S)
         try:
             self.requests.close()
             with suppress(TimeoutError):
@@ -340,7 +340,7 @@ class Engine:
         finally:
             self._drain_timeout = None
             parts.chores.clear()
-            idle = await parts.tasks.stop(_STOP_PATIENCE_S)
+            idle = await parts.tasks.stop(_STOP_TIMEOUT_S)
             for call in self._calls:
                 call.note_drive_abandoned()
             async with AsyncExitStack() as stack:  # last first, and each even if another raises

@@ -4,13 +4,13 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from kvtier.index.history import Fate
+from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
 from kvtier.policy.purge.coverage import present
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
-from kvtier.tiers.ssd.erase.scheduler import Keeper
+from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 
 _SLICE = 512  # blocks between two turns of the event loop
 
@@ -21,7 +21,7 @@ class Expiry:
     def __init__(self, tiers: Sequence[Tier], tasks: Tasks, ages: AgeClock) -> None:
         self._tiers, self._tasks, self._ages = tiers, tasks, ages
         self._sweeping: asyncio.Task[None] | None = None
-        self.store: Keeper | None = None
+        self.store: EraseScheduler | None = None
         self._namespaces: set[bytes] = set()
         self._untold: deque[bytes] = deque()  # those that the store has not heard of yet
 
@@ -49,7 +49,7 @@ class Expiry:
         self._sweeping = self._sweeping or self._tasks.spawn(self._sweep())
         await asyncio.shield(self._sweeping)
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         now_ns, tags = self._ages.now_ns(), [tier.blocks.tags for tier in self._tiers]
         if self.due_ns() or any(own.next_ns <= now_ns + own.lead_ns * 3 // 4 for own in tags):
             self._sweeping = self._sweeping or self._tasks.spawn(self._sweep())
@@ -73,4 +73,4 @@ class Expiry:
         until_ns, still = tier.blocks.tags.until_ns, present(tier.blocks, slots).tolist()
         slots = [slot for slot, there in zip(slots, still, strict=True) if there and until_ns[slot] <= by_ns]
         tier.blocks.counters.evictions["expired"] += len(slots)
-        tier.remove(slots, Fate.EXPIRED)
+        tier.remove(slots, MissCause.EXPIRED)

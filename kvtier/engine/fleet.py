@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from kvtier.engine.parts import Parts
 from kvtier.keys import Key
 
-_MOST_TRIES = 3
-_REFRESH_PATIENCE_S = 0.1
+_MAX_TRIES = 3
+_REFRESH_TIMEOUT_S = 0.1
 
 
 class Purpose(NamedTuple):
@@ -32,20 +32,20 @@ async def ask_fleet(
         return
     deadline_s = None if timeout_s is None else loop.time() + timeout_s
 
-    def left_s(most_s: float | None = None) -> float | None:
-        return most_s if deadline_s is None else max(min(deadline_s - loop.time(), most_s or float("inf")), 0)
+    def left_s(max_s: float | None = None) -> float | None:
+        return max_s if deadline_s is None else max(min(deadline_s - loop.time(), max_s or float("inf")), 0)
 
     if purpose is GET and parts.tier("ssd") and parts.not_local(keys):  # another process here may have stored them
-        done, _ = await asyncio.wait([parts.tasks.spawn(parts.refresh())], timeout=left_s(_REFRESH_PATIENCE_S))
+        done, _ = await asyncio.wait([parts.tasks.spawn(parts.refresh())], timeout=left_s(_REFRESH_TIMEOUT_S))
         _raise_errors(*done)
-    for _ in range(_MOST_TRIES):  # a purge that it hears of changes what there is to ask
+    for _ in range(_MAX_TRIES):  # a purge that it hears of changes what there is to ask
         lacking = keys if purpose.writes else parts.not_local(keys)
         unsure = shared.blocks.unsure(lacking, purpose.sure_for_s) if lacking else []
         can_go_on = len(parts.tiers) > 1 if purpose.writes else len(lacking) < len(keys)
         if not (unsure or purpose.writes) or not shared.in_service:
             return
         if can_go_on and shared.server.lag.done():
-            shared.tend()
+            shared.tick()
             return
         waves = parts.purges.waves
         asking = parts.tasks.spawn(shared.ask(unsure, whole=purpose.whole, until_miss=linked and not purpose.writes))

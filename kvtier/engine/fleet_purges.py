@@ -7,18 +7,18 @@ from contextlib import suppress
 from operator import attrgetter
 
 from kvtier.errors import KVTierError
-from kvtier.index.block_index import Residency
+from kvtier.index.block_index import BlockIndex
 from kvtier.policy.purge.coverage import born_before
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import LogPosition, Rules, Target
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
-from kvtier.tiers.shared.purge.entries import NO_STORE, Rule
+from kvtier.tiers.shared.purge.entries import NO_STORE, PurgeEntry
 from kvtier.tiers.shared.tier import SharedTier
 from kvtier.tiers.ssd.format.rule_pages import RulePages
 from kvtier.tiers.ssd.tier import SsdTier
 
-_TELL_PATIENCE_S, _RECORD_PATIENCE_S = 0.02, 0.5
+_TELL_TIMEOUT_S, _RECORD_TIMEOUT_S = 0.02, 0.5
 
 
 class LocalTiers:
@@ -27,7 +27,7 @@ class LocalTiers:
     def __init__(self, tiers: Sequence[Tier], fleet_id: bytes) -> None:
         self._tiers, self._fleet_id = tiers, fleet_id
 
-    def residencies(self) -> list[Residency]:
+    def indexes(self) -> list[BlockIndex]:
         return [tier.blocks for tier in self._tiers]
 
     def holds_blocks(self) -> bool:
@@ -44,7 +44,7 @@ class LocalTiers:
         return self._rule_pages().rules
 
     def _rule_pages(self) -> RulePages:
-        return next((tier.rulebook.pages for tier in self._tiers if isinstance(tier, SsdTier)), RulePages())
+        return next((tier.rule_store.pages for tier in self._tiers if isinstance(tier, SsdTier)), RulePages())
 
 
 class FleetPurges:
@@ -55,9 +55,9 @@ class FleetPurges:
         self._log, self._eraser, self._tiers, self._tasks = shared.log, shared.eraser, tiers, tasks
         self._fleet_id = shared.fleet_id
         self._purging: Counter[Target] = Counter()
-        self._unrecorded: dict[Target, Rule] = {}
-        self._unjudged: dict[Target, Rule] = {}  # rules from the past, to try on the store's newest records too
-        self._recording_now: dict[Target, Rule] = {}
+        self._unrecorded: dict[Target, PurgeEntry] = {}
+        self._unjudged: dict[Target, PurgeEntry] = {}  # rules from the past, to try on the store's newest records too
+        self._recording_now: dict[Target, PurgeEntry] = {}
         self._noted: LogPosition | None = None
         self._recording: asyncio.Task[None] | None = None
 
@@ -66,7 +66,7 @@ class FleetPurges:
         self._ssd, self._noted = ssd, None
         self._unrecorded, self._unjudged = {}, {}
         if ssd is not None:
-            self._log.past += filter(None, map(Rule.decode, self._log.window.entries))
+            self._log.past += filter(None, map(PurgeEntry.decode, self._log.window.entries))
 
     @property
     def has_news(self) -> bool:
@@ -78,11 +78,11 @@ class FleetPurges:
         `here` purges this node. It is told whether the fleet has failed to hear of the purge.
         """
         ssd, problems = self._ssd, []
-        store = (ssd.store_id, ssd.rulebook.rules.epoch) if ssd else (NO_STORE, 0)
+        store = (ssd.store_id, ssd.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
         self._purging.update(targets)
         try:
             telling = self._tasks.spawn(self._eraser.announce(targets, store))
-            await asyncio.wait([telling], timeout=_TELL_PATIENCE_S)
+            await asyncio.wait([telling], timeout=_TELL_TIMEOUT_S)
             if not telling.done():  # this node must not wait for a slow server, so it is purged before and after
                 with suppress(KVTierError):
                     await here(False)
@@ -90,13 +90,13 @@ class FleetPurges:
             await here(untold is not None)
         except KVTierError as error:
             problems.append(str(error))
-            self._unrecorded |= {target: Rule(target, 0) for target in targets if ssd}
+            self._unrecorded |= {target: PurgeEntry(target, 0) for target in targets if ssd}
         finally:
             for target in targets:
                 self._purging[target] -= 1
                 if not self._purging[target]:
                     del self._purging[target]
-        self.tend()
+        self.tick()
         if untold:
             problems.append(
                 f"The shared tier could not be told of the purge: {untold}. This process serves none of it, but any "
@@ -114,18 +114,18 @@ class FleetPurges:
         log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
         # A rule that the store has may still cover a block that only this process has, but no later one.
-        past += [rule for rule in news if ssd and self._is_in(ssd.rulebook.pages, rule)]
-        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rulebook.pages, rule))}
+        past += [rule for rule in news if ssd and self._is_in(ssd.rule_store.pages, rule)]
+        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rule_store.pages, rule))}
         by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
         rules = self._covering_older_blocks(by_time, self._tiers) | rules
         if ssd is not None:
             self._unjudged |= by_time
             self._unrecorded |= {target: rule for target, rule in rules.items() if target not in self._purging}
-            if self._unrecorded and (recording := self.tend()) is not None:
-                await asyncio.wait([recording], timeout=_RECORD_PATIENCE_S)
+            if self._unrecorded and (recording := self.tick()) is not None:
+                await asyncio.wait([recording], timeout=_RECORD_TIMEOUT_S)
         return set(rules)
 
-    def tend(self) -> asyncio.Task[None] | None:
+    def tick(self) -> asyncio.Task[None] | None:
         """Start to record in the store what it lacks: rules, and then how far into the log it has got."""
         is_behind = self._unrecorded or self._unjudged or self._settled_position() not in (None, self._noted)
         if is_behind and self._ssd is not None and (self._recording is None or self._recording.done()):
@@ -142,24 +142,26 @@ class FleetPurges:
             return pages
         return pages.with_position(self._fleet_id, rule.position)
 
-    def _covering_older_blocks(self, rules: Mapping[Target, Rule], tiers: Sequence[Tier]) -> dict[Target, Rule]:
+    def _covering_older_blocks(
+        self, rules: Mapping[Target, PurgeEntry], tiers: Sequence[Tier]
+    ) -> dict[Target, PurgeEntry]:
         """Return those that cover a block from before their time. They are due whatever the store has recorded."""
         times_ns, lineage = {t: rule.wall_ns for t, rule in rules.items()}, Lineage([t.blocks for t in self._tiers])
         found = (born_before(tier.blocks, times_ns, lineage) for tier in tiers if times_ns)
-        return {target: Rule(target, times_ns[target]) for targets in found for target in targets}
+        return {target: PurgeEntry(target, times_ns[target]) for targets in found for target in targets}
 
     def _settled_position(self) -> LogPosition | None:
         """Return the end of the log, if the store has every rule before that."""
         return None if self.has_news or self._purging or self._unrecorded or self._unjudged else self._log.position
 
-    def _is_in(self, pages: RulePages, rule: Rule) -> bool:
+    def _is_in(self, pages: RulePages, rule: PurgeEntry) -> bool:
         """Whether another process on this node's store has recorded a rule there, as its maker or when it heard it."""
         if rule.position is not None and self._has_passed(pages, rule.position):
             return True
         ssd = self._ssd
         if ssd is None or rule.store_id != ssd.store_id:
             return False
-        return pages.rules.numbers.get(ssd.rulebook.expressible(rule.target), 0) > rule.store_epoch
+        return pages.rules.numbers.get(ssd.rule_store.expressible(rule.target), 0) > rule.store_epoch
 
     def _has_passed(self, pages: RulePages, position: LogPosition) -> bool:
         """After a failover the same number may stand for another entry, so the store's own must still be in the log."""
@@ -178,16 +180,16 @@ class FleetPurges:
             if not await self._record_rules(ssd):
                 return
         position = self._settled_position()
-        if position not in (None, self._noted) and await ssd.rulebook.note_position(self._fleet_id, position):
+        if position not in (None, self._noted) and await ssd.rule_store.note_position(self._fleet_id, position):
             self._noted = position
 
     async def _record_rules(self, ssd: SsdTier) -> bool:
         while self._unrecorded:
             in_order = sorted(self._unrecorded.values(), key=lambda rule: rule.position.number if rule.position else 0)
-            for start in range(0, len(in_order), ssd.rulebook.max_rules):
-                self._recording_now = {rule.target: rule for rule in in_order[start : start + ssd.rulebook.max_rules]}
+            for start in range(0, len(in_order), ssd.rule_store.max_rules):
+                self._recording_now = {rule.target: rule for rule in in_order[start : start + ssd.rule_store.max_rules]}
                 while left := list(self._recording_now):
-                    count = await ssd.keeper.record(left, is_local=False, heard=self)
+                    count = await ssd.erase_scheduler.record(left, is_local=False, heard=self)
                     if isinstance(count, str):
                         return False
                     for target in left[:count]:

@@ -49,5 +49,5 @@ class Flusher:
         return True
 
     def _written_bytes(self) -> int:
-        gates = self._parts.gates
-        return sum(gates[f"{tier.name}_write"].link.meter.moved_bytes for tier in self._parts.tiers if tier.durable)
+        queues = self._parts.queues
+        return sum(queues[f"{tier.name}_write"].link.meter.moved_bytes for tier in self._parts.tiers if tier.durable)

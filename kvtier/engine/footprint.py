@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from kvtier.memory.staging import FLEET_SHARES, SHARES
+from kvtier.memory.staging import REMOTE_SHARES, SHARES
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
 from kvtier.tiers import secret
@@ -29,7 +29,7 @@ class Footprint:
         ram_bytes += settings.host.capacity if settings.host else 0
         ram_bytes += sum(SHARES.values()) if settings.ssd else 0
         ram_bytes += SHARES["write"] if settings.ssd and secret.is_given(settings.ssd) else 0
-        ram_bytes += sum(FLEET_SHARES.values()) + _IN_TRANSIT_BYTES if settings.shared else 0
+        ram_bytes += sum(REMOTE_SHARES.values()) + _IN_TRANSIT_BYTES if settings.shared else 0
         return cls(processes, ram_bytes, gpu_bytes, ram_bytes * processes)
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from kvtier.engine.calls.call import STEP_BLOCKS, Order, Outcome
+from kvtier.engine.calls.call import BATCH_BLOCKS, CallArgs, Outcome
 from kvtier.engine.parts import Parts
 from kvtier.errors import Reason
 from kvtier.index.block_index import STORED
@@ -52,15 +52,15 @@ class Loads:
         self._prefill.setdefault(namespace, Prefill()).report(start, stop, seconds)
         self._latency["recompute"].observe(seconds)
 
-    def is_choosy(self, order: Order) -> bool:
+    def is_choosy(self, args: CallArgs) -> bool:
         """Whether any of this order may be declined."""
-        return order.chain.linked and order.chain.namespace in self._prefill
+        return args.chain.linked and args.chain.namespace in self._prefill
 
-    def trim(self, order: Order, flow: Flow) -> Order:
+    def trim(self, args: CallArgs, flow: Flow) -> CallArgs:
         """Leave out the end of the chain if that is quicker to recompute. The rest is a rival until `forget`."""
-        chain, gates, now_s = order.chain, self._parts.gates, clock.now_s()
-        stretches = list(self._stretches(order))
-        starts = zip((order.first, *(stretch.stop for stretch in stretches)), stretches, strict=False)
+        chain, queues, now_s = args.chain, self._parts.queues, clock.now_s()
+        stretches = list(self._stretches(args))
+        starts = zip((args.first, *(stretch.stop for stretch in stretches)), stretches, strict=False)
         first_read = next((chain.keys[start] for start, stretch in starts if _READS & set(stretch.links)), None)
 
         @cache
@@ -72,32 +72,32 @@ class Loads:
             }
 
         stop, load_s, recompute_s = worth_loading(
-            order.first,
+            args.first,
             stretches,
             self._prefill[chain.namespace],
             self._parts.settings.chunk_tokens,
-            lambda link, size_bytes: gates[link].link.estimate_s(size_bytes, chain.tenant, announced(link), now_s),
+            lambda link, size_bytes: queues[link].link.estimate_s(size_bytes, chain.tenant, announced(link), now_s),
         )
         self._coming[flow] = first_read, (link_bytes := Counter[str]())
         for stretch in stretches:
             link_bytes.update(dict.fromkeys(stretch.links if stretch.stop <= stop else (), stretch.size_bytes))
         if not stretches or stop == stretches[-1].stop:
-            return order
+            return args
         words = f"is held, but loading on from it would have taken {load_s:.3g} s, and recomputing {recompute_s:.3g} s"
         self._note_stop(chain.keys[stop], "declined", words)
         self._parts.gets.declined_blocks += stretches[-1].stop - stop
         return replace(
-            order,
+            args,
             chain=replace(chain, keys=chain.keys[:stop]),
             beyond=Reason.SLOWER_THAN_RECOMPUTE,
-            beyond_blocks=order.beyond_blocks + len(chain.keys) - stop,
+            beyond_blocks=args.beyond_blocks + len(chain.keys) - stop,
         )
 
     def forget(self, flow: Flow) -> None:
         self._coming.pop(flow, None)
 
-    def record(self, order: Order, outcome: Outcome, seconds: float) -> None:
-        keys, served = order.chain.keys, {name for name, _, _ in outcome.sources}
+    def record(self, args: CallArgs, outcome: Outcome, seconds: float) -> None:
+        keys, served = args.chain.keys, {name for name, _, _ in outcome.sources}
         tiers = {tier.name: tier for tier in self._parts.tiers if tier.name in served}
         for name, position, count in outcome.sources:
             tiers[name].blocks.counters.hits += count
@@ -106,7 +106,7 @@ class Loads:
         if tiers:
             self._latency[list(tiers)[-1]].observe(seconds)  # the slowest tier that took part
         if outcome.reason in _STOPS and False in outcome.each:
-            self._note_stop(keys[order.first + outcome.each.index(False)], outcome.reason.value, _STOPS[outcome.reason])
+            self._note_stop(keys[args.first + outcome.each.index(False)], outcome.reason.value, _STOPS[outcome.reason])
 
     def explain(self, chain: Chain) -> Explanation:
         keys, chunk_tokens = chain.keys, self._parts.settings.chunk_tokens
@@ -134,40 +134,40 @@ class Loads:
             if away.blocks.stored([key]):
                 return "out_of_service", away.name, f"is on {away.name}, which is out of service"
         histories = {tier.name: tier.blocks.history for tier in self._parts.tiers}
-        fates = {name: fate.value for name, history in histories.items() if (fate := history.latest(key))}
-        if not fates and (shared := self._parts.shared) is not None:
+        causes = {name: cause.value for name, history in histories.items() if (cause := history.latest(key))}
+        if not causes and (shared := self._parts.shared) is not None:
             if not shared.in_service:
                 return "out_of_service", shared.name, "is in no local tier, and the shared one is out of service"
             return "never_stored", None, "was never stored, or has left the shared tier and the others"
-        if not fates:
+        if not causes:
             whole = all(history.complete for history in histories.values())
             return (
                 "never_stored",
                 None,
                 "was never stored, or left " + ("before this cache opened" if whole else "long ago"),
             )
-        tier = list(fates)[-1]
-        return fates[tier][0], tier, ", and ".join(words.format(tier=name) for name, (_, words) in fates.items())
+        tier = list(causes)[-1]
+        return causes[tier][0], tier, ", and ".join(words.format(tier=name) for name, (_, words) in causes.items())
 
     def _note_stop(self, key: Key, cause: str, words: str) -> None:
         self._stops[key] = cause, words
         if len(self._stops) > _REMEMBERED_STOPS:
             self._stops.popitem(last=False)
 
-    def _stretches(self, order: Order) -> Iterator[Stretch]:
-        keys, position = order.chain.keys, order.first
+    def _stretches(self, args: CallArgs) -> Iterator[Stretch]:
+        keys, position = args.chain.keys, args.first
         while position < len(keys):
-            found = self._parts.survey(keys[position : position + STEP_BLOCKS])
+            found = self._parts.survey(keys[position : position + BATCH_BLOCKS])
             source = next((place for place in found if place.state == STORED), None)
             if source is None:
                 return
             position += len(source.slots)
             size_bytes = sum(source.tier.blocks.sizes(source.slots))
-            yield Stretch(position, size_bytes, _route(source.tier.name, order))
+            yield Stretch(position, size_bytes, _route(source.tier.name, args))
 
 
-def _route(source: str, order: Order) -> Sequence[str]:
+def _route(source: str, args: CallArgs) -> Sequence[str]:
     if source == "hbm":
         return ("hbm_read",)
-    last = "hbm_write" if order.buffers is None or order.buffers.on_gpu else "host_copy"
+    last = "hbm_write" if args.buffers is None or args.buffers.on_gpu else "host_copy"
     return (last,) if source == "host" else (f"{source}_read", last)

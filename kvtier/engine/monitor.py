@@ -5,11 +5,11 @@ import logging
 from typing import Any
 
 from kvtier.engine.parts import Parts
-from kvtier.engine.requests.manager import Requests
+from kvtier.engine.requests.manager import RequestManager
 from kvtier.policy import pressure
 from kvtier.runtime import clock, machine
 from kvtier.runtime.workers import run_alone
-from kvtier.transfer.overload import RUNGS, Ladder
+from kvtier.transfer.overload import LEVELS, OverloadController
 
 MEMORY_PERIOD_S = 5.0
 UPKEEP_PERIOD_S = 1.0
@@ -20,13 +20,13 @@ _LONGEST_LOOK_S, _SHORTEST_LOOK_S = 1.0, 0.01
 log = logging.getLogger("kvtier")
 
 
-class Watch:
+class Monitor:
     """Timers, not tasks, so that a cache which is never closed leaves nothing pending."""
 
-    def __init__(self, parts: Parts, requests: Requests) -> None:
+    def __init__(self, parts: Parts, requests: RequestManager) -> None:
         overload = parts.settings.overload
         self._parts, self._requests = parts, requests
-        self._ladder = Ladder(
+        self._controller = OverloadController(
             overload.enter_share, overload.enter_after, overload.recover_share, overload.recover_after
         )
         period_s = min(overload.enter_after, overload.recover_after) / _LOOKS_PER_PERIOD
@@ -49,34 +49,34 @@ class Watch:
 
     def stats(self) -> dict[str, Any]:
         return {
-            "overload": {"level": self._ladder.level, "steps": self._ladder.steps.copy()},
+            "overload": {"level": self._controller.level, "steps": self._controller.steps.copy()},
             "memory_pressure": {"alarms": sorted(self._alarms), "readings": self._readings},
         }
 
     def _keep_up(self) -> None:
         self._timers["upkeep"] = asyncio.get_running_loop().call_later(UPKEEP_PERIOD_S, self._keep_up)
-        for tend in self._parts.chores:
+        for tick in self._parts.chores:
             try:
-                tend()
+                tick()
             except Exception:
                 log.exception("Some upkeep failed. It will be tried again.")
 
     def _look_at_links(self) -> None:
         self._timers["links"] = asyncio.get_running_loop().call_later(self._look_s, self._look_at_links)
         # To admit fewer requests would not help a slow server, and would cost the local hits.
-        gates = {name: gate for name, gate in self._parts.gates.items() if not name.startswith("shared")}
+        queues = {name: queue for name, queue in self._parts.queues.items() if not name.startswith("shared")}
         now_s = clock.now_s()
-        waited_s = {name: gate.link.meter.waited_s(now_s) for name, gate in gates.items()}
+        waited_s = {name: queue.link.meter.waited_s(now_s) for name, queue in queues.items()}
         elapsed_s = now_s - self._looked_s
         shares = {name: (waited_s[name] - before_s) / elapsed_s for name, before_s in self._waited_s.items()}
         self._looked_s, self._waited_s = now_s, waited_s
-        if shares and (change := self._ladder.observe(max(shares.values()), elapsed_s)):
-            rung = RUNGS[self._ladder.level]
-            for gate in gates.values():
-                gate.link.lean = rung.lean
-            self._requests.hold_back(rung)
+        if shares and (change := self._controller.observe(max(shares.values()), elapsed_s)):
+            level = LEVELS[self._controller.level]
+            for queue in queues.values():
+                queue.link.lean = level.lean
+            self._requests.hold_back(level)
             why = f"{max(shares, key=shares.__getitem__)} stays saturated" if change > 0 else "The links have recovered"
-            log.warning("%s. Overload level %d: %s.", why, self._ladder.level, rung.description)
+            log.warning("%s. Overload level %d: %s.", why, self._controller.level, level.description)
 
     async def _look_at_memory(self) -> None:
         self._readings = await run_alone(machine.memory_readings)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kvtier.engine.parts import Parts
 from kvtier.index.tags import centiseconds
 from kvtier.memory.arena import Arena
-from kvtier.memory.staging import FLEET_SHARES, Staging
-from kvtier.runtime.waiting import outlast
+from kvtier.memory.staging import REMOTE_SHARES, Staging
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
 from kvtier.tiers.base import shares
@@ -45,10 +45,10 @@ async def open_ssd(parts: Parts, arenas: list[Arena]) -> None:
     staging = parts.stagings["ssd"] = Staging()
     parts.tiers.append(ssd := await open_store(parts, parts.settings))
     connect_store(parts, ssd)
-    parts.chores.append(lambda: parts.ssd.tend() if parts.ssd else None)
+    parts.chores.append(lambda: parts.ssd.tick() if parts.ssd else None)
     arenas.append(staging.arena)
     # Or the first reads would fault these pages in as they are submitted, on the loop's time.
-    await outlast(asyncio.ensure_future(run_alone(staging.arena.touch, ssd.blocks.capacity_bytes // 8)))
+    await wait_uninterrupted(asyncio.ensure_future(run_alone(staging.arena.touch, ssd.blocks.capacity_bytes // 8)))
 
 
 async def open_store(parts: Parts, settings: Settings) -> SsdTier:
@@ -56,8 +56,8 @@ async def open_store(parts: Parts, settings: Settings) -> SsdTier:
 
 
 def connect_store(parts: Parts, ssd: SsdTier) -> None:
-    parts.ssd, parts.ledger, parts.expiry.store = ssd, ssd.ledger, ssd.keeper
-    parts.gates |= ssd.gates
+    parts.ssd, parts.ledger, parts.expiry.store = ssd, ssd.ledger, ssd.erase_scheduler
+    parts.queues |= ssd.queues
     parts.purges.follow(ssd)
     ssd.drive.on_change.append(parts.stop_leaving)
 
@@ -69,15 +69,15 @@ async def open_shared(parts: Parts, arenas: list[Arena]) -> None:
     from kvtier.engine.fleet_purges import FleetPurges, LocalTiers
     from kvtier.tiers.shared.tier import SharedTier, fleet_id
 
-    staging = parts.stagings["shared"] = Staging(FLEET_SHARES)
+    staging = parts.stagings["shared"] = Staging(REMOTE_SHARES)
     local = LocalTiers(parts.tiers, fleet_id(parts.settings))
     parts.shared = shared = await SharedTier.open(parts.settings, parts.copier.cpu, parts.ages, parts.purges, local)
     parts.tiers.append(shared)
-    parts.gates |= shared.gates
+    parts.queues |= shared.queues
     parts.purges.fleet = fleet = FleetPurges(shared, parts.ssd, parts.tiers, parts.tasks)
-    parts.chores += [shared.tend, fleet.tend]
+    parts.chores += [shared.tick, fleet.tick]
     shared.server.on_change.append(parts.stop_leaving)
     arenas.append(staging.arena)
-    await parts.purges.obey()
-    if (recording := fleet.tend()) is not None:  # the store's position in the log, before any block is put
+    await parts.purges.apply()
+    if (recording := fleet.tick()) is not None:  # the store's position in the log, before any block is put
         await asyncio.wait([recording], timeout=parts.settings.transfer.timeout)

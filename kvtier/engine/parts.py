@@ -19,7 +19,7 @@ from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Signal, Tasks, Turnstile
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier, life_cs
-from kvtier.tiers.ssd.sharing.ledger import Ledger
+from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.tier import SsdTier
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class Parts:
         self.tiers: list[Tier] = []
         """The fastest first."""
         self.copier = Copier(settings.transfer)
-        self.gates = dict(self.copier.gates)
+        self.queues = dict(self.copier.queues)
         """Every link, by name."""
         self.ssd: SsdTier | None = None
-        self.ledger: Ledger | None = None
+        self.ledger: BudgetLedger | None = None
         self.shared: SharedTier | None = None
         self.stagings: dict[str, Staging] = {}
         """By the durable tier's name."""
@@ -54,7 +54,7 @@ class Parts:
         scrubber = Scrubber(self.tiers, self.stagings, self.tasks)
         self.purges = Purges(self.tiers, self.tasks, scrubber, settings.transfer.timeout)
         self.expiry = Expiry(self.tiers, self.tasks, self.ages)
-        self.chores: list[Callable[[], object]] = [self.purges.tend, self.expiry.tend, scrubber.tend]
+        self.chores: list[Callable[[], object]] = [self.purges.tick, self.expiry.tick, scrubber.tick]
         """Each starts whatever is due, and is called every second."""
         self.released = Signal()
         """Pulses when a transfer lets go of what it held."""
@@ -79,7 +79,7 @@ class Parts:
     def lowest_ram(self) -> Tier | None:
         return next((tier for tier in reversed(self.tiers) if not tier.durable), None)
 
-    def may_insist(self, tier: Tier) -> bool:
+    def may_preempt(self, tier: Tier) -> bool:
         """Whether requests' claims on a tier should give way, or room will come as blocks on their way down arrive."""
         below = self.tiers[self.tiers.index(tier) + 1 :]
         return not below or below[0].blocks.pending_bytes < tier.blocks.capacity_bytes // 4

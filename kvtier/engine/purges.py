@@ -12,8 +12,8 @@ import numpy as np
 from kvtier.columns import pick
 from kvtier.engine.scrubber import Scrubber
 from kvtier.errors import KVTierError
-from kvtier.index.block_index import PENDING, STORED, Residency
-from kvtier.index.history import Fate
+from kvtier.index.block_index import PENDING, STORED, BlockIndex
+from kvtier.index.history import MissCause
 from kvtier.keys import Chain
 from kvtier.policy.purge.coverage import covered_by, covers_call, present
 from kvtier.policy.purge.lineage import Lineage
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from kvtier.engine.fleet_purges import FleetPurges
 
 _SLICE = 512  # blocks between two turns of the event loop
-_CALLS_PATIENCE_S = 0.1
+_CALLS_TIMEOUT_S = 0.1
 _BULK_TARGETS, _BULK_POLL_S = 32, 0.01
 _FILES_GONE = "its files are gone"
 
@@ -53,35 +53,37 @@ class Purges:
         self._missed = 0
         self._own: list[Target] = []
         self._store_purges = Batcher(self._purge_store, tasks)
-        self._obeying: asyncio.Task[None] | None = None
+        self._applying: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
 
     def follow(self, ssd: SsdTier) -> None:
-        self._ssd, self.epoch, self._missed = ssd, ssd.rulebook.applied, 0
-        ssd.follower.obey_up_to = self._obey_up_to
+        self._ssd, self.epoch, self._missed = ssd, ssd.rule_store.applied, 0
+        ssd.tailer.apply_up_to = self._apply_up_to
 
     @property
     def due(self) -> bool:
-        if self._obeying or self._own or (self.fleet is not None and self.fleet.has_news):
+        if self._applying or self._own or (self.fleet is not None and self.fleet.has_news):
             return True
         if (ssd := self._ssd) is None:
             return False
-        if ssd.paths is not None and (ssd.paths.has_changed() or (ssd.rulebook.was_overwritten and not ssd.is_removed)):
+        if ssd.paths is not None and (
+            ssd.paths.has_changed() or (ssd.rule_store.was_overwritten and not ssd.is_removed)
+        ):
             return True
         if ssd.is_removed:
             return False
-        book = ssd.rulebook
+        book = ssd.rule_store
         return book.rules.epoch != self.epoch or book.missed != self._missed or book.has_changed
 
-    async def obey(self) -> None:
+    async def apply(self) -> None:
         while self.due:
-            self._obeying = self._obeying or self._tasks.spawn(self._obey())
-            await asyncio.shield(self._obeying)
+            self._applying = self._applying or self._tasks.spawn(self._apply())
+            await asyncio.shield(self._applying)
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         """A cache that nobody calls drops what was purged too."""
         if self.due:
-            self._obeying = self._obeying or self._tasks.spawn(self._obey())
+            self._applying = self._applying or self._tasks.spawn(self._apply())
 
     def lineage(self) -> Lineage:
         return Lineage([tier.blocks for tier in self._tiers])
@@ -111,14 +113,14 @@ class Purges:
 
     def _check_format(self, targets: list[Target]) -> None:
         """Refuse a purge that would take more than it names, because the store is still in format 1."""
-        if self._ssd is None or (wider := list(map(self._ssd.rulebook.expressible, targets))) == targets:
+        if self._ssd is None or (wider := list(map(self._ssd.rule_store.expressible, targets))) == targets:
             return
 
         def count(targets: list[Target]) -> int:
             return sum(len(covered_by(tier.blocks, TargetIndex.of(targets), self.lineage())) for tier in self._tiers)
 
         # An older process that misses some rules drops everything, and nothing tells whether it has read them.
-        is_too_large = len(targets) > self._ssd.rulebook.max_rules
+        is_too_large = len(targets) > self._ssd.rule_store.max_rules
         if is_too_large or any(target.kind is Kind.BRANCH for target in targets) or count(wider) > count(targets):
             raise KVTierError(
                 "The store is in format 1, in which this purge would take other blocks too. Nothing was purged. Close "
@@ -129,19 +131,19 @@ class Purges:
         """A purge `is_local` if no fleet is told of it."""
         if self._ssd is None:
             self._own += targets
-            await asyncio.wait([dropping := self._tasks.spawn(self.obey())])
+            await asyncio.wait([dropping := self._tasks.spawn(self.apply())])
             if dropping.cancelled():
                 raise KVTierError("The cache was closed during the purge. What it held has gone with it.")
             return dropping.result()
-        keeper, steps = self._ssd.keeper, None
+        erase_scheduler, steps = self._ssd.erase_scheduler, None
         work = self._store_purges.submit(unrecorded := [_Request(target, is_local) for target in targets])
-        while not work.done() and steps != keeper.steps and (steps is None or timeout_s is None):
-            steps = keeper.steps
+        while not work.done() and steps != erase_scheduler.steps and (steps is None or timeout_s is None):
+            steps = erase_scheduler.steps
             await asyncio.wait([work], timeout=3 * self._patience_s if timeout_s is None else timeout_s)
         if left := [request.target for request in unrecorded if not request.is_recorded]:
             self._own += left
             # A drive may hang, and every later call waits for the same. In a task, since a close cancels it.
-            await asyncio.wait([self._tasks.spawn(self.obey())], timeout=_CALLS_PATIENCE_S)
+            await asyncio.wait([self._tasks.spawn(self.apply())], timeout=_CALLS_TIMEOUT_S)
         problem = work.result() if work.done() and not work.cancelled() else "its drive did not answer in time"
         if left:
             raise KVTierError(
@@ -159,12 +161,14 @@ class Purges:
     async def _purge_store(self, requests: list["_Request"]) -> str | None:
         """Record and erase, as many targets at a time as the store has rules. Return why that failed, or None."""
         ssd, done = await self._current_store(), 0
-        with ssd.keeper.purging():
+        with ssd.erase_scheduler.purging():
             while done < len(requests):
                 if ssd.is_removed:
                     return _FILES_GONE
-                is_local, batch = next(groupby(requests[done : done + ssd.rulebook.max_rules], attrgetter("is_local")))
-                count = await ssd.keeper.record([request.target for request in batch], is_local=is_local)
+                is_local, batch = next(
+                    groupby(requests[done : done + ssd.rule_store.max_rules], attrgetter("is_local"))
+                )
+                count = await ssd.erase_scheduler.record([request.target for request in batch], is_local=is_local)
                 if isinstance(count, str):
                     return count
                 if await self._current_store() is not ssd or ssd.is_removed:
@@ -172,9 +176,9 @@ class Purges:
                 for request in requests[done : done + count]:
                     request.is_recorded = True
                 done += count
-                if problem := await ssd.keeper.erase_purged():
+                if problem := await ssd.erase_scheduler.erase_purged():
                     return problem
-        await self.obey()
+        await self.apply()
         return None
 
     async def _current_store(self) -> SsdTier:
@@ -182,14 +186,14 @@ class Purges:
         assert self._ssd is not None
         if self._ssd.paths is not None:
             self._ssd.paths.has_changed(now=True)
-        await self.obey()
+        await self.apply()
         return self._ssd
 
-    async def _obey_up_to(self, epoch: int) -> None:
+    async def _apply_up_to(self, epoch: int) -> None:
         if epoch > self.epoch:
-            await self.obey()
+            await self.apply()
 
-    async def _obey(self) -> None:
+    async def _apply(self) -> None:
         try:
             if self._ssd and self._ssd.paths and self._ssd.paths.has_changed() and self.reattach:
                 await self.reattach(self._ssd, lambda: self._drop([EVERYTHING], self._tiers))
@@ -197,11 +201,11 @@ class Purges:
             own, epoch, missed = self._own[:], self.epoch, self._missed
             targets = set(own)
             if ssd is not None:
-                await ssd.rulebook.follow()
-                if ssd.rulebook.was_overwritten and ssd.paths is not None:
+                await ssd.rule_store.follow()
+                if ssd.rule_store.was_overwritten and ssd.paths is not None:
                     ssd.paths.note_overwritten()  # so this is due again at once
                     return
-                rules, missed = ssd.rulebook.rules, ssd.rulebook.missed
+                rules, missed = ssd.rule_store.rules, ssd.rule_store.missed
                 targets.update(rules.since(epoch))
                 if missed != self._missed:  # the store itself is out of service until its rules can be read
                     await self._drop([EVERYTHING], [tier for tier in self._tiers if tier is not ssd])
@@ -215,22 +219,22 @@ class Purges:
             del self._own[: len(own)]
             self.epoch, self._missed = epoch, missed
             if ssd is not None:
-                ssd.rulebook.note_applied(epoch)
+                ssd.rule_store.note_applied(epoch)
                 if len(targets) >= _BULK_TARGETS and (self._watching is None or self._watching.done()):
                     self._watching = self._tasks.spawn(self._keep_up(ssd))
         finally:
-            self._obeying = None
+            self._applying = None
 
     async def _keep_up(self, ssd: SsdTier) -> None:
         """Another process's purge of many targets waits for this one after each batch, so look often while it lasts."""
-        while ssd.keeper.is_purging_elsewhere:
+        while ssd.erase_scheduler.is_purging_elsewhere:
             await asyncio.sleep(_BULK_POLL_S)
-            self.tend()
+            self.tick()
 
     async def _drop(self, targets: Collection[Target], tiers: Sequence[Tier]) -> None:
         """A prefetch may carry blocks up meanwhile, so this goes on until none is left anywhere."""
-        index, residencies, lineage = TargetIndex.of(targets), [tier.blocks for tier in self._tiers], self.lineage()
-        await self._stop(lambda chain: covers_call(index, chain, residencies, lineage))
+        index, indexes, lineage = TargetIndex.of(targets), [tier.blocks for tier in self._tiers], self.lineage()
+        await self._stop(lambda chain: covers_call(index, chain, indexes, lineage))
         await self._remove_all(tiers, lambda blocks: covered_by(blocks, index, lineage))
 
     async def _drop_unconfirmed(self, ssd: SsdTier) -> None:
@@ -243,7 +247,7 @@ class Purges:
             return await self._drop([EVERYTHING], self._tiers)
         stored = ssd.blocks
 
-        def unconfirmed(blocks: Residency) -> list[int]:
+        def unconfirmed(blocks: BlockIndex) -> list[int]:
             slots: list[int] = np.flatnonzero(present(blocks)).tolist()
             if blocks is stored:
                 return [slot for slot, state in zip(slots, pick(blocks.state, slots), strict=True) if state == PENDING]
@@ -261,9 +265,9 @@ class Purges:
     async def _stop(self, is_covered: Callable[[Chain], bool]) -> None:
         self.waves += 1
         if ending := self.stop_calls(is_covered):  # one that waits for a hung drive plans nothing more
-            await asyncio.wait(ending, timeout=_CALLS_PATIENCE_S)
+            await asyncio.wait(ending, timeout=_CALLS_TIMEOUT_S)
 
-    async def _remove_all(self, tiers: Sequence[Tier], choose: Callable[[Residency], list[int]]) -> None:
+    async def _remove_all(self, tiers: Sequence[Tier], choose: Callable[[BlockIndex], list[int]]) -> None:
         """Remove the slots that `choose` gives for each tier, until it gives none."""
         while found := [(tier, slots) for tier in tiers if (slots := choose(tier.blocks))]:
             keys = {tier: tier.blocks.table.fingerprints(slots) for tier, slots in found}
@@ -274,7 +278,7 @@ class Purges:
                     now = zip(
                         some, before, tier.blocks.table.fingerprints(some), present(tier.blocks, some), strict=True
                     )
-                    tier.remove([slot for slot, was, key, is_there in now if is_there and key == was], Fate.PURGED)
+                    tier.remove([slot for slot, was, key, is_there in now if is_there and key == was], MissCause.PURGED)
                     await asyncio.sleep(0)
         self._scrubber.start()
 

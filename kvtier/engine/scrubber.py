@@ -20,7 +20,7 @@ class Scrubber:
     def start(self) -> asyncio.Task[None]:
         return self._runs.submit(())
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         """Call it every second or so, for purged blocks that were still in use."""
         if self._is_unfinished:
             self._runs.submit(())

@@ -23,7 +23,7 @@ def tier_stats(tier: Tier) -> dict[str, Any]:
 
 
 def staging_stats(stagings: Sequence[Staging]) -> dict[str, Any]:
-    links = [gate.link for staging in stagings for gate in staging.gates.values()]
+    links = [queue.link for staging in stagings for queue in staging.queues.values()]
     return {
         "used_bytes": sum(link.in_flight_bytes for link in links),
         "queued_bytes": sum(link.queued_bytes for link in links),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import compress
 
 from kvtier.columns import pick
-from kvtier.eviction.base import Ties
+from kvtier.eviction.base import EvictionView
 from kvtier.eviction.queues import OUT, SAME, Queues, route
 
 _T1, _T2, _B1, _B2 = 1, 2, 3, 4
@@ -18,9 +18,9 @@ _INSERTED, _USED, _EVICTED = route({0: _T1}, _T2), route({}, _T2), route({_T1: _
 
 
 class Arc:
-    def __init__(self, capacity_bytes: int, ties: Ties) -> None:
+    def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
         self._capacity = capacity_bytes
-        self._queues, self._ties = Queues(), ties
+        self._queues, self._view = Queues(), view
         self.remembered = self._queues.where
         self._target = 0.0  # the bytes that T1 should hold
         self._keep_bytes = 0  # the same for the batch that is coming
@@ -41,7 +41,7 @@ class Arc:
         self._keep_bytes = (math.ceil(self._target) - 1 if homes[-1] == _B2 else int(self._target)) - arriving_bytes
 
     def evict(self, need_bytes: int) -> list[int]:
-        return self._queues.evict(need_bytes, (_T1, _T2), self._keep_bytes, _EVICTED, *self._ties)
+        return self._queues.evict(need_bytes, (_T1, _T2), self._keep_bytes, _EVICTED, *self._view)
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
         queues, total = self._queues, self._queues.total

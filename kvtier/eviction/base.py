@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 from kvtier.columns import Column
 
 
-class Ties(NamedTuple):
+class EvictionView(NamedTuple):
     """Columns of the tier's, which it keeps up to date."""
 
-    holds: Column
+    refs: Column
     """Not 0 for a block that must stay: it has a pin or a resident child."""
     parents: Column
 
@@ -58,5 +58,5 @@ class Eviction(Protocol):
         """Sizes worth watching, in bytes."""
 
 
-Policy = Callable[[int, Ties], Eviction]
+Policy = Callable[[int, EvictionView], Eviction]
 """Makes one for a tier of so many bytes."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvtier.eviction.base import Ties
+from kvtier.eviction.base import EvictionView
 from kvtier.eviction.queues import OUT, Queues, route
 
 _RESIDENT = 1
@@ -10,8 +10,8 @@ _IN = route({}, _RESIDENT)
 
 
 class Lru:
-    def __init__(self, capacity_bytes: int, ties: Ties) -> None:
-        self._queues, self._ties = Queues(), ties
+    def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
+        self._queues, self._view = Queues(), view
         self.remembered = self._queues.where
 
     def grow(self, extra: int) -> None:
@@ -21,7 +21,7 @@ class Lru:
         """LRU's choice does not depend on what is coming."""
 
     def evict(self, need_bytes: int) -> list[int]:
-        return self._queues.evict(need_bytes, (_RESIDENT, _RESIDENT), 0, OUT, *self._ties)
+        return self._queues.evict(need_bytes, (_RESIDENT, _RESIDENT), 0, OUT, *self._view)
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
         self._queues.push(slots, _IN, costs)

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 
 from kvtier.columns import FIRST_SLOT, Column, column, extend
-from kvtier.native import twinned
+from kvtier.native import with_c_version
 
 Route = bytes
 """For a slot in each queue, the queue that it goes to. Queue 0 is none."""
@@ -35,21 +35,21 @@ class Queues:
     def grow(self, extra: int) -> None:
         extend(extra, self.where, self.cost, self._newer, self._older)
 
-    @twinned
+    @with_c_version
     def push(self, slots: Sequence[int], route: Route, costs: Sequence[int] | None, /) -> None:
         """Move each slot to the young end of its next queue, the first one youngest. Without `costs`, theirs stay."""
         where, move = self.where, self._move
         for slot, cost in zip(slots[::-1], (costs or [self.cost[slot] for slot in slots])[::-1], strict=True):
             move(slot, route[where[slot]], cost)
 
-    @twinned
+    @with_c_version
     def wake(self, slots: Sequence[int], /) -> None:
         for slot in slots:
             self._wake(slot)
 
-    @twinned
+    @with_c_version
     def evict(
-        self, need_bytes: int, order: tuple[int, int], keep_bytes: int, route: Route, holds: Column, parents: Column, /
+        self, need_bytes: int, order: tuple[int, int], keep_bytes: int, route: Route, refs: Column, parents: Column, /
     ) -> list[int]:
         """Send the oldest free slots on their route, as `Eviction.evict` says.
 
@@ -59,18 +59,18 @@ class Queues:
         victims = []
         while need_bytes > 0:
             chosen, other = order if self.total[order[0]] > keep_bytes else order[::-1]
-            if not (victim := self._oldest_free(chosen, holds) or self._oldest_free(other, holds)):
+            if not (victim := self._oldest_free(chosen, refs) or self._oldest_free(other, refs)):
                 break
             victims.append(victim)
             need_bytes -= (cost := self.cost[victim])
             self._move(victim, route[self.where[victim]], cost)
             if parent := parents[victim]:
-                holds[parent] -= 1
-                if not holds[parent]:
+                refs[parent] -= 1
+                if not refs[parent]:
                     self._wake(parent)
         return victims
 
-    @twinned
+    @with_c_version
     def forget(self, queue: int, excess_bytes: int, /) -> list[int]:
         """Take so much off the old end of a queue."""
         forgotten = []
@@ -95,11 +95,11 @@ class Queues:
             newer[slot], older[slot], self.cost[slot] = queue, youngest, cost
             self.total[queue] += cost
 
-    def _oldest_free(self, queue: int, holds: Column) -> int:
+    def _oldest_free(self, queue: int, refs: Column) -> int:
         """Return the oldest slot without a hold, or 0, and park those before it."""
         newer = self._newer
         slot = newer[queue]
-        while slot != queue and holds[slot]:
+        while slot != queue and refs[slot]:
             after = newer[slot]
             newer[slot] = 0
             slot = after

@@ -17,13 +17,13 @@ from itertools import compress, takewhile
 from typing import Protocol
 
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
-from kvtier.eviction.base import Policy, Ties
+from kvtier.eviction.base import EvictionView, Policy
 from kvtier.index.damping import Damper
 from kvtier.index.finished import Finished
-from kvtier.index.history import Fate, History
+from kvtier.index.history import History, MissCause
 from kvtier.index.quotas import Quotas, Shares
 from kvtier.index.table import KeyTable
-from kvtier.index.tags import NO_SCOPE, Scope, Stamps, Tags
+from kvtier.index.tags import NO_SCOPE, BlockTags, Scope, TagColumns
 from kvtier.index.tree import Tree
 from kvtier.keys import NO_KEY, Key
 from kvtier.metrics import TierCounters
@@ -34,7 +34,7 @@ ABSENT, PENDING, STORED = 0, 1, 2
 class Space(Protocol):
     """The tier's side: where the bytes of each slot are."""
 
-    lingers: bool
+    keeps_evicted: bool
 
     def cost(self, size_bytes: int) -> int:
         """Return what a block of this size takes from the capacity."""
@@ -42,14 +42,14 @@ class Space(Protocol):
     def grow(self, extra: int) -> None:
         """Make room for `extra` more slots."""
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         """These blocks now count against the capacity."""
 
-    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         """These blocks no longer do."""
 
 
-class Residency:
+class BlockIndex:
     """Only `held_until` may be called from another thread."""
 
     def __init__(self, capacity_bytes: int, policy: Policy, space: Space) -> None:
@@ -65,21 +65,21 @@ class Residency:
         self.history, self.damper = History(capacity_bytes), Damper()
         self.relent: Callable[[], bool] = lambda: False
         """Gives up one request's claim when there is no other victim, if it can."""
-        self.firm: dict[int, int] = {}
+        self.hard_pins: dict[int, int] = {}
         """Slots that running requests pin for as long as they like, with how many do."""
-        self.firm_bytes = 0
-        self.state, self.wanted, self.size = column("B"), column("B"), column("I")
-        self.tags = Tags()
+        self.hard_pinned_bytes = 0
+        self.state, self.live, self.size = column("B"), column("B"), column("I")
+        self.tags = TagColumns()
         self.quotas: Quotas | None = None
-        self._pins, self._holds = column("I"), column("I")
-        self.policy = policy(capacity_bytes, Ties(self._holds, self.tree.parent))
-        self.finished = Finished(self._holds, self.tree.parent, lambda slot: space.cost(self.size[slot]))
+        self._pins, self._refs = column("I"), column("I")
+        self.policy = policy(capacity_bytes, EvictionView(self._refs, self.tree.parent))
+        self.finished = Finished(self._refs, self.tree.parent, lambda slot: space.cost(self.size[slot]))
         self._space = space
         self.cost = space.cost
 
     def share_out(self, shares: Shares) -> None:
         """Not for a tier that has blocks."""
-        self.quotas = Quotas(self, self._holds, shares) if shares.limit_anyone else None
+        self.quotas = Quotas(self, self._refs, shares) if shares.limit_anyone else None
 
     def held_until(self, keys: Sequence[Key], position: int, now_ns: int = 0) -> int:
         """Return the position of the first key, from `position` on, that is not stored here, or has expired by then."""
@@ -128,7 +128,7 @@ class Residency:
         It should not if the chain's head needs all the room: the `head_blocks` here, or all of it if a running request
         has pinned its keys, and so may ask for it in place.
         """
-        if self.table.find(parent_key) in self.firm:
+        if self.table.find(parent_key) in self.hard_pins:
             head_blocks = position
         room_bytes = self.quotas.limit_bytes(scope) if self.quotas else self.capacity_bytes
         return (head_blocks + 1) * self.cost(size_bytes) <= room_bytes
@@ -136,33 +136,33 @@ class Residency:
     def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
         """Whether a block could go under this parent once no transfer holds anything."""
         lineage = self.tree.lineage(self.table.find(parent_key))
-        if self._space.lingers and self.lacks(parent_key):
+        if self._space.keeps_evicted and self.lacks(parent_key):
             return False
         if self.quotas and not self.quotas.could_take(scope, self.cost(size_bytes), lineage):
             return False
-        sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot] and slot not in self.firm)]
-        return self.firm_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
+        sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot] and slot not in self.hard_pins)]
+        return self.hard_pinned_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
 
-    def reserve(
+    def allocate(
         self,
         keys: Sequence[Key],
         sizes: Sequence[int],
         parent_key: Key,
         linked: bool,
         *,
-        stamps: Stamps | None = None,
-        insist: bool = True,
+        block_tags: BlockTags | None = None,
+        preempt: bool = True,
     ) -> list[int]:
         """Make room for the leading absent keys, as many as fit. Return their slots, PENDING and pinned.
 
         Linked keys hang one under the other, the first under `parent_key`, which a log must have. Unless
-        the caller is to `insist`, no request's claim gives way.
+        the caller is to `preempt`, no request's claim gives way.
         """
         parent = self.table.find(parent_key)
         if parent_key != NO_KEY:
-            self.keep([parent])
-            if not self.wanted[parent]:
-                if self._space.lingers or not keys or self.state[self.table.find(keys[0])]:
+            self.revive([parent])
+            if not self.live[parent]:
+                if self._space.keeps_evicted or not keys or self.state[self.table.find(keys[0])]:
                     return []
                 (parent,) = self.table.intern([parent_key])
                 self.gap_count += 1
@@ -171,14 +171,14 @@ class Residency:
             slots = named[: next(at for at, slot in enumerate(named) if self.state[slot] or slot in named[:at])]
             sizes = sizes[: len(slots)]
         fill(self.state, slots, PENDING)
-        if stamps is not None:
-            self.tags.write(slots, stamps)
+        if block_tags is not None:
+            self.tags.write(slots, block_tags)
         scatter(self.size, slots, sizes)
         self.tree.attach(slots, [parent, *slots][:-1] if linked else [parent] * len(slots))
         self._recycle(named[len(slots) :])
         self.pending_bytes += sum(sizes)
         try:
-            taken = slots[: self._admit(slots, insist)]
+            taken = slots[: self._admit(slots, preempt)]
         except Exception:  # or every later put of these keys would wait for them
             self._clear(slots)
             raise
@@ -197,7 +197,7 @@ class Residency:
         self.pending_bytes -= size_bytes
 
     def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
-        """Record absent blocks that turned out to be stored, in any order. The caller then `keep`s them."""
+        """Record absent blocks that turned out to be stored, in any order. The caller then `revive`s them."""
         slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
         fill(self.state, slots, STORED)
         scatter(self.size, slots, sizes)
@@ -207,34 +207,34 @@ class Residency:
         self.stored_count += len(slots)
         return slots
 
-    def keep(self, slots: Sequence[int]) -> None:
+    def revive(self, slots: Sequence[int]) -> None:
         """Want any of these blocks that only linger, and their ancestors. Others are left as they are."""
-        if returning := self.tree.paths(slots, self.state, STORED, self.wanted):
+        if returning := self.tree.paths(slots, self.state, STORED, self.live):
             for own in self.quotas.by_scope(returning).values() if self.quotas else (returning,):
                 self._admit(own)
 
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each of these stored blocks."""
-        self.policy.touch(wanted := having(self.wanted, slots))
+        self.policy.touch(live := having(self.live, slots))
         if self.quotas is not None:
-            self.quotas.touch(wanted)
+            self.quotas.touch(live)
         if self.finished:
             self.finished.difference_update(slots)
-        if len(wanted) < len(slots):
-            self.keep(slots)
+        if len(live) < len(slots):
+            self.revive(slots)
 
     def finish(self, slots: Iterable[int]) -> None:
         """Put these blocks first in line to leave. Lingering is free, so from a log they go at once."""
-        self.finished.update(wanted := having(self.wanted, slots))
-        self.finished.line_up(lacking(self._holds, wanted))
+        self.finished.update(live := having(self.live, slots))
+        self.finished.line_up(lacking(self._refs, live))
         if self.quotas is not None:
-            self.quotas.finish(wanted)
-        if self._space.lingers:
+            self.quotas.finish(live)
+        if self._space.keeps_evicted:
             self._evict_finished(0)
 
     def pin(self, slots: Sequence[int]) -> None:
         bump(self._pins, slots, 1)
-        bump(self._holds, slots, 1)
+        bump(self._refs, slots, 1)
         self.pin_count += len(slots)
 
     def unpin(self, slots: Sequence[int]) -> None:
@@ -246,15 +246,15 @@ class Residency:
     def pinned(self, slot: int) -> bool:
         return self._pins[slot] > 0
 
-    def drop(self, slots: Sequence[int], fate: Fate | None = None) -> None:
+    def drop(self, slots: Sequence[int], cause: MissCause | None = None) -> None:
         """Remove blocks that the policy did not choose: abandoned, damaged or overwritten ones."""
-        if fate is not None:
-            self.history.note(self.table.fingerprints(slots), fate)
-        if leaving := having(self.wanted, slots):
+        if cause is not None:
+            self.history.note(self.table.fingerprints(slots), cause)
+        if leaving := having(self.live, slots):
             self._remove(leaving)
         self._clear(slots)
 
-    def _admit(self, slots: Sequence[int], insist: bool = True) -> int:
+    def _admit(self, slots: Sequence[int], preempt: bool = True) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
         costs, quotas = self.costs(slots), self.quotas
         scope = self.tags.scope_at(slots[0]) if quotas and slots else NO_SCOPE
@@ -262,25 +262,30 @@ class Residency:
         if not count:
             return 0
         slots, costs = slots[:count], costs[:count]
-        bump(self._holds, self._parents(slots), 1)
+        bump(self._refs, self._parents(slots), 1)
         if quotas is not None:
             for branch in quotas.victims(scope, sum(costs)):
                 self._remove(branch)
-                self._send_off(branch, "quota", Fate.OVER_QUOTA)
+                self._send_off(branch, "quota", MissCause.OVER_QUOTA)
             slots, costs = self._cut(slots, costs, quotas.room_bytes(scope))
             if not slots:
                 return 0
         try:
             self.policy.expect(slots, costs)
             down_to_bytes = self.capacity_bytes - sum(costs)
-            while not self._evict(down_to_bytes) and insist and self.used_bytes > self.firm_bytes and self.relent():
+            while (
+                not self._evict(down_to_bytes)
+                and preempt
+                and self.used_bytes > self.hard_pinned_bytes
+                and self.relent()
+            ):
                 pass
             slots, costs = self._cut(slots, costs, self.capacity_bytes - self.used_bytes)
-            self._space.want(slots, self.size)
-            self._set_wanted(slots, costs, True)
+            self._space.mark_live(slots, self.size)
+            self._set_live(slots, costs, True)
             self._recycle(self.policy.insert(slots, costs))
         except Exception:
-            self._unwant(having(self.wanted, slots))
+            self._mark_evicted(having(self.live, slots))
             self._let_go(self._parents(slots))
             raise
         return len(slots)
@@ -296,49 +301,49 @@ class Residency:
         self._evict_finished(down_to_bytes)
         if self.used_bytes > down_to_bytes:
             victims = self.policy.evict(self.used_bytes - down_to_bytes)
-            self._unwant(victims)
+            self._mark_evicted(victims)
             if self.finished:
-                self.finished.line_up(lacking(self._holds, self._parents(victims)))
-            self._send_off(victims, "capacity", Fate.EVICTED)
+                self.finished.line_up(lacking(self._refs, self._parents(victims)))
+            self._send_off(victims, "capacity", MissCause.EVICTED)
         return self.used_bytes <= down_to_bytes
 
     def _evict_finished(self, down_to_bytes: int) -> None:
         while self.finished and (branch := self.finished.branch(self.used_bytes - down_to_bytes)):
             self._remove(branch)
-            self._send_off(branch, "finished", Fate.FINISHED)
+            self._send_off(branch, "finished", MissCause.FINISHED)
 
-    def _send_off(self, victims: list[int], reason: str, fate: Fate) -> None:
+    def _send_off(self, victims: list[int], reason: str, cause: MissCause) -> None:
         self.counters.evictions[reason] += len(victims)
-        if not self._space.lingers:
-            self.history.note(self.table.fingerprints(victims), fate)
+        if not self._space.keeps_evicted:
+            self.history.note(self.table.fingerprints(victims), cause)
             self._clear(victims)
 
     def _remove(self, slots: list[int]) -> None:
         self.policy.remove(slots)
-        self._unwant(slots)
+        self._mark_evicted(slots)
         self._let_go(self._parents(slots))
 
-    def _unwant(self, slots: list[int]) -> None:
-        self._set_wanted(slots, self.costs(slots), False)
+    def _mark_evicted(self, slots: list[int]) -> None:
+        self._set_live(slots, self.costs(slots), False)
         if self.finished:
             self.finished.difference_update(slots)
-        self._space.unwant(slots, self.size)
+        self._space.mark_evicted(slots, self.size)
 
-    def _set_wanted(self, slots: Sequence[int], costs: Sequence[int], wanted: bool) -> None:
-        fill(self.wanted, slots, wanted)
-        sign = 1 if wanted else -1
+    def _set_live(self, slots: Sequence[int], costs: Sequence[int], live: bool) -> None:
+        fill(self.live, slots, live)
+        sign = 1 if live else -1
         self.used_bytes += sign * sum(costs)
         if self.quotas is not None:
             self.quotas.count(slots, sign)
             self.quotas.touch(slots)
-        if self.firm:
-            self.firm_bytes += sign * sum(compress(costs, map(self.firm.__contains__, slots)))
+        if self.hard_pins:
+            self.hard_pinned_bytes += sign * sum(compress(costs, map(self.hard_pins.__contains__, slots)))
 
     def _parents(self, slots: Sequence[int]) -> list[int]:
         return list(filter(None, pick(self.tree.parent, slots)))
 
     def _let_go(self, slots: Sequence[int]) -> None:
-        if free := bump(self._holds, slots, -1):
+        if free := bump(self._refs, slots, -1):
             self.policy.wake(free)
             self.finished.line_up(free)
 
@@ -362,7 +367,7 @@ class Residency:
         self.table.remove(list(dict.fromkeys(slots)))
 
     def _grow(self, extra: int) -> None:
-        extend(extra, self.state, self.wanted, self.size, self._pins, self._holds)
+        extend(extra, self.state, self.live, self.size, self._pins, self._refs)
         for part in (self.tree, self.policy, self.damper, self.tags, self.quotas, self._space):
             if part is not None:
                 part.grow(extra)

@@ -6,9 +6,9 @@ from kvtier.columns import Column
 
 
 class Finished(set[int]):
-    def __init__(self, holds: Column, parents: Column, cost_of: Callable[[int], int]) -> None:
+    def __init__(self, refs: Column, parents: Column, cost_of: Callable[[int], int]) -> None:
         super().__init__()
-        self._holds, self._parents, self._cost_of = holds, parents, cost_of
+        self._refs, self._parents, self._cost_of = refs, parents, cost_of
         self._leaving: dict[int, None] = {}  # those that were last seen without a hold
 
     def line_up(self, free: Iterable[int]) -> None:
@@ -21,7 +21,7 @@ class Finished(set[int]):
         branch: list[int] = []
         while self._leaving and need_bytes > 0 and not branch:
             slot, _ = self._leaving.popitem()
-            while need_bytes > 0 and slot in self and self._holds[slot] == bool(branch):
+            while need_bytes > 0 and slot in self and self._refs[slot] == bool(branch):
                 branch.append(slot)
                 need_bytes -= self._cost_of(slot)
                 slot = self._parents[slot]

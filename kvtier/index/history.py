@@ -8,10 +8,10 @@ import numpy as np
 
 from kvtier.keys import Key
 
-_LEAST_ENTRIES, _MOST_ENTRIES, _TIER_BYTES_PER_ENTRY = 1 << 16, 1 << 20, 1 << 10
+_MIN_ENTRIES, _MAX_ENTRIES, _TIER_BYTES_PER_ENTRY = 1 << 16, 1 << 20, 1 << 10
 
 
-class Fate(Enum):
+class MissCause(Enum):
     """Each is a cause, and the words for it."""
 
     EVICTED = "evicted", "was evicted from {tier} to make room"
@@ -31,7 +31,7 @@ class Fate(Enum):
     BUSY = "not_admitted", "was dropped, because {tier} was busy"
 
 
-_FATES = list(Fate)
+_CAUSES = list(MissCause)
 
 
 class History:
@@ -41,30 +41,30 @@ class History:
     """
 
     def __init__(self, tier_bytes: int) -> None:
-        entries = min(max(tier_bytes // _TIER_BYTES_PER_ENTRY, _LEAST_ENTRIES), _MOST_ENTRIES)
-        self._fingerprints, self._fates = array("Q", [0]) * entries, bytearray(b"\0") * entries
+        entries = min(max(tier_bytes // _TIER_BYTES_PER_ENTRY, _MIN_ENTRIES), _MAX_ENTRIES)
+        self._fingerprints, self._causes = array("Q", [0]) * entries, bytearray(b"\0") * entries
         self._next = 0
         self.complete = True
         """Whether nothing has been forgotten yet."""
 
-    def note(self, fingerprints: Sequence[int], fate: Fate) -> None:
-        entries = len(self._fates)
+    def note(self, fingerprints: Sequence[int], cause: MissCause) -> None:
+        entries = len(self._causes)
         while fingerprints:
             if self._next == entries:
                 self._next, self.complete = 0, False
             batch, fingerprints = fingerprints[: entries - self._next], fingerprints[entries - self._next :]
             where = slice(self._next, self._next + len(batch))
             self._fingerprints[where] = array("Q", batch)
-            self._fates[where] = bytes([_FATES.index(fate)]) * len(batch)
+            self._causes[where] = bytes([_CAUSES.index(cause)]) * len(batch)
             self._next = where.stop
 
-    def note_keys(self, keys: Sequence[Key], fate: Fate) -> None:
-        self.note([_fingerprint(key) for key in keys], fate)
+    def note_keys(self, keys: Sequence[Key], cause: MissCause) -> None:
+        self.note([_fingerprint(key) for key in keys], cause)
 
-    def latest(self, key: Key) -> Fate | None:
+    def latest(self, key: Key) -> MissCause | None:
         noted = np.frombuffer(self._fingerprints, np.uint64)[: self._next if self.complete else None]
         found = np.flatnonzero(noted == np.uint64(_fingerprint(key))).tolist()
-        return _FATES[self._fates[max(found, key=lambda at: (at < self._next, at))]] if found else None
+        return _CAUSES[self._causes[max(found, key=lambda at: (at < self._next, at))]] if found else None
 
 
 def _fingerprint(key: Key) -> int:

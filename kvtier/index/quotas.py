@@ -14,7 +14,7 @@ from kvtier.index.tags import NAMESPACE, NO_SCOPE, TENANT, Scope
 from kvtier.keys import tenant_digest
 
 if TYPE_CHECKING:
-    from kvtier.index.block_index import Residency
+    from kvtier.index.block_index import BlockIndex
 
 _MIN_WEED_SLOTS = 256
 
@@ -42,8 +42,8 @@ class _Owner(NamedTuple):
 class Quotas:
     """Within a share, the block that has been unused for longest goes first, whatever the tier's policy."""
 
-    def __init__(self, blocks: "Residency", holds: Column, shares: Shares) -> None:
-        self._blocks, self._holds = blocks, holds
+    def __init__(self, blocks: "BlockIndex", refs: Column, shares: Shares) -> None:
+        self._blocks, self._refs = blocks, refs
         self._shares = shares
         self._own_shares = {_Owner(True, tenant_digest(name)): share for name, share in shares.by_tenant.items()}
         self._used_bytes: dict[_Owner, int] = {}
@@ -54,7 +54,7 @@ class Quotas:
         self._used_at, self._now = column("Q"), 0
         # For each owner: when its leaves were last looked for, and those that are left, by their last use.
         self._leaves: dict[_Owner, tuple[int, list[tuple[int, int]]]] = {}
-        self.grow(len(holds) - len(self._used_at))
+        self.grow(len(refs) - len(self._used_at))
 
     def grow(self, extra: int) -> None:
         extend(extra, self._used_at, self._claims)
@@ -66,7 +66,7 @@ class Quotas:
     def finish(self, slots: Sequence[int]) -> None:
         """Put these blocks first in line to leave their shares."""
         fill(self._used_at, slots, 0)
-        for slot in lacking(self._holds, slots):
+        for slot in lacking(self._refs, slots):
             for owner, _ in self._limits(self._blocks.tags.scope_at(slot)):
                 if owner in self._leaves:
                     heapq.heappush(leaves := self._leaves[owner][1], (0, slot))
@@ -86,11 +86,11 @@ class Quotas:
                     self._leaves.pop(owner, None)
         self._count_claimed(having(self._claims, slots), sign)
 
-    def claim(self, slots: Sequence[int], change: int) -> None:
+    def reserve(self, slots: Sequence[int], change: int) -> None:
         """Count one request's claim on these slots, or with -1 the end of it."""
         first = lacking(self._claims, slots)
         last = bump(self._claims, slots, change)
-        self._count_claimed(having(self._blocks.wanted, first if change > 0 else last), change)
+        self._count_claimed(having(self._blocks.live, first if change > 0 else last), change)
 
     def by_scope(self, slots: Sequence[int]) -> dict[Scope, Sequence[int]]:
         numbers, scopes = self._blocks.tags.scope, self._blocks.tags.scopes.by_number
@@ -111,7 +111,7 @@ class Quotas:
 
     def could_take(self, scope: Scope, cost: int, staying: Sequence[int]) -> bool:
         """Whether a block would fit if all of its owners' blocks left but these, and those that requests claim."""
-        kept = self._bytes_by_owner(lacking(self._claims, having(self._blocks.wanted, staying)))
+        kept = self._bytes_by_owner(lacking(self._claims, having(self._blocks.live, staying)))
         return all(
             cost + kept.get(owner, 0) + self._claimed_bytes.get(owner, 0) <= limit_bytes
             for owner, limit_bytes in self._limits(scope)
@@ -160,13 +160,13 @@ class Quotas:
         slots = np.frombuffer(self._members[owner][0] if owner in self._members else b"", np.uint32)
         numbers, scopes = np.frombuffer(self._blocks.tags.scope, np.uint32)[slots], self._blocks.tags.scopes.by_number
         is_own = np.isin(numbers, [number for number in np.unique(numbers).tolist() if owner.owns(scopes[number])])
-        own: NDArray[np.uint32] = slots[is_own & np.frombuffer(self._blocks.wanted, np.bool_)[slots]]
+        own: NDArray[np.uint32] = slots[is_own & np.frombuffer(self._blocks.live, np.bool_)[slots]]
         return own
 
     def _find_leaves(self, owner: _Owner) -> None:
         """One scan does until the owner's blocks have all been used again, or evicted."""
         own = self._slots_of(owner)
-        if slots := np.unique(own[np.frombuffer(self._holds, np.uint32)[own] == 0]).tolist():
+        if slots := np.unique(own[np.frombuffer(self._refs, np.uint32)[own] == 0]).tolist():
             self._leaves[owner] = self._now, sorted(zip(pick(self._used_at, slots), slots, strict=True))
 
     def _branch(self, owner: _Owner, need_bytes: int) -> list[int]:
@@ -175,8 +175,8 @@ class Quotas:
         branch: list[int] = []
 
         def may_go(slot: int) -> bool:
-            is_own = blocks.wanted[slot] and owner.owns(blocks.tags.scope_at(slot))
-            return bool(is_own) and used_at[slot] <= found_at and self._holds[slot] == bool(branch)
+            is_own = blocks.live[slot] and owner.owns(blocks.tags.scope_at(slot))
+            return bool(is_own) and used_at[slot] <= found_at and self._refs[slot] == bool(branch)
 
         while leaves and not branch:
             for slot in takewhile(may_go, _upwards(blocks.tree.parent, heapq.heappop(leaves)[1])):

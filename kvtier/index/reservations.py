@@ -11,65 +11,65 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from kvtier.columns import having
-from kvtier.index.block_index import Residency
+from kvtier.index.block_index import BlockIndex
 from kvtier.keys import Key
 
 
-class Grip(IntEnum):
+class ReservationLevel(IntEnum):
     QUEUED = 0
     RUNNING = 1
     PINNED = 2
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class Reservation:
     slots: list[int]
-    grip: Grip
+    level: ReservationLevel
 
 
-class Claims:
-    def __init__(self, blocks: Residency) -> None:
+class Reservations:
+    def __init__(self, blocks: BlockIndex) -> None:
         self._blocks = blocks
-        self._by_grip: list[dict[Claim, None]] = [{} for _ in Grip]
+        self._by_level: list[dict[Reservation, None]] = [{} for _ in ReservationLevel]
         blocks.relent = self._relent
 
-    def take(self, keys: Sequence[Key], grip: Grip) -> Claim:
-        claim = Claim(self._blocks.table.intern(keys), grip)
-        self._blocks.pin(claim.slots)
-        self._blocks.finished.difference_update(claim.slots)
-        self._by_grip[grip][claim] = None
-        self._count(claim, 1)
-        return claim
+    def take(self, keys: Sequence[Key], level: ReservationLevel) -> Reservation:
+        reservation = Reservation(self._blocks.table.intern(keys), level)
+        self._blocks.pin(reservation.slots)
+        self._blocks.finished.difference_update(reservation.slots)
+        self._by_level[level][reservation] = None
+        self._count(reservation, 1)
+        return reservation
 
-    def release(self, claim: Claim) -> None:
+    def release(self, reservation: Reservation) -> None:
         """The blocks were in use until now, so they count as recent, though not as used again."""
-        if claim in self._by_grip[claim.grip]:
+        if reservation in self._by_level[reservation.level]:
             try:
-                self._blocks.policy.renew(having(self._blocks.wanted, claim.slots))
+                self._blocks.policy.renew(having(self._blocks.live, reservation.slots))
             finally:
-                self._end(claim)
+                self._end(reservation)
 
     def _relent(self) -> bool:
-        wanted = self._blocks.wanted
-        for claims in self._by_grip[: Grip.PINNED]:
-            for claim in reversed(claims):
-                if wanted[claim.slots[0]] or having(wanted, claim.slots):
-                    self._end(claim)
+        live = self._blocks.live
+        for reservations in self._by_level[: ReservationLevel.PINNED]:
+            for reservation in reversed(reservations):
+                if live[reservation.slots[0]] or having(live, reservation.slots):
+                    self._end(reservation)
                     return True
         return False
 
-    def _end(self, claim: Claim) -> None:
-        del self._by_grip[claim.grip][claim]
-        self._count(claim, -1)
-        self._blocks.unpin(claim.slots)
+    def _end(self, reservation: Reservation) -> None:
+        del self._by_level[reservation.level][reservation]
+        self._count(reservation, -1)
+        self._blocks.unpin(reservation.slots)
 
-    def _count(self, claim: Claim, change: int) -> None:
+    def _count(self, reservation: Reservation, change: int) -> None:
         blocks = self._blocks
         if blocks.quotas is not None:
-            blocks.quotas.claim(claim.slots, change)
-        for slot in claim.slots if claim.grip is Grip.PINNED else ():
-            before = blocks.firm.pop(slot, 0)
+            blocks.quotas.reserve(reservation.slots, change)
+        for slot in reservation.slots if reservation.level is ReservationLevel.PINNED else ():
+            before = blocks.hard_pins.pop(slot, 0)
             if before + change:
-                blocks.firm[slot] = before + change
-            if blocks.wanted[slot] and not (before and before + change):
-                blocks.firm_bytes += change * blocks.cost(blocks.size[slot])
+                blocks.hard_pins[slot] = before + change
+            if blocks.live[slot] and not (before and before + change):
+                blocks.hard_pinned_bytes += change * blocks.cost(blocks.size[slot])

@@ -13,7 +13,7 @@ from operator import xor
 
 from kvtier.columns import FIRST_SLOT, Column, column, extend, pick
 from kvtier.keys import Key
-from kvtier.native import twinned
+from kvtier.native import with_c_version
 
 _HALVES = struct.Struct("<QQ")
 _GROWTH = 1024
@@ -57,11 +57,11 @@ class KeyTable:
             slot = self._next[slot]
         return slot
 
-    @twinned
+    @with_c_version
     def find_all(self, keys: Sequence[Key], /) -> list[int]:
         return list(map(self.find, keys))
 
-    @twinned
+    @with_c_version
     def alike(self, keys: Sequence[Key], position: int, states: Column, /) -> list[int]:
         """Return the slots of the keys from `position` on, for as long as they have the state of the first."""
         slots: list[int] = []
@@ -96,7 +96,7 @@ class KeyTable:
             self._remove(slots)
             self._count -= len(slots)
 
-    @twinned
+    @with_c_version
     def _intern(self, keys: Sequence[Key], /) -> tuple[list[int], int]:
         lows, highs, following, buckets, mask = self._low, self._high, self._next, self._buckets, self._mask
         slots, added = [], 0
@@ -116,7 +116,7 @@ class KeyTable:
             slots.append(slot)
         return slots, added
 
-    @twinned
+    @with_c_version
     def _remove(self, slots: Sequence[int], /) -> None:
         following, buckets = self._next, self._buckets
         for slot in slots:
@@ -142,7 +142,7 @@ class KeyTable:
         self._next[0] = first
         self._on_growth(extra)
 
-    @twinned
+    @with_c_version
     def _split(self, first: int, /) -> None:
         """Move into each new bucket, from `first` on, its share of the keys of the one that stood in for it."""
         following, buckets = self._next, self._buckets

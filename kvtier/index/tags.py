@@ -19,7 +19,7 @@ NO_SCOPE = bytes(2 * KEY_BYTES)
 NAMESPACE, TENANT = slice(KEY_BYTES), slice(KEY_BYTES, None)
 """The two parts of a scope."""
 
-_SWEEPS_PER_LIFE, _MOST_LEAD_NS = 50, 2 * 10**9
+_SWEEPS_PER_LIFE, _MAX_LEAD_NS = 50, 2 * 10**9
 _MIN_SCOPES_TO_COLLECT = 1024
 
 
@@ -36,7 +36,7 @@ def shorter_life(one_cs: int, other_cs: int) -> int:
     return min(one_cs, other_cs) or one_cs or other_cs
 
 
-class Stamps(NamedTuple):
+class BlockTags(NamedTuple):
     """For a batch of blocks, column by column."""
 
     scopes: Sequence[Scope]
@@ -94,7 +94,7 @@ class Scopes:
         return both[::2], both[1::2]
 
 
-class Tags:
+class TagColumns:
     def __init__(self) -> None:
         self.scope = column("I")
         """A number of `scopes`. It is 0 for a block that has been purged, or has expired, and whose room is in use."""
@@ -112,7 +112,7 @@ class Tags:
     @property
     def lead_ns(self) -> int:
         """How early a block may go, so that one sweep does for many."""
-        return min(self._shortest_ns // _SWEEPS_PER_LIFE, _MOST_LEAD_NS)
+        return min(self._shortest_ns // _SWEEPS_PER_LIFE, _MAX_LEAD_NS)
 
     @property
     def shortest_cs(self) -> int:
@@ -134,28 +134,28 @@ class Tags:
         """Return a view of every slot's root. The tier cannot grow while it exists."""
         return as_digests(self._roots)
 
-    def read(self, slots: Sequence[int], now_ns: int) -> Stamps:
+    def read(self, slots: Sequence[int], now_ns: int) -> BlockTags:
         by_number, (least, most) = self.scopes.by_number, extremes(self.scope, slots)
         scopes = [by_number[least]] * len(slots) if least == most else [by_number[n] for n in pick(self.scope, slots)]
         roots = pick_bytes(self._roots, KEY_BYTES, slots)
-        return Stamps(
+        return BlockTags(
             scopes, roots, pick(self.depth, slots), pick(self.born_ns, slots), pick(self.ttl_cs, slots), now_ns
         )
 
-    def write(self, slots: Sequence[int], stamps: Stamps) -> None:
+    def write(self, slots: Sequence[int], block_tags: BlockTags) -> None:
         """There may be more stamps than slots."""
         if not (count := len(slots)):
             return
         self.scopes.collect()
-        if (scopes := stamps.scopes).count(scopes[0]) == len(scopes):
+        if (scopes := block_tags.scopes).count(scopes[0]) == len(scopes):
             fill(self.scope, slots, self.scopes.number(scopes[0]))
         else:
             scatter(self.scope, slots, list(map(self.scopes.number, scopes[:count])))
-        scatter_bytes(self._roots, KEY_BYTES, slots, stamps.roots)
-        scatter(self.depth, slots, stamps.depths[:count])
-        scatter(self.born_ns, slots, stamps.born_ns[:count])
-        if self._shortest_ns < NEVER or self.stay_cs or any(stamps.ttl_cs):
-            self._limit(slots, stamps.born_ns[:count], stamps.ttl_cs[:count], stamps.now_ns)
+        scatter_bytes(self._roots, KEY_BYTES, slots, block_tags.roots)
+        scatter(self.depth, slots, block_tags.depths[:count])
+        scatter(self.born_ns, slots, block_tags.born_ns[:count])
+        if self._shortest_ns < NEVER or self.stay_cs or any(block_tags.ttl_cs):
+            self._limit(slots, block_tags.born_ns[:count], block_tags.ttl_cs[:count], block_tags.now_ns)
 
     def shorten_lives(self, slots: Sequence[int], ttl_cs: int) -> None:
         """Give these blocks this time to live, unless their own is shorter. Not for a tier with a `stay_cs`."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from kvtier.columns import Column, column, extend
-from kvtier.native import twinned
+from kvtier.native import with_c_version
 
 
 class Tree:
@@ -17,7 +17,7 @@ class Tree:
     def grow(self, extra: int) -> None:
         extend(extra, self.parent, self.child, self._next, self._previous)
 
-    @twinned
+    @with_c_version
     def attach(self, slots: Sequence[int], parents: Sequence[int], /) -> None:
         """Give each root its parent, unless that would close a loop, as callers' own keys can ask for."""
         child, following, previous = self.child, self._next, self._previous
@@ -27,7 +27,7 @@ class Tree:
                 self.parent[slot], following[slot], previous[slot] = parent, sibling, 0
                 child[parent] = previous[sibling] = slot
 
-    @twinned
+    @with_c_version
     def detach(self, slots: Sequence[int], /) -> list[int]:
         """Make each slot a root, with its children still under it. Return the parents that they had."""
         following, previous, parents = self._next, self._previous, []
@@ -43,7 +43,7 @@ class Tree:
                 parents.append(parent)
         return parents
 
-    @twinned
+    @with_c_version
     def paths(self, slots: Sequence[int], states: Column, through: int, ends: Column, /) -> list[int]:
         """Return these slots and their ancestors, each once and parents first.
 

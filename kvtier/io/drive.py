@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 from kvtier.io.nvme import status_name
 from kvtier.memory.buffers import Run, Runs, address_of, merge, pair
-from kvtier.native import twinned
+from kvtier.native import with_c_version
 
 
 @dataclass(slots=True)
@@ -41,9 +41,9 @@ class Command:
         """A name for what went wrong."""
         return status_name(self.status) if self.status else errorcode.get(self.errno, "end_of_file")
 
-    def remainder(self, most_bytes: int | None = None) -> list[Run]:
+    def remainder(self, max_bytes: int | None = None) -> list[Run]:
         """Return the memory that is still to be transferred, or the first part of it."""
-        skip, left = self.done_bytes, most_bytes or self.size_bytes
+        skip, left = self.done_bytes, max_bytes or self.size_bytes
         if not skip and left >= self.size_bytes:
             return self.runs
         runs = []
@@ -55,9 +55,9 @@ class Command:
         return runs
 
 
-@twinned
+@with_c_version
 def cut_commands(
-    extents: Sequence[Runs], memory: Sequence[Runs], most_bytes: int, most_runs: int, /
+    extents: Sequence[Runs], memory: Sequence[Runs], max_bytes: int, max_runs: int, /
 ) -> list[tuple[int, list[Run], int]]:
     """Return the offset, runs and size of each stretch that is contiguous on the drive, however it lies in memory."""
     commands: list[tuple[int, list[Run], int]] = []
@@ -65,10 +65,10 @@ def cut_commands(
     start = end = -1
     for offset, address, length in pair(merge(extents), merge(memory)):
         while length:
-            if offset != end or end - start == most_bytes or len(runs) == most_runs:
+            if offset != end or end - start == max_bytes or len(runs) == max_runs:
                 commands.append((start, runs, end - start))
                 start, end, runs = offset, offset, []
-            step = min(length, most_bytes - (end - start))
+            step = min(length, max_bytes - (end - start))
             runs.append((address, step))
             offset = end = offset + step
             address, length = address + step, length - step
@@ -76,7 +76,7 @@ def cut_commands(
 
 
 class Drive(Protocol):
-    """A future ends when the drive is done with the memory, so wait with `outlast`. I/O errors never raise.
+    """A future ends when the drive is done with the memory, so wait with `run_uninterrupted`. I/O errors never raise.
 
     `keep` is whatever owns the commands' memory: the drive holds on to it for as long as it may be touched.
     """

@@ -10,11 +10,11 @@ from typing import Any
 from kvtier.io.drive import Command, Drive
 from kvtier.memory.buffers import PAGE_BYTES, aligned
 from kvtier.runtime import clock
-from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.runtime.waiting import Tasks, wait_uninterrupted
 
-MOST_FAILURES = 8
+MAX_FAILURES = 8
 """In a row, of reads, of writes or of flushes."""
-LEAST_PATIENCE_S = 2.0
+MIN_TIMEOUT_S = 2.0
 
 _LOOKS = 4  # counted, not timed, so that a loop which stalls does not blame the drive
 _FIRST_PROBE_S, _LAST_PROBE_S = 1.0, 30.0
@@ -24,16 +24,16 @@ _NO_FAULT = (0, errno.ENOSPC, errno.EDQUOT, errno.ECANCELED)
 log = logging.getLogger("kvtier")
 
 
-class Watched:
+class MonitoredDrive:
     """A drive. While it is out of service, its commands fail at once."""
 
-    def __init__(self, drive: Drive, probe_offset: int, patience_s: float, tasks: Tasks) -> None:
+    def __init__(self, drive: Drive, probe_offset: int, timeout_s: float, tasks: Tasks) -> None:
         """The page at `probe_offset` is there to be written over."""
         self.in_service = True
         self.outages = self.failed_syncs = 0
         self.on_change: list[Callable[[], None]] = []
         self._drive, self._probe_offset, self._tasks = drive, probe_offset, tasks
-        self._patience_s = max(patience_s, LEAST_PATIENCE_S)
+        self._timeout_s = max(timeout_s, MIN_TIMEOUT_S)
         self._loop = asyncio.get_running_loop()
         self._failures = {"read": 0, "write": 0, "flush": 0}
         self._running: dict[asyncio.Future[Any], int] = {}  # with the look at which each was issued
@@ -79,7 +79,7 @@ class Watched:
         self._running[work] = self._looks
         work.add_done_callback(partial(self._ended, kind, commands))
         if "look" not in self._timers:
-            self._later("look", self._patience_s / _LOOKS, self._look)
+            self._later("look", self._timeout_s / _LOOKS, self._look)
         return work
 
     def _ended(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> None:
@@ -92,16 +92,16 @@ class Watched:
             self._failures[kind] = 0
             return
         self._failures[kind] += 1
-        if self._failures[kind] >= MOST_FAILURES:
-            self._take_out(f"it failed {MOST_FAILURES} times in a row to {kind}, with {errno.errorcode.get(error)}")
+        if self._failures[kind] >= MAX_FAILURES:
+            self._take_out(f"it failed {MAX_FAILURES} times in a row to {kind}, with {errno.errorcode.get(error)}")
 
     def _look(self) -> None:
         del self._timers["look"]
         self._looks += 1
         if self._running:
             if self._looks - next(iter(self._running.values())) > _LOOKS:
-                self._take_out(f"it has left a command unanswered for {self._patience_s:g} s")
-            self._later("look", self._patience_s / _LOOKS, self._look)
+                self._take_out(f"it has left a command unanswered for {self._timeout_s:g} s")
+            self._later("look", self._timeout_s / _LOOKS, self._look)
 
     def _take_out(self, why: str, then: str = "The other tiers go on, and it is probed until it answers") -> None:
         if not self.in_service or self._closed:
@@ -134,10 +134,10 @@ class Watched:
     async def _answers(self) -> bool:
         page = aligned(PAGE_BYTES)
         for issue in (self._drive.write, self._drive.read):
-            await outlast(issue([command := Command.over(self._probe_offset, page)], page))
+            await wait_uninterrupted(issue([command := Command.over(self._probe_offset, page)], page))
             if command.errno not in _NO_FAULT:
                 return False
-        return await outlast(self._drive.sync()) in _NO_FAULT
+        return await wait_uninterrupted(self._drive.sync()) in _NO_FAULT
 
     def _later(self, name: str, delay_s: float, work: Callable[[], object]) -> None:
         if not self._closed:

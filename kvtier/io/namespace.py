@@ -15,7 +15,7 @@ _NAMESPACE_ID, _ADMIN, _IO = 0x4E40, 0xC0484E41, 0xC0484E43
 _IDENTIFY_NAMESPACE, _IDENTIFY_CONTROLLER = 0, 1
 _CONFIGURATIONS, _STATISTICS, _FDP_FEATURE = 0x20, 0x22, 0x1D
 _HANDLE_STATUS = _HANDLE_UPDATE = 1
-_LEAST_LBA_BYTES = 512
+_MIN_LBA_BYTES = 512
 _DIRECTIVES = PAGE_BYTES // 4 - 1, 1
 
 
@@ -35,7 +35,7 @@ class Namespace:
     def identify(cls, fd: int) -> Self:
         nsid = fcntl.ioctl(fd, _NAMESPACE_ID)
         found = nvme.Format.parse(_receive(fd, _ADMIN, nvme.IDENTIFY, nsid, PAGE_BYTES, _IDENTIFY_NAMESPACE))
-        if not _LEAST_LBA_BYTES <= found.lba_bytes <= PAGE_BYTES:
+        if not _MIN_LBA_BYTES <= found.lba_bytes <= PAGE_BYTES:
             raise OSError(f"it reports a block size of {found.lba_bytes} bytes, and passthru needs 512 to {PAGE_BYTES}")
         if not nvme.supports_fdp(_receive(fd, _ADMIN, nvme.IDENTIFY, 0, PAGE_BYTES, _IDENTIFY_CONTROLLER)):
             return cls(nsid, found, why_no_fdp="the drive does not offer FDP")
@@ -89,9 +89,9 @@ class Namespace:
             return not isinstance(error, PermissionError)
         return True
 
-    def wear(self, fd: int) -> nvme.Wear:
+    def wear(self, fd: int) -> nvme.WearCounters:
         """This needs CAP_SYS_ADMIN."""
-        return nvme.Wear.parse(self._log(fd, _STATISTICS, 64))
+        return nvme.WearCounters.parse(self._log(fd, _STATISTICS, 64))
 
     def _configuration(self, fd: int) -> nvme.Configuration:
         """Return the FDP configuration in use. Without CAP_SYS_ADMIN it is an empty one."""

@@ -169,7 +169,7 @@ def parse_configuration(log: bytes, number: int) -> Configuration:
     return Configuration()
 
 
-class Wear(NamedTuple):
+class WearCounters(NamedTuple):
     """The drive's own counters, for its whole endurance group."""
 
     host_written_bytes: int

@@ -12,7 +12,7 @@ from kvtier.io.block import BlockDevice
 from kvtier.runtime import machine
 
 _EDGE_BYTES = 1 << 20
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
 def uses(device: BlockDevice) -> list[str]:
@@ -40,7 +40,7 @@ def signatures(node: Path) -> list[str] | None:
     with suppress(subprocess.SubprocessError, ValueError, KeyError):
         # With no option to erase, wipefs only lists.
         command = [wipefs, "--no-act", "--json", "--output", "TYPE,LABEL", os.path.abspath(node)]
-        listing = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE_S).stdout
+        listing = subprocess.run(command, capture_output=True, check=True, timeout=_TIMEOUT_S).stdout
         rows = json.loads(listing.decode(errors="replace"))["signatures"] if listing.strip() else []
         return list(dict.fromkeys(row["type"] + (f" {row['label']!r}" if row["label"] else "") for row in rows))
     raise KVTierError(f"Cannot tell what is on {node}: `wipefs {node}` fails.")

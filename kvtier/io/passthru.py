@@ -26,10 +26,10 @@ class PassthruDrive(UringDrive):
         self._namespace, self._lba_bytes = namespace, namespace.format.lba_bytes
         self._awaits_path = device.awaits_path
         self.command_bytes = min(device.command_bytes, nvme.MAX_COMMAND_BLOCKS * self._lba_bytes)
-        self._most_bytes = dict.fromkeys(Job, self.command_bytes) | {Job.DISCARD: device.discard_bytes}
+        self._max_bytes = dict.fromkeys(Job, self.command_bytes) | {Job.DISCARD: device.discard_bytes}
 
     def discard(self, commands: list[Command]) -> asyncio.Future[None]:
-        return self._start(Job.DISCARD, commands if self._most_bytes[Job.DISCARD] else [], None)
+        return self._start(Job.DISCARD, commands if self._max_bytes[Job.DISCARD] else [], None)
 
     def _push(self, tag: int, job: Job, command: Command) -> object:
         nsid, size_bytes = self._namespace.nsid, self._step_bytes(job, command)
@@ -74,4 +74,4 @@ class PassthruDrive(UringDrive):
         return Next.LATER if maybe_no_path or nvme.asks_for_delay(command.status) else Next.NOW
 
     def _step_bytes(self, job: Job, command: Command) -> int:
-        return min(command.size_bytes - command.done_bytes, self._most_bytes[job])
+        return min(command.size_bytes - command.done_bytes, self._max_bytes[job])

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from kvtier.io.drive import Command
-from kvtier.runtime.link_queue import Gate, Turn
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.link_queue import LinkQueue, Permit
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.transfer.flow import Flow, Move
 
 Issue = Callable[[list[Command], object], asyncio.Future[None]]
@@ -15,13 +15,13 @@ Issue = Callable[[list[Command], object], asyncio.Future[None]]
 class Slices:
     """A completion starts the next commands from its own callback, so the drive never waits for bookkeeping."""
 
-    def __init__(self, gate: Gate, issue: Issue, commands: list[Command], keep: object, flow: Flow) -> None:
-        self._gate, self._issue, self._commands, self._keep = gate, issue, commands, keep
+    def __init__(self, queue: LinkQueue, issue: Issue, commands: list[Command], keep: object, flow: Flow) -> None:
+        self._queue, self._issue, self._commands, self._keep = queue, issue, commands, keep
         self._issued = self._running = 0
         self._error: BaseException | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._turns: list[Turn] = [Move(command.size_bytes, flow, self._start) for command in commands]
-        gate.submit(self._turns)
+        self._turns: list[Permit] = [Move(command.size_bytes, flow, self._start) for command in commands]
+        queue.submit(self._turns)
         self._end_if_idle()
 
     async def wait(self) -> None:
@@ -36,15 +36,15 @@ class Slices:
             self._ended = asyncio.get_running_loop().create_future()
             unissued = self._recall()
             self._end_if_idle()
-            await outlast(self._ended, cancelled=not unissued)
+            await wait_uninterrupted(self._ended, cancelled=not unissued)
             if unissued:
                 raise
         if self._error is not None:
             raise self._error
 
-    def _recall(self) -> list[Turn]:
+    def _recall(self) -> list[Permit]:
         unissued, self._turns = self._turns[self._issued :], self._turns[: self._issued]
-        self._gate.leave(unissued)
+        self._queue.leave(unissued)
         return unissued
 
     def _start(self, count: int) -> None:
@@ -58,11 +58,11 @@ class Slices:
             issued.set_exception(error)
         issued.add_done_callback(partial(self._finish, self._turns[batch]))
 
-    def _finish(self, turns: list[Turn], issued: asyncio.Future[None]) -> None:
+    def _finish(self, turns: list[Permit], issued: asyncio.Future[None]) -> None:
         if not issued.cancelled() and (error := issued.exception()):
             self._error = error
             self._recall()
-        self._gate.leave(turns)
+        self._queue.leave(turns)
         self._running -= 1
         self._end_if_idle()
 

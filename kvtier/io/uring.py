@@ -21,10 +21,10 @@ from kvtier.io.ring import FSYNC_DATASYNC, OP_FSYNC, OP_READV, OP_WRITEV, Ring
 _DEPTH = 256
 _RETRY_S = 0.001
 _LOOK_AGAIN_S = 0.1
-_PATIENCE_S = 600.0  # as long as the kernel tries to reconnect a fabric, unless it is told otherwise
+_TIMEOUT_S = 600.0  # as long as the kernel tries to reconnect a fabric, unless it is told otherwise
 
 # The kernel may use a command's memory until it completes, even if the loop and the cache are gone by then.
-_IN_FLIGHT: set["_Batch"] = set()
+_IN_FLIGHT: set["_Submission"] = set()
 
 
 class Job(Enum):
@@ -43,7 +43,7 @@ class Next(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class _Batch:
+class _Submission:
     job: Job
     future: asyncio.Future[Any]
     left: int
@@ -67,10 +67,10 @@ class UringDrive:
         self._ring, self._wide = Ring(_DEPTH, wide=wide), wide
         self._loop = asyncio.get_running_loop()
         self._tags = count()
-        self._queued: deque[tuple[_Batch, Command]] = deque()
-        self._put_off: list[tuple[_Batch, Command]] = []
-        self._issued: dict[int, tuple[_Batch, Command, object]] = {}
-        self._abandoned: dict[io.FileIO, list[tuple[_Batch, Command, object]]] = {}  # see `_change_ring`
+        self._queued: deque[tuple[_Submission, Command]] = deque()
+        self._put_off: list[tuple[_Submission, Command]] = []
+        self._issued: dict[int, tuple[_Submission, Command, object]] = {}
+        self._abandoned: dict[io.FileIO, list[tuple[_Submission, Command, object]]] = {}  # see `_change_ring`
         self._closed = False
         self._watchdog: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._ring.eventfd, self._complete)
@@ -120,7 +120,7 @@ class UringDrive:
         return Next.DONE
 
     def _start(self, job: Job, commands: list[Command], keep: object) -> asyncio.Future[Any]:
-        batch = _Batch(job, self._loop.create_future(), len(commands), keep)
+        batch = _Submission(job, self._loop.create_future(), len(commands), keep)
         if self._closed or not commands:
             for command in commands:
                 command.errno = errno.EBADF
@@ -207,12 +207,12 @@ class UringDrive:
         if self._queued:
             self._issue()
 
-    def _finish(self, batch: _Batch, command: Command, error: Exception | None = None) -> None:
+    def _finish(self, batch: _Submission, command: Command, error: Exception | None = None) -> None:
         batch.left, batch.error = batch.left - 1, batch.error or error
         if not batch.left:
             _IN_FLIGHT.remove(batch)
             batch.settle(command)
 
-    def _is_patient(self, batch: _Batch) -> bool:
-        batch.give_up_s = batch.give_up_s or self._loop.time() + _PATIENCE_S
+    def _is_patient(self, batch: _Submission) -> bool:
+        batch.give_up_s = batch.give_up_s or self._loop.time() + _TIMEOUT_S
         return self._loop.time() < batch.give_up_s

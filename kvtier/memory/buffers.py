@@ -12,7 +12,7 @@ from itertools import chain
 from operator import or_
 from typing import ClassVar, Protocol, Self
 
-from kvtier.native import detached, twinned
+from kvtier.native import with_c_job, with_c_version
 
 PAGE_BYTES = 4096
 
@@ -105,12 +105,12 @@ def padded_bytes(sizes: Sequence[int]) -> int:
     return sum(padded_sizes(sizes))
 
 
-@twinned
+@with_c_version
 def on_whole_pages(blocks: Iterable[Runs], page_bytes: int, /) -> bool:
     return not reduce(or_, chain.from_iterable(chain.from_iterable(blocks)), 0) % page_bytes
 
 
-@detached
+@with_c_job
 def copy_runs(source: Iterable[Runs], dest: Iterable[Runs], /) -> None:
     for start, target, length in pair(merge(source), merge(dest)):
         if length < _RELEASE_GIL_BYTES:
@@ -119,7 +119,7 @@ def copy_runs(source: Iterable[Runs], dest: Iterable[Runs], /) -> None:
             ctypes.memmove(target, start, length)
 
 
-@twinned
+@with_c_version
 def merge(blocks: Iterable[Runs], /) -> list[Run]:
     """Flatten the runs of several blocks, joining those that follow one another."""
     merged = []
@@ -154,7 +154,7 @@ def zero(runs: Runs) -> None:
         ctypes.memset(address, 0, length)
 
 
-@twinned
+@with_c_version
 def zero_padding(blocks: Iterable[Runs], /) -> None:
     """Clear the rest of each run's last page. The runs start on pages."""
     zero([(address + length, -length % PAGE_BYTES) for runs in blocks for address, length in runs])

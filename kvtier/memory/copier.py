@@ -5,13 +5,13 @@ from typing import Any
 
 from kvtier.memory.buffers import Buffers, HostBuffers, copy, copy_runs
 from kvtier.memory.pieces import Pieces, copy_vectors
-from kvtier.runtime.link_queue import Gate
-from kvtier.runtime.native_pool import Crew
+from kvtier.runtime.link_queue import LinkQueue
+from kvtier.runtime.native_pool import NativePool
 from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
-from kvtier.transfer.window import Window
+from kvtier.transfer.window import InFlightWindow
 
 COPY_BYTES = 16 << 20
 """The most in one copy, unless it is a single block."""
@@ -20,14 +20,14 @@ GPU_COPY_BYTES = 64 << 20
 GPU_THREADS = 2
 """Each way. One prepares its batch while another's is on the bus."""
 
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _HBM_RANK = 1
 
 
 class Copier:
     def __init__(self, settings: TransferSettings) -> None:
-        threads = max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) - 1))  # the event loop keeps a core
-        self.cpu = Crew("cpu", threads)
+        threads = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)) - 1))  # the event loop keeps a core
+        self.cpu = NativePool("cpu", threads)
         """Host copies, and the SSD's checksums."""
         self._workers = {
             "host_copy": self.cpu,
@@ -36,8 +36,10 @@ class Copier:
         }
         rates = {"hbm_write": settings.hbm_write_rate, "hbm_read": settings.hbm_read_rate}
         # About a copy for each thread, so that the rest queue here, in fair order, and not at the threads.
-        self.gates = {
-            name: Gate(Link(Window(max(workers.count, 2) * COPY_BYTES, spare_bytes=COPY_BYTES), rates.get(name)))
+        self.queues = {
+            name: LinkQueue(
+                Link(InFlightWindow(max(workers.count, 2) * COPY_BYTES, spare_bytes=COPY_BYTES), rates.get(name))
+            )
             for name, workers in self._workers.items()
         }
 
@@ -46,10 +48,10 @@ class Copier:
         await source.ready()
         await dest.ready()
         name, size_bytes = link_between(source, dest), sum(source.sizes)
-        gate, count = self.gates[name], len(source.sizes)
-        most_bytes = gate.link.slice_bytes(size_bytes)
-        if most_bytes < size_bytes and count > 1:
-            step = max(count * most_bytes // size_bytes, 1)
+        queue, count = self.queues[name], len(source.sizes)
+        max_bytes = queue.link.slice_bytes(size_bytes)
+        if max_bytes < size_bytes and count > 1:
+            step = max(count * max_bytes // size_bytes, 1)
             for start in range(0, count, step):
                 stop = min(start + step, count)
                 await self._copy(name, source.cut(start, stop), dest.cut(start, stop), flow)
@@ -63,13 +65,13 @@ class Copier:
     async def _copy(self, name: str, source: Buffers, dest: Buffers, flow: Flow) -> None:
         size_bytes = sum(source.sizes)
         if source.on_gpu or dest.on_gpu:  # the bus idles unless every thread has a copy, however large they are
-            window = self.gates[name].link.window
+            window = self.queues[name].link.window
             window.widest_bytes = window.narrowest_bytes = max(window.widest_bytes, GPU_THREADS * size_bytes)
-        async with self.gates[name].turn(size_bytes, flow):
+        async with self.queues[name].turn(size_bytes, flow):
             if source.rank == dest.rank == 0 and stays_on_the_loop(size_bytes, flow.size_bytes):
                 copy(source, dest)
             else:
-                await self._workers[name].outlast(*_plainest(source, dest), keep=(source, dest))
+                await self._workers[name].run_uninterrupted(*_plainest(source, dest), keep=(source, dest))
 
 
 def _plainest(source: Buffers, dest: Buffers) -> tuple[Any, ...]:

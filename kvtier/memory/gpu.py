@@ -25,7 +25,7 @@ log = logging.getLogger("kvtier")
 
 
 @dataclass(slots=True)
-class Fence:
+class GpuFence:
     """A point in the caller's stream: what the caller had queued when it called."""
 
     stream: Any
@@ -46,15 +46,15 @@ class Gpu:
         self.api, self._device = api, device
         self._threads = threading.local()
 
-    def fence(self, stream: Any = None) -> Fence:
+    def fence(self, stream: Any = None) -> GpuFence:
         """Mark the present end of a stream, by default the calling thread's current one."""
         stream = stream or self.api.current_stream(self._device)
         event = self.api.Event(blocking=True)
         event.record(stream)
-        return Fence(stream, event)
+        return GpuFence(stream, event)
 
     @contextmanager
-    def side_stream(self, after: Fence | None) -> Iterator[None]:
+    def side_stream(self, after: GpuFence | None) -> Iterator[None]:
         """Run the body's copies on this thread's own stream, behind `after`, and leave when they are done.
 
         Whatever the caller queues after that, on any stream, therefore follows the copies.

@@ -41,7 +41,7 @@ def whole_blocks(capacity_bytes: int, block_bytes: int | None) -> int:
     return capacity_bytes - capacity_bytes % stride or capacity_bytes
 
 
-class Pool:
+class HbmPool:
     def __init__(self, size_bytes: int, device: torch.device) -> None:
         self.device = device
         self.gpu = gpu.gpu_for(device)
@@ -72,7 +72,7 @@ class Pool:
 class PoolBuffers:
     runs: Sequence[Runs]
     sizes: Sequence[int]
-    pool: Pool
+    pool: HbmPool
 
     rank: ClassVar[int] = 1
 
@@ -131,7 +131,7 @@ def assign(dest: torch.Tensor, source: torch.Tensor, *, on_gpu: bool) -> None:
 
 
 @contextmanager
-def copying(device: gpu.Gpu | None, after: gpu.Fence | None = None) -> Iterator[None]:
+def copying(device: gpu.Gpu | None, after: gpu.GpuFence | None = None) -> Iterator[None]:
     """Surround copies on a worker thread. Inference mode lets them write tensors that were made in it."""
     with torch.inference_mode(), device.side_stream(after) if device else nullcontext():
         yield

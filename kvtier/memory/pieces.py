@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvtier.memory.buffers import Buffers, HostBuffers, Runs, copy_runs, merge
-from kvtier.native import detached
+from kvtier.native import with_c_job
 from kvtier.runtime.libc import MAX_RUNS, copy_in_kernel
 
 
@@ -48,7 +48,7 @@ class Pieces:
         copy_vectors(self.vectors, other.runs, gather)
 
 
-@detached
+@with_c_job
 def copy_vectors(vectors: NDArray[np.int64], blocks: Sequence[Runs], gather: bool, /) -> None:
     """Copy each block's pieces into its runs, or out of them. The kernel does it without the GIL, if it will."""
     step = max(MAX_RUNS // vectors.shape[1], 1)

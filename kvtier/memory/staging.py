@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import HostBuffers, merge, padded_bytes, round_up, zero
-from kvtier.runtime.link_queue import Gate, Turn
+from kvtier.runtime.link_queue import LinkQueue, Permit
 from kvtier.transfer.flow import Flow
 
 SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
@@ -14,7 +14,7 @@ SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
 The large ones are the drive's window and two steps, so that the drive stays busy while those are checked and copied.
 """
 
-FLEET_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
+REMOTE_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
 """The shared tier's own, so that a slow server holds up nothing on its way to or from the drive."""
 
 _SHORT_BYTES = 4 << 20
@@ -22,8 +22,8 @@ _SHORT_BYTES = 4 << 20
 
 class Staged(NamedTuple):
     buffers: HostBuffers
-    gate: Gate
-    turn: Turn
+    queue: LinkQueue
+    turn: Permit
     scrubs: int
     """How many had begun when the buffers were taken."""
 
@@ -34,21 +34,21 @@ class Staging:
     def __init__(self, shares: Mapping[str, int] | None = None) -> None:
         shares = shares or SHARES
         self.arena = Arena(sum(shares.values()))
-        self.gates = {name: Gate.of(size_bytes) for name, size_bytes in shares.items()}
+        self.queues = {name: LinkQueue.of(size_bytes) for name, size_bytes in shares.items()}
         self._scrubs = 0
 
     async def take(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> Staged | None:
         """Return buffers, to `give` back, or None if there are none now and `wait` is off."""
-        gate = self.gates["write" if not read else "read" if flow.size_bytes > _SHORT_BYTES else "short_read"]
+        queue = self.queues["write" if not read else "read" if flow.size_bytes > _SHORT_BYTES else "short_read"]
         total_bytes = padded_bytes(sizes)
-        turn = await gate.enter(total_bytes, flow) if wait else gate.try_enter(total_bytes, flow)
+        turn = await queue.enter(total_bytes, flow) if wait else queue.try_enter(total_bytes, flow)
         if turn is None:
             return None
         try:
-            arena = self.arena if total_bytes <= gate.link.window.widest_bytes else Arena(total_bytes)
-            return Staged(arena.take(sizes), gate, turn, self._scrubs)
+            arena = self.arena if total_bytes <= queue.link.window.widest_bytes else Arena(total_bytes)
+            return Staged(arena.take(sizes), queue, turn, self._scrubs)
         except Exception as error:
-            gate.leave([turn])
+            queue.leave([turn])
             if isinstance(error, OSError):  # no memory for a batch of its own
                 return None
             raise
@@ -63,4 +63,4 @@ class Staging:
             if staged.scrubs != self._scrubs:
                 zero([(start, round_up(length)) for runs in staged.buffers.runs for start, length in runs])
             self.arena.pages.give(merge(staged.buffers.runs))
-        staged.gate.leave([staged.turn])
+        staged.queue.leave([staged.turn])

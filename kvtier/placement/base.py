@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from kvtier.keys import Origin
 
 
-class Outlook(NamedTuple):
+class PlacementInfo(NamedTuple):
     """What is known of some blocks as they are written."""
 
     origin: Origin
@@ -41,14 +41,14 @@ class Streams:
 class Placement(Protocol):
     """Picks a stream. Each stream fills segments of its own, which are reclaimed whole."""
 
-    def __call__(self, outlook: Outlook, streams: Streams) -> int: ...
+    def __call__(self, info: PlacementInfo, streams: Streams) -> int: ...
 
 
 def sort_into_streams(
     place: Placement, streams: Streams, origin: Origin, reused: Sequence[bool], *, expiring: bool = False
 ) -> dict[int, Sequence[int]]:
     """Return the positions of a batch's blocks, by stream. A chain's head may be reused where its tail is new."""
-    chosen = {flag: place(Outlook(origin, flag, expiring), streams) for flag in dict.fromkeys(reused)}
+    chosen = {flag: place(PlacementInfo(origin, flag, expiring), streams) for flag in dict.fromkeys(reused)}
     if len(set(chosen.values())) == 1:
         return {chosen[reused[0]]: range(len(reused))}
     return {stream: [at for at, own in enumerate(reused) if own == flag] for flag, stream in chosen.items()}

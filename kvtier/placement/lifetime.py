@@ -1,12 +1,12 @@
 """Blocks apart by how long they are likely to be wanted."""
 
-from kvtier.placement.base import Outlook, Streams
+from kvtier.placement.base import PlacementInfo, Streams
 
 _SHORT, _MEDIUM, _LONG = range(3)
 
 
-def by_lifetime(outlook: Outlook, streams: Streams) -> int:
-    if outlook.reused:
+def by_lifetime(info: PlacementInfo, streams: Streams) -> int:
+    if info.reused:
         # Reuse does not renew a time to live, so then these die with the new blocks around them.
-        return streams.by_life(_MEDIUM if outlook.expiring else _LONG)
-    return streams.by_life(_SHORT if outlook.origin.phase == "decode" else _MEDIUM)
+        return streams.by_life(_MEDIUM if info.expiring else _LONG)
+    return streams.by_life(_SHORT if info.origin.phase == "decode" else _MEDIUM)

@@ -1,7 +1,7 @@
 """Decode blocks, which are seldom reused, apart from prefill blocks."""
 
-from kvtier.placement.base import Outlook, Streams
+from kvtier.placement.base import PlacementInfo, Streams
 
 
-def by_phase(outlook: Outlook, streams: Streams) -> int:
-    return streams.by_life(0 if outlook.origin.phase == "decode" else 1)
+def by_phase(info: PlacementInfo, streams: Streams) -> int:
+    return streams.by_life(0 if info.origin.phase == "decode" else 1)

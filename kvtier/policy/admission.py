@@ -7,7 +7,7 @@ GRANT_LIFE_S = 60.0
 """A process draws on the store's budget in grants. One that is not used in this time goes back."""
 
 
-def least_blocks(min_prefix_tokens: int, chunk_tokens: int) -> int:
+def min_blocks(min_prefix_tokens: int, chunk_tokens: int) -> int:
     """A chain is admitted from its root if it has so many blocks, or else not at all."""
     return -(-min_prefix_tokens // chunk_tokens)
 

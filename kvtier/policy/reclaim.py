@@ -5,21 +5,21 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from kvtier.columns import having
-from kvtier.index.block_index import Residency
+from kvtier.index.block_index import BlockIndex
 
-LEAST_SEGMENTS = 8
-MOST_CLEANINGS = 16
+MIN_SEGMENTS = 8
+MAX_CLEANINGS = 16
 """How many segments a writer sees emptied, and still gets none, before it takes turns or evicts."""
 
-_LEAST_SLACK_SHARE, _MOST_SLACK_SHARE = 0.1, 0.2
+_MIN_SLACK_SHARE, _MAX_SLACK_SHARE = 0.1, 0.2
 _USUAL_SLACK = 13  # spare and open segments come out of it, however few the store has
-_LEAST_SLACK = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
-_LEAST_SPARES, _MOST_SPARES, _SEGMENTS_PER_SPARE = 2, 3, 16  # with one, reclaim would only start once a writer waits
+_MIN_SLACK = 4  # with fewer, even blocks that leave in the order in which they came would be rewritten
+_MIN_SPARES, _MAX_SPARES, _SEGMENTS_PER_SPARE = 2, 3, 16  # with one, reclaim would only start once a writer waits
 _WORTH_REWRITING, _WORTH_TAKING_TURNS = 0.9, 0.2
 
 
 class SegmentFacts(NamedTuple):
-    wanted_bytes: int
+    live_bytes: int
     room_bytes: int
     """What a stream can still append."""
     lease: int
@@ -28,7 +28,7 @@ class SegmentFacts(NamedTuple):
     @property
     def kept_bytes(self) -> int:
         """What reclaim would not gain. A segment that is only half written is not half dead."""
-        return self.wanted_bytes and self.wanted_bytes + self.room_bytes
+        return self.live_bytes and self.live_bytes + self.room_bytes
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -36,15 +36,15 @@ class SegmentFacts(NamedTuple):
         return self.kept_bytes, self.lease, self.number
 
 
-def wanted_capacity_bytes(segments: int, segment_bytes: int) -> int:
+def live_capacity_bytes(segments: int, segment_bytes: int) -> int:
     """How much of the log the eviction policy may want. The slack is what makes segments cheap to reclaim."""
-    slack = max(min(_USUAL_SLACK, _MOST_SLACK_SHARE * segments), _LEAST_SLACK_SHARE * segments, _LEAST_SLACK)
+    slack = max(min(_USUAL_SLACK, _MAX_SLACK_SHARE * segments), _MIN_SLACK_SHARE * segments, _MIN_SLACK)
     return int((segments - slack) * segment_bytes)
 
 
 def spare_target(segments: int) -> int:
     """With no more segments than this free of wanted blocks, reclaim starts in the background."""
-    return min(max(segments // _SEGMENTS_PER_SPARE, _LEAST_SPARES), _MOST_SPARES)
+    return min(max(segments // _SEGMENTS_PER_SPARE, _MIN_SPARES), _MAX_SPARES)
 
 
 def reclaim_order(segments: Iterable[SegmentFacts]) -> list[SegmentFacts]:
@@ -53,11 +53,11 @@ def reclaim_order(segments: Iterable[SegmentFacts]) -> list[SegmentFacts]:
 
 def spares(in_order: Iterable[SegmentFacts], target: int) -> list[int]:
     """Return the first few segments that can be written over without losing a wanted block."""
-    return [facts.number for facts in islice(takewhile(lambda facts: not facts.wanted_bytes, in_order), target + 1)]
+    return [facts.number for facts in islice(takewhile(lambda facts: not facts.live_bytes, in_order), target + 1)]
 
 
 def next_to_clean(in_order: Iterable[SegmentFacts], segment_bytes: int) -> int | None:
-    facts = next((facts for facts in in_order if facts.wanted_bytes), None)
+    facts = next((facts for facts in in_order if facts.live_bytes), None)
     return facts.number if facts and worth_rewriting(facts, segment_bytes) else None
 
 
@@ -76,12 +76,12 @@ def worth_taking_turns(open_room_bytes: int, log_bytes: int) -> bool:
     return open_room_bytes >= _WORTH_TAKING_TURNS * log_bytes
 
 
-def casualties(blocks: Residency, residents: list[int]) -> int | None:
+def casualties(blocks: BlockIndex, residents: list[int]) -> int | None:
     """Return how many wanted blocks go if these are written over, or None if that strands one that is being moved."""
     doomed = residents + blocks.tree.descendants(residents, bool)
-    return None if any(map(blocks.pinned, doomed)) else len(having(blocks.wanted, doomed))
+    return None if any(map(blocks.pinned, doomed)) else len(having(blocks.live, doomed))
 
 
-def stranded(blocks: Residency, gone: list[int], *, even_wanted: bool) -> list[int]:
+def stranded(blocks: BlockIndex, gone: list[int], *, even_live: bool) -> list[int]:
     """Return the blocks that go with these, since nothing would lead to them any more."""
-    return blocks.tree.descendants(gone, lambda s: not blocks.pinned(s) and (even_wanted or not blocks.wanted[s]))
+    return blocks.tree.descendants(gone, lambda s: not blocks.pinned(s) and (even_live or not blocks.live[s]))

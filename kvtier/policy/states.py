@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
-from kvtier.index.reservations import Grip
+from kvtier.index.reservations import ReservationLevel
 
 
 class State(StrEnum):
@@ -25,24 +25,24 @@ class Event(Enum):
     """It was closed, and its conversation is over."""
 
 
-class Rule(NamedTuple):
+class StateRule(NamedTuple):
     home: str | None
     """The tier that should have the blocks. With None, they leave every tier first."""
-    grips: Mapping[str, Grip]
+    reservations: Mapping[str, ReservationLevel]
     moves: Mapping[Event, State]
     """Any other event leaves the state as it is."""
 
 
-_QUEUED = {"hbm": Grip.QUEUED, "host": Grip.QUEUED}
-_RUNNING = {"hbm": Grip.PINNED, "host": Grip.RUNNING}
+_QUEUED = {"hbm": ReservationLevel.QUEUED, "host": ReservationLevel.QUEUED}
+_RUNNING = {"hbm": ReservationLevel.PINNED, "host": ReservationLevel.RUNNING}
 _ENDS = {Event.CLOSE: State.IDLE, Event.DONE: State.FINISHED}
 
 RULES = {
-    State.WAITING: Rule("host", _QUEUED, {Event.RUN: State.PREFILL, **_ENDS}),
-    State.PREFILL: Rule("hbm", _RUNNING, {Event.EXTEND: State.DECODE, Event.PREEMPT: State.WAITING, **_ENDS}),
-    State.DECODE: Rule("hbm", _RUNNING, {Event.PREEMPT: State.WAITING, **_ENDS}),
-    State.IDLE: Rule("host", {}, {Event.DONE: State.FINISHED}),
-    State.FINISHED: Rule(None, {}, {}),
+    State.WAITING: StateRule("host", _QUEUED, {Event.RUN: State.PREFILL, **_ENDS}),
+    State.PREFILL: StateRule("hbm", _RUNNING, {Event.EXTEND: State.DECODE, Event.PREEMPT: State.WAITING, **_ENDS}),
+    State.DECODE: StateRule("hbm", _RUNNING, {Event.PREEMPT: State.WAITING, **_ENDS}),
+    State.IDLE: StateRule("host", {}, {Event.DONE: State.FINISHED}),
+    State.FINISHED: StateRule(None, {}, {}),
 }
 
 OPEN_STATES = (State.WAITING, State.PREFILL, State.DECODE)

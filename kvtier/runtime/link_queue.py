@@ -12,17 +12,17 @@ from typing import Any, Self
 from kvtier.runtime import clock
 from kvtier.transfer.flow import Flow, Move
 from kvtier.transfer.link import Link
-from kvtier.transfer.window import Window
+from kvtier.transfer.window import InFlightWindow
 
 Start = Callable[[int], None]
 """Told how many more of its moves have started."""
-Turn = Move[Start]
+Permit = Move[Start]
 
 _TIMER_RESOLUTION_S = 0.001
 
 
-class Gate:
-    """`async with gate.turn(...)` goes around a move. Drives use `submit`, which needs no task to wake."""
+class LinkQueue:
+    """`async with queue.turn(...)` goes around a move. Drives use `submit`, which needs no task to wake."""
 
     def __init__(self, link: Link[Start]) -> None:
         self.link = link
@@ -31,16 +31,16 @@ class Gate:
     @classmethod
     def of(cls, bound_bytes: int) -> Self:
         """Return a gate to a fixed amount of memory."""
-        return cls(Link(Window(bound_bytes)))
+        return cls(Link(InFlightWindow(bound_bytes)))
 
     def turn(self, size_bytes: int, flow: Flow) -> "_Entered":
         return _Entered(self, size_bytes, flow)
 
-    def try_enter(self, size_bytes: int, flow: Flow) -> Turn | None:
-        turn: Turn = Move(size_bytes, flow, _nobody)
+    def try_enter(self, size_bytes: int, flow: Flow) -> Permit | None:
+        turn: Permit = Move(size_bytes, flow, _nobody)
         return turn if self.link.try_start(turn, clock.now_s()) else None
 
-    async def enter(self, size_bytes: int, flow: Flow) -> Turn:
+    async def enter(self, size_bytes: int, flow: Flow) -> Permit:
         if turn := self.try_enter(size_bytes, flow):
             return turn
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -53,13 +53,13 @@ class Gate:
             raise
         return turn
 
-    def submit(self, turns: Sequence[Turn]) -> None:
+    def submit(self, turns: Sequence[Permit]) -> None:
         now_s = clock.now_s()
         for turn in turns:
             self.link.submit(turn, now_s)
         self.start_next()
 
-    def leave(self, turns: Sequence[Turn]) -> None:
+    def leave(self, turns: Sequence[Permit]) -> None:
         now_s = clock.now_s()
         for turn in turns:
             self.link.finish(turn, now_s)
@@ -103,18 +103,18 @@ class Gate:
 
 
 class _Entered:
-    __slots__ = ("_flow", "_gate", "_size_bytes", "_turn")
+    __slots__ = ("_flow", "_queue", "_size_bytes", "_turn")
 
-    def __init__(self, gate: Gate, size_bytes: int, flow: Flow) -> None:
-        self._gate, self._size_bytes, self._flow = gate, size_bytes, flow
+    def __init__(self, queue: LinkQueue, size_bytes: int, flow: Flow) -> None:
+        self._queue, self._size_bytes, self._flow = queue, size_bytes, flow
 
     async def __aenter__(self) -> None:
-        self._turn = await self._gate.enter(self._size_bytes, self._flow)
+        self._turn = await self._queue.enter(self._size_bytes, self._flow)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._gate.leave([self._turn])
+        self._queue.leave([self._turn])
 
 
 def _nobody(count: int) -> None:

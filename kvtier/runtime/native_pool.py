@@ -15,27 +15,29 @@ from typing import Any, TypeVar
 
 from kvtier import native
 from kvtier.runtime.forks import is_inherited
-from kvtier.runtime.waiting import Firm, outlast
+from kvtier.runtime.waiting import UncancellableFuture, wait_uninterrupted
 from kvtier.runtime.workers import Workers, start_thread
 
 T = TypeVar("T")
 
 
-class Crew(Workers):
-    """Runs the C twins of `native.detached` functions on threads of its own, and anything else as `Workers` do."""
+class NativePool(Workers):
+    """Runs the C twins of `native.with_c_job` functions on threads of its own, and anything else as `Workers` do."""
 
     def __init__(self, name: str, count: int) -> None:
         super().__init__(name, count)
         self._line: _Line | None = None
 
-    def outlast(self, function: Callable[..., T], *arguments: Any, keep: object = None) -> Coroutine[Any, Any, T]:
+    def run_uninterrupted(
+        self, function: Callable[..., T], *arguments: Any, keep: object = None
+    ) -> Coroutine[Any, Any, T]:
         plan = getattr(function, "plan", None)
         if plan is not None and self._line is None and self._stop.alive:
             with suppress(OSError):  # at a limit on descriptors
                 self._line = _Line(self, self._name, self.count)
         if plan is None or self._line is None or not self._line.is_served:
-            return super().outlast(function, *arguments, keep=keep)
-        return outlast(self._line.post(plan(*arguments), keep))
+            return super().run_uninterrupted(function, *arguments, keep=keep)
+        return wait_uninterrupted(self._line.post(plan(*arguments), keep))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait)
@@ -48,7 +50,7 @@ class Crew(Workers):
 
 
 class _Line:
-    def __init__(self, owner: Crew, name: str, count: int) -> None:
+    def __init__(self, owner: NativePool, name: str, count: int) -> None:
         assert native.MODULE is not None
         self._module, self._loop = native.MODULE, asyncio.get_running_loop()
         self._line, self._eventfd = self._module.open_line()
@@ -66,8 +68,8 @@ class _Line:
     def is_served(self) -> bool:
         return bool(self.threads) and self.stop.alive and not is_inherited(self._loop)
 
-    def post(self, job: object, keep: object) -> Firm[Any]:
-        future: Firm[Any] = Firm()
+    def post(self, job: object, keep: object) -> UncancellableFuture[Any]:
+        future: UncancellableFuture[Any] = UncancellableFuture()
         self._module.post(self._line, job, (future, job, keep))
         self._posted += 1
         return future

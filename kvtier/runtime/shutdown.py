@@ -18,10 +18,10 @@ from weakref import WeakKeyDictionary, WeakSet
 P = ParamSpec("P")
 T = TypeVar("T")
 
-EXIT_PATIENCE_S = 5.0
+EXIT_TIMEOUT_S = 5.0
 """How long a cache that was left open may take to flush."""
 
-_CANCEL_PATIENCE_S = 1.0
+_CANCEL_TIMEOUT_S = 1.0
 
 
 @dataclass
@@ -100,10 +100,10 @@ class ShutdownHook:
             yield
         except GeneratorExit:
             self._generator = None
-            await self._close(EXIT_PATIENCE_S)
+            await self._close(EXIT_TIMEOUT_S)
             # The close has failed the commands of a hung drive. The tasks that waited for them need a few turns to end.
             if not state.open_caches and (left := [task for task in state.hidden_tasks if task.cancel()]):
-                await asyncio.wait(left, timeout=_CANCEL_PATIENCE_S)
+                await asyncio.wait(left, timeout=_CANCEL_TIMEOUT_S)
 
 
 def _reveal_tasks(loop: asyncio.AbstractEventLoop) -> None:

@@ -24,34 +24,34 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-class Firm(asyncio.Future[T]):
+class UncancellableFuture(asyncio.Future[T]):
     """Work that cannot be recalled. It needs no shield, which would cost each wait one more turn of the loop."""
 
     def cancel(self, msg: Any = None) -> bool:
         return is_inherited(self.get_loop()) and super().cancel(msg)
 
 
-async def outlast(work: asyncio.Future[T], *, cancelled: bool = False) -> T:
+async def wait_uninterrupted(work: asyncio.Future[T], *, cancelled: bool = False) -> T:
     """Wait for work that cannot be recalled, such as an issued read or a running copy.
 
     A cancel that comes meanwhile takes effect at the task's next wait, so the code that follows still
     records the outcome and only then lets go of the buffers. So does one that was caught already, if
     `cancelled` says so.
     """
-    if (await sit_out(work) or cancelled) and (task := asyncio.current_task()):
+    if (await wait_through_cancels(work) or cancelled) and (task := asyncio.current_task()):
         task.uncancel()
         task.cancel()
     return work.result()
 
 
-async def sit_out(work: asyncio.Future[Any]) -> bool:
+async def wait_through_cancels(work: asyncio.Future[Any]) -> bool:
     """Wait for work whatever happens. Return whether a cancel came, which the caller must pass on."""
     cancelled = False
     while not work.done():
         if is_inherited(work.get_loop()):  # or a forked child could never exit
             raise asyncio.CancelledError
         try:
-            await (work if isinstance(work, Firm) else asyncio.shield(work))
+            await (work if isinstance(work, UncancellableFuture) else asyncio.shield(work))
         except asyncio.CancelledError:
             cancelled = True
         except Exception:
@@ -129,9 +129,9 @@ class Tasks:
         task.add_done_callback(self._reap if logged else self.running.discard)
         return task
 
-    async def stop(self, patience_s: float) -> bool:
+    async def stop(self, timeout_s: float) -> bool:
         """Cancel them all. Return whether they ended in time: one that waits for a hung device cannot."""
-        deadline_s = asyncio.get_running_loop().time() + patience_s
+        deadline_s = asyncio.get_running_loop().time() + timeout_s
         while self.running and (left_s := deadline_s - asyncio.get_running_loop().time()) > 0:
             for task in self.running:
                 task.cancel()

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from kvtier.runtime.forks import copy_private
-from kvtier.runtime.waiting import Firm, outlast
+from kvtier.runtime.waiting import UncancellableFuture, wait_uninterrupted
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,11 +49,13 @@ class Workers(Executor):
         self._enqueue(partial(_run_for_loop, future, function, arguments))
         return future
 
-    def outlast(self, function: Callable[..., T], *arguments: Any, keep: object = None) -> Coroutine[Any, Any, T]:
-        """Run a function, and wait for it as `outlast` does. `keep` lives until it has returned."""
-        future: Firm[T] = Firm()
+    def run_uninterrupted(
+        self, function: Callable[..., T], *arguments: Any, keep: object = None
+    ) -> Coroutine[Any, Any, T]:
+        """Run a function, and wait for it as `wait_uninterrupted` does. `keep` lives until it has returned."""
+        future: UncancellableFuture[T] = UncancellableFuture()
         self._enqueue(partial(_run_for_loop, future, function, arguments, keep))
-        return outlast(future)
+        return wait_uninterrupted(future)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()

@@ -16,7 +16,7 @@ from kvtier.settings.yaml_files import parse_yaml
 MAX_FILE_BYTES = MIB
 
 _LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){64}""")
-_MOST_TOML_SIGNS = 50_000
+_MAX_TOML_SIGNS = 50_000
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -58,14 +58,14 @@ def _parse_toml(text: str) -> Any:
     # tomllib takes memory by the square of a key's parts.
     if _LONG_DOTTED_KEY.search(text):
         raise ValueError("a key has more than 64 parts, and no setting has more than 3")
-    if sum(map(text.count, ".,=[{")) > _MOST_TOML_SIGNS:  # it would take seconds
+    if sum(map(text.count, ".,=[{")) > _MAX_TOML_SIGNS:  # it would take seconds
         raise ValueError("it has too many values")
     return tomllib.loads(text)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": _parse_toml,
-    ".yaml": partial(parse_yaml, most_bytes=MAX_FILE_BYTES),
-    ".yml": partial(parse_yaml, most_bytes=MAX_FILE_BYTES),
+    ".yaml": partial(parse_yaml, max_bytes=MAX_FILE_BYTES),
+    ".yml": partial(parse_yaml, max_bytes=MAX_FILE_BYTES),
     ".json": parse_json,
 }

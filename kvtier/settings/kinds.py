@@ -24,16 +24,16 @@ from kvtier.settings.units import KIB, TIB, YEAR_S, Rate, Seconds, exact_size
 from kvtier.settings.url import parse_url
 
 MAX_CAPACITY_BYTES = 256 * TIB
-LEAST_TTL_S = 0.01
+MIN_TTL_S = 0.01
 
-_MOST_UNKNOWN_NAMES = 5
+_MAX_UNKNOWN_NAMES = 5
 
 
-def at_least(least_bytes: int) -> AfterValidator:
+def at_least(min_bytes: int) -> AfterValidator:
     def check(size_bytes: int) -> int:
-        if not least_bytes <= size_bytes <= MAX_CAPACITY_BYTES:
+        if not min_bytes <= size_bytes <= MAX_CAPACITY_BYTES:
             raise ValueError(
-                f"must be between {exact_size(least_bytes)} and {exact_size(MAX_CAPACITY_BYTES)}, "
+                f"must be between {exact_size(min_bytes)} and {exact_size(MAX_CAPACITY_BYTES)}, "
                 f"not {quoted(size_bytes)} bytes. A number without a unit counts bytes"
             )
         return size_bytes
@@ -66,7 +66,7 @@ def path_of(what: str) -> BeforeValidator:
 
 
 def _ttl(seconds: float) -> float:
-    if not LEAST_TTL_S <= seconds <= YEAR_S:
+    if not MIN_TTL_S <= seconds <= YEAR_S:
         raise ValueError(f"must be between 10ms and 365d, not {seconds:g} s. Leave it out for no limit")
     return seconds
 
@@ -98,7 +98,7 @@ def few_unknown_names(values: Any, known: Collection[str]) -> Any:
     """Keep only the first few unknown names, shortened and without their values, since the error lists them all."""
     if not isinstance(values, dict):
         return values
-    unknown = islice((name for name in values if name not in known), _MOST_UNKNOWN_NAMES)
+    unknown = islice((name for name in values if name not in known), _MAX_UNKNOWN_NAMES)
     shown = (shortened(name, 60) if isinstance(name, str) and name.isprintable() else quoted(name) for name in unknown)
     return {name: values[name] for name in known if name in values} | dict.fromkeys(shown)
 

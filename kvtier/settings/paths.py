@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from kvtier.settings.quoting import shortened
 
-_MOST_CHARACTERS = 4095
+_MAX_CHARACTERS = 4095
 _VARIABLE = re.compile(r"(?<! )\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/)[^?#]*)", re.IGNORECASE)
 _NO_PATH = ("none", "null", "nil", "undefined", "true", "false", "yes", "no", "on", "off")
@@ -68,5 +68,5 @@ def _exists(match: re.Match[str]) -> bool:
 
 
 def _check_length(text: str) -> None:
-    if len(text) > _MOST_CHARACTERS:
-        raise ValueError(f"is longer than the {_MOST_CHARACTERS} characters that a path may have")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"is longer than the {_MAX_CHARACTERS} characters that a path may have")

@@ -2,15 +2,15 @@
 
 import reprlib
 
-_MOST_CHARACTERS = 60
+_MAX_CHARACTERS = 60
 _SHALLOW = reprlib.Repr()
-_SHALLOW.maxlevel, _SHALLOW.maxstring = 1, _MOST_CHARACTERS
+_SHALLOW.maxlevel, _SHALLOW.maxstring = 1, _MAX_CHARACTERS
 
 
 def quoted(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 128:  # `repr` refuses thousands of digits
         return "a number of over 38 digits"
-    return shortened(_SHALLOW.repr(value), _MOST_CHARACTERS)
+    return shortened(_SHALLOW.repr(value), _MAX_CHARACTERS)
 
 
 def shortened(text: str, most: int = 240) -> str:

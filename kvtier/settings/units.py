@@ -13,7 +13,7 @@ from kvtier.settings.quoting import quoted
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
 YEAR_S = 365 * 86400
 
-_LEAST_BARE_BYTES = MIB  # other caches count bare numbers in gigabytes or megabytes
+_MIN_BARE_BYTES = MIB  # other caches count bare numbers in gigabytes or megabytes
 
 _QUANTITY = re.compile(r"\s*([0-9][0-9_]{0,23}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})\s*+([a-z]*)\s*", re.IGNORECASE)
 _SIZE_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
@@ -53,7 +53,7 @@ def as_typed(values: Mapping[str, Any]) -> dict[str, Any]:
 def parse_size(value: object) -> int:
     """Return bytes. Text must carry a unit, and so must a number that is too small to be meant as bytes."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        if 0 < value < _LEAST_BARE_BYTES and not _is_computed(value):
+        if 0 < value < _MIN_BARE_BYTES and not _is_computed(value):
             raise ValueError(
                 f"{value} has no unit. A bare number counts bytes, and should be at least 1MiB. "
                 f"Write it like '{value:.7g}GB', '{value:.7g}MiB' or '{int(value)}B'"
@@ -122,7 +122,7 @@ def _split(value: object, wanted: str) -> tuple[str, str]:
 
 
 # A small size is dumped with its unit, so that the dump can be read again.
-_DUMP = PlainSerializer(lambda size_bytes: exact_size(size_bytes) if size_bytes < _LEAST_BARE_BYTES else size_bytes)
+_DUMP = PlainSerializer(lambda size_bytes: exact_size(size_bytes) if size_bytes < _MIN_BARE_BYTES else size_bytes)
 Size = Annotated[int, BeforeValidator(parse_size), _DUMP]
 Rate = Annotated[int, BeforeValidator(parse_rate), _DUMP]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]

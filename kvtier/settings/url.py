@@ -10,7 +10,7 @@ _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _CHECK_HOSTNAME = "ssl_check_hostname"
 _SERVER = re.compile(r"(?:\[([0-9a-fA-F:.]{2,45})\]|([\w-]{1,63}(?:\.[\w-]{1,63})*\.?))(?::([0-9]{1,5}))?", re.ASCII)
 _DEFAULT_PORT = 6379
-_MOST_CHARACTERS = 16384
+_MAX_CHARACTERS = 16384
 
 Seed = tuple[str, int]
 
@@ -42,7 +42,7 @@ def format_seed(seed: Seed) -> str:
 
 def parse_url(url: str) -> Address:
     scheme, found, rest = url.strip().partition("://")
-    if not found or scheme.lower() not in _SCHEMES or len(rest) > _MOST_CHARACTERS:
+    if not found or scheme.lower() not in _SCHEMES or len(rest) > _MAX_CHARACTERS:
         raise ValueError("must look like valkey://host:6379. Use valkeys:// for TLS; redis:// and rediss:// work too")
     if re.search(r"\$\{\w+\}", rest):
         raise ValueError("has a ${VARIABLE}, which is not filled in here. Give the whole URL in KVTIER_SHARED_URL")

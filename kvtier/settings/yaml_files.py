@@ -7,7 +7,7 @@ import yaml
 
 from kvtier.settings.quoting import shortened
 
-_MOST_DEPTH = _MOST_DIRECTIVES = 16
+_MAX_DEPTH = _MAX_DIRECTIVES = 16
 _VALUE_BYTES = 16  # what a value counts for besides its text, or aliases of empty ones would be free
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 _NULL_TAG, _TEXT_TAG, _MERGE_TAG = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge"))
@@ -15,11 +15,11 @@ _DIRECTIVE = re.compile(r"%TAG\s")
 _OCTAL = re.compile(r"[-+]?0[0-9_]+")
 
 
-def parse_yaml(text: str, most_bytes: int) -> Any:
-    """Raises `ValueError`. With its aliases written out, the text may be as large as `most_bytes`."""
+def parse_yaml(text: str, max_bytes: int) -> Any:
+    """Raises `ValueError`. With its aliases written out, the text may be as large as `max_bytes`."""
     loader = yaml.CSafeLoader(text)
     try:
-        _check_size(text, most_bytes)
+        _check_size(text, max_bytes)
         if (root := loader.get_single_node()) is None:
             return None
         _check_values(root, "", 0)
@@ -33,9 +33,9 @@ def parse_yaml(text: str, most_bytes: int) -> Any:
         raise ValueError("a value does not fit its tag, such as !!int. Leave the tag out") from None
 
 
-def _check_size(text: str, most_bytes: int) -> None:
+def _check_size(text: str, max_bytes: int) -> None:
     """Stop early: parsing takes time by the square of the depth, and a few aliases can stand for gigabytes."""
-    if len(_DIRECTIVE.findall(text)) > _MOST_DIRECTIVES:  # each is compared with all the others
+    if len(_DIRECTIVE.findall(text)) > _MAX_DIRECTIVES:  # each is compared with all the others
         raise ValueError("it has too many % directives")
     size_bytes = 0
     anchored_bytes: dict[str | None, int] = {}
@@ -48,19 +48,19 @@ def _check_size(text: str, most_bytes: int) -> None:
             size_bytes += anchored_bytes.get(event.anchor, _VALUE_BYTES)
         elif isinstance(event, yaml.CollectionStartEvent):
             enclosing.append((event.anchor, size_bytes))
-            anchored_bytes[event.anchor] = most_bytes  # an alias inside what it names never ends
+            anchored_bytes[event.anchor] = max_bytes  # an alias inside what it names never ends
             size_bytes += _VALUE_BYTES
             _check_depth(len(enclosing))
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start_bytes = enclosing.pop()
             anchored_bytes[anchor] = size_bytes - start_bytes
-        if size_bytes > most_bytes:
+        if size_bytes > max_bytes:
             raise ValueError("it has too many values, with its aliases written out")
 
 
 def _check_depth(depth: int) -> None:
-    if depth > _MOST_DEPTH:
-        raise ValueError(f"it is nested more than {_MOST_DEPTH} deep, and no setting is deeper than 3")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep, and no setting is deeper than 3")
 
 
 def _check_values(node: yaml.Node, name: str, depth: int) -> None:

@@ -15,7 +15,7 @@ from kvtier.memory.hbm_pool import assign, block_stride
 from kvtier.tensors.chunks import Chunks
 from kvtier.tensors.paged import Paged
 from kvtier.tensors.spec import KVSpec
-from kvtier.tensors.views import View
+from kvtier.tensors.views import KVView
 from kvtier.tiers.hbm import HbmTier
 
 
@@ -25,7 +25,7 @@ class Place:
 
     device: torch.device
     streams: gpu.Gpu | None
-    fence: gpu.Fence | None
+    fence: gpu.GpuFence | None
 
     @classmethod
     def now(cls, device: torch.device | None, hbm_device: torch.device | None) -> Self:
@@ -49,7 +49,7 @@ class Place:
                 assign(head, torch.zeros((), dtype=torch.uint8, device=self.device), on_gpu=streams is not None)
         return tensor, Place(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
 
-    def chunks(self, view: View, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
+    def chunks(self, view: KVView, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
         """Return the chunks that hold tokens `start` to `stop`, which is the end of a chunk."""
         first = start // chunk_tokens
         count = max(stop // chunk_tokens - first, 0)

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from kvtier.memory.buffers import PAGE_BYTES, Buffers, HostBuffers, merge
 from kvtier.memory.copier import GPU_COPY_BYTES
-from kvtier.memory.gpu import Fence, Gpu
+from kvtier.memory.gpu import Gpu, GpuFence
 from kvtier.memory.hbm_pool import PoolBuffers, assign, copying, spans
 from kvtier.memory.pieces import Pieces
 from kvtier.tensors.grid import Grid
 from kvtier.tensors.spec import KVSpec
-from kvtier.tensors.views import View
+from kvtier.tensors.views import KVView
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _SMALL_ALLOCATION_BYTES = 1 << 20  # torch keeps those apart
@@ -29,14 +29,14 @@ _SMALL_ALLOCATION_BYTES = 1 << 20  # torch keeps those apart
 class Chunks:
     """Chunks `first` to `first + count` of a view, as `Buffers`. Tokens before `start` are not touched."""
 
-    view: View
+    view: KVView
     spec: KVSpec
     chunk_tokens: int
     first: int
     count: int
     start: int
     gpu: Gpu | None
-    fence: Fence | None
+    fence: GpuFence | None
     grids: dict[int, Grid | None] = field(default_factory=dict)
     """By the tokens in a unit. Every cut shares them."""
 

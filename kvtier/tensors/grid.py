@@ -9,10 +9,10 @@ import torch
 
 from kvtier.columns import Numbers
 from kvtier.memory.gpu import Gpu
-from kvtier.tensors.views import View
+from kvtier.tensors.views import KVView
 
 # Each run costs an index entry. Below this, those would be more than an eighth of the bytes that they move.
-_LEAST_RUN_BYTES = 64
+_MIN_RUN_BYTES = 64
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -31,7 +31,7 @@ class Grid:
     """On a GPU, all from the first plane to the end of the last, a run in each row. Only the planes may be touched."""
 
     @classmethod
-    def of(cls, view: View, unit_tokens: int, gpu: Gpu | None) -> Self | None:
+    def of(cls, view: KVView, unit_tokens: int, gpu: Gpu | None) -> Self | None:
         """Return None if the runs are tiny, or the tensors are not laid out alike."""
         first, shape = view.parts[0], view.shape
         if any(part.strides != first.strides for part in view.parts):
@@ -46,7 +46,7 @@ class Grid:
             steps = [strides[2], strides[3] * unit_tokens, *(stride for size, stride in axes if size > 1)]
             row_bytes = math.gcd(run_bytes, *steps, *(planes - planes[0]).tolist())
             axes, run_bytes = [*axes, (run_bytes // row_bytes, row_bytes)], row_bytes
-        if run_bytes < _LEAST_RUN_BYTES:
+        if run_bytes < _MIN_RUN_BYTES:
             return None
         within = np.zeros(1, np.int64)
         for size, stride in axes:
@@ -93,7 +93,7 @@ class Grid:
         return torch.from_numpy(offsets // self.run_bytes).to(self.memory.device, non_blocking=True)
 
 
-def _planes(view: View, strides: list[int]) -> Numbers:
+def _planes(view: KVView, strides: list[int]) -> Numbers:
     layer, kv, address = np.array([(part.layer, part.kv, part.tensor.data_ptr()) for part in view.parts]).T
     own_layers, own_kvs = np.arange(view.shape[0])[:, None, None], np.arange(view.shape[1])[:, None]
     planes = np.empty((layer.max() + len(own_layers), kv.max() + len(own_kvs)), np.int64)

@@ -18,7 +18,7 @@ _DENSE = ("layer", "kv", "token", "head", "dim")
 _MLA_DENSE = {3: ("layer", "token", "dim"), 4: ("layer", "token", "head", "dim")}
 
 
-class Part(NamedTuple):
+class TensorPart(NamedTuple):
     """One of the caller's tensors, and where it starts on the first two of [layer, kv, page, token, head, dim]."""
 
     layer: int
@@ -29,10 +29,10 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class KVView:
     """A dense tensor is one long page, and has no table."""
 
-    parts: list[Part]
+    parts: list[TensorPart]
     shape: tuple[int, ...]
     """Of each part, on all six axes."""
     table: NDArray[np.int64] | None
@@ -62,7 +62,7 @@ class View:
             raise KVTierError("block_table names a page twice, so a get would write over its own tokens.")
 
 
-def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> View:
+def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> KVView:
     if isinstance(kv, Paged):
         pool, name, axes = kv.pool, f"{name}.pool", _paged_axes(kv, spec)
         table = _without_padding(as_integers(kv.block_table, "block_table").astype(np.int64))
@@ -84,8 +84,8 @@ def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> View:
                     f"{found[0][1]}. Every layer must start at the first token, which a sliding window does not."
                 )
             strides = kinds[kind] = _on_all_axes(item.stride(), inner, 0)
-        parts.append(Part(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
-    view = View(parts, _on_all_axes(first.shape, inner, 1), table)
+        parts.append(TensorPart(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
+    view = KVView(parts, _on_all_axes(first.shape, inner, 1), table)
     if first.numel():
         _check_memory(view, name, writable)
     return _in_pages(view, kv, axes) if isinstance(kv, Paged) else view
@@ -171,7 +171,7 @@ def _on_all_axes(values: Sequence[int], axes: tuple[str, ...], absent: int) -> t
     return tuple(values[axes.index(axis)] if axis in axes else absent for axis in AXES)
 
 
-def _in_pages(view: View, paged: Paged, axes: tuple[str, ...]) -> View:
+def _in_pages(view: KVView, paged: Paged, axes: tuple[str, ...]) -> KVView:
     slots = view.page_tokens
     given = None if paged.page_tokens is None else whole_number(paged.page_tokens, "page_tokens")
     if "page" in axes:
@@ -180,11 +180,11 @@ def _in_pages(view: View, paged: Paged, axes: tuple[str, ...]) -> View:
         return view
     if not given:
         raise KVTierError("A pool without a page axis needs page_tokens, 1 or more.")
-    parts = [Part(layer, kv, tensor, (*s[:2], s[3] * given, *s[3:])) for layer, kv, tensor, s in view.parts]
-    return View(parts, (*view.shape[:2], slots // given, given, *view.shape[4:]), view.table)
+    parts = [TensorPart(layer, kv, tensor, (*s[:2], s[3] * given, *s[3:])) for layer, kv, tensor, s in view.parts]
+    return KVView(parts, (*view.shape[:2], slots // given, given, *view.shape[4:]), view.table)
 
 
-def _check_memory(view: View, name: str, writable: bool) -> None:
+def _check_memory(view: KVView, name: str, writable: bool) -> None:
     """Copies go by address, so torch is not there to refuse them."""
     spans, overlaps = {}, False
     for strides in {part.strides for part in view.parts}:

@@ -3,10 +3,10 @@
 from typing import Any, Protocol
 
 from kvtier.errors import Faults
-from kvtier.index.block_index import Residency
-from kvtier.index.history import Fate
+from kvtier.index.block_index import BlockIndex
+from kvtier.index.history import MissCause
 from kvtier.index.quotas import Shares
-from kvtier.index.reservations import Claims
+from kvtier.index.reservations import Reservations
 from kvtier.index.tags import centiseconds
 from kvtier.keys import Origin
 from kvtier.memory.buffers import Buffers
@@ -20,13 +20,13 @@ class Tier(Protocol):
     name: str
     durable: bool
     """True for a tier on a drive or a server, which reads and writes only buffers that can be lent to a device."""
-    claims: Claims | None
+    reservations: Reservations | None
     """None for a tier whose blocks requests do not claim."""
     batch_bytes: int
     """The most that one `read` or `write` should be given, unless it is a single block."""
 
     @property
-    def blocks(self) -> Residency: ...
+    def blocks(self) -> BlockIndex: ...
 
     @property
     def in_service(self) -> bool:
@@ -45,7 +45,7 @@ class Tier(Protocol):
     async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         """Read stored slots. The buffer of a block that fails is zeroed, and the block is dropped."""
 
-    def remove(self, slots: list[int], fate: Fate) -> None:
+    def remove(self, slots: list[int], cause: MissCause) -> None:
         """See that no key leads to these blocks any more, stored or pending."""
 
     async def scrub(self) -> bool:
@@ -78,7 +78,7 @@ def shares(settings: Settings) -> Shares:
     return Shares(quota.tenant_share, quota.tenant_shares, quota.namespace_share)
 
 
-class Hold:
+class Pin:
     """Pins on some of a tier's slots. Those that are still pending at release are given up."""
 
     __slots__ = ("_pending", "slots", "tier")

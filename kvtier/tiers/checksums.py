@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kvtier.memory.buffers import MEMORY, Runs
-from kvtier.native import borrow, detached_if, twinned_if
+from kvtier.native import borrow, with_c_job_if, with_c_version_if
 
 CHECKSUM_BYTES = 8
 
@@ -13,7 +13,7 @@ _XXH3 = "64bits_withSeed", "createState", "64bits_reset_withSeed", "64bits_updat
 HAS_XXH3 = borrow("use_xxh3", "xxhash._xxhash", *(f"XXH3_{name}" for name in _XXH3))
 
 
-@detached_if(HAS_XXH3)
+@with_c_job_if(HAS_XXH3)
 def payload_checksums(seeds: Sequence[int], blocks: Sequence[Runs], /) -> list[int]:
     """A block's seed is its folded key, so that one block cannot pass for another."""
     checksums = []
@@ -29,7 +29,7 @@ def payload_checksums(seeds: Sequence[int], blocks: Sequence[Runs], /) -> list[i
     return checksums
 
 
-@twinned_if(HAS_XXH3)
+@with_c_version_if(HAS_XXH3)
 def intact_rows(rows: bytes, row_bytes: int, seed: int, /) -> list[int]:
     """Return the positions of the rows that end with the checksum of the rest."""
     return [

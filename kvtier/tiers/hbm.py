@@ -7,7 +7,7 @@ import torch
 
 from kvtier.keys import Key
 from kvtier.memory.copier import Copier
-from kvtier.memory.hbm_pool import Pool
+from kvtier.memory.hbm_pool import HbmPool
 from kvtier.runtime.workers import run_alone
 from kvtier.tiers.memory import MemoryTier
 
@@ -15,13 +15,13 @@ from kvtier.tiers.memory import MemoryTier
 class HbmTier(MemoryTier):
     name = "hbm"
 
-    def __init__(self, pool: Pool, eviction: str, copier: Copier) -> None:
+    def __init__(self, pool: HbmPool, eviction: str, copier: Copier) -> None:
         super().__init__(pool, eviction, copier)
         self.pool = pool
 
     @classmethod
     async def open(cls, capacity_bytes: int, device: torch.device, eviction: str, copier: Copier) -> Self:
-        pool = await run_alone(Pool, capacity_bytes, device)
+        pool = await run_alone(HbmPool, capacity_bytes, device)
         return cls(pool, eviction, copier)
 
     def offsets(self, keys: Sequence[Key]) -> list[int]:

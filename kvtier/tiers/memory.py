@@ -7,9 +7,9 @@ from typing import Protocol
 from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.errors import Faults
 from kvtier.eviction import POLICIES
-from kvtier.index.block_index import Residency
-from kvtier.index.history import Fate
-from kvtier.index.reservations import Claims
+from kvtier.index.block_index import BlockIndex
+from kvtier.index.history import MissCause
+from kvtier.index.reservations import Reservations
 from kvtier.keys import Origin
 from kvtier.memory.buffers import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero_padding
 from kvtier.memory.copier import COPY_BYTES, Copier
@@ -30,7 +30,7 @@ class Region(Protocol):
 class _PageSpace:
     """Each wanted slot's runs. Nearly every block is one run, which costs no Python object."""
 
-    lingers = False
+    keeps_evicted = False
 
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
@@ -43,7 +43,7 @@ class _PageSpace:
     def grow(self, extra: int) -> None:
         extend(extra, self._start)
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         blocks = self._pages.take_all(lengths := pick(sizes, slots))
         if self._pages.page_bytes == PAGE_BYTES and padded_sizes(lengths) is not lengths:
             # The rest of a last page would keep an earlier block's bytes, where no purge of it could clear them.
@@ -52,7 +52,7 @@ class _PageSpace:
         if sum(map(len, blocks)) > len(blocks):
             self._split.update((slot, runs) for slot, runs in zip(slots, blocks, strict=True) if len(runs) > 1)
 
-    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         self._pages.give(chain.from_iterable(self.runs(slots, pick(sizes, slots))))
         for slot in slots if self._split else ():
             self._split.pop(slot, None)
@@ -72,8 +72,8 @@ class MemoryTier:
         self._region, self._copier = region, copier
         self._space = _PageSpace(region.pages)
         capacity_bytes = region.pages.capacity_bytes
-        self.blocks = Residency(capacity_bytes, POLICIES[eviction], self._space)
-        self.claims: Claims | None = Claims(self.blocks)
+        self.blocks = BlockIndex(capacity_bytes, POLICIES[eviction], self._space)
+        self.reservations: Reservations | None = Reservations(self.blocks)
         self._purged_in_use: set[int] = set()
 
     def runs(self, slots: list[int]) -> list[Runs]:
@@ -91,10 +91,10 @@ class MemoryTier:
         await self._copier.copy(self.memory(slots), dest, flow)
         return {}
 
-    def remove(self, slots: list[int], fate: Fate) -> None:
-        if fate is Fate.PURGED:
+    def remove(self, slots: list[int], cause: MissCause) -> None:
+        if cause is MissCause.PURGED:
             self._purged_in_use.update(filter(self.blocks.pinned, slots))
-        evict(self.blocks, slots, fate)
+        evict(self.blocks, slots, cause)
 
     async def scrub(self) -> bool:
         blocks = self.blocks

@@ -12,7 +12,7 @@ from kvtier.errors import KVTierError
 from kvtier.settings import SharedSettings, SsdSettings
 from kvtier.settings.variables import KEY_VARIABLES
 
-_KEY_BYTES, _MOST_FILE_BYTES = 32, 1024
+_KEY_BYTES, _MAX_FILE_BYTES = 32, 1024
 _HEX, _BASE64 = re.compile(rb"[0-9a-fA-F]{64}"), re.compile(rb"[\w+/-]{43}=")
 _TEXT = re.compile(rb"[\s!-~]*")  # a password or half a key. One random key in 10¹³ looks like that
 _MAKE_ONE = "`openssl rand -hex 32` makes one."
@@ -70,6 +70,6 @@ def _variable(settings: SsdSettings | SharedSettings) -> str:
 def _read(path: Path, source: str) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(_MOST_FILE_BYTES)
+            return file.read(_MAX_FILE_BYTES)
     except OSError as error:
         raise KVTierError(f"{source} cannot be read: {error.strerror}. It is the path of a file.") from None

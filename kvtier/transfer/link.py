@@ -7,27 +7,29 @@ from typing import Any, Generic, TypeVar
 
 from kvtier.transfer.fair import FairQueue
 from kvtier.transfer.flow import Flow, Move, Priority
-from kvtier.transfer.meter import Meter
-from kvtier.transfer.window import Window
+from kvtier.transfer.meter import LinkMeter
+from kvtier.transfer.window import InFlightWindow
 
 T = TypeVar("T")
 
 SLICE_S = 0.05
 """Under a rate, a move should take no longer than this. It is also how far a link may catch up after a pause."""
 
-_MOST_PASSES = 8  # how many more urgent moves may overtake a waiting one
-_MOST_LEAN_PASSES = 64
+_MAX_PASSES = 8  # how many more urgent moves may overtake a waiting one
+_MAX_LEAN_PASSES = 64
 
 
 class Link(Generic[T]):
     """A move that exceeds the bound by itself runs alone."""
 
-    def __init__(self, window: Window, rate: int | None = None, *, yields_to: "Link[Any] | None" = None) -> None:
+    def __init__(
+        self, window: InFlightWindow, rate: int | None = None, *, yields_to: "Link[Any] | None" = None
+    ) -> None:
         """`rate` is in bytes a second. While the link that this one `yields_to` is busy, its window is narrow."""
         self.window, self.rate = window, rate
         self.lean = False
         """Set under overload, to give less to what nobody waits for."""
-        self.meter = Meter()
+        self.meter = LinkMeter()
         self.in_flight_bytes = self.queued_bytes = 0
         self.paid_until_s = -math.inf
         """When the rate lets the next move start."""
@@ -35,8 +37,8 @@ class Link(Generic[T]):
         self._queues: list[FairQueue[T]] = [FairQueue() for _ in Priority]
         self._passed = [0] * len(Priority)
 
-    def slice_bytes(self, most_bytes: int) -> int:
-        return most_bytes if self.rate is None else min(most_bytes, int(self.rate * SLICE_S))
+    def slice_bytes(self, max_bytes: int) -> int:
+        return max_bytes if self.rate is None else min(max_bytes, int(self.rate * SLICE_S))
 
     def try_start(self, move: Move[T], now_s: float) -> bool:
         """Start a move without queueing it, if none waits and there is room."""
@@ -54,10 +56,10 @@ class Link(Generic[T]):
     def next_batch(self, now_s: float) -> list[Move[T]]:
         """Return the moves that may start now, most urgent first, within the link's budget."""
         batch, passed = [], self._passed
-        most_passes = _MOST_LEAN_PASSES if self.lean else _MOST_PASSES
+        max_passes = _MAX_LEAN_PASSES if self.lean else _MAX_PASSES
         while self.queued_bytes:
             waiting = [priority for priority, queue in enumerate(self._queues) if queue]
-            chosen = next((priority for priority in waiting if passed[priority] >= most_passes), waiting[0])
+            chosen = next((priority for priority in waiting if passed[priority] >= max_passes), waiting[0])
             move = self._queues[chosen].peek()
             if not self._may_start(move, now_s):
                 break

@@ -11,17 +11,17 @@ _FRESH_S = 30.0
 
 
 @dataclass(slots=True)
-class Traffic:
+class ClassTraffic:
     moves: int = 0
     moved_bytes: int = 0
     queue_wait_s: float = 0.0
 
 
-class Meter:
+class LinkMeter:
     """Small transfers are bound by latency and large ones by bandwidth, so each size has a speed of its own."""
 
     def __init__(self) -> None:
-        self.traffic: defaultdict[Label, Traffic] = defaultdict(Traffic)
+        self.traffic: defaultdict[Label, ClassTraffic] = defaultdict(ClassTraffic)
         self.moved_bytes = 0
         self._speeds: dict[int, tuple[float, float, float]] = {}  # bytes, seconds, and when last measured
         self._mark_s = 0.0

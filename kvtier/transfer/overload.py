@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Rung(NamedTuple):
+class OverloadLevel(NamedTuple):
     description: str
     lean: bool
     """Background moves get less of a contended link, and prefetch less RAM."""
@@ -11,11 +11,13 @@ class Rung(NamedTuple):
     fewer_short: bool
 
 
-RUNGS = (
-    Rung("nothing is held back", False, False, False),
-    Rung("background moves get less", True, False, False),
-    Rung("background moves get less, and half as many long loads or long-context slots are allowed", True, True, False),
-    Rung(
+LEVELS = (
+    OverloadLevel("nothing is held back", False, False, False),
+    OverloadLevel("background moves get less", True, False, False),
+    OverloadLevel(
+        "background moves get less, and half as many long loads or long-context slots are allowed", True, True, False
+    ),
+    OverloadLevel(
         "background moves get less, long loads are halved, and with long-context slots so are all requests",
         True,
         True,
@@ -24,7 +26,7 @@ RUNGS = (
 )
 
 
-class Ladder:
+class OverloadController:
     """It moves one rung at a time, and each move needs a whole period of its own."""
 
     def __init__(self, enter_share: float, enter_after_s: float, recover_share: float, recover_after_s: float) -> None:
@@ -39,7 +41,7 @@ class Ladder:
         direction = 1 if saturation >= self._enter_share else -1 if saturation <= self._recover_share else 0
         self._lasted_s = elapsed_s + (self._lasted_s if direction == self._direction else 0.0)
         self._direction = direction
-        if not direction or self._lasted_s < self._needed_s[direction] or not 0 <= self.level + direction < len(RUNGS):
+        if not direction or self._lasted_s < self._needed_s[direction] or not 0 <= self.level + direction < len(LEVELS):
             return 0
         self.level += direction
         self.steps["worse" if direction > 0 else "better"] += 1

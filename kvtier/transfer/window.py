@@ -10,7 +10,7 @@ from kvtier.transfer.flow import Flow, Priority
 _MEMORY_S = 1.0
 
 
-class Window:
+class InFlightWindow:
     """Both directions of a drive share one."""
 
     def __init__(self, widest_bytes: int, *, narrowest_bytes: int | None = None, spare_bytes: int = 0) -> None:
@@ -32,6 +32,6 @@ class Window:
 
     def notice(self, flow: Flow, now_s: float) -> None:
         """Learn that somebody waits for a flow."""
-        wanted_bytes = max(flow.size_bytes, self.narrowest_bytes)
-        if self.in_flight_bytes > flow.size_bytes and wanted_bytes <= self.width_bytes(now_s):
-            self._narrow_bytes, self._narrow_until_s = wanted_bytes, now_s + _MEMORY_S
+        live_bytes = max(flow.size_bytes, self.narrowest_bytes)
+        if self.in_flight_bytes > flow.size_bytes and live_bytes <= self.width_bytes(now_s):
+            self._narrow_bytes, self._narrow_until_s = live_bytes, now_s + _MEMORY_S

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import kvtier
 from kvtier.cli import main
 from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
-from kvtier.tools.plan.search import MOST_REPLAYS
+from kvtier.tools.plan.search import MAX_REPLAYS
 from kvtier.tools.traces.generators import generate
 from tests.support.blocks import empties, put
 
@@ -127,4 +127,4 @@ def test_the_manual_gives_each_assumption_with_its_default():
     page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
     listed = re.findall(r"^\| `(--.*?)` \| (.*?) \|", page, re.MULTILINE)
     assert listed == [(option.flag, option.spell(getattr(Assumptions(), name))) for name, option in OPTIONS.items()]
-    assert f"at most {MOST_REPLAYS} replays" in page
+    assert f"at most {MAX_REPLAYS} replays" in page

@@ -297,7 +297,7 @@ def test_any_growth_is_laid_out_within_the_capacity_as_a_store_that_opens(one, o
         assert Superblock.decode([new.encode()], "") == new and new.data_offset(3) == old.data_offset(3)
     assert 0.9 * large < new.file_bytes + board_size_bytes(new.segments) < large and new.segments >= old.segments
     old = Superblock.plan_device(bytes(16), small, 0, 0)
-    new = resize_plan.extended_device(old, min(large, resize_plan.most_on_device_bytes(old)))
+    new = resize_plan.extended_device(old, min(large, resize_plan.max_on_device_bytes(old)))
     assert Superblock.decode([new.encode()], "") == new and new.segments >= old.segments
     assert DEVICE_BOARD_OFFSET + board_size_bytes(new.segments) <= new.header_bytes
     assert resize_plan.extended_device(old, small) == old

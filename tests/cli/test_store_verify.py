@@ -121,7 +121,7 @@ async def test_damaged_records_are_counted_as_the_blocks_that_a_cache_then_misse
 
 
 async def test_damage_to_any_extent_of_a_payload_is_found_but_not_to_padding(store, monkeypatch):
-    monkeypatch.setattr(verify_payloads, "_MOST_SUSPECTS", 1)
+    monkeypatch.setattr(verify_payloads, "_MAX_SUSPECTS", 1)
     await prefilled(store, 4 * MIB, [chain("a", 2)], size := 150 * KIB + 1)
     layout = layout_of(store)
 

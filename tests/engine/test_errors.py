@@ -13,9 +13,9 @@ import pytest
 from kvtier.engine.loads import Loads
 from kvtier.engine.parts import Parts
 from kvtier.eviction.arc import Arc
-from kvtier.index.block_index import Residency
-from kvtier.index.history import Fate
-from kvtier.index.reservations import Claims
+from kvtier.index.block_index import BlockIndex
+from kvtier.index.history import MissCause
+from kvtier.index.reservations import Reservations
 from kvtier.io import uring
 from kvtier.io.ring import Ring
 from kvtier.memory import copier
@@ -24,10 +24,10 @@ from kvtier.memory.copier import Copier
 from kvtier.memory.pages import Pages
 from kvtier.memory.staging import Staging
 from kvtier.runtime import workers
-from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.link_queue import LinkQueue
 from kvtier.tiers.memory import MemoryTier
 from kvtier.tiers.ssd.log import payloads as ssd_payloads
-from kvtier.tiers.ssd.sharing.ledger import Ledger
+from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.tier import SsdTier
 from tests.support import fake_time
 from tests.support.blocks import (
@@ -55,15 +55,15 @@ POINTS = [
     (copier, "copy"),
     (Staging, "take"),
     (Arena, "take"),
-    (Gate, "enter"),
-    (Residency, "reserve"),
-    (Residency, "touch"),
-    (Residency, "commit"),
+    (LinkQueue, "enter"),
+    (BlockIndex, "reserve"),
+    (BlockIndex, "touch"),
+    (BlockIndex, "commit"),
     (Arc, "expect"),
     (Arc, "insert"),
     (Arc, "renew"),
     (Pages, "take_all"),
-    (Claims, "take"),
+    (Reservations, "take"),
     (MemoryTier, "memory"),
     (MemoryTier, "write"),
     (SsdTier, "read"),
@@ -74,7 +74,7 @@ POINTS = [
     (fake_time._Open, "read"),
     (fake_time._Open, "write"),
     (fake_time._Open, "sync"),
-    (Ledger, "set_aside"),
+    (BudgetLedger, "set_aside"),
     (Parts, "survey"),
     (Loads, "record"),
 ]
@@ -90,7 +90,7 @@ async def on_flash_only(cache, keys):
     await put(cache, keys)
     assert await cache.flush()
     for ram in cache._engine.parts.tiers[:-1]:
-        ram.remove(ram.blocks.stored(cache._chain(keys, None).keys), Fate.EVICTED)
+        ram.remove(ram.blocks.stored(cache._chain(keys, None).keys), MissCause.EVICTED)
 
 
 # An operation calls `arm` when it is ready. It returns True if its blocks must then reach flash, or a flush fail.
@@ -143,13 +143,13 @@ async def do_request(cache, keys, arm):
 
 def watch_budget(monkeypatch):
     """Return a set with an entry for each part of the write budget that is set aside."""
-    outstanding, set_aside = set(), Ledger.set_aside
+    outstanding, set_aside = set(), BudgetLedger.set_aside
 
     def watched(ledger, size_bytes):
         outstanding.add(give_back := set_aside(ledger, size_bytes))
         return lambda: (outstanding.remove(give_back), give_back())
 
-    monkeypatch.setattr(Ledger, "set_aside", watched)
+    monkeypatch.setattr(BudgetLedger, "set_aside", watched)
     return outstanding
 
 

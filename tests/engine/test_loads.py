@@ -123,7 +123,7 @@ async def test_it_tells_of_a_deadline(fake, store):
 
 
 async def test_history_is_bounded_and_says_when_it_has_forgotten(monkeypatch):
-    monkeypatch.setattr(history, "_MOST_ENTRIES", 10)
+    monkeypatch.setattr(history, "_MAX_ENTRIES", 10)
     async with open_cache(host={"capacity": 4 * BLOCK}) as cache:
         for number in range(6):
             await put(cache, chain(number, 4))

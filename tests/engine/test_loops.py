@@ -113,7 +113,7 @@ def test_a_call_that_waits_for_a_hung_drive_does_not_hang_the_end_of_the_loop(fa
 
     faults = Faults(monkeypatch)
     ended_s, _, hidden_tasks = fake.run(forget())
-    assert fake.now_s - ended_s < shutdown.EXIT_PATIENCE_S + 5
+    assert fake.now_s - ended_s < shutdown.EXIT_TIMEOUT_S + 5
     assert all(task.done() for task in hidden_tasks)
     assert not is_locked(store)
 
@@ -147,7 +147,7 @@ def test_a_hung_drive_holds_up_the_end_of_the_loop_only_for_a_while(fake, store,
 
     faults = Faults(monkeypatch)
     ended_s = fake.run(forget())
-    assert fake.now_s - ended_s < shutdown.EXIT_PATIENCE_S + 5
+    assert fake.now_s - ended_s < shutdown.EXIT_TIMEOUT_S + 5
     assert "did not reach the store" in caplog.text
 
 

@@ -45,11 +45,11 @@ async def test_a_drive_that_hangs_is_taken_out_and_put_back_with_its_blocks(fake
 @pytest.mark.parametrize("kind", ["read", "write", "sync"])
 @on_fake_time
 async def test_a_drive_that_keeps_failing_is_left_alone_but_for_probes(fake, store, monkeypatch, kind):
-    await prefilled(store, 16 * MIB, [chain(number, 1) for number in range(health.MOST_FAILURES)] + [OLD])
+    await prefilled(store, 16 * MIB, [chain(number, 1) for number in range(health.MAX_FAILURES)] + [OLD])
     faults = Faults(monkeypatch)
     async with ssd_cache(store, **SETTINGS) as cache:
         faults.errno = {kind: errno.EIO}
-        for number in range(health.MOST_FAILURES):
+        for number in range(health.MAX_FAILURES):
             await get(cache, chain(number, 1))
             await put(cache, chain(f"more {number}", 1))
             await cache.flush()
@@ -77,7 +77,7 @@ async def test_a_full_drive_and_a_slow_one_stay_in_service(fake, store, monkeypa
         await put(cache, OLD)
         assert await cache.flush()
         faults.errno = {"write": errno.ENOSPC}
-        for number in range(3 * health.MOST_FAILURES):
+        for number in range(3 * health.MAX_FAILURES):
             await put(cache, chain(number, 1))
             assert not await cache.flush()
         assert service(cache) == (True, 0)
@@ -89,7 +89,7 @@ async def test_a_drive_that_missed_a_purge_takes_blocks_as_soon_as_it_is_back(fa
     faults = Faults(monkeypatch)
     async with ssd_cache(store, 16 * MIB, **SETTINGS) as cache, ssd_cache(store, 16 * MIB) as other:
         faults.errno = {"sync": errno.EIO}
-        for _ in range(health.MOST_FAILURES):
+        for _ in range(health.MAX_FAILURES):
             await cache.flush()
         assert service(cache) == (False, 1)
         faults.errno = {}

@@ -12,7 +12,7 @@ from kvtier.index.digests import as_digests
 from kvtier.keys import tenant_digest
 from kvtier.policy.purge.rules import Kind, Rules, Target
 from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS
-from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from kvtier.tiers.ssd.store.header import FIXED_BYTES
 from tests.support import processes
 from tests.support.blocks import MIB, chain, empties, get, on_disk, open_cache, put, settled, ssd_cache, tier, until
@@ -56,7 +56,7 @@ async def test_another_process_drops_its_ram_too(store, monkeypatch, control):
     async with ssd_cache(store, host=HOST) as cache:
         await put(cache, A)
         if control:
-            monkeypatch.setattr(Rulebook, "has_changed", False)
+            monkeypatch.setattr(RuleStore, "has_changed", False)
         purge = "with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={'path': sys.argv[1]})) as cache:\n"
         await asyncio.to_thread(processes.run, purge + "    cache.purge(everything=True); os._exit(0)", store)
         assert await cache.find(A) == await held(cache) == (4 if control else 0)
@@ -240,8 +240,8 @@ async def test_a_purge_that_was_killed_before_erasing_holds_and_is_finished_by_t
     async with ssd_cache(store) as cache:
         await put(cache, A)
     killed = """
-from kvtier.tiers.ssd.erase.scheduler import Keeper
-Keeper.erase_purged = lambda keeper: os._exit(0)
+from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
+EraseScheduler.erase_purged = lambda keeper: os._exit(0)
 with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={'path': sys.argv[1]})) as cache:
     cache.purge(everything=True)
 """

@@ -119,8 +119,8 @@ async def test_it_holds_and_spares_the_siblings_if_it_is_killed_before_erasing(s
             for keys in SIBLING, FORK:
                 await put(cache, keys[:count])
     killed = f"""
-        from kvtier.tiers.ssd.erase.scheduler import Keeper
-        Keeper.erase_purged = lambda keeper: os._exit(0)
+        from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
+        EraseScheduler.erase_purged = lambda keeper: os._exit(0)
         with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={{'path': sys.argv[1]}})) as cache:
             cache.purge(prefix={CHAT}, start=2)
     """

@@ -8,7 +8,7 @@ import pytest
 
 from kvtier.eviction import POLICIES
 from kvtier.index.quotas import Shares
-from kvtier.index.tags import Stamps
+from kvtier.index.tags import BlockTags
 from kvtier.keys import NO_KEY, Chain, digest, tenant_digest
 from tests.support.blocks import BLOCK, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
 from tests.support.residency import key, residency
@@ -234,8 +234,8 @@ def test_under_any_calls_no_share_is_exceeded_and_no_bystander_loses_a_block(evi
         before = blocks.stored(bystanders)
         if call == "put" and (at := len(stored)) < len(keys):
             whose = Chain(keys, digest({"namespace": namespace}), tenant_digest(tenant))
-            stamps = Stamps.new(whose, at, len(keys) - at, 0, 0)
-            slots = blocks.reserve(keys[at:], sizes[at:], keys[at - 1] if at else NO_KEY, True, stamps=stamps)
+            stamps = BlockTags.new(whose, at, len(keys) - at, 0, 0)
+            slots = blocks.allocate(keys[at:], sizes[at:], keys[at - 1] if at else NO_KEY, True, stamps=stamps)
             blocks.commit(slots)
             blocks.unpin(slots)
             if not any(pinned) and (at := at + len(slots)) < len(keys):

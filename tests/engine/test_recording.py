@@ -17,9 +17,9 @@ from kvtier.api.caller_buffers import describe
 from kvtier.cli import main
 from kvtier.engine.recording import file, journal, recorder
 from kvtier.eviction import POLICIES
-from kvtier.integrations.sglang.pages import PageCache, Span
+from kvtier.integrations.sglang.pages import PageCache, PageSpan
 from kvtier.keys import NO_KEY, block_keys
-from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.sim.replay import Memory, SimCache, replay
 from kvtier.tools.traces import load
 from tests.support import processes, tensors
 from tests.support.blocks import KIB, chain, empties, get, open_cache, payloads, put, ssd_cache, until
@@ -47,7 +47,7 @@ def lengths(path):
 
 
 def replayed(path, room=ROOM):
-    return replay(load(path), Cache([Memory(room, POLICIES["lru"])]))[:, 0].tolist()
+    return replay(load(path), SimCache([Memory(room, POLICIES["lru"])]))[:, 0].tolist()
 
 
 def turns(count=80, answer_blocks=0):
@@ -166,7 +166,7 @@ async def test_tokens_are_counted_whole_whatever_is_loaded_or_stored(path):
 
 
 async def test_calls_in_any_order_leave_a_readable_trace_and_nothing_in_memory(path, monkeypatch):
-    monkeypatch.setattr(journal, "MOST_KEYS", 30)
+    monkeypatch.setattr(journal, "MAX_KEYS", 30)
     chance, requests = random.Random(0), []
     async with recording(path) as cache:
         kept = cache._engine.journal()
@@ -250,14 +250,14 @@ async def test_a_line_is_written_once_it_has_been_idle_and_a_running_request_wai
     assert load(path).arrival_s[-1] == pytest.approx(journal.IDLE_S + 2, abs=0.01)
 
 
-@pytest.mark.parametrize(("limit", "most_lines"), [("MOST_LINES", 20), ("MOST_KEYS", 5)])
-async def test_few_lines_are_kept_open_and_none_is_lost(path, monkeypatch, limit, most_lines):
+@pytest.mark.parametrize(("limit", "max_lines"), [("MAX_LINES", 20), ("MAX_KEYS", 5)])
+async def test_few_lines_are_kept_open_and_none_is_lost(path, monkeypatch, limit, max_lines):
     monkeypatch.setattr(journal, limit, 20)
     async with recording(path) as cache, cache.request(chain("slow", 1)) as request:
         for number in range(100):
             await get_then_put(cache, chain(number, 4))
         kept = cache._engine.journal()
-        assert (len(kept._open), len(kept._by_tail), len(kept._by_key)) == (most_lines, most_lines, 4 * most_lines)
+        assert (len(kept._open), len(kept._by_tail), len(kept._by_key)) == (max_lines, max_lines, 4 * max_lines)
         await request.extend(chain("output", 1))
     assert sorted(lengths(path)) == [(CHUNK, CHUNK)] + [(4 * CHUNK, 0)] * 100
 
@@ -265,7 +265,7 @@ async def test_few_lines_are_kept_open_and_none_is_lost(path, monkeypatch, limit
 @pytest.fixture
 def eager(monkeypatch):
     """Each line goes to the writer as soon as the next begins."""
-    monkeypatch.setattr(journal, "MOST_LINES", 1)
+    monkeypatch.setattr(journal, "MAX_LINES", 1)
     monkeypatch.setattr(recorder, "_BATCH_BYTES", 1)
 
 
@@ -293,8 +293,8 @@ async def test_a_full_file_or_disk_stops_recording_with_one_warning(path, monkey
 async def test_a_disk_that_hangs_holds_up_neither_calls_nor_close(path, monkeypatch, caplog, eager):
     mended = threading.Event()
     monkeypatch.setattr(file.TraceFile, "append", lambda *_: mended.wait())
-    monkeypatch.setattr(recorder, "_MOST_BACKLOG_BYTES", KIB)
-    monkeypatch.setattr(recorder, "_CLOSE_PATIENCE_S", 0.01)
+    monkeypatch.setattr(recorder, "_MAX_BACKLOG_BYTES", KIB)
+    monkeypatch.setattr(recorder, "_CLOSE_TIMEOUT_S", 0.01)
     async with recording(path) as cache:
         assert [await get_then_put(cache, chain("a", 3)) for _ in range(30)] == [0] + [3] * 29
     mended.set()
@@ -339,18 +339,20 @@ def test_a_recording_is_kept_out_of_the_store(store):
 def test_sglangs_lookups_and_writes_of_one_prompt_are_one_line(path):
     def pages(keys, start, stop, **facts):
         names, buffers = [key.decode() for key in keys], payloads(keys[start:stop], SIZE)
-        return Span(b"kv", names[start:stop], describe(buffers, len(buffers), writable=False), names[:start], **facts)
+        return PageSpan(
+            b"kv", names[start:stop], describe(buffers, len(buffers), writable=False), names[:start], **facts
+        )
 
     settings = kvtier.Settings(host={"capacity": ROOM * SIZE}, chunk_tokens=CHUNK, eviction="lru", trace={"path": path})
     hits, expected = [], []
     with PageCache(b"model", settings) as cache:
         for prompt, answer in turns(answer_blocks=1):
             names, whole = [key.decode() for key in prompt], prompt + answer
-            if (held := cache.look_up(Span(b"kv", names[:2]))[0]) == 2:
-                held += cache.look_up(Span(b"kv", names[2:]), (), names[:2])[0]
+            if (held := cache.look_up(PageSpan(b"kv", names[:2]))[0]) == 2:
+                held += cache.look_up(PageSpan(b"kv", names[2:]), (), names[:2])[0]
             if held:
                 dest = describe(empties(held, SIZE), held, writable=True)
-                assert cache.load([Span(b"kv", names[:held], dest)], 10**6) == [[True] * held]
+                assert cache.load([PageSpan(b"kv", names[:held], dest)], 10**6) == [[True] * held]
             for at in range(held, len(whole), 3):
                 decoded = 1 if at + 3 >= len(whole) else None
                 cache.store([pages(whole, at, at + 3)], tenant=None, decode_from=decoded, admit=True)

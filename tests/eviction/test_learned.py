@@ -8,10 +8,10 @@ import pytest
 
 from kvtier.eviction import POLICIES
 from kvtier.eviction.learned import ranking, runs
-from kvtier.eviction.learned.hazards import Model, Waits
+from kvtier.eviction.learned.hazards import HazardModel, Waits
 from kvtier.keys import NO_KEY
 from kvtier.tools.sim import compare
-from kvtier.tools.sim.replay import Cache, Memory, chains
+from kvtier.tools.sim.replay import Memory, SimCache, chains
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import Builder
 from tests.support.residency import key, put, residency
@@ -35,7 +35,7 @@ def test_it_finds_out_which_size_of_prompt_comes_back(comes_back):
 
 
 def test_it_follows_traffic_that_changes():
-    cache = Cache([Memory(220, POLICIES["learned"])])
+    cache = SimCache([Memory(220, POLICIES["learned"])])
     for number, comes_back in enumerate([2, 8]):
         trace, hits = returning([2, 8], comes_back), 0
         for chain in chains(replace(trace, blocks=trace.blocks + number * 10**6)):
@@ -47,7 +47,7 @@ def test_it_follows_traffic_that_changes():
 def test_a_request_that_comes_a_block_at_a_time_counts_as_one():
     trace, cache, hits = (
         generate("chat", block_tokens=1024, requests=1500),
-        Cache([Memory(150, POLICIES["learned"])]),
+        SimCache([Memory(150, POLICIES["learned"])]),
         0,
     )
     blocks = cache.tiers[0].blocks
@@ -62,7 +62,7 @@ def test_a_request_that_comes_a_block_at_a_time_counts_as_one():
 
 def test_a_score_is_hits_for_the_room_and_time_that_they_take():
     """Half of kind 0 come back at age 100, and the rest are forgotten at 1,000. Kind 1 never comes back."""
-    model, zeros = Model([(1,), (1,)]), np.zeros(4000, np.int64)
+    model, zeros = HazardModel([(1,), (1,)]), np.zeros(4000, np.int64)
     kinds, reused = np.arange(4000) % 2, (np.arange(4000) % 4 == 0).astype(int)
     model.fit(Waits(kinds, zeros, np.where(reused, 100, 1000), zeros + 1, zeros + 1, reused), 1)
     assert model.score(0, 0) == pytest.approx(0.5 / 100, rel=0.2)
@@ -88,7 +88,7 @@ def test_every_free_block_can_be_found_among_pinned_ones_and_past_one_window(see
     for number in range(300):
         room = 40 - len(set(pinned))
         keys = [key((number, at)) for at in range(choose.choice([1, 3, room]))]
-        slots = blocks.reserve(keys, [1] * len(keys), NO_KEY, False)
+        slots = blocks.allocate(keys, [1] * len(keys), NO_KEY, False)
         assert len(slots) == len(keys)
         blocks.commit(slots)
         blocks.pin(chosen := choose.sample(slots, 1))

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from kvtier.tiers.ssd.erase.scheduler import Keeper
+from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 from tests.frozen import contents
 from tests.frozen.calls import get, open_blocks, put, put_prompt, settings_for
 from tests.frozen.contents import Blocks
@@ -50,7 +50,7 @@ async def fill(store, kind):
     async with open_blocks(settings_for(store, kind, ttl="60s")) as cache:
         await put(cache, contents.EXPIRED)
 
-    with mock.patch.object(Keeper, "erase_purged", mock.AsyncMock(return_value=None)):
+    with mock.patch.object(EraseScheduler, "erase_purged", mock.AsyncMock(return_value=None)):
         async with open_blocks(settings) as cache:
             await cache.purge(tenant=contents.VOID_TENANT.tenant)
             await cache.namespace(contents.VOID_NAMESPACE.namespace).purge(everything=True)

@@ -4,31 +4,31 @@ from hypothesis import strategies as st
 
 from kvtier.keys import Chain, Origin
 from kvtier.placement import STRATEGIES
-from kvtier.placement.base import Outlook, Streams
+from kvtier.placement.base import PlacementInfo, Streams
 from kvtier.placement.handles import Roles
 
 
-def outlook(phase="prefill", prompt_id=None, root=bytes(16), first=0, **known):
+def info(phase="prefill", prompt_id=None, root=bytes(16), first=0, **known):
     chain = Chain(namespace=bytes(16), tenant=bytes(16), keys=[root, b"k" * 16], linked=True)
-    return Outlook(Origin(chain, first, phase, prompt_id), **known)
+    return PlacementInfo(Origin(chain, first, phase, prompt_id), **known)
 
 
 @pytest.mark.parametrize(("count", "streams"), [(8, [0, 1, 2, 2, 1]), (2, [0, 1, 1, 1, 1]), (1, [0] * 5)])
 def test_lifetime_sorts_by_phase_reuse_and_ttl_and_merges_the_longer_lived(count, streams):
     blocks = [
-        outlook("decode"),
-        outlook(),
-        outlook(reused=True),
-        outlook("decode", reused=True),
-        outlook(reused=True, expiring=True),
+        info("decode"),
+        info(),
+        info(reused=True),
+        info("decode", reused=True),
+        info(reused=True, expiring=True),
     ]
     assert [STRATEGIES["lifetime"](block, Streams(count)) for block in blocks] == streams
 
 
 def test_prompt_takes_the_id_or_else_the_root():
     place = STRATEGIES["prompt"]
-    assert [place(outlook(prompt_id=number), Streams(128)) for number in (0, 127, 128, 130)] == [0, 127, 0, 2]
-    assert [place(outlook(root=b"\x07" + bytes(15), first=first), Streams(5)) for first in (0, 1)] == [2, 2]
+    assert [place(info(prompt_id=number), Streams(128)) for number in (0, 127, 128, 130)] == [0, 127, 0, 2]
+    assert [place(info(root=b"\x07" + bytes(15), first=first), Streams(5)) for first in (0, 1)] == [2, 2]
 
 
 @given(
@@ -40,7 +40,7 @@ def test_prompt_takes_the_id_or_else_the_root():
 def test_workers_share_a_stream_only_when_there_are_too_few(name, count, workers, blocks):
     used = [
         {
-            STRATEGIES[name](outlook(phase, id_, reused=reused), Streams(count, rank, workers))
+            STRATEGIES[name](info(phase, id_, reused=reused), Streams(count, rank, workers))
             for phase, id_, reused in blocks
         }
         for rank in range(workers)

@@ -156,13 +156,13 @@ def test_a_variable_for_one_setting_overrides_that_for_its_section(monkeypatch):
     assert Settings().host.model_dump() == {"capacity": 1 << 20, "ttl": 5}
 
 
-@pytest.mark.parametrize(("item", "most_events"), [("[" * 200 + "]" * 200, 30), ("a", 70_000)], ids=["deep", "long"])
-def test_yaml_that_is_too_deep_or_too_long_is_refused_before_it_is_all_parsed(load, monkeypatch, item, most_events):
+@pytest.mark.parametrize(("item", "max_events"), [("[" * 200 + "]" * 200, 30), ("a", 70_000)], ids=["deep", "long"])
+def test_yaml_that_is_too_deep_or_too_long_is_refused_before_it_is_all_parsed(load, monkeypatch, item, max_events):
     parse, events = yaml.parse, []
     monkeypatch.setattr(yaml_files.yaml, "parse", lambda *given: (events.append(0) or e for e in parse(*given)))
     with pytest.raises(KVTierError, match=r"nested|too many"):
         load(f"host: [{f'{item},' * (500_000 // (len(item) + 1))}]")
-    assert 0 < len(events) < most_events
+    assert 0 < len(events) < max_events
 
 
 LONG, MANY = "x" * 100_000, {f"name{number}": 2 for number in range(3000)}

@@ -19,7 +19,7 @@ def put(blocks, keys, sizes):
     held = blocks.held_until(keys, 0)
     if held == len(keys):
         return held
-    slots = blocks.reserve(keys[held:], sizes[held:], keys[held - 1] if held else NO_KEY, True)
+    slots = blocks.allocate(keys[held:], sizes[held:], keys[held - 1] if held else NO_KEY, True)
     blocks.commit(slots)
     blocks.unpin(slots)
     return held + len(slots)

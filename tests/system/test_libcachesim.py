@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from kvtier.eviction import POLICIES
-from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.sim.replay import Memory, SimCache, replay
 from kvtier.tools.traces.trace import Builder
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,8 @@ def test_every_hit_and_miss_agrees(capacity):
     for at, block in enumerate(ids):
         builder.add(at, 1, 0, [block])
     trace = builder.build("single blocks", 1)
-    ours = {name: replay(trace, Cache([Memory(capacity, POLICIES[name])])).ravel().tolist() for name in ("lru", "arc")}
+    ours = {
+        name: replay(trace, SimCache([Memory(capacity, POLICIES[name])])).ravel().tolist() for name in ("lru", "arc")
+    }
     assert ours == {name: list(theirs(name, capacity, ids)) for name in ours}
     assert ours["lru"] != ours["arc"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvtier.transfer.flow import Flow, Move, Priority
 from kvtier.transfer.link import Link
-from kvtier.transfer.window import Window
+from kvtier.transfer.window import InFlightWindow
 
 MIB = 1 << 20
 
@@ -37,14 +37,14 @@ def names(link, count):
 
 
 def test_moves_start_by_priority():
-    link = Link(Window(1))
+    link = Link(InFlightWindow(1))
     for priority in reversed(Priority):
         queue(link, priority.name, 1, priority=priority)
     assert names(link, 4) == ["WAITED", "PREFETCH", "BACKGROUND", "RECLAIM"]
 
 
 def test_the_bound_holds_and_a_larger_move_runs_alone():
-    link = Link(Window(10))
+    link = Link(InFlightWindow(10))
     queue(link, "small", 3, 4)
     queue(link, "large", 1, 50)
     for expected in (["small", "small"], ["small"], ["large"]):
@@ -56,7 +56,7 @@ def test_the_bound_holds_and_a_larger_move_runs_alone():
 
 @pytest.mark.parametrize(("lean", "least", "most"), [(False, 60, 120), (True, 5, 20)])
 def test_no_priority_starves(lean, least, most):
-    link = Link(Window(1))
+    link = Link(InFlightWindow(1))
     link.lean = lean
     for priority in Priority:
         queue(link, priority, 1000, priority=priority)
@@ -65,7 +65,7 @@ def test_no_priority_starves(lean, least, most):
 
 
 def test_a_short_flow_passes_a_long_one():
-    link = Link(Window(1))
+    link = Link(InFlightWindow(1))
     queue(link, "long", 1000, 100)
     served(link, 10)
     queue(link, "short", 2, 40)
@@ -73,7 +73,7 @@ def test_a_short_flow_passes_a_long_one():
 
 
 def test_a_stream_of_short_flows_does_not_starve_a_long_one():
-    link, order = Link(Window(1)), []
+    link, order = Link(InFlightWindow(1)), []
     queue(link, "long", 100, 10)
     for _ in range(110):
         if not order or order[-1] == "short":
@@ -83,7 +83,7 @@ def test_a_stream_of_short_flows_does_not_starve_a_long_one():
 
 
 def test_tenants_get_equal_bytes_whatever_their_flows_and_slices():
-    link, shares = Link(Window(1)), Counter()
+    link, shares = Link(InFlightWindow(1)), Counter()
     for _ in range(30):
         queue(link, "many", 100, 10, tenant=b"many")
     queue(link, "large", 1000, 70, tenant=b"large")
@@ -95,7 +95,7 @@ def test_tenants_get_equal_bytes_whatever_their_flows_and_slices():
 
 
 def test_a_recalled_flow_queues_again_in_order_with_its_new_priority():
-    link = Link(Window(1))
+    link = Link(InFlightWindow(1))
     queue(link, "other", 3, priority=Priority.PREFETCH)
     moves = queue(link, "hastened", 3, priority=Priority.PREFETCH)
     recalled = link.recall(moves[0].flow, 0)
@@ -108,7 +108,7 @@ def test_a_recalled_flow_queues_again_in_order_with_its_new_priority():
 
 @given(st.randoms(use_true_random=False))
 def test_any_mix_of_arrivals_and_withdrawals_starts_each_move_once_and_in_its_flows_order(choose):
-    link, queued, running = Link(Window(20)), [], []
+    link, queued, running = Link(InFlightWindow(20)), [], []
     for _ in range(60):
         action = choose.randrange(4)
         if action == 0:
@@ -128,7 +128,7 @@ def test_any_mix_of_arrivals_and_withdrawals_starts_each_move_once_and_in_its_fl
 @pytest.mark.parametrize("rate", [64 << 10, 20 * MIB, 3000 * MIB])
 def test_any_two_seconds_stay_within_the_rate_and_a_busy_link_uses_it(rate):
     """Timers fire up to 20 ms late, and the link is idle from 4 s to 7 s, which must earn it nothing."""
-    link, choose, now_s, starts = Link(Window(32 * MIB), rate), random.Random(0), 0.0, []
+    link, choose, now_s, starts = Link(InFlightWindow(32 * MIB), rate), random.Random(0), 0.0, []
     while now_s < 12:
         if link.queued_bytes < rate // 10 and not 4 <= now_s < 7:
             queue(link, "", 100, link.slice_bytes(2 * MIB), now_s=now_s)
@@ -143,7 +143,7 @@ def test_any_two_seconds_stay_within_the_rate_and_a_busy_link_uses_it(rate):
 
 
 def test_the_window_narrows_for_a_short_read_among_others_and_widens_again():
-    window = Window(32, narrowest_bytes=4, spare_bytes=4)
+    window = InFlightWindow(32, narrowest_bytes=4, spare_bytes=4)
     reads = Link(window)
     writes = Link(window, yields_to=reads)
 
@@ -168,7 +168,7 @@ def test_the_window_narrows_for_a_short_read_among_others_and_widens_again():
 
 
 def test_a_move_leaves_the_queue_that_it_joined_when_its_flow_has_been_hastened():
-    link = Link(Window(1))
+    link = Link(InFlightWindow(1))
     started, withdrawn = queue(link, "prefetch", 2, priority=Priority.PREFETCH)
     started.flow.priority = Priority.WAITED
     link.finish(withdrawn, 0)

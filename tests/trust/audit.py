@@ -12,7 +12,7 @@ from tests.trust.children import require
 
 _FLOCK = struct.Struct("hhqqi4x")
 _FILL_BYTES, _FILL_CHAIN = 64 * KIB, 4
-_LEAST_ROOM_SHARE = 0.97  # where the log wraps moves the count by a segment, which is 1/64
+_MIN_ROOM_SHARE = 0.97  # where the log wraps moves the count by a segment, which is 1/64
 
 
 def check_disk_use(store, capacity_bytes):
@@ -74,4 +74,4 @@ async def room_bytes(ssd):
 
 
 def check_room(held_bytes, fresh_bytes):
-    require(held_bytes >= _LEAST_ROOM_SHARE * fresh_bytes, f"room: {held_bytes} bytes, and {fresh_bytes} when fresh")
+    require(held_bytes >= _MIN_ROOM_SHARE * fresh_bytes, f"room: {held_bytes} bytes, and {fresh_bytes} when fresh")

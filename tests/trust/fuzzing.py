@@ -36,7 +36,7 @@ def examples(count):
 
 
 @contextmanager
-def memory_within(most_bytes=4 * MIB):
+def memory_within(max_bytes=4 * MIB):
     """This sees what Python, numpy and the C module allocate, but not mapped memory."""
     tracemalloc.start()
     try:
@@ -44,12 +44,12 @@ def memory_within(most_bytes=4 * MIB):
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak_bytes <= most_bytes, f"it took {peak_bytes:,} bytes"
+    assert peak_bytes <= max_bytes, f"it took {peak_bytes:,} bytes"
 
 
-def outcome(errors, parse, *arguments, most_bytes=4 * MIB):
+def outcome(errors, parse, *arguments, max_bytes=4 * MIB):
     """Return the result, or None after one of these errors. Any other fails the test, and so does much memory."""
-    with memory_within(most_bytes), suppress(errors):
+    with memory_within(max_bytes), suppress(errors):
         return parse(*arguments)
 
 

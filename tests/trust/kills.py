@@ -89,9 +89,9 @@ class Run:
     def _start(self, scene, seat):
         self._lives += 1
         run, choose = worker.Worker(scene, seat, self._lives, self._seed).run, self._choose
-        steps, most_s = (1, 0.03) if choose.random() < 0.15 else (choose.randint(2, 240 if scene.keeps else 120), 0.005)
+        steps, max_s = (1, 0.03) if choose.random() < 0.15 else (choose.randint(2, 240 if scene.keeps else 120), 0.005)
         child = Child(lambda: asyncio.run(run()))
-        return Life(self._lives, child, steps, choose.uniform(0, most_s), time.monotonic() + _STUCK_S)
+        return Life(self._lives, child, steps, choose.uniform(0, max_s), time.monotonic() + _STUCK_S)
 
     def _kill(self, scene, life):
         life.child.kill()

@@ -34,7 +34,7 @@ ALLOWED = {"memory": 6 * MIB, "objects": 10_000, "mappings": 40, "descriptors": 
 The kernel starts and retires io_uring's workers as it likes, so they only have to be gone after the close.
 """
 
-_LEAST_ROUNDS = 12
+_MIN_ROUNDS = 12
 ENDING_S = 10.0
 
 
@@ -80,7 +80,7 @@ async def soak(settings, seconds, seed, trim):
     began_s, told_s = time.monotonic(), 0.0
     async with kvtier.BlockCache("soak", settings) as cache:
         work = load.Load(cache, seed)
-        while (elapsed_s := time.monotonic() - began_s) < seconds or len(samples["memory"]) < _LEAST_ROUNDS:
+        while (elapsed_s := time.monotonic() - began_s) < seconds or len(samples["memory"]) < _MIN_ROUNDS:
             await work.round()
             now = measure(trim=trim)
             for name, values in samples.items():

@@ -10,8 +10,8 @@ import uvloop
 from kvtier import KVTierError
 from kvtier.engine.purges import Purges
 from kvtier.memory.arena import Arena
-from kvtier.tiers.ssd.log.tailer import Follower
-from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.log.tailer import LogTailer
+from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from tests.support.blocks import MIB, chain, open_cache, put, ssd_cache
 from tests.support.fake_time import on_fake_time
 from tests.trust.audit import is_locked
@@ -58,7 +58,7 @@ def test_a_cache_whose_loop_ends_in_a_write_holds_up_no_purge(store, monkeypatch
     async def forget():
         await (cache := ssd_cache(store, 8 * MIB)).open()
         await put(cache, chain("first", 1))
-        monkeypatch.setattr(Follower, "announce", lambda *_: asyncio.Event().wait())
+        monkeypatch.setattr(LogTailer, "announce", lambda *_: asyncio.Event().wait())
         await put(cache, chain("second", 1))
         return cache
 
@@ -84,8 +84,8 @@ async def test_a_close_ends_a_purge_with_an_error_and_does_not_cancel_its_caller
         await asyncio.Event().wait()
 
     await (cache := ssd_cache(store, MIB)).open()
-    monkeypatch.setattr(Rulebook, "add", stuck)
-    monkeypatch.setattr(Rulebook, "follow", stuck)
+    monkeypatch.setattr(RuleStore, "add", stuck)
+    monkeypatch.setattr(RuleStore, "follow", stuck)
     purging = asyncio.ensure_future(cache.purge(tenant="acme", timeout=purge_waits_s))
     await asyncio.sleep(1)
     await cache.close()
@@ -107,7 +107,7 @@ async def test_a_close_ends_a_find_with_an_error_and_does_not_cancel_its_caller(
     async with ssd_cache(store, MIB) as cache, ssd_cache(store, MIB) as other:
         await put(other, chain("a", 1))
         await other.flush()
-        monkeypatch.setattr(Follower, "follow", lambda *_: asyncio.Event().wait())
+        monkeypatch.setattr(LogTailer, "follow", lambda *_: asyncio.Event().wait())
         finding = asyncio.ensure_future(cache.find(chain("a", 1)))
         await asyncio.sleep(0)
     with pytest.raises(KVTierError, match="closed"):

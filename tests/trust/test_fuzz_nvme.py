@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvtier.io import namespace, nvme
 from kvtier.io.namespace import Namespace
 from kvtier.memory.buffers import PAGE_BYTES
-from kvtier.policy.reclaim import LEAST_SEGMENTS
+from kvtier.policy.reclaim import MIN_SEGMENTS
 from kvtier.tiers.ssd.format.superblock import Superblock
 from tests.support.blocks import MIB
 from tests.trust.fuzzing import examples, outcome, unsigned
@@ -98,7 +98,7 @@ def pretend(monkeypatch, answers):
 
 
 def ask(question):
-    return outcome(OSError, question, NO_FD, most_bytes=24 * MIB)  # a list may have 65,535 handles
+    return outcome(OSError, question, NO_FD, max_bytes=24 * MIB)  # a list may have 65,535 handles
 
 
 def test_the_answers_that_are_garbled_start_out_sound(monkeypatch):
@@ -150,4 +150,4 @@ def test_a_block_size_that_commands_cannot_be_counted_in_is_refused(monkeypatch,
 def test_any_unit_size_gives_too_few_segments_or_a_store_that_opens(capacity_bytes, unit_bytes):
     on_device = Superblock.plan_device(bytes(16), capacity_bytes, 0, unit_bytes // PAGE_BYTES * PAGE_BYTES)
     for layout in [Superblock.plan(bytes(16), capacity_bytes, 0), on_device]:
-        assert layout.segments < LEAST_SEGMENTS or Superblock.decode([layout.encode()], "store") == layout
+        assert layout.segments < MIN_SEGMENTS or Superblock.decode([layout.encode()], "store") == layout

@@ -106,7 +106,7 @@ def test_garbled_rule_pages_and_ledgers_are_never_believed(data):
 )
 def test_control_numbers_that_are_believed_are_found(monkeypatch, check, values):
     monkeypatch.setattr(rule_pages, "LATEST_NS", 1 << 64)
-    monkeypatch.setattr(superblock, "_MOST_IN_LEDGER", 1 << 64)
+    monkeypatch.setattr(superblock, "_MAX_IN_LEDGER", 1 << 64)
     with pytest.raises(struct.error):
         UNTIL_IT_FAILS(given(values)(lambda value: check(value)))()
 

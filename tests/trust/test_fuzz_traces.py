@@ -134,8 +134,8 @@ def test_a_conversation_that_unpacks_without_end_is_refused(monkeypatch, filler)
 
 @examples(50)
 @given(mutated(st.sampled_from(OTHER_FORMATS), SYNTAX), st.sampled_from([60, 1 << 24]), KEPT)
-def test_garbled_tokens_and_conversations_give_a_sound_trace_or_a_clear_error(content, most_characters, kept):
-    with mock.patch.object(records, "MAX_RECORD_CHARACTERS", most_characters):
+def test_garbled_tokens_and_conversations_give_a_sound_trace_or_a_clear_error(content, max_characters, kept):
+    with mock.patch.object(records, "MAX_RECORD_CHARACTERS", max_characters):
         check(content, kept)
 
 

@@ -14,7 +14,7 @@ from tests.trust.children import Broken
 pytestmark = pytest.mark.slow
 
 _PRELUDE = """
-from kvtier.tiers.ssd.log.payloads import Payloads
+from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.format.records import RECORD_BYTES, RecordWriter
 from tests.trust import kills
 
@@ -22,7 +22,7 @@ async def nothing(*_, **__):
     return {}
 """
 _PLANTED = {
-    "wrong bytes": "Payloads.read = nothing",
+    "wrong bytes": "SsdPayloads.read = nothing",
     "flushed but lost": "RecordWriter.extents = lambda _, entries: [bytes(RECORD_BYTES) for _ in entries]",
     "purged but served": "kvtier.BlockCache.purge = nothing",
 }

@@ -66,7 +66,7 @@ async def write_and_die(store, life):
         die()
 
 
-def most_used_across_kills(path, forgets_drafts):
+def max_used_across_kills(path, forgets_drafts):
     disk, used = small_disk(path, 128 * MIB), []
     if forgets_drafts:
         directory._OURS, directory._holds_a_store = re.compile("(?!)"), lambda path: any(path.glob("*.store"))
@@ -84,7 +84,7 @@ def most_used_across_kills(path, forgets_drafts):
 
 @pytest.mark.parametrize("control", [False, True], ids=["tidied", "control"])
 def test_disk_use_stays_within_the_capacity_across_repeated_kills(tmp_path, control):
-    assert (7 * MIB < isolated(most_used_across_kills, tmp_path, control) <= 8 * MIB) != control
+    assert (7 * MIB < isolated(max_used_across_kills, tmp_path, control) <= 8 * MIB) != control
 
 
 def puts_on_a_full_disk(path, reserves):

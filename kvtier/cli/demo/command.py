@@ -12,7 +12,7 @@ import torch
 
 from kvtier.api.blocking import BlockingKVCache
 from kvtier.cli.demo.document import QUESTIONS
-from kvtier.cli.demo.model import Answer, Reader
+from kvtier.cli.demo.model import DemoAnswer, DemoModel
 from kvtier.errors import KVTierError
 from kvtier.integrations.transformers import PrefixCache
 from kvtier.integrations.transformers.models import inspect_model
@@ -25,11 +25,11 @@ _CHUNK_TOKENS = 256
 _NEW_PROCESS = "ssd, new process"
 
 Say = Callable[[str], None]
-_Reply = tuple[Answer, dict[str, int]]
+_Reply = tuple[DemoAnswer, dict[str, int]]
 
 
 def run(name: str, document_tokens: int, directory: Path | None, say: Say) -> dict[str, Any]:
-    reader = Reader(name, document_tokens)
+    reader = DemoModel(name, document_tokens)
     chunks = reader.prompt(QUESTIONS[0]).shape[1] // _CHUNK_TOKENS
     if not chunks:
         raise KVTierError(f"The context of {name} is too short for a chunk of {_CHUNK_TOKENS} tokens.")
@@ -95,14 +95,14 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _ask(reader: Reader, prefixes: PrefixCache, question: str) -> _Reply:
+def _ask(reader: DemoModel, prefixes: PrefixCache, question: str) -> _Reply:
     answer = reader.answer(prefixes.generate, reader.prompt(question))
     assert prefixes.last_hit is not None
     return answer, prefixes.last_hit.by_tier
 
 
 def _ask_afresh(name: str, document_tokens: int, settings: Settings) -> _Reply:
-    reader = Reader(name, document_tokens)
+    reader = DemoModel(name, document_tokens)
     reader.warm_up()
     with PrefixCache(reader.model, settings) as prefixes:
         return _ask(reader, prefixes, QUESTIONS[-1])
@@ -116,7 +116,7 @@ def _crowd_out(cache: BlockingKVCache, tokens: int, tenant: str) -> None:
     cache.flush()
 
 
-def _row(source: str, question: str, answer: Answer, by_tier: dict[str, int], same: bool | None) -> dict[str, Any]:
+def _row(source: str, question: str, answer: DemoAnswer, by_tier: dict[str, int], same: bool | None) -> dict[str, Any]:
     return {
         "source": source,
         "question": question,

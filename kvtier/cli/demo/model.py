@@ -17,7 +17,7 @@ _QUESTION_ROOM_TOKENS = 160
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class DemoAnswer:
     text: str
     load_ms: float
     """Until the model began on the prompt."""
@@ -39,7 +39,7 @@ class _Stopwatch:
         pass
 
 
-class Reader:
+class DemoModel:
     def __init__(self, name: str, document_tokens: int) -> None:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -74,12 +74,12 @@ class Reader:
         prompt = self.prompt("")[:, :96]
         self.answer_from_memory(prompt, self.answer_and_cache(self.model.generate, prompt, max_new_tokens=2)[1], 64)
 
-    def answer(self, generate: Callable[..., Any], prompt: torch.Tensor, **options: Any) -> Answer:
+    def answer(self, generate: Callable[..., Any], prompt: torch.Tensor, **options: Any) -> DemoAnswer:
         return self.answer_and_cache(generate, prompt, **options)[0]
 
     def answer_and_cache(
         self, generate: Callable[..., Any], prompt: torch.Tensor, **options: Any
-    ) -> tuple[Answer, Any]:
+    ) -> tuple[DemoAnswer, Any]:
         stopwatch = _Stopwatch()
         output = generate(
             prompt,
@@ -94,9 +94,9 @@ class Reader:
         digest = sha256(tokens.numpy().tobytes() + torch.cat(output.logits).float().cpu().numpy().tobytes())
         text = " ".join(self._tokenizer.decode(tokens, skip_special_tokens=True).split())
         load_ms, ttft_ms = (1000 * (time_s - stopwatch.times_s[0]) for time_s in stopwatch.times_s[1:3])
-        return Answer(text, load_ms, ttft_ms, digest.hexdigest()), output.cache
+        return DemoAnswer(text, load_ms, ttft_ms, digest.hexdigest()), output.cache
 
-    def answer_from_memory(self, prompt: torch.Tensor, computed: Any, tokens: int) -> Answer:
+    def answer_from_memory(self, prompt: torch.Tensor, computed: Any, tokens: int) -> DemoAnswer:
         """Answer from the first tokens of a cache that never left the model's memory."""
         past = transformers.DynamicCache(config=self.model.config)
         for number, layer in enumerate(computed.layers if tokens else ()):

@@ -3,7 +3,7 @@
 import errno
 
 from kvtier import native
-from kvtier.cli.doctor.check import Check, Status
+from kvtier.cli.doctor.check import DoctorCheck, Status
 from kvtier.cli.doctor.key import examine_key
 from kvtier.cli.doctor.shared import examine_shared
 from kvtier.cli.doctor.store import examine_store
@@ -19,7 +19,7 @@ from kvtier.settings.units import format_size
 _COMFORTABLE_SHARE = 0.8
 
 
-def examine(settings: Settings, footprint: Footprint) -> list[Check]:
+def examine(settings: Settings, footprint: Footprint) -> list[DoctorCheck]:
     ssd = settings.ssd
     on_lack: Status = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
     checks = [
@@ -40,7 +40,7 @@ def examine(settings: Settings, footprint: Footprint) -> list[Check]:
     return [*checks, _hbm(settings.hbm)] if settings.hbm else checks
 
 
-def _io_uring(on_lack: Status) -> Check:
+def _io_uring(on_lack: Status) -> DoctorCheck:
     try:
         Ring(8).close()
     except OSError as error:
@@ -52,32 +52,34 @@ def _io_uring(on_lack: Status) -> Check:
             )
         elif error.errno == errno.ENOMEM:
             fix = "Raise the memlock limit (`ulimit -l`), which rings count against."
-        return Check("io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix)
-    return Check("io_uring", "ok", "Available.")
+        return DoctorCheck(
+            "io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix
+        )
+    return DoctorCheck("io_uring", "ok", "Available.")
 
 
-def _c_module() -> Check:
+def _c_module() -> DoctorCheck:
     if native.MODULE is None:
         fix = "Install a C compiler and Python's headers, then install kvtier again with `--force-reinstall`."
-        return Check("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
-    return Check("C module", "ok", "Built.")
+        return DoctorCheck("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
+    return DoctorCheck("C module", "ok", "Built.")
 
 
-def _huge_pages() -> Check:
+def _huge_pages() -> DoctorCheck:
     mode = machine.huge_page_mode()
     if mode == "never":
         fix = "Run `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled` as root."
-        return Check("huge pages", "warn", "Transparent huge pages are off, which slows large transfers.", fix)
-    return Check("huge pages", "ok", f"Transparent huge pages are on ({mode}).")
+        return DoctorCheck("huge pages", "warn", "Transparent huge pages are off, which slows large transfers.", fix)
+    return DoctorCheck("huge pages", "ok", f"Transparent huge pages are on ({mode}).")
 
 
-def _memlock(host_bytes: int) -> Check:
+def _memlock(host_bytes: int) -> DoctorCheck:
     limit_bytes = machine.memlock_limit_bytes()
     if limit_bytes is None:
-        return Check("memlock", "ok", "This process may lock any amount.")
+        return DoctorCheck("memlock", "ok", "This process may lock any amount.")
     if host_bytes <= limit_bytes:
-        return Check("memlock", "ok", f"The limit of {format_size(limit_bytes)} covers the host tier.")
-    return Check(
+        return DoctorCheck("memlock", "ok", f"The limit of {format_size(limit_bytes)} covers the host tier.")
+    return DoctorCheck(
         "memlock",
         "warn",
         f"The limit is {format_size(limit_bytes)}, below host.capacity ({format_size(host_bytes)}). "
@@ -86,22 +88,24 @@ def _memlock(host_bytes: int) -> Check:
     )
 
 
-def _ram(footprint: Footprint) -> Check:
+def _ram(footprint: Footprint) -> DoctorCheck:
     available_bytes = machine.available_ram_bytes()
     if available_bytes is None:
-        return Check("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
+        return DoctorCheck("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
     found = f"The cache takes {footprint}. {format_size(available_bytes)} is available."
     if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * available_bytes:
-        return Check("RAM", "ok", found)
+        return DoctorCheck("RAM", "ok", found)
     status: Status = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
-    return Check("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
+    return DoctorCheck("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
 
 
-def _swap(footprint: Footprint) -> Check:
+def _swap(footprint: Footprint) -> DoctorCheck:
     if (room := machine.ram_before_swap()) is None:
-        return Check("swap", "warn", "Whether the cache would be swapped out cannot be told.", "Mount /proc.")
+        return DoctorCheck("swap", "warn", "Whether the cache would be swapped out cannot be told.", "Mount /proc.")
     if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * room.size_bytes:
-        return Check("swap", "ok", "The cache fits without it." if room.swaps else "There is none, and none is needed.")
+        return DoctorCheck(
+            "swap", "ok", "The cache fits without it." if room.swaps else "There is none, and none is needed."
+        )
     verb = "would" if footprint.host_ram_bytes > room.size_bytes else "may"
     found = f"The cache takes {format_size(footprint.host_ram_bytes)}, and {room.bound} has "
     found += f"{format_size(room.size_bytes)} to spare. "
@@ -109,22 +113,22 @@ def _swap(footprint: Footprint) -> Check:
         found += f"That {verb} push {room.bound} into swap, which is slow, and leaves KV bytes where no purge reaches."
     else:
         found += f"There is no swap to use, so the kernel {verb} stall or kill a process."
-    most_bytes = int(_COMFORTABLE_SHARE * room.size_bytes) // footprint.processes
-    fix = f"Lower host.capacity until each process takes {format_size(most_bytes)} or less, or give {room.bound} more."
-    return Check("swap", "warn", found, fix)
+    max_bytes = int(_COMFORTABLE_SHARE * room.size_bytes) // footprint.processes
+    fix = f"Lower host.capacity until each process takes {format_size(max_bytes)} or less, or give {room.bound} more."
+    return DoctorCheck("swap", "warn", found, fix)
 
 
-def _trace(trace: TraceSettings, chunk_tokens: int) -> Check:
+def _trace(trace: TraceSettings, chunk_tokens: int) -> DoctorCheck:
     try:
         TraceFile(trace, chunk_tokens).check()
     except KVTierError as error:
-        return Check("trace", "fail", str(error))
-    return Check("trace", "ok", f"Requests are recorded in {trace.path}, up to {format_size(trace.max_size)}.")
+        return DoctorCheck("trace", "fail", str(error))
+    return DoctorCheck("trace", "ok", f"Requests are recorded in {trace.path}, up to {format_size(trace.max_size)}.")
 
 
-def _hbm(hbm: HbmSettings) -> Check:
+def _hbm(hbm: HbmSettings) -> DoctorCheck:
     if hbm.device == "cpu":
-        return Check("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
+        return DoctorCheck("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
     import torch
 
     from kvtier.memory.hbm_pool import resolve_device
@@ -132,9 +136,9 @@ def _hbm(hbm: HbmSettings) -> Check:
     try:
         device = resolve_device(hbm.device)
     except KVTierError as error:
-        return Check("HBM", "fail", str(error))
+        return DoctorCheck("HBM", "fail", str(error))
     free_bytes = torch.cuda.mem_get_info(device)[0]
     found = f"hbm.capacity is {format_size(hbm.capacity)}, and {device} has {format_size(free_bytes)} free."
     if hbm.capacity > free_bytes:
-        return Check("HBM", "fail", found, "Lower hbm.capacity.")
-    return Check("HBM", "ok", found)
+        return DoctorCheck("HBM", "fail", found, "Lower hbm.capacity.")
+    return DoctorCheck("HBM", "ok", found)

@@ -6,7 +6,7 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from kvtier.cli.doctor.check import Check, Status
+from kvtier.cli.doctor.check import DoctorCheck, Status
 from kvtier.errors import KVTierError
 from kvtier.io.block import BlockDevice, is_device
 from kvtier.placement.base import Streams
@@ -21,9 +21,9 @@ from kvtier.tiers.ssd.store.device import Device
 _STREAMS_WANTED = {"lifetime": 3, "phase": 2}
 
 
-def examine_store(ssd: SsdSettings | None, worker: WorkerSettings, on_lack: Status) -> list[Check]:
+def examine_store(ssd: SsdSettings | None, worker: WorkerSettings, on_lack: Status) -> list[DoctorCheck]:
     if ssd is None:
-        none = Check("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
+        none = DoctorCheck("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
         return [_direct_io(Path.cwd(), on_lack), none]
     if is_device(ssd.path):
         return _device(ssd, worker)
@@ -31,23 +31,25 @@ def examine_store(ssd: SsdSettings | None, worker: WorkerSettings, on_lack: Stat
         return [_disk(ssd)]
     checks = [_direct_io(machine.nearest_directory(ssd.path), on_lack), _disk(ssd)]
     if ssd.io == "passthru":
-        checks.append(Check("I/O", "fail", "Passthru needs an NVMe namespace, not a file.", "Set ssd.io to 'auto'."))
+        checks.append(
+            DoctorCheck("I/O", "fail", "Passthru needs an NVMe namespace, not a file.", "Set ssd.io to 'auto'.")
+        )
     return [*checks, _file_hints(ssd)]
 
 
-def _direct_io(path: Path, on_lack: Status) -> Check:
+def _direct_io(path: Path, on_lack: Status) -> DoctorCheck:
     try:
         file, why_buffered = access.open_file(path, os.O_RDWR | os.O_TMPFILE)
     except OSError as error:
-        return Check("O_DIRECT", "warn", f"Cannot try it in {path}: {error.strerror}.", "Check ssd.path.")
+        return DoctorCheck("O_DIRECT", "warn", f"Cannot try it in {path}: {error.strerror}.", "Check ssd.path.")
     file.close()
     if why_buffered:
         found = f"Not at {path}: {why_buffered}, so I/O there is buffered, on threads."
-        return Check("O_DIRECT", on_lack, found, "Put ssd.path on a local NVMe drive with ext4 or XFS.")
-    return Check("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
+        return DoctorCheck("O_DIRECT", on_lack, found, "Put ssd.path on a local NVMe drive with ext4 or XFS.")
+    return DoctorCheck("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
 
 
-def _disk(ssd: SsdSettings) -> Check:
+def _disk(ssd: SsdSettings) -> DoctorCheck:
     try:
         if store := directory.inspect(ssd):
             target, needed_bytes = ssd.path / directory.STORE_NAME, 0
@@ -56,45 +58,53 @@ def _disk(ssd: SsdSettings) -> Check:
             target, needed_bytes = machine.nearest_directory(ssd.path), directory.capacity_for_new_store(ssd)
             found = f"A store of {format_size(needed_bytes)} will be made at {ssd.path}."
     except KVTierError as error:
-        return Check("disk", "fail", str(error))
+        return DoctorCheck("disk", "fail", str(error))
     if not os.access(target, os.R_OK | os.W_OK):
-        return Check("disk", "fail", f"This user cannot write to {target}.", "Change its owner, or ssd.path.")
+        return DoctorCheck("disk", "fail", f"This user cannot write to {target}.", "Change its owner, or ssd.path.")
     free_bytes = shutil.disk_usage(target).free
     found += f" {format_size(free_bytes)} is free."
     if needed_bytes > free_bytes:
-        return Check("disk", "fail", found, "Lower ssd.capacity, or free some space.")
-    return Check("disk", "ok", found)
+        return DoctorCheck("disk", "fail", found, "Lower ssd.capacity, or free some space.")
+    return DoctorCheck("disk", "ok", found)
 
 
-def _file_hints(ssd: SsdSettings) -> Check:
+def _file_hints(ssd: SsdSettings) -> DoctorCheck:
     given, under = hints.on_file(ssd), BlockDevice.under(ssd.path)
     if given.kind == "write_life":
-        return Check("hints", "ok", "Write-life hints reach the drive, if the filesystem passes them on, as ext4 does.")
+        return DoctorCheck(
+            "hints", "ok", "Write-life hints reach the drive, if the filesystem passes them on, as ext4 does."
+        )
     found = f"None reach the drive: {given.why_none}."
     if under and under.disk.write_streams and ssd.placement != "none":
-        return Check("hints", "warn", found, "This drive has FDP. Give kvtier a whole namespace: `kvtier store init`.")
-    return Check("hints", "ok", found)
+        return DoctorCheck(
+            "hints", "warn", found, "This drive has FDP. Give kvtier a whole namespace: `kvtier store init`."
+        )
+    return DoctorCheck("hints", "ok", found)
 
 
-def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Check]:
+def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[DoctorCheck]:
     checks = []
     try:
         with header.explained(ssd.path), closing(Device(ssd.path)) as device:
             layout = device.enter(ssd)
-            checks.append(Check("disk", "ok", f"{ssd.path} holds a store of {format_size(layout.capacity_bytes)}."))
+            checks.append(
+                DoctorCheck("disk", "ok", f"{ssd.path} holds a store of {format_size(layout.capacity_bytes)}.")
+            )
             how = asyncio.run(_try_drive(ssd, device))
             time_limit = _unit_time_limit(ssd, device, layout, how.io)
     except KVTierError as error:
-        return [*checks, Check("I/O" if checks else "disk", "fail", str(error))]
+        return [*checks, DoctorCheck("I/O" if checks else "disk", "fail", str(error))]
     found = f"Commands go by {how.io}"
     found += f", {format_size(how.command_bytes)} at most in each" if how.command_bytes else ""
     checks.append(
-        Check("I/O", "warn", f"{found}: {how.fallback}.") if how.fallback else Check("I/O", "ok", f"{found}.")
+        DoctorCheck("I/O", "warn", f"{found}: {how.fallback}.")
+        if how.fallback
+        else DoctorCheck("I/O", "ok", f"{found}.")
     )
     return [*checks, _device_hints(ssd, worker, device, layout, how.io), *time_limit]
 
 
-def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: str) -> list[Check]:
+def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: str) -> list[DoctorCheck]:
     if device.namespace is None or not hints.on_device(ssd, how, layout, device).names_handles:
         return []
     if not (limit_s := device.namespace.unit_time_limit_s(device.file.fileno())):
@@ -104,7 +114,7 @@ def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: 
         f"{format_size(layout.unit_bytes)} in that time has segments that span units, which adds wear."
     )
     fix = "Use fewer streams (ssd.placement 'worker'), or an FDP configuration without a time limit."
-    return [Check("reclaim units", "warn", found, fix)]
+    return [DoctorCheck("reclaim units", "warn", found, fix)]
 
 
 async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:
@@ -113,14 +123,18 @@ async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:
     return how
 
 
-def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str) -> Check:
+def _device_hints(
+    ssd: SsdSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str
+) -> DoctorCheck:
     given = hints.on_device(ssd, how, layout, device)
     if not given.names_handles or device.namespace is None:
         found = f"None reach the drive: {given.why_none}."
         if ssd.placement == "none" or not (layout.unit_bytes or not device.why_no_fdp):
-            return Check("hints", "ok", found)
+            return DoctorCheck("hints", "ok", found)
         fix = "Set ssd.io to 'auto'." if ssd.io != "auto" else "See to what keeps passthru or FDP from this process."
-        return Check("hints", "warn", found, fix if layout.unit_bytes else "Run `kvtier store init --erase` again.")
+        return DoctorCheck(
+            "hints", "warn", found, fix if layout.unit_bytes else "Run `kvtier store init --erase` again."
+        )
     handles = len(device.namespace.hints)
     streams = Streams(Roles.of(handles).streams(layout.segments), worker.rank, worker.count)
     found = (
@@ -132,5 +146,5 @@ def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layo
         found += f" `{ssd.placement}` with worker.count {worker.count} could use {wanted}, so some are shared."
         short_of_handles = streams.count == len(Roles.of(handles).stream_handles)
         fix = "Give the namespace more handles." if short_of_handles else "Give the store more capacity."
-        return Check("hints", "warn", found, fix)
-    return Check("hints", "ok", found)
+        return DoctorCheck("hints", "warn", found, fix)
+    return DoctorCheck("hints", "ok", found)

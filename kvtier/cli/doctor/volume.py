@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from kvtier.cli.doctor.check import Check
+from kvtier.cli.doctor.check import DoctorCheck
 from kvtier.io.block import is_device
 from kvtier.runtime import machine
 from kvtier.settings import SsdSettings
@@ -12,7 +12,7 @@ from kvtier.tiers.ssd.store import directory
 _PLACES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}  # the first that is set counts
 
 
-def examine_volume(ssd: SsdSettings) -> Check | None:
+def examine_volume(ssd: SsdSettings) -> DoctorCheck | None:
     """Return None for a device, which a store has to itself."""
     if is_device(ssd.path) or directory.is_missing_device(ssd.path):
         return None
@@ -22,13 +22,13 @@ def examine_volume(ssd: SsdSettings) -> Check | None:
     else:
         models = _expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface/hub"
         if not os.path.isdir(models):
-            return Check("volume", "ok", "There is no model cache to share one with.")
+            return DoctorCheck("volume", "ok", "There is no model cache to share one with.")
     ours, theirs = machine.mount_of(ssd.path), machine.mount_of(models)
     if ours is None or theirs is None:
-        return Check("volume", "warn", "Which volume holds the store cannot be told.", "Mount /proc.")
+        return DoctorCheck("volume", "warn", "Which volume holds the store cannot be told.", "Mount /proc.")
     if ours.device != theirs.device:
-        return Check("volume", "ok", f"The model cache at {models} is on another.")
-    return Check(
+        return DoctorCheck("volume", "ok", f"The model cache at {models} is on another.")
+    return DoctorCheck(
         "volume",
         "warn",
         f"The store shares {ours.path} with the model cache at {models}. It takes all of its capacity at once, which "

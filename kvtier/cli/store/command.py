@@ -20,7 +20,7 @@ from kvtier.tiers.ssd.admin.verify import verify_store
 from kvtier.tiers.ssd.store import directory, header
 from kvtier.tiers.ssd.store.device import Device
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 
 @click.group(cls=Listing)
@@ -75,8 +75,8 @@ def inspect(path: str, as_json: bool) -> None:
     for handle in found["handles"]:
         rows[f"Handle {handle['handle']}"] = f"{format_size(handle['stored_bytes'])} ({handle['role']})"
     listed = [f"{space['id']} ({space['blocks']} blocks)" for space in found["namespaces"]]
-    if len(listed) > _MOST_LINES:
-        listed[_MOST_LINES:] = [f"and {len(listed) - _MOST_LINES} more, which --json lists"]
+    if len(listed) > _MAX_LINES:
+        listed[_MAX_LINES:] = [f"and {len(listed) - _MAX_LINES} more, which --json lists"]
     rows["Namespaces"] = f"\n{'':12}".join(listed) or "none"
     rows["Drive"] = _wear(found["drive"]) if found["drive"] else f"no counters: {found['why_no_drive_counters']}"
     click.echo(_table(rows))
@@ -131,11 +131,11 @@ def _verdict(found: dict[str, Any]) -> str:
     lines = []
     for cost in dict.fromkeys(damage["cost"] for damage in found["damage"]):
         alike = [damage for damage in found["damage"] if damage["cost"] == cost]
-        for damage in alike[:_MOST_LINES]:
+        for damage in alike[:_MAX_LINES]:
             place = "Store" if damage["segment"] is None else f"Segment {damage['segment']}"
             lines.append(f"{place:13} {damage['found']}")
-        if len(alike) > _MOST_LINES:
-            lines.append(f"{'':13} And in {len(alike) - _MOST_LINES} more segments, which --json lists.")
+        if len(alike) > _MAX_LINES:
+            lines.append(f"{'':13} And in {len(alike) - _MAX_LINES} more segments, which --json lists.")
         lines.append(f"{'':13} Cost: {cost}")
     checked = f"Checked {found['checked_blocks']} blocks ({format_size(found['checked_bytes'])})."
     if found["ok"]:

@@ -9,11 +9,11 @@ from kvtier.errors import Faults, Reason
 from kvtier.memory.buffers import HostBuffers
 from kvtier.memory.staging import Staged
 from kvtier.runtime.waiting import log_failure
-from kvtier.tiers.base import Hold, Tier
+from kvtier.tiers.base import Pin, Tier
 from kvtier.transfer.flow import Flow
 
 
-class Step:
+class Batch:
     """It runs as a task of the cache's, so a caller can leave while a drive still has the step's buffers.
 
     It *lands* when the caller's part is done. A put's step then goes on, down the tiers.
@@ -22,7 +22,7 @@ class Step:
     def __init__(self, parts: Parts, first: int, count: int) -> None:
         self.first, self.count = first, count
         self.size_bytes = 0
-        self.holds: list[Hold] = []
+        self.pins: list[Pin] = []
         self.undo: list[Callable[[], None]] = []
         """Whatever else is to be done at release."""
         self._staged: Staged | None = None
@@ -34,16 +34,16 @@ class Step:
         """Told of an unexpected exception that ends the step before it has landed. A later one is logged."""
         self._parts = parts
 
-    def add(self, hold: Hold) -> None:
+    def add(self, pin: Pin) -> None:
         """Take over a hold. The step shrinks to its shortest."""
-        self.holds.append(hold)
-        self.shorten(len(hold))
+        self.pins.append(pin)
+        self.shorten(len(pin))
 
     def shorten(self, count: int) -> None:
         if count < self.count:
             self.count = count
-            for hold in self.holds:
-                hold.shorten(count)
+            for pin in self.pins:
+                pin.shorten(count)
 
     @property
     def staged_buffers(self) -> HostBuffers | None:
@@ -68,10 +68,10 @@ class Step:
         self.task.add_done_callback(self._ended)
         return self.task
 
-    def hand_over(self) -> "Step":
+    def hand_over(self) -> "Batch":
         """Return a new step that has taken over this one's holds, and what is to be done at their release."""
-        other = Step(self._parts, self.first, self.count)
-        other.holds, other.undo, self.holds, self.undo = self.holds, self.undo, [], []
+        other = Batch(self._parts, self.first, self.count)
+        other.pins, other.undo, self.pins, self.undo = self.pins, self.undo, [], []
         return other
 
     def land(self, faults: Faults) -> None:
@@ -86,8 +86,8 @@ class Step:
 
     def release(self) -> None:
         try:
-            while self.holds:
-                self.holds.pop().release()
+            while self.pins:
+                self.pins.pop().release()
             self.unstage()
             while self.undo:
                 self.undo.pop()()

@@ -8,26 +8,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from kvtier.engine.calls.batch import Step
-from kvtier.engine.calls.pacing import Pace
+from kvtier.engine.calls.batch import Batch
+from kvtier.engine.calls.pacing import Pacing
 from kvtier.engine.parts import Found, Parts
 from kvtier.errors import KVTierError, Reason
 from kvtier.index.block_index import STORED, fitting
-from kvtier.index.tags import Stamps, scope_of
+from kvtier.index.tags import BlockTags, scope_of
 from kvtier.keys import Chain, Key
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.metrics import CallCounters
-from kvtier.runtime.waiting import log_failure, sit_out
+from kvtier.runtime.waiting import log_failure, wait_through_cancels
 from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow, Label
 
-STEP_BLOCKS = 256
+BATCH_BLOCKS = 256
 
 _SHORT_CALL_BLOCKS = 32
 
 
 @dataclass(slots=True)
-class Use:
+class RequestUsage:
     """What the calls of one request share."""
 
     label: Label
@@ -36,7 +36,7 @@ class Use:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class CallArgs:
     """What a caller asks for. `buffers` stand for the chain's keys from `first` on."""
 
     chain: Chain
@@ -45,15 +45,15 @@ class Order:
     """None when blocks move only between tiers."""
     timeout_s: float | None
     zero_copy: bool
-    use: Use | None = None
+    use: RequestUsage | None = None
     beyond: Reason | None = None
     """Why the chain is shorter than the caller's was, and by how much."""
     beyond_blocks: int = 0
 
-    def without_buffers(self) -> "Order":
+    def without_buffers(self) -> "CallArgs":
         """Every call makes this copy, and `dataclasses.replace` would be a twentieth of a short one."""
         rest = self.timeout_s, self.zero_copy, self.use, self.beyond, self.beyond_blocks
-        return Order(self.chain, self.first, None, *rest)
+        return CallArgs(self.chain, self.first, None, *rest)
 
 
 @dataclass(slots=True)
@@ -74,21 +74,21 @@ class Call(ABC):
     """How many things a step does in turn. So many steps are always under way, to overlap them."""
     delivers: ClassVar[bool] = False
 
-    def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters) -> None:
-        self.parts, self.order, self.chain, self.flow = parts, order, order.chain, flow
-        self.steps: list[Step] = []
-        self.scope = scope_of(order.chain)
+    def __init__(self, parts: Parts, args: CallArgs, flow: Flow, counters: CallCounters) -> None:
+        self.parts, self.args, self.chain, self.flow = parts, args, args.chain, flow
+        self.batches: list[Batch] = []
+        self.scope = scope_of(args.chain)
         self.epoch: int | None = None
         """The latest purge when it began, which is after any that was due."""
         self.withheld = False
         """Whether what it has delivered may have been purged meanwhile, and so does not count."""
         self._counters = counters
-        self._pace = Pace(parts, order.buffers)
+        self._pace = Pacing(parts, args.buffers)
         self._batch_bytes = self._pace.widest_bytes
-        self._window: deque[Step] = deque()
+        self._window: deque[Batch] = deque()
         self._window_bytes = 0
         self._shortfall: tuple[int, Reason] | None = None
-        self._deadline = asyncio.timeout(order.timeout_s)
+        self._deadline = asyncio.timeout(args.timeout_s)
         self._expiry = Reason.TIMEOUT
         self._ended = False
         self._error: BaseException | None = None  # an unexpected one, from a step
@@ -113,13 +113,13 @@ class Call(ABC):
         try:
             async with self._deadline:
                 if self.parts.shared is not None:
-                    await self.ask_fleet(self.order.timeout_s and self.order.timeout_s / 2)
+                    await self.ask_fleet(self.args.timeout_s and self.args.timeout_s / 2)
                 if self.parts.purges.due:
-                    await self.parts.purges.obey()
+                    await self.parts.purges.apply()
                 self.epoch = self.parts.purges.epoch
                 while position < len(self.chain.keys) and not self._broken:
                     if self._pace.is_far_enough(len(self._window), self._window_bytes, self.stages):
-                        await self.wait_for_own_step()
+                        await self.wait_for_own_batch()
                         continue
                     if len(self.chain.keys) - position > _SHORT_CALL_BLOCKS:
                         await self.parts.turnstile.enter()
@@ -129,9 +129,9 @@ class Call(ABC):
                     if self._window and position < len(self.chain.keys):
                         await asyncio.sleep(0)  # the step gets going, and other calls get a turn
                 while self._window and not (self._broken and self._window[0].first >= self.limit):
-                    await self.wait_for_own_step()
+                    await self.wait_for_own_batch()
                 if self.delivers and self.parts.purges.due:  # which ends this call, if it covers it
-                    await self.parts.purges.obey()
+                    await self.parts.purges.apply()
         except TimeoutError:
             if not self._deadline.expired():  # it is some other part's
                 raise
@@ -146,10 +146,10 @@ class Call(ABC):
         if self._error is not None:
             raise self._error
         if self.delivers and (self.withheld or self._expiry is Reason.PURGED):
-            self.withheld, self._shortfall = True, (self.order.first, self._expiry)
+            self.withheld, self._shortfall = True, (self.args.first, self._expiry)
         outcome = self.outcome(position)
         self._counters.calls += 1
-        self._counters.asked_blocks += len(outcome.each) + self.order.beyond_blocks
+        self._counters.asked_blocks += len(outcome.each) + self.args.beyond_blocks
         self._counters.blocks += sum(outcome.each)
         if outcome.reason is not None:
             self._counters.stopped[outcome.reason] += 1
@@ -180,11 +180,11 @@ class Call(ABC):
     def survey(self, position: int) -> list[Found]:
         """Describe the keys that the next step could take."""
         self._batch_bytes = self._pace.widest_bytes
-        found = self.parts.survey(self.chain.keys[position : position + self._step_blocks(position)])
+        found = self.parts.survey(self.chain.keys[position : position + self._batch_blocks(position)])
         source = next((place for place in found if place.state == STORED), found[0]).tier
         if source.durable and (batch_bytes := self._pace.batch_bytes(source)) < self._batch_bytes:
             self._batch_bytes = batch_bytes
-            count = self._step_blocks(position)
+            count = self._batch_blocks(position)
             return [Found(tier, state, slots[:count]) for tier, state, slots in found]
         return found
 
@@ -205,13 +205,13 @@ class Call(ABC):
         """Return how many of the chain's leading blocks a tier has."""
         return tier.blocks.held_until(self.chain.keys, 0)
 
-    def reserve(
-        self, tier: Tier, position: int, sizes: Sequence[int], parent: Key, stamps: Stamps, *, insist: bool
+    def allocate(
+        self, tier: Tier, position: int, sizes: Sequence[int], parent: Key, block_tags: BlockTags, *, preempt: bool
     ) -> list[int]:
         """Make room in a tier for as many of these blocks as it will take. Return their slots."""
         keys, slots = self.chain.keys[position : position + len(sizes)], []
         if self.may_continue(tier, position, parent, sizes[0]):
-            slots = tier.blocks.reserve(keys, sizes, parent, self.chain.linked, stamps=stamps, insist=insist)
+            slots = tier.blocks.allocate(keys, sizes, parent, self.chain.linked, block_tags=block_tags, preempt=preempt)
         if slots:
             self._full_from.pop(tier, None)
         else:
@@ -226,13 +226,13 @@ class Call(ABC):
         )
 
     def buffers(self, position: int, count: int) -> Buffers:
-        at = position - self.order.first
-        assert self.order.buffers is not None
-        return self.order.buffers.cut(at, at + count)
+        at = position - self.args.first
+        assert self.args.buffers is not None
+        return self.args.buffers.cut(at, at + count)
 
     def lend(self, buffers: Buffers) -> HostBuffers | None:
         """Return the caller's memory for a drive to use in place, if that was asked for and can be."""
-        if not self.order.zero_copy:
+        if not self.args.zero_copy:
             return None
         lent = buffers.lend()
         self._counters.zero_copy_fallbacks += lent is None
@@ -240,26 +240,26 @@ class Call(ABC):
         return lent
 
     @contextmanager
-    def planning(self, position: int, count: int) -> Iterator[Step]:
+    def planning(self, position: int, count: int) -> Iterator[Batch]:
         """Yield a step to fill with holds. They are released unless it is launched."""
-        step = Step(self.parts, position, count)
+        batch = Batch(self.parts, position, count)
         try:
-            yield step
+            yield batch
         finally:
-            if step.task is None:
-                step.release()
+            if batch.task is None:
+                batch.release()
 
-    def launch(self, step: Step, size_bytes: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        step.size_bytes, step.on_error = size_bytes, self._abort
-        self.steps.append(step)
-        self._window.append(step)
+    def launch(self, batch: Batch, size_bytes: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        batch.size_bytes, batch.on_error = size_bytes, self._abort
+        self.batches.append(batch)
+        self._window.append(batch)
         self._window_bytes += size_bytes
-        return step.start(work)
+        return batch.start(work)
 
-    async def stage(self, step: Step, tier: Tier, sizes: Sequence[int], *, read: bool) -> bool:
+    async def stage(self, batch: Batch, tier: Tier, sizes: Sequence[int], *, read: bool) -> bool:
         """Get staging buffers for a step, waiting only as `when_busy` allows."""
-        while await step.stage(tier, sizes, self.flow, read=read, wait=self.patient) is None:
-            if not await self.wait_for_own_step():
+        while await batch.stage(tier, sizes, self.flow, read=read, wait=self.patient) is None:
+            if not await self.wait_for_own_batch():
                 return False
         return True
 
@@ -271,17 +271,17 @@ class Call(ABC):
     def may_wait(self) -> bool:
         return self.patient or bool(self._window)
 
-    async def wait_for_room(self, step: Step | None = None) -> bool:
+    async def wait_for_room(self, batch: Batch | None = None) -> bool:
         """Wait, holding nothing, for a transfer to end. Return False at once if `when_busy` forbids it."""
         if not self.may_wait:
             return False
-        if step is not None:
-            step.release()
-        if not await self.wait_for_own_step():
+        if batch is not None:
+            batch.release()
+        if not await self.wait_for_own_batch():
             await self.parts.released.wait()
         return True
 
-    async def wait_for_own_step(self) -> bool:
+    async def wait_for_own_batch(self) -> bool:
         """Wait until the oldest step has landed. Return False if there is none."""
         if not self._window:
             return False
@@ -326,33 +326,33 @@ class Call(ABC):
     def _broken(self) -> bool:
         return self._shortfall is not None and self.chain.linked
 
-    def _step_blocks(self, position: int) -> int:
-        at = position - self.order.first
+    def _batch_blocks(self, position: int) -> int:
+        at = position - self.args.first
         if at < 0:  # keys before the caller's own have no buffers to measure
-            return min(-at, STEP_BLOCKS)
-        buffers = self.order.buffers
-        return STEP_BLOCKS if buffers is None else self.one_batch(buffers.sizes[at : at + STEP_BLOCKS])
+            return min(-at, BATCH_BLOCKS)
+        buffers = self.args.buffers
+        return BATCH_BLOCKS if buffers is None else self.one_batch(buffers.sizes[at : at + BATCH_BLOCKS])
 
     def _retire(self) -> None:
-        step = self._window.popleft()
-        self._window_bytes -= step.size_bytes
-        if step.faults:
-            position = min(step.faults)
-            self.fall_short(step.first + position, step.faults[position])
+        batch = self._window.popleft()
+        self._window_bytes -= batch.size_bytes
+        if batch.faults:
+            position = min(batch.faults)
+            self.fall_short(batch.first + position, batch.faults[position])
 
     async def _end(self) -> None:
         self._ended = True
-        self.order = self.order.without_buffers()  # its steps may go on for long, and keep this call alive
+        self.args = self.args.without_buffers()  # its steps may go on for long, and keep this call alive
         self.parts.released.pulse()
         while self._window:
-            step = self._window[0]
-            if step.faults is None and step.task is not None:
-                step.fail(self._expiry)
-                step.task.cancel()
+            batch = self._window[0]
+            if batch.faults is None and batch.task is not None:
+                batch.fail(self._expiry)
+                batch.task.cancel()
             self._retire()
         if self._loans:
             self._returned = asyncio.get_running_loop().create_future()
-            was_cancelled = await sit_out(self._returned)
+            was_cancelled = await wait_through_cancels(self._returned)
             if self._left_with_drive:
                 raise KVTierError(
                     "The cache was closed while a hung drive had this zero_copy call's buffers. "

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvtier.engine.parts import Parts
 from kvtier.keys import Chain
-from kvtier.runtime.link_queue import Gate, Turn
+from kvtier.runtime.link_queue import LinkQueue, Permit
 from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow
 
@@ -19,17 +19,19 @@ class LongLoads:
         settings = parts.settings
         self.limit = LONG_LOADS_AT_ONCE if settings.long_context.slots is None else None
         self.threshold_blocks = settings.long_context.threshold_tokens // settings.chunk_tokens
-        self.gates: dict[Tier, Gate] = defaultdict(lambda: Gate.of(self.limit or 1))  # a load counts as one byte
+        self.queues: dict[Tier, LinkQueue] = defaultdict(
+            lambda: LinkQueue.of(self.limit or 1)
+        )  # a load counts as one byte
 
     def hold_back(self, halved: bool) -> None:
         if self.limit is not None:
             self.limit = LONG_LOADS_AT_ONCE // 2 if halved else LONG_LOADS_AT_ONCE
-            for gate in self.gates.values():
-                gate.link.window.widest_bytes = gate.link.window.narrowest_bytes = self.limit
-                gate.start_next()
+            for queue in self.queues.values():
+                queue.link.window.widest_bytes = queue.link.window.narrowest_bytes = self.limit
+                queue.start_next()
 
     def stats(self) -> dict[str, Any]:
-        links = [gate.link for gate in self.gates.copy().values()]
+        links = [queue.link for queue in self.queues.copy().values()]
         running, queued = sum(link.in_flight_bytes for link in links), sum(link.queued_bytes for link in links)
         return {"limit": self.limit, "running": running, "queued": queued}
 
@@ -39,7 +41,7 @@ class LoadTurn:
 
     def __init__(self, loads: LongLoads, chain: Chain, flow: Flow) -> None:
         self._loads, self._keys, self._flow = loads, chain.keys, flow
-        self._held: tuple[Tier, Turn] | None = None
+        self._held: tuple[Tier, Permit] | None = None
 
     async def take(self, tier: Tier, position: int) -> bool:
         """Get a turn if the tier has more than the threshold from `position` on. Return whether it is a new one."""
@@ -49,10 +51,10 @@ class LoadTurn:
         last = position + self._loads.threshold_blocks
         if not tier.blocks.stored(self._keys[last : last + 1]):
             return False
-        self._held = tier, await self._loads.gates[tier].enter(1, self._flow)
+        self._held = tier, await self._loads.queues[tier].enter(1, self._flow)
         return True
 
     def give_back(self) -> None:
         held, self._held = self._held, None
         if held is not None:
-            self._loads.gates[held[0]].leave([held[1]])
+            self._loads.queues[held[0]].leave([held[1]])

@@ -7,13 +7,13 @@ from kvtier.runtime import clock
 from kvtier.tiers.base import Tier
 
 _WINDOW_BYTES = 64 << 20
-_MOST_STEPS = 64
+_MAX_BATCHES = 64
 
 
-class Pace:
+class Pacing:
     def __init__(self, parts: Parts, buffers: Buffers | None) -> None:
         local = [tier for tier in parts.tiers if tier is not parts.shared] or parts.tiers
-        self._gate = parts.gates.get("ssd_read")
+        self._queue = parts.queues.get("ssd_read")
         self.widest_bytes = self._local_bytes = min(tier.batch_bytes for tier in local)
         hbm, transfer = parts.settings.hbm, parts.settings.transfer
         on_gpu = buffers.on_gpu if buffers is not None else hbm is not None and hbm.device != "cpu"
@@ -28,8 +28,8 @@ class Pace:
         """A durable tier sets the pace of what comes from it."""
         return min(self._local_bytes, source.batch_bytes)
 
-    def is_far_enough(self, steps: int, size_bytes: int, stages: int) -> bool:
+    def is_far_enough(self, batches: int, size_bytes: int, stages: int) -> bool:
         """Plan twice what the drive may have in flight. More would only be a burst of work for the loop."""
-        ahead_bytes = 2 * self._gate.link.window.width_bytes(clock.now_s()) if self._gate else _WINDOW_BYTES
-        least_steps = max(stages, GPU_THREADS + 1) if self._on_bus else stages
-        return steps >= _MOST_STEPS or (steps >= least_steps and size_bytes >= ahead_bytes)
+        ahead_bytes = 2 * self._queue.link.window.width_bytes(clock.now_s()) if self._queue else _WINDOW_BYTES
+        min_batches = max(stages, GPU_THREADS + 1) if self._on_bus else stages
+        return batches >= _MAX_BATCHES or (batches >= min_batches and size_bytes >= ahead_bytes)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kvtier.engine.calls.batch import Step
-from kvtier.engine.calls.call import Order, Outcome
+from kvtier.engine.calls.batch import Batch
+from kvtier.engine.calls.call import CallArgs, Outcome
 from kvtier.engine.calls.get import Get
 from kvtier.engine.parts import Found, Parts
 from kvtier.errors import Reason
@@ -17,11 +17,11 @@ class _NoRoom(Exception):
     pass
 
 
-class Lift(Get):
+class Promotion(Get):
     """Its order has no buffers. Blocks that are in the target already are not copied."""
 
-    def __init__(self, parts: Parts, order: Order, flow: Flow, counters: CallCounters, target: Tier) -> None:
-        super().__init__(parts, order, flow, counters)
+    def __init__(self, parts: Parts, args: CallArgs, flow: Flow, counters: CallCounters, target: Tier) -> None:
+        super().__init__(parts, args, flow, counters)
         self._target, self._level = target, parts.tiers.index(target)
         self._in_place: list[tuple[int, int]] = []
 
@@ -42,24 +42,24 @@ class Lift(Get):
         sizes = [tier.blocks.size[slot] for slot in slots]
         above = [place.tier for place in found[:level] if place.state == ABSENT]
         try:
-            with self.planning(position, self.one_batch(sizes)) as step:
-                if not await self.gather(step, found[level:], above, None):
+            with self.planning(position, self.one_batch(sizes)) as batch:
+                if not await self.gather(batch, found[level:], above, None):
                     self.fall_short(position, Reason.BUSY)
-                return step.count
+                return batch.count
         except _NoRoom:
-            comes = self.insists or not self.parts.may_insist(self._target)
+            comes = self.preempts or not self.parts.may_preempt(self._target)
             if comes and self.room_will_come(self._target, position, sizes[0]) and await self.wait_for_room():
                 return 0
             self.fall_short(position, Reason.FULL)
             return len(slots)
 
-    def reserve_above(self, step: Step, above: list[Tier], sizes: Sequence[int]) -> None:
-        super().reserve_above(step, above, sizes)
-        if step.holds[-1].tier is not self._target:
+    def reserve_above(self, batch: Batch, above: list[Tier], sizes: Sequence[int]) -> None:
+        super().reserve_above(batch, above, sizes)
+        if batch.pins[-1].tier is not self._target:
             raise _NoRoom
 
     def outcome(self, reached: int) -> Outcome:
-        outcome, first = super().outcome(reached), self.order.first
+        outcome, first = super().outcome(reached), self.args.first
         for position, count in self._in_place:
             if position < self.limit:
                 outcome.each[position - first : position - first + count] = [True] * count

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from itertools import repeat
 
-from kvtier.engine.calls.batch import Step
+from kvtier.engine.calls.batch import Batch
 from kvtier.engine.parts import Parts
 from kvtier.errors import Faults, Reason
 from kvtier.memory.buffers import Buffers
@@ -13,7 +13,7 @@ from kvtier.runtime.waiting import log_failure
 from kvtier.transfer.flow import Flow, Priority
 
 
-class Read(Step):
+class Read(Batch):
     """It belongs to no call: it goes on while any wants it, and keeps its buffers until the last has left.
 
     Its holds are the durable tier's blocks, and then their new place in the host tier, if it reads into that.
@@ -36,19 +36,19 @@ class Read(Step):
 
     def begin(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
         """Without buffers yet, it waits for staging."""
-        self.slots = self.holds[0].slots
+        self.slots = self.pins[0].slots
         self.start(self._read(sizes, parent_arrives, linked))
-        if (reading := self._parts.reading[self.holds[0].tier.name]).keys().isdisjoint(self.slots):
+        if (reading := self._parts.reading[self.pins[0].tier.name]).keys().isdisjoint(self.slots):
             self._listed = reading
             reading.update(zip(self.slots, repeat(self)))
         if self.buffers is not None:
             self.placed.set_result(None)
 
-    def join(self, step: Step, flow: Flow) -> None:
+    def join(self, batch: Batch, flow: Flow) -> None:
         self._users += 1
-        step.undo.append(self._leave)
+        batch.undo.append(self._leave)
         if flow.priority is Priority.WAITED:
-            hasten(self._parts, self.flow)
+            raise_priority(self._parts, self.flow)
 
     async def arrival(self) -> Faults:
         """Wait for the read to end. An unexpected exception in it is raised in each get that has joined it."""
@@ -89,7 +89,7 @@ class Read(Step):
             self._listed = None
 
     async def _read(self, sizes: Sequence[int], parent_arrives: asyncio.Future[bool] | None, linked: bool) -> None:
-        source, *above = self.holds
+        source, *above = self.pins
         if self.buffers is None:
             self.buffers = await self.stage(source.tier, sizes, self.flow, read=True)
             if self.buffers is None:
@@ -102,14 +102,14 @@ class Read(Step):
         return self.land(faults)
 
 
-def hasten(parts: Parts, flow: Flow) -> None:
+def raise_priority(parts: Parts, flow: Flow) -> None:
     """Somebody has come to wait for a prefetch."""
     if flow.priority is not Priority.WAITED:
-        gates = [parts.gates[f"{tier.name}_read"] for tier in parts.tiers if tier.durable]
-        recalled = [gate.link.recall(flow, clock.now_s()) for gate in gates]
+        queues = [parts.queues[f"{tier.name}_read"] for tier in parts.tiers if tier.durable]
+        recalled = [queue.link.recall(flow, clock.now_s()) for queue in queues]
         flow.priority = Priority.WAITED
-        for gate, turns in zip(gates, recalled, strict=True):
-            gate.submit(turns)
+        for queue, turns in zip(queues, recalled, strict=True):
+            queue.submit(turns)
 
 
 def from_first(faults: Faults, count: int) -> Faults:

@@ -17,7 +17,7 @@ from kvtier.settings import TraceSettings
 from kvtier.settings.units import format_size
 
 _SALT_BYTES = 16
-_LOCK_PATIENCE_S, _LOCK_POLL_S = 5.0, 0.005
+_LOCK_TIMEOUT_S, _LOCK_POLL_S = 5.0, 0.005
 
 
 class TraceFile:
@@ -91,7 +91,7 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def _lock(file: int) -> None:
-    deadline_s = time.monotonic() + _LOCK_PATIENCE_S
+    deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
     while time.monotonic() < deadline_s:
         with suppress(BlockingIOError):
             return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

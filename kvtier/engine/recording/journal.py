@@ -14,9 +14,9 @@ from kvtier.keys import NO_KEY, Chain, Key, LazyKeys
 from kvtier.runtime import clock
 
 IDLE_S = 60.0
-MOST_LINES, MOST_KEYS = 4096, 1 << 17
+MAX_LINES, MAX_KEYS = 4096, 1 << 17
 
-_MOST_CANDIDATES = 64
+_MAX_CANDIDATES = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -164,7 +164,7 @@ class Journal:
 
     def _ending_at(self, key: Key) -> list[Line]:
         """The latest come first."""
-        return self._by_tail.get(key, [])[:-_MOST_CANDIDATES:-1]
+        return self._by_tail.get(key, [])[:-_MAX_CANDIDATES:-1]
 
     def _add(self, keys: Sequence[Key], tokens: int) -> Line:
         now_s = clock.now_s()
@@ -201,5 +201,5 @@ class Journal:
             del self._by_tail[line.tail]
 
     def _make_room(self) -> None:
-        while len(self._open) > MOST_LINES or (self._key_count > MOST_KEYS and len(self._open) > 1):
+        while len(self._open) > MAX_LINES or (self._key_count > MAX_KEYS and len(self._open) > 1):
             self.retire(next(iter(self._open)))

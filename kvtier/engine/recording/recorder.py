@@ -15,9 +15,9 @@ from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import TraceSettings
 from kvtier.settings.units import KIB, MIB
 
-_BATCH_BYTES, _MOST_BACKLOG_BYTES = 64 * KIB, 16 * MIB
+_BATCH_BYTES, _MAX_BACKLOG_BYTES = 64 * KIB, 16 * MIB
 _SWEEP_PERIOD_S, _LINES_A_TURN = 1.0, 64
-_CLOSE_PATIENCE_S = 5.0
+_CLOSE_TIMEOUT_S = 5.0
 _SPARE_BITS = 11  # ids have 53, so that tools which read numbers as doubles keep them
 
 log = logging.getLogger("kvtier")
@@ -49,7 +49,7 @@ class Recorder:
             self._send()
         drained = self._writer.run(lambda: None)
         self._writer.shutdown(wait=False)
-        await asyncio.wait([drained], timeout=_CLOSE_PATIENCE_S)
+        await asyncio.wait([drained], timeout=_CLOSE_TIMEOUT_S)
         if not drained.done():
             self._stop("the disk does not answer, so the last requests may be missing")
 
@@ -80,7 +80,7 @@ class Recorder:
 
     def _send(self) -> None:
         lines, self._batch = bytes(self._batch), bytearray()
-        if self._sent_bytes - self._done_bytes > _MOST_BACKLOG_BYTES:
+        if self._sent_bytes - self._done_bytes > _MAX_BACKLOG_BYTES:
             self._stop("the disk does not keep up")
         elif lines and not self._first_stop.locked():
             self._sent_bytes += len(lines)

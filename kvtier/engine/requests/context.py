@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kvtier.engine.calls.call import Use
+from kvtier.engine.calls.call import RequestUsage
 from kvtier.engine.recording.journal import Line
 from kvtier.errors import KVTierError
-from kvtier.index.reservations import Claim, Claims
+from kvtier.index.reservations import Reservation, Reservations
 from kvtier.keys import Chain, Key
 from kvtier.policy.slots import Slots
 from kvtier.policy.states import State
@@ -67,14 +67,14 @@ class Ready(PrivateFuture[None]):
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class RequestContext:
     """`Requests` changes it, on the event loop. Other threads may read `state`, `ready` and `released`."""
 
     chain: Chain
     keys: list[Key]
     """The chain's own list, which grows in place."""
     timeout_s: float | None
-    use: Use
+    use: RequestUsage
     ready: Ready
     released: Ready
     tokens: int
@@ -82,11 +82,11 @@ class Visit:
     line: Line | None = None
     """What is recorded of it."""
     state: State = State.WAITING
-    slots: "Slots[Visit] | None" = None
+    slots: "Slots[RequestContext] | None" = None
     """Where it has a slot, or queues for one."""
     asked_s: float = 0.0
     timer: asyncio.TimerHandle | None = None
-    claims: list[tuple[Claims, Claim]] = field(default_factory=list)
+    reservations: list[tuple[Reservations, Reservation]] = field(default_factory=list)
     shown: bool = False
     """Whether the caller has its pages."""
     prefetch: asyncio.Task[None] | None = None
@@ -100,8 +100,8 @@ class Visit:
         return self.use.label.length == "long"
 
 
-def release(claims: Sequence[tuple[Claims, Claim]]) -> None:
+def release(reservations: Sequence[tuple[Reservations, Reservation]]) -> None:
     """Tail first, so that a head stays the more recent. Each is released even if another raises."""
     with ExitStack() as stack:
-        for owner, claim in claims:
-            stack.callback(owner.release, claim)
+        for owner, reservation in reservations:
+            stack.callback(owner.release, reservation)

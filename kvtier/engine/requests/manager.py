@@ -6,104 +6,104 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvtier.engine.calls.call import Order
+from kvtier.engine.calls.call import CallArgs
 from kvtier.engine.calls.long_loads import LongLoads
-from kvtier.engine.calls.promotion import Lift
-from kvtier.engine.calls.put import Hints, Put
+from kvtier.engine.calls.promotion import Promotion
+from kvtier.engine.calls.put import Put, PutHints
 from kvtier.engine.fleet import FIND, ask_fleet
 from kvtier.engine.parts import Parts
 from kvtier.engine.recording.journal import Journal
-from kvtier.engine.requests.context import Fence, Visit, release
-from kvtier.engine.requests.slots import Admission
+from kvtier.engine.requests.context import Fence, RequestContext, release
+from kvtier.engine.requests.slots import RequestSlots
 from kvtier.index.block_index import fitting
-from kvtier.index.reservations import Claim, Claims
+from kvtier.index.reservations import Reservation, Reservations
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
 from kvtier.policy.states import OPEN_STATES, RULES, Event, State, after
-from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.waiting import log_failure
 from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow, Priority
-from kvtier.transfer.overload import Rung
+from kvtier.transfer.overload import OverloadLevel
 
 _LEAN_PREFETCH = 4  # the prefetch share is divided by this under overload
 
 log = logging.getLogger("kvtier")
 
 
-class Requests:
+class RequestManager:
     def __init__(self, parts: Parts, journal: Callable[[], Journal | None]) -> None:
         settings = parts.settings
         self._parts, self._journal = parts, journal
-        self._admission = Admission(settings.long_context)
+        self._admission = RequestSlots(settings.long_context)
         self.long_loads = LongLoads(parts)
-        self._open: set[Visit] = set()
+        self._open: set[RequestContext] = set()
         self._states = {state.value: 0 for state in OPEN_STATES}
         self._prefetch_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
-        self._prefetch_room = Gate.of(self._prefetch_bytes)
+        self._prefetch_room = LinkQueue.of(self._prefetch_bytes)
         self._prefetches = CallCounters()
 
-    def begin(self, visit: Visit) -> None:
+    def begin(self, request: RequestContext) -> None:
         # A long request with no keys only takes a slot, for calls that are noted elsewhere.
-        whole = len(visit.chain.keys) == visit.tokens // self._parts.settings.chunk_tokens
+        whole = len(request.chain.keys) == request.tokens // self._parts.settings.chunk_tokens
         if whole and (journal := self._journal()):
-            visit.line = journal.begin(visit.chain.keys, visit.tokens)
-        self._open.add(visit)
-        self._states[visit.state] += 1
+            request.line = journal.begin(request.chain.keys, request.tokens)
+        self._open.add(request)
+        self._states[request.state] += 1
         try:
-            self._claim(visit, visit.chain.keys)
-            self._admission.ask(visit)
-            self._start_prefetch(visit)
+            self._reserve(request, request.chain.keys)
+            self._admission.ask(request)
+            self._start_prefetch(request)
         except Exception:  # the caller gets no request to close
-            self.apply(visit, Event.CLOSE)
+            self.apply(request, Event.CLOSE)
             raise
 
-    def apply(self, visit: Visit, event: Event, fences: Sequence[Fence] = ()) -> None:
+    def apply(self, request: RequestContext, event: Event, fences: Sequence[Fence] = ()) -> None:
         """`fences` mark the end of the caller's work on the request's pages."""
-        before, state = visit.state, after(visit.state, event)
+        before, state = request.state, after(request.state, event)
         if event is Event.PREEMPT and before in OPEN_STATES:
-            self._admission.ask(visit)
+            self._admission.ask(request)
         if state is before:
             return
-        visit.state, rule = state, RULES[state]
+        request.state, rule = state, RULES[state]
         for name, change in ((before, -1), (state, 1)):
             if name in self._states:
                 self._states[name] += change
         if state not in OPEN_STATES:
-            if visit.line is not None and (journal := self._journal()):
-                journal.end(visit.line, visit.chain.keys[: visit.use.counted], visit.tokens)
-            visit.line = None
-            self._open.discard(visit)
-            self._admission.leave(visit, "The request is closed.")
-        if rule.grips != RULES[before].grips:
-            held, visit.claims, visit.shown = visit.claims, [], False
+            if request.line is not None and (journal := self._journal()):
+                journal.end(request.line, request.chain.keys[: request.use.counted], request.tokens)
+            request.line = None
+            self._open.discard(request)
+            self._admission.leave(request, "The request is closed.")
+        if rule.reservations != RULES[before].reservations:
+            held, request.reservations, request.shown = request.reservations, [], False
             try:
-                self._claim(visit, visit.chain.keys)
+                self._reserve(request, request.chain.keys)
             finally:
-                if state not in OPEN_STATES or not visit.prefetching:
-                    self.stop_prefetch(visit)
-                self._let_go(visit, held, fences, demote=rule.home == "host")
+                if state not in OPEN_STATES or not request.prefetching:
+                    self.stop_prefetch(request)
+                self._let_go(request, held, fences, demote=rule.home == "host")
         if state is State.WAITING:
-            self._start_prefetch(visit)
+            self._start_prefetch(request)
         if rule.home is None:
-            self.finish(visit.chain)
+            self.finish(request.chain)
 
-    def abandon(self, visit: Visit) -> None:
+    def abandon(self, request: RequestContext) -> None:
         """Nobody can close this request any more, but somebody may still be reading its pages."""
-        if visit.shown and visit.state in OPEN_STATES:
+        if request.shown and request.state in OPEN_STATES:
             log.warning("A request was dropped without close() after pages(). They stay pinned until the cache closes.")
-            self._admission.leave(visit, "The request is closed.")
+            self._admission.leave(request, "The request is closed.")
         else:
-            self.apply(visit, Event.CLOSE)
+            self.apply(request, Event.CLOSE)
 
-    def grow(self, visit: Visit, added: Sequence[Key], long: bool) -> None:
-        if visit.state in OPEN_STATES:
-            visit.keys += added
-            self._claim(visit, added)
-            if long and not visit.long:
-                visit.use.label = visit.use.label._replace(length="long")
-                self._admission.ask(visit)
-            self.apply(visit, Event.EXTEND)
+    def grow(self, request: RequestContext, added: Sequence[Key], long: bool) -> None:
+        if request.state in OPEN_STATES:
+            request.keys += added
+            self._reserve(request, added)
+            if long and not request.long:
+                request.use.label = request.use.label._replace(length="long")
+                self._admission.ask(request)
+            self.apply(request, Event.EXTEND)
 
     def finish(self, chain: Chain) -> None:
         """Send a conversation's own blocks first: those after the last point at which another branches off."""
@@ -113,23 +113,23 @@ class Requests:
         for blocks, slots in found:
             blocks.finish(slots[own:])
 
-    def stop_prefetch(self, visit: Visit) -> None:
-        if visit.prefetch is not None:
-            visit.prefetch.cancel()
-        visit.prefetch, visit.prefetching = None, False
+    def stop_prefetch(self, request: RequestContext) -> None:
+        if request.prefetch is not None:
+            request.prefetch.cancel()
+        request.prefetch, request.prefetching = None, False
 
-    def hold_back(self, rung: Rung) -> None:
-        self._admission.hold_back(rung)
-        self.long_loads.hold_back(rung.fewer_long)
-        self._prefetch_room.link.window.widest_bytes = self._prefetch_bytes // (_LEAN_PREFETCH if rung.lean else 1)
+    def hold_back(self, level: OverloadLevel) -> None:
+        self._admission.hold_back(level)
+        self.long_loads.hold_back(level.fewer_long)
+        self._prefetch_room.link.window.widest_bytes = self._prefetch_bytes // (_LEAN_PREFETCH if level.lean else 1)
         self._prefetch_room.start_next()
 
     def close(self) -> None:
-        visits = list(self._open)
-        for visit in sorted(visits, key=lambda visit: visit.ready.done()):  # so that no slot is passed on
-            self._admission.leave(visit, "The cache is closed.")
-        for visit in visits:
-            self.apply(visit, Event.CLOSE)
+        requests = list(self._open)
+        for request in sorted(requests, key=lambda request: request.ready.done()):  # so that no slot is passed on
+            self._admission.leave(request, "The cache is closed.")
+        for request in requests:
+            self.apply(request, Event.CLOSE)
 
     def stats(self) -> dict[str, Any]:
         room = self._prefetch_room.link
@@ -144,29 +144,36 @@ class Requests:
             },
         }
 
-    def _claim(self, visit: Visit, keys: Sequence[Key]) -> None:
-        grips = RULES[visit.state].grips
+    def _reserve(self, request: RequestContext, keys: Sequence[Key]) -> None:
+        reservations = RULES[request.state].reservations
         for tier in self._parts.tiers:
-            if keys and tier.claims is not None and tier.name in grips:
-                visit.claims.append((tier.claims, tier.claims.take(keys, grips[tier.name])))
+            if keys and tier.reservations is not None and tier.name in reservations:
+                request.reservations.append((tier.reservations, tier.reservations.take(keys, reservations[tier.name])))
 
-    def _let_go(self, visit: Visit, held: list[tuple[Claims, Claim]], fences: Sequence[Fence], *, demote: bool) -> None:
+    def _let_go(
+        self,
+        request: RequestContext,
+        held: list[tuple[Reservations, Reservation]],
+        fences: Sequence[Fence],
+        *,
+        demote: bool,
+    ) -> None:
         def let_go(task: object = None) -> None:
             release(held)
             self._parts.released.pulse()
-            if visit.leaving is task:
-                visit.leaving = None
-            if visit.leaving is None and visit.state not in OPEN_STATES and not visit.released.done():
-                visit.released.set_result(None)
+            if request.leaving is task:
+                request.leaving = None
+            if request.leaving is None and request.state not in OPEN_STATES and not request.released.done():
+                request.released.set_result(None)
 
-        chain, in_hbm = visit.chain, 0
+        chain, in_hbm = request.chain, 0
         try:
             in_hbm = self._to_demote(chain) if demote else 0
         finally:
             if fences or in_hbm:
-                work = self._wind_down(visit.leaving, fences, replace(chain, keys=chain.keys[:in_hbm]), visit)
-                visit.leaving = self._parts.tasks.spawn(work)
-                visit.leaving.add_done_callback(let_go)
+                work = self._wind_down(request.leaving, fences, replace(chain, keys=chain.keys[:in_hbm]), request)
+                request.leaving = self._parts.tasks.spawn(work)
+                request.leaving.add_done_callback(let_go)
             else:
                 let_go()
 
@@ -179,14 +186,14 @@ class Requests:
         return in_hbm if host.blocks.held_until(chain.keys, 0) < in_hbm else 0
 
     async def _wind_down(
-        self, earlier: asyncio.Task[None] | None, fences: Sequence[Fence], in_hbm: Chain, visit: Visit
+        self, earlier: asyncio.Task[None] | None, fences: Sequence[Fence], in_hbm: Chain, request: RequestContext
     ) -> None:
         """Copy to host RAM what only HBM has, and wait for kernels that still read the pages."""
         parts = self._parts
-        order = Order(in_hbm, len(in_hbm.keys), None, parts.settings.transfer.timeout, False)
-        flow = Flow(Priority.BACKGROUND, 0, in_hbm.tenant, visit.use.label)
+        args = CallArgs(in_hbm, len(in_hbm.keys), None, parts.settings.transfer.timeout, False)
+        flow = Flow(Priority.BACKGROUND, 0, in_hbm.tenant, request.use.label)
         try:
-            await Put(parts, order, flow, CallCounters(), Hints(ram_only=True)).run(0)
+            await Put(parts, args, flow, CallCounters(), PutHints(ram_only=True)).run(0)
         except Exception as error:  # the pages must stay pinned for the kernels all the same
             log_failure(error)
         for fence in fences:
@@ -194,15 +201,15 @@ class Requests:
         if earlier is not None:
             await asyncio.wait([earlier])
 
-    def _start_prefetch(self, visit: Visit) -> None:
+    def _start_prefetch(self, request: RequestContext) -> None:
         host = self._parts.tier("host")
-        self.stop_prefetch(visit)
+        self.stop_prefetch(request)
         if host and self._parts.tiers[-1].durable and self._prefetch_bytes:
-            visit.prefetch = self._parts.tasks.spawn(self._prefetch(visit, host))
+            request.prefetch = self._parts.tasks.spawn(self._prefetch(request, host))
 
-    async def _prefetch(self, visit: Visit, host: Tier) -> None:
+    async def _prefetch(self, request: RequestContext, host: Tier) -> None:
         """Its room stays taken until the request has had its blocks, or has gone."""
-        parts, chain = self._parts, replace(visit.chain, keys=visit.keys.copy())
+        parts, chain = self._parts, replace(request.chain, keys=request.keys.copy())
         if parts.held_until(chain.keys) < len(chain.keys):
             await parts.refresh()
             await ask_fleet(parts, chain.keys, FIND, parts.settings.transfer.timeout)
@@ -215,16 +222,16 @@ class Requests:
         stop, size_bytes = first + count, sum(costs[:count])
         if not size_bytes or ((hbm := parts.tier("hbm")) and hbm.blocks.held_until(chain.keys, 0) >= stop):
             return
-        flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, visit.use.label)
+        flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, request.use.label)
         async with self._prefetch_room.turn(size_bytes, replace(flow)):
-            visit.prefetching = True
-            held, visit.claims = visit.claims, []
+            request.prefetching = True
+            held, request.reservations = request.reservations, []
             try:
-                self._claim(visit, visit.chain.keys)  # afresh, in case they gave way during the wait
+                self._reserve(request, request.chain.keys)  # afresh, in case they gave way during the wait
             finally:
                 release(held)
-            order = Order(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=visit.use)
-            await Lift(parts, order, flow, self._prefetches, host).run(first)
-            visit.prefetching = False
-            if visit.state is State.WAITING:
+            args = CallArgs(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=request.use)
+            await Promotion(parts, args, flow, self._prefetches, host).run(first)
+            request.prefetching = False
+            if request.state is State.WAITING:
                 await asyncio.get_running_loop().create_future()

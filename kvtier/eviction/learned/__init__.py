@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from kvtier.columns import having, lacking, pick
-from kvtier.eviction.base import Ties
-from kvtier.eviction.learned.hazards import Model
-from kvtier.eviction.learned.kinds import SHAPES, Visit
+from kvtier.eviction.base import EvictionView
+from kvtier.eviction.learned.hazards import HazardModel
+from kvtier.eviction.learned.kinds import SHAPES, TreeWalk
 from kvtier.eviction.learned.ranking import Ranking
 from kvtier.eviction.learned.runs import Runs
 from kvtier.eviction.queues import OUT, Queues, route
@@ -20,19 +20,19 @@ _RESIDENT, _EVICTED = 1, 2
 _IN, _REMEMBER = route({}, _RESIDENT), route({}, _EVICTED)
 
 _HISTORY = 4  # times the capacity
-_MOST_HISTORY_BLOCKS = 1 << 20  # unless the tier itself holds more
-_MOST_OPEN_VISITS = 1024
+_MAX_HISTORY_BLOCKS = 1 << 20  # unless the tier itself holds more
+_MAX_OPEN_VISITS = 1024
 _SAME_AGE = 16
 _SOONEST_FIT, _LATEST_FIT = 16, 192
 
 
 class Learned:
-    def __init__(self, capacity_bytes: int, ties: Ties) -> None:
-        self._capacity_bytes, self._ties = capacity_bytes, ties
-        self._queues, self._runs, self._model = Queues(), Runs(), Model(SHAPES)
+    def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
+        self._capacity_bytes, self._view = capacity_bytes, view
+        self._queues, self._runs, self._model = Queues(), Runs(), HazardModel(SHAPES)
         self._ranking = Ranking(self._runs, self._model)
         self.remembered = self._queues.where
-        self._visits: dict[int, Visit] = {}  # by the last slot that each has reached
+        self._visits: dict[int, TreeWalk] = {}  # by the last slot that each has reached
         self._fit_at = _SOONEST_FIT
 
     def grow(self, extra: int) -> None:
@@ -59,7 +59,7 @@ class Learned:
         queues, capacity_bytes = self._queues, self._capacity_bytes
         queues.push(slots, _IN, costs)
         self.touch(slots)
-        history_bytes = min(_HISTORY * capacity_bytes, max(_MOST_HISTORY_BLOCKS * max(costs), capacity_bytes))
+        history_bytes = min(_HISTORY * capacity_bytes, max(_MAX_HISTORY_BLOCKS * max(costs), capacity_bytes))
         if forgotten := queues.forget(_EVICTED, queues.total[_EVICTED] - history_bytes):
             self._runs.forget(forgotten)
         return forgotten
@@ -72,7 +72,7 @@ class Learned:
             piece = slots[first : first + len(list(group))]
             first += len(piece)
             role, uses, gap = visit.passes(runs, source, len(piece)) if source else visit.adds(len(piece))
-            run = runs.of[self._ties.parents[piece[0]]]
+            run = runs.of[self._view.parents[piece[0]]]
             if not (visit.ends_in(run, role) and runs.age(run) < _SAME_AGE):
                 run = runs.begin(uses)
                 visit.runs.append((run, role, runs.now))
@@ -91,7 +91,7 @@ class Learned:
         self._runs.forget(slots)
         if slots and slots[-1] in self._visits:  # a step was cut short, and its call goes on from before these
             visit = self._visits.pop(slots[-1])
-            if parent := self._ties.parents[slots[0]]:
+            if parent := self._view.parents[slots[0]]:
                 self._visits[parent] = visit
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
@@ -100,39 +100,39 @@ class Learned:
     def stats(self) -> dict[str, int]:
         return {"history_bytes": self._queues.total[_EVICTED]}
 
-    def _visit(self, slots: Sequence[int]) -> Visit:
+    def _visit(self, slots: Sequence[int]) -> TreeWalk:
         """A request comes as many batches, among those of others. One that starts where another ended continues it."""
         visits, runs = self._visits, self._runs
-        if (visit := visits.pop(self._ties.parents[slots[0]], None)) is None:
-            visit = Visit()
+        if (visit := visits.pop(self._view.parents[slots[0]], None)) is None:
+            visit = TreeWalk()
             runs.now += 1
             if runs.now >= self._fit_at:
                 self._model.fit(runs.waits(), runs.now)
                 self._fit_at += min(max(runs.now // 4, _SOONEST_FIT), _LATEST_FIT)
         visits[slots[-1]] = visit
-        if len(visits) > _MOST_OPEN_VISITS:
+        if len(visits) > _MAX_OPEN_VISITS:
             del visits[next(iter(visits))]
         return visit
 
     def _take(self, run: int, need_bytes: int) -> list[int]:
         """Return a run's free blocks, tail first, until they are enough."""
-        (holds, parents), run_of, where, cost = self._ties, self._runs.of, self._queues.where, self._queues.cost
+        (refs, parents), run_of, where, cost = self._view, self._runs.of, self._queues.where, self._queues.cost
         members, taken = self._runs.members.get(run), dict[int, None]()
         while members and need_bytes > 0:
             slot = members.pop()
             if run_of[slot] != run or where[slot] != _RESIDENT or slot in taken:
                 continue
-            if holds[slot]:  # in a chain, so are all the others
+            if refs[slot]:  # in a chain, so are all the others
                 members.append(slot)
-                if not (free := lacking(holds, members)):
+                if not (free := lacking(refs, members)):
                     break
-                members[:] = array("I", having(holds, members) + free)
+                members[:] = array("I", having(refs, members) + free)
                 continue
             taken[slot] = None
             need_bytes -= cost[slot]
             if parent := parents[slot]:
-                holds[parent] -= 1
-                if run_of[parent] != run and not holds[parent]:
+                refs[parent] -= 1
+                if run_of[parent] != run and not refs[parent]:
                     self._ranking.offer([run_of[parent]])
         if not members:
             self._runs.members.pop(run, None)

@@ -41,7 +41,7 @@ class Waits(NamedTuple):
     reused: Numbers
 
 
-class Model:
+class HazardModel:
     """Tables are [kind, age bin]."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:

@@ -21,7 +21,7 @@ _FIRST_LATER = _FIRST_SHARED + math.prod(SHAPES[1])
 
 
 @dataclass(slots=True)
-class Visit:
+class TreeWalk:
     """One request's way down the prefix tree, so far."""
 
     runs: list[tuple[int, int, int]] = field(default_factory=list)

@@ -6,17 +6,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvtier.eviction.learned.hazards import Model
+from kvtier.eviction.learned.hazards import HazardModel
 from kvtier.eviction.learned.runs import WINDOW, Runs, view
 
 _RANKINGS_PER_TURNOVER = 32
-_LEAST_CANDIDATES, _CANDIDATE_SHARE = 16, 8
+_MIN_CANDIDATES, _CANDIDATE_SHARE = 16, 8
 _OLDEST_DISCOUNT = 0.65
 """On the oldest run's score, fading out over the older half. So where scores differ only by chance, this is LRU."""
 
 
 class Ranking:
-    def __init__(self, runs: Runs, model: Model) -> None:
+    def __init__(self, runs: Runs, model: HazardModel) -> None:
         self._runs, self._model = runs, model
         self._heap: list[tuple[float, int, int, int]] = []  # score, birth, kind, run
         self._bar = -math.inf  # the heap has every ready run that scores less
@@ -63,7 +63,7 @@ class Ranking:
         scores = self._model.scores(kinds, runs.now - born)
         oldest = np.argsort(born, kind="stable")[: len(ready) // 2 + 1]
         scores[oldest] *= np.linspace(_OLDEST_DISCOUNT, 1, len(oldest), endpoint=False)
-        lowest = np.argsort(scores)[: max(len(ready) // _CANDIDATE_SHARE, _LEAST_CANDIDATES)]
+        lowest = np.argsort(scores)[: max(len(ready) // _CANDIDATE_SHARE, _MIN_CANDIDATES)]
         self._heap[:] = sorted(zip(*(each[lowest].tolist() for each in (scores, born, kinds, ready)), strict=True))
         self._bar = self._heap[-1][0] if len(lowest) < len(ready) or len(runs) > WINDOW else math.inf
         self._due = runs.now + max(len(ready) // _RANKINGS_PER_TURNOVER, 2)

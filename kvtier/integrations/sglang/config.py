@@ -43,18 +43,18 @@ class Config:
         return cls(_settings(extra.get("kvtier")), weights)
 
     @property
-    def least_tokens(self) -> int:
+    def min_tokens(self) -> int:
         """The shortest prefix that every tier admits."""
         return max((tier.min_prefix_tokens for tier in _durable(self.settings)), default=0)
 
     def for_rank(self, rank: int, ranks: int, page_tokens: int, page_bytes: int) -> Settings:
         """The settings' own worker is the whole server, whose group its ranks share out."""
-        settings, least_tokens = self.settings, self.least_tokens
+        settings, min_tokens = self.settings, self.min_tokens
         worker = WorkerSettings(rank=settings.worker.rank * ranks + rank, count=settings.worker.count * ranks)
         host = settings.host
         # SGLang offers a page once. One that is not admitted yet must wait somewhere for its prefix to grow.
-        if host is None and (least_tokens or not all(tier.admit_decode for tier in _durable(settings))):
-            heads_bytes = _HEADS_IN_RAM * least_tokens // page_tokens * page_bytes
+        if host is None and (min_tokens or not all(tier.admit_decode for tier in _durable(settings))):
+            heads_bytes = _HEADS_IN_RAM * min_tokens // page_tokens * page_bytes
             host = HostSettings(capacity=max(heads_bytes, DEFAULT_HOST_BYTES))
         return settings.model_copy(update={"chunk_tokens": page_tokens, "worker": worker, "host": host})
 

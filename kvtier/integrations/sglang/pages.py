@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.blocking import BlockingBlockCache
-from kvtier.engine.calls.call import Order
-from kvtier.engine.calls.put import Hints
+from kvtier.engine.calls.call import CallArgs
+from kvtier.engine.calls.put import PutHints
 from kvtier.errors import Overloaded
 from kvtier.keys import NO_KEY, Chain, block_keys, tenant_digest
 from kvtier.memory.buffers import Buffers
 from kvtier.settings import Settings
 
-_MOST_LOOKUP_S = 1.0  # SGLang may look up on its scheduler's thread
+_MAX_LOOKUP_S = 1.0  # SGLang may look up on its scheduler's thread
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class PageSpan:
     """Some pages of one pool."""
 
     scope: bytes
@@ -38,13 +38,13 @@ class PageCache(BlockingBlockCache):
         self._engine, self._timeout_s = self._inner._engine, settings.transfer.timeout
 
     def look_up(
-        self, first: Span, others: Sequence[Span] = (), prefix: Sequence[str] = ()
+        self, first: PageSpan, others: Sequence[PageSpan] = (), prefix: Sequence[str] = ()
     ) -> tuple[int, list[list[bool]]]:
         """Return how many of the first span's leading pages are held, and which of as many of each other's.
 
         For a trace this is the request, since SGLang asks for no page that it will miss. `prefix` comes before it.
         """
-        engine, timeout_s = self._engine, min(self._timeout_s, _MOST_LOOKUP_S)
+        engine, timeout_s = self._engine, min(self._timeout_s, _MAX_LOOKUP_S)
         chains = [self._chain(span).keys for span in (first, *others)]
 
         async def look() -> tuple[int, list[list[bool]]]:
@@ -67,11 +67,11 @@ class PageCache(BlockingBlockCache):
         if pages:
             self._runner.run(count())
 
-    def load(self, spans: Sequence[Span], prefix_tokens: int) -> list[list[bool]]:
+    def load(self, spans: Sequence[PageSpan], prefix_tokens: int) -> list[list[bool]]:
         """`prefix_tokens` is the length of the whole prefix. A long one takes a slot."""
         engine = self._engine
         orders = [
-            Order(self._chain(span), len(span.prefix) * span.linked, span.buffers, self._timeout_s, False)
+            CallArgs(self._chain(span), len(span.prefix) * span.linked, span.buffers, self._timeout_s, False)
             for span in spans
         ]
 
@@ -83,7 +83,7 @@ class PageCache(BlockingBlockCache):
                     request = BaseRequest(
                         engine, replace(orders[0].chain, keys=[]), prefix_tokens, "", None, patience_s
                     )
-                    use = (await stack.enter_async_context(request))._visit.use
+                    use = (await stack.enter_async_context(request))._context.use
                 return [(await engine.get(replace(order, use=use and replace(use)))).each for order in orders]
 
         try:
@@ -92,7 +92,7 @@ class PageCache(BlockingBlockCache):
             return [[False] * len(span.names) for span in spans]
 
     def store(
-        self, spans: Sequence[Span], *, tenant: str | None, decode_from: int | None, admit: bool
+        self, spans: Sequence[PageSpan], *, tenant: str | None, decode_from: int | None, admit: bool
     ) -> list[list[bool]]:
         """`decode_from` counts from the last page back. Unless the prefix is long enough to `admit`, flash waits."""
         chains = [self._chain(span, tenant) for span in spans]
@@ -107,8 +107,8 @@ class PageCache(BlockingBlockCache):
                 chain = await self._held_part(whole, len(span.names))
                 first = len(chain.keys) - len(span.names)
                 decoded = None if decode_from is None else max(len(chain.keys) - decode_from, 0)
-                hints = Hints(decoded, more=admit, ram_only=not (admit or span.linked))
-                order = Order(chain, first, span.buffers, self._timeout_s, False)
+                hints = PutHints(decoded, more=admit, ram_only=not (admit or span.linked))
+                order = CallArgs(chain, first, span.buffers, self._timeout_s, False)
                 taken.append((await self._engine.put(order, hints)).each)
             return taken
 
@@ -121,12 +121,12 @@ class PageCache(BlockingBlockCache):
         so what follows is still of use.
         """
         start = first = len(chain.keys) - own
-        if await self._engine.find(chain.keys[:first], min(self._timeout_s, _MOST_LOOKUP_S)) == first:
+        if await self._engine.find(chain.keys[:first], min(self._timeout_s, _MAX_LOOKUP_S)) == first:
             return chain
         while start and self._engine.lookup(chain.keys[start - 1 : start]):
             start -= 1
         return replace(chain, keys=chain.keys[start:])
 
-    def _chain(self, span: Span, tenant: str | None = None) -> Chain:
+    def _chain(self, span: PageSpan, tenant: str | None = None) -> Chain:
         names = list(map(str.encode, (*span.prefix, *span.names) if span.linked else span.names))
         return Chain(block_keys(span.scope, NO_KEY, names), self._inner._namespace, tenant_digest(tenant), span.linked)

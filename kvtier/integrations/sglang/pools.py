@@ -11,7 +11,7 @@ from kvtier.memory.buffers import Buffers
 from kvtier.memory.pieces import Pieces
 
 
-class Pool:
+class HostPool:
     """Its pages move in place if it can say where they are, and else through flat copies."""
 
     def __init__(self, name: str, host: Any, *, in_place: bool) -> None:

@@ -12,9 +12,9 @@ from kvtier.errors import KVTierError
 from kvtier.integrations.sglang.config import Config
 from kvtier.integrations.sglang.hits import restorable
 from kvtier.integrations.sglang.identity import Identity, argument, weight_updates
-from kvtier.integrations.sglang.pages import PageCache, Span
+from kvtier.integrations.sglang.pages import PageCache, PageSpan
 from kvtier.integrations.sglang.plugin import NOTES
-from kvtier.integrations.sglang.pools import Pool, flat_buffers
+from kvtier.integrations.sglang.pools import HostPool, flat_buffers
 from kvtier.integrations.sglang.recent import Recent
 from kvtier.integrations.sglang.upkeep import Upkeep
 from kvtier.settings import Settings
@@ -23,7 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _KV = "kv"
-_LEAST_USEFUL_PAGE_TOKENS = 16
+_MIN_USEFUL_PAGE_TOKENS = 16
 
 log = logging.getLogger("kvtier")
 
@@ -67,7 +67,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         self._rank, self._config = storage_config, Config.read(extra)
         self._identity = Identity(storage_config, self._config.weights)
         self._in_place = bool(extra.get("interface_v1"))
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, HostPool] = {}
         self._scopes: dict[tuple[str, str, int], bytes] = {}
         self._lengths: Recent[int] = Recent()  # of the prefixes that were looked up, in tokens, by page
         self._opening = threading.Lock()
@@ -90,18 +90,18 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         """The store opens now, when its page size is known, so that what is wrong with it fails the start."""
         super().register_mem_pool_host(mem_pool_host)
-        self._pools[_KV] = Pool(_KV, mem_pool_host, in_place=self._in_place)
+        self._pools[_KV] = HostPool(_KV, mem_pool_host, in_place=self._in_place)
         self._pools[_KV].try_out()
         self._cache()
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
-        self._pools.setdefault(str(host_pool_name), Pool(str(host_pool_name), host_pool, in_place=True))
+        self._pools.setdefault(str(host_pool_name), HostPool(str(host_pool_name), host_pool, in_place=True))
 
     @_or_else(lambda _: 0)
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         self._note_length(keys, extra_info)
-        count, _ = self._cache().look_up(Span(self._scope(_KV), keys), (), _prefix(extra_info) or ())
+        count, _ = self._cache().look_up(PageSpan(self._scope(_KV), keys), (), _prefix(extra_info) or ())
         self._cache().count_misses(len(keys) - count)
         return count
 
@@ -109,8 +109,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         self._note_length(keys, extra_info)
         transfers = pool_transfers or []
-        others = [Span(self._scope(str(transfer.name)), keys) for transfer in transfers]
-        count, present = self._cache().look_up(Span(self._scope(_KV), keys), others, _prefix(extra_info) or ())
+        others = [PageSpan(self._scope(str(transfer.name)), keys) for transfer in transfers]
+        count, present = self._cache().look_up(PageSpan(self._scope(_KV), keys), others, _prefix(extra_info) or ())
         ends, by_pool = restorable(count, transfers, present)
         self._cache().count_misses(len(keys) - max(ends, default=0))
         return PoolTransferResult(max(ends, default=0), {_KV: count} | by_pool, ends)
@@ -142,7 +142,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         pages = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
         if not all(page.is_contiguous() for page in pages):
             raise KVTierError("A page to read into is not contiguous.")
-        span = Span(self._scope(_KV, "flat"), keys, flat_buffers(pages), linked=False)
+        span = PageSpan(self._scope(_KV, "flat"), keys, flat_buffers(pages), linked=False)
         loaded = self._cache().load([span], self._prefix_tokens(keys, None))[0]
         return [page if is_loaded else None for page, is_loaded in zip(pages, loaded, strict=True)]
 
@@ -150,7 +150,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_set(
         self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
     ) -> bool:
-        return not keys or all(self._store([Span(self._scope(_KV, "flat"), keys, flat_buffers(values))], None)[0])
+        return not keys or all(self._store([PageSpan(self._scope(_KV, "flat"), keys, flat_buffers(values))], None)[0])
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
         return self.batch_get([key], None if target_location is None else [target_location])[0]
@@ -193,7 +193,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     def _settings(self) -> Settings:
         rank, pool = self._rank, self._pools.get(_KV)
         page_tokens = pool.page_slots if pool else self._config.settings.chunk_tokens
-        if page_tokens < _LEAST_USEFUL_PAGE_TOKENS:
+        if page_tokens < _MIN_USEFUL_PAGE_TOKENS:
             log.warning("With pages of %d tokens the store is slow, and wastes room. Raise --page-size.", page_tokens)
         settings = self._config.for_rank(*self._identity.writer_place(), page_tokens, pool.page_bytes if pool else 0)
         # Every rank sees every request, so one records.
@@ -207,16 +207,16 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             self._scopes[key] = self._identity.of_pool(name, pool and pool.host, form)
         return self._scopes[key]
 
-    def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, linked: bool = True) -> Span:
+    def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, linked: bool = True) -> PageSpan:
         buffers = self._pools[name].source(indices, len(keys))
-        return Span(self._scope(name), keys, buffers, _prefix(info) or (), linked, name == _KV)
+        return PageSpan(self._scope(name), keys, buffers, _prefix(info) or (), linked, name == _KV)
 
     def _load(self, wanted: Sequence[tuple[str, list[str], Any]], info: Any) -> list[list[bool]]:
         places = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]
         # Only a chain that is known from its root can go from the shared tier to flash.
         prefix = (_prefix(info) or ()) if self._config.settings.shared and self._config.settings.ssd else ()
         spans = [
-            Span(self._scope(name), keys, buffers, prefix, linked=name == _KV)
+            PageSpan(self._scope(name), keys, buffers, prefix, linked=name == _KV)
             for (name, keys, _), (buffers, _) in zip(wanted, places, strict=True)
         ]
         cache = self._cache()
@@ -227,10 +227,10 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             self._pools[name].deliver(indices, flat, each)
         return loaded
 
-    def _store(self, spans: Sequence[Span], info: Any) -> list[list[bool]]:
+    def _store(self, spans: Sequence[PageSpan], info: Any) -> list[list[bool]]:
         cache, prefix, names = self._cache(), _prefix(info), spans[0].names
         # Without its prefix, a batch may be the end of a long one.
-        admit = prefix is None or self._prefix_tokens(names, info) >= self._config.least_tokens
+        admit = prefix is None or self._prefix_tokens(names, info) >= self._config.min_tokens
         decode_from = next((len(names) - at for at, name in enumerate(names) if NOTES.decoded.get(name)), None)
         if (tenant := NOTES.tenant_of(names[0], (prefix or names)[0])) is None:
             raise _UnknownTenant("These pages are not stored: their tenant is not known, so its purge would miss them.")
@@ -243,7 +243,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         """A lookup sees a whole prompt, and the reads and writes that follow only a part of it."""
         settings = self._cache().settings
         tokens = (len(_prefix(info) or ()) + len(keys)) * settings.chunk_tokens
-        if tokens > settings.long_context.threshold_tokens or 0 < self._config.least_tokens <= tokens:
+        if tokens > settings.long_context.threshold_tokens or 0 < self._config.min_tokens <= tokens:
             self._lengths.note(keys, tokens)
 
     def _prefix_tokens(self, keys: Sequence[str], info: Any) -> int:

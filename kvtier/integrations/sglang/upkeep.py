@@ -15,17 +15,17 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 from kvtier.errors import KVTierError
 from kvtier.integrations.prometheus import Collector
 from kvtier.integrations.sglang.identity import argument
-from kvtier.integrations.sglang.pages import PageCache, Span
+from kvtier.integrations.sglang.pages import PageCache, PageSpan
 from kvtier.integrations.sglang.shared_metrics import SharedMetrics
 
 _EVERY_S = 2.0
-_MOST_TRANSFERS = 4096
+_MAX_TRANSFERS = 4096
 
 
 class Upkeep:
     def __init__(self, cache: PageCache, rank: Any) -> None:
         self._cache = cache
-        self._transfers: deque[tuple[str, int, float]] = deque(maxlen=_MOST_TRANSFERS)
+        self._transfers: deque[tuple[str, int, float]] = deque(maxlen=_MAX_TRANSFERS)
         self._unflushed = False
         self._metrics = None
         if rank.enable_storage_metrics and "PROMETHEUS_MULTIPROC_DIR" in os.environ:
@@ -37,7 +37,7 @@ class Upkeep:
         self._thread.start()
 
     @contextmanager
-    def timing(self, kind: str, spans: Sequence[Span]) -> Iterator[list[list[bool]]]:
+    def timing(self, kind: str, spans: Sequence[PageSpan]) -> Iterator[list[list[bool]]]:
         """Yield a list for the outcome of each span."""
         outcome: list[list[bool]] = []
         began_s = time.perf_counter()

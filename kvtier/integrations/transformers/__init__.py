@@ -15,13 +15,13 @@ from kvtier.errors import KVTierError, Reason
 from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
 from kvtier.integrations.transformers.models import Layout, WatchedCache, inspect_model, model_name
 from kvtier.integrations.transformers.options import checked_options
-from kvtier.integrations.transformers.state import State, StateReader
+from kvtier.integrations.transformers.state import ModelState, StateReader
 from kvtier.limits import whole_number
 from kvtier.settings import Settings
 
 __all__ = ["PrefixCache"]
 
-_MOST_SETUPS = 1024
+_MAX_SETUPS = 1024
 
 
 class PrefixCache:
@@ -124,7 +124,7 @@ class PrefixCache:
             raise KVTierError("The model has PEFT adapters, which change the KV. Name the active ones with adapter=.")
         return input_ids[0].cpu()
 
-    def _state(self) -> State:
+    def _state(self) -> ModelState:
         """Return the model's state now, or raise if this cache cannot serve it."""
         state = self._reader.read()
         if state.weights != self._first.weights:
@@ -132,16 +132,16 @@ class PrefixCache:
         if state.setup not in self._inspected:
             if inspect_model(self.model) != self._layout:
                 raise KVTierError("The shape or dtype of the model's KV has changed. Make a new PrefixCache.")
-            if len(self._inspected) >= _MOST_SETUPS:
+            if len(self._inspected) >= _MAX_SETUPS:
                 self._inspected = {self._first.setup}
             self._inspected.add(state.setup)
         return state
 
-    def _owner(self, state: State, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
+    def _owner(self, state: ModelState, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
         """Return the options that go into a key. A setup other than the first goes in as one more digest."""
         return {"tenant": tenant, "adapter": adapter, "media": None if state == self._first else state.setup}
 
-    def _load(self, tokens: torch.Tensor, state: State, owner: dict[str, Any]) -> WatchedCache:
+    def _load(self, tokens: torch.Tensor, state: ModelState, owner: dict[str, Any]) -> WatchedCache:
         # With room for only what is held, the get would ask for no more, and the hit rate would always read 100%.
         hit = self.cache.get(tokens, self._layout.empty(len(tokens)), stop=max(len(tokens) - 1, 0), **owner)
         self.last_hit = Hit(hit.tokens, None, hit.by_tier, hit.reason)

@@ -30,7 +30,7 @@ _first_weights: WeakKeyDictionary[Any, dict[object, str]] = WeakKeyDictionary()
 """For each model, the checksum that its weights had when a revision first named them."""
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     weights: str
     setup: str
 
@@ -43,11 +43,11 @@ class StateReader:
         # These have contents only while their layer runs.
         self._offloaded = {name for name, tensor in _weights(model) if tensor.is_meta}
 
-    def read(self) -> State:
+    def read(self) -> ModelState:
         weights = checksum(item for item in _weights(self._model) if item[0] not in self._offloaded)
-        return State(weights, _digest([self.core.config.to_dict(), self._runtime(), _modules(self.core)]))
+        return ModelState(weights, _digest([self.core.config.to_dict(), self._runtime(), _modules(self.core)]))
 
-    def name(self, state: State, revision: str | None) -> str:
+    def name(self, state: ModelState, revision: str | None) -> str:
         """Return the name under which this model's blocks are shared.
 
         A model that is as its class builds it is named by its configuration, and its weights or revision. Any other's

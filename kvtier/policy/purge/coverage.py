@@ -6,16 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.columns import fill, having
-from kvtier.index.block_index import ABSENT, Residency
+from kvtier.index.block_index import ABSENT, BlockIndex
 from kvtier.index.digests import same_as
-from kvtier.index.history import Fate
+from kvtier.index.history import MissCause
 from kvtier.index.tags import scope_of
 from kvtier.keys import Chain
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 
 
-def targets_of(chain: Chain, first: int, tiers: Sequence[Residency]) -> list[Target]:
+def targets_of(chain: Chain, first: int, tiers: Sequence[BlockIndex]) -> list[Target]:
     """Return the targets that cover the chain's key at `first`, and all that follow it in any chain.
 
     If its keys are independent, they cover each key from `first` on. A key may have been put as part of a chain that
@@ -38,14 +38,14 @@ def targets_of(chain: Chain, first: int, tiers: Sequence[Residency]) -> list[Tar
     return targets
 
 
-def present(blocks: Residency, among: list[int] | NDArray[np.intp] | slice = slice(None)) -> NDArray[np.bool_]:
+def present(blocks: BlockIndex, among: list[int] | NDArray[np.intp] | slice = slice(None)) -> NDArray[np.bool_]:
     """Tell which slots are stored or pending, and have not been disowned."""
     scopes, states = np.frombuffer(blocks.tags.scope, np.uint32), np.frombuffer(blocks.state, np.uint8)
     found: NDArray[np.bool_] = (scopes[among] != 0) & (states[among] != ABSENT)
     return found
 
 
-def covered_by(blocks: Residency, targets: TargetIndex, lineage: Lineage) -> list[int]:
+def covered_by(blocks: BlockIndex, targets: TargetIndex, lineage: Lineage) -> list[int]:
     """Return the stored and pending slots that a purge covers."""
     slots: list[int] = _named(blocks, targets).tolist()
     for _, on_branch in _on_branches(blocks, targets.branches, lineage):
@@ -53,7 +53,7 @@ def covered_by(blocks: Residency, targets: TargetIndex, lineage: Lineage) -> lis
     return list(dict.fromkeys(slots)) if targets.branches else slots
 
 
-def covers_call(targets: TargetIndex, chain: Chain, tiers: Sequence[Residency], lineage: Lineage) -> bool:
+def covers_call(targets: TargetIndex, chain: Chain, tiers: Sequence[BlockIndex], lineage: Lineage) -> bool:
     """Whether a call on this chain may be moving a block that a purge covers."""
     scope, firsts = scope_of(chain), chain.keys[:1] if chain.linked else chain.keys
     if any(targets.covering(scope, key) for key in firsts):
@@ -73,7 +73,7 @@ def covers_call(targets: TargetIndex, chain: Chain, tiers: Sequence[Residency], 
     return False
 
 
-def born_before(blocks: Residency, times_ns: Mapping[Target, int], lineage: Lineage) -> set[Target]:
+def born_before(blocks: BlockIndex, times_ns: Mapping[Target, int], lineage: Lineage) -> set[Target]:
     """Return the targets that cover some block which is older than their time."""
     index, tags = TargetIndex(times_ns), blocks.tags
     oldest: dict[tuple[bytes, bytes], int] = {}
@@ -89,24 +89,24 @@ def born_before(blocks: Residency, times_ns: Mapping[Target, int], lineage: Line
     return found
 
 
-def evict(blocks: Residency, slots: Sequence[int], fate: Fate) -> None:
+def evict(blocks: BlockIndex, slots: Sequence[int], cause: MissCause) -> None:
     """See that no key leads to these blocks of a tier where none lingers."""
     in_use = [slot for slot in slots if blocks.pinned(slot)]
-    blocks.drop([slot for slot in slots if not blocks.pinned(slot)], fate)
-    disown(blocks, in_use, fate)
+    blocks.drop([slot for slot in slots if not blocks.pinned(slot)], cause)
+    disown(blocks, in_use, cause)
 
 
-def disown(blocks: Residency, slots: Sequence[int], fate: Fate) -> None:
+def disown(blocks: BlockIndex, slots: Sequence[int], cause: MissCause) -> None:
     """Remove blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
-    blocks.history.note(blocks.table.fingerprints(slots), fate)
+    blocks.history.note(blocks.table.fingerprints(slots), cause)
     blocks.table.hide(slots)
     if blocks.quotas is not None:
-        blocks.quotas.count(having(blocks.wanted, slots), -1)
+        blocks.quotas.count(having(blocks.live, slots), -1)
     fill(blocks.tags.scope, slots, 0)
     blocks.finish(slots)
 
 
-def _named(blocks: Residency, targets: TargetIndex) -> NDArray[np.intp]:
+def _named(blocks: BlockIndex, targets: TargetIndex) -> NDArray[np.intp]:
     """Return the slots that the targets cover by their namespace, tenant or root. It takes one pass over a column."""
     if targets.everything:
         return np.flatnonzero(present(blocks))
@@ -124,7 +124,7 @@ def _named(blocks: Residency, targets: TargetIndex) -> NDArray[np.intp]:
 
 
 def _on_branches(
-    blocks: Residency, branches: Collection[Target], lineage: Lineage
+    blocks: BlockIndex, branches: Collection[Target], lineage: Lineage
 ) -> Iterator[tuple[Target, list[int]]]:
     """Yield for each branch its first block, those that lack their parent here and may be on it, and all under them."""
     if not branches:

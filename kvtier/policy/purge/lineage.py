@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from kvtier.index.block_index import Residency
+from kvtier.index.block_index import BlockIndex
 from kvtier.index.digests import same
 from kvtier.keys import NO_KEY, Key
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
@@ -11,7 +11,7 @@ from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 class Lineage:
     """The ancestors of blocks, as far as some tiers know them. It remembers its answers, so make one for each use."""
 
-    def __init__(self, tiers: Sequence[Residency], parents: Mapping[Key, Key] | None = None) -> None:
+    def __init__(self, tiers: Sequence[BlockIndex], parents: Mapping[Key, Key] | None = None) -> None:
         """`parents` are those of blocks that are in none of the tiers."""
         self._tiers, self._parents = tiers, parents or {}
         self._highest: dict[TargetIndex, dict[Key, int]] = {}

@@ -6,17 +6,19 @@ from functools import partial
 from kvtier.keys import Key
 from kvtier.runtime import clock
 from kvtier.tiers.shared.format import Head, Names
-from kvtier.tiers.shared.lookup_cache import Directory, Found
-from kvtier.tiers.shared.purge.filter import Screen
-from kvtier.tiers.shared.purge.log import PurgeLog
-from kvtier.tiers.shared.valkey.client import Client
+from kvtier.tiers.shared.lookup_cache import Found, LookupCache
+from kvtier.tiers.shared.purge.filter import PurgeFilter
+from kvtier.tiers.shared.purge.log import ServerLog
+from kvtier.tiers.shared.valkey.client import ValkeyClient
 from kvtier.tiers.shared.valkey.server import Server
 
 KEYS_AT_ONCE = 1024
 
 
 class Finder:
-    def __init__(self, server: Server, names: Names, log: PurgeLog, screen: Screen, directory: Directory) -> None:
+    def __init__(
+        self, server: Server, names: Names, log: ServerLog, screen: PurgeFilter, directory: LookupCache
+    ) -> None:
         self.server, self.names, self.log, self.screen, self.directory = server, names, log, screen, directory
 
     async def find(self, keys: Sequence[Key], *, whole: bool) -> dict[Key, Found]:
@@ -36,7 +38,7 @@ class Finder:
         for key in self.screen.void_here({key: head for key, (_, head) in found.items()}):
             found.pop(key, None)
         for pieces in self._pieces(found.copy()) if whole else ():
-            present = await self.server.call("ask", partial(Client.touch, groups=list(pieces.values())))
+            present = await self.server.call("ask", partial(ValkeyClient.touch, groups=list(pieces.values())))
             for key, is_present in zip(pieces, present, strict=True):
                 if not is_present:
                     del found[key]

@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from kvtier.columns import Column, column, extend, fill, pick
 from kvtier.eviction import POLICIES
-from kvtier.index.block_index import ABSENT, STORED, Residency
-from kvtier.index.history import Fate
-from kvtier.index.tags import CENTISECOND_NS, NO_SCOPE, Scope, Stamps, shorter_life
+from kvtier.index.block_index import ABSENT, STORED, BlockIndex
+from kvtier.index.history import MissCause
+from kvtier.index.tags import CENTISECOND_NS, NO_SCOPE, BlockTags, Scope, shorter_life
 from kvtier.keys import NO_KEY, Key
 from kvtier.policy.purge.coverage import evict
 from kvtier.runtime import clock
@@ -25,7 +25,7 @@ Found = tuple[bytes, Head]
 class _Entries:
     """The directory's `Space`. The room that it counts is its own, since the server's is for the server to manage."""
 
-    lingers = False
+    keeps_evicted = False
 
     def __init__(self) -> None:
         self.heads = [b""] * len(column("B"))
@@ -39,15 +39,15 @@ class _Entries:
         self.heads += [b""] * extra
         extend(extra, self.whole_at_ms)
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         fill(self.whole_at_ms, slots, 0)
 
-    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         for slot in slots:
             self.heads[slot] = b""
 
 
-class Directory(Residency):
+class LookupCache(BlockIndex):
     """It has no tree: the server evicts as it likes, and a node may hold the rest of a prefix itself."""
 
     def __init__(self, ages: AgeClock, life_cs: int) -> None:
@@ -55,17 +55,17 @@ class Directory(Residency):
         self.heads = self._entries.heads
         super().__init__(ENTRIES, POLICIES["lru"], self._entries)
 
-    def reserve(
+    def allocate(
         self,
         keys: Sequence[Key],
         sizes: Sequence[int],
         parent_key: Key,
         linked: bool,
         *,
-        stamps: Stamps | None = None,
-        insist: bool = True,
+        block_tags: BlockTags | None = None,
+        preempt: bool = True,
     ) -> list[int]:
-        return super().reserve(keys, sizes, NO_KEY, False, stamps=stamps)
+        return super().allocate(keys, sizes, NO_KEY, False, block_tags=block_tags)
 
     def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
         return True
@@ -97,11 +97,11 @@ class Directory(Residency):
             elif self.state[slot] in (STORED, ABSENT):
                 gone += [slot] * (self.state[slot] == STORED)
                 new += [key] * (key in found)
-        evict(self, gone, Fate.EVICTED)
+        evict(self, gone, MissCause.EVICTED)
         self.touch(same)
         fill(self._entries.whole_at_ms, same if whole else (), _now_ms())
         sizes = [found[key][1].size_bytes for key in new]
-        if slots := new and self.reserve(new, sizes, NO_KEY, False):
+        if slots := new and self.allocate(new, sizes, NO_KEY, False):
             self.settle(slots, [found[key] for key in new[: len(slots)]], whole=whole)
             fill(self.state, slots, STORED)  # not `commit`, which counts them as written
             self.stored_count += len(slots)
@@ -120,13 +120,13 @@ class Directory(Residency):
         born_ns = {wall_ns: max(min(wall_ns + ahead_ns, now_ns), 0) for wall_ns in set(walls_ns)}
         ttls_cs = {life_cs: shorter_life(life_cs, self.life_cs) for life_cs in set(lives_cs)}
         lives = [born_ns[at] for at in walls_ns], [ttls_cs[cs] for cs in lives_cs]
-        self.tags.write(slots, Stamps(scopes, b"".join(roots), depths, *lives, now_ns))
+        self.tags.write(slots, BlockTags(scopes, b"".join(roots), depths, *lives, now_ns))
         fill(self._entries.whole_at_ms, slots, _now_ms() if whole else 0)
 
     def forget_all(self) -> None:
-        evict(self, [slot for slot, head in enumerate(self.heads) if head and self.tags.scope[slot]], Fate.EVICTED)
+        evict(self, [slot for slot, head in enumerate(self.heads) if head and self.tags.scope[slot]], MissCause.EVICTED)
 
-    def _send_off(self, victims: list[int], reason: str, fate: Fate) -> None:
+    def _send_off(self, victims: list[int], reason: str, cause: MissCause) -> None:
         """To forget a head evicts nothing."""
         self._clear(victims)
 

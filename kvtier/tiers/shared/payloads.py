@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key, fold_keys
 from kvtier.memory.buffers import HostBuffers, Runs, copy_runs
-from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.tiers.checksums import payload_checksums
 from kvtier.tiers.shared.copies import Copies
 from kvtier.tiers.shared.format import Head, piece_sizes
-from kvtier.tiers.shared.valkey.client import Client
+from kvtier.tiers.shared.valkey.client import ValkeyClient
 from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
 from kvtier.tiers.shared.valkey.server import Lane, Server
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
-from kvtier.transfer.window import Window
+from kvtier.transfer.window import InFlightWindow
 
 if TYPE_CHECKING:
     from kvtier.tiers.cipher import Cipher
@@ -48,11 +48,13 @@ class Packed(NamedTuple):
     seals: list[bytes]
 
 
-class Payloads:
+class SharedPayloads:
     def __init__(self, server: Server, cpu: Workers, settings: TransferSettings, cipher: "Cipher | None") -> None:
         # A window each, since a network carries both directions at once.
         self.reads, self.writes = (
-            Gate(Link(Window(WINDOW_BYTES, narrowest_bytes=2 * REQUEST_BYTES, spare_bytes=REQUEST_BYTES), rate))
+            LinkQueue(
+                Link(InFlightWindow(WINDOW_BYTES, narrowest_bytes=2 * REQUEST_BYTES, spare_bytes=REQUEST_BYTES), rate)
+            )
             for rate in (settings.shared_read_rate, settings.shared_write_rate)
         )
         self._server, self._cpu, self._cipher = server, cpu, cipher
@@ -118,14 +120,18 @@ class Payloads:
         return faults
 
     async def _move(
-        self, lane: Lane, sizes: Sequence[int], flow: Flow, request: Callable[[slice, Client], Awaitable[list[Any]]]
+        self,
+        lane: Lane,
+        sizes: Sequence[int],
+        flow: Flow,
+        request: Callable[[slice, ValkeyClient], Awaitable[list[Any]]],
     ) -> list[Any]:
         """Make requests for a few pieces each. One that has begun keeps its turn to its end, whoever still waits."""
-        gate, requests = self.reads if lane == "read" else self.writes, []
-        for part, size_bytes in _parts(sizes, gate.link.slice_bytes(REQUEST_BYTES)):
-            turn = await gate.enter(size_bytes, flow)
+        queue, requests = self.reads if lane == "read" else self.writes, []
+        for part, size_bytes in _parts(sizes, queue.link.slice_bytes(REQUEST_BYTES)):
+            turn = await queue.enter(size_bytes, flow)
             requests.append(self._server.send(lane, partial(request, part)))
-            requests[-1].add_done_callback(partial(lambda turn, _: gate.leave([turn]), turn))
+            requests[-1].add_done_callback(partial(lambda turn, _: queue.leave([turn]), turn))
             if not self._server.in_service:
                 break
         replies = []
@@ -138,13 +144,17 @@ class Payloads:
         return replies
 
     async def _compute(self, size_bytes: int, flow: Flow, keep: object, work: Callable[[], T]) -> T:
-        return work() if stays_on_the_loop(size_bytes, flow.size_bytes) else await self._cpu.outlast(work, keep=keep)
+        return (
+            work()
+            if stays_on_the_loop(size_bytes, flow.size_bytes)
+            else await self._cpu.run_uninterrupted(work, keep=keep)
+        )
 
 
-def _parts(sizes: Sequence[int], most_bytes: int) -> Iterator[tuple[slice, int]]:
+def _parts(sizes: Sequence[int], max_bytes: int) -> Iterator[tuple[slice, int]]:
     start = total_bytes = 0
     for at, size_bytes in enumerate(sizes):
-        if total_bytes and total_bytes + size_bytes > most_bytes:
+        if total_bytes and total_bytes + size_bytes > max_bytes:
             yield slice(start, at), total_bytes
             start, total_bytes = at, 0
         total_bytes += size_bytes

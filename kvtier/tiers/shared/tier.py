@@ -6,14 +6,14 @@ from contextlib import suppress
 from typing import Any, Protocol, Self
 
 from kvtier.errors import Faults, Reason
-from kvtier.index.history import Fate
-from kvtier.index.reservations import Claims
+from kvtier.index.history import MissCause
+from kvtier.index.reservations import Reservations
 from kvtier.keys import Key, Origin, digest
 from kvtier.memory.buffers import Buffers, HostBuffers, zero
 from kvtier.policy.purge.coverage import evict
 from kvtier.runtime import clock
 from kvtier.runtime.clock import AgeClock
-from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import Settings
 from kvtier.settings.url import Address, parse_url
@@ -21,11 +21,11 @@ from kvtier.tiers.base import life_cs
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.shared.finder import KEYS_AT_ONCE, Finder
 from kvtier.tiers.shared.format import Names
-from kvtier.tiers.shared.lookup_cache import Directory
-from kvtier.tiers.shared.payloads import Payloads
-from kvtier.tiers.shared.purge.eraser import Eraser
-from kvtier.tiers.shared.purge.filter import Local, Screen
-from kvtier.tiers.shared.purge.log import Node, PurgeLog
+from kvtier.tiers.shared.lookup_cache import LookupCache
+from kvtier.tiers.shared.payloads import SharedPayloads
+from kvtier.tiers.shared.purge.eraser import ServerEraser
+from kvtier.tiers.shared.purge.filter import Local, PurgeFilter
+from kvtier.tiers.shared.purge.log import LocalState, ServerLog
 from kvtier.tiers.shared.valkey.replies import Unavailable
 from kvtier.tiers.shared.valkey.server import Server
 from kvtier.tiers.shared.writer import Writer
@@ -42,17 +42,17 @@ class Purges(Protocol):
 
     waves: int
 
-    async def obey(self) -> None: ...
+    async def apply(self) -> None: ...
 
 
-class Host(Node, Local, Protocol):
+class Host(LocalState, Local, Protocol):
     """This process's other tiers."""
 
 
 class SharedTier:
     name = "shared"
     durable = True
-    claims: Claims | None = None
+    reservations: Reservations | None = None
 
     def __init__(
         self,
@@ -71,18 +71,18 @@ class SharedTier:
             from kvtier.tiers.cipher import Cipher
 
             self._cipher = Cipher(secret.derive(b"shared payloads", settings.shared.prefix.encode()))
-        self.blocks = Directory(ages, life_cs(settings))
+        self.blocks = LookupCache(ages, life_cs(settings))
         self.server = Server(address, settings.shared.timeout, lambda: self.log.load())
-        self.log: PurgeLog = PurgeLog(self.server, self._names.log, secret, host, self.blocks.forget_all)
-        screen = Screen(self.log, host)
-        self.eraser = Eraser(self.server, self._names, self.log, screen)
-        self._payloads = Payloads(self.server, cpu, settings.transfer, self._cipher)
+        self.log: ServerLog = ServerLog(self.server, self._names.log, secret, host, self.blocks.forget_all)
+        screen = PurgeFilter(self.log, host)
+        self.eraser = ServerEraser(self.server, self._names, self.log, screen)
+        self._payloads = SharedPayloads(self.server, cpu, settings.transfer, self._cipher)
         self._finder = Finder(self.server, self._names, self.log, screen, self.blocks)
         self._writer = Writer(self._finder, self._payloads, ages)
-        self.gates = {"shared_read": self._payloads.reads, "shared_write": self._payloads.writes}
+        self.queues = {"shared_read": self._payloads.reads, "shared_write": self._payloads.writes}
         rate = settings.transfer.shared_read_rate
         self.batch_bytes = min(_BATCH_BYTES, int(rate * _BATCH_S)) if rate else _BATCH_BYTES
-        self._unsent = Gate.of(_UNSENT_BYTES)
+        self._unsent = LinkQueue.of(_UNSENT_BYTES)
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._settle_s = 0.0
         self._log_read_s = 0.0  # when the latest read of the purge log that has been obeyed was sent
@@ -116,7 +116,7 @@ class SharedTier:
             for start in range(0, len(keys) or 1, KEYS_AT_ONCE):
                 sent_s = clock.now_s()
                 found = await self._finder.find(asked := keys[start : start + KEYS_AT_ONCE], whole=whole)
-                await self._purges.obey()
+                await self._purges.apply()
                 self._log_read_s = max(self._log_read_s, sent_s)
                 if self._purges.waves != waves:
                     return
@@ -129,7 +129,7 @@ class SharedTier:
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
         async with self._unsent.turn(sum(source.sizes), flow):
             packed = await self._payloads.pack(keys, source, flow)
-            await self._purges.obey()  # so that what is left of the batch is younger than every rule in the log
+            await self._purges.apply()  # so that what is left of the batch is younger than every rule in the log
             try:
                 faults = await self._writer.write(slots, packed, origin, flow)
             except Unavailable:
@@ -152,8 +152,8 @@ class SharedTier:
             faulty = [position for position in faults if blocks.tags.scope[slots[position]]]
             damaged = [position for position in faulty if faults[position] is Reason.DAMAGED]
             blocks.counters.damaged += len(damaged)
-            self.remove([slots[position] for position in damaged], Fate.DAMAGED)
-            self.remove([slots[position] for position in faulty if faults[position] is Reason.MISS], Fate.EVICTED)
+            self.remove([slots[position] for position in damaged], MissCause.DAMAGED)
+            self.remove([slots[position] for position in faulty if faults[position] is Reason.MISS], MissCause.EVICTED)
             # Or every put would take it for stored.
             with suppress(Unavailable):
                 await self.server.unlink([name for at in damaged for name in (self._names.head(keys[at]), *names[at])])
@@ -161,8 +161,8 @@ class SharedTier:
             zero(dest.runs[position])
         return faults
 
-    def remove(self, slots: list[int], fate: Fate) -> None:
-        evict(self.blocks, slots, fate)
+    def remove(self, slots: list[int], cause: MissCause) -> None:
+        evict(self.blocks, slots, cause)
 
     async def scrub(self) -> bool:
         self._payloads.copies.scrub()
@@ -180,9 +180,9 @@ class SharedTier:
         """How durable a write is, is for the server's own settings to say."""
         return True
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         """Call it every second or so, and to learn whether a server that lags still does."""
-        self._payloads.copies.tend()
+        self._payloads.copies.tick()
         if self.in_service:
             self._start("poll", self._poll)
             if self.eraser.has_arrears and clock.now_s() >= self._settle_s:
@@ -219,7 +219,7 @@ class SharedTier:
     async def _read_log(self) -> None:
         sent_s = clock.now_s()
         await self.log.follow()
-        await self._purges.obey()
+        await self._purges.apply()
         self._log_read_s = max(self._log_read_s, sent_s)
 
 

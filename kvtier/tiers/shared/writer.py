@@ -13,7 +13,7 @@ from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.shared.finder import Finder
 from kvtier.tiers.shared.format import LONGEST_STAY_MS, SALT_HEAD_BYTES, Head, marks_of
 from kvtier.tiers.shared.lookup_cache import Found
-from kvtier.tiers.shared.payloads import Packed, Payloads
+from kvtier.tiers.shared.payloads import Packed, SharedPayloads
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 from kvtier.transfer.flow import Flow
 
@@ -29,7 +29,7 @@ class _Block(NamedTuple):
 class Writer:
     """Each put of a block has pieces of its own names, so two nodes that race cannot mix their bytes."""
 
-    def __init__(self, finder: Finder, payloads: Payloads, ages: AgeClock) -> None:
+    def __init__(self, finder: Finder, payloads: SharedPayloads, ages: AgeClock) -> None:
         self._server, self._names, self._log, self._directory = (
             finder.server,
             finder.names,

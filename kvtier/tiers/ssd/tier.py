@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from kvtier.columns import fill, having, pick
 from kvtier.errors import Faults, KVTierError, Reason
-from kvtier.index.block_index import Residency
-from kvtier.index.history import Fate
-from kvtier.index.reservations import Claims
+from kvtier.index.block_index import BlockIndex
+from kvtier.index.history import MissCause
+from kvtier.index.reservations import Reservations
 from kvtier.index.tags import CENTISECOND_NS
 from kvtier.io.drive import Command
-from kvtier.io.health import Watched
+from kvtier.io.health import MonitoredDrive
 from kvtier.keys import Origin
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.memory.staging import SHARES, Staging
@@ -21,30 +21,30 @@ from kvtier.placement.base import sort_into_streams
 from kvtier.policy.admission import WriteBudget
 from kvtier.runtime import clock
 from kvtier.runtime.clock import AgeClock
-from kvtier.runtime.link_queue import Gate
-from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.runtime.link_queue import LinkQueue
+from kvtier.runtime.waiting import Tasks, wait_uninterrupted
 from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import Settings
 from kvtier.tiers.base import life_cs, shares
-from kvtier.tiers.ssd.erase.eraser import Eraser
-from kvtier.tiers.ssd.erase.scheduler import Keeper
+from kvtier.tiers.ssd.erase.eraser import SegmentEraser
+from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 from kvtier.tiers.ssd.format.records import SEAL_BYTES, describe
 from kvtier.tiers.ssd.format.superblock import AFRESH, PROBE_OFFSET
-from kvtier.tiers.ssd.log.extents import Index
+from kvtier.tiers.ssd.log.extents import ExtentMap
 from kvtier.tiers.ssd.log.index_pages import IndexPages
 from kvtier.tiers.ssd.log.leases import Leases
-from kvtier.tiers.ssd.log.meter import Meter
-from kvtier.tiers.ssd.log.payloads import WIDEST_BYTES, Payloads
-from kvtier.tiers.ssd.log.reclaim import Cleaner
+from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.log.payloads import WIDEST_BYTES, SsdPayloads
+from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from kvtier.tiers.ssd.log.route import Route
 from kvtier.tiers.ssd.log.segment import Store
-from kvtier.tiers.ssd.log.tailer import Follower
-from kvtier.tiers.ssd.log.writer import Batch, Log
-from kvtier.tiers.ssd.sharing.erase_lock import Activity
-from kvtier.tiers.ssd.sharing.ledger import Ledger
+from kvtier.tiers.ssd.log.tailer import LogTailer
+from kvtier.tiers.ssd.log.writer import AppendBatch, LogWriter
+from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
+from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.sharing.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing.retention import Retention
-from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from kvtier.tiers.ssd.sharing.tidiness import Tidiness
 from kvtier.tiers.ssd.store.files import Files
 from kvtier.transfer.flow import Flow
@@ -52,13 +52,13 @@ from kvtier.transfer.flow import Flow
 _BATCH_BYTES = 16 << 20
 _BATCH_S = 0.25
 _BURSTS_PER_DAY = 10
-_STOP_PATIENCE_S = 1.0
+_STOP_TIMEOUT_S = 1.0
 
 
 class SsdTier:
     name = "ssd"
     durable = True
-    claims: Claims | None = None
+    reservations: Reservations | None = None
 
     def __init__(self, settings: Settings, files: Files, cpu: Workers, ages: AgeClock) -> None:
         assert settings.ssd is not None
@@ -67,50 +67,50 @@ class SsdTier:
         self.access, handles = route.access, route.handles
         self._place = STRATEGIES[settings.ssd.placement]
 
-        self.drive = drive = Watched(route.drive, PROBE_OFFSET, settings.transfer.timeout, tasks)
-        self.rulebook = Rulebook(drive, layout, locks, files.board, tasks, ages)
-        retention = Retention(self.rulebook, locks, ages, life_cs(settings))
-        index = Index(layout, settings.eviction, retention)
+        self.drive = drive = MonitoredDrive(route.drive, PROBE_OFFSET, settings.transfer.timeout, tasks)
+        self.rule_store = RuleStore(drive, layout, locks, files.board, tasks, ages)
+        retention = Retention(self.rule_store, locks, ages, life_cs(settings))
+        index = ExtentMap(layout, settings.eviction, retention)
         index.blocks.share_out(shares(settings))
-        self._meter = Meter(handles.roles.index_handle)
-        self._payloads = Payloads(drive, index, cpu, settings.transfer, self._meter, self.access.command_bytes)
+        self._meter = WriteMeter(handles.roles.index_handle)
+        self._payloads = SsdPayloads(drive, index, cpu, settings.transfer, self._meter, self.access.command_bytes)
         self._meter.on_index_write = lambda size_bytes: self._payloads.writes.link.charge(size_bytes, clock.now_s())
-        self.ledger: Ledger | None = None
+        self.ledger: BudgetLedger | None = None
         if per_day_bytes := settings.ssd.write_budget_per_day:
             budget = WriteBudget(per_day_bytes, settings.ssd.write_burst or per_day_bytes // _BURSTS_PER_DAY)
-            self.ledger = Ledger(budget, drive, layout, locks, tasks)
+            self.ledger = BudgetLedger(budget, drive, layout, locks, tasks)
             self._meter.on_write = self.ledger.charge
 
         pages = IndexPages(drive, layout, self._meter, handles.index_hint)
         tidiness = Tidiness(layout, files.board, locks)
-        self.follower = follower = Follower(index, pages, files.board, tidiness, locks, tasks)
+        self.tailer = tailer = LogTailer(index, pages, files.board, tidiness, locks, tasks)
         self.paths = PathWatch(*files.paths, files.store.fileno(), files.board.fileno(), locks) if files.paths else None
         self._store = Store(
             layout,
             drive,
             retention,
-            Activity(locks),
+            SegmentEraseLock(locks),
             tidiness,
             index,
             pages,
             locks,
             self.paths,
-            follower,
+            tailer,
             tasks,
             self.ledger,
             self._note_lost_records,
         )
         discard = self._discard if files.device and files.device.block.discard_bytes else None
-        leases = Leases(self._store, handles, discard, lambda: self._cleaner.clean())
-        self._log = Log(self._store, drive, self._payloads, leases)
-        self._cleaner: Cleaner = Cleaner(self._store, self._payloads, self._log)
+        leases = Leases(self._store, handles, discard, lambda: self._reclaimer.clean())
+        self._log = LogWriter(self._store, drive, self._payloads, leases)
+        self._reclaimer: Reclaimer = Reclaimer(self._store, self._payloads, self._log)
         self._lost_records = 0
-        drive.on_change.append(follower.distrust)
+        drive.on_change.append(tailer.distrust)
 
-        self._eraser = Eraser(self._store, self._payloads, cpu, settings.transfer.timeout)
+        self._eraser = SegmentEraser(self._store, self._payloads, cpu, settings.transfer.timeout)
         self._eraser.discards = settings.ssd.erase == "deallocate" and (discard is not None or not files.device)
         self._eraser.discards_to_zeros = not files.device
-        self.keeper = Keeper(self._store, self._eraser)
+        self.erase_scheduler = EraseScheduler(self._store, self._eraser)
         self.store_id = layout.store_id
         self.is_removed = self._closed = False
         self._cipher, self._hidden = None, None
@@ -120,13 +120,13 @@ class SsdTier:
             self._cipher = Cipher(files.key.derive(b"payloads", layout.store_id))
             self._hidden = Staging({"write": SHARES["write"]})
 
-        self.blocks: Residency = index.blocks
-        self.gates = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
+        self.blocks: BlockIndex = index.blocks
+        self.queues = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
         # Under a low rate, batches are small, so that a call that times out has something to show.
-        rates = [rate for gate in self.gates.values() if (rate := gate.link.rate)]
+        rates = [rate for queue in self.queues.values() if (rate := queue.link.rate)]
         self.batch_bytes = min(_BATCH_BYTES, layout.capacity_bytes // 32, *(int(rate * _BATCH_S) for rate in rates))
         # Blocks that have a place and are not written yet keep their segments from everyone else.
-        self._unwritten = Gate.of(
+        self._unwritten = LinkQueue.of(
             min(4 * WIDEST_BYTES, layout.capacity_bytes // 8, settings.transfer.ssd_write_rate or layout.capacity_bytes)
         )
 
@@ -145,18 +145,18 @@ class SsdTier:
                 tier._store.tasks.spawn(device.claim.watch())
                 if device.namespace and device.namespace.hints:
                     tier._store.tasks.spawn(tier._meter.watch_wear(device.namespace, device.file))
-            await tier.rulebook.follow()
-            if not tier.rulebook.is_known:
+            await tier.rule_store.follow()
+            if not tier.rule_store.is_known:
                 raise KVTierError(
                     f"Both copies of the purge rules of {settings.ssd.path} are damaged or cannot be read, so it "
                     f"might serve what was purged. {AFRESH}"
                 )
-            tier.rulebook.note_applied(tier.rulebook.rules.epoch)
+            tier.rule_store.note_applied(tier.rule_store.rules.epoch)
             for namespace in namespaces:
-                tier.keeper.add_namespace(namespace)
-            await tier.follower.load()
+                tier.erase_scheduler.add_namespace(namespace)
+            await tier.tailer.load()
             tier._store.retention.opening = False
-            await tier.keeper.open()  # which is tried again if it fails
+            await tier.erase_scheduler.open()  # which is tried again if it fails
             if tier.ledger is not None:
                 await tier.ledger.open()
             if tier._hidden is not None:  # or the first puts would fault these pages in
@@ -171,7 +171,7 @@ class SsdTier:
     @property
     def in_service(self) -> bool:
         """Without the latest purge rules, no block can be trusted."""
-        return self.drive.in_service and self.rulebook.is_known
+        return self.drive.in_service and self.rule_store.is_known
 
     @property
     def losses(self) -> int:
@@ -185,7 +185,7 @@ class SsdTier:
         assert isinstance(source, HostBuffers)
         keys, tags = origin.chain.keys[origin.first : origin.first + len(slots)], self.blocks.tags
         descriptions = describe(origin, source.sizes, pick(tags.born_ns, slots), pick(tags.ttl_cs, slots))
-        batch = Batch(slots, keys, descriptions, origin.epoch)
+        batch = AppendBatch(slots, keys, descriptions, origin.epoch)
         async with self._unwritten.turn(sum(source.sizes), flow):
             faults = await (self._append_encrypted if self._cipher else self._append)(batch, source, origin, flow)
         self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
@@ -205,21 +205,21 @@ class SsdTier:
         fill(self._store.index.unchecked, [s for p, s in enumerate(slots) if p not in faults] if faults else slots, 0)
         return faults
 
-    def remove(self, slots: list[int], fate: Fate) -> None:
-        self._store.index.remove(slots, fate)
+    def remove(self, slots: list[int], cause: MissCause) -> None:
+        self._store.index.remove(slots, cause)
 
     async def recheck(self) -> bool:
         """Drop the blocks that purges have erased, without knowing their rules. Return False if the drive failed."""
 
         async def recheck_all() -> None:
             for segment in self._store.index.segments:
-                await self.follower.recheck(segment, Fate.PURGED)
+                await self.tailer.recheck(segment, MissCause.PURGED)
 
         await self.drive.unless_hung(work := self._store.tasks.spawn(recheck_all()))
         return not work.cancel() and not work.cancelled() and self.in_service
 
     async def refresh(self) -> bool:
-        return self.in_service and await self.follower.refresh()
+        return self.in_service and await self.tailer.refresh()
 
     async def flush(self) -> bool:
         """What was written to a file that has been removed will not be found again."""
@@ -233,10 +233,10 @@ class SsdTier:
     def unchecked(self, slots: list[int]) -> list[int]:
         return having(self._store.index.unchecked, slots)
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         """Call it every second or so."""
         if not self.is_removed:
-            self.keeper.tend()
+            self.erase_scheduler.tick()
 
     async def reopen_board(self) -> bool:
         """Follow the board to a new file. Return False if none can be opened."""
@@ -262,12 +262,15 @@ class SsdTier:
         if self._closed:
             return
         self._closed, tasks = True, self._store.tasks
-        idle = await tasks.stop(_STOP_PATIENCE_S) and idle
+        idle = await tasks.stop(_STOP_TIMEOUT_S) and idle
         if idle:
-            last = [self.keeper.close(), *([self.ledger.settle()] if self.ledger and self.ledger.unsettled else [])]
+            last = [
+                self.erase_scheduler.close(),
+                *([self.ledger.settle()] if self.ledger and self.ledger.unsettled else []),
+            ]
             self._log.close()
-            await asyncio.wait([*map(tasks.spawn, last), *self._store.releasing], timeout=_STOP_PATIENCE_S)
-            idle = await tasks.stop(_STOP_PATIENCE_S)
+            await asyncio.wait([*map(tasks.spawn, last), *self._store.releasing], timeout=_STOP_TIMEOUT_S)
+            idle = await tasks.stop(_STOP_TIMEOUT_S)
         if self.ledger is not None:
             self.ledger.close()
         self._store.tidiness.close()
@@ -278,7 +281,7 @@ class SsdTier:
         self._store.locks.abandon()
         close = partial(self._files.close, idle=idle, in_use=not idle and self.access.io == "threads")
         if self._files.device:
-            await asyncio.wait([run_alone(close)], timeout=_STOP_PATIENCE_S)
+            await asyncio.wait([run_alone(close)], timeout=_STOP_TIMEOUT_S)
         else:
             close()
 
@@ -290,18 +293,18 @@ class SsdTier:
             "in_service": self.in_service,
             "outages": self.drive.outages,
             "erased_bytes": self._eraser.erased_bytes,
-            "failed_erasures": self.keeper.failures,
+            "failed_erasures": self.erase_scheduler.failures,
             "store_bytes": layout.capacity_bytes,
             "segment_bytes": layout.segment_bytes,
             "segments": layout.segments,
             "leased_segments": sum(byte < layout.segments for byte in self._store.locks.held.copy()),
             "commands": self._payloads.commands,
-            "rewritten_bytes": self._cleaner.rewritten_bytes,
+            "rewritten_bytes": self._reclaimer.rewritten_bytes,
             **self._meter.stats(),
             "write_budget": self.ledger.stats() if self.ledger else None,
         }
 
-    async def _append_encrypted(self, batch: Batch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
+    async def _append_encrypted(self, batch: AppendBatch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
         assert self._cipher is not None and self._hidden is not None
         if (staged := await self._hidden.take(source.sizes, flow, read=False)) is None:
             return dict.fromkeys(range(len(batch.slots)), Reason.FULL)
@@ -313,7 +316,7 @@ class SsdTier:
         finally:
             self._hidden.give(staged)
 
-    async def _append(self, batch: Batch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
+    async def _append(self, batch: AppendBatch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
         reused, expiring = self.blocks.policy.reused(batch.slots), self._store.retention.ttl_cs > 0
         by_stream = sort_into_streams(self._place, self._route.streams, origin, reused, expiring=expiring)
         if len(by_stream) == 1:
@@ -335,7 +338,7 @@ class SsdTier:
         """
         index = self._store.index
         torn = self.unchecked([slots[position] for position, reason in faults.items() if reason is Reason.DAMAGED])
-        copies = await self.follower.other_copies(torn) if torn else []
+        copies = await self.tailer.other_copies(torn) if torn else []
         index.drop_failed(slots, faults)
         for segment, found in copies:
             if index.segments[segment.number] is segment:
@@ -346,14 +349,14 @@ class SsdTier:
 
     async def _drop_expired_elsewhere(self, slots: list[int]) -> None:
         """Blocks that a process with a shorter time to live has erased are not damaged."""
-        index, shortest_ns = self._store.index, self.rulebook.pages.shortest_cs * CENTISECOND_NS
+        index, shortest_ns = self._store.index, self.rule_store.pages.shortest_cs * CENTISECOND_NS
         latest_ns = self._store.retention.ages.now_ns() - shortest_ns
         old = [slot for slot in slots if shortest_ns and self.blocks.tags.born_ns[slot] <= latest_ns]
         for segment in index.segments_of(old):
-            await self.follower.recheck(segment, Fate.EXPIRED)
+            await self.tailer.recheck(segment, MissCause.EXPIRED)
 
     async def _discard(self, command: Command) -> None:
-        await outlast(self.drive.discard([command]))
+        await wait_uninterrupted(self.drive.discard([command]))
         self._meter.note_errors([command])
 
     def _note_lost_records(self) -> None:

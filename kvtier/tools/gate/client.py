@@ -14,11 +14,11 @@ from kvtier.tools.gate.results import Answer, Token
 
 TOP_LOGPROBS = 5
 _TIERS = ("device", "host", "storage")
-_MOST_BODY_BYTES = 1 << 20
-_MOST_EVENT_BYTES_PER_TOKEN = 1 << 14
-_MOST_ERROR_CHARS = 300
+_MAX_BODY_BYTES = 1 << 20
+_MAX_EVENT_BYTES_PER_TOKEN = 1 << 14
+_MAX_ERROR_CHARS = 300
 _NO_CHANCE = -1e4
-_LISTING_PATIENCE_S = 30.0
+_LISTING_TIMEOUT_S = 30.0
 # Servers close idle connections after as little as 5 s, and a request sent just then would count as failed.
 _KEEPALIVE_S = 2.0
 
@@ -61,7 +61,7 @@ def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1/completions").removesuffix("/v1")
 
 
-class Client:
+class OpenAIClient:
     def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
         self.url, self.model = base_url(url), ""
         self.extras: dict[str, object] = {}
@@ -72,7 +72,7 @@ class Client:
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             timeout=aiohttp.ClientTimeout(total=timeout_s),
             cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=_MOST_BODY_BYTES,
+            read_bufsize=_MAX_BODY_BYTES,
         )
 
     async def close(self) -> None:
@@ -80,7 +80,7 @@ class Client:
 
     async def models(self) -> list[dict[str, Any]]:
         """Return what the server lists, which is nothing if it has no such page."""
-        url, patience_s = f"{self.url}/v1/models", min(self._timeout_s, _LISTING_PATIENCE_S)
+        url, patience_s = f"{self.url}/v1/models", min(self._timeout_s, _LISTING_TIMEOUT_S)
         try:
             timeout = aiohttp.ClientTimeout(total=patience_s)
             async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
@@ -98,7 +98,7 @@ class Client:
         request |= {"stream": True, "stream_options": {"include_usage": True}, **self.extras}
         if logprobs:
             request["logprobs"] = TOP_LOGPROBS
-        stream, status = _Stream(output_tokens), 0
+        stream, status = _EventStream(output_tokens), 0
         try:
             async with self._session.post(f"{self.url}/v1/completions", json=request, allow_redirects=False) as got:
                 status = got.status
@@ -117,7 +117,7 @@ class Client:
         """Make a server's text fit to print: it may echo the key, or hold a terminal's escapes."""
         if self._api_key:
             text = text.replace(self._api_key, "[key]")
-        return "".join(char if char.isprintable() else " " for char in text[:_MOST_ERROR_CHARS]).strip()
+        return "".join(char if char.isprintable() else " " for char in text[:_MAX_ERROR_CHARS]).strip()
 
     def _explain(self, error: Exception, patience_s: float) -> str:
         if isinstance(error, TimeoutError):
@@ -125,12 +125,12 @@ class Client:
         return self.shown(str(error) or type(error).__name__)
 
 
-class _Stream:
+class _EventStream:
     """Gathers server-sent events into a reply, timed from its own making."""
 
     def __init__(self, output_tokens: int) -> None:
         self._reply, self._began_s = Reply(status=200), now_s()
-        self._room_bytes = _MOST_BODY_BYTES + output_tokens * _MOST_EVENT_BYTES_PER_TOKEN
+        self._room_bytes = _MAX_BODY_BYTES + output_tokens * _MAX_EVENT_BYTES_PER_TOKEN
         self._pieces, self._ended = 0, False
 
     def take(self, line: bytes) -> None:
@@ -197,7 +197,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
     body = b""
-    while len(body) < _MOST_BODY_BYTES and (piece := await response.content.readany()):
+    while len(body) < _MAX_BODY_BYTES and (piece := await response.content.readany()):
         body += piece
     return body
 

@@ -22,12 +22,12 @@ from kvtier.io.block import is_device
 from kvtier.io.drive import Command, Drive
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY, PAGE_BYTES, Run
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.settings import Settings, problems
 from kvtier.settings.units import MIB, format_size
 from kvtier.tiers.ssd.format.superblock import USERS_LOCK, Superblock
 from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.meter import WriteMeter
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere
 from kvtier.tiers.ssd.store import access, directory
 from kvtier.tiers.ssd.store.device import Device
@@ -37,7 +37,7 @@ _SAMPLES = 8
 _COMMAND_BYTES = MIB
 _DEPTH = 32
 _READS_PER_SAMPLE = 64
-_LEAST_WRITTEN_BYTES = 256 * MIB  # less may be answered from the drive's own RAM
+_MIN_WRITTEN_BYTES = 256 * MIB  # less may be answered from the drive's own RAM
 
 
 def locate(store: Path) -> Path:
@@ -65,7 +65,7 @@ async def written_ranges(drive: Drive, layout: Superblock, enough_bytes: int) ->
     """Return where the store's payloads lie. A drive answers for unwritten blocks without touching its media."""
     ends: dict[int, int] = {}  # a segment is filled from its start
     found_bytes = 0
-    async for segment, _, found in IndexPages(drive, layout, Meter()).scan_all():
+    async for segment, _, found in IndexPages(drive, layout, WriteMeter()).scan_all():
         if (more_bytes := found.end_bytes() - ends.get(segment, 0)) > 0:
             ends[segment], found_bytes = found.end_bytes(), found_bytes + more_bytes
         if found_bytes >= enough_bytes:
@@ -79,7 +79,7 @@ async def _on_device(path: Path, sample_bytes: int) -> DriveSamples:
         with closing(_Bench(device.file)) as bench:
             ranges = await written_ranges(bench.drive, layout, sample_bytes)
             doubt = None
-            if (written_bytes := sum(size for _, size in ranges)) < min(sample_bytes, _LEAST_WRITTEN_BYTES):
+            if (written_bytes := sum(size for _, size in ranges)) < min(sample_bytes, _MIN_WRITTEN_BYTES):
                 doubt = f"the store holds only {format_size(written_bytes)}, so reads may not reach the media"
             ranges = ranges or [(0, min(layout.file_bytes, sample_bytes))]
             found = await bench.read(path, ranges, sample_bytes)
@@ -156,7 +156,7 @@ class _Bench:
         for _ in range(_SAMPLES):
             queue, began_s = islice(pieces, total_bytes // _SAMPLES // _COMMAND_BYTES), time.perf_counter()
             moved = await asyncio.gather(*(self._lane(lane, queue, write) for lane in range(_DEPTH)))
-            if write and (code := await outlast(self.drive.sync())):
+            if write and (code := await wait_uninterrupted(self.drive.sync())):
                 self._errors[errno.errorcode[code]] += 1
             samples.append(sum(moved) / (time.perf_counter() - began_s))
         return samples
@@ -167,7 +167,7 @@ class _Bench:
             command = Command.over(offset, self._memory[lane * _COMMAND_BYTES :][:size_bytes])
             if write:
                 self._words[lane, :: PAGE_BYTES // 8] += 1  # and some deduplicate
-            await outlast((self.drive.write if write else self.drive.read)([command], self._arena))
+            await wait_uninterrupted((self.drive.write if write else self.drive.read)([command], self._arena))
             moved_bytes += command.done_bytes
             if not command.complete:
                 self._errors[command.error] += 1

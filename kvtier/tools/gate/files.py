@@ -11,10 +11,10 @@ from pathlib import Path
 import pydantic
 
 from kvtier.errors import KVTierError, explained
-from kvtier.tools.gate.results import FORMAT, Run
+from kvtier.tools.gate.results import FORMAT, GateRun
 
 RESULT, REPORT, STATE = "result.json", "report.html", "state.json"
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
 @contextmanager
@@ -63,13 +63,13 @@ def write(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
 
 
-def result_text(run: Run) -> str:
+def result_text(run: GateRun) -> str:
     return json.dumps(run.model_dump(mode="json", exclude={"soak": {"references", "next_document"}}), indent=2)
 
 
-def read(path: Path) -> Run:
+def read(path: Path) -> GateRun:
     with explained(f"Cannot read the saved run {path}"), path.open("rb") as file:
-        raw = file.read(_MOST_BYTES)
+        raw = file.read(_MAX_BYTES)
     try:
         values = json.loads(raw)
     except (ValueError, RecursionError):
@@ -80,7 +80,7 @@ def read(path: Path) -> Run:
     if found != FORMAT:
         raise KVTierError(f"{path} has format {found!r}, and this kvtier reads {FORMAT!r}.")
     try:
-        return Run.model_validate(values)
+        return GateRun.model_validate(values)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise KVTierError(f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None

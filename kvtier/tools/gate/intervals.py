@@ -13,7 +13,7 @@ import numpy as np
 
 from kvtier.tools.gate.results import Interval
 
-_MOST_LOG_WIDTH = 50.0  # says "unknown" as well as any more would, and stays finite
+_MAX_LOG_WIDTH = 50.0  # says "unknown" as well as any more would, and stays finite
 
 
 def t_quantile(confidence: float, freedom: float) -> float:
@@ -50,5 +50,5 @@ def _logs(samples: Sequence[float]) -> list[float]:
 
 
 def _around(centre: float, squared_error: float, freedom: float, confidence: float) -> Interval:
-    width = min(t_quantile(confidence, freedom) * math.sqrt(squared_error), _MOST_LOG_WIDTH)
+    width = min(t_quantile(confidence, freedom) * math.sqrt(squared_error), _MAX_LOG_WIDTH)
     return Interval(value=math.exp(centre), low=math.exp(centre - width), high=math.exp(centre + width))

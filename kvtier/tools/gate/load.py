@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvtier.tools.gate.client import Client, Reply, now_s
+from kvtier.tools.gate.client import OpenAIClient, Reply, now_s
 from kvtier.tools.gate.plan import MIXES, Mix, Workload
 from kvtier.tools.gate.prompts import Prompts
 from kvtier.tools.gate.results import Round, Side
@@ -21,7 +21,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class Contender:
     name: str
-    client: Client
+    client: OpenAIClient
     prompts: Prompts
     side: Side
 

@@ -13,11 +13,11 @@ Mix = Literal["short", "long", "reuse"]
 MIXES: tuple[Mix, ...] = get_args(Mix)
 
 
-class Model(BaseModel):
+class ServedModel(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Workload(Model):
+class Workload(ServedModel):
     """All that two sides must share to be compared. Requests are counted per client and round."""
 
     concurrency: tuple[int, ...] = (1, 4, 16)
@@ -46,7 +46,7 @@ class Workload(Model):
         ]
 
 
-class Limits(Model):
+class Limits(ServedModel):
     """What the measurements are held against. A number without a unit is a share: 0.25 is 25%."""
 
     read_bandwidth_bytes_per_s: int | None = None
@@ -67,7 +67,7 @@ class Limits(Model):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class GatePlan:
     out: Path
     url: str | None = None
     baseline: str | None = None

@@ -3,18 +3,18 @@
 from typing import Any
 
 from kvtier.errors import KVTierError
-from kvtier.tools.gate.client import Client, Reply
+from kvtier.tools.gate.client import OpenAIClient, Reply
 from kvtier.tools.gate.plan import Mix, Workload
 from kvtier.tools.gate.prompts import Prompts
-from kvtier.tools.gate.results import Run, Side, Sizing
+from kvtier.tools.gate.results import GateRun, Side, Sizing
 
 _PROBE_WORDS = 192
 _SIZE_OPTIONS: dict[Mix, str] = {"short": "--short-tokens", "long": "--long-tokens", "reuse": "--document-tokens"}
 _TOKENIZER_SLACK = 0.05
-_LEAST_SHARE_KEPT = 0.8
+_MIN_SHARE_KEPT = 0.8
 
 
-async def meet(client: Client, model: str | None, run: Run) -> Side:
+async def meet(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
     """Set the client up for this server, and learn how the server counts tokens."""
     card = _choose(client, await client.models(), model)
     client.model = card["id"]
@@ -46,18 +46,18 @@ async def meet(client: Client, model: str | None, run: Run) -> Side:
     return Side(url=client.url, model=client.shown(client.model), sizing=sizing)
 
 
-async def try_longest(client: Client, prompts: Prompts, workload: Workload) -> None:
+async def try_longest(client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
     """Not every server states its context, and memory can allow less than the model does."""
     mix, tokens = _longest(workload)
     reply = await client.complete(prompts.text("longest", tokens), workload.output_tokens)
     _require(client, reply, f"a prompt of {tokens} tokens ({_SIZE_OPTIONS[mix]})")
-    if reply.prompt_tokens and reply.prompt_tokens < tokens * _LEAST_SHARE_KEPT:
+    if reply.prompt_tokens and reply.prompt_tokens < tokens * _MIN_SHARE_KEPT:
         raise KVTierError(
             f"{client.url} cut a prompt of {tokens} tokens to {reply.prompt_tokens}. Lower {_SIZE_OPTIONS[mix]}."
         )
 
 
-def check_alike(baseline: Side, candidate: Side, run: Run) -> None:
+def check_alike(baseline: Side, candidate: Side, run: GateRun) -> None:
     if baseline.model != candidate.model:
         if baseline.saved:
             raise KVTierError(f"The saved baseline's model is {baseline.model!r}, not {candidate.model!r}.")
@@ -72,7 +72,7 @@ def check_alike(baseline: Side, candidate: Side, run: Run) -> None:
         run.note("The baseline and the candidate are one server, so any difference between them is noise.")
 
 
-def _choose(client: Client, cards: list[dict[str, Any]], model: str | None) -> dict[str, Any]:
+def _choose(client: OpenAIClient, cards: list[dict[str, Any]], model: str | None) -> dict[str, Any]:
     if model is not None:  # a gateway may serve names that it does not list
         return next((card for card in cards if card["id"] == model), {"id": model})
     bases = [card for card in cards if not card.get("parent")]  # the others are adapters
@@ -87,6 +87,6 @@ def _longest(workload: Workload) -> tuple[Mix, int]:
     return mix, workload.tokens(mix)
 
 
-def _require(client: Client, reply: Reply, what: str) -> None:
+def _require(client: OpenAIClient, reply: Reply, what: str) -> None:
     if reply.error is not None:
         raise KVTierError(f"{client.url}/v1/completions failed on {what}: {reply.error}")

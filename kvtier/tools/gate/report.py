@@ -7,7 +7,7 @@ from statistics import fmean, median
 from kvtier.settings.units import MIB
 from kvtier.tools.gate import intervals, timeline
 from kvtier.tools.gate.plan import MIXES, Mix, option
-from kvtier.tools.gate.results import DriveSamples, Round, Run, Soak, cached_share
+from kvtier.tools.gate.results import DriveSamples, GateRun, Round, Soak, cached_share
 from kvtier.tools.gate.verdict import METRICS, change
 from kvtier.tools.gate.wording import found, quantity, wanted
 from kvtier.tools.reports import plots
@@ -18,7 +18,7 @@ _TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "doubt
 _AXES = {"TTFT": ("median TTFT, ms", 1e3), "throughput": ("output tokens/s", 1.0)}
 
 
-def render(run: Run) -> str:
+def render(run: GateRun) -> str:
     page = Page("kvtier gate")
     page.paragraph(_badge(run.verdict), run.summary)
     page.table(["Side", "URL", "Model"], [(name, side.url, side.model) for name, side in run.sides.items()])
@@ -47,7 +47,7 @@ def _badge(status: str) -> Badge:
     return Badge(status, _TONES.get(status, "muted"))
 
 
-def _drive(page: Page, run: Run, drive: DriveSamples) -> None:
+def _drive(page: Page, run: GateRun, drive: DriveSamples) -> None:
     panels = []
     for title, name, unit, scale in (
         ("Read bandwidth", "read_bandwidth_bytes_per_s", "MiB/s", 1 / MIB),
@@ -61,7 +61,7 @@ def _drive(page: Page, run: Run, drive: DriveSamples) -> None:
     page.figure(plots.svg(panels), f"{drive.path}, by direct I/O through {drive.io}.")
 
 
-def _load(page: Page, run: Run) -> None:
+def _load(page: Page, run: GateRun) -> None:
     for label, metric in METRICS.items():
         panels = [_mix_panel(run, mix, metric, *_AXES[label]) for mix in MIXES]
         caption = f"Each mix's {label}: the geometric mean of its rounds, and its interval up to three times that."
@@ -78,7 +78,7 @@ def _load(page: Page, run: Run) -> None:
     page.table(["Not judged", *(f"Change in {label}" for label in METRICS)], rows)
 
 
-def _mix_panel(run: Run, mix: Mix, metric: str, y_label: str, scale: float) -> Panel:
+def _mix_panel(run: GateRun, mix: Mix, metric: str, y_label: str, scale: float) -> Panel:
     series = []
     for name, side in run.sides.items():
         cells = [[getattr(one, metric) * scale for one in side.cell(mix, n)] for n in run.workload.concurrency]
@@ -89,7 +89,7 @@ def _mix_panel(run: Run, mix: Mix, metric: str, y_label: str, scale: float) -> P
     return Panel(mix, "concurrency", y_label, series, x_names=[str(n) for n in run.workload.concurrency])
 
 
-def _cells(run: Run) -> Iterator[list[str]]:
+def _cells(run: GateRun) -> Iterator[list[str]]:
     for mix in MIXES:
         for clients in run.workload.concurrency:
             for name, side in run.sides.items():

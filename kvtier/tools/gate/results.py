@@ -4,23 +4,23 @@ from typing import Literal
 
 from pydantic import Field
 
-from kvtier.tools.gate.plan import MIXES, Limits, Mix, Model, Workload
+from kvtier.tools.gate.plan import MIXES, Limits, Mix, ServedModel, Workload
 
 FORMAT = "kvtier-gate/1"
-MOST_EXAMPLES = 8
+MAX_EXAMPLES = 8
 
 Status = Literal["pass", "fail", "inconclusive", "skipped"]
 Verdict = Literal["pass", "fail", "inconclusive", "incomplete"]
 Unit = Literal["change", "share", "bytes_per_s", "s"]
 
 
-class Interval(Model):
+class Interval(ServedModel):
     value: float
     low: float
     high: float
 
 
-class Check(Model):
+class Check(ServedModel):
     name: str
     status: Status
     unit: Unit | None = None
@@ -32,14 +32,14 @@ class Check(Model):
     detail: str = ""
 
 
-class Gate(Model):
+class Gate(ServedModel):
     title: str
     status: Status
     checks: list[Check] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
 
 
-class DriveSamples(Model):
+class DriveSamples(ServedModel):
     path: str
     io: str
     in_use: bool
@@ -51,7 +51,7 @@ class DriveSamples(Model):
     errors: dict[str, int] = Field(default_factory=dict)
 
 
-class Tally(Model):
+class Tally(ServedModel):
     """Requests, and how they failed."""
 
     requests: int = Field(default=0, ge=0)
@@ -62,7 +62,7 @@ class Tally(Model):
         self.requests += 1
         if error is not None:
             self.failed += 1
-            cause = error if error in self.errors or len(self.errors) < MOST_EXAMPLES else "other"
+            cause = error if error in self.errors or len(self.errors) < MAX_EXAMPLES else "other"
             self.errors[cause] = self.errors.get(cause, 0) + 1
 
     @property
@@ -70,7 +70,7 @@ class Tally(Model):
         return self.failed / max(self.requests, 1)
 
 
-class Round(Model):
+class Round(ServedModel):
     mix: Mix
     concurrency: int
     requests: int
@@ -83,7 +83,7 @@ class Round(Model):
     cached_by_tier: dict[str, int]
 
 
-class Sizing(Model):
+class Sizing(ServedModel):
     """How a server's tokenizer counts generated text."""
 
     tokens_per_word: float = Field(default=1.0, gt=0.01)
@@ -105,19 +105,19 @@ class Side(Tally):
         return all(len(self.cell(mix, clients)) == workload.rounds for mix in MIXES for clients in workload.concurrency)
 
 
-class Token(Model):
+class Token(ServedModel):
     text: str
     logprob: float
     top: dict[str, float]
 
 
-class Answer(Model):
+class Answer(ServedModel):
     text: str = ""
     tokens: list[Token] = Field(default_factory=list)
     """Empty where the server gives no logprobs."""
 
 
-class Reference(Model):
+class Reference(ServedModel):
     """The answer to a document's question when the server first saw the document."""
 
     tag: str
@@ -125,19 +125,19 @@ class Reference(Model):
     uses_left: int
 
 
-class WrongAnswer(Model):
+class WrongAnswer(ServedModel):
     at_s: float
     expected: str
     got: str
     logprob_gap: float | None
 
 
-class Latency(Model):
+class Latency(ServedModel):
     requests: int = 0
     sum_log_s: float = 0.0
 
 
-class Window(Model):
+class SoakWindow(ServedModel):
     requests: int = 0
     failed: int = 0
     wrong: int = 0
@@ -151,7 +151,7 @@ class Soak(Tally):
     elapsed_s: float = 0.0
     resumes: int = 0
     window_s: float = Field(gt=0)
-    windows: list[Window] = Field(default_factory=list)
+    windows: list[SoakWindow] = Field(default_factory=list)
     checked: int = 0
     checked_from_cache: int | None = None
     cached_by_tier: dict[str, int] = Field(default_factory=dict)
@@ -162,7 +162,7 @@ class Soak(Tally):
     references: dict[int, Reference] = Field(default_factory=dict)
 
 
-class Run(Model):
+class GateRun(ServedModel):
     format: str = FORMAT
     verdict: Verdict = "inconclusive"
     summary: str = ""

@@ -6,20 +6,20 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from kvtier.errors import KVTierError
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.tools.gate import drive, files, load, preflight, report, start, timeline, verdict
-from kvtier.tools.gate.client import Client
-from kvtier.tools.gate.plan import Plan
+from kvtier.tools.gate.client import OpenAIClient
+from kvtier.tools.gate.plan import GatePlan
 from kvtier.tools.gate.prompts import Prompts
-from kvtier.tools.gate.results import Run, Side, Sizing, Soak
+from kvtier.tools.gate.results import GateRun, Side, Sizing, Soak
 from kvtier.tools.gate.soak import Soaker
 from kvtier.tools.gate.wording import Say
 
 
-def run_gates(plan: Plan, say: Say) -> Run:
+def run_gates(plan: GatePlan, say: Say) -> GateRun:
     """Run on the main thread. SIGINT and SIGTERM end the run early, with what it has."""
 
-    async def main() -> Run:
+    async def main() -> GateRun:
         task, loop = asyncio.create_task(conduct(plan, say)), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, task.cancel)
@@ -28,7 +28,7 @@ def run_gates(plan: Plan, say: Say) -> Run:
     return asyncio.run(main())
 
 
-async def conduct(plan: Plan, say: Say) -> Run:
+async def conduct(plan: GatePlan, say: Say) -> GateRun:
     """A cancel returns the run so far, once there is something to keep."""
     with files.claimed(plan.out):
         conductor = _Conductor(plan, say)
@@ -43,11 +43,11 @@ async def conduct(plan: Plan, say: Say) -> Run:
 
 
 class _Conductor:
-    def __init__(self, plan: Plan, say: Say) -> None:
+    def __init__(self, plan: GatePlan, say: Say) -> None:
         self._plan, self._say, self._skipped = plan, say, start.skipped_gates(plan)
         self.run = start.first_state(plan)
         self._store: Path | None = None
-        self._clients: dict[str, Client] = {}
+        self._clients: dict[str, OpenAIClient] = {}
         self._sides: dict[str, Side] = {}
         """The servers that take part in this run, as they were just found."""
 
@@ -62,7 +62,7 @@ class _Conductor:
             urls["candidate"] = plan.candidate_url
         for name, url in urls.items():
             if url is not None:
-                client = self._clients[name] = Client(url, plan.api_key, plan.workload.timeout_s)
+                client = self._clients[name] = OpenAIClient(url, plan.api_key, plan.workload.timeout_s)
                 stack.push_async_callback(client.close)
                 self._say(f"Checking the {name} at {client.url}")
                 self._sides[name] = await preflight.meet(client, plan.model, run)
@@ -123,7 +123,9 @@ class _Conductor:
     async def _save(self) -> None:
         state = self._plan.out / files.STATE
         try:
-            await outlast(asyncio.ensure_future(asyncio.to_thread(files.write, state, self.run.model_dump_json())))
+            await wait_uninterrupted(
+                asyncio.ensure_future(asyncio.to_thread(files.write, state, self.run.model_dump_json()))
+            )
         except KVTierError as error:  # a disk that is full for a while should not end days of work
             self._say(str(error))
 

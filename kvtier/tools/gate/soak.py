@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import count
 
 from kvtier.tools.gate import answers, timeline
-from kvtier.tools.gate.client import Client, Reply, now_s
+from kvtier.tools.gate.client import OpenAIClient, Reply, now_s
 from kvtier.tools.gate.load import each
 from kvtier.tools.gate.plan import Mix, Workload
 from kvtier.tools.gate.prompts import Prompts, new_tag
-from kvtier.tools.gate.results import MOST_EXAMPLES, Latency, Reference, Soak, WrongAnswer
+from kvtier.tools.gate.results import MAX_EXAMPLES, Latency, Reference, Soak, WrongAnswer
 from kvtier.tools.gate.wording import Say, quantity
 
 _CYCLE: tuple[Mix, ...] = (*(("reuse", "short", "reuse") * 5), "long")
@@ -21,7 +21,7 @@ _LONGEST_PAUSE_S = 1.0
 
 
 class Soaker:
-    def __init__(self, soak: Soak, client: Client, prompts: Prompts, workload: Workload) -> None:
+    def __init__(self, soak: Soak, client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
         self._soak, self._client, self._prompts, self._workload = soak, client, prompts, workload
         self._logprobs = False
         self._began_s: float | None = None
@@ -109,7 +109,7 @@ class Soaker:
         if answers.is_right(reference.answer, reply.answer, soak.logprob_tolerance):
             return True
         soak.wrong += 1
-        if len(soak.wrong_examples) < MOST_EXAMPLES:
+        if len(soak.wrong_examples) < MAX_EXAMPLES:
             expected, got = self._client.shown(reference.answer.text), self._client.shown(reply.answer.text)
             soak.wrong_examples.append(WrongAnswer(at_s=self._elapsed_s(), expected=expected, got=got, logprob_gap=gap))
         return False

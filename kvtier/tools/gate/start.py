@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kvtier.errors import KVTierError
 from kvtier.tools.gate import files
-from kvtier.tools.gate.plan import Plan
-from kvtier.tools.gate.results import Run
+from kvtier.tools.gate.plan import GatePlan
+from kvtier.tools.gate.results import GateRun
 
 
-def skipped_gates(plan: Plan) -> dict[str, str]:
+def skipped_gates(plan: GatePlan) -> dict[str, str]:
     """Return the gates that lack their inputs, and what those are."""
     skipped = {}
     if plan.store is None or not plan.limits.states_the_drive:
@@ -26,7 +26,7 @@ def skipped_gates(plan: Plan) -> dict[str, str]:
     return skipped
 
 
-def first_state(plan: Plan) -> Run:
+def first_state(plan: GatePlan) -> GateRun:
     if os.path.exists(state := plan.out / files.STATE) and plan.resume:
         run = _resumed(plan, state)
     elif any(os.path.lexists(plan.out / name) for name in (files.STATE, files.RESULT, files.REPORT)):
@@ -35,13 +35,13 @@ def first_state(plan: Plan) -> Run:
     else:
         seed = secrets.randbits(32) if plan.seed is None else plan.seed
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        run = Run(started=started, seed=seed, workload=plan.workload, limits=plan.limits)
+        run = GateRun(started=started, seed=seed, workload=plan.workload, limits=plan.limits)
     if plan.baseline_file and run.baseline is None and run.soak is None:
         _adopt_baseline(run, plan, plan.baseline_file)
     return run
 
 
-def _adopt_baseline(run: Run, plan: Plan, path: Path) -> None:
+def _adopt_baseline(run: GateRun, plan: GatePlan, path: Path) -> None:
     if not os.path.exists(path):
         raise KVTierError(f"--baseline {path} is neither a file nor a URL that starts with http:// or https://.")
     saved = files.read(path)
@@ -52,7 +52,7 @@ def _adopt_baseline(run: Run, plan: Plan, path: Path) -> None:
     run.seed = saved.seed
 
 
-def _resumed(plan: Plan, state: Path) -> Run:
+def _resumed(plan: GatePlan, state: Path) -> GateRun:
     """Limits and the soak's length may change, since they alter no measurement."""
     run, more = files.read(state), []
     if soak := run.soak:
@@ -67,7 +67,7 @@ def _resumed(plan: Plan, state: Path) -> Run:
     return run
 
 
-def _check_same(plan: Plan, saved: Run, what: str, *more: str) -> None:
+def _check_same(plan: GatePlan, saved: GateRun, what: str, *more: str) -> None:
     differences = [*plan.workload.differences(saved.workload), *more]
     if plan.seed not in (None, saved.seed):
         differences.append(f"--seed was {saved.seed} and is now {plan.seed}")

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 
 from kvtier.tools.gate import intervals
 from kvtier.tools.gate.plan import Mix
-from kvtier.tools.gate.results import Interval, Latency, Soak, Window
+from kvtier.tools.gate.results import Interval, Latency, Soak, SoakWindow
 
 PLANNED_WINDOWS = 96
-MOST_WINDOWS = 2 * PLANNED_WINDOWS
+MAX_WINDOWS = 2 * PLANNED_WINDOWS
 _STRETCHES = 15
 
 
-def window_at(soak: Soak, at_s: float) -> Window:
+def window_at(soak: Soak, at_s: float) -> SoakWindow:
     """A soak that is resumed with more time gets wider windows, not more of them."""
-    while at_s >= soak.window_s * MOST_WINDOWS:
+    while at_s >= soak.window_s * MAX_WINDOWS:
         soak.windows = [merged(soak.windows[first : first + 2]) for first in range(0, len(soak.windows), 2)]
         soak.window_s *= 2
     number = int(at_s / soak.window_s)
-    soak.windows += [Window() for _ in range(number + 1 - len(soak.windows))]
+    soak.windows += [SoakWindow() for _ in range(number + 1 - len(soak.windows))]
     return soak.windows[number]
 
 
-def merged(windows: Sequence[Window]) -> Window:
-    whole = Window()
+def merged(windows: Sequence[SoakWindow]) -> SoakWindow:
+    whole = SoakWindow()
     for window in windows:
         whole.requests += window.requests
         whole.failed += window.failed
@@ -35,7 +35,7 @@ def merged(windows: Sequence[Window]) -> Window:
     return whole
 
 
-def ttft_s(window: Window, mix: Mix) -> float | None:
+def ttft_s(window: SoakWindow, mix: Mix) -> float | None:
     """Return the geometric mean, if there were any such requests."""
     latency = window.ttft.get(mix)
     return math.exp(latency.sum_log_s / latency.requests) if latency and latency.requests else None

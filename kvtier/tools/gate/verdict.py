@@ -4,7 +4,19 @@ from collections.abc import Iterable
 
 from kvtier.tools.gate import intervals, timeline
 from kvtier.tools.gate.plan import Limits, Mix, option
-from kvtier.tools.gate.results import Check, Gate, Interval, Run, Side, Soak, Status, Tally, Unit, Verdict, cached_share
+from kvtier.tools.gate.results import (
+    Check,
+    Gate,
+    GateRun,
+    Interval,
+    Side,
+    Soak,
+    Status,
+    Tally,
+    Unit,
+    Verdict,
+    cached_share,
+)
 from kvtier.tools.gate.wording import quantity
 
 TITLES = {"G1": "The drive", "G2": "The baseline", "G3": "The gain", "G4": "The soak"}
@@ -23,7 +35,7 @@ _DRIFTING: tuple[Mix, ...] = ("short", "reuse")  # long requests are too few
 _Findings = tuple[list[Check], list[str]]
 
 
-def judge(run: Run, skipped: dict[str, str]) -> None:
+def judge(run: GateRun, skipped: dict[str, str]) -> None:
     """Fill in the run's gates and verdict. `skipped` says why, for each gate that lacks its inputs."""
     for name, find in {"G1": _drive, "G2": _baseline, "G3": _gain, "G4": _soak}.items():
         if name in skipped:
@@ -38,7 +50,7 @@ def judge(run: Run, skipped: dict[str, str]) -> None:
         run.summary += " The run was interrupted."
 
 
-def change(run: Run, mix: Mix, clients: int, metric: str) -> Interval | None:
+def change(run: GateRun, mix: Mix, clients: int, metric: str) -> Interval | None:
     """Return the candidate's change from the baseline: -0.25 is a quarter less."""
     if run.baseline is None or run.candidate is None:
         return None
@@ -47,7 +59,7 @@ def change(run: Run, mix: Mix, clients: int, metric: str) -> Interval | None:
     return _less_one(compare(new, old, run.limits.confidence))
 
 
-def _drive(run: Run) -> _Findings:
+def _drive(run: GateRun) -> _Findings:
     if (drive := run.drive) is None:
         return [_unfinished("it was not measured")], []
     limits, checks, notes = run.limits, [], []
@@ -80,7 +92,7 @@ def _drive_unit(name: str) -> Unit:
     return "bytes_per_s" if "bandwidth" in name else "s"
 
 
-def _baseline(run: Run) -> _Findings:
+def _baseline(run: GateRun) -> _Findings:
     if (side := run.baseline) is None:
         return [_unfinished("it was not measured")], []
     notes = [f"From a run of {side.saved}. Whatever has changed since is not in the intervals."] if side.saved else []
@@ -92,7 +104,7 @@ def _baseline(run: Run) -> _Findings:
     return _side(side, run), notes
 
 
-def _gain(run: Run) -> _Findings:
+def _gain(run: GateRun) -> _Findings:
     if run.baseline is None or run.candidate is None:
         return [_unfinished("it was not measured")], []
     limits, checks = run.limits, _side(run.candidate, run)
@@ -112,7 +124,7 @@ def _gain(run: Run) -> _Findings:
     return checks, ["More --rounds, or more requests in each, narrow the intervals."] if noisy else []
 
 
-def _soak(run: Run) -> _Findings:
+def _soak(run: GateRun) -> _Findings:
     if (soak := run.soak) is None:
         return [_unfinished("it did not begin")], []
     limits, notes = run.limits, []
@@ -152,7 +164,7 @@ def _answers(soak: Soak, limits: Limits) -> Check:
     )
 
 
-def _side(side: Side, run: Run) -> list[Check]:
+def _side(side: Side, run: GateRun) -> list[Check]:
     checks = [_errors(side, run.limits)]
     return checks if side.is_complete(run.workload) else [*checks, _unfinished("not all rounds were run")]
 

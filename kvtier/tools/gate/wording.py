@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvtier.settings.units import format_duration, format_size
-from kvtier.tools.gate.results import Check, Run, Unit
+from kvtier.tools.gate.results import Check, GateRun, Unit
 
 Say = Callable[[str], None]
 """Shows a line of progress."""
@@ -33,7 +33,7 @@ def wanted(check: Check) -> str:
     return "" if check.at_most is None else f"at most {quantity(check.at_most, check.unit)}"
 
 
-def describe(run: Run) -> str:
+def describe(run: GateRun) -> str:
     lines = []
     for name, gate in run.gates.items():
         lines.append(f"{name}  {gate.status:12}  {gate.title}")

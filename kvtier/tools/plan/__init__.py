@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from kvtier.errors import KVTierError
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.plan.fleet import Fleet
-from kvtier.tools.plan.node import Node
+from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.search import FILLABLE_SHARE, Search, fillable_bytes, recommend
-from kvtier.tools.plan.traffic import Traffic, describe
+from kvtier.tools.plan.traffic import TraceTraffic, describe
 from kvtier.tools.plan.trial import Trial
-from kvtier.tools.sim.model import Model
+from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.sim.replay import Progress
 from kvtier.tools.traces.trace import Trace
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    model: Model
-    node: Node
-    traffic: Traffic
+    model: ModelSize
+    node: NodeSpec
+    traffic: TraceTraffic
     fillable_bytes: dict[str, int]
     """By tier, the largest that the trace says anything about."""
     trials: list[Trial]
@@ -66,12 +66,12 @@ class Plan:
         return next(self.node.break_even_tokens(kind) for kind in self.node.tiers if kind.rated_bytes_per_day)
 
 
-def make_plan(trace: Trace, model: Model, given: Assumptions, progress: Progress | None = None) -> Plan:
+def make_plan(trace: Trace, model: ModelSize, given: Assumptions, progress: Progress | None = None) -> Plan:
     if not trace.arrival_s[-1] > 0:
         raise KVTierError(f"All requests of {trace.name} arrive at once, so it gives no rate to plan for.")
     if not trace.input_tokens.any():
         raise KVTierError(f"The requests of {trace.name} have no input tokens, so there is nothing to plan for.")
-    node = Node(model, given, trace.block_tokens)
+    node = NodeSpec(model, given, trace.block_tokens)
     fleet = Fleet(trace, node) if node.shared else None
     asked, traffic = fleet.routed() if fleet else trace, describe(trace)
     search = Search(asked, node, progress)

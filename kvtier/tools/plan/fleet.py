@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.policy.recompute import Stretch, worth_loading
-from kvtier.tools.plan.node import Node
-from kvtier.tools.plan.serving import Record
+from kvtier.tools.plan.node import NodeSpec
+from kvtier.tools.plan.serving import ReplayResult
 from kvtier.tools.traces.trace import Trace, by_first_use
 
 POPULAR_CONTINUATIONS = 8
@@ -37,13 +37,13 @@ def common_blocks(trace: Trace) -> NDArray[np.bool_]:
 
 
 class Fleet:
-    def __init__(self, trace: Trace, node: Node) -> None:
+    def __init__(self, trace: Trace, node: NodeSpec) -> None:
         assert node.shared
         self._trace, self._node, self._kind = trace, node, node.shared
         self._common = common_blocks(trace)
         self._copies = np.where(self._common, 1, node.given.nodes)
-        least_tokens = node.break_even_tokens(self._kind)
-        self._admitted = trace.lengths * trace.block_tokens >= (least_tokens or np.inf)
+        min_tokens = node.break_even_tokens(self._kind)
+        self._admitted = trace.lengths * trace.block_tokens >= (min_tokens or np.inf)
 
     @property
     def common_tokens(self) -> int:
@@ -68,7 +68,7 @@ class Fleet:
         _, ranks = np.unique(names, return_inverse=True)
         return replace(trace, blocks=by_first_use((ranks + 1).astype(np.uint32)))
 
-    def share(self, local: Record, size_bytes: int) -> Record:
+    def share(self, local: ReplayResult, size_bytes: int) -> ReplayResult:
         """Add a shared tier under a node's replay. That stays as it is: a node keeps a block however it came by it."""
         trace, nodes = self._trace, self._node.given.nodes
         servers = _Servers(size_bytes // self._node.block_bytes, self._copies, len(trace))
@@ -85,7 +85,7 @@ class Fleet:
             put[number] = np.count_nonzero(~found) * self._admitted[number]
             if servers.use(used, number) and filled_s is None:
                 filled_s = float(trace.arrival_s[number])
-        return Record(
+        return ReplayResult(
             [*local.kinds, self._kind],
             np.column_stack((local.served, served)),
             np.column_stack((local.put, put)),

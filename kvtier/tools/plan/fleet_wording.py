@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvtier.settings.units import TIB, format_duration, format_size
 from kvtier.tools.plan import Plan, valkey
-from kvtier.tools.plan.search import LEAST_SAVING
+from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import LinkLoad, Trial
 
 COLUMNS = ("Shared hits", "RAM", "Primaries", "For bandwidth", "A node, in + out", "All nodes")
@@ -21,8 +21,8 @@ def verdict(plan: Plan) -> Iterator[str]:
     saving = 1 - shared.cost.per_million_tokens / local.cost.per_million_tokens
     if shared is plan.recommended:
         yield f"That is {saving:.0%} less than the best without a shared tier, which hits {local.token_hit_rate:.1%}."
-    elif saving < LEAST_SAVING:
-        yield f"A shared tier does not pay: none that the nodes can use makes prefill {LEAST_SAVING:.0%} cheaper."
+    elif saving < MIN_SAVING:
+        yield f"A shared tier does not pay: none that the nodes can use makes prefill {MIN_SAVING:.0%} cheaper."
     elif plan.recommended:  # or the plan's own verdict has said it
         yield f"A shared tier would be cheaper, but it {' and '.join(shared.objections) or 'delays the first token'}."
 
@@ -68,9 +68,9 @@ def notes(plan: Plan) -> Iterator[str]:
     given, shared = plan.node.given, [each.sizes["shared"] for each in plan.trials if each.valkey]
     if plan.recommended.sizes["shared"] == max(shared):
         yield f"{format_duration(plan.traffic.duration_s)} of traffic fill no larger shared tier. One may pay."
-    if (cells := math.ceil(cluster.servers / valkey.MOST_SERVERS)) > 1:
+    if (cells := math.ceil(cluster.servers / valkey.MAX_SERVERS)) > 1:
         yield (
-            f"{cluster.servers:,} servers are over the {valkey.MOST_SERVERS:,} that Valkey suggests for a cluster. "
+            f"{cluster.servers:,} servers are over the {valkey.MAX_SERVERS:,} that Valkey suggests for a cluster. "
             f"Split the fleet into {cells:,} cells or more, with a cluster each, and plan one of those."
         )
     if 2 * (processes := given.nodes * given.gpus) > valkey.DEFAULT_MAXCLIENTS:
@@ -98,7 +98,7 @@ def size(size_bytes: int) -> str:
     return f"{size_bytes / TIB:,.0f} TiB" if size_bytes >= 1000 * TIB else format_size(size_bytes)
 
 
-def _load(load: LinkLoad | valkey.Cluster) -> str:
+def _load(load: LinkLoad | valkey.ClusterSize) -> str:
     return f"{rate(load.mean_bytes_per_s)} ({rate(load.peak_bytes_per_s)})"
 
 

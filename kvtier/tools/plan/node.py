@@ -15,15 +15,15 @@ from kvtier.settings.units import GIB, YEAR_S, format_size
 from kvtier.tools.plan import valkey
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.sim.log import LogTier
-from kvtier.tools.sim.model import Model
-from kvtier.tools.sim.replay import Memory, Tier
+from kvtier.tools.sim.model import ModelSize
+from kvtier.tools.sim.replay import Memory, SimTier
 
 _DEEPEST_TOKENS = 1 << 24
 _LARGEST_REPLAYED_BYTES = 4 * GIB - 1
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class LinkSpec:
     token_bytes: int
     bytes_per_s: int
     """For the whole node."""
@@ -37,7 +37,7 @@ class TierKind:
     name: str
     """Its section of the settings."""
     token_bytes: int
-    most_bytes: int
+    max_bytes: int
     processes: int
     """How many have a part of their own. The settings give one part's size."""
     price_per_hour: Callable[[int], float]
@@ -61,10 +61,10 @@ class Speed(Prefill):
         return (stop - start) / self._tokens_per_s * (1 + (start + stop) / 2 / self._doubling_tokens)
 
 
-class Node:
+class NodeSpec:
     """The copies of the model pool their caches, as if each request went to the one that has its prefix."""
 
-    def __init__(self, model: Model, given: Assumptions, chunk_tokens: int) -> None:
+    def __init__(self, model: ModelSize, given: Assumptions, chunk_tokens: int) -> None:
         self.given, self.chunk_tokens = given, chunk_tokens
         self.prefill = Speed(given.prefill_tokens_per_s, given.prefill_doubles_at_tokens)
         # Ranks that outnumber the KV heads hold the same ones. Only MLA's ranks share what is on flash.
@@ -76,12 +76,12 @@ class Node:
                 f"A chunk of {chunk_tokens} tokens would be {format_size(self.block_bytes)}, more than a block "
                 "can be. Check the model's dimensions, --tensor-parallel and the chunk."
             )
-        bus = Link(ram_bytes, given.pcie_bytes_per_s * given.gpus, given.pcie_bytes_per_s * given.tensor_parallel)
+        bus = LinkSpec(ram_bytes, given.pcie_bytes_per_s * given.gpus, given.pcie_bytes_per_s * given.tensor_parallel)
         self.links = {
             "to_gpu": bus,
             "from_gpu": bus,
-            "ssd_read": Link(ram_bytes, given.read_bytes_per_s, given.read_bytes_per_s, given.read_latency_s, True),
-            "ssd_write": Link(flash_bytes, given.write_bytes_per_s, given.write_bytes_per_s, 0.0, True),
+            "ssd_read": LinkSpec(ram_bytes, given.read_bytes_per_s, given.read_bytes_per_s, given.read_latency_s, True),
+            "ssd_write": LinkSpec(flash_bytes, given.write_bytes_per_s, given.write_bytes_per_s, 0.0, True),
         }
         hours = given.years * YEAR_S / 3600
         self.tiers = (
@@ -112,8 +112,8 @@ class Node:
         if given.nodes > 1:
             network = given.network_bytes_per_s
             request_speed = min(network, given.tensor_parallel * valkey.CLIENT_BYTES_PER_S)
-            self.links["shared_read"] = Link(ram_bytes, network, request_speed, valkey.LATENCY_S)
-            self.links["shared_write"] = Link(flash_bytes, network, request_speed)
+            self.links["shared_read"] = LinkSpec(ram_bytes, network, request_speed, valkey.LATENCY_S)
+            self.links["shared_write"] = LinkSpec(flash_bytes, network, request_speed)
             price_per_byte = (1 + given.shared_replicas) / given.nodes / GIB * given.ram_price_per_gib / hours
             self.shared = TierKind(
                 "shared",
@@ -132,7 +132,7 @@ class Node:
         part_bytes = -(-self.block_bytes // self._writers)
         return math.ceil(size_bytes * valkey.stored_bytes(part_bytes) / part_bytes / valkey.WHOLE_SHARE)
 
-    def build(self, kind: TierKind, size_bytes: int, policy: Policy) -> Tier:
+    def build(self, kind: TierKind, size_bytes: int, policy: Policy) -> SimTier:
         if kind.rated_bytes_per_day:
             return LogTier(size_bytes, self.block_bytes, policy)
         return Memory(size_bytes // (kind.token_bytes * self.chunk_tokens), policy, self.block_bytes)

@@ -12,14 +12,14 @@ from kvtier.policy.admission import DAY_S
 from kvtier.settings.units import MIB
 from kvtier.tools.plan import trial
 from kvtier.tools.plan.fleet import Fleet
-from kvtier.tools.plan.node import Node, TierKind
-from kvtier.tools.plan.serving import Record, Sizes, record
+from kvtier.tools.plan.node import NodeSpec, TierKind
+from kvtier.tools.plan.serving import ReplayResult, Sizes, record
 from kvtier.tools.plan.traffic import distinct_tokens
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.sim.replay import Progress
 from kvtier.tools.traces.trace import Trace
 
-LEAST_SAVING = 0.05
+MIN_SAVING = 0.05
 """A smaller one is within the error of the assumptions."""
 TIE = 0.01
 FILLABLE_SHARE = 0.9
@@ -28,27 +28,27 @@ _MORE_GPUS = (2, 4)
 _RAM_SIZES, _RAM_SPAN = 5, 64
 _FLASH_SIZES, _FLASH_SPAN = 3, 4  # the drive costs the same however much is used, so only large stores are of interest
 _BUDGETED_SIZES = _SHRINKS = 2
-_LEAST_BLOCKS = 16
-MOST_REPLAYS = 1 + len(_MORE_GPUS) + _RAM_SIZES + _FLASH_SIZES + _BUDGETED_SIZES + _SHRINKS
+_MIN_BLOCKS = 16
+MAX_REPLAYS = 1 + len(_MORE_GPUS) + _RAM_SIZES + _FLASH_SIZES + _BUDGETED_SIZES + _SHRINKS
 _SHARED_SIZES = 10
-MOST_SHARED_REPLAYS = 3 * _SHARED_SIZES
+MAX_SHARED_REPLAYS = 3 * _SHARED_SIZES
 
 
 class Search:
-    def __init__(self, trace: Trace, node: Node, progress: Progress | None = None) -> None:
+    def __init__(self, trace: Trace, node: NodeSpec, progress: Progress | None = None) -> None:
         self._trace, self._node, self._progress = trace, node, progress
         self._unlimited_token_hit_rate = trace.token_share(trace.reusable())
         self.trials: list[Trial] = []
         """The first is the node as it is."""
-        self._records: list[Record] = []
+        self._records: list[ReplayResult] = []
 
     def run(self) -> None:
         own, *added = self._node.tiers
-        self._try({own.name: own.most_bytes} if own.most_bytes else {})
+        self._try({own.name: own.max_bytes} if own.max_bytes else {})
         for times in _MORE_GPUS:
             fillable = fillable_bytes(self._trace, self._node, own)
-            if 0 < times * own.most_bytes <= fillable and not self._hits_all(self.trials[-1]):
-                self._try({own.name: times * own.most_bytes})
+            if 0 < times * own.max_bytes <= fillable and not self._hits_all(self.trials[-1]):
+                self._try({own.name: times * own.max_bytes})
         for kind in added:
             self._sweep(kind)
         self._shrink()
@@ -61,11 +61,11 @@ class Search:
             if above is best or (above.sizes in bases and not above.wear):
                 self.trials += self._sweep_shared(fleet, above, local)[::-1]
 
-    def _sweep_shared(self, fleet: Fleet, above: Trial, local: Record) -> list[Trial]:
+    def _sweep_shared(self, fleet: Fleet, above: Trial, local: ReplayResult) -> list[Trial]:
         """Halve the largest size until that costs more than it saves, or the tier costs next to nothing."""
         tried: list[Trial] = []
         size_bytes = _round(int(FILLABLE_SHARE * fleet.admitted_bytes))
-        while len(tried) < _SHARED_SIZES and size_bytes >= _LEAST_BLOCKS * self._node.block_bytes:
+        while len(tried) < _SHARED_SIZES and size_bytes >= _MIN_BLOCKS * self._node.block_bytes:
             found, sizes = fleet.share(local, size_bytes), above.sizes | {"shared": size_bytes}
             tried.append(last := trial.assess(self._trace, self._node, found, sizes, above.budget_bytes))
             if self._progress:
@@ -126,8 +126,8 @@ class Search:
     def _sizes(self, kind: TierKind, fillable: int) -> list[int]:
         """Return sizes in even ratios, rising to the largest that is allowed and that the trace can fill."""
         count, span = (_FLASH_SIZES, _FLASH_SPAN) if kind.rated_bytes_per_day else (_RAM_SIZES, _RAM_SPAN)
-        own_bytes, most = self._node.tiers[0].most_bytes, min(kind.most_bytes, fillable)
-        floor = max(own_bytes + 1, _LEAST_BLOCKS * kind.token_bytes * self._node.chunk_tokens, kind.processes * MIB)
+        own_bytes, most = self._node.tiers[0].max_bytes, min(kind.max_bytes, fillable)
+        floor = max(own_bytes + 1, _MIN_BLOCKS * kind.token_bytes * self._node.chunk_tokens, kind.processes * MIB)
         if most < floor:
             return []
         least = min(max(floor, 2 * own_bytes, most / span), most)
@@ -135,12 +135,12 @@ class Search:
         return sorted(size for size in {_round(round(part)) * kind.processes for part in parts} if size >= floor)
 
 
-def fillable_bytes(trace: Trace, node: Node, kind: TierKind) -> int:
+def fillable_bytes(trace: Trace, node: NodeSpec, kind: TierKind) -> int:
     """Return the largest tier that this trace fills with something to spare."""
-    least_tokens = node.break_even_tokens(kind) if kind.rated_bytes_per_day else 0
-    if least_tokens is None:
+    min_tokens = node.break_even_tokens(kind) if kind.rated_bytes_per_day else 0
+    if min_tokens is None:
         return 0
-    return int(FILLABLE_SHARE * distinct_tokens(trace, least_tokens) * kind.token_bytes)
+    return int(FILLABLE_SHARE * distinct_tokens(trace, min_tokens) * kind.token_bytes)
 
 
 def choose(trials: Iterable[Trial]) -> Trial | None:
@@ -162,7 +162,7 @@ def _better(now: Trial, trials: list[Trial]) -> Trial | None:
     return choose(
         each
         for each in trials
-        if each.cost.per_million_tokens <= (1 - LEAST_SAVING) * now.cost.per_million_tokens
+        if each.cost.per_million_tokens <= (1 - MIN_SAVING) * now.cost.per_million_tokens
         and each.ttft_s["mean"] <= now.ttft_s["mean"]
     )
 

@@ -8,11 +8,11 @@ import numpy as np
 from kvtier.columns import Numbers
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
-from kvtier.policy.admission import Spending, WriteBudget, least_blocks
+from kvtier.policy.admission import Spending, WriteBudget, min_blocks
 from kvtier.policy.recompute import Stretch, worth_loading
-from kvtier.tools.plan.node import Node, TierKind
+from kvtier.tools.plan.node import NodeSpec, TierKind
 from kvtier.tools.sim.log import LogTier
-from kvtier.tools.sim.replay import Cache, Progress, chains
+from kvtier.tools.sim.replay import Progress, SimCache, chains
 from kvtier.tools.traces.trace import Trace
 
 Sizes = dict[str, int]
@@ -20,7 +20,7 @@ Sizes = dict[str, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ReplayResult:
     kinds: Sequence[TierKind]
     served: Numbers
     """Blocks, as [request, tier]."""
@@ -32,11 +32,11 @@ class Record:
 
 
 def record(
-    trace: Trace, node: Node, sizes: Sizes, budget_bytes: int | None = None, progress: Progress | None = None
-) -> Record:
+    trace: Trace, node: NodeSpec, sizes: Sizes, budget_bytes: int | None = None, progress: Progress | None = None
+) -> ReplayResult:
     kinds = [kind for kind in node.tiers if kind.name in sizes]
     tiers = [node.build(kind, sizes[kind.name], POLICIES[node.given.policy]) for kind in kinds]
-    cache, counters = Cache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
+    cache, counters = SimCache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
     log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
     door = log and _Door(node, cache, log, node.break_even_tokens(kinds[-1]) or 0, budget_bytes)
     served, before, after, moved_bytes = [], [], [], [0]
@@ -54,10 +54,10 @@ def record(
             if filled_s[level] is None and any(each.evictions.values()):
                 filled_s[level] = now_s
     put = np.array(after, np.int64) - np.array(before, np.int64)
-    return Record(kinds, np.array(served, np.int64), put, np.diff(moved_bytes) // node.block_bytes, filled_s)
+    return ReplayResult(kinds, np.array(served, np.int64), put, np.diff(moved_bytes) // node.block_bytes, filled_s)
 
 
-def _trimmed(chain: Chain, node: Node, kinds: Sequence[TierKind], cache: Cache) -> Chain:
+def _trimmed(chain: Chain, node: NodeSpec, kinds: Sequence[TierKind], cache: SimCache) -> Chain:
     """Leave out the end that is quicker to recompute, as the engine does. Sizes are in tokens here."""
     stretches, first, held = [], 0, 0
     for kind, tier in zip(kinds, cache.tiers, strict=True):
@@ -73,8 +73,10 @@ def _trimmed(chain: Chain, node: Node, kinds: Sequence[TierKind], cache: Cache) 
 class _Door:
     """Flash takes a chain from its root, as far as the budget goes. Traffic that needs one has spent its burst."""
 
-    def __init__(self, node: Node, cache: Cache, log: LogTier, least_tokens: int, budget_bytes: int | None) -> None:
-        self._node, self._cache, self._log, self._least_tokens = node, cache, log, least_tokens
+    def __init__(
+        self, node: NodeSpec, cache: SimCache, log: LogTier, min_tokens: int, budget_bytes: int | None
+    ) -> None:
+        self._node, self._cache, self._log, self._min_tokens = node, cache, log, min_tokens
         self._budget = WriteBudget(budget_bytes, budget_bytes // 10) if budget_bytes else None
         self._spending = Spending(debt_bytes=self._budget.burst_bytes if self._budget else 0)
 
@@ -83,7 +85,7 @@ class _Door:
         if self._budget:
             affordable = max(self._budget.available_bytes(self._spending, now_ns), 0) // self._node.block_bytes
             head = replace(chain, keys=chain.keys[: self._log.blocks.held_until(chain.keys, 0) + affordable])
-        admitted = len(head.keys) >= least_blocks(self._least_tokens, self._node.chunk_tokens)
+        admitted = len(head.keys) >= min_blocks(self._min_tokens, self._node.chunk_tokens)
         if admitted:
             self._cache.put(head)
         if not admitted or len(head.keys) < len(chain.keys):

@@ -17,7 +17,7 @@ Spread = dict[str, float]
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
+class TraceTraffic:
     name: str
     requests: int
     duration_s: float
@@ -38,9 +38,9 @@ class Traffic:
     """The share of the distinct chunks that are used so many times."""
 
 
-def describe(trace: Trace) -> Traffic:
+def describe(trace: Trace) -> TraceTraffic:
     reusable = trace.reusable()
-    return Traffic(
+    return TraceTraffic(
         name=trace.name,
         requests=len(trace),
         duration_s=float(trace.arrival_s[-1]),
@@ -68,9 +68,9 @@ def in_chunks(trace: Trace, chunk_tokens: int) -> Trace:
     return replace(trace, block_tokens=chunk_tokens, starts=starts, blocks=(ranks + 1).astype(np.uint32))
 
 
-def distinct_tokens(trace: Trace, least_tokens: int) -> int:
+def distinct_tokens(trace: Trace, min_tokens: int) -> int:
     """Count only the prefixes of prompts that have so many tokens in whole chunks."""
-    long_enough = np.repeat(trace.lengths * trace.block_tokens >= least_tokens, trace.lengths)
+    long_enough = np.repeat(trace.lengths * trace.block_tokens >= min_tokens, trace.lengths)
     return int(np.count_nonzero(np.bincount(trace.blocks[long_enough]))) * trace.block_tokens
 
 

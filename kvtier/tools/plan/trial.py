@@ -10,9 +10,9 @@ from kvtier.columns import Numbers
 from kvtier.policy.admission import DAY_S
 from kvtier.settings.units import MIB
 from kvtier.tools.plan import valkey
-from kvtier.tools.plan.node import Node
-from kvtier.tools.plan.serving import Record, Sizes
-from kvtier.tools.plan.valkey import Cluster
+from kvtier.tools.plan.node import NodeSpec
+from kvtier.tools.plan.serving import ReplayResult, Sizes
+from kvtier.tools.plan.valkey import ClusterSize
 from kvtier.tools.traces.trace import Trace
 
 PEAK_S = 60.0
@@ -38,7 +38,7 @@ class LinkLoad:
 
 
 @dataclass(frozen=True, slots=True)
-class Wear:
+class WearEstimate:
     bytes_per_day: float
     rated_bytes_per_day: int
     budget_bytes_per_day: int | None
@@ -63,8 +63,8 @@ class Trial:
     token_hit_rate: float
     ttft_s: dict[str, float]
     links: dict[str, LinkLoad]
-    wear: Wear | None
-    valkey: Cluster | None
+    wear: WearEstimate | None
+    valkey: ClusterSize | None
     cost: Cost
     objections: list[str]
     """Why it cannot be recommended, whatever it costs."""
@@ -78,7 +78,7 @@ class Trial:
         return self.wear.budget_bytes_per_day if self.wear else None
 
 
-def assess(trace: Trace, node: Node, found: Record, sizes: Sizes, budget_bytes: int | None = None) -> Trial:
+def assess(trace: Trace, node: NodeSpec, found: ReplayResult, sizes: Sizes, budget_bytes: int | None = None) -> Trial:
     tiers = {
         kind.name: TierResult(sizes[kind.name], trace.token_share(found.served[:, level]), found.filled_s[level])
         for level, kind in enumerate(found.kinds)
@@ -111,7 +111,7 @@ def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> 
     return float((totals[np.searchsorted(arrival_s, arrival_s + PEAK_S)] - totals[:-1]).max() / PEAK_S)
 
 
-def _link_tokens(trace: Trace, found: Record) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+def _link_tokens(trace: Trace, found: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
     """Return what each request loads over each link, and what it stores. A block leaves the GPU once for all tiers."""
     loaded: dict[str, Numbers] = {}
     stored: dict[str, Numbers] = {}
@@ -123,7 +123,7 @@ def _link_tokens(trace: Trace, found: Record) -> tuple[dict[str, Numbers], dict[
     return loaded, stored
 
 
-def _link_loads(trace: Trace, node: Node, found: Record, tokens: dict[str, Numbers]) -> dict[str, LinkLoad]:
+def _link_loads(trace: Trace, node: NodeSpec, found: ReplayResult, tokens: dict[str, Numbers]) -> dict[str, LinkLoad]:
     loads = {}
     for name, link in node.links.items():
         if name in tokens:
@@ -135,16 +135,16 @@ def _link_loads(trace: Trace, node: Node, found: Record, tokens: dict[str, Numbe
     return loads
 
 
-def _wear(trace: Trace, node: Node, found: Record, budget_bytes: int | None) -> Wear | None:
+def _wear(trace: Trace, node: NodeSpec, found: ReplayResult, budget_bytes: int | None) -> WearEstimate | None:
     for level, kind in enumerate(found.kinds):
         if rated := kind.rated_bytes_per_day:
             blocks = int(found.put[:, level].sum() + found.rewritten.sum())
             per_day = blocks * node.block_bytes * DAY_S / float(trace.arrival_s[-1])
-            return Wear(per_day, rated, budget_bytes, node.given.years * rated / per_day if blocks else None)
+            return WearEstimate(per_day, rated, budget_bytes, node.given.years * rated / per_day if blocks else None)
     return None
 
 
-def _cluster(trace: Trace, node: Node, size_bytes: int, links: dict[str, LinkLoad]) -> Cluster:
+def _cluster(trace: Trace, node: NodeSpec, size_bytes: int, links: dict[str, LinkLoad]) -> ClusterSize:
     given, read, write = node.given, links["shared_read"], links["shared_write"]
     copies, memory_bytes = 1 + given.shared_replicas, node.maxmemory_bytes(size_bytes)
     # A primary sends each write on to its replicas.
@@ -152,7 +152,7 @@ def _cluster(trace: Trace, node: Node, size_bytes: int, links: dict[str, LinkLoa
     for_bandwidth = math.ceil(load / (SATURATED_SHARE * given.primary_bytes_per_s))
     primaries = valkey.primaries(for_bandwidth, memory_bytes)
     each_bytes = -(-memory_bytes // (primaries * MIB)) * MIB
-    return Cluster(
+    return ClusterSize(
         primaries=primaries,
         primaries_for_bandwidth=for_bandwidth,
         servers=primaries * copies,
@@ -164,7 +164,9 @@ def _cluster(trace: Trace, node: Node, size_bytes: int, links: dict[str, LinkLoa
     )
 
 
-def _cost(trace: Trace, node: Node, found: Record, sizes: Sizes, wear: Wear | None, prefill_s: float) -> Cost:
+def _cost(
+    trace: Trace, node: NodeSpec, found: ReplayResult, sizes: Sizes, wear: WearEstimate | None, prefill_s: float
+) -> Cost:
     given, duration_s = node.given, float(trace.arrival_s[-1])
     drives = max(wear.bytes_per_day / wear.rated_bytes_per_day, 1) if wear else 1  # that are worn out over the term
     prices = {
@@ -178,7 +180,9 @@ def _cost(trace: Trace, node: Node, found: Record, sizes: Sizes, wear: Wear | No
     return Cost(gpus, hardware, total / int(trace.input_tokens.sum()) * 1e6)
 
 
-def _objections(node: Node, tiers: dict[str, TierResult], links: dict[str, LinkLoad], wear: Wear | None) -> list[str]:
+def _objections(
+    node: NodeSpec, tiers: dict[str, TierResult], links: dict[str, LinkLoad], wear: WearEstimate | None
+) -> list[str]:
     own, *added = node.all_tiers
     found = [f"saturates {name}" for name, load in links.items() if load.peak_share >= SATURATED_SHARE]
     found += [
@@ -189,6 +193,6 @@ def _objections(node: Node, tiers: dict[str, TierResult], links: dict[str, LinkL
         found.append("saturates the clients")
     if wear and wear.bytes_per_day > wear.rated_bytes_per_day:
         found.append("wears the drive out")
-    if own.name in tiers and tiers[own.name].size_bytes > own.most_bytes:
-        found.append(f"takes {node.given.gpus * tiers[own.name].size_bytes // own.most_bytes} GPUs")
+    if own.name in tiers and tiers[own.name].size_bytes > own.max_bytes:
+        found.append(f"takes {node.given.gpus * tiers[own.name].size_bytes // own.max_bytes} GPUs")
     return found

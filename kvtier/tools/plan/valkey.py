@@ -9,10 +9,10 @@ from kvtier.tiers.shared.format import piece_sizes
 CLIENT_BYTES_PER_S = GIB
 """What one process moves before the Python client has used up a core."""
 LATENCY_S = 0.002
-MOST_SERVERS = 1000
+MAX_SERVERS = 1000
 """In one cluster, as Valkey's specification suggests."""
-MOST_SERVER_BYTES = 256 * GIB
-LEAST_PRIMARIES = 3
+MAX_SERVER_BYTES = 256 * GIB
+MIN_PRIMARIES = 3
 """Of a cluster. One server needs none."""
 DEFAULT_MAXCLIENTS = 10_000
 WHOLE_SHARE = 0.7
@@ -24,7 +24,7 @@ _KEY_BYTES = 200  # its name, its expiry and its place in the tables
 
 
 @dataclass(frozen=True, slots=True)
-class Cluster:
+class ClusterSize:
     primaries: int
     primaries_for_bandwidth: int
     servers: int
@@ -47,8 +47,8 @@ def stored_bytes(block_bytes: int) -> int:
 
 
 def primaries(for_bandwidth: int, memory_bytes: int) -> int:
-    count = max(for_bandwidth, math.ceil(memory_bytes / MOST_SERVER_BYTES), 1)
-    return count if count == 1 else max(count, LEAST_PRIMARIES)
+    count = max(for_bandwidth, math.ceil(memory_bytes / MAX_SERVER_BYTES), 1)
+    return count if count == 1 else max(count, MIN_PRIMARIES)
 
 
 def _key_bytes(value_bytes: int) -> int:

@@ -6,7 +6,7 @@ from textwrap import fill
 from kvtier.settings.units import YEAR_S, format_duration, format_size
 from kvtier.tools.plan import Plan, fleet_wording
 from kvtier.tools.plan.assumptions import Assumptions
-from kvtier.tools.plan.search import LEAST_SAVING
+from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.sim.model import default_model
 
@@ -86,7 +86,7 @@ def notes(plan: Plan) -> Iterator[str]:
             f"Prefill alone keeps {gpus:.1f} GPUs busy{then}, and the node has {given.gpus}. The times leave out "
             "the queue that too few would have."
         )
-    short = [kind.name for kind in plan.node.tiers[1:] if 0 < plan.fillable_bytes[kind.name] < kind.most_bytes]
+    short = [kind.name for kind in plan.node.tiers[1:] if 0 < plan.fillable_bytes[kind.name] < kind.max_bytes]
     if short:
         limits = " or ".join(f"{name} above {format_size(plan.fillable_bytes[name])}" for name in short)
         yield (
@@ -106,7 +106,7 @@ def notes(plan: Plan) -> Iterator[str]:
         )
     yield from fleet_wording.notes(plan)
     cheapest = cheapest_added(plan)
-    limit = (1 - LEAST_SAVING) * (best or plan.baseline).cost.per_million_tokens
+    limit = (1 - MIN_SAVING) * (best or plan.baseline).cost.per_million_tokens
     if best and cheapest and cheapest.objections and cheapest.cost.per_million_tokens <= limit:
         yield (
             f"Adding {added(plan, cheapest)} would cost only {dollars(cheapest.cost.per_million_tokens)} a million, "
@@ -199,13 +199,13 @@ def _why_not(plan: Plan) -> str:
     now, traffic, cheapest = plan.baseline, plan.traffic, cheapest_added(plan)
     if not (most := traffic.unlimited_token_hit_rate):
         return f"No two of its prompts start with the same {traffic.chunk_tokens} tokens."
-    if most - now.token_hit_rate < LEAST_SAVING * (1 - now.token_hit_rate):
+    if most - now.token_hit_rate < MIN_SAVING * (1 - now.token_hit_rate):
         return f"HBM alone hits {now.token_hit_rate:.1%} of its tokens, and no cache could pass {most:.1%}."
     if cheapest is None and plan.node.given.drive_bytes and not plan.fillable_bytes["ssd"]:
         return "None of its prompts is long enough to load from flash sooner than it is recomputed."
     if cheapest is None:
         return "No tier that --max-host and --drive allow is both larger than HBM and filled by the trace."
-    if cheapest.cost.per_million_tokens > (1 - LEAST_SAVING) * now.cost.per_million_tokens:
-        return f"At these speeds and prices, no size that was tried makes prefill {LEAST_SAVING:.0%} cheaper."
+    if cheapest.cost.per_million_tokens > (1 - MIN_SAVING) * now.cost.per_million_tokens:
+        return f"At these speeds and prices, no size that was tried makes prefill {MIN_SAVING:.0%} cheaper."
     objections = " and ".join(cheapest.objections) or "delays the first token"
     return f"Adding {added(plan, cheapest)} would be cheaper, but it {objections}."

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # Told apart with any common colour blindness, and by their markers in grey.
 _STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"), ("#e69f00", "v"))
-_MOST_LARGE_MARKERS = 24
+_MAX_LARGE_MARKERS = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ def svg(panels: Sequence[Panel]) -> bytes:
 def _draw(axes: "Axes", panel: Panel) -> None:
     for number, series in enumerate(panel.series):
         colour, marker = _STYLES[number % len(_STYLES)]
-        size = 5 if len(series.x) <= _MOST_LARGE_MARKERS else 2
+        size = 5 if len(series.x) <= _MAX_LARGE_MARKERS else 2
         axes.plot(series.x, series.y, color=colour, marker=marker, markersize=size, linewidth=1.2, label=series.label)
         if series.spans:
             axes.vlines(series.x, *zip(*series.spans, strict=True), color=colour, linewidth=4, alpha=0.35)
@@ -84,12 +84,12 @@ def _draw(axes: "Axes", panel: Panel) -> None:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=entries, frameon=False, **spacing)
 
 
-def _label_log(axis: "Axis", most_ratio: float) -> None:
+def _label_log(axis: "Axis", max_ratio: float) -> None:
     """The usual labels of a log axis are math text, which is turned off so that a `$` in a label stays one."""
     from matplotlib.ticker import LogLocator, NullLocator
 
     low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < most_ratio else (1,)))
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < max_ratio else (1,)))
     axis.set_major_formatter(_short)
     axis.set_minor_locator(NullLocator())
 

@@ -12,7 +12,7 @@ from kvtier.columns import Numbers
 from kvtier.eviction.arc import Arc
 from kvtier.tools.sim.dbl import Dbl
 from kvtier.tools.sim.optimum import optimum
-from kvtier.tools.sim.replay import Cache, Memory, Progress, chains, serve
+from kvtier.tools.sim.replay import Memory, Progress, SimCache, chains, serve
 from kvtier.tools.traces.trace import Trace
 
 OPTIMUM = "optimum"
@@ -22,7 +22,7 @@ USUAL_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25)
 """Of a trace's unique blocks."""
 
 _SPLIT_SAMPLES = 100
-_LEAST_GAP = 0.005  # of the input tokens, at the mean capacity
+_MIN_GAP = 0.005  # of the input tokens, at the mean capacity
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Split:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class PolicyRun:
     policy: str
     capacity_blocks: int
     hit_blocks: int
@@ -44,7 +44,9 @@ class Run:
     arc_split: list[Split] = field(default_factory=list)
 
 
-def simulate(trace: Trace, policy: str, capacity_blocks: int, progress: Progress | None = None, batch: int = 1) -> Run:
+def simulate(
+    trace: Trace, policy: str, capacity_blocks: int, progress: Progress | None = None, batch: int = 1
+) -> PolicyRun:
     """The optimum serves requests one by one, whatever the `batch`."""
     split: list[Split] = []
     if policy == OPTIMUM:
@@ -53,10 +55,10 @@ def simulate(trace: Trace, policy: str, capacity_blocks: int, progress: Progress
             progress(len(trace))
     else:
         hits = _replay(trace, Memory(capacity_blocks, _REPLAYED[policy]), progress, batch, split)
-    return Run(policy, capacity_blocks, int(hits.sum()), trace.token_share(hits), split)
+    return PolicyRun(policy, capacity_blocks, int(hits.sum()), trace.token_share(hits), split)
 
 
-def gaps_closed(runs: list[Run]) -> dict[str, float]:
+def gaps_closed(runs: list[PolicyRun]) -> dict[str, float]:
     """Return each policy's share of the way from LRU to the optimum, with hits summed over the capacities.
 
     A mean of each capacity's share would be ruled by those at which there is next to no gap. Without one, it is empty.
@@ -65,13 +67,13 @@ def gaps_closed(runs: list[Run]) -> dict[str, float]:
     for run in runs:
         rates[run.policy].append(run.token_hit_rate)
     means = {policy: fmean(own) for policy, own in rates.items()}
-    if "lru" not in means or (gap := means.get(OPTIMUM, 0) - means["lru"]) < _LEAST_GAP:
+    if "lru" not in means or (gap := means.get(OPTIMUM, 0) - means["lru"]) < _MIN_GAP:
         return {}
     return {policy: (own - means["lru"]) / gap for policy, own in means.items() if policy not in ("lru", OPTIMUM)}
 
 
 def _replay(trace: Trace, tier: Memory, progress: Progress | None, batch: int, split: list[Split]) -> Numbers:
-    served, hits = serve(Cache([tier]), chains(trace, progress), batch), list[list[int]]()
+    served, hits = serve(SimCache([tier]), chains(trace, progress), batch), list[list[int]]()
     while stretch := list(islice(served, -(-len(trace) // _SPLIT_SAMPLES))):
         hits += stretch
         if isinstance(tier.blocks.policy, Arc):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvtier.columns import pick
-from kvtier.eviction.base import Ties
+from kvtier.eviction.base import EvictionView
 from kvtier.eviction.lru import Lru
 from kvtier.eviction.queues import OUT, SAME, route
 
@@ -14,8 +14,8 @@ _INSERTED, _USED = route({}, _ONCE), route({}, _AGAIN)
 class Dbl(Lru):
     """Blocks that were used once give way while they have more than their half. No key is remembered."""
 
-    def __init__(self, capacity_bytes: int, ties: Ties) -> None:
-        super().__init__(capacity_bytes, ties)
+    def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
+        super().__init__(capacity_bytes, view)
         self._half_bytes = capacity_bytes // 2
         self._arriving_bytes = 0
 
@@ -24,7 +24,7 @@ class Dbl(Lru):
 
     def evict(self, need_bytes: int) -> list[int]:
         keep_bytes = self._half_bytes - self._arriving_bytes
-        return self._queues.evict(need_bytes, (_ONCE, _AGAIN), keep_bytes, OUT, *self._ties)
+        return self._queues.evict(need_bytes, (_ONCE, _AGAIN), keep_bytes, OUT, *self._view)
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
         self._queues.push(slots, _INSERTED, costs)

@@ -12,7 +12,7 @@ from typing import Protocol, Self
 from kvtier.columns import having, pick
 from kvtier.errors import KVTierError
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import STORED, Residency
+from kvtier.index.block_index import STORED, BlockIndex
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
@@ -21,7 +21,7 @@ from kvtier.policy import reclaim
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, Superblock
-from kvtier.tools.sim.log_view import Segment, View
+from kvtier.tools.sim.log_view import SimExtentMap, SimSegment
 
 DEFAULT_PLACEMENT: str = SsdSettings.model_fields["placement"].default
 
@@ -36,9 +36,9 @@ class Medium(Protocol):
 
 
 def require_segments(layout: Superblock) -> None:
-    if layout.segments < reclaim.LEAST_SEGMENTS:
+    if layout.segments < reclaim.MIN_SEGMENTS:
         raise KVTierError(
-            f"A store needs {reclaim.LEAST_SEGMENTS} segments, and one of {format_size(layout.capacity_bytes)} has "
+            f"A store needs {reclaim.MIN_SEGMENTS} segments, and one of {format_size(layout.capacity_bytes)} has "
             f"room for {max(layout.segments, 0)} of {format_size(layout.segment_bytes)}. Choose a larger --drive."
         )
 
@@ -51,19 +51,19 @@ class SharedLog:
     ) -> None:
         require_segments(layout)
         self.layout, self.block_bytes, self.rewritten_bytes = layout, block_bytes, 0
-        self._segments = [Segment(number) for number in range(layout.segments)]
-        self.views = [View(layout, self._segments, block_bytes, policy) for _ in range(workers)]
+        self._segments = [SimSegment(number) for number in range(layout.segments)]
+        self.views = [SimExtentMap(layout, self._segments, block_bytes, policy) for _ in range(workers)]
         self._roles = Roles.of(handles)
         self.streams = self._roles.streams(layout.segments)
         self._cost_bytes, self._medium = layout.cost_bytes(block_bytes), medium
         self._spare_target, self._leases = reclaim.spare_target(layout.segments), count(1)
-        self._open: dict[tuple[View | None, int], Segment] = {}
+        self._open: dict[tuple[SimExtentMap | None, int], SimSegment] = {}
 
-    def write(self, view: View, stream: int, slots: list[int]) -> int:
+    def write(self, view: SimExtentMap, stream: int, slots: list[int]) -> int:
         """Return how many of the leading blocks found room."""
         return self._append(view, slots, partial(self._head, view, stream))
 
-    def announce(self, writer: View, slots: list[int]) -> None:
+    def announce(self, writer: SimExtentMap, slots: list[int]) -> None:
         """Have the other processes take in the records of these blocks."""
         if len(self.views) == 1 or not slots:
             return
@@ -73,7 +73,7 @@ class SharedLog:
             if view is not writer:
                 view.adopt(keys, parents, places)
 
-    def _append(self, view: View, slots: list[int], head: Callable[[], Segment | None]) -> int:
+    def _append(self, view: SimExtentMap, slots: list[int], head: Callable[[], SimSegment | None]) -> int:
         done = 0
         while done < len(slots) and (segment := head()):
             if whole := min(segment.room_bytes // self._cost_bytes, len(slots) - done):
@@ -85,7 +85,7 @@ class SharedLog:
             done += whole or 1
         return done
 
-    def _span(self, head: Callable[[], Segment | None]) -> list[int]:
+    def _span(self, head: Callable[[], SimSegment | None]) -> list[int]:
         """Write a block that goes on in later segments. Return them all, or none if room ran out."""
         used, left_bytes = [], self._cost_bytes
         while left_bytes and (segment := head()):
@@ -97,7 +97,7 @@ class SharedLog:
             segment.locks -= 1
         return [] if left_bytes else [segment.number for segment in used]
 
-    def _fill(self, segment: Segment, size_bytes: int) -> None:
+    def _fill(self, segment: SimSegment, size_bytes: int) -> None:
         if self._medium is not None:
             end_bytes = (segment.number + 1) * self.layout.segment_bytes
             self._medium.write(end_bytes - segment.room_bytes, size_bytes, segment.handle)
@@ -105,13 +105,13 @@ class SharedLog:
         for view in self.views:
             view.changed.add(segment.number)
 
-    def _head(self, view: View, stream: int) -> Segment | None:
+    def _head(self, view: SimExtentMap, stream: int) -> SimSegment | None:
         """Return the segment in which a stream carries on."""
         if segment := self._open.get((view, stream)):
             if segment.room_bytes:
                 return segment
             self._open.pop((view, stream)).locks -= 1
-        for _ in range(reclaim.MOST_CLEANINGS):
+        for _ in range(reclaim.MAX_CLEANINGS):
             free = reclaim.spares(view.candidates(), self._spare_target)
             if reclaim.may_take_spare(len(free), for_reclaim=False):
                 segment = self._lease(view, stream, free[0])
@@ -122,7 +122,7 @@ class SharedLog:
                 break
         return self._take_turns(view, stream)
 
-    def _take_turns(self, view: View, stream: int) -> Segment | None:
+    def _take_turns(self, view: SimExtentMap, stream: int) -> SimSegment | None:
         roomy = [segment for (owner, _), segment in self._open.items() if owner and segment.room_bytes]
         log_bytes = self.layout.segments * self.layout.segment_bytes
         if not reclaim.worth_taking_turns(sum(segment.room_bytes for segment in roomy), log_bytes):
@@ -132,7 +132,7 @@ class SharedLog:
                     return self._lease(view, stream, facts.number)
         return roomy[0] if roomy else None
 
-    def _reclaims_head(self, view: View) -> Segment | None:
+    def _reclaims_head(self, view: SimExtentMap) -> SimSegment | None:
         """All processes rewrite into one segment, which none keeps locked."""
         segment = self._open.get((None, RECLAIM_STREAM))
         if segment and segment.room_bytes:
@@ -143,7 +143,7 @@ class SharedLog:
         segment = self._open[None, RECLAIM_STREAM] = self._begin(view, free[0], self._roles.reclaim_handle)
         return segment
 
-    def _lease(self, view: View, stream: int, number: int) -> Segment:
+    def _lease(self, view: SimExtentMap, stream: int, number: int) -> SimSegment:
         taken = {segment.handle for segment in self._open.values()}
         choices = self._roles.choices(stream, self.streams) + self._roles.last_resorts(self.streams)
         handle = next((handle for handle in choices if handle not in taken), DEFAULT_HANDLE)
@@ -151,18 +151,18 @@ class SharedLog:
         segment.locks += 1
         return segment
 
-    def _begin(self, writer: View, number: int, handle: int) -> Segment:
+    def _begin(self, writer: SimExtentMap, number: int, handle: int) -> SimSegment:
         segment, size_bytes = self._segments[number], self.layout.segment_bytes
         if self._open.get((None, RECLAIM_STREAM)) is segment:
             del self._open[None, RECLAIM_STREAM]
         for view in self.views:
-            view.vacate(number, even_wanted=view is writer)
+            view.vacate(number, even_live=view is writer)
         segment.lease, segment.handle, segment.room_bytes = next(self._leases), handle, size_bytes
         if self._medium is not None:
             self._medium.renew(number * size_bytes, size_bytes, handle)
         return segment
 
-    def _clean(self, view: View) -> bool:
+    def _clean(self, view: SimExtentMap) -> bool:
         """Move the wanted blocks out of one segment. Return whether that emptied it."""
         if view.blocks.shed(view.candidates, view.homes):
             return True
@@ -170,18 +170,18 @@ class SharedLog:
         if number is None:
             return False
         victim, blocks = self._segments[number], view.blocks
-        wanted = having(blocks.wanted, view.residents(number))
-        if any(state != STORED for state in pick(blocks.state, wanted)):  # the put that is under way has blocks there
+        live = having(blocks.live, view.residents(number))
+        if any(state != STORED for state in pick(blocks.state, live)):  # the put that is under way has blocks there
             return False
         victim.locks += 1
-        blocks.pin(wanted)
-        moved = self._append(view, wanted, partial(self._reclaims_head, view))
-        blocks.unpin(wanted)
+        blocks.pin(live)
+        moved = self._append(view, live, partial(self._reclaims_head, view))
+        blocks.unpin(live)
         victim.locks -= 1
         self.rewritten_bytes += moved * self.block_bytes
         blocks.note_rewritten(moved * self.block_bytes)
-        self.announce(view, wanted[:moved])
-        return moved == len(wanted)
+        self.announce(view, live[:moved])
+        return moved == len(live)
 
 
 class LogTier:
@@ -237,4 +237,4 @@ class LogTier:
 
     def _become(self, rank: int) -> None:
         self._view, self._streams = self.log.views[rank], Streams(self.log.streams, rank, len(self.log.views))
-        self.blocks: Residency = self._view.blocks
+        self.blocks: BlockIndex = self._view.blocks

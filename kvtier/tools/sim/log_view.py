@@ -12,13 +12,13 @@ import numpy as np
 from kvtier.columns import Column, Numbers, column, extend, fill, having, pick
 from kvtier.eviction.base import Policy
 from kvtier.keys import Key
-from kvtier.policy.aging import LogResidency
+from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.reclaim import SegmentFacts, stranded
 from kvtier.tiers.ssd.format.superblock import Superblock
 
 
 @dataclass(slots=True)
-class Segment:
+class SimSegment:
     """What all processes agree on."""
 
     number: int
@@ -28,21 +28,21 @@ class Segment:
     locks: int = 0
 
 
-class View:
-    lingers = True
+class SimExtentMap:
+    keeps_evicted = True
 
-    def __init__(self, layout: Superblock, segments: list[Segment], block_bytes: int, policy: Policy) -> None:
+    def __init__(self, layout: Superblock, segments: list[SimSegment], block_bytes: int, policy: Policy) -> None:
         self.changed: set[int] = set()
         """The segments whose place in the order may be out of date."""
         self._segments, self._block_bytes, self._cost_bytes = segments, block_bytes, layout.cost_bytes(block_bytes)
         self._home = column("I")  # 1 more than the number of a block's first segment, or 0
         self._further: dict[int, Sequence[int]] = {}  # the other segments of blocks that span
         self._members: defaultdict[int, list[int]] = defaultdict(list)
-        self._wanted = [0] * len(segments)
+        self._live = [0] * len(segments)
         # Kept sorted, since a large store has too many segments to sort for each lease.
         self._entries = list(map(self._entry, segments))
         self._order = sorted(self._entries)
-        self.blocks = LogResidency(layout.segments, layout.segment_bytes, policy, self)
+        self.blocks = LogBlockIndex(layout.segments, layout.segment_bytes, policy, self)
 
     def cost(self, size_bytes: int) -> int:
         return self._cost_bytes
@@ -50,10 +50,10 @@ class View:
     def grow(self, extra: int) -> None:
         extend(extra, self._home)
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, 1)
 
-    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, -1)
 
     def candidates(self) -> Iterator[SegmentFacts]:
@@ -80,10 +80,10 @@ class View:
         fill(self._home, slots, numbers[0] + 1)
         if len(numbers) > 1:
             self._further |= dict.fromkeys(slots, numbers[1:])
-        wanted = len(having(self.blocks.wanted, slots))
+        live = len(having(self.blocks.live, slots))
         for number in numbers:
             self._members[number] += slots
-            self._wanted[number] += wanted
+            self._live[number] += live
         self.changed.update(numbers)
 
     def places(self, slots: list[int]) -> list[tuple[list[int], int]]:
@@ -100,12 +100,12 @@ class View:
         waiting = iter(slots)
         for numbers, count in places:
             self.place(list(islice(waiting, count)), numbers)
-        blocks.keep(slots)
+        blocks.revive(slots)
 
-    def vacate(self, number: int, *, even_wanted: bool) -> None:
+    def vacate(self, number: int, *, even_live: bool) -> None:
         """Drop a segment's blocks, and with them those that nothing would lead to any more."""
         if slots := self.residents(number):
-            self.drop(slots + stranded(self.blocks, slots, even_wanted=even_wanted))
+            self.drop(slots + stranded(self.blocks, slots, even_live=even_live))
         del self._members[number]
         self.changed.add(number)
 
@@ -115,7 +115,7 @@ class View:
 
     def _unplace(self, slots: list[int]) -> None:
         if placed := having(self._home, slots):
-            self._count(having(self.blocks.wanted, placed), -1)
+            self._count(having(self.blocks.live, placed), -1)
             fill(self._home, placed, 0)
             for slot in self._further.keys() & placed if self._further else ():
                 del self._further[slot]
@@ -128,10 +128,10 @@ class View:
             homes += [number + 1 for slot in self._further.keys() & slots for number in self._further[slot]]
         for home, count in Counter(homes).items():
             if home:
-                self._wanted[home - 1] += sign * count
+                self._live[home - 1] += sign * count
                 self.changed.add(home - 1)
 
-    def _entry(self, segment: Segment) -> tuple[tuple[int, ...], SegmentFacts]:
-        wanted_bytes = self._wanted[segment.number] * self._cost_bytes
-        facts = SegmentFacts(wanted_bytes, segment.room_bytes, segment.lease, segment.number)
+    def _entry(self, segment: SimSegment) -> tuple[tuple[int, ...], SegmentFacts]:
+        live_bytes = self._live[segment.number] * self._cost_bytes
+        facts = SegmentFacts(live_bytes, segment.room_bytes, segment.lease, segment.number)
         return facts.rank, facts

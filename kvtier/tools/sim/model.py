@@ -14,7 +14,7 @@ from kvtier.tensors.spec import KVSpec
 
 DEFAULT_DTYPE = "bfloat16"
 
-_MOST_CONFIG_BYTES = 16 * MIB
+_MAX_CONFIG_BYTES = 16 * MIB
 _NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _WINDOWED = {"sliding_attention", "chunked_attention", "local"}
 _PLAIN = {"full_attention", "attention", "global", *_WINDOWED}
@@ -29,7 +29,7 @@ _BY_HAND = "Give --layers, with --kv-heads and --head-dim or with --latent-dim"
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ModelSize:
     """Sizes are the whole model's, not one rank's."""
 
     name: str
@@ -55,7 +55,7 @@ def from_dimensions(
     latent_dim: int | None = None,
     dtype: str | None = None,
     notes: tuple[str, ...] = (),
-) -> Model:
+) -> ModelSize:
     sizes = {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim, "latent_dim": latent_dim}
     if not layers or (kv_heads or head_dim if latent_dim else not (kv_heads and head_dim)):
         raise KVTierError(f"Those dimensions are not a model's. {_BY_HAND}.")
@@ -65,14 +65,14 @@ def from_dimensions(
         raise KVTierError(f"{problems(error)}, not {dtype!r}. Choose one with --dtype.") from None
     if spec.bytes_per_token > GIB:
         raise KVTierError(f"{name} would keep over 1 GiB of KV for each token, so its dimensions must be wrong.")
-    return Model(name, spec.bytes_per_token, layers, kv_heads, head_dim, latent_dim, spec.dtype, notes)
+    return ModelSize(name, spec.bytes_per_token, layers, kv_heads, head_dim, latent_dim, spec.dtype, notes)
 
 
-def default_model(dtype: str | None = None) -> Model:
+def default_model(dtype: str | None = None) -> ModelSize:
     return from_dimensions("Llama-3-8B", 32, 8, 128, dtype=dtype)
 
 
-def from_config(path: Path, dtype: str | None = None) -> Model:
+def from_config(path: Path, dtype: str | None = None) -> ModelSize:
     """`path` is a config.json or its folder. `dtype` is the KV's, where that is not the weights'."""
     config, stated = _read(path), None
     while True:
@@ -95,7 +95,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         file_path = path / "config.json" if path.is_dir() else path
         with file_path.open("rb") as file:
-            config = json.loads(file.read(_MOST_CONFIG_BYTES))
+            config = json.loads(file.read(_MAX_CONFIG_BYTES))
     except OSError as error:
         raise KVTierError(
             f"Cannot read the model's config {error.filename or path}: {error.strerror}. "

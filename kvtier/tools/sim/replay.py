@@ -8,7 +8,7 @@ import numpy as np
 
 from kvtier.columns import Column, Numbers
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import ABSENT, STORED, Residency
+from kvtier.index.block_index import ABSENT, STORED, BlockIndex
 from kvtier.keys import Chain, Key, Origin, Phase
 from kvtier.tools.traces.trace import Trace
 
@@ -18,8 +18,8 @@ Progress = Callable[[int], object]
 REQUESTS_A_REPORT = 256
 
 
-class Tier(Protocol):
-    blocks: Residency
+class SimTier(Protocol):
+    blocks: BlockIndex
 
     def write(self, slots: list[int], origin: Origin) -> None:
         """Give these pending blocks their place, and commit or drop them."""
@@ -28,10 +28,10 @@ class Tier(Protocol):
 class Memory:
     """HBM or host RAM."""
 
-    lingers = False
+    keeps_evicted = False
 
     def __init__(self, capacity_blocks: int, policy: Policy, block_bytes: int = 1) -> None:
-        self.blocks = Residency(capacity_blocks * block_bytes, policy, self)
+        self.blocks = BlockIndex(capacity_blocks * block_bytes, policy, self)
 
     def write(self, slots: list[int], origin: Origin) -> None:
         self.blocks.commit(slots)
@@ -42,27 +42,27 @@ class Memory:
     def grow(self, extra: int) -> None:
         """A block has no place."""
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         """Nor does it need one."""
 
-    unwant = want
+    mark_evicted = mark_live
 
 
 class _Found(NamedTuple):
-    tier: Tier
+    tier: SimTier
     state: int
     slots: list[int]
 
 
-class Cache:
+class SimCache:
     """The tiers come fastest first. As for a request, promotions are never damped."""
 
-    def __init__(self, tiers: Sequence[Tier], block_bytes: int = 1) -> None:
+    def __init__(self, tiers: Sequence[SimTier], block_bytes: int = 1) -> None:
         self.tiers, self._block_bytes = tiers, block_bytes
 
     def get(self, chain: Chain) -> list[int]:
         """Return how many blocks each tier served."""
-        served, position, full = [0] * len(self.tiers), 0, set[Tier]()
+        served, position, full = [0] * len(self.tiers), 0, set[SimTier]()
         while position < len(chain.keys):
             found, level = self._survey(chain.keys[position:], self.tiers)
             if level is None:
@@ -79,7 +79,7 @@ class Cache:
 
     def put(self, chain: Chain, phase: Phase = "prefill", prompt_id: int | None = None, *, flash: bool = True) -> None:
         """Without `flash`, the chain is one that admission keeps off the last tier."""
-        tiers, position, full = self.tiers if flash else self.tiers[:-1], 0, set[Tier]()
+        tiers, position, full = self.tiers if flash else self.tiers[:-1], 0, set[SimTier]()
         while tiers and position < len(chain.keys):
             found, level = self._survey(chain.keys[position:], tiers)
             count = len(found[0].slots)
@@ -87,10 +87,10 @@ class Cache:
                 if state == ABSENT:
                     self._store(tier, Origin(chain, position, phase, prompt_id), count, full)
                 else:
-                    tier.blocks.keep(slots[-1:])
+                    tier.blocks.revive(slots[-1:])
             position += count
 
-    def _survey(self, keys: list[Key], tiers: Sequence[Tier]) -> tuple[list[_Found], int | None]:
+    def _survey(self, keys: list[Key], tiers: Sequence[SimTier]) -> tuple[list[_Found], int | None]:
         """Describe as many leading keys as fare alike in all tiers, and name the first tier that has them."""
         runs, level = [], None
         for number, tier in enumerate(tiers):
@@ -101,7 +101,7 @@ class Cache:
                 level = number
         return [_Found(tier, state, slots[: len(keys)]) for tier, state, slots in runs], level
 
-    def _store(self, tier: Tier, origin: Origin, count: int, full: set[Tier]) -> None:
+    def _store(self, tier: SimTier, origin: Origin, count: int, full: set[SimTier]) -> None:
         """`full` collects the tiers that have run out of room in this call."""
         keys, parent = origin.chain.keys[origin.first : origin.first + count], origin.chain.parent(origin.first)
         blocks, slots = tier.blocks, []
@@ -111,7 +111,7 @@ class Cache:
                 parent, origin.first, blocks.held_until(origin.chain.keys, 0), self._block_bytes
             )
         ):
-            slots = blocks.reserve(keys, [self._block_bytes] * count, parent, True)
+            slots = blocks.allocate(keys, [self._block_bytes] * count, parent, True)
         if slots:
             tier.write(slots, origin)
             blocks.unpin(slots)
@@ -126,8 +126,8 @@ def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
             progress((number - 1) % REQUESTS_A_REPORT + 1)
 
 
-def serve(cache: Cache, requests: Iterable[Chain], batch: int = 1) -> Iterator[list[int]]:
-    """Yield what `Cache.get` does for each request. All in a batch get before any puts, and pin what they got."""
+def serve(cache: SimCache, requests: Iterable[Chain], batch: int = 1) -> Iterator[list[int]]:
+    """Yield what `SimCache.get` does for each request. All in a batch get before any puts, and pin what they got."""
     waiting = iter(requests)
     while together := list(islice(waiting, batch)):
         served, pins = [], []
@@ -142,12 +142,12 @@ def serve(cache: Cache, requests: Iterable[Chain], batch: int = 1) -> Iterator[l
         yield from served
 
 
-def replay(trace: Trace, cache: Cache, progress: Progress | None = None, batch: int = 1) -> Numbers:
+def replay(trace: Trace, cache: SimCache, progress: Progress | None = None, batch: int = 1) -> Numbers:
     """Return the blocks that were served, as [request, tier]."""
     return np.array(list(serve(cache, chains(trace, progress), batch)), np.int64).reshape(-1, len(cache.tiers))
 
 
-def _pin(cache: Cache, chain: Chain) -> list[int]:
+def _pin(cache: SimCache, chain: Chain) -> list[int]:
     blocks = cache.tiers[0].blocks
     blocks.pin(slots := blocks.table.intern(chain.keys))
     return slots

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvtier.tools.traces import fields
-from kvtier.tools.traces.fields import BadField, Request
+from kvtier.tools.traces.fields import BadField, ParsedRequest
 from kvtier.tools.traces.ids import digest, merged, pack
-from kvtier.tools.traces.records import MOST_NESTING, shown
+from kvtier.tools.traces.records import MAX_NESTING, shown
 
 
-class _Parsed(list[Request]):
+class _Parsed(list[ParsedRequest]):
     """What one of a conversation's `requests` stands for: itself, or all the requests of a sub-agent."""
 
 
@@ -19,7 +19,7 @@ class Conversations:
         self._check_size = check_size
         self._held_requests = self._held_ids = 0
 
-    def requests(self, record: dict[str, Any], block_tokens: int) -> Iterator[Request]:
+    def requests(self, record: dict[str, Any], block_tokens: int) -> Iterator[ParsedRequest]:
         """`block_tokens` may be a multiple of the conversation's own."""
         own_tokens, scope = fields.tokens(record, "block_size", 1), record.get("hash_id_scope") or "local"
         if block_tokens % own_tokens:
@@ -34,12 +34,12 @@ class Conversations:
         self.count += 1
         self._held_requests = self._held_ids = 0
 
-    def parse(self, entry: Any, depth: int = 0) -> list[Request]:
+    def parse(self, entry: Any, depth: int = 0) -> list[ParsedRequest]:
         if isinstance(entry, _Parsed):
             return entry
         if not isinstance(entry, dict):
             raise BadField(f"a request must be a JSON object, not {shown(entry)}")
-        if depth > MOST_NESTING:
+        if depth > MAX_NESTING:
             raise BadField("sub-agents are nested too deeply")
         arrival_s, self._held_requests = fields.seconds(entry, "t", 1), self._held_requests + 1
         self._check_size(self._held_requests, self._held_ids)
@@ -47,11 +47,11 @@ class Conversations:
             ids = fields.ids(entry, "hash_ids")
             self._held_ids += len(ids)
             output_tokens = fields.tokens(entry, "out") if fields.has(entry, "out") else 0
-            return _Parsed([Request(arrival_s, fields.tokens(entry, "in"), output_tokens, ids, pack([]))])
+            return _Parsed([ParsedRequest(arrival_s, fields.tokens(entry, "in"), output_tokens, ids, pack([]))])
         inner = self._inner(entry, depth + 1) if fields.has(entry, "requests") else []
         # Some traces count a sub-agent's times from its own start, and others from the conversation's.
         offset_s = arrival_s if any(request.arrival_s < arrival_s - 0.001 for request in inner) else 0.0
         return _Parsed(request._replace(arrival_s=request.arrival_s + offset_s) for request in inner)
 
-    def _inner(self, record: dict[str, Any], depth: int) -> list[Request]:
+    def _inner(self, record: dict[str, Any], depth: int) -> list[ParsedRequest]:
         return [request for entry in fields.items(record, "requests") for request in self.parse(entry, depth)]

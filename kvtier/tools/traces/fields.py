@@ -14,7 +14,7 @@ _EXACT_FLOATS = 2**53
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,79}")
 
 
-class Request(NamedTuple):
+class ParsedRequest(NamedTuple):
     arrival_s: float
     input_tokens: int
     output_tokens: int

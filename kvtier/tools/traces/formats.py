@@ -8,12 +8,12 @@ from typing import Any
 
 from kvtier.tools.traces import fields
 from kvtier.tools.traces.conversations import Conversations
-from kvtier.tools.traces.fields import BadField, Request, has
+from kvtier.tools.traces.fields import BadField, ParsedRequest, has
 from kvtier.tools.traces.ids import merged, pack
-from kvtier.tools.traces.records import WHAT_TO_BRING, Records
+from kvtier.tools.traces.records import WHAT_TO_BRING, JsonObjects
 
 Record = dict[str, Any]
-Parser = Callable[[Record], Iterable[Request]]
+Parser = Callable[[Record], Iterable[ParsedRequest]]
 
 _MOONCAKE, _BAILIAN = (512, 1000), (16, 1)  # the tokens in a block, and the ticks in a second
 _TOKEN_BLOCK_TOKENS = 256
@@ -33,20 +33,20 @@ _TIMES = {clock + unit: ticks for clock in _CLOCKS for unit, ticks in _UNITS.ite
 _TEXTS = ("messages", "conversations", "conversation", "body", "prompt", "text", "text_input", "turns")
 
 
-class Requests:
+class RequestParser:
     """The first request settles the format, and with it `block_tokens` unless that is given.
 
     `check_size` raises if so many requests and blocks are too many to hold.
     """
 
-    def __init__(self, records: Records, block_tokens: int | None, check_size: Callable[[int, int], None]) -> None:
+    def __init__(self, records: JsonObjects, block_tokens: int | None, check_size: Callable[[int, int], None]) -> None:
         self.block_tokens, self.has_token_ids = block_tokens or 0, False
         self.notes: list[str] = []
         """What had to be assumed."""
         self._records, self._conversations = records, Conversations(check_size)
         records.shrink = self._conversations.parse
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[ParsedRequest]:
         parse = None
         try:
             for record in self._records:
@@ -76,11 +76,11 @@ class Requests:
             raise BadField(f"the request has text, but no ids. Tokenize each whole prompt. {WHAT_TO_BRING}")
         raise BadField(f"the request has no hash_ids and no token ids. {WHAT_TO_BRING}")
 
-    def _of_blocks(self, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
+    def _of_blocks(self, ticks_per_s: int | None, record: Record) -> Iterator[ParsedRequest]:
         stated = _stated_size(record)
         if stated and stated != self.block_tokens:
             raise BadField(f"block_tokens is {stated}, but the trace is being read with {self.block_tokens}")
-        yield Request(
+        yield ParsedRequest(
             _arrival_s(record, "timestamp", ticks_per_s),
             fields.tokens(record, "input_length"),
             fields.tokens(record, "output_length") if has(record, "output_length") else 0,
@@ -88,7 +88,7 @@ class Requests:
             fields.ids(record, "output_hash_ids") if stated and has(record, "output_hash_ids") else pack([]),
         )
 
-    def _of_tokens(self, name: str, clock: str, ticks_per_s: int | None, record: Record) -> Iterator[Request]:
+    def _of_tokens(self, name: str, clock: str, ticks_per_s: int | None, record: Record) -> Iterator[ParsedRequest]:
         tokens, output_tokens = fields.ids(record, name), 0
         if has(record, "attention_mask"):  # padding would count as a prefix that all prompts share
             if len(mask := fields.items(record, "attention_mask")) != len(tokens):
@@ -97,7 +97,7 @@ class Requests:
         if output := next((output for output in _OUTPUTS if has(record, output)), None):
             output_tokens = len(record[output]) if isinstance(record[output], list) else fields.tokens(record, output)
         arrival_s = _arrival_s(record, clock, ticks_per_s)
-        yield Request(arrival_s, len(tokens), output_tokens, merged(tokens, self.block_tokens), pack([]))
+        yield ParsedRequest(arrival_s, len(tokens), output_tokens, merged(tokens, self.block_tokens), pack([]))
 
     def _clock(self, first: Record) -> tuple[str, int | None]:
         """Return the field that has the time in a trace of token ids, and its ticks in a second."""

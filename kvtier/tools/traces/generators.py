@@ -15,13 +15,13 @@ Piece = tuple[str, int]
 _LONGEST_CHAT_TOKENS = 128 * 1024
 
 
-class Request(NamedTuple):
+class GeneratedRequest(NamedTuple):
     arrival_s: float
     prompt: list[Piece]
     output_tokens: int
 
 
-def document_qa(chance: Random) -> Iterator[Request]:
+def document_qa(chance: Random) -> Iterator[GeneratedRequest]:
     """Questions on 381 documents of 2,000 to 8,500 tokens, chosen by Zipf's law. Ranks are drawn anew every 512."""
     documents = [(f"document {number}", chance.randint(2000, 8500)) for number in range(381)]
     weights = _zipf(len(documents))
@@ -29,21 +29,23 @@ def document_qa(chance: Random) -> Iterator[Request]:
         if not number % 512:
             chance.shuffle(documents)
         (document,) = chance.choices(documents, cum_weights=weights)
-        yield Request(arrival_s, [document, (f"question {number}", chance.randint(16, 80))], _tokens(chance, 32))
+        yield GeneratedRequest(
+            arrival_s, [document, (f"question {number}", chance.randint(16, 80))], _tokens(chance, 32)
+        )
 
 
-def chat(chance: Random) -> Iterator[Request]:
+def chat(chance: Random) -> Iterator[GeneratedRequest]:
     """Conversations under 16 system prompts. A quarter open with a document. Each has its own pace and length."""
     systems, weights = _texts(chance, "system", 16, 600), _zipf(16)
 
-    def conversation(name: str, arrival_s: float) -> Iterator[Request]:
+    def conversation(name: str, arrival_s: float) -> Iterator[GeneratedRequest]:
         prompt = chance.choices(systems, cum_weights=weights)
         if chance.random() < 0.25:
             prompt.append((f"{name} document", _tokens(chance, 6000)))
         goes_on, pause_s = chance.betavariate(2, 1.5), chance.lognormvariate(math.log(60), 0.7)
         for turn in count():
             prompt = [*prompt, (f"{name} message {turn}", _tokens(chance, 120))]
-            yield Request(arrival_s, prompt, answer_tokens := _tokens(chance, 350))
+            yield GeneratedRequest(arrival_s, prompt, answer_tokens := _tokens(chance, 350))
             prompt = [*prompt, (f"{name} answer {turn}", answer_tokens)]
             arrival_s += answer_tokens / 40 + pause_s * chance.lognormvariate(0, 0.9)
             if chance.random() > goes_on or sum(tokens for _, tokens in prompt) > _LONGEST_CHAT_TOKENS:
@@ -52,21 +54,23 @@ def chat(chance: Random) -> Iterator[Request]:
     return _interleaved(conversation, _arrivals(chance, 1))
 
 
-def short(chance: Random) -> Iterator[Request]:
+def short(chance: Random) -> Iterator[GeneratedRequest]:
     """Many requests of a few hundred tokens, which share nothing but one of 16 system prompts."""
     systems, weights = _texts(chance, "system", 16, 200), _zipf(16)
     for number, arrival_s in enumerate(_arrivals(chance, 20)):
         prompt = [*chance.choices(systems, cum_weights=weights), (f"message {number}", _tokens(chance, 300))]
-        yield Request(arrival_s, prompt, _tokens(chance, 64))
+        yield GeneratedRequest(arrival_s, prompt, _tokens(chance, 64))
 
 
-def long(chance: Random) -> Iterator[Request]:
+def long(chance: Random) -> Iterator[GeneratedRequest]:
     """A few documents of 16,000 to 100,000 tokens. After each question, another follows with a chance of 0.4."""
 
-    def reading(name: str, arrival_s: float) -> Iterator[Request]:
+    def reading(name: str, arrival_s: float) -> Iterator[GeneratedRequest]:
         document = name, chance.randint(16_000, 100_000)
         for turn in count():
-            yield Request(arrival_s, [document, (f"{name} question {turn}", _tokens(chance, 60))], _tokens(chance, 300))
+            yield GeneratedRequest(
+                arrival_s, [document, (f"{name} question {turn}", _tokens(chance, 60))], _tokens(chance, 300)
+            )
             arrival_s += chance.lognormvariate(math.log(120), 1)
             if chance.random() > 0.4:
                 return
@@ -74,14 +78,14 @@ def long(chance: Random) -> Iterator[Request]:
     return _interleaved(reading, _arrivals(chance, 0.1))
 
 
-def reuse(chance: Random) -> Iterator[Request]:
+def reuse(chance: Random) -> Iterator[GeneratedRequest]:
     """Questions on 200 documents of 8,192 tokens, each as likely as any other."""
     for number, arrival_s in enumerate(_arrivals(chance, 4)):
         prompt = [(f"document {chance.randrange(200)}", 8192), (f"question {number}", _tokens(chance, 100))]
-        yield Request(arrival_s, prompt, _tokens(chance, 64))
+        yield GeneratedRequest(arrival_s, prompt, _tokens(chance, 64))
 
 
-GENERATORS: dict[str, tuple[Callable[[Random], Iterator[Request]], int]] = {
+GENERATORS: dict[str, tuple[Callable[[Random], Iterator[GeneratedRequest]], int]] = {
     "document-qa": (document_qa, 3072),
     "chat": (chat, 12_000),
     "short": (short, 12_000),
@@ -118,8 +122,10 @@ def _texts(chance: Random, name: str, number: int, median_tokens: int) -> list[P
     return [(f"{name} {each}", _tokens(chance, median_tokens)) for each in range(number)]
 
 
-def _interleaved(session: Callable[[str, float], Iterator[Request]], starts_s: Iterator[float]) -> Iterator[Request]:
-    due: list[Request] = []
+def _interleaved(
+    session: Callable[[str, float], Iterator[GeneratedRequest]], starts_s: Iterator[float]
+) -> Iterator[GeneratedRequest]:
+    due: list[GeneratedRequest] = []
     for number, start_s in enumerate(starts_s):
         while due and due[0].arrival_s <= start_s:
             yield heapq.heappop(due)

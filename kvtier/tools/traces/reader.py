@@ -12,9 +12,9 @@ import numpy as np
 
 from kvtier.columns import Numbers
 from kvtier.errors import KVTierError
-from kvtier.tools.traces.formats import Requests
+from kvtier.tools.traces.formats import RequestParser
 from kvtier.tools.traces.ids import Ids
-from kvtier.tools.traces.records import Records
+from kvtier.tools.traces.records import JsonObjects
 from kvtier.tools.traces.trace import Builder, Trace
 
 MAX_REQUESTS, MAX_BLOCKS = 10_000_000, 50_000_000
@@ -37,7 +37,7 @@ class _Chained(NamedTuple):
 
 def read(file: IO[bytes], name: str, block_tokens: int | None, requests: int | None) -> Trace:
     """With `requests`, keep only so many of the earliest."""
-    source, builder = Requests(Records(file, name), block_tokens, partial(check_size, name)), Builder()
+    source, builder = RequestParser(JsonObjects(file, name), block_tokens, partial(check_size, name)), Builder()
     kept = _earliest(name, _chained(source), requests) if requests else _chained(source)
     counts, blocks = array("q"), 0
     for arrival_s, input_tokens, output_tokens, given_ids, chain in kept:
@@ -62,7 +62,7 @@ def check_size(name: str, requests: int, blocks: int) -> None:
         )
 
 
-def _chained(source: Requests) -> Iterator[_Chained]:
+def _chained(source: RequestParser) -> Iterator[_Chained]:
     for arrival_s, input_tokens, output_tokens, ids, output_ids in source:
         whole = input_tokens // source.block_tokens
         chain = ids[:whole] + output_ids if len(ids) >= whole else ids

@@ -11,7 +11,7 @@ from typing import IO, Any
 from kvtier.errors import KVTierError
 
 MAX_RECORD_CHARACTERS = 1 << 24
-MOST_NESTING = 16
+MAX_NESTING = 16
 """Of sub-agents in a conversation."""
 WHAT_TO_BRING = (
     "A trace must show which prompts share a prefix: JSON Lines with hash_ids, as in Mooncake's traces, or with "
@@ -28,7 +28,7 @@ _OTHER_FORMATS = {
     r'(?:"?[A-Za-z][\w ()-]*+"?[,;\t]){2}': f"this is a table, such as CSV. {WHAT_TO_BRING}",
 }
 _CONVERSATION = re.compile(r'\{.*?"requests"\s*+:\s*+\[', re.DOTALL)
-_READ_HEAD_CHARACTERS, _MOST_MEMBERS, _LONGEST_NAME = 1 << 16, 1000, 1000
+_READ_HEAD_CHARACTERS, _MAX_MEMBERS, _LONGEST_NAME = 1 << 16, 1000, 1000
 _GAP = re.compile("[ \t\n,\ufeff]*")  # files that were joined keep their byte order marks
 _decode = json.JSONDecoder().raw_decode
 
@@ -37,7 +37,7 @@ class _TooLong(KVTierError):
     pass
 
 
-class Records:
+class JsonObjects:
     """While they are iterated, `error` names the line on which the latest begins."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
@@ -104,7 +104,7 @@ class Records:
         try:
             return self._value()
         except _TooLong:
-            if depth > MOST_NESTING or not _CONVERSATION.match(self._text, self._at, self._at + _READ_HEAD_CHARACTERS):
+            if depth > MAX_NESTING or not _CONVERSATION.match(self._text, self._at, self._at + _READ_HEAD_CHARACTERS):
                 raise
         record: dict[str, Any] = {}
         self._at += 1
@@ -113,7 +113,7 @@ class Records:
             self._advance(end)
             if self._skip_gap() != ":" or not isinstance(name, str) or len(name) > _LONGEST_NAME:
                 raise self.error("this is not valid JSON (a name and a colon are missing)")
-            if len(record) >= _MOST_MEMBERS:
+            if len(record) >= _MAX_MEMBERS:
                 raise self.error("a conversation has too many fields")
             self._at += 1
             if self._skip_gap() == "[" and name == "requests":

@@ -13,7 +13,7 @@ _USUAL_UNIT_BYTES, _USUAL_UNITS, _USUAL_SHARE = 6 * GIB, 128, 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Drive:
+class SimDrive:
     capacity_bytes: int
     unit_bytes: int
     handles: int = 8

@@ -13,10 +13,10 @@ from kvtier.tools.traces.trace import Trace, keys_of
 
 _WRAPS = 3
 _BRIEF_REQUESTS, _BRIEF_USES, _BRIEF_BLOCKS = 17_000, 4_000_000, 250_000
-_MOST_REQUESTS, _MOST_BLOCKS = 20_000_000, 100_000_000
+_MAX_REQUESTS, _MAX_BLOCKS = 20_000_000, 100_000_000
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
     prompt: Chain
     answered: Chain | None
     """The prompt and its decode blocks, if there are any."""
@@ -41,7 +41,7 @@ class Load:
         tokens = (trace.input_tokens % trace.block_tokens + trace.output_tokens) * (not recorded)
         self._decode_blocks = np.minimum(tokens // trace.block_tokens, drive_blocks)
         self._lap_blocks = trace.unique_blocks + int(self._decode_blocks.sum())
-        if len(self) > _MOST_REQUESTS or 2 * self.laps * self._lap_blocks > _MOST_BLOCKS:
+        if len(self) > _MAX_REQUESTS or 2 * self.laps * self._lap_blocks > _MAX_BLOCKS:
             raise KVTierError(
                 f"Writing this drive over takes {len(self):,} requests and {2 * self.laps * self._lap_blocks:,} blocks "
                 f"of {trace.name}, which is too much to replay. Choose a smaller --drive, and scale its life up."
@@ -50,10 +50,10 @@ class Load:
     def __len__(self) -> int:
         return self.warm_up + self.laps * len(self._trace)
 
-    def requests(self, *, decode: bool) -> Iterator[Request]:
+    def requests(self, *, decode: bool) -> Iterator[LoadRequest]:
         return islice((request for lap in count() for request in self._lap(lap, decode)), len(self))
 
-    def _lap(self, lap: int, decode: bool) -> Iterator[Request]:
+    def _lap(self, lap: int, decode: bool) -> Iterator[LoadRequest]:
         """Only a recording says which later prompts have an answer's tokens. Other decode blocks are made up."""
         trace, first = self._trace, np.uint32(lap * self._lap_blocks)
         starts, unused = trace.starts.tolist(), int(first) + trace.unique_blocks + 1
@@ -64,7 +64,7 @@ class Load:
                 keys += keys_of(np.arange(unused, unused + made_up, dtype=np.uint32))
                 unused += made_up
             answered = Chain(keys, b"", b"") if decode and len(keys) > len(prompt) else None
-            yield Request(Chain(prompt, b"", b""), answered, self._prompt_ids[number])
+            yield LoadRequest(Chain(prompt, b"", b""), answered, self._prompt_ids[number])
 
 
 def abridged(trace: Trace) -> Trace:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import Residency
+from kvtier.index.block_index import BlockIndex
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
@@ -16,7 +16,7 @@ from kvtier.tools.wear.flash import Flash
 class SlotTier:
     """Its policy has every slot. Hints do not change what it holds, so one replay serves a drive for each strategy."""
 
-    lingers = False
+    keeps_evicted = False
 
     def __init__(self, capacity_blocks: int, block_bytes: int, policy: Policy, drives: Mapping[str, Flash]) -> None:
         self.streams = Streams(1)
@@ -24,7 +24,7 @@ class SlotTier:
         self._drives = drives
         self._free = list(range(capacity_blocks))[::-1]
         self._page = column("I")
-        self.blocks = Residency(capacity_blocks * block_bytes, policy, self)
+        self.blocks = BlockIndex(capacity_blocks * block_bytes, policy, self)
 
     def write(self, slots: list[int], origin: Origin) -> None:
         if self._drives:
@@ -41,9 +41,9 @@ class SlotTier:
     def grow(self, extra: int) -> None:
         extend(extra, self._page)
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         scatter(self._page, slots, [self._free.pop() for _ in slots])
 
-    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         """A slot is evicted only to be written at once, so deallocating it would tell the drive nothing."""
         self._free += pick(self._page, slots)

@@ -14,9 +14,9 @@ from kvtier.placement.handles import Roles
 from kvtier.settings.units import YEAR_S, format_size
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT, LogTier, require_segments
-from kvtier.tools.sim.replay import REQUESTS_A_REPORT, Cache, Progress
+from kvtier.tools.sim.replay import REQUESTS_A_REPORT, Progress, SimCache
 from kvtier.tools.traces.trace import Trace
-from kvtier.tools.wear.drive import Drive
+from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.flash import Addressed, Flash
 from kvtier.tools.wear.load import Load
 from kvtier.tools.wear.slots import SlotTier
@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Wear:
+class WearResult:
     """What was measured in the steady state."""
 
     host_amplification: float
@@ -57,7 +57,7 @@ class _Replay(NamedTuple):
 
 
 class Study:
-    def __init__(self, trace: Trace, block_bytes: int, policy: Policy, drive: Drive, cases: Iterable[Case]) -> None:
+    def __init__(self, trace: Trace, block_bytes: int, policy: Policy, drive: SimDrive, cases: Iterable[Case]) -> None:
         if block_bytes > MAX_BLOCK_BYTES:
             raise KVTierError(f"A block of this model and trace is {format_size(block_bytes)}, and 1 GiB is the most.")
         self._trace, self._block_bytes, self._policy, self._drive = trace, block_bytes, policy, drive
@@ -78,7 +78,7 @@ class Study:
         """How many requests `run` replays."""
         return len(self.load) * (len(self._slots) + len(self._logs))
 
-    def run(self, progress: Progress = lambda _: None) -> dict[Case, Wear]:
+    def run(self, progress: Progress = lambda _: None) -> dict[Case, WearResult]:
         slots = {key: self._with_slots(*key, placements, progress) for key, placements in self._slots.items()}
         logs = {case: self._with_log(case, progress) for case in self._logs}
         references = {decode: replay.hit_blocks for (_, decode), replay in slots.items()}
@@ -112,7 +112,7 @@ class Study:
             handles=drive.handles * has_fdp,
             medium=Addressed(flash, drive.unit_bytes, drive.unit_pages(block_bytes)),
         )
-        caches = [Cache([tier.worker(rank)], block_bytes) for rank in range(case.workers)]
+        caches = [SimCache([tier.worker(rank)], block_bytes) for rank in range(case.workers)]
 
         def written() -> tuple[int, int]:
             return tier.written_bytes, tier.rewritten_bytes
@@ -123,9 +123,12 @@ class Study:
         drive, block_bytes = self._drive, self._block_bytes
         flashes = {placement: drive.flash(block_bytes) for placement in placements}
         tier = SlotTier(drive.store_bytes // block_bytes, block_bytes, self._policy, flashes)
-        cache, streams = Cache([tier], block_bytes), [Streams(drive.handles, rank, workers) for rank in range(workers)]
+        cache, streams = (
+            SimCache([tier], block_bytes),
+            [Streams(drive.handles, rank, workers) for rank in range(workers)],
+        )
 
-        def cache_of(rank: int) -> Cache:
+        def cache_of(rank: int) -> SimCache:
             tier.streams = streams[rank]
             return cache
 
@@ -135,7 +138,7 @@ class Study:
 
     def _replay(
         self,
-        cache_of: Callable[[int], Cache],
+        cache_of: Callable[[int], SimCache],
         workers: int,
         decode: bool,
         written: Callable[[], tuple[int, int]],
@@ -169,13 +172,13 @@ class Study:
         drives = {placement: (flash.amplification, stalls[placement]) for placement, flash in flashes.items()}
         return _Replay(hit_blocks, put_bytes, rewritten_bytes, drives)
 
-    def _wear(self, replay: _Replay, case: Case, reference_blocks: int) -> Wear:
+    def _wear(self, replay: _Replay, case: Case, reference_blocks: int) -> WearResult:
         trace, laps = self._trace, self.load.laps
         device, stalls = replay.drives[case.placement]
         host = 1 + replay.rewritten_bytes / max(replay.put_bytes, 1)
         nand_bytes, years = replay.put_bytes * host * device, laps * float(trace.arrival_s[-1]) / YEAR_S
         tokens = laps * max(int(trace.input_tokens.sum()), 1)
-        return Wear(
+        return WearResult(
             host,
             device,
             host * device,

@@ -25,7 +25,7 @@ KERNELS = {"newest": "trixie-backports", "6.12": "trixie", "6.1": "bookworm"}
 
 _MODULES = "virtio_pci 9pnet_virtio 9p crc32c_generic nvme nvme_tcp nvmet_tcp ext4 sd_mod scsi_debug"
 _BOOT = Path(__file__).with_name("boot.sh")
-_LEAST_QEMU = 8  # the first to emulate FDP
+_MIN_QEMU = 8  # the first to emulate FDP
 
 
 def kernel(name):
@@ -48,7 +48,7 @@ def kernel(name):
 def program(name):
     """Return the command that runs QEMU or nvme-cli: the installed one, else one unpacked from Debian 12."""
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
-    if found and (name == "nvme" or _major_version(found) >= _LEAST_QEMU):
+    if found and (name == "nvme" or _major_version(found) >= _MIN_QEMU):
         return [found]
     tools = _tools()
     libraries = [tools / "usr/lib/x86_64-linux-gnu", tools / "lib/x86_64-linux-gnu"]
@@ -68,7 +68,7 @@ def _tools():
     if folder.exists():
         return folder
     if "VERSION_CODENAME=bookworm" not in Path("/etc/os-release").read_text():
-        raise RuntimeError(f"Install qemu-system-x86_64 ({_LEAST_QEMU}.0 or later) and nvme-cli.")
+        raise RuntimeError(f"Install qemu-system-x86_64 ({_MIN_QEMU}.0 or later) and nvme-cli.")
     with _drafted(folder) as draft, tempfile.TemporaryDirectory(dir=CACHE) as state:
         for partial in ("lists/partial", "archives/partial"):
             Path(state, partial).mkdir(parents=True)

@@ -167,7 +167,7 @@ async def test_inspect_and_the_metrics_agree_with_the_drive(monkeypatch):
 
 
 async def test_more_writers_than_handles_and_segments_take_turns(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.leases._PATIENCE_S", 30.0)  # ten caches share one emulated core
+    monkeypatch.setattr("kvtier.tiers.ssd.log.leases._TIMEOUT_S", 30.0)  # ten caches share one emulated core
     path = guest.store_on("fdp", 9 * MIB)
 
     async def write(rank, cache):

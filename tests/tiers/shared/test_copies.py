@@ -27,9 +27,9 @@ def test_memory_goes_back_when_it_does_not_fit_or_is_not_in_demand_or_at_close()
     large = whole(copies.take(2 * MIB))
     assert small() is None
     kept = whole(copies.take(MIB))
-    copies.tend()
+    copies.tick()
     assert large() is None and kept() is not None
-    copies.tend()
+    copies.tick()
     assert kept() is None
     late = whole(copies.take(MIB))
     copies.close()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvtier.tiers.shared.payloads import Payloads
+from kvtier.tiers.shared.payloads import SharedPayloads
 from tests.support.blocks import KIB, MIB, chain, get, put, settled, tier, until
 from tests.support.valkey import Proxy, Valkey
 from tests.tiers.shared.fleet import in_service, node, publish, shared_by
@@ -146,8 +146,8 @@ async def test_a_primary_that_becomes_a_replica_is_left_for_the_new_one(valkey, 
 
 
 async def test_a_write_under_a_log_that_is_lost_fails_its_flush(valkey, monkeypatch):
-    send = Payloads.send
-    monkeypatch.setattr(Payloads, "send", lambda *arguments: valkey("DEL", "kvtier:purges") and send(*arguments))
+    send = SharedPayloads.send
+    monkeypatch.setattr(SharedPayloads, "send", lambda *arguments: valkey("DEL", "kvtier:purges") and send(*arguments))
     async with node(valkey) as cache:
         await put(cache, KEYS)
         assert not await cache.flush() and valkey("KEYS", "*") == [b"kvtier:purges"]

@@ -127,8 +127,8 @@ def short_log(monkeypatch):
 async def purge_many(cache, rounds, *followers):
     for number in range(rounds):
         await cache.purge(prefix=chain(("many", number), 10), chained=False)
-        for follower in followers:
-            await follower.find([b"absent"])
+        for tailer in followers:
+            await tailer.find([b"absent"])
 
 
 @pytest.mark.parametrize("is_cluster", [False, True])
@@ -190,7 +190,7 @@ async def test_a_process_that_hears_of_a_purge_late_spares_what_its_sibling_has_
 
 @pytest.mark.parametrize("is_told", [True, False])
 async def test_a_purge_of_many_keys_keeps_a_node_from_fetching_no_others(valkey, store, monkeypatch, is_told):
-    monkeypatch.setattr("kvtier.engine.fleet_purges._TELL_PATIENCE_S", 0)  # as with a slow server
+    monkeypatch.setattr("kvtier.engine.fleet_purges._TELL_TIMEOUT_S", 0)  # as with a slow server
     many = chain("many", 500)
     for keys in KEYS, many[:1]:
         await publish(valkey, keys)

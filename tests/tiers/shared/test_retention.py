@@ -10,9 +10,9 @@ import kvtier
 from kvtier.cli import main
 from kvtier.runtime import clock
 from kvtier.tiers.shared.format import LONGEST_STAY_MS
-from kvtier.tiers.shared.payloads import Payloads
-from kvtier.tiers.shared.purge.entries import Rule
-from kvtier.tiers.shared.purge.eraser import Eraser
+from kvtier.tiers.shared.payloads import SharedPayloads
+from kvtier.tiers.shared.purge.entries import PurgeEntry
+from kvtier.tiers.shared.purge.eraser import ServerEraser
 from tests.support.blocks import MIB, chain, get, on_disk, payload, put, ssd_cache, tier, until
 from tests.tiers.shared.fleet import in_service, node, publish, shared_by
 
@@ -91,14 +91,14 @@ async def test_a_node_that_was_off_purges_its_store_once(valkey, store):
 
 
 async def test_a_write_that_a_purge_overtakes_leaves_nothing(valkey, monkeypatch):
-    send, sending, purged = Payloads.send, asyncio.Event(), asyncio.Event()
+    send, sending, purged = SharedPayloads.send, asyncio.Event(), asyncio.Event()
 
     async def late(*arguments):
         sending.set()
         await purged.wait()
         return await send(*arguments)
 
-    monkeypatch.setattr(Payloads, "send", late)
+    monkeypatch.setattr(SharedPayloads, "send", late)
     async with node(valkey) as writer, node(valkey) as purger:
         await put(writer, KEYS)
         await sending.wait()
@@ -179,14 +179,14 @@ async def test_purges_outlive_an_empty_restart_once_and_spare_what_was_put_since
         valkey("FLUSHALL")
         for cache in one, two:
             await cache.find(KEYS)
-        assert len(list(filter(None, map(Rule.decode, valkey("LRANGE", "kvtier:purges", 0, -1))))) == 1
+        assert len(list(filter(None, map(PurgeEntry.decode, valkey("LRANGE", "kvtier:purges", 0, -1))))) == 1
         assert (await get(one, OTHERS, tenant="acme")).by_tier == {"host": 8}
     async with node(valkey, tmp_path / "off") as off:
         assert (off.lookup(KEYS, tenant="acme"), off.lookup(OTHERS)) == (0, 8)
 
 
 async def test_a_sweep_spares_a_put_that_comes_after_its_rule(valkey, monkeypatch):
-    erase = Eraser.erase
+    erase = ServerEraser.erase
     async with node(valkey) as purger, node(valkey) as writer:
 
         async def after_a_put(*arguments):
@@ -194,7 +194,7 @@ async def test_a_sweep_spares_a_put_that_comes_after_its_rule(valkey, monkeypatc
             return await erase(*arguments)
 
         await shared_by(purger, KEYS)
-        monkeypatch.setattr(Eraser, "erase", after_a_put)
+        monkeypatch.setattr(ServerEraser, "erase", after_a_put)
         await purger.purge(everything=True)
         assert (await get(purger, KEYS)).by_tier == {"shared": 8} and len(valkey.pieces()) == 8
 

@@ -7,8 +7,8 @@ import pytest
 from kvtier.runtime import clock
 from kvtier.tiers.ssd.format.records import is_later, next_move
 from kvtier.tiers.ssd.log.leases import candidates
-from kvtier.tiers.ssd.log.tailer import Follower
-from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.log.tailer import LogTailer
+from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from tests.support.blocks import KIB, MIB, chain, get, put, settled, ssd_cache, until
 
 
@@ -25,7 +25,7 @@ async def move(cache, keys):
     ssd._log.close()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_clean", lambda *_: number)
-        assert await ssd._cleaner.clean()
+        assert await ssd._reclaimer.clean()
     assert home(cache, keys).number != number
 
 
@@ -37,7 +37,7 @@ async def fill_a_segment(cache, name):
 
 async def test_a_copy_counts_though_reclaim_put_it_in_an_older_lease(store):
     first, second = chain("first", 1), chain("second", 1)
-    async with ssd_cache(store, 8 * MIB) as cache, ssd_cache(store, None) as follower:
+    async with ssd_cache(store, 8 * MIB) as cache, ssd_cache(store, None) as tailer:
         await put(cache, first)
         await move(cache, first)
         await fill_a_segment(cache, "filler")
@@ -47,7 +47,7 @@ async def test_a_copy_counts_though_reclaim_put_it_in_an_older_lease(store):
         new = home(cache, second)
         assert new.lease < old.lease
         async with ssd_cache(store, None) as newcomer:
-            for other in (follower, newcomer):
+            for other in (tailer, newcomer):
                 assert (await get(other, second)).blocks == 1
                 assert home(other, second).number == new.number
 
@@ -58,22 +58,22 @@ async def test_a_move_that_its_killed_writer_did_not_announce_is_passed_on(store
         return True
 
     first, second = chain("first", 1), chain("second", 1)
-    async with ssd_cache(store, 8 * MIB) as follower:
+    async with ssd_cache(store, 8 * MIB) as tailer:
         async with ssd_cache(store, None) as cache:
             await put(cache, first)
             await move(cache, first)
             await put(cache, second)
             await cache.flush()
-            assert await follower.find(second) == 1
+            assert await tailer.find(second) == 1
             with monkeypatch.context() as patch:
-                patch.setattr(Follower, "announce", killed_first)
+                patch.setattr(LogTailer, "announce", killed_first)
                 await move(cache, second)
             new = home(cache, second)
-        await follower.find(chain("absent", 1))
-        assert home(follower, second).number != new.number
+        await tailer.find(chain("absent", 1))
+        assert home(tailer, second).number != new.number
         async with ssd_cache(store, None):
-            await follower.find(chain("absent", 1))
-        assert home(follower, second).number == new.number
+            await tailer.find(chain("absent", 1))
+        assert home(tailer, second).number == new.number
 
 
 async def test_two_processes_choose_the_same_of_two_copies_whose_times_and_leases_tie(store, monkeypatch):
@@ -82,8 +82,8 @@ async def test_two_processes_choose_the_same_of_two_copies_whose_times_and_lease
     monkeypatch.setattr(clock.AgeClock, "now_ns", lambda _: now_ns)
     async with ssd_cache(store, 8 * MIB) as one, ssd_cache(store, None) as other:
         with monkeypatch.context() as patch:
-            patch.setattr(Follower, "_changed", lambda *_: [])  # both write before either hears of the other
-            patch.setattr(Follower, "is_current", lambda *_: True)
+            patch.setattr(LogTailer, "_changed", lambda *_: [])  # both write before either hears of the other
+            patch.setattr(LogTailer, "is_current", lambda *_: True)
             for cache in (one, other):
                 await put(cache, keys)
                 await cache.flush()
@@ -114,7 +114,7 @@ async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_count
         await asyncio.wait([putting])
         await settled(slow)
         for cache in (slow, quick):  # as before it takes any segment for empty
-            await cache._engine.parts.ssd.follower.follow()
+            await cache._engine.parts.ssd.tailer.follow()
         assert (await get(slow, keys, size_bytes)).blocks == 1
         assert home(slow, keys).number == home(quick, keys).number
 
@@ -136,9 +136,9 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
         with monkeypatch.context() as patch:
             patch.setattr(ssd._store.pages, "write", refused_late)
             with monkeypatch.context() as deaf:
-                deaf.setattr(Follower, "_changed", lambda *_: [])
-                deaf.setattr(Follower, "is_current", lambda *_: True)
-                deaf.setattr(Follower, "catch_up", lambda *_: asyncio.sleep(0))
+                deaf.setattr(LogTailer, "_changed", lambda *_: [])
+                deaf.setattr(LogTailer, "is_current", lambda *_: True)
+                deaf.setattr(LogTailer, "catch_up", lambda *_: asyncio.sleep(0))
                 await put(second, keys)
             first._engine.parts.ssd._log.close()
             assert await ssd.refresh()
@@ -147,7 +147,7 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
             assert earlier not in [facts.number for facts in candidates(ssd._store)]
             refuse.set()
             await until(lambda: not index.unrecorded)
-        await ssd.follower.follow()
+        await ssd.tailer.follow()
         assert (await get(second, keys)).blocks == 1
         assert home(second, keys).number == earlier and not index.stand_ins
 
@@ -205,9 +205,9 @@ async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(s
         monkeypatch.setattr(ssd._store.pages, "write", leases_only)
         monkeypatch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_clean", lambda *_: old.number)
         ssd._log.close()
-        await ssd._cleaner.clean()
+        await ssd._reclaimer.clean()
         assert cache.stats()["tiers"]["ssd"]["io_errors"] == 1
-        assert (await get(cache, keys)).blocks == 3 and home(cache, keys) is old and old.wanted_bytes
+        assert (await get(cache, keys)).blocks == 3 and home(cache, keys) is old and old.live_bytes
 
 
 def test_the_count_of_moves_goes_round():
@@ -216,11 +216,11 @@ def test_the_count_of_moves_goes_round():
 
 
 async def test_an_open_that_reads_both_copies_of_the_rules_as_they_are_written_looks_again(store, monkeypatch):
-    read, torn = Rulebook._read, [[None, None]]
+    read, torn = RuleStore._read, [[None, None]]
 
-    async def torn_at_first(rulebook):
-        return torn.pop() if torn else await read(rulebook)
+    async def torn_at_first(rule_store):
+        return torn.pop() if torn else await read(rule_store)
 
-    monkeypatch.setattr(Rulebook, "_read", torn_at_first)
+    monkeypatch.setattr(RuleStore, "_read", torn_at_first)
     async with ssd_cache(store, 8 * MIB) as cache:
         assert not torn and (await put(cache, chain("a", 1))).blocks == 1

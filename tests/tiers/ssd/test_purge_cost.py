@@ -63,8 +63,8 @@ async def test_the_payload_of_a_writer_that_was_killed_before_its_record_is_eras
         await cache.purge(tenant="nobody")
     clean = (board := next(store.glob("*.board"))).read_bytes()
     killed = f"""
-        from kvtier.tiers.ssd.log.writer import Log
-        Log._record = lambda *_: os._exit(0)
+        from kvtier.tiers.ssd.log.writer import LogWriter
+        LogWriter._record = lambda *_: os._exit(0)
         with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={{'path': sys.argv[1]}})) as cache:
             cache.put({A}, payloads({A}), tenant='acme')
     """
@@ -95,13 +95,13 @@ async def test_so_is_that_of_a_running_writer_whose_write_failed_half_way(store,
 
 @pytest.mark.parametrize("purger", ["the mover", "a follower", "a newcomer"])
 async def test_the_old_copy_of_a_moved_block_is_erased_too(store, purger):
-    async with ssd_cache(store, 8 * MIB) as mover, ssd_cache(store, None) as follower:
+    async with ssd_cache(store, 8 * MIB) as mover, ssd_cache(store, None) as tailer:
         await put(mover, A[:1])
         await mover.flush()
-        assert (await get(follower, A[:1])).blocks == 1
+        assert (await get(tailer, A[:1])).blocks == 1
         await move(mover, A[:1])
         async with ssd_cache(store, None) as newcomer:
-            await {"the mover": mover, "a follower": follower, "a newcomer": newcomer}[purger].purge(prefix=A)
+            await {"the mover": mover, "a follower": tailer, "a newcomer": newcomer}[purger].purge(prefix=A)
     assert on_disk(store, A) == 0
 
 

@@ -113,7 +113,7 @@ def test_history_stays_bounded_and_loses_no_request():
     soak = Soak(planned_s=1, concurrency=1, logprob_tolerance=0, window_s=1)
     for at_s in range(0, 72 * 3600, 100):
         timeline.window_at(soak, at_s).requests += 1
-    assert len(soak.windows) <= timeline.MOST_WINDOWS
+    assert len(soak.windows) <= timeline.MAX_WINDOWS
     assert timeline.merged(soak.windows).requests == 72 * 36
 
 

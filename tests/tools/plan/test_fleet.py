@@ -14,9 +14,9 @@ from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tools.plan import make_plan, trial, valkey, wording
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.plan.fleet import Fleet, common_blocks
-from kvtier.tools.plan.node import Node
+from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.serving import record
-from kvtier.tools.sim.replay import Cache, Memory
+from kvtier.tools.sim.replay import Memory, SimCache
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import Builder, keys_of
 from tests.tools.plan.test_plan import BLOCK, MODEL, SLOW, trace_of
@@ -27,7 +27,7 @@ QUICK = Assumptions(gpus=1, prefill_tokens_per_s=2000, hbm_bytes=100 * CHUNK, ma
 
 
 def scaled(trace, given, shared_bytes):
-    node = Node(MODEL, given, trace.block_tokens)
+    node = NodeSpec(MODEL, given, trace.block_tokens)
     fleet, sizes = Fleet(trace, node), {"hbm": given.hbm_bytes}
     found = fleet.share(record(fleet.routed(), node, sizes), shared_bytes)
     return trial.assess(trace, node, found, sizes | {"shared": shared_bytes})
@@ -36,7 +36,7 @@ def scaled(trace, given, shared_bytes):
 def in_full(trace, given, shared_blocks):
     """Replay every request of every copy, each at a time and a node of its own. Return shares of the input tokens."""
     chance, own = Random(7), ~common_blocks(trace)
-    nodes = [Cache([Memory(given.hbm_bytes // CHUNK, POLICIES[given.policy])]) for _ in range(given.nodes)]
+    nodes = [SimCache([Memory(given.hbm_bytes // CHUNK, POLICIES[given.policy])]) for _ in range(given.nodes)]
     lags_s = [chance.uniform(0, 10) for _ in nodes]
     order = sorted(
         (at_s + lag_s, n, copy) for n, at_s in enumerate(trace.arrival_s) for copy, lag_s in enumerate(lags_s)
@@ -91,7 +91,7 @@ def test_a_prefix_that_goes_on_in_many_ways_is_common_and_a_long_conversation_is
 
 
 def test_sticky_routing_leaves_a_node_its_own_trace():
-    fleet = Fleet(CHAT, Node(MODEL, replace(QUICK, nodes=1000, affinity=1), 256))
+    fleet = Fleet(CHAT, NodeSpec(MODEL, replace(QUICK, nodes=1000, affinity=1), 256))
     assert np.array_equal(fleet.routed().blocks, CHAT.blocks)
 
 

@@ -11,7 +11,7 @@ from kvtier import KVTierError
 from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tools.plan import make_plan, search, traffic, trial, wording
 from kvtier.tools.plan.assumptions import Assumptions
-from kvtier.tools.plan.node import Node
+from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.serving import record
 from kvtier.tools.sim.model import from_dimensions
 from kvtier.tools.traces.generators import generate
@@ -43,7 +43,7 @@ ABA = trace_of((0, "a", 4), (50, "b", 4), (100, "a", 4))
 
 
 def run(trace, sizes, budget_bytes=None, **changes):
-    node = Node(MODEL, replace(SLOW, **changes), 16)
+    node = NodeSpec(MODEL, replace(SLOW, **changes), 16)
     return trial.assess(trace, node, record(trace, node, sizes, budget_bytes), sizes, budget_bytes)
 
 
@@ -85,7 +85,7 @@ def test_what_loads_slower_than_it_is_recomputed_is_recomputed():
     ],
 )
 def test_the_break_even_is_the_first_length_that_loads_sooner(changes, tokens):
-    node = Node(MODEL, replace(SLOW, **changes), 16)
+    node = NodeSpec(MODEL, replace(SLOW, **changes), 16)
     assert node.break_even_tokens(node.tiers[-1]) == tokens
 
 
@@ -94,7 +94,7 @@ def test_prefixes_under_the_break_even_stay_off_flash_and_the_rest_wear_it():
     found = run(trace, {"ssd": MIB}, drive_bytes=MIB, drive_writes_per_day=1, drive_price_per_tb=1e12 / MIB * 43800)
     assert found.token_hit_rate == approx(4 / 12)
     assert found.ttft_s["mean"] == approx((0.75 + 2 + 0.75 + 1) / 4)
-    assert found.wear == trial.Wear(approx(100 * 4 * BLOCK), MIB, None, approx(5 / 6.25))
+    assert found.wear == trial.WearEstimate(approx(100 * 4 * BLOCK), MIB, None, approx(5 / 6.25))
     assert found.cost.hardware_per_hour == approx(6.25), "a dollar an hour, for each drive that is worn out"
     assert "wears the drive out" in found.objections
     assert run(trace, {"ssd": MIB}, read_latency_s=0).token_hit_rate == approx(6 / 12)
@@ -118,7 +118,7 @@ def test_ranks_that_share_a_head_each_hold_a_copy_in_ram():
         (from_dimensions("", 1, 2, 64), [2, 2, 2]),
         (from_dimensions("", 1, latent_dim=576), [4, 4, 1]),
     ):
-        assert [kind.token_bytes / model.bytes_per_token for kind in Node(model, given, 16).tiers] == copies
+        assert [kind.token_bytes / model.bytes_per_token for kind in NodeSpec(model, given, 16).tiers] == copies
 
 
 def test_the_distributions_count_prefixes_gaps_and_uses():
@@ -159,7 +159,7 @@ SMALL = Assumptions(
 
 def advice(**changes):
     plan = make_plan(documents(), MODEL, replace(SMALL, **changes))
-    assert len(plan.trials) <= search.MOST_REPLAYS
+    assert len(plan.trials) <= search.MAX_REPLAYS
     return plan, plan.recommended.sizes if plan.recommended else {}
 
 

@@ -10,9 +10,9 @@ from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.leases import Leases
-from kvtier.tiers.ssd.log.reclaim import Cleaner
+from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from kvtier.tools.sim.log import LogTier
-from kvtier.tools.sim.replay import Cache, replay
+from kvtier.tools.sim.replay import SimCache, replay
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import Builder
 from tests.support.blocks import KIB, MIB, open_cache, tier
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 def simulated(trace, store_bytes, block_bytes, workers=1):
     log = LogTier(store_bytes, block_bytes, POLICIES["arc"], workers=workers)
-    caches, hits = [Cache([log.worker(rank)], block_bytes) for rank in range(workers)], 0
+    caches, hits = [SimCache([log.worker(rank)], block_bytes) for rank in range(workers)], 0
     for number, keys in enumerate(trace.chains()):
         hits += caches[number % workers].get(Chain(keys, b"", b""))[0]
         caches[number % workers].put(Chain(keys, b"", b""))
@@ -66,7 +66,7 @@ def _streams_keep_their_segments(monkeypatch):
 @pytest.fixture(autouse=True)
 def _reclaim_ends_before_the_put_goes_on(monkeypatch):
     """As in the model. When the two race, which blocks are given up differs from run to run, and so does the rest."""
-    clean, acquire, cleanings = Cleaner.clean, Leases.acquire, []
+    clean, acquire, cleanings = Reclaimer.clean, Leases.acquire, []
 
     def noted(cleaner):
         cleanings.append(clean(cleaner))
@@ -78,7 +78,7 @@ def _reclaim_ends_before_the_put_goes_on(monkeypatch):
             await cleanings.pop()
         return segment
 
-    monkeypatch.setattr(Cleaner, "clean", noted)
+    monkeypatch.setattr(Reclaimer, "clean", noted)
     monkeypatch.setattr(Leases, "acquire", in_step)
 
 
@@ -116,7 +116,7 @@ async def test_the_model_gives_up_idle_blocks_as_a_real_store_does(tmpfs):
 @pytest.mark.parametrize("policy", sorted(POLICIES))
 def test_prefixes_stay_whole_and_the_log_holds_no_more_than_fits(block_bytes, policy):
     trace, log = generate("chat", requests=200), LogTier(2 * MIB, block_bytes, POLICIES[policy])
-    assert replay(trace, Cache([log], block_bytes)).any()
+    assert replay(trace, SimCache([log], block_bytes)).any()
     assert log.blocks.counters.writes > 2 * log.blocks.stored_count
     assert log.blocks.stored_count * max(block_bytes, 4 * KIB) <= 2 * MIB
     assert all(len(log.blocks.stored(keys)) == log.blocks.held_until(keys, 0) for keys in trace.chains())

@@ -11,7 +11,7 @@ import kvtier
 from kvtier.eviction import POLICIES
 from kvtier.tools.sim import compare
 from kvtier.tools.sim.log import LogTier
-from kvtier.tools.sim.replay import Cache, Memory, replay
+from kvtier.tools.sim.replay import Memory, SimCache, replay
 from kvtier.tools.traces.generators import GENERATORS, generate
 from kvtier.tools.traces.trace import Builder
 
@@ -42,7 +42,7 @@ async def served_by_the_cache(trace, settings):
 
 
 def served_in_simulation(trace, tiers):
-    return [100 * trace.token_share(column) for column in replay(trace, Cache(tiers, BLOCK_BYTES)).T]
+    return [100 * trace.token_share(column) for column in replay(trace, SimCache(tiers, BLOCK_BYTES)).T]
 
 
 @pytest.mark.parametrize("eviction", POLICIES)
@@ -66,7 +66,7 @@ async def test_each_tiers_hit_rate_is_within_a_point_of_the_real_caches(store, e
     assert served_in_simulation(trace, tiers(70)) != pytest.approx(real, abs=1)
 
 
-def most_hits(requests, capacity):
+def max_hits(requests, capacity):
     """By trying every choice of what to keep."""
 
     @memoised
@@ -86,7 +86,7 @@ def test_the_optimum_is_the_best_of_all_choices_and_no_policy_beats_it(seed):
     choose, capacity = Random(seed), 2 + seed % 4
     requests = [[choose.randrange(2) for _ in range(choose.randint(1, 3))] for _ in range(24)]
     hits = {name: compare.simulate(trace_of(requests), name, capacity).hit_blocks for name in compare.POLICIES}
-    assert hits["optimum"] == most_hits(requests, capacity) == max(hits.values())
+    assert hits["optimum"] == max_hits(requests, capacity) == max(hits.values())
 
 
 def test_a_block_hits_only_behind_its_whole_prefix_and_without_a_limit_all_reuse_hits():

@@ -109,7 +109,7 @@ def test_a_gzipped_pipe_is_read_even_if_it_starts_with_one_byte():
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_array_is_streamed(indent):
     file = io.BytesIO(json.dumps(ROWS * 2000, indent=indent).encode())
-    assert next(iter(records.Records(file, "trace"))) == ROWS[0]
+    assert next(iter(records.JsonObjects(file, "trace"))) == ROWS[0]
     assert file.tell() < len(file.getvalue()) / 4
 
 

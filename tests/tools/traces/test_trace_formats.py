@@ -68,10 +68,10 @@ def test_conversations_share_ids_only_if_those_are_global(caplog, scope, second)
     assert "2 conversations have no start times" in caplog.text
 
 
-@pytest.mark.parametrize("most_characters", [120, 1 << 24], ids=["streamed", "whole"])
+@pytest.mark.parametrize("max_characters", [120, 1 << 24], ids=["streamed", "whole"])
 @pytest.mark.parametrize("inner_start", [0, 10], ids=["own clock", "conversation's clock"])
-def test_a_sub_agents_requests_join_their_conversation(monkeypatch, inner_start, most_characters):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", most_characters)
+def test_a_sub_agents_requests_join_their_conversation(monkeypatch, inner_start, max_characters):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", max_characters)
     agent = {"t": 10, "type": "subagent", "requests": [turn(inner_start + 1, 1, 7), turn(inner_start + 15, 1, 7, 8)]}
     idle = {"t": 11, "type": "subagent"}
     found = read([conversation(turn(0, 1, 2), agent, idle, turn(20, 1, 2, 3))])

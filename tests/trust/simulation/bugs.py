@@ -4,8 +4,8 @@ import asyncio
 
 from kvtier.engine.expiry import Expiry
 from kvtier.io.slices import Slices
-from kvtier.tiers.ssd.erase.eraser import Eraser
-from kvtier.tiers.ssd.log.payloads import Payloads
+from kvtier.tiers.ssd.erase.eraser import SegmentEraser
+from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing import retention
 from kvtier.tiers.ssd.sharing.tidiness import Tidiness
 from kvtier.tiers.ssd.tier import SsdTier
@@ -15,7 +15,7 @@ def no_checksum(monkeypatch):
     async def all_alike(payloads, seeds, *_):
         return [0] * len(seeds)
 
-    monkeypatch.setattr(Payloads, "checksums", all_alike)
+    monkeypatch.setattr(SsdPayloads, "checksums", all_alike)
 
 
 def no_flush(monkeypatch):
@@ -34,12 +34,12 @@ def purge_rules_ignored(monkeypatch):
 
 
 def no_erasure(monkeypatch):
-    monkeypatch.setattr(Eraser, "_zero", lambda *_: asyncio.sleep(0, True))
+    monkeypatch.setattr(SegmentEraser, "_zero", lambda *_: asyncio.sleep(0, True))
 
 
 def no_expiry(monkeypatch):
     monkeypatch.setattr(Expiry, "due_ns", lambda expiry: 0)
-    monkeypatch.setattr(Expiry, "tend", lambda expiry: None)
+    monkeypatch.setattr(Expiry, "tick", lambda expiry: None)
 
 
 def free_room_taken_for_clean(monkeypatch):

@@ -1,20 +1,26 @@
 """The reasons for which a flushed block may go, which no caller is told of. They are read off the engine."""
 
 from kvtier.index.block_index import STORED
-from kvtier.policy.aging import LogResidency
+from kvtier.policy.aging import LogBlockIndex
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
-from kvtier.tiers.ssd.log.extents import Index
+from kvtier.tiers.ssd.log.extents import ExtentMap
 from kvtier.tiers.ssd.log.leases import Leases
-from kvtier.tiers.ssd.log.writer import Log
-from kvtier.tiers.ssd.sharing.ledger import Ledger
+from kvtier.tiers.ssd.log.writer import LogWriter
+from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from tests.trust.simulation.machine import PROCESS
 
 
 class Excuses:
     def __init__(self, monkeypatch, model, drive, names):
         self._model, self._drive, self._written = model, drive, []
-        unwant, drop, lock_victim, append, dropping = Index.unwant, Index.drop, Leases._lock_victim, Log.append, []
-        admit, secure = LogResidency._admit, Ledger.secure
+        mark_evicted, drop, lock_victim, append, dropping = (
+            ExtentMap.mark_evicted,
+            ExtentMap.drop,
+            Leases._lock_victim,
+            LogWriter.append,
+            [],
+        )
+        admit, secure = LogBlockIndex._admit, BudgetLedger.secure
 
         def evicted(blocks, slots):
             model.excuse(names.get(blocks.table.key(slot)) for slot in slots if blocks.state[slot] == STORED)
@@ -22,11 +28,11 @@ class Excuses:
         def watched_unwant(index, slots, sizes):
             """A stored block that stops being wanted, and was not dropped, has been evicted."""
             evicted(index.blocks, () if dropping else slots)
-            unwant(index, slots, sizes)
+            mark_evicted(index, slots, sizes)
 
-        def watched_drop(index, slots, fate, **options):
-            dropping.append(fate)
-            drop(index, slots, fate, **options)
+        def watched_drop(index, slots, cause, **options):
+            dropping.append(cause)
+            drop(index, slots, cause, **options)
             dropping.pop()
 
         def watched_victim(leases):
@@ -51,12 +57,12 @@ class Excuses:
                 self._written.append((drive.landed, [names[key] for key in batch.keys], PROCESS.get()))
             return faults
 
-        monkeypatch.setattr(Index, "unwant", watched_unwant)
-        monkeypatch.setattr(Index, "drop", watched_drop)
+        monkeypatch.setattr(ExtentMap, "mark_evicted", watched_unwant)
+        monkeypatch.setattr(ExtentMap, "drop", watched_drop)
         monkeypatch.setattr(Leases, "_lock_victim", watched_victim)
-        monkeypatch.setattr(LogResidency, "_admit", watched_admit)
-        monkeypatch.setattr(Ledger, "secure", watched_secure)
-        monkeypatch.setattr(Log, "append", watched_append)
+        monkeypatch.setattr(LogBlockIndex, "_admit", watched_admit)
+        monkeypatch.setattr(BudgetLedger, "secure", watched_secure)
+        monkeypatch.setattr(LogWriter, "append", watched_append)
 
     def before_power_cut(self):
         for landed, names, writer in self._written:

@@ -15,7 +15,7 @@ from tests.support.fake_time import FakeTime
 
 PROCESS = contextvars.ContextVar("process", default=None)
 
-_MOST_STEPS_AT_ONCE = 20_000
+_MAX_STEPS_AT_ONCE = 20_000
 
 
 class Process:
@@ -102,7 +102,7 @@ class Machine(FakeTime):
     def _count_step(self):
         """A task that spins stops this clock, so no timeout would end the run."""
         self._steps, self._steps_at_s = self._steps * (self._steps_at_s == self.now_s) + 1, self.now_s
-        if self._steps > _MOST_STEPS_AT_ONCE:
+        if self._steps > _MAX_STEPS_AT_ONCE:
             hidden = [task for state in shutdown._loops.values() for task in state.hidden_tasks if not task.done()]
             waits = Counter(_innermost_wait(task.get_coro()) for task in [*asyncio.all_tasks(), *hidden])
             self._on_error(f"the loop spins, and its tasks wait at {dict(waits)}")

@@ -22,7 +22,7 @@ from tests.trust.simulation.excuses import Excuses
 from tests.trust.simulation.machine import PROCESS, Machine, Process
 from tests.trust.simulation.model import POISON, Model
 
-_PATIENCE_S = 600
+_TIMEOUT_S = 600
 _CALM = {"timeout": 30, "zero_copy": False}
 
 
@@ -70,7 +70,7 @@ class World:
         self.note(None, {name: str(value).split("/")[-1] for name, value in self.settings["ssd"].items()})
         self.machine.start(lambda problem: self.model.require(False, problem))
         try:
-            async with asyncio.timeout(10 * _PATIENCE_S):
+            async with asyncio.timeout(10 * _TIMEOUT_S):
                 with suppress(_Ruined):
                     for _ in range(self.random.choice([1, 2, 2, 3])):
                         await self._round()
@@ -105,11 +105,11 @@ class World:
         end, commands = loop.create_future(), iter(range(int(random.expovariate(1 / 150))))
         self.drive.on_command = lambda: next(commands, None) is None and not end.done() and end.set_result(None)
         everything = asyncio.ensure_future(asyncio.wait(work))
-        await asyncio.wait([end, everything], timeout=_PATIENCE_S, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([end, everything], timeout=_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         everything.cancel()
         await self._end(random.choice(["power_cut", "power_cut", "kill", "close", None]))
         if survivors := [task for task, process in work.items() if not process.dead]:
-            self.model.require(not (await asyncio.wait(survivors, timeout=_PATIENCE_S))[1], "a caller hangs")
+            self.model.require(not (await asyncio.wait(survivors, timeout=_TIMEOUT_S))[1], "a caller hangs")
         for task, process in work.items():
             if task.done() and not (process not in self.alive and isinstance(task.exception(), kvtier.KVTierError)):
                 task.result()

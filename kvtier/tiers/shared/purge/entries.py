@@ -47,7 +47,7 @@ class Opening(NamedTuple):
         return cls(*_TRIMMED_OPENING.unpack_from(raw.ljust(_TRIMMED_OPENING.size, b"\0"))[1:])
 
 
-class Rule(NamedTuple):
+class PurgeEntry(NamedTuple):
     """One target of a purge."""
 
     target: Target

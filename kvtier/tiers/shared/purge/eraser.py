@@ -14,10 +14,10 @@ from kvtier.runtime import clock
 from kvtier.runtime.batching import Batcher
 from kvtier.runtime.shutdown import start_task
 from kvtier.tiers.shared.format import Head, Names, Piece
-from kvtier.tiers.shared.purge.entries import NO_STORE, Rule
-from kvtier.tiers.shared.purge.filter import Screen, highest
-from kvtier.tiers.shared.purge.log import PurgeLog
-from kvtier.tiers.shared.valkey.client import Client
+from kvtier.tiers.shared.purge.entries import NO_STORE, PurgeEntry
+from kvtier.tiers.shared.purge.filter import PurgeFilter, highest
+from kvtier.tiers.shared.purge.log import ServerLog
+from kvtier.tiers.shared.valkey.client import ValkeyClient
 from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
 from kvtier.tiers.shared.valkey.server import Server
 
@@ -28,7 +28,7 @@ _KEYS_AT_ONCE = 1024
 class _Sweep:
     """One pass over the server for some targets."""
 
-    def __init__(self, targets: Collection[Target], log: PurgeLog) -> None:
+    def __init__(self, targets: Collection[Target], log: ServerLog) -> None:
         # A rule that has left the window has a number before its first.
         numbers = {target: log.window.rules.number(target) or log.window.first for target in targets}
         self.rules = TargetIndex(numbers | dict.fromkeys(log.owed.intersection(targets), NEVER))
@@ -42,13 +42,13 @@ class _Sweep:
         )
 
 
-class Eraser:
+class ServerEraser:
     """Each call returns why it failed, or None. What is left undone then is for `settle`.
 
     Purges that come at the same time share their appends to the log, and their scans.
     """
 
-    def __init__(self, server: Server, names: Names, log: PurgeLog, screen: Screen) -> None:
+    def __init__(self, server: Server, names: Names, log: ServerLog, screen: PurgeFilter) -> None:
         self.failures = self.erased_keys = 0
         self._server, self._names, self._log, self._screen = server, names, log, screen
         self._announcing: Counter[Target] = Counter()
@@ -65,7 +65,7 @@ class Eraser:
         self._announcing.update(targets)
         try:
             problem = await asyncio.shield(
-                self._announcements.submit(Rule(target, now_ns, *store) for target in targets)
+                self._announcements.submit(PurgeEntry(target, now_ns, *store) for target in targets)
             )
         finally:
             for target in targets:
@@ -87,7 +87,7 @@ class Eraser:
         if unerased:
             await self.erase(unerased)
 
-    async def _announce(self, rules: list[Rule]) -> str | None:
+    async def _announce(self, rules: list[PurgeEntry]) -> str | None:
         try:
             for start in range(0, len(rules), _RULES_AT_ONCE):
                 batch = rules[start : start + _RULES_AT_ONCE]
@@ -115,7 +115,7 @@ class Eraser:
         pattern = self._names.pattern(targets)
         while (client := self._server.client) is not None:
             before, sweep = self.erased_keys, _Sweep(targets, self._log)
-            primaries = await self._server.call("erase", Client.primaries)
+            primaries = await self._server.call("erase", ValkeyClient.primaries)
             scans = [self._scan(primary, pattern, sweep) for primary in primaries]
             for outcome in await asyncio.gather(*map(start_task, scans), return_exceptions=True):
                 if isinstance(outcome, BaseException):
@@ -132,7 +132,7 @@ class Eraser:
         cursor = 0
         while True:
             page = await self._server.call(
-                "erase", partial(Client.scan, primary=primary, cursor=cursor, pattern=pattern)
+                "erase", partial(ValkeyClient.scan, primary=primary, cursor=cursor, pattern=pattern)
             )
             if isinstance(page, Refusal):
                 return page

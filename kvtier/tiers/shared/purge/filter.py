@@ -3,32 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from kvtier.index.block_index import Residency
+from kvtier.index.block_index import BlockIndex
 from kvtier.index.digests import same
 from kvtier.index.tags import NEVER
 from kvtier.keys import Key
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import Rules, Target, TargetIndex
 from kvtier.tiers.shared.format import Head
-from kvtier.tiers.shared.purge.log import PurgeLog
+from kvtier.tiers.shared.purge.log import ServerLog
 
 
 class Local(Protocol):
     """What the screen needs to know of this process's tiers."""
 
-    def residencies(self) -> Sequence[Residency]: ...
+    def indexes(self) -> Sequence[BlockIndex]: ...
 
     def store_rules(self) -> Rules:
         """Return the rules of this node's store, among them the purges that no fleet was told of."""
 
 
-class Screen:
-    def __init__(self, log: PurgeLog, local: Local) -> None:
+class PurgeFilter:
+    def __init__(self, log: ServerLog, local: Local) -> None:
         self._log, self._local = log, local
         self._owed_targets, self._owed_index = set[Target](), TargetIndex({})
 
     def lineage(self, heads: Mapping[Key, Head]) -> Lineage:
-        return Lineage(self._local.residencies(), {key: head.parent for key, head in heads.items() if any(head.parent)})
+        return Lineage(self._local.indexes(), {key: head.parent for key, head in heads.items() if any(head.parent)})
 
     def void_in_fleet(self, heads: Mapping[Key, Head]) -> list[Key]:
         """Return the blocks that were written under another log, or that a purge of the fleet has covered since."""

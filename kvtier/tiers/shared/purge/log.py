@@ -19,8 +19,8 @@ from kvtier.runtime import clock
 from kvtier.runtime.shutdown import hidden_generator
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.shared.purge import window
-from kvtier.tiers.shared.purge.entries import NO_KEY_CHECK, VERSION, Opening, Restored, Rule, mark_of
-from kvtier.tiers.shared.purge.window import Window
+from kvtier.tiers.shared.purge.entries import NO_KEY_CHECK, VERSION, Opening, PurgeEntry, Restored, mark_of
+from kvtier.tiers.shared.purge.window import LogWindow
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 from kvtier.tiers.shared.valkey.server import Server
 
@@ -36,7 +36,7 @@ redis.call('LSET', KEYS[1], ARGV[2], ARGV[3]) redis.call('LTRIM', KEYS[1], ARGV[
 log = logging.getLogger("kvtier")
 
 
-class Node(Protocol):
+class LocalState(Protocol):
     """What the log needs to know of this process's other tiers."""
 
     def holds_blocks(self) -> bool: ...
@@ -45,21 +45,21 @@ class Node(Protocol):
         """Return how far the store has followed this fleet's log, if there is a store and it ever has."""
 
 
-class PurgeLog:
+class ServerLog:
     """An entry's number is its *epoch*. A head names one, with its mark, so a log that is lost voids all heads."""
 
     def __init__(
-        self, server: Server, name: bytes, secret: Secret | None, node: Node, on_loss: Callable[[], None]
+        self, server: Server, name: bytes, secret: Secret | None, node: LocalState, on_loss: Callable[[], None]
     ) -> None:
-        self.news: list[Rule] = []
+        self.news: list[PurgeEntry] = []
         """Rules for this process to carry out."""
-        self.past: list[Rule] = []
+        self.past: list[PurgeEntry] = []
         """Rules that this node may have carried out before, so they cover only those of its blocks that are older."""
         self.owed: set[Target] = set()
         """What is being purged, or was, and is not in the log yet."""
         self.unerased: set[Target] = set()
         """What is in it, and has to be deleted from the server still."""
-        self.window = Window(b"", 0)
+        self.window = LogWindow(b"", 0)
         self._server, self._name, self._secret, self._node, self._on_loss = server, name, secret, node, on_loss
         self._where = f"{name.decode()} on {server.address}"
         self._opening = Opening(VERSION, b"", b"")
@@ -100,7 +100,7 @@ class PurgeLog:
         start, command = self.question()
         await self.hear(start, await self._run(command))
 
-    async def append(self, rules: Sequence[Rule]) -> Refusal | None:
+    async def append(self, rules: Sequence[PurgeEntry]) -> Refusal | None:
         while True:
             length = await self._run(("RPUSHX", self._name, *(raw for rule in rules for raw in rule.encode())))
             if isinstance(length, Refusal):
@@ -114,7 +114,7 @@ class PurgeLog:
         opening, cut = self._opening, self.window.end - KEPT_ENTRIES
         if not self._may_trim or cut - opening.trimmed < KEPT_ENTRIES:
             return
-        near = filter(None, map(Rule.decode, self._or_raise(await self._run(self._range(cut, _PROBES)))))
+        near = filter(None, map(PurgeEntry.decode, self._or_raise(await self._run(self._range(cut, _PROBES)))))
         if all(clock.wall_ns() - rule.wall_ns > KEPT_S * 10**9 for rule in near):
             trimmed = opening._replace(version=VERSION, trimmed=cut).encode()
             arguments = self._name, opening.encode(), cut - opening.trimmed, trimmed
@@ -146,13 +146,13 @@ class PurgeLog:
         if not (is_in_step and before.entries):
             if before.entries:
                 self._on_loss()
-            self.window = Window(self._opening.salt, max(first, start))
+            self.window = LogWindow(self._opening.salt, max(first, start))
         heard = set(before.entries)
         self.window.add(entries[self.window.end - start :])
         rules = [
             rule._replace(position=LogPosition(self._opening.salt, number, mark_of(raw)))
             for number, raw in enumerate(entries, start)
-            if number >= unheard and raw not in heard and (rule := Rule.decode(raw))
+            if number >= unheard and raw not in heard and (rule := PurgeEntry.decode(raw))
         ]
         self._tell(rules) if before.entries else self.past.extend(rules)
         if position is not None and not is_in_step:
@@ -174,14 +174,14 @@ class PurgeLog:
 
     def _give_up_local_blocks(self) -> None:
         if self._node.holds_blocks():
-            self.past.append(Rule(EVERYTHING, NEVER))
+            self.past.append(PurgeEntry(EVERYTHING, NEVER))
             log.warning(
                 "The purge log %s lacks entries that this node may not have heard, so it drops all its blocks. "
                 "A server with `appendonly yes` keeps the log across a restart.",
                 self._where,
             )
 
-    async def _restore(self, before: Window, *, complete: bool) -> None:
+    async def _restore(self, before: LogWindow, *, complete: bool) -> None:
         """Repeat the rules that the server has lost, for the nodes that never heard them."""
         entries = [entry async for page in self._pages(await self._window_start()) for entry in page]
         kept = _latest_rules(entries)
@@ -202,7 +202,7 @@ class PurgeLog:
         if before.salt == self._opening.salt:  # a failover or an old snapshot, which may have brought blocks back
             self.unerased.update(rule.target for rule in lost)
 
-    def _tell(self, rules: list[Rule]) -> None:
+    def _tell(self, rules: list[PurgeEntry]) -> None:
         for rule in rules:
             (self.past if rule.is_repeat else self.news).append(rule)
 
@@ -272,8 +272,10 @@ class PurgeLog:
         return reply
 
 
-def _latest_rules(entries: Iterable[bytes]) -> dict[Target, Rule]:
-    return {rule.target: rule for rule in sorted(filter(None, map(Rule.decode, entries)), key=attrgetter("wall_ns"))}
+def _latest_rules(entries: Iterable[bytes]) -> dict[Target, PurgeEntry]:
+    return {
+        rule.target: rule for rule in sorted(filter(None, map(PurgeEntry.decode, entries)), key=attrgetter("wall_ns"))
+    }
 
 
 def check_opening(first: bytes, secret: Secret | None, where: str) -> Opening:

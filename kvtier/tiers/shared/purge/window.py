@@ -4,13 +4,13 @@ from array import array
 from collections.abc import Sequence
 
 from kvtier.policy.purge.rules import LogPosition, TargetIndex
-from kvtier.tiers.shared.purge.entries import Rule, mark_of
+from kvtier.tiers.shared.purge.entries import PurgeEntry, mark_of
 
 ENTRIES = 1 << 14
 """A process keeps from this many to twice as many. What older rules covered has long been deleted from the server."""
 
 
-class Window:
+class LogWindow:
     """The latest entries of one log. An entry's number counts from the log's opening, which is 0."""
 
     def __init__(self, salt: bytes, first: int) -> None:
@@ -34,7 +34,7 @@ class Window:
             return self.salt.startswith(salt_head)
         return number < self.end and self._marks[number - self.first] == mark
 
-    def add(self, entries: Sequence[bytes]) -> list[Rule]:
+    def add(self, entries: Sequence[bytes]) -> list[PurgeEntry]:
         """Append entries, and return the rules among them."""
         if len(self.entries) > 2 * ENTRIES:
             kept = self.entries[-ENTRIES:]
@@ -42,7 +42,7 @@ class Window:
             self.add(kept)
         rules = []
         for raw in entries:
-            if rule := Rule.decode(raw):
+            if rule := PurgeEntry.decode(raw):
                 self.rules.add(rule.target, self.end)
                 rules.append(rule._replace(position=LogPosition(self.salt, self.end, mark_of(raw))))
             self.entries.append(raw)

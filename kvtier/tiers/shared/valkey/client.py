@@ -10,7 +10,7 @@ from kvtier.errors import KVTierError
 from kvtier.runtime.workers import run_alone
 from kvtier.settings.url import Address, Seed
 from kvtier.tiers.shared.valkey.cluster import Cluster
-from kvtier.tiers.shared.valkey.connections import Node, at_login, tls_context, unavailable
+from kvtier.tiers.shared.valkey.connections import Endpoint, at_login, tls_context, unavailable
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 
 _SCAN_COUNT = 1000
@@ -21,7 +21,7 @@ _REFUSALS: dict[type[Exception], Refusal] = {
 }
 
 
-class Client:
+class ValkeyClient:
     """The reply to a command that failed is a `Refusal`. No call has a timeout: `Server` watches them.
 
     A call raises `Unavailable` if the one server fails. In a cluster, a block's command gets `Refusal.DOWN` while its
@@ -29,7 +29,7 @@ class Client:
     Any command may reach the server twice, if its connection closes before the reply.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Endpoint) -> None:
         self.cluster: Cluster | None = None
         self._node = node
 
@@ -37,7 +37,7 @@ class Client:
     async def connect(cls, address: Address, seed: Seed, timeout_s: float) -> Self:
         """Raises `KVTierError` for what trying again will not mend."""
         tls = await run_alone(tls_context, address) if address.tls else None
-        client = cls(node := Node(address, seed, tls, timeout_s))
+        client = cls(node := Endpoint(address, seed, tls, timeout_s))
         try:
             if b"cluster" in (facts := await _hello(node)):
                 if address.database:
@@ -71,7 +71,7 @@ class Client:
         down = cluster.down
         return [node.where for node in sorted(cluster.members, key=lambda node: str(node) in down)]
 
-    async def primaries(self) -> list[Node]:
+    async def primaries(self) -> list[Endpoint]:
         """Return what `scan` takes, those that are down too. A cluster is asked, since it may have grown."""
         if self.cluster is None:
             return [self._node]
@@ -117,7 +117,7 @@ class Client:
         replies = await self.run_on_blocks([("UNLINK", *group) for group in groups])
         return next((reply for reply in replies if isinstance(reply, Refusal)), None) or sum(replies)
 
-    async def scan(self, *, primary: Node, cursor: int, pattern: bytes) -> tuple[int, list[bytes]] | Refusal:
+    async def scan(self, *, primary: Endpoint, cursor: int, pattern: bytes) -> tuple[int, list[bytes]] | Refusal:
         page = await self._call(primary, "SCAN", cursor, "MATCH", pattern, "COUNT", _SCAN_COUNT)
         return page if isinstance(page, Refusal) else (int(page[0]), page[1])
 
@@ -134,7 +134,7 @@ class Client:
     async def close(self) -> None:
         await (self.cluster or self._node).close()
 
-    async def _call(self, node: Node, *command: Any) -> Any:
+    async def _call(self, node: Endpoint, *command: Any) -> Any:
         try:
             reply = await self.cluster.call(node, *command) if self.cluster else (await node.run([command]))[0]
         except Exception as error:
@@ -153,7 +153,7 @@ def _from_log(replies: list[Any]) -> list[Any]:
     return replies
 
 
-async def _hello(node: Node) -> list[Any]:
+async def _hello(node: Endpoint) -> list[Any]:
     """Return what the server says of itself, which has its mode and its role."""
     await node.call("PING")
     with suppress(exceptions.ResponseError):  # a proxy may not know it

@@ -17,11 +17,11 @@ from kvtier.errors import KVTierError
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import Tasks
 from kvtier.settings.url import Seed
-from kvtier.tiers.shared.valkey.connections import Node, at_login, unavailable
+from kvtier.tiers.shared.valkey.connections import Endpoint, at_login, unavailable
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable, probe_delays_s
 
-_MOST_REDIRECTS = _MOST_NODES_ASKED = 3
-_LOGIN_PATIENCE_S = 1.0
+_MAX_REDIRECTS = _MAX_NODES_ASKED = 3
+_LOGIN_TIMEOUT_S = 1.0
 _UNKNOWN_HOST = "?"  # a node that is told to announce host names, and has none
 _SLOTS: Command = ("CLUSTER", "SLOTS")
 
@@ -29,16 +29,16 @@ _SLOTS: Command = ("CLUSTER", "SLOTS")
 class Cluster:
     """A command's key is its first argument. The reply is `Refusal.DOWN` at once while that key's primary is down."""
 
-    def __init__(self, seed: Node) -> None:
-        self.primaries: list[Node] = []
-        self.members: list[Node] = []
+    def __init__(self, seed: Endpoint) -> None:
+        self.primaries: list[Endpoint] = []
+        self.members: list[Endpoint] = []
         """The primaries and their replicas."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when `down` may have changed."""
         self._seed, self._nodes = seed, {seed.where: seed}
-        self._owners: list[Node | None] = [None] * VALKEY_CLUSTER_HASH_SLOTS
-        self._failures: dict[Node, str] = {}
-        self._waiting: dict[asyncio.Timeout, tuple[Node, float]] = {}  # with the tick at which each began
+        self._owners: list[Endpoint | None] = [None] * VALKEY_CLUSTER_HASH_SLOTS
+        self._failures: dict[Endpoint, str] = {}
+        self._waiting: dict[asyncio.Timeout, tuple[Endpoint, float]] = {}  # with the tick at which each began
         self._ticks = 0.0
         self._tasks = Tasks()
         self._following: asyncio.Task[None] | None = None
@@ -52,7 +52,7 @@ class Cluster:
         """Raises `KVTierError` if a primary refuses the login or has a bad certificate."""
         self._set_slots(await self._seed.call(*_SLOTS), self._seed)
         with suppress(TimeoutError):  # a primary that hangs is found out by its first request
-            async with asyncio.timeout(_LOGIN_PATIENCE_S):
+            async with asyncio.timeout(_LOGIN_TIMEOUT_S):
                 pings = await asyncio.gather(*(node.call("PING") for node in self.primaries), return_exceptions=True)
                 for reply in pings:
                     error = at_login(reply, self._seed.address) if isinstance(reply, Exception) else None
@@ -60,14 +60,14 @@ class Cluster:
                         raise error
 
     async def close(self) -> None:
-        await self._tasks.stop(_LOGIN_PATIENCE_S)
+        await self._tasks.stop(_LOGIN_TIMEOUT_S)
         await asyncio.gather(*(start_task(node.close()) for node in self._nodes.values()))
 
-    def tick(self, ticks: float, most_ticks: float) -> None:
-        """Let time pass. A node that has left a request unanswered for more than `most_ticks` is down."""
+    def tick(self, ticks: float, max_ticks: float) -> None:
+        """Let time pass. A node that has left a request unanswered for more than `max_ticks` is down."""
         self._ticks += ticks
         for node, began in self._waiting.values():
-            if self._ticks - began > most_ticks:
+            if self._ticks - began > max_ticks:
                 self._mark_down(node, "it does not answer", ("PING",))
 
     async def run(self, commands: Sequence[Command]) -> list[Any]:
@@ -75,9 +75,9 @@ class Cluster:
         replies: list[Any] = [Refusal.DOWN] * len(commands)
         slots = [key_slot(_key_of(command)) for command in commands]
         left: Sequence[int] = range(len(commands))
-        asked_at: dict[int, Node] = {}
-        for _ in range(1 + _MOST_REDIRECTS):
-            batches: dict[tuple[Node, bool], list[int]] = defaultdict(list)
+        asked_at: dict[int, Endpoint] = {}
+        for _ in range(1 + _MAX_REDIRECTS):
+            batches: dict[tuple[Endpoint, bool], list[int]] = defaultdict(list)
             for at in left:
                 if node := asked_at.get(at) or self._owners[slots[at]]:
                     batches[node, at in asked_at].append(at)
@@ -103,17 +103,17 @@ class Cluster:
                 break
         return replies
 
-    async def call(self, node: Node, *command: Any) -> Any:
+    async def call(self, node: Endpoint, *command: Any) -> Any:
         """Run a command that has no key on one node."""
         (reply,) = await self._send(node, [command], False)
         return Refusal.DOWN if isinstance(reply, Unavailable) else reply
 
-    async def refresh(self, informed: Node | None = None) -> bool:
+    async def refresh(self, informed: Endpoint | None = None) -> bool:
         """Ask who has which slots: `informed`, or else a few nodes at once, since any may hang. Return if one told."""
         nodes = [node for node in self.members or [self._seed] if node not in self._failures]
         random.shuffle(nodes)  # one that is cut off from the rest knows nothing new
         nodes.sort(key=lambda node: node not in self.primaries)
-        asked = [informed] if informed else nodes[:_MOST_NODES_ASKED]
+        asked = [informed] if informed else nodes[:_MAX_NODES_ASKED]
         calls = {self._tasks.spawn(self.call(node, *_SLOTS)): node for node in asked}
         pending = set(calls)
         try:
@@ -128,7 +128,7 @@ class Cluster:
                 call.cancel()
         return False
 
-    async def _send(self, node: Node, commands: list[Command], asking: bool) -> list[Any]:
+    async def _send(self, node: Endpoint, commands: list[Command], asking: bool) -> list[Any]:
         """Each reply is an `Unavailable` if the connection fails now, and `Refusal.DOWN` if the node hangs."""
         if node in self._failures:
             return [Refusal.DOWN] * len(commands)
@@ -153,8 +153,8 @@ class Cluster:
         self._mark_down(node, str(failure), probe)
         return [failure] * len(commands)
 
-    def _set_slots(self, ranges: list[Any], asked: Node) -> None:
-        owners: list[Node | None] = [None] * VALKEY_CLUSTER_HASH_SLOTS
+    def _set_slots(self, ranges: list[Any], asked: Endpoint) -> None:
+        owners: list[Endpoint | None] = [None] * VALKEY_CLUSTER_HASH_SLOTS
         primaries, replicas = [], []
         for first, last, *entries in ranges:
             primary, *others = (self._listed_node(entry, asked) for entry in entries)
@@ -166,25 +166,25 @@ class Cluster:
         self._follow_slots()
         self.on_change()
 
-    def _listed_node(self, entry: list[Any], asked: Node) -> Node:
+    def _listed_node(self, entry: list[Any], asked: Endpoint) -> Endpoint:
         """No host means the one that was asked. The entry's last field has the node's other names."""
         host, port = (entry[0] or b"").decode(), entry[1]
         if host == _UNKNOWN_HOST:
             host = dict(zip(entry[3][::2], entry[3][1::2], strict=True)).get(b"ip", b"").decode()
         return self._node((host or asked.where[0], port))
 
-    def _ask_target(self, reply: exceptions.AskError, asked: Node) -> Node | None:
+    def _ask_target(self, reply: exceptions.AskError, asked: Endpoint) -> Endpoint | None:
         if reply.host != _UNKNOWN_HOST:
             return self._node((reply.host or asked.where[0], reply.port))
         matches = [node for node in self.primaries if node.where[1] == reply.port and node is not asked]
         return matches[0] if len(matches) == 1 else None
 
-    def _node(self, where: Seed) -> Node:
+    def _node(self, where: Seed) -> Endpoint:
         if where not in self._nodes:
             self._nodes[where] = self._seed.sibling(where)
         return self._nodes[where]
 
-    def _mark_down(self, node: Node, why: str, probe: Command) -> None:
+    def _mark_down(self, node: Endpoint, why: str, probe: Command) -> None:
         if node in self._failures:
             return
         self._failures[node] = why
@@ -195,7 +195,7 @@ class Cluster:
         self._follow_slots()
         self.on_change()
 
-    async def _probe(self, node: Node, probe: Command) -> None:
+    async def _probe(self, node: Endpoint, probe: Command) -> None:
         """It ends when the node answers, or has no slots to answer for."""
         await node.drop_idle_connections()
         for delay_s in probe_delays_s():

@@ -18,7 +18,7 @@ from kvtier.runtime.shutdown import start_task
 from kvtier.settings.url import Address, Seed, format_seed
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 
-_LEAST_LINGER_S = 10.0
+_MIN_LINGER_S = 10.0
 _KEEPALIVE_S = 30  # sooner than load balancers and NAT forget a quiet connection, which they may do in silence
 _COPIED_BYTES = 32 << 10
 
@@ -65,7 +65,7 @@ class _Connection(Connection):
         return super().pack_command(*args)
 
 
-class Node:
+class Endpoint:
     """One server, and a pool of connections to it. Its calls raise valkey-py's errors."""
 
     def __init__(self, address: Address, where: Seed, tls: ssl.SSLContext | None, timeout_s: float) -> None:
@@ -76,9 +76,9 @@ class Node:
     def __str__(self) -> str:
         return format_seed(self.where)
 
-    def sibling(self, where: Seed) -> "Node":
+    def sibling(self, where: Seed) -> "Endpoint":
         """Return another node of the same cluster."""
-        return Node(self.address, where, self._tls, self.timeout_s)
+        return Endpoint(self.address, where, self._tls, self.timeout_s)
 
     async def call(self, *command: Any) -> Any:
         (reply,) = await self.run([command])
@@ -185,6 +185,6 @@ def _options(address: Address, timeout_s: float) -> dict[str, Any]:
             socket.TCP_KEEPIDLE: _KEEPALIVE_S,
             socket.TCP_KEEPINTVL: _KEEPALIVE_S // 10,
             # Or a connection that is closed with bytes unsent would stay for as long as the server hangs.
-            socket.TCP_USER_TIMEOUT: int(max(_LEAST_LINGER_S, 2 * timeout_s) * 1000),
+            socket.TCP_USER_TIMEOUT: int(max(_MIN_LINGER_S, 2 * timeout_s) * 1000),
         },
     }

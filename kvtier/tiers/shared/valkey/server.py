@@ -12,7 +12,7 @@ from kvtier.runtime import clock
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import Tasks
 from kvtier.settings.url import Address
-from kvtier.tiers.shared.valkey.client import Client
+from kvtier.tiers.shared.valkey.client import ValkeyClient
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable, probe_delays_s
 
 T = TypeVar("T")
@@ -23,9 +23,9 @@ _QUESTIONS = ("ask", "log")
 _LOOKS, _STALLED_LOOKS, _LAGGING_LOOKS = 30, 12, 3  # in `shared.timeout`
 _SLOW_ANSWERS = 2  # in a row, so that one pause changes nothing
 _LATE_LOOK = 1 / 8  # what a look counts for when the loop was busy, and so may be to blame itself
-_LEAST_CONNECT_S = 2.0
+_MIN_CONNECT_S = 2.0
 _FORGIVEN_S = 10.0
-_CLOSE_PATIENCE_S = 1.0
+_CLOSE_TIMEOUT_S = 1.0
 
 log = logging.getLogger("kvtier")
 
@@ -36,7 +36,7 @@ class Server:
     def __init__(self, address: Address, timeout_s: float, greet: Callable[[], Awaitable[None]]) -> None:
         """`greet` makes the first requests of each new client, before it goes into service."""
         self.address, self.tasks = address, Tasks()
-        self.client: Client | None = None
+        self.client: ValkeyClient | None = None
         self.in_service = False
         self.outages = self.requests = 0
         self.primaries_down: dict[str, str] = {}
@@ -77,7 +77,7 @@ class Server:
         """Whether it is more than a pause."""
         return self._slow_answers >= _SLOW_ANSWERS or self._longest_looks(self._running) >= _STALLED_LOOKS
 
-    def send(self, lane: Lane, work: Callable[[Client], Awaitable[T]]) -> asyncio.Task[T | None]:
+    def send(self, lane: Lane, work: Callable[[ValkeyClient], Awaitable[T]]) -> asyncio.Task[T | None]:
         """The result is None if the server is out of service. Wait for it behind a shield."""
         task = self.tasks.spawn(self._send(lane, work))
         if lane in _QUESTIONS:
@@ -85,7 +85,7 @@ class Server:
             task.add_done_callback(self._answered)
         return task
 
-    async def call(self, lane: Lane, work: Callable[[Client], Awaitable[T]]) -> T:
+    async def call(self, lane: Lane, work: Callable[[ValkeyClient], Awaitable[T]]) -> T:
         task = self.send(lane, work)
         try:
             result = await asyncio.shield(task)
@@ -125,12 +125,12 @@ class Server:
         for timer in self._timers.values():
             timer.cancel()
         client, self.client = self.client, None
-        await self.tasks.stop(_CLOSE_PATIENCE_S)
+        await self.tasks.stop(_CLOSE_TIMEOUT_S)
         if client is not None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(start_task(client.close()), _CLOSE_PATIENCE_S)
+                await asyncio.wait_for(start_task(client.close()), _CLOSE_TIMEOUT_S)
 
-    async def _send(self, lane: Lane, work: Callable[[Client], Awaitable[T]]) -> T | None:
+    async def _send(self, lane: Lane, work: Callable[[ValkeyClient], Awaitable[T]]) -> T | None:
         client, task = self.client, asyncio.current_task()
         assert task is not None
         async with self._lanes[lane]:
@@ -194,13 +194,13 @@ class Server:
             self.tasks.spawn(client.close())
 
     async def _connect(self) -> None:
-        seed, patience_s = self._seeds[0], max(self._timeout_s, _LEAST_CONNECT_S)
+        seed, timeout_s = self._seeds[0], max(self._timeout_s, _MIN_CONNECT_S)
         self._seeds.rotate(-1)
         try:
-            async with asyncio.timeout(patience_s):
-                self.client = await Client.connect(self.address, seed, patience_s)
+            async with asyncio.timeout(timeout_s):
+                self.client = await ValkeyClient.connect(self.address, seed, timeout_s)
         except TimeoutError:
-            raise Unavailable(f"it has not answered for {patience_s:g} s") from None
+            raise Unavailable(f"it has not answered for {timeout_s:g} s") from None
         try:
             await self._greet()
             if self.client is None:

@@ -56,13 +56,13 @@ def _on_device(device: Device, capacity_bytes: int, may_empty: bool) -> Resized:
     with device.alone() as fd:
         old = device.recognise()
         device.checked_capacity(capacity_bytes)
-        most_bytes = resize_plan.most_on_device_bytes(old)
-        if keeps := old.capacity_bytes <= capacity_bytes <= most_bytes:
+        max_bytes = resize_plan.max_on_device_bytes(old)
+        if keeps := old.capacity_bytes <= capacity_bytes <= max_bytes:
             new = resize_plan.extended_device(old, capacity_bytes)
         else:
             new = resize_plan.reshaped(old, device.plan(capacity_bytes))
             if not may_empty:
-                raise _would_empty(device.path, old, capacity_bytes, most_bytes)
+                raise _would_empty(device.path, old, capacity_bytes, max_bytes)
         header.mend(device.node, old)
         if not keeps:
             empty(fd, old)
@@ -147,8 +147,8 @@ def _check_room(path: Path, capacity_bytes: int, needed_bytes: int) -> None:
         )
 
 
-def _would_empty(path: Path, old: Superblock, capacity_bytes: int, most_bytes: int = 0) -> WouldEmpty:
+def _would_empty(path: Path, old: Superblock, capacity_bytes: int, max_bytes: int = 0) -> WouldEmpty:
     change = f"the store at {path} from {exact_size(old.capacity_bytes)} to {exact_size(capacity_bytes)}"
     if capacity_bytes < old.capacity_bytes:
         return WouldEmpty(f"Shrinking {change} erases every block in it.")
-    return WouldEmpty(f"Growing {change} erases every block in it. Up to {exact_size(most_bytes)} it would keep them.")
+    return WouldEmpty(f"Growing {change} erases every block in it. Up to {exact_size(max_bytes)} it would keep them.")

@@ -19,7 +19,7 @@ from kvtier.tiers.ssd.format.records import Entry, Lease, Record, RecordWriter, 
 from kvtier.tiers.ssd.format.rule_pages import decode_rules, encode_rules, latest, max_rules
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, RULES_BYTES, RULES_OFFSETS, Superblock
 from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.meter import WriteMeter
 from kvtier.tiers.ssd.store import header
 
 _PIECE_BYTES = 4 << 20
@@ -45,7 +45,7 @@ def empty(fd: int, layout: Superblock) -> None:
 def copy_into(fd: int, new: Superblock, source: io.FileIO, old: Superblock) -> None:
     """Fill a file of zeros with a store's rules, ledger and blocks. The superblocks are left to the caller."""
     _write(fd, os.pread(source.fileno(), header.FIXED_BYTES, 0), 0)
-    meter = Meter()
+    meter = WriteMeter()
     with closing(ThreadDrive(source)) as drive:
         asyncio.run(_copy_segments(fd, new, source.fileno(), old, IndexPages(drive, old, meter)))
     if errors := meter.stats()["drive_errors"]:

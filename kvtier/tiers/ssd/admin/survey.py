@@ -15,12 +15,12 @@ from kvtier.io.block import is_device
 from kvtier.io.threads import ThreadDrive
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.placement.handles import Roles
-from kvtier.policy.reclaim import wanted_capacity_bytes
+from kvtier.policy.reclaim import live_capacity_bytes
 from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, USERS_LOCK, Superblock
 from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.meter import WriteMeter
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere
 from kvtier.tiers.ssd.store import access, directory, header
 from kvtier.tiers.ssd.store.device import Device
@@ -34,7 +34,7 @@ def describe(path: Path, layout: Superblock) -> dict[str, Any]:
         "created": datetime.fromtimestamp(layout.created_ns // 10**9, UTC).isoformat(),
         "encrypted": bool(layout.features & ENCRYPTED),
         "capacity_bytes": layout.capacity_bytes,
-        "usable_bytes": wanted_capacity_bytes(layout.segments, layout.segment_bytes),
+        "usable_bytes": live_capacity_bytes(layout.segments, layout.segment_bytes),
         "segments": layout.segments,
         "segment_bytes": layout.segment_bytes,
         "unit_bytes": layout.unit_bytes or None,
@@ -74,7 +74,7 @@ async def _contents(layout: Superblock, file: io.FileIO, roles: Roles) -> dict[s
     spaces: dict[bytes, bytes] = {}  # so that there is one object for each
     used: dict[int, tuple[int, int]] = {}  # by segment: its handle, and its pages of index
     stored: Counter[int] = Counter()
-    meter = Meter()
+    meter = WriteMeter()
     with closing(ThreadDrive(file)) as drive:
         async for segment, lease, found in IndexPages(drive, layout, meter).scan_all():
             names = (extents := found.extents())["namespace"].tolist()

@@ -17,10 +17,10 @@ from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.admin.verify_findings import Damage, Findings
 from kvtier.tiers.ssd.admin.verify_index import Flaws, index_flaws
 from kvtier.tiers.ssd.admin.verify_payloads import check_payloads
-from kvtier.tiers.ssd.admin.verify_reader import Reader
+from kvtier.tiers.ssd.admin.verify_reader import StoreReader
 from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
 from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.meter import WriteMeter
 from kvtier.tiers.ssd.sharing import locks
 
 _PAUSES_S = 0.01, 0.05, 0.2
@@ -30,7 +30,7 @@ _BY_INTACT_RULES = Damage.RULES, Damage.RULES_COPY, None
 def verify_store(path: Path) -> dict[str, Any]:
     with survey.opened(path) as (layout, file, device):
         locks.join(file, path)  # so that no resize moves it meanwhile
-        reader, findings = Reader(file, layout), Findings()
+        reader, findings = StoreReader(file, layout), Findings()
         if Superblock.decode(_superblocks(reader), path) != layout:
             raise KVTierError(f"The store at {path} has just been replaced or resized. Try again.")
         in_use = reader.is_in_use
@@ -39,14 +39,14 @@ def verify_store(path: Path) -> dict[str, Any]:
         return survey.describe(path, layout) | {"in_use": in_use} | findings.report()
 
 
-async def _check(reader: Reader, file: io.FileIO, findings: Findings, *, on_device: bool) -> None:
+async def _check(reader: StoreReader, file: io.FileIO, findings: Findings, *, on_device: bool) -> None:
     in_header = [kind for kind, _, _ in sorted(await _lasting(reader, partial(_header_flaws, reader)))]
     for kind in in_header:
         findings.add(kind)
     if Damage.RULES in in_header:
         return  # nothing tells erased payloads from damaged ones
     with closing(ThreadDrive(file)) as drive:
-        pages = IndexPages(drive, reader.layout, Meter())
+        pages = IndexPages(drive, reader.layout, WriteMeter())
         for segment in range(reader.layout.segments):
             flaws = await _lasting(reader, partial(index_flaws, reader, pages, segment, on_device=on_device))
             for kind, count in sorted(Counter(kind for kind, _, _ in flaws).items()):
@@ -54,7 +54,7 @@ async def _check(reader: Reader, file: io.FileIO, findings: Findings, *, on_devi
         await check_payloads(reader, pages, findings)
 
 
-async def _lasting(reader: Reader, look: Callable[[], Awaitable[Flaws]]) -> Flaws:
+async def _lasting(reader: StoreReader, look: Callable[[], Awaitable[Flaws]]) -> Flaws:
     """Return what every look finds. A read beside a write may see part of it."""
     flaws = await look()
     for pause_s in _PAUSES_S:
@@ -64,14 +64,14 @@ async def _lasting(reader: Reader, look: Callable[[], Awaitable[Flaws]]) -> Flaw
     return flaws
 
 
-async def _header_flaws(reader: Reader) -> Flaws:
+async def _header_flaws(reader: StoreReader) -> Flaws:
     kinds = [_ledger_damage(reader), _BY_INTACT_RULES[reader.load_rules()]]
     if not all(_is_superblock(page, reader.layout) for page in _superblocks(reader)):
         kinds.append(Damage.SUPERBLOCK)
     return {(kind, 0, 0) for kind in kinds if kind}
 
 
-def _superblocks(reader: Reader) -> list[bytes]:
+def _superblocks(reader: StoreReader) -> list[bytes]:
     return [reader.read(offset, PAGE_BYTES) or b"" for offset in SUPERBLOCK_OFFSETS]
 
 
@@ -82,7 +82,7 @@ def _is_superblock(page: bytes, layout: Superblock) -> bool:
     return False
 
 
-def _ledger_damage(reader: Reader) -> Damage | None:
+def _ledger_damage(reader: StoreReader) -> Damage | None:
     pages = [reader.read(offset, PAGE_BYTES) or b"" for offset in LEDGER_OFFSETS]
     sequences = [found[0] for page in pages if (found := reader.layout.decode_ledger(page))]
     unwritten = pages.count(bytes(PAGE_BYTES)) if max(sequences, default=0) < len(pages) else 0

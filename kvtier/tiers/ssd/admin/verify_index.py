@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.tiers.ssd.admin.verify_findings import Damage
-from kvtier.tiers.ssd.admin.verify_reader import Reader
+from kvtier.tiers.ssd.admin.verify_reader import StoreReader
 from kvtier.tiers.ssd.format.records import RECORD_BYTES, RECORDS_PER_PAGE, Records
 from kvtier.tiers.ssd.log.index_pages import IndexPages
 
@@ -18,7 +18,7 @@ Flaws = set[tuple[Damage, int, int]]
 """Each with the lease, and the position of a record or the number of a page."""
 
 
-async def index_flaws(reader: Reader, pages: IndexPages, segment: int, *, on_device: bool) -> Flaws:
+async def index_flaws(reader: StoreReader, pages: IndexPages, segment: int, *, on_device: bool) -> Flaws:
     """A write that is landing looks like a flaw too, but not twice."""
     unreadable: list[int] = []
     lease, positions, emptied = 0, set[int](), set[bool]()
@@ -42,7 +42,7 @@ async def index_flaws(reader: Reader, pages: IndexPages, segment: int, *, on_dev
     return flaws | {(Damage.RECORDS, lease, position) for position in lost}
 
 
-def _intact(reader: Reader, segment: int, unreadable: list[int]) -> Iterator[Records]:
+def _intact(reader: StoreReader, segment: int, unreadable: list[int]) -> Iterator[Records]:
     layout, offset = reader.layout, reader.layout.index_offset(segment)
     for first in range(0, layout.index_pages, _READ_PAGES):
         numbers = range(first, min(first + _READ_PAGES, layout.index_pages))
@@ -54,7 +54,7 @@ def _intact(reader: Reader, segment: int, unreadable: list[int]) -> Iterator[Rec
             yield found
 
 
-def _spoilt_end(reader: Reader, segment: int, lease: int, end: int, on_device: bool) -> set[int]:
+def _spoilt_end(reader: StoreReader, segment: int, lease: int, end: int, on_device: bool) -> set[int]:
     """Return the positions from `end` to the end of its page that hold something other than a record or zeros."""
     layout, (page, first) = reader.layout, divmod(end, RECORDS_PER_PAGE)
     if page >= layout.index_pages:

@@ -13,11 +13,11 @@ from xxhash import xxh3_64
 from kvtier.keys import Key, fold_keys
 from kvtier.memory.buffers import PAGE_BYTES, round_up
 from kvtier.tiers.ssd.admin.verify_findings import Damage, Findings
-from kvtier.tiers.ssd.admin.verify_reader import Reader
+from kvtier.tiers.ssd.admin.verify_reader import StoreReader
 from kvtier.tiers.ssd.format.records import MOVES, Record, is_later
 from kvtier.tiers.ssd.log.index_pages import IndexPages
 
-_MOST_SUSPECTS = 1 << 16  # each such batch costs a pass over the index
+_MAX_SUSPECTS = 1 << 16  # each such batch costs a pass over the index
 
 
 class _Extent(NamedTuple):
@@ -31,21 +31,21 @@ class _Extent(NamedTuple):
 _Copy = list[_Extent]
 
 
-async def check_payloads(reader: Reader, pages: IndexPages, findings: Findings) -> None:
+async def check_payloads(reader: StoreReader, pages: IndexPages, findings: Findings) -> None:
     suspects: list[tuple[_Copy, Damage]] = []
     async for copy in _copies(reader, pages):
         findings.checked_blocks += 1
         findings.checked_bytes += copy[0].record.size_bytes
         if _fault(reader, copy, ahead=True) and (fault := _fault(reader, copy, ahead=False)):
             suspects.append((copy, fault))
-        if len(suspects) == _MOST_SUSPECTS:
+        if len(suspects) == _MAX_SUSPECTS:
             await _judge(reader, pages, suspects, findings)
             suspects = []
     if suspects:
         await _judge(reader, pages, suspects, findings)
 
 
-async def _copies(reader: Reader, pages: IndexPages, keys: Container[Key] | None = None) -> AsyncIterator[_Copy]:
+async def _copies(reader: StoreReader, pages: IndexPages, keys: Container[Key] | None = None) -> AsyncIterator[_Copy]:
     """Yield each copy of a block of which all extents are live."""
     partial: dict[tuple[Key, int], _Copy] = {}  # only a block at a segment's edge is split
     async for segment, _, found in pages.scan_all():
@@ -66,7 +66,7 @@ async def _copies(reader: Reader, pages: IndexPages, keys: Container[Key] | None
                 yield sorted(partial.pop((record.key, record.copy)), key=lambda part: part.record.block_page)
 
 
-def _fault(reader: Reader, copy: _Copy, *, ahead: bool) -> Damage | None:
+def _fault(reader: StoreReader, copy: _Copy, *, ahead: bool) -> Damage | None:
     first = copy[0].record
     checksum, left_bytes = xxh3_64(seed=fold_keys([first.key])[0]), first.size_bytes
     for segment, _, record, ahead_to in copy:
@@ -79,7 +79,9 @@ def _fault(reader: Reader, copy: _Copy, *, ahead: bool) -> Damage | None:
     return None if checksum.intdigest() == first.checksum else Damage.PAYLOADS
 
 
-async def _judge(reader: Reader, pages: IndexPages, suspects: list[tuple[_Copy, Damage]], findings: Findings) -> None:
+async def _judge(
+    reader: StoreReader, pages: IndexPages, suspects: list[tuple[_Copy, Damage]], findings: Findings
+) -> None:
     latest = {copy[0].record.key: copy for copy, _ in suspects}
     async for copy in _copies(reader, pages, latest):
         if _replaces(copy[0], latest[copy[0].record.key][0]):

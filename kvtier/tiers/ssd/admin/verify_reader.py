@@ -18,7 +18,7 @@ from kvtier.tiers.ssd.sharing.retention import branches_since, on_branches, void
 _WINDOW_BYTES = 4 << 20
 
 
-class Reader:
+class StoreReader:
     def __init__(self, file: io.FileIO, layout: Superblock) -> None:
         self.layout, self._file = layout, file
         self._pages, self._ages = RulePages(), AgeClock()
@@ -41,9 +41,9 @@ class Reader:
         end = offset + size_bytes
         while offset < end:
             if not (ahead_to and self._start <= offset < self._end):
-                wanted_bytes = min(round_up(max(end, ahead_to)) - offset, _WINDOW_BYTES)
-                self._start, self._end = offset, offset + (self._fill(self._window[:wanted_bytes], offset) or 0)
-                if self._end < min(end, offset + wanted_bytes):
+                live_bytes = min(round_up(max(end, ahead_to)) - offset, _WINDOW_BYTES)
+                self._start, self._end = offset, offset + (self._fill(self._window[:live_bytes], offset) or 0)
+                if self._end < min(end, offset + live_bytes):
                     self._end = self._start
                     return
             piece = self._window[offset - self._start : min(end, self._end) - self._start]

@@ -10,18 +10,18 @@ from kvtier.io.drive import Command
 from kvtier.io.slices import Slices
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY, PAGE_BYTES, Run
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import Workers
-from kvtier.tiers.ssd.erase.plan import Remains
+from kvtier.tiers.ssd.erase.plan import ErasePlan
 from kvtier.tiers.ssd.format.records import EXTENT, Records
 from kvtier.tiers.ssd.log import leftovers
 from kvtier.tiers.ssd.log.index_pages import lease_of
-from kvtier.tiers.ssd.log.payloads import Payloads
+from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.log.segment import Store
 from kvtier.transfer.flow import Flow, Priority
 
 _BATCH_BYTES, _PIECE_BYTES, _BATCH_PIECES = 4 << 20, 1 << 20, 64
-_LEAST_FILE_DISCARD_BYTES = 1 << 20  # smaller ones would grow the file's extent tree beyond the room that it has
+_MIN_FILE_DISCARD_BYTES = 1 << 20  # smaller ones would grow the file's extent tree beyond the room that it has
 _IMAGE_ON_THE_LOOP_BYTES = 64 << 10
 
 _DRIVE_FAILED = "its drive failed"
@@ -40,17 +40,17 @@ class _Look(NamedTuple):
     was_clean: bool
     kept: Records
     """The extents that stay."""
-    remains: Remains
+    erase_plan: ErasePlan
 
 
-class Eraser:
-    def __init__(self, store: Store, payloads: Payloads, cpu: Workers, patience_s: float) -> None:
+class SegmentEraser:
+    def __init__(self, store: Store, payloads: SsdPayloads, cpu: Workers, timeout_s: float) -> None:
         self.discards = self.discards_to_zeros = False
         """Whether to deallocate first, and whether what was deallocated is sure to read as zeros."""
         self.erased_bytes = self.steps = 0
         self.namespaces: set[bytes] = set()
         """Those in which this process's time to live erases blocks that were put with a longer one."""
-        self._store, self._payloads, self._cpu, self._patience_s = store, payloads, cpu, patience_s
+        self._store, self._payloads, self._cpu, self._timeout_s = store, payloads, cpu, timeout_s
         self._flow = Flow(Priority.BACKGROUND, store.layout.segment_bytes)
 
     async def erase(self, number: int) -> str | None:
@@ -63,11 +63,11 @@ class Eraser:
         is_done = False
         try:
             look = await self._look(number)
-            if look is not None and (look.remains.ranges or look.remains.rows):
-                async with store.activity.alone(number, self._patience_s) as alone:
+            if look is not None and (look.erase_plan.ranges or look.erase_plan.rows):
+                async with store.erase_lock.alone(number, self._timeout_s) as alone:
                     if not alone:
                         return _WRITER_STAYED
-                    if (look := await self._look(number)) is None or not await self._remove(number, look.remains):
+                    if (look := await self._look(number)) is None or not await self._remove(number, look.erase_plan):
                         return _DRIVE_FAILED
                     if look.lease and not look.was_clean:
                         await store.tidiness.note_erased(number, look.records, look.lease, look.covered_pages)
@@ -87,7 +87,7 @@ class Eraser:
 
     async def wait_for_writer(self, number: int) -> str | None:
         """Wait until all that is on its way to a segment has a record, or has failed. Return why not, or None."""
-        async with self._store.activity.alone(number, self._patience_s) as alone:
+        async with self._store.erase_lock.alone(number, self._timeout_s) as alone:
             self.steps += 1
             return None if alone else _WRITER_STAYED
 
@@ -97,7 +97,7 @@ class Eraser:
             return None
 
         async def compute(work: Callable[[], T]) -> T:
-            return work() if len(image) <= _IMAGE_ON_THE_LOOP_BYTES else await self._cpu.outlast(work)
+            return work() if len(image) <= _IMAGE_ON_THE_LOOP_BYTES else await self._cpu.run_uninterrupted(work)
 
         self.steps += 1
         found = await compute(lambda: store.pages.decode(number, image, 0))
@@ -106,16 +106,18 @@ class Eraser:
         dead = (found["kind"] == EXTENT) & store.retention.dead(found, self.namespaces, store.index.lineage())
         kept, gone, covered_pages = found.pick(~dead), found.pick(dead), found.covered_pages()
         is_clean = store.tidiness.is_clean(number, lease, covered_pages)
-        remains = await compute(lambda: Remains.of(store.layout, number, image, kept, gone, is_clean))
-        return _Look(lease, int(found.positions.max(initial=-1)) + 1, covered_pages, is_clean, kept.extents(), remains)
+        erase_plan = await compute(lambda: ErasePlan.of(store.layout, number, image, kept, gone, is_clean))
+        return _Look(
+            lease, int(found.positions.max(initial=-1)) + 1, covered_pages, is_clean, kept.extents(), erase_plan
+        )
 
-    async def _remove(self, number: int, remains: Remains) -> bool:
-        store, left = self._store, remains.ranges
+    async def _remove(self, number: int, erase_plan: ErasePlan) -> bool:
+        store, left = self._store, erase_plan.ranges
         if self.discards:
-            least_bytes = _LEAST_FILE_DISCARD_BYTES if self.discards_to_zeros else 0
-            commands = [Command(offset, [], length) for offset, length in left if length >= least_bytes]
+            min_bytes = _MIN_FILE_DISCARD_BYTES if self.discards_to_zeros else 0
+            commands = [Command(offset, [], length) for offset, length in left if length >= min_bytes]
             if commands:
-                await outlast(store.drive.discard(commands))
+                await wait_uninterrupted(store.drive.discard(commands))
             done = {command.offset for command in commands if command.complete and self.discards_to_zeros}
             left = [run for run in left if run[0] not in done]
         arena = Arena(2 * _BATCH_BYTES)
@@ -123,10 +125,10 @@ class Eraser:
             if not await self._zero(batch, arena):
                 return False
             self.steps += 1
-        if await outlast(store.drive.sync()):
+        if await wait_uninterrupted(store.drive.sync()):
             return False
-        self.erased_bytes += sum(length for _, length in remains.ranges)
-        return not remains.rows or await store.pages.write(number, remains.first_page, remains.rows)
+        self.erased_bytes += sum(length for _, length in erase_plan.ranges)
+        return not erase_plan.rows or await store.pages.write(number, erase_plan.first_page, erase_plan.rows)
 
     async def _zero(self, pieces: list[Run], arena: Arena) -> bool:
         """Write zeros over those that do not read as zeros. The arena's second half is never written to."""

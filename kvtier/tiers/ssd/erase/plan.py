@@ -10,7 +10,7 @@ from kvtier.tiers.ssd.format.records import RECORD_BYTES, RECORDS_PER_PAGE, Reco
 from kvtier.tiers.ssd.format.superblock import Superblock
 
 
-class Remains(NamedTuple):
+class ErasePlan(NamedTuple):
     ranges: list[Run]
     """Of the store: purged and expired payloads, and pages that no record covers, unless they are known to be clean."""
     first_page: int

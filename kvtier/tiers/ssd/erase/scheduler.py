@@ -10,8 +10,8 @@ from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.policy.purge.coverage import covered_by
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 from kvtier.runtime import clock
-from kvtier.runtime.waiting import outlast
-from kvtier.tiers.ssd.erase.eraser import Eraser
+from kvtier.runtime.waiting import wait_uninterrupted
+from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.log.segment import Store
 from kvtier.tiers.ssd.sharing.erase_lock import PURGING_LOCK
 from kvtier.tiers.ssd.sharing.path_watch import CHECK_EVERY_S
@@ -25,15 +25,15 @@ _UNRECORDED = "its drive failed"
 log = logging.getLogger("kvtier")
 
 
-class Keeper:
-    def __init__(self, store: Store, eraser: Eraser) -> None:
+class EraseScheduler:
+    def __init__(self, store: Store, eraser: SegmentEraser) -> None:
         self.failures = 0
         self._store, self._eraser, self._retention = store, eraser, store.retention
-        self._rulebook = store.retention.rulebook
+        self._rule_store = store.retention.rule_store
         self._turn = asyncio.Lock()
         self._purging = 0
         self._spared: set[bytes] = set()  # namespaces whose blocks may have outlived this process's time to live
-        self._tending: asyncio.Task[None] | None = None
+        self._ticking: asyncio.Task[None] | None = None
         self._round_s = self._retry_s = 0.0
 
     @property
@@ -43,16 +43,16 @@ class Keeper:
 
     async def open(self) -> bool:
         """Tell the others of this process's time to live, and of its time. Return whether that could be stored."""
-        pages, own_cs = self._rulebook.pages, self._own_life_cs
+        pages, own_cs = self._rule_store.pages, self._own_life_cs
         is_news = bool(own_cs) and not pages.shortest_cs <= own_cs <= pages.longest_cs
         if is_news or (pages.longest_cs and (pages.anchor.boot != clock.boot_id() or self._has_drifted())):
-            return await self._rulebook.note_time(own_cs)
+            return await self._rule_store.note_time(own_cs)
         return True
 
     async def close(self) -> None:
         """So that a clock which is set back before the next boot revives nothing that has expired by now."""
-        if self._rulebook.pages.longest_cs:
-            await self._rulebook.note_time(self._retention.ttl_cs)
+        if self._rule_store.pages.longest_cs:
+            await self._rule_store.note_time(self._retention.ttl_cs)
 
     def add_namespace(self, namespace: bytes) -> None:
         """Apply this process's time to live to one more namespace, and to the blocks of it that the store has."""
@@ -81,7 +81,7 @@ class Keeper:
 
     async def record(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | str:
         """Record as many of the leading targets as fit, one at least. Return how many, or why that failed."""
-        while (count := await self._rulebook.add(targets, is_local=is_local, heard=heard)) == 0:
+        while (count := await self._rule_store.add(targets, is_local=is_local, heard=heard)) == 0:
             if problem := await self.erase_purged():
                 return f"it has no room until earlier purges are erased, and {problem}"
         self._eraser.steps += 1
@@ -89,33 +89,33 @@ class Keeper:
 
     async def erase_purged(self) -> str | None:
         """Erase what the rules cover. Return why that failed, or None."""
-        store, rulebook = self._store, self._rulebook
+        store, rule_store = self._store, self._rule_store
         async with self._turn:
-            await rulebook.follow()
-            if not rulebook.is_known:
+            await rule_store.follow()
+            if not rule_store.is_known:
                 return _UNRECORDED
-            if (rules := rulebook.rules).erased == rules.epoch:
+            if (rules := rule_store.rules).erased == rules.epoch:
                 return None
             # Writers that began before the rules were added finish first. Later ones leave out what the rules cover.
             await self._refresh()
-            active = [number for number in self._unfilled() if store.activity.is_active(number)]
+            active = [number for number in self._unfilled() if store.erase_lock.is_active(number)]
             stuck = [problem for number in active if (problem := await self._eraser.wait_for_writer(number))]
             await self._refresh()
             self._choose_namespaces()
             numbers = store.index.segments_with(TargetIndex.of(rules.since(rules.erased))) | self._dirty()
             if problem := await self._erase(sorted(numbers), stuck):
                 return problem
-            return None if await rulebook.note_erased(rules.epoch) else _UNRECORDED
+            return None if await rule_store.note_erased(rules.epoch) else _UNRECORDED
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         """Start whatever is due. Call it every second or so."""
-        is_idle, pages = self._tending is None or self._tending.done(), self._rulebook.pages
+        is_idle, pages = self._ticking is None or self._ticking.done(), self._rule_store.pages
         if is_idle and clock.now_s() >= self._retry_s and (pages.longest_cs or self._life_cs or self._is_abandoned()):
-            self._tending = self._store.tasks.spawn(self._tend())
+            self._ticking = self._store.tasks.spawn(self._tick())
 
     @property
     def _life_cs(self) -> int:
-        return shorter_life(self._rulebook.pages.shortest_cs, self._own_life_cs)
+        return shorter_life(self._rule_store.pages.shortest_cs, self._own_life_cs)
 
     @property
     def _own_life_cs(self) -> int:
@@ -123,15 +123,15 @@ class Keeper:
         return shorter_life(self._retention.ttl_cs, self._store.index.blocks.tags.shortest_cs)
 
     def _is_abandoned(self) -> bool:
-        rules = self._rulebook.rules
+        rules = self._rule_store.rules
         return rules.erased < rules.epoch and not self._purging and not self.is_purging_elsewhere
 
     def _has_drifted(self) -> bool:
-        anchor = self._rulebook.pages.anchor
+        anchor = self._rule_store.pages.anchor
         return anchor.boot == clock.boot_id() and self._retention.ages.drift_ns(anchor) > _DRIFT_NS
 
-    async def _tend(self) -> None:
-        pages, problem = self._rulebook.pages, None
+    async def _tick(self) -> None:
+        pages, problem = self._rule_store.pages, None
         untold = self._life_cs != pages.shortest_cs
         if (untold or (pages.longest_cs and self._has_drifted())) and not await self.open():
             problem = _UNRECORDED
@@ -148,7 +148,7 @@ class Keeper:
 
     async def _erase_expired(self) -> str | None:
         """What has no record has no age either, so it goes before the shortest life is half over."""
-        await self._store.follower.refresh()
+        await self._store.tailer.refresh()
         async with self._turn:
             self._choose_namespaces()
             now_ns, dirty = self._retention.ages.now_ns(), self._dirty()
@@ -163,8 +163,8 @@ class Keeper:
         if store.paths is not None:
             await asyncio.sleep(store.paths.opened_s + CHECK_EVERY_S - clock.now_s())
             if store.paths.is_another_board_in_use():
-                store.follower.distrust()
-        await store.follower.refresh()
+                store.tailer.distrust()
+        await store.tailer.refresh()
 
     def _choose_namespaces(self) -> None:
         """Tell the eraser where this process's time to live applies. A namespace that is new to it gets a look soon."""
@@ -189,7 +189,7 @@ class Keeper:
     async def _erase(self, numbers: Sequence[int], problems: Sequence[str] = ()) -> str | None:
         """A segment that fails does not keep the others from being erased."""
         problems = [*problems, *[problem for number in numbers if (problem := await self._eraser.erase(number))]]
-        if numbers and await outlast(self._store.drive.sync()) != 0:
+        if numbers and await wait_uninterrupted(self._store.drive.sync()) != 0:
             problems.append(_UNRECORDED)
         self.failures += bool(problems)
         return next(iter(problems), None)

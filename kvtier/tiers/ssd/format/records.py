@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvtier.keys import NO_KEY, Key, Origin
 from kvtier.memory.buffers import PAGE_BYTES, Run
-from kvtier.native import twinned, twinned_if
+from kvtier.native import with_c_version, with_c_version_if
 from kvtier.tiers.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
 
 LEASE, EXTENT, TOMBSTONE = 1, 2, 3
@@ -175,7 +175,7 @@ class RecordWriter:
         return _HEAD.pack(kind, self._lease.stream, self._lease.handle, self._lease.number)
 
 
-@twinned_if(HAS_XXH3)
+@with_c_version_if(HAS_XXH3)
 def encode_extents(entries: Iterable[Entry], head: bytes, data_offset: int, seed: int, /) -> list[bytes]:
     records = []
     for description, checksum, (offset, length), block_page, copy in entries:
@@ -206,7 +206,7 @@ def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_c
     return described
 
 
-@twinned
+@with_c_version
 def describe_blocks(first: bytes, keys: list[Key], sizes: Sequence[int], linked: bool, /) -> list[bytes]:
     """`first` describes the first block, but for its key and its size."""
     _, parent, root, namespace, tenant, born_ns, _, depth, *rest = _DESCRIPTION.unpack(first)

@@ -7,7 +7,7 @@ from kvtier.settings.units import GIB
 from kvtier.tiers.ssd.format.superblock import (
     BOARD_ENTRY_BYTES,
     DEVICE_BOARD_OFFSET,
-    MOST_SMALL_SEGMENTS,
+    MAX_SMALL_SEGMENTS,
     Superblock,
     board_size_bytes,
     filesystem_bytes,
@@ -16,11 +16,11 @@ from kvtier.tiers.ssd.format.superblock import (
 _MANY_SEGMENTS = 1024  # choosing the next one to write takes time for each
 
 
-def most_on_device_bytes(layout: Superblock) -> int:
+def max_on_device_bytes(layout: Superblock) -> int:
     """A device's board lies before its first segment, so it has room for only so many more."""
     segments = (layout.header_bytes - DEVICE_BOARD_OFFSET) // BOARD_ENTRY_BYTES - 1
     if layout.segment_bytes < GIB:
-        segments = min(segments, MOST_SMALL_SEGMENTS)
+        segments = min(segments, MAX_SMALL_SEGMENTS)
     return layout.index_offset(segments + 1) - 1
 
 
@@ -43,7 +43,7 @@ def reshaped(layout: Superblock, fresh: Superblock) -> Superblock:
 
 def calls_for_a_copy(old: Superblock, extended: Superblock, fresh: Superblock) -> bool:
     """Whether a store grows so much that it must have larger segments, or should and is sure to fit in them."""
-    if extended.segments > MOST_SMALL_SEGMENTS and old.segment_bytes < GIB:
+    if extended.segments > MAX_SMALL_SEGMENTS and old.segment_bytes < GIB:
         return True
     by_records = (fresh.records_per_segment - 1) // (old.records_per_segment - 1)
     each = min(fresh.segment_bytes // old.segment_bytes, by_records)

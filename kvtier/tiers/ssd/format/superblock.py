@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from kvtier.errors import KVTierError
 from kvtier.memory.buffers import PAGE_BYTES, round_up
 from kvtier.policy.admission import Spending
-from kvtier.policy.reclaim import LEAST_SEGMENTS
+from kvtier.policy.reclaim import MIN_SEGMENTS
 from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE
 
@@ -44,12 +44,12 @@ _CHECKSUM = struct.Struct("<Q")
 RECLAIM_STREAM = 0xFFFF
 
 AFRESH = "`kvtier store init --erase` starts afresh."
-MOST_SMALL_SEGMENTS = 4096
+MAX_SMALL_SEGMENTS = 4096
 """Of segments under 1 GiB. A superblock that has more is taken for damaged."""
 
 _TARGET_SEGMENTS = 64
-_MOST_CAPACITY_BYTES = 1 << 60
-_MOST_IN_LEDGER = 1 << 63  # no real count comes near, and the next grant cannot overflow
+_MAX_CAPACITY_BYTES = 1 << 60
+_MAX_IN_LEDGER = 1 << 63  # no real count comes near, and the next grant cannot overflow
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ class Superblock:
         """A segment is one reclaim unit, or several where they are tiny. Without FDP it is as in a file."""
         segment_bytes = _share_bytes(capacity_bytes - 2 * DEVICE_BOARD_OFFSET)
         if unit_bytes:
-            segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * MOST_SMALL_SEGMENTS))
+            segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * MAX_SMALL_SEGMENTS))
         board_bytes = board_size_bytes(capacity_bytes // segment_bytes)
         header_bytes = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET)
         segments = (capacity_bytes - header_bytes) // _stride_bytes(segment_bytes)
@@ -143,7 +143,7 @@ class Superblock:
         if not self.is_sealed(page, PAGE_BYTES, LEDGER_LOCK):
             return None
         sequence, *spending = _LEDGER.unpack_from(page)
-        return (sequence, Spending(*spending)) if max(sequence, *spending) < _MOST_IN_LEDGER else None
+        return (sequence, Spending(*spending)) if max(sequence, *spending) < _MAX_IN_LEDGER else None
 
     def seal(self, body: bytes, size_bytes: int, lock: int) -> bytes:
         body = body.ljust(size_bytes - _CHECKSUM.size, b"\0")
@@ -165,9 +165,9 @@ class Superblock:
             and self.segment_bytes > 0
             and not (self.unit_bytes and self.segment_bytes % self.unit_bytes)
             and self.index_pages == _index_pages(self.segment_bytes)
-            and self.segments >= LEAST_SEGMENTS
-            and (self.segments <= MOST_SMALL_SEGMENTS or self.segment_bytes >= GIB)
-            and self.file_bytes <= self.capacity_bytes <= _MOST_CAPACITY_BYTES
+            and self.segments >= MIN_SEGMENTS
+            and (self.segments <= MAX_SMALL_SEGMENTS or self.segment_bytes >= GIB)
+            and self.file_bytes <= self.capacity_bytes <= _MAX_CAPACITY_BYTES
         )
 
 

@@ -13,11 +13,11 @@ from kvtier.columns import Column, Numbers, column, extend, extremes, fill, havi
 from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
 from kvtier.index.block_index import PENDING, STORED
-from kvtier.index.history import Fate
+from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, Run, Runs, merge, padded_sizes, round_up
-from kvtier.policy.aging import LogResidency
+from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.purge.coverage import covered_by, disown
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import TargetIndex
@@ -41,7 +41,7 @@ class Segment:
     unread: int = 0
     """The first position that may hold a record that was not seen yet."""
     used_bytes: int = 0
-    wanted_bytes: int = 0
+    live_bytes: int = 0
     members: Column = field(default_factory=lambda: array("I"))
     """Every slot that was placed here. Some have moved or left since."""
     covered_pages: int = 0
@@ -56,10 +56,10 @@ class Segment:
     """When the pages that no record covers were last erased."""
 
 
-class Index:
+class ExtentMap:
     """The log's `Space`. Extents are (offset in the file, whole pages in bytes)."""
 
-    lingers = True
+    keeps_evicted = True
 
     def __init__(self, layout: Superblock, eviction: str, retention: Retention) -> None:
         self.segments = [Segment(number) for number in range(layout.segments)]
@@ -78,21 +78,21 @@ class Index:
         """The segments that hold other copies of those, or of pending blocks. They are needed if ours never land."""
         self._layout, self._retention = layout, retention
         self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
-        self._least_cost = layout.cost_bytes(0)
-        self.blocks = LogResidency(layout.segments, layout.segment_bytes, POLICIES[eviction], self)
+        self._min_cost = layout.cost_bytes(0)
+        self.blocks = LogBlockIndex(layout.segments, layout.segment_bytes, POLICIES[eviction], self)
 
     def cost(self, size_bytes: int) -> int:
-        return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._least_cost else self._least_cost
+        return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._min_cost else self._min_cost
 
     def grow(self, extra: int) -> None:
         extend(extra, self.checksum, self.moves, self.unchecked, self._offset)
         if self.seals is not None:
             self.seals += [b""] * extra
 
-    def want(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, 1)
 
-    def unwant(self, slots: Sequence[int], sizes: Column) -> None:
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         self._count(slots, -1)
 
     def placed(self, slots: Sequence[int]) -> list[bool]:
@@ -128,7 +128,7 @@ class Index:
 
     def facts(self) -> list[SegmentFacts]:
         room = {segment.number: self._layout.segment_bytes - segment.used_bytes for segment in self.unfinished()}
-        return [SegmentFacts(s.wanted_bytes, room.get(s.number, 0), s.lease, s.number) for s in self.segments]
+        return [SegmentFacts(s.live_bytes, room.get(s.number, 0), s.lease, s.number) for s in self.segments]
 
     def residents(self, segment: Segment, among: Iterable[int]) -> list[int]:
         """Return the stored slots that have an extent in the segment."""
@@ -150,22 +150,22 @@ class Index:
         """
         if placed := having(self._offset, slots):
             self._note_leftovers(placed if reused is None else list(self._split.keys() & placed), reused)
-            self._count(having(self.blocks.wanted, placed), -1)
+            self._count(having(self.blocks.live, placed), -1)
             fill(self._offset, placed, 0)
             for slot in self._split.keys() & placed:
                 del self._split[slot]
 
-    def drop(self, slots: Iterable[int], fate: Fate | None, *, reused: Segment | None = None) -> None:
+    def drop(self, slots: Iterable[int], cause: MissCause | None, *, reused: Segment | None = None) -> None:
         """Forget those of these blocks that are stored."""
-        self.blocks.drop(stored := self._stored(slots), fate)
+        self.blocks.drop(stored := self._stored(slots), cause)
         self.unplace(stored, reused=reused)
 
-    def remove(self, slots: Sequence[int], fate: Fate) -> None:
+    def remove(self, slots: Sequence[int], cause: MissCause) -> None:
         """See that no key leads to these blocks, stored or pending."""
-        self.drop(slots, fate)
+        self.drop(slots, cause)
         pending = having(self.blocks.state, slots)
         self._note_leftovers(having(self._offset, pending), None)
-        disown(self.blocks, pending, fate)
+        disown(self.blocks, pending, cause)
 
     def segments_of(self, slots: Sequence[int]) -> list[Segment]:
         return [self.segments[number] for number in self._by_segment(having(self._offset, slots))]
@@ -192,20 +192,20 @@ class Index:
 
     def drop_failed(self, slots: Sequence[int], faults: Faults) -> None:
         """Count and forget the blocks that a read could not deliver."""
-        rulebook, tags = self._retention.rulebook, self.blocks.tags
+        rule_store, tags = self._retention.rule_store, self.blocks.tags
         # What another process has just erased is no damage.
         purged, now_ns = (
-            rulebook.has_changed or rulebook.rules.erased < rulebook.rules.epoch,
+            rule_store.has_changed or rule_store.rules.erased < rule_store.rules.epoch,
             self._retention.ages.now_ns(),
         )
         for position, reason in faults.items():
             if reason is Reason.DAMAGED and (purged or tags.until_ns[slots[position]] <= now_ns):
-                self.drop([slots[position]], Fate.PURGED if purged else Fate.EXPIRED)
+                self.drop([slots[position]], MissCause.PURGED if purged else MissCause.EXPIRED)
                 continue
             self.blocks.counters.damaged += reason is Reason.DAMAGED
             self.blocks.counters.io_errors += reason is Reason.IO_ERROR
             if reason is not Reason.MISS:
-                self.drop([slots[position]], Fate.DAMAGED if reason is Reason.DAMAGED else Fate.IO_ERROR)
+                self.drop([slots[position]], MissCause.DAMAGED if reason is Reason.DAMAGED else MissCause.IO_ERROR)
 
     def renew(self, segment: Segment, lease: Lease) -> None:
         """Start a segment's new lease. Its residents must have been dropped."""
@@ -215,9 +215,9 @@ class Index:
 
     def adopt(self, segment: Segment, found: Records) -> None:
         """Take in records that were read from a segment. Of two copies of a block, the later one counts."""
-        retention, rules = self._retention, self._retention.rulebook.rules
+        retention, rules = self._retention, self._retention.rule_store.rules
         segment.used_bytes = max(segment.used_bytes, found.end_bytes())
-        if not retention.rulebook.is_known:
+        if not retention.rule_store.is_known:
             segment.leftovers += leftovers.ANYONE
             self._put_off.append((segment, found))
             return
@@ -237,7 +237,7 @@ class Index:
         lineage = Lineage([self.blocks], dict(chain.from_iterable(pairs)))
         for segment, found in waiting:
             if self.segments[segment.number] is segment:
-                purged = on_branches(found, retention.rulebook.rules.index.branches, lineage)
+                purged = on_branches(found, retention.rule_store.rules.index.branches, lineage)
                 self._adopt(segment, found, purged | retention.dead(found, retention.namespaces, None))
 
     def adopt_put_off(self) -> None:
@@ -263,8 +263,8 @@ class Index:
         moved: list[int] = []
         assembled: dict[Key, Runs] = {}
         irregular = None
-        if (has_twins := len(set(keys)) < len(keys)) or odd.any():
-            irregular = found if has_twins else found.pick(odd)
+        if (has_c_versions := len(set(keys)) < len(keys)) or odd.any():
+            irregular = found if has_c_versions else found.pick(odd)
             plain = np.flatnonzero(~odd).tolist()
             fresh = dict(zip(map(keys.__getitem__, plain), plain, strict=True))  # each key's row
             for row, record in zip(np.flatnonzero(odd).tolist(), found.pick(odd).each(), strict=True):
@@ -282,7 +282,7 @@ class Index:
         self._place(slots, offsets, split, found["checksum"].tolist(), found.seals() if self.seals else ())
         scatter(self.moves, slots, found.moves())
         fill(self.unchecked, moved + slots, retention.opening)
-        blocks.keep(moved + slots)
+        blocks.revive(moved + slots)
         if irregular is not None:
             self._note_unindexed(segment, irregular)
 
@@ -368,13 +368,13 @@ class Index:
             segment.members.extend(own)
             if not extremes(self.blocks.tags.scope, own)[0]:  # it was purged on its way here, and has lost its tags
                 segment.leftovers += leftovers.ANYONE
-            segment.wanted_bytes += sum(self.blocks.costs(having(self.blocks.wanted, own)))
+            segment.live_bytes += sum(self.blocks.costs(having(self.blocks.live, own)))
             segment.ends_ns = min(segment.ends_ns, extremes(self.blocks.tags.until_ns, own)[0])
 
     def _count(self, slots: Sequence[int], sign: int) -> None:
         """A block weighs in full on each of its segments, since reclaiming any of them moves all of it."""
         for number, own in self._by_segment(slots).items():
-            self.segments[number].wanted_bytes += sign * sum(self.blocks.costs(own))
+            self.segments[number].live_bytes += sign * sum(self.blocks.costs(own))
 
     def _by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
         """Return the slots that have an extent in each segment, by its number."""

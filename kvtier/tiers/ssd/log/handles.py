@@ -14,7 +14,7 @@ from typing import Protocol
 from kvtier.io.namespace import Namespace
 from kvtier.memory.buffers import round_up
 from kvtier.placement.handles import DEFAULT_HANDLE, Roles
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_on_descriptor
 from kvtier.tiers.ssd.format.superblock import FIRST_HANDLE_LOCK, RECLAIM_STREAM, Superblock
 from kvtier.tiers.ssd.log.extents import Segment
@@ -25,7 +25,7 @@ log = logging.getLogger("kvtier")
 
 
 @dataclass(eq=False, slots=True)
-class Grip:
+class HandleLease:
     """This process's hold on a handle. It lasts while any of the segments on it is in use."""
 
     handle: int
@@ -46,10 +46,10 @@ class Placer(Protocol):
     roles: Roles
     streams: int
 
-    def take(self, stream: int) -> Grip | None:
+    def take(self, stream: int) -> HandleLease | None:
         """Return a handle for a stream's next segment. Only reclaim may have to wait for one."""
 
-    def borrow(self, segment: Segment) -> Grip | None:
+    def borrow(self, segment: Segment) -> HandleLease | None:
         """Return the handle on which another stream began this segment, if it can be had."""
 
     def hint(self, segment: Segment) -> int:
@@ -72,10 +72,10 @@ class Unplaced:
         self.streams = self.roles.streams(layout.segments)
         self._life_of = life_of
 
-    def take(self, stream: int) -> Grip | None:
-        return Grip(DEFAULT_HANDLE, stream, users=1)
+    def take(self, stream: int) -> HandleLease | None:
+        return HandleLease(DEFAULT_HANDLE, stream, users=1)
 
-    def borrow(self, segment: Segment) -> Grip | None:
+    def borrow(self, segment: Segment) -> HandleLease | None:
         return None if segment.handle else self.take(segment.stream)
 
     def hint(self, segment: Segment) -> int:
@@ -97,14 +97,14 @@ class Handles:
         self.streams = self.roles.streams(layout.segments)
         self._namespace, self._file, self._locks, self._unit_bytes = namespace, file, locks, layout.unit_bytes
         self._segment_bytes = layout.segment_bytes
-        self._grips: dict[int, Grip] = {}
+        self._grips: dict[int, HandleLease] = {}
         self._warned = False
 
-    def take(self, stream: int) -> Grip | None:
+    def take(self, stream: int) -> HandleLease | None:
         if stream == RECLAIM_STREAM:
             # It never shares a stream's segment, since that stream may be waiting for it.
             handle = self.roles.reclaim_handle
-            return self._grip(handle, stream) if handle else Grip(handle, stream, users=1)
+            return self._grip(handle, stream) if handle else HandleLease(handle, stream, users=1)
         for handle in self.roles.choices(stream, self.streams):
             if (handle not in self._grips or self._grips[handle].stream == stream) and (
                 grip := self._grip(handle, stream)
@@ -114,10 +114,10 @@ class Handles:
         others = (*shared, *self.roles.last_resorts(self.streams))
         return next(filter(None, (self._grip(handle, stream if handle else 0) for handle in others)))
 
-    def borrow(self, segment: Segment) -> Grip | None:
+    def borrow(self, segment: Segment) -> HandleLease | None:
         if segment.handle in self.roles.stream_handles:
             return self._grip(segment.handle, segment.stream)
-        return None if segment.handle else Grip(DEFAULT_HANDLE, segment.stream, users=1)
+        return None if segment.handle else HandleLease(DEFAULT_HANDLE, segment.stream, users=1)
 
     def hint(self, segment: Segment) -> int:
         return self._hint(segment.handle, segment.number)
@@ -128,7 +128,7 @@ class Handles:
     async def start_unit(self, segment: Segment) -> None:
         if await self._filled_bytes(segment):
             try:
-                await outlast(run_on_descriptor(self._namespace.start_unit, self._file, self.hint(segment)))
+                await wait_uninterrupted(run_on_descriptor(self._namespace.start_unit, self._file, self.hint(segment)))
             except OSError as error:
                 return self._warn(error)
             # A unit with defects is smaller than the drive says, and what spilt over would take a whole new one.
@@ -140,11 +140,11 @@ class Handles:
         filled_bytes = await self._filled_bytes(segment)
         segment.used_bytes += max(filled_bytes - segment.used_bytes % self._unit_bytes, 0)
 
-    def _grip(self, handle: int, stream: int) -> Grip | None:
+    def _grip(self, handle: int, stream: int) -> HandleLease | None:
         if handle not in self._grips:
             if handle and not self._locks.try_lock(FIRST_HANDLE_LOCK + handle):
                 return None
-            self._grips[handle] = Grip(handle, stream, lambda: self._release(handle))
+            self._grips[handle] = HandleLease(handle, stream, lambda: self._release(handle))
         self._grips[handle].users += 1
         return self._grips[handle]
 
@@ -160,7 +160,7 @@ class Handles:
 
     async def _filled_bytes(self, segment: Segment) -> int:
         try:
-            room = await outlast(run_on_descriptor(self._namespace.room_bytes, self._file))
+            room = await wait_uninterrupted(run_on_descriptor(self._namespace.room_bytes, self._file))
         except OSError as error:
             self._warn(error)
             return 0

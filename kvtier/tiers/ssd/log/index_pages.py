@@ -9,12 +9,12 @@ from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.memory.buffers import PAGE_BYTES, aligned, round_up
 from kvtier.runtime.clock import LATEST_NS
 from kvtier.runtime.shutdown import hidden_generator
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.tiers.ssd.format.records import RECORD_BYTES, RECORDS_PER_PAGE, Lease, Records, index_image
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.meter import WriteMeter
 
-_FIRST_READ_PAGES, _MOST_READ_PAGES = 4, 128
+_FIRST_READ_PAGES, _MAX_READ_PAGES = 4, 128
 _RECORDS_A_TURN = 1024 if native.MODULE else 256  # taking them in costs the event loop a millisecond or two
 _TRIES = 2
 _END_PAGES = 2  # so many pages without a record end the index. One may just be damaged
@@ -30,7 +30,7 @@ def lease_of(found: Records) -> Lease:
 
 class IndexPages:
     def __init__(
-        self, drive: Drive, layout: Superblock, meter: Meter, hint: Callable[[int], int] = lambda _: 0
+        self, drive: Drive, layout: Superblock, meter: WriteMeter, hint: Callable[[int], int] = lambda _: 0
     ) -> None:
         """Index pages do not queue behind payloads, but are counted all the same. `hint` is for a segment's."""
         self.doubtful: set[int] = set()
@@ -56,7 +56,7 @@ class IndexPages:
                     if first:
                         await asyncio.sleep(0)
                     yield found.pick(slice(first, first + _RECORDS_A_TURN))
-            page, count = page + count, min(2 * count, _MOST_READ_PAGES)
+            page, count = page + count, min(2 * count, _MAX_READ_PAGES)
 
     async def scan_all(self) -> AsyncIterator[tuple[int, Lease, Records]]:
         """Yield the same for each segment that has been written, with its number and its lease."""
@@ -78,7 +78,7 @@ class IndexPages:
             raw, whole = await self._read(segment, len(image) // PAGE_BYTES, count)
             if not whole:
                 return None
-            image, count = image + raw, min(2 * count, _MOST_READ_PAGES)
+            image, count = image + raw, min(2 * count, _MAX_READ_PAGES)
         return image[: round_up(len(image.rstrip(b"\0")))]
 
     def decode(self, segment: int, raw: bytes, page: int) -> Records:
@@ -94,7 +94,7 @@ class IndexPages:
         self._meter.count_index(len(image))
         command = self._command(segment, page, buffer)
         command.hint = self._hint(segment)
-        await outlast(self._drive.write([command], buffer))
+        await wait_uninterrupted(self._drive.write([command], buffer))
         self._meter.note_errors([command])
         return command.complete
 
@@ -105,7 +105,7 @@ class IndexPages:
         """Return pages, and whether the drive gave them all. The others are zeros, which is no record."""
         buffer = aligned(min(count, self._layout.index_pages - page) * PAGE_BYTES)
         for _ in range(_TRIES):
-            await outlast(self._drive.read([command := self._command(segment, page, buffer)], buffer))
+            await wait_uninterrupted(self._drive.read([command := self._command(segment, page, buffer)], buffer))
             self._meter.note_errors([command])
             if not command.errno:
                 break

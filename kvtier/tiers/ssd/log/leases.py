@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from kvtier.io.drive import Command
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.policy.reclaim import (
-    MOST_CLEANINGS,
+    MAX_CLEANINGS,
     SegmentFacts,
     casualties,
     may_take_spare,
@@ -19,27 +19,27 @@ from kvtier.runtime import clock
 from kvtier.tiers.ssd.format.records import Lease
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, WAITING_LOCK
 from kvtier.tiers.ssd.log.extents import Segment
-from kvtier.tiers.ssd.log.handles import Grip, Placer
+from kvtier.tiers.ssd.log.handles import HandleLease, Placer
 from kvtier.tiers.ssd.log.segment import OpenSegment, Store
 
-_PATIENCE_S, POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
+_TIMEOUT_S, POLL_S, _LOOK_AGAIN_S = 3.0, 0.02, 0.1
 
 Discard = Callable[[Command], Awaitable[None]]
 
 
 def candidates(store: Store) -> Iterator[SegmentFacts]:
     """Yield the segments that nobody is using, the cheapest to reclaim first."""
-    is_free, is_shunned = store.locks.is_free, store.activity.is_shunned
+    is_free, is_shunned = store.locks.is_free, store.erase_lock.is_shunned
     for facts in reclaim_order(store.index.facts()):
         if is_free(facts.number) and not is_shunned(facts.number) and facts.number not in store.index.stand_ins:
             yield facts
 
 
 def lock(store: Store, segment: Segment) -> bool:
-    """Lock a segment, provided that what is known of it is still true. Hold `follower.busy`."""
+    """Lock a segment, provided that what is known of it is still true. Hold `tailer.busy`."""
     if not store.locks.try_lock(segment.number):
         return False
-    if not store.follower.is_current(segment.number):
+    if not store.tailer.is_current(segment.number):
         store.locks.unlock(segment.number)
         return False
     return True
@@ -65,9 +65,9 @@ class Leases:
             await asyncio.wait(self._store.releasing)
         if stream == RECLAIM_STREAM:
             return await self._acquire_for_reclaim()
-        cleanings_left, cleaning = MOST_CLEANINGS, None
+        cleanings_left, cleaning = MAX_CLEANINGS, None
         while cleanings_left:
-            async with self._store.follower.busy:
+            async with self._store.tailer.busy:
                 if opened := await self._open_on(self._handles.take(stream), may_evict=False):
                     return opened
             cleaning = cleaning or self._clean()
@@ -85,11 +85,11 @@ class Leases:
     async def _take_turns(self, stream: int) -> OpenSegment | None:
         """Carry on in any stream's segment. Wanted blocks are evicted only if little is open, or none comes free."""
         now_s, layout = asyncio.get_running_loop().time, self._store.layout
-        deadline_s = now_s() + _PATIENCE_S
+        deadline_s = now_s() + _TIMEOUT_S
         while True:
             late = now_s() > deadline_s
-            async with self._store.follower.busy:
-                await self._store.follower.follow()
+            async with self._store.tailer.busy:
+                await self._store.tailer.follow()
                 roomy = [segment for segment in self._store.index.unfinished() if segment.stream != RECLAIM_STREAM]
                 room_bytes = sum(layout.segment_bytes - segment.used_bytes for segment in roomy)
                 may_evict = late or not worth_taking_turns(room_bytes, layout.segments * layout.segment_bytes)
@@ -109,34 +109,34 @@ class Leases:
         store, now_s = self._store, asyncio.get_running_loop().time
         seen, deadline_s = None, 0.0
         while True:
-            async with store.follower.busy:
+            async with store.tailer.busy:
                 if grip := self._handles.take(RECLAIM_STREAM):
                     return await self._open_on(grip, may_evict=False)
-                await store.follower.follow()
+                await store.tailer.follow()
             progress = max(
                 ((s.lease, s.records) for s in store.index.segments if s.stream == RECLAIM_STREAM), default=()
             )
             if progress != seen:
-                seen, deadline_s = progress, now_s() + _PATIENCE_S
+                seen, deadline_s = progress, now_s() + _TIMEOUT_S
             elif now_s() > deadline_s:
                 return None
             await asyncio.sleep(POLL_S)
 
-    async def _open_on(self, grip: Grip | None, *, may_evict: bool) -> OpenSegment | None:
+    async def _open_on(self, grip: HandleLease | None, *, may_evict: bool) -> OpenSegment | None:
         assert grip is not None
         try:
             return await self._open(grip, may_evict=may_evict)
         finally:
             grip.let_go()
 
-    async def _open(self, grip: Grip, *, may_evict: bool) -> OpenSegment | None:
+    async def _open(self, grip: HandleLease, *, may_evict: bool) -> OpenSegment | None:
         store, for_reclaim = self._store, grip.stream == RECLAIM_STREAM
         if grip.latest is not None and grip.latest.has_room:
             grip.latest.hold()
             return grip.latest
         while True:
             self._doubt_board()
-            await store.follower.follow()
+            await store.tailer.follow()
             if resumed := await self._resume(grip):
                 return resumed
             free = [store.index.segments[number] for number in spares(candidates(store), self._spare_target)]
@@ -149,7 +149,7 @@ class Leases:
                 return opened
             await asyncio.sleep(0)
 
-    async def _resume(self, grip: Grip) -> OpenSegment | None:
+    async def _resume(self, grip: HandleLease) -> OpenSegment | None:
         """A close, a kill or a pause must not cost the unused part of a segment."""
         store, index = self._store, self._store.index
 
@@ -157,9 +157,9 @@ class Leases:
             return segment.handle == grip.handle and (grip.handle > 0 or segment.stream == grip.stream)
 
         for number in [segment.number for segment in index.unfinished() if is_ours(segment)]:
-            if store.activity.is_shunned(number) or not store.locks.try_lock(number):
+            if store.erase_lock.is_shunned(number) or not store.locks.try_lock(number):
                 continue
-            await store.follower.catch_up([number])  # a killed writer may not have announced its last records
+            await store.tailer.catch_up([number])  # a killed writer may not have announced its last records
             segment = index.segments[number]
             is_new = segment.records == 1
             if grip.handle and is_ours(segment) and not is_new:
@@ -188,18 +188,18 @@ class Leases:
     def _doubt_board(self) -> bool:
         """After the board's file was removed, users are on different boards for a while. Return whether that is so."""
         if in_doubt := self._store.paths is not None and self._store.paths.may_have_missed_posts():
-            self._store.follower.distrust()
+            self._store.tailer.distrust()
         return in_doubt
 
-    async def _begin(self, old: Segment, grip: Grip) -> OpenSegment | None:
+    async def _begin(self, old: Segment, grip: HandleLease) -> OpenSegment | None:
         """Lease a segment that is locked. Return None, and unlock it, if it turns out to have been written since."""
         index, known_records = self._store.index, old.records
         if self._doubt_board():
-            await self._store.follower.catch_up([old.number])
+            await self._store.tailer.catch_up([old.number])
             if index.segments[old.number] is not old or old.records != known_records:
                 self._store.locks.unlock(old.number)
                 return None
-        await self._store.follower.evict(old)
+        await self._store.tailer.evict(old)
         # The clock keeps a number from coming back after a power cut, and the maximum survives a clock step.
         # A number that no clock could have given is not followed, or the next might not fit in a record.
         number = max([clock.wall_ns(), *(known.lease + 1 for known in index.segments if known.lease < 1 << 63)])
@@ -207,7 +207,7 @@ class Leases:
         was_written = bool(old.lease) or old.number in self._store.pages.doubtful
         return self._started(index.segments[old.number], grip, [], was_written=was_written)
 
-    def _started(self, segment: Segment, grip: Grip, tail: list[bytes], *, was_written: bool) -> OpenSegment:
+    def _started(self, segment: Segment, grip: HandleLease, tail: list[bytes], *, was_written: bool) -> OpenSegment:
         layout, before = self._store.layout, grip.latest
 
         async def prepare() -> None:
@@ -224,7 +224,7 @@ class Leases:
         opened.begin(prepare, was_written=was_written)
         return opened
 
-    def _opened(self, segment: Segment, grip: Grip, tail: list[bytes]) -> OpenSegment:
+    def _opened(self, segment: Segment, grip: HandleLease, tail: list[bytes]) -> OpenSegment:
         grip.users += 1
         grip.latest = OpenSegment(self._store, segment, tail, self._handles.hint(segment), grip.let_go)
         return grip.latest

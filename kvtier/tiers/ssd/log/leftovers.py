@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvtier.index.digests import SHORT_BYTES, head, heads
-from kvtier.index.tags import TENANT, Tags
+from kvtier.index.tags import TENANT, TagColumns
 from kvtier.policy.purge.rules import Kind, TargetIndex
 from kvtier.tiers.ssd.format.records import Records
 
@@ -24,7 +24,7 @@ def of_records(found: Records) -> bytes:
     return b"".join(set(rows.view(f"V{NOTE_BYTES}").ravel().tolist()))
 
 
-def of_slots(tags: Tags, slots: Sequence[int]) -> bytes:
+def of_slots(tags: TagColumns, slots: Sequence[int]) -> bytes:
     chosen, scopes = np.array(slots, np.intp), tags.scopes.by_number
     numbers, roots = np.frombuffer(tags.scope, np.uint32)[chosen], heads(tags.roots()[chosen])
     return b"".join(

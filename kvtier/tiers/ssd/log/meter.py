@@ -10,7 +10,7 @@ from typing import Any
 
 from kvtier.io.drive import Command
 from kvtier.io.namespace import Namespace
-from kvtier.io.nvme import Wear
+from kvtier.io.nvme import WearCounters
 from kvtier.placement.handles import DEFAULT_HANDLE
 from kvtier.runtime.workers import run_on_descriptor
 
@@ -19,7 +19,7 @@ WEAR_EVERY_S = 10.0
 log = logging.getLogger("kvtier")
 
 
-class Meter:
+class WriteMeter:
     """Its dicts are replaced to grow, so any thread may read them."""
 
     def __init__(self, index_handle: int = DEFAULT_HANDLE) -> None:
@@ -28,7 +28,7 @@ class Meter:
         self._index_handle = index_handle
         self._handle_bytes: dict[int, int] = {}
         self._errors: dict[str, int] = {}
-        self._wear: Wear | None = None
+        self._wear: WearCounters | None = None
 
     def count(self, size_bytes: int, handle: int) -> None:
         if handle not in self._handle_bytes:

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kvtier.columns import pick
 from kvtier.errors import Faults, Reason
 from kvtier.io.drive import Command, cut_commands
-from kvtier.io.health import Watched
+from kvtier.io.health import MonitoredDrive
 from kvtier.io.slices import Slices
 from kvtier.keys import Key, fold_keys
 from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, merge, padded_sizes, round_up, zero
 from kvtier.runtime import clock
 from kvtier.runtime.libc import MAX_RUNS
-from kvtier.runtime.link_queue import Gate
+from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.tiers.checksums import payload_checksums
-from kvtier.tiers.ssd.log.extents import Index
-from kvtier.tiers.ssd.log.meter import Meter
+from kvtier.tiers.ssd.log.extents import ExtentMap
+from kvtier.tiers.ssd.log.meter import WriteMeter
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
-from kvtier.transfer.window import Window
+from kvtier.transfer.window import InFlightWindow
 
 if TYPE_CHECKING:
     from kvtier.tiers.cipher import Cipher
@@ -34,7 +34,7 @@ T = TypeVar("T")
 WIDEST_BYTES = 64 << 20
 NARROWEST_BYTES = 4 << 20
 
-_LEAST_COMMAND_BYTES = 2 << 20
+_MIN_COMMAND_BYTES = 2 << 20
 _COMMANDS_PER_WINDOW = 8
 
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
@@ -44,7 +44,7 @@ class Write:
     """A batch's commands, which go out a segment at a time. Checksums are worked out while the drive writes."""
 
     def __init__(
-        self, payloads: "Payloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
+        self, payloads: "SsdPayloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
     ) -> None:
         padded = _padded(source)
         for runs, whole in zip(source.runs, padded, strict=True) if padded is not source.runs else ():
@@ -76,23 +76,23 @@ class Write:
         return _faults(self._commands, self._source.sizes, Reason.IO_ERROR)
 
 
-class Payloads:
+class SsdPayloads:
     def __init__(
         self,
-        drive: Watched,
-        index: Index,
+        drive: MonitoredDrive,
+        index: ExtentMap,
         cpu: Workers,
         settings: TransferSettings,
-        meter: Meter,
-        most_bytes: int | None,
+        meter: WriteMeter,
+        max_bytes: int | None,
     ) -> None:
-        """`most_bytes` is the drive's limit on a command. Keeping to it lets the parts of a large one run at once."""
-        window = Window(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
-        self.reads = Gate(Link(window, settings.ssd_read_rate))
-        self.writes = Gate(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
+        """`max_bytes` is the drive's limit on a command. Keeping to it lets the parts of a large one run at once."""
+        window = InFlightWindow(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
+        self.reads = LinkQueue(Link(window, settings.ssd_read_rate))
+        self.writes = LinkQueue(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
         self.commands = 0
         self.drive, self.meter = drive, meter
-        self._index, self._cpu, self._most_bytes = index, cpu, most_bytes or WIDEST_BYTES
+        self._index, self._cpu, self._max_bytes = index, cpu, max_bytes or WIDEST_BYTES
 
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None") -> Faults:
         """Read, verify and decrypt pinned blocks. The buffer of one that fails or has left is zeroed."""
@@ -150,15 +150,15 @@ class Payloads:
         """Make a pass over some blocks' bytes, on a thread if that is worth it."""
         if stays_on_the_loop(sum(over.sizes), flow.size_bytes):
             return function(*arguments)
-        return await self._cpu.outlast(function, *arguments, keep=over)
+        return await self._cpu.run_uninterrupted(function, *arguments, keep=over)
 
-    def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], gate: Gate) -> list[Command]:
+    def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], queue: LinkQueue) -> list[Command]:
         """Each command costs the loop about 50 µs, so they are large for as long as nobody needs to overtake them."""
-        share_bytes = max(gate.link.window.width_bytes(clock.now_s()) // _COMMANDS_PER_WINDOW, _LEAST_COMMAND_BYTES)
-        if gate is self.writes and self.reads.link.in_flight_bytes:
-            share_bytes = _LEAST_COMMAND_BYTES
-        most_bytes = round_up(gate.link.slice_bytes(min(share_bytes, self._most_bytes)))
-        commands = [Command(*command) for command in cut_commands(extents, memory, most_bytes, MAX_RUNS)]
+        share_bytes = max(queue.link.window.width_bytes(clock.now_s()) // _COMMANDS_PER_WINDOW, _MIN_COMMAND_BYTES)
+        if queue is self.writes and self.reads.link.in_flight_bytes:
+            share_bytes = _MIN_COMMAND_BYTES
+        max_bytes = round_up(queue.link.slice_bytes(min(share_bytes, self._max_bytes)))
+        commands = [Command(*command) for command in cut_commands(extents, memory, max_bytes, MAX_RUNS)]
         self.commands += len(commands)
         return commands
 

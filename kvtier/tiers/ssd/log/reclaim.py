@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import compress
 
 from kvtier.columns import pick
-from kvtier.index.history import Fate
+from kvtier.index.history import MissCause
 from kvtier.keys import Key
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import round_up
@@ -14,18 +14,18 @@ from kvtier.tiers.ssd.format.records import MOVES, Record, Records, next_move
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.extents import Segment
 from kvtier.tiers.ssd.log.leases import candidates, lock
-from kvtier.tiers.ssd.log.payloads import Payloads
+from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.log.segment import Store
-from kvtier.tiers.ssd.log.writer import Batch, Log
+from kvtier.tiers.ssd.log.writer import AppendBatch, LogWriter
 from kvtier.transfer.flow import Flow, Priority
 
 _BATCH_BYTES = 4 << 20
 
 
-class Cleaner:
+class Reclaimer:
     """The segment is not erased: its other blocks stay readable until somebody leases it."""
 
-    def __init__(self, store: Store, payloads: Payloads, log: Log) -> None:
+    def __init__(self, store: Store, payloads: SsdPayloads, log: LogWriter) -> None:
         self.rewritten_bytes = 0
         self._store, self._payloads, self._log = store, payloads, log
         self._flow = Flow(Priority.RECLAIM, store.layout.segment_bytes)
@@ -42,8 +42,8 @@ class Cleaner:
         store = self._store
         if store.releasing:  # those segments are about to be candidates
             await asyncio.wait(store.releasing)
-        async with store.follower.busy:
-            await store.follower.follow()
+        async with store.tailer.busy:
+            await store.tailer.follow()
             if store.index.blocks.shed(lambda: candidates(store), store.index.homes):
                 return True
             number = next_to_clean(candidates(store), store.layout.segment_bytes)
@@ -55,14 +55,14 @@ class Cleaner:
         try:
             async for found in store.pages.scan(victim.number, victim.lease):
                 scanned.append(found)
-                epoch = store.retention.rulebook.rules.epoch
+                epoch = store.retention.rule_store.rules.epoch
                 dead = store.retention.dead(found, store.retention.namespaces, store.index.lineage())
                 for batch in self._batches(victim, found.pick(~dead)):
                     if not await self._move_if_paid(victim, batch, epoch):
                         return False
-            if victim.wanted_bytes and store.retention.rulebook.pages.shortest_cs:
-                await store.follower.recheck(victim, Fate.EXPIRED)  # by the time to live of another model's process
-            return not victim.wanted_bytes
+            if victim.live_bytes and store.retention.rule_store.pages.shortest_cs:
+                await store.tailer.recheck(victim, MissCause.EXPIRED)  # by the time to live of another model's process
+            return not victim.live_bytes
         finally:
             try:
                 # A flushed block stays durable: its new copy is, before anyone may write over the old.
@@ -87,10 +87,10 @@ class Cleaner:
         index, blocks = self._store.index, self._store.index.blocks
         batch: dict[int, Record] = {}
         batch_bytes = 0
-        wanted = pick(blocks.wanted, blocks.table.find_all(found["key"].tolist()))
-        for record in found.pick(list(compress(range(len(found)), wanted))).each():
+        live = pick(blocks.live, blocks.table.find_all(found["key"].tolist()))
+        for record in found.pick(list(compress(range(len(found)), live))).each():
             slot = blocks.table.find(record.key)
-            if blocks.wanted[slot] and self._is_of(record, slot) and index.residents(victim, [slot]):
+            if blocks.live[slot] and self._is_of(record, slot) and index.residents(victim, [slot]):
                 batch[slot] = record
                 batch_bytes += record.size_bytes
             if batch_bytes >= _BATCH_BYTES:
@@ -110,7 +110,7 @@ class Cleaner:
         if (ledger := self._store.ledger) is None:
             return await self._move(batch, epoch)
         size_bytes = sum(round_up(record.size_bytes) for record in batch.values())
-        if not await ledger.secure(max(victim.wanted_bytes, size_bytes)):
+        if not await ledger.secure(max(victim.live_bytes, size_bytes)):
             return False
         find, end = self._store.index.blocks.table.find, ledger.set_aside(size_bytes)
         try:  # unless they left during the wait
@@ -139,7 +139,7 @@ class Cleaner:
 
             source = buffers.pick(sound)
             keys, descriptions = [record.key for record in records], [record.description() for record in records]
-            copies = Batch(moving, keys, descriptions, epoch, [next_move(record.copy) for record in records])
+            copies = AppendBatch(moving, keys, descriptions, epoch, [next_move(record.copy) for record in records])
             failed = await self._log.append(RECLAIM_STREAM, copies, source, self._flow, unchanged)
             self._moved += [key for p, key in enumerate(keys) if p not in failed]
             moved_bytes = sum(size for p, size in enumerate(source.sizes) if p not in failed)

@@ -9,7 +9,7 @@ from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.handles import Handles, Placer, Unplaced
 from kvtier.tiers.ssd.sharing.locks import Locks
 from kvtier.tiers.ssd.store import access, hints
-from kvtier.tiers.ssd.store.device_lock import Guarded
+from kvtier.tiers.ssd.store.device_lock import LockedDrive
 from kvtier.tiers.ssd.store.files import Files
 
 log = logging.getLogger("kvtier")
@@ -20,7 +20,7 @@ class Route:
         self._settings, self._files = settings, files
         self.drive, self.access = access.open_drive(files.store, files.why_buffered, settings.io, files.device)
         if files.device:
-            self.drive = Guarded(self.drive, files.device.claim)
+            self.drive = LockedDrive(self.drive, files.device.claim)
             self._hints = hints.on_device(settings, self.access.io, files.layout, files.device)
         else:
             self._hints = hints.on_file(settings)

@@ -6,21 +6,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from kvtier.index.history import Fate
+from kvtier.index.history import MissCause
 from kvtier.io.drive import Drive
 from kvtier.memory.buffers import PAGE_BYTES, Run
-from kvtier.runtime.waiting import Tasks, log_failure, outlast
+from kvtier.runtime.waiting import Tasks, log_failure, wait_uninterrupted
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE, Entry, Lease, RecordWriter
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tiers.ssd.log.extents import Index, Segment
+from kvtier.tiers.ssd.log.extents import ExtentMap, Segment
 from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.tailer import Follower
-from kvtier.tiers.ssd.sharing.erase_lock import Activity
-from kvtier.tiers.ssd.sharing.ledger import Ledger
+from kvtier.tiers.ssd.log.tailer import LogTailer
+from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
+from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.sharing.locks import Locks
 from kvtier.tiers.ssd.sharing.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing.retention import Retention
-from kvtier.tiers.ssd.sharing.tidiness import State, Tidiness
+from kvtier.tiers.ssd.sharing.tidiness import SegmentState, Tidiness
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +30,15 @@ class Store:
     layout: Superblock
     drive: Drive
     retention: Retention
-    activity: Activity
+    erase_lock: SegmentEraseLock
     tidiness: Tidiness
-    index: Index
+    index: ExtentMap
     pages: IndexPages
     locks: Locks
     paths: PathWatch | None
-    follower: Follower
+    tailer: LogTailer
     tasks: Tasks
-    ledger: Ledger | None
+    ledger: BudgetLedger | None
     on_lost_records: Callable[[], None]
     releasing: set[asyncio.Task[bool]] = field(default_factory=set)
     """Each marks a segment as clean, and then gives it back."""
@@ -58,10 +58,10 @@ class OpenSegment:
         self._data_offset = store.layout.data_offset(segment.number)
         lease = Lease(segment.lease, segment.stream, segment.handle)
         self.records = RecordWriter(store.layout.record_seed(segment.number), self._data_offset, lease)
-        self._tail, self._erased = tail, store.retention.rulebook.rules.erased
+        self._tail, self._erased = tail, store.retention.rule_store.rules.erased
         self._queue: list[bytes] = []
         self._queued_pages = 0
-        self._first_state = State.DIRTY
+        self._first_state = SegmentState.DIRTY
         self._promised_records = segment.records
         self._users = 1
         self._begun: Awaitable[None] | None = None
@@ -80,7 +80,7 @@ class OpenSegment:
 
     def begin(self, prepare: Callable[[], Awaitable[None]], *, was_written: bool) -> None:
         """Start a new lease: void the old one's records, then `prepare` the drive for payloads."""
-        self._promised_records, self._first_state = 1, State.DIRTY if was_written else State.OPEN
+        self._promised_records, self._first_state = 1, SegmentState.DIRTY if was_written else SegmentState.OPEN
         self.hold()
         self._begun = self._store.tasks.spawn(self._begin(prepare))
 
@@ -139,7 +139,7 @@ class OpenSegment:
         self._store.index.unrecorded.setdefault(self.segment.number, []).extend(slots)
         if self.committing is None:
             self.hold()
-            self._store.activity.join(self.segment.number)
+            self._store.erase_lock.join(self.segment.number)
             self.committing = self._store.tasks.spawn(self._commit())
 
     def hold(self) -> None:
@@ -151,8 +151,8 @@ class OpenSegment:
             return
         store, segment = self._store, self.segment
         has_free_pages = segment.covered_pages * PAGE_BYTES < store.layout.segment_bytes
-        if has_free_pages and store.tidiness.is_writing_tidily(segment.number) and self._state() is State.OPEN:
-            store.releasing.add(task := store.tasks.spawn(store.follower.announce(segment, State.CLEAN)))
+        if has_free_pages and store.tidiness.is_writing_tidily(segment.number) and self._state() is SegmentState.OPEN:
+            store.releasing.add(task := store.tasks.spawn(store.tailer.announce(segment, SegmentState.CLEAN)))
             task.add_done_callback(lambda _: self._release())
             task.add_done_callback(store.releasing.discard)
         else:
@@ -163,31 +163,31 @@ class OpenSegment:
         self._store.locks.unlock(self.segment.number)
         self._on_release()
 
-    def _state(self) -> State:
+    def _state(self) -> SegmentState:
         segment = self.segment
         return self._store.tidiness.state(segment.number, segment.lease, segment.covered_pages)
 
     async def _begin(self, prepare: Callable[[], Awaitable[None]] | None) -> None:
         store, segment = self._store, self.segment
         try:
-            await store.activity.enter(segment.number)
+            await store.erase_lock.enter(segment.number)
             try:
                 if not segment.records:
                     self.append([], self.records.lease(), 0)
                 else:
                     # Until the board says otherwise, a purge would not look for payloads of ours without records.
-                    state = State.OPEN if self._state() is State.CLEAN else State.DIRTY
-                    self.broken = not await store.follower.announce(segment, state)
+                    state = SegmentState.OPEN if self._state() is SegmentState.CLEAN else SegmentState.DIRTY
+                    self.broken = not await store.tailer.announce(segment, state)
                 if self.committing is not None:
                     await asyncio.shield(self.committing)
                 if not self.broken:
                     store.tidiness.begin_tidy_writing(segment.number)
                 if prepare is not None:
                     # Or a power cut could leave new payloads under the old lease's records, where no purge would look.
-                    self.broken = self.broken or await outlast(store.drive.sync()) != 0
+                    self.broken = self.broken or await wait_uninterrupted(store.drive.sync()) != 0
                     await prepare()
             finally:
-                store.activity.leave(segment.number)
+                store.erase_lock.leave(segment.number)
         except Exception as error:  # its writers then fail as they do when the drive has
             self.broken = True
             log_failure(error)
@@ -209,7 +209,7 @@ class OpenSegment:
             self.broken = True
             self.note_untidy()
             segment.used_bytes = store.layout.segment_bytes
-            store.index.drop(store.index.residents(segment, slots), Fate.IO_ERROR)
+            store.index.drop(store.index.residents(segment, slots), MissCause.IO_ERROR)
             store.on_lost_records()
         del unrecorded[: len(slots)]
         if self._queue:
@@ -217,12 +217,12 @@ class OpenSegment:
         else:
             del store.index.unrecorded[segment.number]
             self.committing = None
-            store.activity.leave(segment.number)
+            store.erase_lock.leave(segment.number)
             self.let_go()
 
     async def _write_records(self, records: list[bytes], pages: int) -> bool:
         store, segment = self._store, self.segment
-        if self._tail and self._erased != (rules := store.retention.rulebook.rules).epoch:
+        if self._tail and self._erased != (rules := store.retention.rule_store.rules).epoch:
             self._erased = rules.erased  # a purge may have put tombstones in the unfinished page
             self._tail = await store.pages.tail(segment.number, segment.records) or self._tail
         # The unfinished page is written again with its old records unchanged, so a torn write cannot hurt them.
@@ -231,12 +231,12 @@ class OpenSegment:
             return False
         if not await store.pages.write(segment.number, segment.records // RECORDS_PER_PAGE, encoded):
             if segment.records:  # some may have landed all the same, and another process may come to count on them
-                await store.follower.ask_all_to_reread(segment)
+                await store.tailer.ask_all_to_reread(segment)
             return False
         state = self._state() if segment.records else self._first_state
         segment.unread = segment.records = segment.records + len(records)
         segment.covered_pages += pages
         self._tail = encoded[len(encoded) - len(encoded) % RECORDS_PER_PAGE :]
-        if not await store.follower.announce(segment, state):
+        if not await store.tailer.announce(segment, state):
             self.note_untidy()
         return True

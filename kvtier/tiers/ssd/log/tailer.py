@@ -10,28 +10,28 @@ from collections.abc import Awaitable, Callable, Sequence
 import numpy as np
 
 from kvtier.columns import having, lacking, pick
-from kvtier.index.history import Fate
+from kvtier.index.history import MissCause
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 from kvtier.policy.reclaim import stranded
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.ssd.format.records import Lease, Records
 from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES
-from kvtier.tiers.ssd.log.extents import Index, Segment
+from kvtier.tiers.ssd.log.extents import ExtentMap, Segment
 from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.sharing.locks import Board, Locks
-from kvtier.tiers.ssd.sharing.tidiness import State, Tidiness
+from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
+from kvtier.tiers.ssd.sharing.tidiness import SegmentState, Tidiness
 
 _SLICE = 256  # blocks, or segments, between two turns of the event loop
 
 
-class Follower:
+class LogTailer:
     def __init__(
-        self, index: Index, pages: IndexPages, board: Board, tidiness: Tidiness, locks: Locks, tasks: Tasks
+        self, index: ExtentMap, pages: IndexPages, board: ChangeBoard, tidiness: Tidiness, locks: Locks, tasks: Tasks
     ) -> None:
         self.busy = asyncio.Lock()
         """Held by whoever reads a segment's records into the index, or starts a lease."""
-        self.obey_up_to: Callable[[int], Awaitable[None]] | None = None
+        self.apply_up_to: Callable[[int], Awaitable[None]] | None = None
         """Carries out the purges up to an epoch. Later they would also take the blocks that were put after them."""
         self._index, self._pages, self._board, self._locks, self._tasks = index, pages, board, locks, tasks
         self._tidiness = tidiness
@@ -66,7 +66,7 @@ class Follower:
     def is_current(self, number: int) -> bool:
         return self._board.read_token(number) == self._seen[_entry(number)]
 
-    async def announce(self, segment: Segment, state: State) -> bool:
+    async def announce(self, segment: Segment, state: SegmentState) -> bool:
         """Tell the others that a segment of ours has new records, or a new state. Return whether that worked."""
         token = self._tidiness.token(segment.records, segment.lease, segment.covered_pages, state)
         self._seen[_entry(segment.number)] = token
@@ -74,9 +74,9 @@ class Follower:
 
     async def ask_all_to_reread(self, segment: Segment) -> None:
         """Make every user, this one too, look for records in a segment that nobody has announced."""
-        await self._board.post(segment.number, self._tidiness.token(segment.records, 0, 0, State.DIRTY))
+        await self._board.post(segment.number, self._tidiness.token(segment.records, 0, 0, SegmentState.DIRTY))
 
-    async def recheck(self, segment: Segment, fate: Fate) -> None:
+    async def recheck(self, segment: Segment, cause: MissCause) -> None:
         """Drop the segment's blocks whose records another process has erased."""
         index, blocks = self._index, self._index.blocks
         slots = index.residents(segment, set(segment.members).difference(index.unrecorded.get(segment.number, ())))
@@ -88,7 +88,7 @@ class Follower:
                         del unconfirmed[key]
         known = zip(blocks.table.find_all(list(unconfirmed)), unconfirmed.values(), strict=True)
         index.drop(
-            index.residents(segment, [slot for slot, born_ns in known if blocks.tags.born_ns[slot] == born_ns]), fate
+            index.residents(segment, [slot for slot, born_ns in known if blocks.tags.born_ns[slot] == born_ns]), cause
         )
 
     async def other_copies(self, slots: list[int]) -> list[tuple[Segment, Records]]:
@@ -116,11 +116,11 @@ class Follower:
             if lease.number:
                 await self._read_on(self._index.segments[number])
         self._index.adopt_undecided()
-        await self._drop_stranded(lost, even_wanted=False)
+        await self._drop_stranded(lost, even_live=False)
 
     async def evict(self, segment: Segment) -> None:
         """Drop a segment's blocks, and with them those that nothing would lead to any more."""
-        await self._drop_stranded(await self._vacate(segment), even_wanted=True)
+        await self._drop_stranded(await self._vacate(segment), even_live=True)
 
     async def _refresh_in_turn(self) -> None:
         async with self.busy:
@@ -136,8 +136,8 @@ class Follower:
     async def _read_on(self, segment: Segment) -> None:
         known, gap, has_moves = segment.records, None, False
         async for found in self._pages.scan(segment.number, segment.lease, segment.unread):
-            if self.obey_up_to is not None:
-                await self.obey_up_to(int(found["purge_epoch"].max()))
+            if self.apply_up_to is not None:
+                await self.apply_up_to(int(found["purge_epoch"].max()))
             self._index.adopt(segment, found)
             has_moves = has_moves or any(found.moves())
             if (new := (fresh := found.pick(found.positions >= segment.records)).positions).size:
@@ -158,17 +158,17 @@ class Follower:
         while segment.members:
             slots = self._index.residents(segment, segment.members[-_SLICE:])
             del segment.members[-_SLICE:]
-            self._index.drop(slots, Fate.OVERWRITTEN, reused=segment)
+            self._index.drop(slots, MissCause.OVERWRITTEN, reused=segment)
             parents += map(blocks.table.key, having(blocks.tree.child, slots))
             if segment.members:
                 await asyncio.sleep(0)
         return parents
 
-    async def _drop_stranded(self, keys: list[bytes], *, even_wanted: bool) -> None:
+    async def _drop_stranded(self, keys: list[bytes], *, even_live: bool) -> None:
         blocks = self._index.blocks
         for start in range(0, len(keys), _SLICE):
             gone = list(filter(None, lacking(blocks.state, blocks.table.find_all(keys[start : start + _SLICE]))))
-            self._index.drop(stranded(blocks, gone, even_wanted=even_wanted), Fate.OVERWRITTEN)
+            self._index.drop(stranded(blocks, gone, even_live=even_live), MissCause.OVERWRITTEN)
             await asyncio.sleep(0)
 
 

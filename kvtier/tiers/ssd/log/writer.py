@@ -12,11 +12,11 @@ from kvtier.errors import Faults, Reason
 from kvtier.io.drive import Drive
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, padded_sizes
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.tiers.ssd.format.records import MOVES, SEAL_BYTES, Entry, Records
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.leases import POLL_S, Leases
-from kvtier.tiers.ssd.log.payloads import Payloads, Write
+from kvtier.tiers.ssd.log.payloads import SsdPayloads, Write
 from kvtier.tiers.ssd.log.segment import OpenSegment, Store
 from kvtier.tiers.ssd.sharing.retention import branches_since, on_branches, voided
 from kvtier.transfer.flow import Flow
@@ -26,7 +26,7 @@ IDLE_S = 1.0
 _TURN_S = 0.25
 
 
-class Batch(NamedTuple):
+class AppendBatch(NamedTuple):
     """Blocks to append, column by column."""
 
     slots: Sequence[int]
@@ -37,10 +37,10 @@ class Batch(NamedTuple):
     moves: Sequence[int] = ()
     """For reclaim's copies: how often each has been moved, this time included."""
 
-    def pick(self, positions: Sequence[int]) -> "Batch":
+    def pick(self, positions: Sequence[int]) -> "AppendBatch":
         slots, keys = [self.slots[p] for p in positions], [self.keys[p] for p in positions]
         moves = self.moves and [self.moves[p] for p in positions]
-        return Batch(slots, keys, [self.descriptions[p] for p in positions], self.epoch, moves)
+        return AppendBatch(slots, keys, [self.descriptions[p] for p in positions], self.epoch, moves)
 
 
 class _Purged(Exception):
@@ -60,8 +60,8 @@ class _Stream:
     gave_way: bool = False
 
 
-class Log:
-    def __init__(self, store: Store, drive: Drive, payloads: Payloads, leases: Leases) -> None:
+class LogWriter:
+    def __init__(self, store: Store, drive: Drive, payloads: SsdPayloads, leases: Leases) -> None:
         self._store, self._drive, self._payloads = store, drive, payloads
         self._leases = leases
         self._streams: dict[int, _Stream] = {}
@@ -70,18 +70,18 @@ class Log:
     async def append(
         self,
         stream: int,
-        batch: Batch,
+        batch: AppendBatch,
         source: HostBuffers,
         flow: Flow,
-        still_wanted: Callable[[int], bool] | None = None,
+        still_live: Callable[[int], bool] | None = None,
     ) -> Faults:
         """Write blocks, then point the index at them and queue their records."""
         faults: Faults = {}
         left, part, buffers = list(range(len(batch.slots))), batch, source
         while True:
             try:
-                wanted = still_wanted and (lambda position: still_wanted(left[position]))
-                failed = await self._append(stream, part, buffers, flow, wanted)
+                live = still_live and (lambda position: still_live(left[position]))
+                failed = await self._append(stream, part, buffers, flow, live)
                 return faults | {left[position]: reason for position, reason in failed.items()}
             except _Purged as purged:
                 faults |= {left[position]: Reason.PURGED for position in purged.positions}
@@ -94,7 +94,7 @@ class Log:
         for _ in range(2):  # the write in flight, then the one that was queued behind it
             if committing := [s.committing for s in self._segments.values() if s.committing]:
                 await asyncio.wait(committing)
-        return not await outlast(self._drive.sync())
+        return not await wait_uninterrupted(self._drive.sync())
 
     def pause(self, stream: int) -> None:
         """Give a stream's segment and handle back now."""
@@ -106,7 +106,7 @@ class Log:
             self._retire(stream)
 
     async def _append(
-        self, stream: int, batch: Batch, source: HostBuffers, flow: Flow, still_wanted: Callable[[int], bool] | None
+        self, stream: int, batch: AppendBatch, source: HostBuffers, flow: Flow, still_live: Callable[[int], bool] | None
     ) -> Faults:
         used: dict[int, OpenSegment] = {}
         untidy: list[OpenSegment] = []  # those that may hold a payload of this batch without its record
@@ -124,11 +124,11 @@ class Log:
                     await write.send(segment.holds, segment.hint, segment.segment.handle)
                 segment.landed(writer)
             # A later copy counts over an earlier one, so a power cut must not leave its record without its payload.
-            if stream == RECLAIM_STREAM and await outlast(self._drive.sync()) != 0:
+            if stream == RECLAIM_STREAM and await wait_uninterrupted(self._drive.sync()) != 0:
                 return dict.fromkeys(range(len(batch.slots)), Reason.IO_ERROR)
             faults, checksums, kept = write.faults(), write.checksums, batch
-            if faults or still_wanted is not None or count < len(batch.slots):
-                sound = [p for p in range(count) if p not in faults and (still_wanted is None or still_wanted(p))]
+            if faults or still_live is not None or count < len(batch.slots):
+                sound = [p for p in range(count) if p not in faults and (still_live is None or still_live(p))]
                 kept, checksums, extents = batch.pick(sound), [checksums[p] for p in sound], [extents[p] for p in sound]
             if extents:
                 self._record(kept, checksums, extents, used)
@@ -139,23 +139,23 @@ class Log:
             for segment in untidy:
                 segment.note_untidy()
             for number, segment in used.items():
-                self._store.activity.leave(number)
+                self._store.erase_lock.leave(number)
                 segment.landed(writer)
                 segment.let_go()
 
-    async def _check_rules(self, batch: Batch, *, is_move: bool) -> bool:
+    async def _check_rules(self, batch: AppendBatch, *, is_move: bool) -> bool:
         """Ask after entering a segment, and before writing to it: a later purge then waits for these blocks.
 
         Raises `_Purged` if a purge has covered some since the batch began. Returns False if that cannot be told.
         """
-        rulebook, index = self._store.retention.rulebook, self._store.index
+        rule_store, index = self._store.retention.rule_store, self._store.index
         if self._store.paths is not None and self._store.paths.has_changed():  # the board may be the wrong one
-            rulebook.distrust()
-        await rulebook.follow()
-        rules = rulebook.rules
+            rule_store.distrust()
+        await rule_store.follow()
+        rules = rule_store.rules
         # The blocks of a put lose their tags when this process carries out a rule that covers them.
-        known = batch.epoch if is_move else max(batch.epoch, rulebook.applied)
-        if not rulebook.is_known or known < rules.floor:
+        known = batch.epoch if is_move else max(batch.epoch, rule_store.applied)
+        if not rule_store.is_known or known < rules.floor:
             return False
         if batch.epoch < rules.epoch:
             found = Records.described(batch.descriptions)
@@ -184,8 +184,8 @@ class Log:
                     if stream.open.broken:  # going on would evict one segment after another
                         return blocks, Reason.IO_ERROR
                 if (at := stream.open.segment.number) not in used:
-                    if not self._store.activity.try_enter(at):
-                        if not await self._store.activity.wait(at):
+                    if not self._store.erase_lock.try_enter(at):
+                        if not await self._store.erase_lock.wait(at):
                             self._retire(stream)
                         continue
                     used[at] = stream.open
@@ -240,7 +240,9 @@ class Log:
             stream.open.let_go()
         stream.open = stream.idle = None
 
-    def _record(self, batch: Batch, checksums: list[int], extents: list[Runs], used: dict[int, OpenSegment]) -> None:
+    def _record(
+        self, batch: AppendBatch, checksums: list[int], extents: list[Runs], used: dict[int, OpenSegment]
+    ) -> None:
         index = self._store.index
         seals = [description[-SEAL_BYTES:] for description in batch.descriptions] if index.seals else ()
         index.place(batch.slots, extents, checksums, seals)

@@ -15,10 +15,10 @@ from kvtier.tiers.ssd.sharing.locks import Locks
 
 PURGING_LOCK = FIRST_ERASER_LOCK
 
-_POLL_S, _WRITERS_PATIENCE_S = 0.002, 1.0
+_POLL_S, _WRITERS_TIMEOUT_S = 0.002, 1.0
 
 
-class Activity:
+class SegmentEraseLock:
     def __init__(self, locks: Locks) -> None:
         self._locks = locks
         self._writers: Counter[int] = Counter()
@@ -33,7 +33,7 @@ class Activity:
 
     async def wait(self, number: int) -> bool:
         """Wait a little for an eraser. Return False if it would be better to write elsewhere."""
-        if not (left := await _until(lambda: self._locks.is_free(erasing_lock(number)), _WRITERS_PATIENCE_S)):
+        if not (left := await _until(lambda: self._locks.is_free(erasing_lock(number)), _WRITERS_TIMEOUT_S)):
             self._slow.add(number)
         return left
 
@@ -69,13 +69,13 @@ class Activity:
 
     @asynccontextmanager
     @hidden_generator
-    async def alone(self, number: int, patience_s: float) -> AsyncIterator[bool]:
+    async def alone(self, number: int, timeout_s: float) -> AsyncIterator[bool]:
         """Keep writers and other erasers out. Yield whether they have left in time."""
-        if not await _until(lambda: self._locks.try_lock(erasing_lock(number)), patience_s):
+        if not await _until(lambda: self._locks.try_lock(erasing_lock(number)), timeout_s):
             yield False
             return
         try:
-            yield await _until(lambda: not self._writers[number] and self._locks.is_free(_writing(number)), patience_s)
+            yield await _until(lambda: not self._writers[number] and self._locks.is_free(_writing(number)), timeout_s)
         finally:
             self._locks.unlock(erasing_lock(number))
 
@@ -88,9 +88,9 @@ def _writing(number: int) -> int:
     return FIRST_ERASER_LOCK + 2 * number + 2
 
 
-async def _until(condition: Callable[[], bool], patience_s: float) -> bool:
+async def _until(condition: Callable[[], bool], timeout_s: float) -> bool:
     now_s = asyncio.get_running_loop().time
-    deadline_s = now_s() + patience_s
+    deadline_s = now_s() + timeout_s
     while not condition():
         if now_s() > deadline_s:
             return False

@@ -14,19 +14,19 @@ from kvtier.io.drive import Command, Drive
 from kvtier.memory.buffers import PAGE_BYTES, aligned, round_up
 from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
 from kvtier.runtime import clock
-from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.runtime.waiting import Tasks, wait_uninterrupted
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
 from kvtier.tiers.ssd.sharing.locks import Locks
 
 _GRANTS_PER_BURST = 64
-_MOST_GRANT_BYTES = 256 << 20
+_MAX_GRANT_BYTES = 256 << 20
 _RETRY_S, _POLL_S = 1.0, 0.002
 
 log = logging.getLogger("kvtier")
 
 
-class Ledger:
+class BudgetLedger:
     def __init__(self, budget: WriteBudget, drive: Drive, layout: Superblock, locks: Locks, tasks: Tasks) -> None:
         self.budget = budget
         self.failing = False
@@ -73,7 +73,7 @@ class Ledger:
         self._closed = True
         self._settle_later()
 
-    async def secure(self, needed_bytes: int, wanted_bytes: int = 0) -> bool:
+    async def secure(self, needed_bytes: int, live_bytes: int = 0) -> bool:
         """Draw on the store until the grant covers `needed_bytes`. Return False if its budget does not."""
         while not self.covers(needed_bytes):
             if self._drawing is not None:
@@ -81,19 +81,19 @@ class Ledger:
                 continue
             if clock.now_s() - self._seen_s < _RETRY_S and self.available_bytes() < needed_bytes:
                 return False
-            usual_bytes = min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MOST_GRANT_BYTES)
-            self._drawing = self._tasks.spawn(self.settle(needed_bytes, max(wanted_bytes, needed_bytes) + usual_bytes))
+            usual_bytes = min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MAX_GRANT_BYTES)
+            self._drawing = self._tasks.spawn(self.settle(needed_bytes, max(live_bytes, needed_bytes) + usual_bytes))
             if not await asyncio.shield(self._drawing):
                 return False
         return True
 
-    async def settle(self, needed_bytes: int = 0, wanted_bytes: int = 0) -> bool:
+    async def settle(self, needed_bytes: int = 0, live_bytes: int = 0) -> bool:
         """Hand back what is left of the grant, and take a new one. Return whether that covers what is needed."""
         try:
             while not self._locks.try_lock(LEDGER_LOCK):
                 await asyncio.sleep(_POLL_S)
             try:
-                return await self._settle(needed_bytes, wanted_bytes)
+                return await self._settle(needed_bytes, live_bytes)
             finally:
                 self._locks.unlock(LEDGER_LOCK)
         finally:
@@ -116,7 +116,7 @@ class Ledger:
         """Read the ledger, and return its sequence number. One that is lost counts as spent."""
         pages = [aligned(PAGE_BYTES) for _ in LEDGER_OFFSETS]
         commands = [Command.over(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
-        await outlast(self._drive.read(commands, pages))
+        await wait_uninterrupted(self._drive.read(commands, pages))
         self.failing = not all(command.complete for command in commands)
         intact = [found for page in pages if (found := self._layout.decode_ledger(bytes(page)))]
         untouched = not self.failing and not any(map(any, pages))
@@ -124,13 +124,13 @@ class Ledger:
         sequence, self._spending = max(intact, default=(0, Spending() if untouched else lost))
         return sequence
 
-    async def _settle(self, needed_bytes: int, wanted_bytes: int) -> bool:
+    async def _settle(self, needed_bytes: int, live_bytes: int) -> bool:
         sequence, now_ns = await self._load() + 1, clock.wall_ns()
         returned_bytes, self._credit_bytes = self._credit_bytes, 0
         if clock.now_s() - self._seen_s > 2 * GRANT_LIFE_S:  # time has earned it back already, maybe for others
             returned_bytes = min(returned_bytes, 0)
         spending = self.budget.spend(self._spending, -returned_bytes, now_ns)
-        grant_bytes = min(wanted_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
+        grant_bytes = min(live_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
         if grant_bytes < needed_bytes:
             grant_bytes = 0
         # A refusal is not worth a write, unless there is something to put right.
@@ -139,7 +139,7 @@ class Ledger:
             page = aligned(PAGE_BYTES)
             page[:] = self._layout.encode_ledger(sequence, self._spending)
             command = Command.over(LEDGER_OFFSETS[sequence % 2], page)
-            await outlast(self._drive.write([command], page))
+            await wait_uninterrupted(self._drive.write([command], page))
             grant_bytes *= command.complete
             self.failing |= not command.complete
         self._credit_bytes += grant_bytes

@@ -18,7 +18,7 @@ from typing import Self
 from kvtier.errors import KVTierError
 from kvtier.runtime.forks import keep_private
 from kvtier.runtime.libc import read_cached
-from kvtier.runtime.waiting import outlast
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import Workers
 from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USERS_LOCK, board_size_bytes
 
@@ -107,7 +107,7 @@ class Locks:
         self._files = ()
 
 
-class Board:
+class ChangeBoard:
     """A token for each segment, and one for the purge rules, which a writer changes. It is read from the page cache."""
 
     def __init__(self, file: io.FileIO, offset: int, segments: int) -> None:
@@ -143,7 +143,7 @@ class Board:
                 os.pwrite(file.fileno(), os.urandom(board_size_bytes(self._segments)), 0)
                 os.dup2(file.fileno(), self._file.fileno(), inheritable=False)
 
-        await outlast(self._writer.run(reopen))
+        await wait_uninterrupted(self._writer.run(reopen))
 
     def read(self) -> bytes:
         return self._read(0, self._segments * BOARD_ENTRY_BYTES)
@@ -157,7 +157,7 @@ class Board:
     async def post(self, segment: int, token: bytes) -> bool:
         """If this fails, the others find the change when they next open the store."""
         with suppress(OSError):
-            await outlast(self._writer.run(self._write, segment, token))
+            await wait_uninterrupted(self._writer.run(self._write, segment, token))
             return True
         return False
 

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.index.digests import head, same_as
-from kvtier.index.tags import CENTISECOND_NS, NEVER, Stamps
+from kvtier.index.tags import CENTISECOND_NS, NEVER, BlockTags
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import Rules, Target
 from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.ssd.format.records import Records
 from kvtier.tiers.ssd.format.superblock import FIRST_TTL_LOCK
 from kvtier.tiers.ssd.sharing.locks import Locks
-from kvtier.tiers.ssd.sharing.rule_store import Rulebook
+from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 
 Mask = NDArray[np.bool_]
 
@@ -26,8 +26,8 @@ _MAX_NAMESPACE_LOCKS = 64  # each lock slows all others on the file. Further nam
 class Retention:
     """A block has the time to live that its writer gave it. This process's own applies only to its own namespaces."""
 
-    def __init__(self, rulebook: Rulebook, locks: Locks, ages: AgeClock, ttl_cs: int) -> None:
-        self.rulebook, self.ages, self.ttl_cs = rulebook, ages, ttl_cs
+    def __init__(self, rule_store: RuleStore, locks: Locks, ages: AgeClock, ttl_cs: int) -> None:
+        self.rule_store, self.ages, self.ttl_cs = rule_store, ages, ttl_cs
         self.opening = True
         self.namespaces: set[bytes] = set()
         """Those that this process serves."""
@@ -63,7 +63,7 @@ class Retention:
 
     def dead(self, found: Records, namespaces: Collection[bytes], lineage: Lineage | None) -> Mask:
         """Tell which have expired or been purged. Without a `lineage`, purges of branches are left out."""
-        rules = self.rulebook.rules
+        rules = self.rule_store.rules
         dead = (self.ends_ns(found, namespaces) <= self.ages.now_ns()) | voided(found, rules)
         return dead if lineage is None else dead | on_branches(found, branches_since(rules, rules.erased), lineage)
 
@@ -72,12 +72,12 @@ class Retention:
         if (ttls_cs := self.ttls_cs(found, self.namespaces)).any():
             born_ns = int(found["born_ns"][ttls_cs > 0].max())
             if self.opening and born_ns > self.ages.now_ns() + _SKEW_NS:
-                born_ns += max(int(ttls_cs.max()), self.rulebook.pages.longest_cs) * CENTISECOND_NS
+                born_ns += max(int(ttls_cs.max()), self.rule_store.pages.longest_cs) * CENTISECOND_NS
             self.ages.reach(born_ns)
 
-    def stamps(self, found: Records) -> Stamps:
+    def stamps(self, found: Records) -> BlockTags:
         ttls_cs, depths = self.ttls_cs(found, self.namespaces).tolist(), found["depth"].tolist()
-        return Stamps(found.scopes(), found["root"].tobytes(), depths, found["born_ns"].tolist(), ttls_cs, 0)
+        return BlockTags(found.scopes(), found["root"].tobytes(), depths, found["born_ns"].tolist(), ttls_cs, 0)
 
 
 def voided(found: Records, rules: Rules) -> Mask:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from kvtier.io.drive import Command
-from kvtier.io.health import Watched
+from kvtier.io.health import MonitoredDrive
 from kvtier.memory.buffers import aligned
 from kvtier.policy.purge.rules import LogPosition, Rules, Target
 from kvtier.runtime import clock
 from kvtier.runtime.clock import AgeClock
-from kvtier.runtime.waiting import Tasks, outlast
+from kvtier.runtime.waiting import Tasks, wait_uninterrupted
 from kvtier.tiers.ssd.format.rule_pages import LAST_EPOCH, RulePages, decode_rules, encode_rules, latest, max_rules
 from kvtier.tiers.ssd.format.superblock import (
     BOARD_ENTRY_BYTES,
@@ -23,7 +23,7 @@ from kvtier.tiers.ssd.format.superblock import (
     RULES_OFFSETS,
     Superblock,
 )
-from kvtier.tiers.ssd.sharing.locks import Board, Locks
+from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
 
 _POLL_S, _RETRY_S = 0.002, 1.0
 _LOOKS = 3
@@ -42,9 +42,9 @@ class Heard(Protocol):
         """Return the pages with the position in the fleet's log that they have reached."""
 
 
-class Rulebook:
+class RuleStore:
     def __init__(
-        self, drive: Watched, layout: Superblock, locks: Locks, board: Board, tasks: Tasks, ages: AgeClock
+        self, drive: MonitoredDrive, layout: Superblock, locks: Locks, board: ChangeBoard, tasks: Tasks, ages: AgeClock
     ) -> None:
         self.pages = RulePages()
         self.missed = 0
@@ -169,8 +169,8 @@ class Rulebook:
             buffer[:] = encode_rules(self._layout, changed := changed._replace(sequence=changed.sequence + 1))
             # Both, so that losing one revives nothing, and the one that counts last, so that a power cut leaves one.
             for offset in RULES_OFFSETS[:: -1 if copies[0] is found and copies[1] != found else 1]:
-                await outlast(self._drive.write([command := Command.over(offset, buffer)], buffer))
-                if await outlast(self._drive.sync()) or not command.complete:
+                await wait_uninterrupted(self._drive.write([command := Command.over(offset, buffer)], buffer))
+                if await wait_uninterrupted(self._drive.sync()) or not command.complete:
                     return False
             kept = await self._read() == [decode_rules(self._layout, bytes(buffer))] * len(RULES_OFFSETS)
             return await self._board.post_rules_token(os.urandom(BOARD_ENTRY_BYTES)) and kept

@@ -15,16 +15,16 @@ from kvtier.io.block import BlockDevice
 from kvtier.io.drive import Command
 from kvtier.io.namespace import Namespace
 from kvtier.memory.buffers import PAGE_BYTES, round_up
-from kvtier.policy.reclaim import LEAST_SEGMENTS
+from kvtier.policy.reclaim import MIN_SEGMENTS
 from kvtier.runtime.forks import open_private
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import GIB, MIB, exact_size, format_size
 from kvtier.tiers.secret import Secret
-from kvtier.tiers.ssd.format.resize_plan import most_on_device_bytes
+from kvtier.tiers.ssd.format.resize_plan import max_on_device_bytes
 from kvtier.tiers.ssd.format.superblock import DEVICE_BOARD_OFFSET, MAGIC, Superblock, board_size_bytes
 from kvtier.tiers.ssd.sharing import locks
 from kvtier.tiers.ssd.store import header, secret
-from kvtier.tiers.ssd.store.device_lock import Claim, open_exclusively
+from kvtier.tiers.ssd.store.device_lock import DeviceLock, open_exclusively
 
 _UNTOUCHED = "It was left as it is."
 
@@ -43,7 +43,7 @@ class Device:
             self.file = open_private(self.node, mode | os.O_DIRECT)
         except PermissionError as error:
             raise KVTierError(f"{error}. Give this user's group access to it, with a udev rule.") from None
-        self.claim = Claim(self.node, self.file, self._verify)
+        self.claim = DeviceLock(self.node, self.file, self._verify)
         self._layout: Superblock | None = None
         self.namespace: Namespace | None = None
         self.generic: io.FileIO | None = None
@@ -86,7 +86,7 @@ class Device:
         layout = self._layout = self.recognise()
         if settings.capacity not in (None, layout.capacity_bytes):
             self.checked_capacity(settings.capacity)  # no command can apply one that does not fit
-            header.check_capacity(settings, layout, most_on_device_bytes(layout))
+            header.check_capacity(settings, layout, max_on_device_bytes(layout))
         self.claim.take()
         if settings.io == "passthru" or (settings.io == "auto" and self.prefers_passthru):
             self._open_generic()
@@ -159,11 +159,11 @@ class Device:
         if self.namespace is not None and self.namespace.hints:
             unit_bytes = self.namespace.unit_bytes(self.file.fileno()) // PAGE_BYTES * PAGE_BYTES
         layout = Superblock.plan_device(os.urandom(16), capacity_bytes, time.time_ns(), unit_bytes)
-        if layout.segments < LEAST_SEGMENTS:
-            least_bytes = layout.index_offset(LEAST_SEGMENTS)
-            least = exact_size(round_up(least_bytes, GIB if unit_bytes >= GIB else MIB))
+        if layout.segments < MIN_SEGMENTS:
+            min_bytes = layout.index_offset(MIN_SEGMENTS)
+            least = exact_size(round_up(min_bytes, GIB if unit_bytes >= GIB else MIB))
             raise KVTierError(
-                f"{self.path} has reclaim units of {format_size(unit_bytes)}, and a store needs {LEAST_SEGMENTS} of "
+                f"{self.path} has reclaim units of {format_size(unit_bytes)}, and a store needs {MIN_SEGMENTS} of "
                 f"them with their index: a capacity of {least} or more, not {format_size(capacity_bytes)}. {_UNTOUCHED}"
             )
         return layout

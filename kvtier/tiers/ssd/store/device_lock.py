@@ -27,7 +27,7 @@ from kvtier.runtime.workers import run_alone
 from kvtier.tiers.ssd.format.superblock import CLAIM_LOCK, TAKING_LOCK
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere, try_lock
 
-_PATIENCE_S, _POLL_S = 1.0, 0.02  # an opener takes the device just before its lock, and gives it up just after
+_TIMEOUT_S, _POLL_S = 1.0, 0.02  # an opener takes the device just before its lock, and gives it up just after
 _WATCH_S = 0.25
 
 log = logging.getLogger("kvtier")
@@ -42,7 +42,7 @@ def open_exclusively(node: Path) -> io.FileIO | None:
     return None
 
 
-class Claim:
+class DeviceLock:
     def __init__(self, node: Path, store: io.FileIO, verify: Callable[[], object]) -> None:
         """`verify` raises KVTierError unless the device holds the store, and nothing else."""
         self._node, self._store, self._verify = node, store, verify
@@ -59,7 +59,7 @@ class Claim:
 
     def take(self) -> None:
         """This blocks."""
-        deadline_s = time.monotonic() + _PATIENCE_S
+        deadline_s = time.monotonic() + _TIMEOUT_S
         while not self.is_held:
             with ExitStack() as undo:
                 if held := open_exclusively(self._node):
@@ -70,7 +70,7 @@ class Claim:
                     undo.pop_all()
                     return
             if is_locked_elsewhere(self._store, TAKING_LOCK):
-                deadline_s = time.monotonic() + _PATIENCE_S
+                deadline_s = time.monotonic() + _TIMEOUT_S
             elif time.monotonic() > deadline_s:
                 raise KVTierError(
                     f"{self._node} is held by another program. If that is kvtier in another container, give both "
@@ -108,10 +108,10 @@ class Claim:
             self.close()
 
 
-class Guarded:
+class LockedDrive:
     """A device's drive, which changes it only under the claim."""
 
-    def __init__(self, drive: Drive, claim: Claim) -> None:
+    def __init__(self, drive: Drive, claim: DeviceLock) -> None:
         self.read, self.sync, self.close = drive.read, drive.sync, drive.close
         self._drive, self._claim = drive, claim
 

@@ -25,7 +25,7 @@ STORE_NAME = "kvtier.store"
 
 # Only kvtier makes such names, so only such files are ever removed.
 _OURS = re.compile(r"kvtier-[0-9a-f]{32}\.(board|new)")
-_LOCK_PATIENCE_S = 60.0
+_LOCK_TIMEOUT_S = 60.0
 
 
 def board_path(directory: Path, superblock: Superblock) -> Path:
@@ -134,13 +134,13 @@ def locked(settings: SsdSettings) -> Iterator[int]:
         capacity_for_new_store(settings)
         path.mkdir(0o700, parents=True, exist_ok=True)
     with private_descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
-        deadline_s = time.monotonic() + _LOCK_PATIENCE_S
+        deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             if time.monotonic() > deadline_s:
-                raise KVTierError(f"Another process has held the lock on {path} for {_LOCK_PATIENCE_S:.0f} s.")
+                raise KVTierError(f"Another process has held the lock on {path} for {_LOCK_TIMEOUT_S:.0f} s.")
             time.sleep(0.01)
         try:
             yield fd

@@ -11,7 +11,7 @@ from kvtier.settings import SsdSettings
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.format.superblock import FORMAT, Superblock
 from kvtier.tiers.ssd.sharing import locks
-from kvtier.tiers.ssd.sharing.locks import Board, Locks
+from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
 from kvtier.tiers.ssd.store import access, directory, header, secret
 from kvtier.tiers.ssd.store.device import Device
 
@@ -21,7 +21,7 @@ class Files:
     layout: Superblock
     store: io.FileIO
     why_buffered: str | None
-    board: Board
+    board: ChangeBoard
     key: Secret | None
     device: Device | None = None
     paths: tuple[Path, Path] | None = None
@@ -37,13 +37,13 @@ class Files:
                 secret.check(layout, key, settings.path)
                 header.mend(device.node, layout)
                 layout = _migrated(device.file, device.node, layout)
-                files = cls(layout, device.file, None, Board.on_device(device.node, layout.segments), key, device)
+                files = cls(layout, device.file, None, ChangeBoard.on_device(device.node, layout.segments), key, device)
             else:
                 with directory.prepared(settings, key) as layout:
                     store, why_buffered = access.open_file(store_path := settings.path / directory.STORE_NAME)
                     locks.join(undo.enter_context(store), settings.path)
                     layout = _migrated(store, store_path, layout)
-                    board = Board.in_file(
+                    board = ChangeBoard.in_file(
                         board_path := directory.board_path(settings.path, layout), store, layout.segments
                     )
                 paths = store_path.absolute(), board_path.absolute()

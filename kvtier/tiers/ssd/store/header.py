@@ -75,15 +75,15 @@ def mend(store: Path, superblock: Superblock) -> None:
             _write(file.fileno(), superblock, damaged)
 
 
-def check_capacity(settings: SsdSettings, superblock: Superblock, most_bytes: int | None = None) -> None:
-    """`most_bytes` is as far as the store can grow with its blocks."""
+def check_capacity(settings: SsdSettings, superblock: Superblock, max_bytes: int | None = None) -> None:
+    """`max_bytes` is as far as the store can grow with its blocks."""
     if settings.capacity is None or settings.capacity == superblock.capacity_bytes:
         return
-    wanted = exact_size(settings.capacity)
-    command = shlex.join(["kvtier", "store", "resize", str(settings.path.absolute()), "--capacity", wanted])
-    keeps = superblock.capacity_bytes < settings.capacity <= (most_bytes or settings.capacity)
+    live = exact_size(settings.capacity)
+    command = shlex.join(["kvtier", "store", "resize", str(settings.path.absolute()), "--capacity", live])
+    keeps = superblock.capacity_bytes < settings.capacity <= (max_bytes or settings.capacity)
     raise KVTierError(
-        f"ssd.capacity is {wanted}, but the store at {settings.path} was made with "
+        f"ssd.capacity is {live}, but the store at {settings.path} was made with "
         f"{exact_size(superblock.capacity_bytes)}. Run `{command}`, which "
         f"{'keeps its blocks' if keeps else 'empties it'}, or set ssd.capacity back."
     )

@@ -19,7 +19,7 @@ SHORT_LIFE, MEDIUM_LIFE, LONG_LIFE, EXTREME_LIFE = range(2, 6)
 _SET_WRITE_LIFE = 1036
 
 
-class Hints(NamedTuple):
+class HintSupport(NamedTuple):
     kind: Literal["fdp", "write_streams", "write_life", "none"]
     why_none: str | None = None
 
@@ -28,34 +28,34 @@ class Hints(NamedTuple):
         return self.kind in ("fdp", "write_streams")
 
 
-_NOT_ASKED = Hints("none", "ssd.placement is 'none'")
+_NOT_ASKED = HintSupport("none", "ssd.placement is 'none'")
 
 
-def on_file(settings: SsdSettings) -> Hints:
+def on_file(settings: SsdSettings) -> HintSupport:
     if settings.placement == "none":
         return _NOT_ASKED
     under = BlockDevice.under(settings.path)
     if under and under.takes_write_life and kernel_version() >= (6, 9):
-        return Hints("write_life")
+        return HintSupport("write_life")
     why = "the NVMe driver drops them" if under and under.is_nvme else "only some SCSI drives take them"
-    return Hints("none", f"the store's file has write-life hints, but {why}")
+    return HintSupport("none", f"the store's file has write-life hints, but {why}")
 
 
-def on_device(settings: SsdSettings, how: str, layout: Superblock, device: Device) -> Hints:
+def on_device(settings: SsdSettings, how: str, layout: Superblock, device: Device) -> HintSupport:
     if settings.placement == "none":
         return _NOT_ASKED
     if device.why_no_fdp:
-        return Hints("none", device.why_no_fdp)
+        return HintSupport("none", device.why_no_fdp)
     assert device.namespace is not None
     if not layout.unit_bytes:
-        return Hints("none", "the store was made without FDP, so its segments are not reclaim units")
+        return HintSupport("none", "the store was made without FDP, so its segments are not reclaim units")
     if how == "passthru":
-        return Hints("fdp")
+        return HintSupport("fdp")
     if how != "uring":
-        return Hints("none", "only io_uring can carry them")
+        return HintSupport("none", "only io_uring can carry them")
     if device.block.write_streams < len(device.namespace.placement_ids):
-        return Hints("none", "the kernel has no write streams for this drive, so they need passthru")
-    return Hints("write_streams")
+        return HintSupport("none", "the kernel has no write streams for this drive, so they need passthru")
+    return HintSupport("write_streams")
 
 
 class LifeHinted:
