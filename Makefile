@@ -7,10 +7,12 @@ SERVERS := .venv/servers/bin/valkey-server
 PARALLEL := --numprocesses 4 --dist worksteal
 IN_PAIRS := --numprocesses 2 --dist worksteal
 ENVIRONMENT := $(PYTHON) -m tests.system.environments
-BY_FILE := --numprocesses 2 --dist loadfile
+BY_FILE := --dist loadfile
+# Tests start hundreds of Python processes. Without bytecode files, each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-pure test-newest test-lowest test-slow test-gpu fdp fdp-all valkey sglang lint
-.PHONY: fetch bench bench-gpu bench-sglang bench-gate bench-shared
+.PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang
+.PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared
 
 setup: $(READY)
 
@@ -21,6 +23,13 @@ $(READY): pyproject.toml requirements-dev.txt setup.py $(wildcard native/*)
 
 demo: $(READY)
 	$(BIN)/kvtier demo $(ARGS)
+
+check: lint test
+	$(BIN)/python -m tests.trust.simulation --seeds 150
+
+# Every test that needs no GPU.
+all: override ARGS += --no-skips
+all: lint test test-pure test-newest test-lowest test-slow valkey fdp-all sglang test-long
 
 test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
@@ -40,9 +49,16 @@ test-lowest: $(READY) $(SERVERS)
 		tests/tiers/shared/test_connections.py $(ARGS)
 	$(ENVIRONMENT) lowest-transformers -m pytest --no-skips tests/integrations/test_transformers*.py $(ARGS)
 
-# One thread for each model: torch's threads spin while they wait for a core that the other process has.
+# One thread for each model: torch's threads spin while they wait for a core that another process has.
 test-slow: $(READY) $(SERVERS)
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(BY_FILE) --no-loadscope-reorder -m slow --no-skips $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 $(BY_FILE) --no-loadscope-reorder -m slow --no-skips $(ARGS)
+
+# The long forms of the tests that inject faults, as docs/guarantees.md describes them.
+test-long: $(READY)
+	$(BIN)/python -m tests.trust.simulation --seeds 10000
+	$(BIN)/python -m tests.trust.kills --kills 1000
+	$(BIN)/python -m tests.trust.soak --seconds 1800
+	FUZZ_SCALE=50 $(BIN)/pytest $(IN_PAIRS) -m '' --timeout 0 --no-skips tests/trust -k fuzz $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu --no-skips $(ARGS)
@@ -74,7 +90,8 @@ valkey: $(READY) $(SERVERS)
 	$(BIN)/pytest $(IN_PAIRS) -m valkey --no-skips --ignore tests/system/sglang $(ARGS)
 
 sglang: $(SERVERS)
-	$(PYTHON) -m tests.system.sglang.environment -m pytest $(BY_FILE) -m sglang --no-skips tests/system/sglang $(ARGS)
+	$(PYTHON) -m tests.system.sglang.environment -m pytest --numprocesses 2 $(BY_FILE) -m sglang --no-skips \
+		tests/system/sglang $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

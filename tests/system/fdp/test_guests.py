@@ -46,7 +46,8 @@ def guests(request, tmp_path_factory):
         parts.program(name)
     # The guest cannot write bytecode, and would compile everything at each boot.
     collect = [*_PYTEST, "--collect-only", "tests/system/guest", *files("conformance")]
-    subprocess.run(collect, cwd=parts.ROOT, capture_output=True, check=True)
+    writing = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    subprocess.run(collect, cwd=parts.ROOT, env=writing, capture_output=True, check=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         folders = {guest: tmp_path_factory.mktemp("guest") for guest in chosen}
         yield {guest: (pool.submit(boot_all, guest, disks), disks) for guest, disks in folders.items()}
