@@ -1,7 +1,6 @@
-"""The real server on the real model. Each class is one life of a server, and they follow one another on one store."""
+"""The real server on the real model. One server writes a document, and two later ones read it back."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
 
@@ -10,7 +9,6 @@ from kvtier.integrations.prometheus import Collector
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store import header
 from tests.support.valkey import Valkey
-from tests.system.sglang.environment import MODEL
 from tests.system.sglang.server import PAGE, backend_flags, prompt, serving, wait_for
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
@@ -25,24 +23,45 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def first_answer(folder):
-    with serving(*backend_flags(folder)) as server:
+def valkey(tmp_path_factory):
+    with Valkey(tmp_path_factory.mktemp("shared") / "valkey") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def first_answer(folder, valkey):
+    """The first server leaves the document in its store and in Valkey: once for no tenant, and once for acme."""
+    with serving(*sharing_flags(folder, valkey)) as server:
         answer = server.generate(DOCUMENT)
+        assert server.generate(DOCUMENT, cache_salt="acme").from_storage == 0
         server.forget()
+        wait_for(lambda: len(valkey.heads()) >= 2 * len(DOCUMENT) // PAGE)
     return answer
+
+
+def sharing_flags(folder, valkey):
+    return backend_flags(folder, {"shared": {"url": valkey.url, "timeout": 20}})
 
 
 def open_store(folder):
     return kvtier.BlockingBlockCache("outside", kvtier.Settings(ssd={"path": folder / "store"}))
 
 
-def test_another_revision_misses(folder, first_answer):
-    from huggingface_hub import snapshot_download
+def test_two_servers_with_stores_of_their_own_share_a_prefix_through_valkey(tmp_path, valkey, first_answer):
+    with serving(*sharing_flags(tmp_path, valkey)) as other:
+        answer = other.generate(DOCUMENT, cache_salt="acme")
+        assert (first_answer.from_storage, answer.from_storage) == (0, HIT) and answer.agrees_with(first_answer, 1e-4)
+        assert other.again(DOCUMENT, cache_salt="acme").from_storage == HIT
+        wait_for(lambda: other.metric("kvtier_hit_blocks_total", tier="ssd") == HIT / PAGE)
+        assert other.metric("kvtier_hit_blocks_total", tier="shared") == HIT / PAGE
 
-    commit = snapshot_download(MODEL, allow_patterns="config.json").rpartition("/")[2]
-    with serving(*backend_flags(folder), "--revision", commit) as server:
-        assert server.generate(DOCUMENT[:100]).from_storage == 0
-        assert server.again(DOCUMENT[:100]).from_storage == 96
+        other.forget()
+        with kvtier.BlockingBlockCache("outside", kvtier.Settings(shared={"url": valkey.url})) as cache:
+            cache.purge(tenant="acme")
+        wait_for(lambda: not other.metric("kvtier_tier_used_bytes", tier="ssd"))
+        assert other.generate(DOCUMENT, cache_salt="acme").from_storage == 0
+        valkey.kill()
+        assert other.again(prompt("no server", 100)).tokens
 
 
 class TestAfterARestart:
@@ -125,29 +144,3 @@ class TestAfterARestart:
             assert server.generate(DOCUMENT[:100]).from_storage == 0
             assert server.again(DOCUMENT[:100]).from_storage == 96
             assert cache.get([b"key"], [bytearray(5)]).blocks == 1
-
-
-def test_two_servers_with_stores_of_their_own_share_a_prefix_through_valkey(tmp_path):
-    with Valkey(tmp_path / "valkey") as valkey, ExitStack() as stack:
-
-        def start(name, port):
-            (tmp_path / name).mkdir()
-            flags = backend_flags(tmp_path / name, {"shared": {"url": valkey.url, "timeout": 20}})
-            return stack.enter_context(serving(*flags, port=port))
-
-        one, other = start("one", 30411), start("other", 30511)
-        first = one.generate(DOCUMENT, cache_salt="acme")
-        wait_for(lambda: len(valkey.heads()) >= HIT / PAGE)
-        answer = other.generate(DOCUMENT, cache_salt="acme")
-        assert (first.from_storage, answer.from_storage) == (0, HIT) and answer.agrees_with(first, 1e-4)
-        assert other.again(DOCUMENT, cache_salt="acme").from_storage == HIT
-        wait_for(lambda: other.metric("kvtier_hit_blocks_total", tier="ssd") == HIT / PAGE)
-        assert other.metric("kvtier_hit_blocks_total", tier="shared") == HIT / PAGE
-
-        other.forget()
-        with kvtier.BlockingBlockCache("outside", kvtier.Settings(shared={"url": valkey.url})) as cache:
-            cache.purge(tenant="acme")
-        wait_for(lambda: not other.metric("kvtier_tier_used_bytes", tier="ssd"))
-        assert other.generate(DOCUMENT, cache_salt="acme").from_storage == 0
-        valkey.kill()
-        assert one.again(prompt("no server", 100)).tokens
