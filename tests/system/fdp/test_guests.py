@@ -26,7 +26,7 @@ _PYTEST += ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "-p", "no:cac
 
 
 def files(names):
-    return [f"tests/{'' if name == 'conformance' else 'system/guest/'}test_{name}.py" for name in names.split()]
+    return [f"tests/{'tiers' if name == 'conformance' else 'system/guest'}/test_{name}.py" for name in names.split()]
 
 
 def boot_all(guest, disks):
