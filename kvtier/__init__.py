@@ -1,10 +1,11 @@
 """An LLM's KV cache in GPU memory, pinned host RAM and NVMe flash, behind one awaitable get and put."""
 
-from kvtier.api.block_cache import BlockCache, BlockHit, BlockRequest, StoredBlocks
+from kvtier.api.block_cache import BlockCache
+from kvtier.api.block_request import BlockRequest
 from kvtier.api.blocking import BlockingBlockCache, BlockingBlockRequest, BlockingKVCache, BlockingRequest
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
-from kvtier.api.results import Hit, Stored
+from kvtier.api.results import BlockHit, Hit, Stored, StoredBlocks
 from kvtier.engine.loads import Explanation
 from kvtier.errors import KVTierError, Overloaded, Reason
 from kvtier.settings import Settings

@@ -29,6 +29,8 @@ MAX_TOKEN_ID = 2**32 - 1
 Phase = Literal["prefill", "decode"]
 Tokens = Any
 """Token ids: a list, a numpy array or a tensor. `Any`, because naming a tensor would import torch."""
+Digest = str | bytes
+Media = Digest | Sequence[Digest]
 
 _CHUNK_TAG = b"kvtier chunk"
 _PAGE_KEYS = 8
@@ -37,7 +39,7 @@ _HAS_SHA256 = borrow("use_sha256", "_hashlib", "SHA256_Init", "SHA256_Update", "
 
 
 class LazyKeys(Sequence[Key]):
-    """A long chain's keys, made or copied only when they are read. A put behind a prefix reads few of them."""
+    """A long chain's keys, hashed or copied only when they are read. A put that extends a chain reads few of them."""
 
     __slots__ = ("_count", "_fetch")
 
@@ -47,7 +49,7 @@ class LazyKeys(Sequence[Key]):
 
     @classmethod
     def leading(cls, keys: Sequence[Key], count: int) -> "LazyKeys":
-        """Stand for `keys[:count]`. `keys` may grow afterwards, but not change."""
+        """Return a lazy `keys[:count]`. `keys` may grow afterwards, but not change."""
         return cls(min(count, len(keys)), lambda start, stop: list(keys[start:stop]))
 
     def __len__(self) -> int:
@@ -71,7 +73,7 @@ class LazyKeys(Sequence[Key]):
 
 @dataclass(frozen=True, slots=True)
 class Chain:
-    """The keys of one call, from the root on, and whose they are."""
+    """The keys of one call, from the root on, with the digests of their namespace and tenant."""
 
     keys: list[Key] | LazyKeys
     namespace: bytes
@@ -88,18 +90,18 @@ class Chain:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where a batch of blocks stands in its chain, and what the caller said of it."""
+    """A batch's position in its chain, and the caller's hints for its placement."""
 
     chain: Chain
     first: int
     phase: Phase = "prefill"
     prompt_id: int | None = None
     epoch: int = 0
-    """The latest purge that had been carried out when the call began."""
+    """The number of the latest purge that had been applied when the call began."""
 
 
 def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:
-    """Hash named fields. Each is tagged and measured, so text cannot move from one to another unnoticed."""
+    """Hash named fields. Each is hashed with its type and length, so text cannot move between fields unnoticed."""
     state = sha256()
     for name, value in sorted(fields.items()):
         if value is None:
@@ -125,7 +127,7 @@ def tenant_digest(tenant: str | None) -> bytes:
 
 
 def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) -> bytes:
-    """Return what a chain of tokens starts from. `media` is one digest or a list of them."""
+    """Return the seed of a token chain's hash. `media` is one digest or a list of them."""
     items = () if media is None else media if isinstance(media, list | tuple) else (media,)
     if len(items) > MAX_MEDIA:
         raise KVTierError(f"media has more digests than the limit of {MAX_MEDIA:,}. Pass one digest of them all.")
@@ -142,10 +144,10 @@ def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) 
 
 
 def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes], before: int = 0) -> list[Key]:
-    """Scope an engine's own keys to a namespace and a tenant. Their chain has so many keys `before` them."""
+    """Hash a caller's own keys with a namespace and a tenant. `before` earlier keys count towards the chain's limit."""
     check_key_count(before + length(names))
     with suppress(TypeError):
-        # Lists of bytes are the hot path. Any other keys are checked as they come, since there may be no end to them.
+        # Lists of bytes are the hot path. Other keys are checked as they come, since an iterator may be endless.
         if type(names) is not list or [1 for name in names if type(name) is not bytes or len(name) > MAX_KEY_BYTES]:
             names = list(map(_checked_key, islice(names, MAX_KEYS + 1)))
             check_key_count(before + len(names))
@@ -174,7 +176,7 @@ def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:
 
 
 class TokenHasher:
-    """Goes on where `token_keys` of the same arguments stopped, at the cost of the tokens that are added."""
+    """The hash state of a growing chain. It continues `token_keys` of the same arguments, hashing only new tokens."""
 
     def __init__(self, seed: bytes, packed: memoryview, chunk_tokens: int) -> None:
         self._chunk_bytes = chunk_tokens * TOKEN_BYTES
@@ -217,7 +219,7 @@ def pack_tokens(tokens: Tokens) -> memoryview:
     """Return token ids as little-endian 32-bit words."""
     if isinstance(tokens, list | tuple):
         with suppress(TypeError, OverflowError):
-            if not (tokens and isinstance(tokens[0], bool)):  # a mask
+            if not (tokens and isinstance(tokens[0], bool)):  # booleans are a mask that was passed by mistake
                 return memoryview(pack_list(tokens))
         raise _bad_token(tokens)
     ids = as_integers(tokens, "tokens")

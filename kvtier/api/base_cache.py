@@ -1,22 +1,19 @@
-"""What `KVCache` and `BlockCache` share: their life, and the checks on the options that both take."""
+"""What `KVCache` and `BlockCache` have in common: opening, closing, flushing, statistics and purges."""
 
-import math
 from collections.abc import Coroutine
-from numbers import Real
-from typing import Any, Self, get_args
+from typing import Any, Self
 
-from kvtier.engine.calls.put import PutHints
+from kvtier.api.options import call_timeout_s
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, Phase, tenant_digest
-from kvtier.limits import whole_number
+from kvtier.keys import Chain, tenant_digest
 from kvtier.policy.purge.rules import Kind, Target
 from kvtier.settings import Settings
 
-_PHASES = get_args(Phase)
-
 
 class BaseCache:
+    """A cache that owns one engine, and serves one namespace of it."""
+
     _namespace: bytes
 
     def __init__(self, settings: Settings | None, token_bytes: int | None = None) -> None:
@@ -30,7 +27,7 @@ class BaseCache:
         return self._engine.settings
 
     def open(self) -> Coroutine[Any, Any, None]:
-        """Take the tiers' memory and open the store. `async with` does this."""
+        """Allocate the tiers' memory and open the store. `async with` does this."""
         return self._engine.open()
 
     async def close(self) -> None:
@@ -66,13 +63,17 @@ class BaseCache:
         first: int,
         everything: bool,
         timeout: float | None,
-        **of_prefix: object,
+        **prefix_options: object,
     ) -> None:
-        """`first` is the position in `prefix` of the first block to go."""
+        """Check a purge's options and run it.
+
+        `first` is the position in `prefix` of the first block to remove. `prefix_options` are the caller's options
+        that mean nothing without a prefix.
+        """
         if not isinstance(everything, bool) or everything + (tenant is not None) + (prefix is not None) != 1:
             advice = " The tenant of a prefix is prefix_tenant=." if prefix is not None and tenant is not None else ""
             raise KVTierError(f"purge takes exactly one of tenant=, prefix= and everything=True.{advice}")
-        if prefix is None and (stray := [name for name, value in of_prefix.items() if value is not None]):
+        if prefix is None and (stray := [name for name, value in prefix_options.items() if value is not None]):
             raise KVTierError(f"{stray[0]}= only goes with prefix=.")
         if prefix is not None and not prefix.keys:
             raise KVTierError(
@@ -83,7 +84,7 @@ class BaseCache:
                 f"start= lies beyond the last of the {len(prefix.keys)} whole blocks of prefix=, so it names none. "
                 "Pass all of the conversation as prefix=."
             )
-        timeout_s = None if timeout is None else self._timeout_s(timeout)
+        timeout_s = None if timeout is None else call_timeout_s(self.settings, timeout)
         if prefix is not None:
             targets = await self._engine.targets_of(prefix, first)
         elif everything:
@@ -95,21 +96,3 @@ class BaseCache:
     def _serve(self, namespace: bytes) -> None:
         self._namespace = namespace
         self._engine.parts.expiry.add_namespace(namespace)
-
-    def _timeout_s(self, timeout: float | None) -> float | None:
-        if timeout is None:
-            return self.settings.transfer.timeout
-        if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
-            raise KVTierError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
-        return None if timeout == math.inf else float(timeout)
-
-    def _slot_timeout_s(self, timeout: float | None) -> float | None:
-        return self._timeout_s(self.settings.long_context.timeout if timeout is None else timeout)
-
-
-def hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> PutHints:
-    """The phase is that of the caller's own blocks, from position `first` on."""
-    if phase not in _PHASES:
-        raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
-    prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
-    return PutHints(first if phase == "decode" else None, prompt_id, more)

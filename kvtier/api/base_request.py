@@ -1,4 +1,8 @@
-"""What a request of either cache offers its caller. It runs on the caller's thread."""
+"""What the requests of both caches have in common: the slot, preemption and closing.
+
+A request's methods run on the caller's thread. Its state is a `RequestContext`, which only the cache's event loop
+changes, so each change is sent there.
+"""
 
 import weakref
 from collections.abc import Callable, Coroutine
@@ -9,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from kvtier.api.base_cache import hints
+from kvtier.api.options import put_hints
 from kvtier.engine.calls.call import CallArgs, RequestUsage
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Fence, Ready, RequestContext
@@ -28,21 +32,24 @@ _MAX_REPORTED = 2**32
 
 
 class BaseRequest:
-    """`async with` waits for the slot and closes at the end. One that is dropped unclosed is closed then."""
+    """An open request. `async with` waits for its slot, and closes it at the end.
+
+    A request that is still open when it is garbage-collected is closed then.
+    """
 
     def __init__(
         self, engine: Engine, chain: Chain, tokens: int, kind: str, prompt_id: int | None, timeout_s: float | None
     ) -> None:
         if not isinstance(kind, str) or len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
             raise KVTierError(f"kind must be printable text of at most {MAX_KIND_CHARACTERS} characters.")
-        keys = list(chain.keys)  # `Requests.grow` appends to it, so a call takes a copy, or `LazyKeys`
+        keys = list(chain.keys)  # `RequestManager.grow` appends to this list, so calls must not be given it whole
         self._engine, self._chain, self._tokens = engine, replace(chain, keys=keys), tokens
-        self._hints = replace(hints("decode", prompt_id, len(chain.keys)), prompt_blocks=len(chain.keys))
-        self._reached = 0  # tokens that were loaded or reported as computed
-        self._fencers: dict[object, Callable[[], Fence]] = {}
+        self._hints = replace(put_hints("decode", prompt_id, len(chain.keys)), prompt_blocks=len(chain.keys))
+        self._ready_tokens = 0  # tokens that were loaded or reported as computed
+        self._fence_makers: dict[object, Callable[[], Fence]] = {}
         engine.check()
-        use, loop = RequestUsage(engine.label(tokens, kind)), engine.loop
-        self._context = context = RequestContext(self._chain, keys, timeout_s, use, Ready(loop), Ready(loop), tokens)
+        usage, loop = RequestUsage(engine.label(tokens, kind)), engine.loop
+        self._context = context = RequestContext(self._chain, keys, timeout_s, usage, Ready(loop), Ready(loop), tokens)
         engine.on_loop(partial(engine.requests.begin, context))
         self._abandon = weakref.finalize(self, _abandon, engine, context)
         self._abandon.atexit = False
@@ -64,7 +71,7 @@ class BaseRequest:
         return self.ready
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
-        """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
+        """Say how long it took to compute `tokens` more tokens. From then on a get may decline a slow load."""
         self._check()
         if (tokens := whole_number(tokens, "tokens")) > _MAX_REPORTED:
             raise KVTierError(f"tokens must be at most {_MAX_REPORTED}.")
@@ -75,15 +82,16 @@ class BaseRequest:
         ):
             raise KVTierError(f"seconds must be a finite number above 0, not {seconds!r}.")
         if tokens:
-            start = max(min(self._reached, self._tokens - tokens), 0)
-            self._reached = start + tokens
+            start = max(min(self._ready_tokens, self._tokens - tokens), 0)
+            self._ready_tokens = start + tokens
             report = self._engine.loads.report_prefill
             self._engine.on_loop(partial(report, self._chain.namespace, start, start + tokens, float(seconds)))
 
     def close(self, *, done: bool = False) -> Ready:
         """Release everything. `done` says that the conversation is over too. Safe to repeat.
 
-        The slot is free on return. The result tells when the pins are, which is after the GPU work that is queued now.
+        The slot is free on return. The pins are released after the GPU work that is queued now, and the result is
+        done then.
         """
         if self._engine.is_open:
             self._send(Event.DONE if done else Event.CLOSE, self._fences())
@@ -111,28 +119,33 @@ class BaseRequest:
             raise KVTierError("pages() shows blocks in the HBM tier, and there is none. Set hbm.capacity, or use get.")
         return self._engine.hbm
 
-    def _pinned(self) -> "HbmTier":
+    def _expose_pages(self) -> "HbmTier":
+        """Note that the caller is about to get its pinned pages, and return the tier that has them."""
         if RULES[self._context.state].home != "hbm":
             raise KVTierError("The request was preempted or closed while its pages were being loaded.")
         self._context.shown = True
         return self._hbm()
 
-    def _in_place(self, chain: Chain, timeout_s: float | None) -> CallArgs:
-        """Return the order for `pages`, and note that they are read on this stream and on the one that closes."""
+    def _pages_args(self, chain: Chain, timeout_s: float | None) -> CallArgs:
+        """Return the engine's arguments for `pages`.
+
+        The pages must stay pinned while kernels read them. So their release will wait for the current stream, and for
+        whichever stream is current when the request is closed or preempted.
+        """
         self._check()
         if (streams := self._hbm().pool.gpu) is not None:
             stream = streams.fence().stream
-            self._fencers |= {stream: partial(streams.fence, stream), None: streams.fence}
+            self._fence_makers |= {stream: partial(streams.fence, stream), None: streams.fence}
         return CallArgs(chain, 0, None, timeout_s, False, self._context.use)
 
     def _send(self, event: Event, fences: list[Fence] | None = None) -> None:
         self._engine.on_loop(partial(self._engine.requests.apply, self._context, event, fences or ()))
 
     def _fences(self) -> list[Fence]:
-        return [take() for take in self._fencers.values()]
+        return [make() for make in self._fence_makers.values()]
 
     def _grow(self, added: list[Key], tokens: int) -> Ready:
-        """Most tokens change nothing that the loop knows of, and then it is not told."""
+        """Record new tokens. The event loop is told only of a new block, a change to long, or the end of prefill."""
         self._tokens, context, long = tokens, self._context, self._engine.is_long(tokens)
         context.tokens = tokens
         if added or long != context.long or context.state is State.PREFILL:
@@ -154,7 +167,7 @@ class BaseRequest:
                 self._engine.requests.stop_prefetch(self._context)
 
     async def _store(self, store: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """What has been computed can be put without a slot."""
+        """Run a put. Unlike a get, it does not wait for a slot, since its KV has been computed already."""
         if self.ready.done() and self.ready.exception() is None:
             self._send(Event.RUN)
         return await store()

@@ -1,4 +1,8 @@
-"""The same caches for synchronous loops, each on a uvloop thread of its own."""
+"""The caches and their requests for callers without asyncio.
+
+A blocking cache runs an ordinary one on a uvloop thread of its own. A call's arguments are checked on the caller's
+thread, and only its coroutine is sent to the cache's.
+"""
 
 import copy
 import functools
@@ -9,7 +13,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from kvtier.api.base_cache import BaseCache
 from kvtier.api.base_request import BaseRequest
-from kvtier.api.block_cache import BlockCache, BlockRequest
+from kvtier.api.block_cache import BlockCache
+from kvtier.api.block_request import BlockRequest
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
 from kvtier.api.runner import Runner
@@ -26,14 +31,18 @@ R = TypeVar("R", bound=BaseRequest)
 
 
 class _Wrapper(Generic[A]):
+    """An asyncio cache or request, and the thread that runs its coroutines."""
+
     _inner: A
     _runner: Runner
 
 
-class _Blocking(_Wrapper[C]):
+class _BlockingCache(_Wrapper[C]):
+    """What the two blocking caches have in common. Creating one starts its thread and opens the cache."""
+
     def __init__(self, cache: C) -> None:
         self._inner = cache
-        self._owner: _Blocking[C] | None = None  # of a view, which keeps it open
+        self._owner: _BlockingCache[C] | None = None  # a view's cache, which this reference keeps open
         opening = cache.open()
         self._runner = Runner(cache)
         cache._engine.hop = self._runner.call
@@ -73,7 +82,7 @@ class _Blocking(_Wrapper[C]):
 def _blocking_forms(
     method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]],
 ) -> tuple[Callable[Concatenate[_Wrapper[A], P], T], Callable[Concatenate[_Wrapper[A], P], Future[T]]]:
-    """Return a method's waiting and its submitting form. Both call it on the caller's thread and GPU stream."""
+    """Return a method's waiting and its submitting form. Both call the method on the caller's thread and stream."""
 
     def waiting(self: _Wrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._runner.run(method(self._inner, *args, **kwargs))
@@ -81,9 +90,9 @@ def _blocking_forms(
     def submitting(self: _Wrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return self._runner.submit(method(self._inner, *args, **kwargs))
 
-    for twin, name in ((waiting, method.__name__), (submitting, f"submit_{method.__name__}")):
-        twin.__name__ = twin.__qualname__ = name
-        twin.__doc__, vars(twin)["__wrapped__"] = method.__doc__, method
+    for form, name in ((waiting, method.__name__), (submitting, f"submit_{method.__name__}")):
+        form.__name__ = form.__qualname__ = name
+        form.__doc__, vars(form)["__wrapped__"] = method.__doc__, method
     return waiting, submitting
 
 
@@ -95,9 +104,11 @@ def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[_Wra
 
 
 class _BlockingRequest(_Wrapper[R]):
-    def __init__(self, request: R, cache: _Blocking[Any]) -> None:
+    """What the two blocking requests have in common."""
+
+    def __init__(self, request: R, cache: _BlockingCache[Any]) -> None:
         self._inner, self._runner = request, cache._runner
-        self._cache = cache  # which stays open while it has a request
+        self._cache = cache  # keeps the cache from being garbage-collected, and so closed
 
     @property
     def state(self) -> str:
@@ -117,7 +128,7 @@ class _BlockingRequest(_Wrapper[R]):
 
 
 class BlockingRequest(_BlockingRequest[Request]):
-    """Made by `BlockingKVCache.request`. `with` waits for the slot and closes at the end."""
+    """A `Request` without asyncio, made by `BlockingKVCache.request`. Use it in `with`."""
 
     get, submit_get = _blocking_forms(Request.get)
     put, submit_put = _blocking_forms(Request.put)
@@ -127,7 +138,7 @@ class BlockingRequest(_BlockingRequest[Request]):
 
 
 class BlockingBlockRequest(_BlockingRequest[BlockRequest]):
-    """Made by `BlockingBlockCache.request`. `with` waits for the slot and closes at the end."""
+    """A `BlockRequest` without asyncio, made by `BlockingBlockCache.request`. Use it in `with`."""
 
     get, submit_get = _blocking_forms(BlockRequest.get)
     put, submit_put = _blocking_forms(BlockRequest.put)
@@ -136,16 +147,16 @@ class BlockingBlockRequest(_BlockingRequest[BlockRequest]):
     report_prefill, close = _direct(BlockRequest.report_prefill), _direct(BlockRequest.close)
 
 
-def _requester(
-    method: Callable[Concatenate[C, P], R], wrap: Callable[[R, _Blocking[C]], T]
-) -> Callable[Concatenate[_Blocking[C], P], T]:
-    def request(self: _Blocking[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def _request_form(
+    method: Callable[Concatenate[C, P], R], wrap: Callable[[R, _BlockingCache[C]], T]
+) -> Callable[Concatenate[_BlockingCache[C], P], T]:
+    def request(self: _BlockingCache[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return wrap(method(self._inner, *args, **kwargs), self)
 
     return functools.update_wrapper(request, method)
 
 
-class BlockingKVCache(_Blocking[KVCache]):
+class BlockingKVCache(_BlockingCache[KVCache]):
     """A `KVCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
 
     def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
@@ -153,7 +164,7 @@ class BlockingKVCache(_Blocking[KVCache]):
         self.spec = spec
 
     lookup, done = _direct(KVCache.lookup), _direct(KVCache.done)
-    request = _requester(KVCache.request, BlockingRequest)
+    request = _request_form(KVCache.request, BlockingRequest)
     explain, submit_explain = _blocking_forms(KVCache.explain)
     find, submit_find = _blocking_forms(KVCache.find)
     put, submit_put = _blocking_forms(KVCache.put)
@@ -161,7 +172,7 @@ class BlockingKVCache(_Blocking[KVCache]):
     purge, submit_purge = _blocking_forms(KVCache.purge)
 
 
-class BlockingBlockCache(_Blocking[BlockCache]):
+class BlockingBlockCache(_BlockingCache[BlockCache]):
     """A `BlockCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
 
     def __init__(self, namespace: str, settings: Settings | None = None) -> None:
@@ -174,7 +185,7 @@ class BlockingBlockCache(_Blocking[BlockCache]):
         return view
 
     lookup, done = _direct(BlockCache.lookup), _direct(BlockCache.done)
-    request = _requester(BlockCache.request, BlockingBlockRequest)
+    request = _request_form(BlockCache.request, BlockingBlockRequest)
     explain, submit_explain = _blocking_forms(BlockCache.explain)
     find, submit_find = _blocking_forms(BlockCache.find)
     put, submit_put = _blocking_forms(BlockCache.put)

@@ -24,7 +24,10 @@ _has_objects = attrgetter("dtype.hasobject")
 
 
 def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuffers:
-    """The result holds a view of each buffer, so none can be freed or resized while it lives."""
+    """Check a caller's buffers for `count` keys, and return their addresses.
+
+    The result holds a view of each buffer, so none can be freed or resized while the result lives.
+    """
     if isinstance(blocks, str | bytes | bytearray | memoryview) or not hasattr(blocks, "__len__"):
         raise KVTierError(f"buffers must be a list with an entry for each key, not {type(blocks).__name__}.")
     if length(blocks) != count:
@@ -55,14 +58,14 @@ def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuff
 
 
 def _keep_their_memory(blocks: tuple[Block, ...]) -> bool:
-    """Whether they are all arrays of numbers, or all bytes: those need no view to keep them from being resized."""
+    """Whether the blocks are all numeric arrays or all bytes. A plain reference keeps those from being resized."""
     kinds = set(map(type, blocks))
     return kinds == {bytes} or (kinds == {np.ndarray} and not any(map(_has_objects, blocks)))
 
 
 @with_c_version
 def plain_runs(blocks: tuple[Block, ...], writable: bool, /) -> tuple[list[Runs], list[int]] | None:
-    """Return the runs and sizes of buffers that need no closer look, or None."""
+    """Return the runs and sizes of contiguous buffers, or None if some buffer needs the slower checks of `_run`."""
     try:
         addresses = list(map(_addressof, map(_first_byte, blocks)))
     except (TypeError, ValueError):
@@ -77,7 +80,7 @@ def _run(buffer: Any, writable: bool, keep: list[object]) -> Run:
         try:
             address = _addressof(_first_byte(buffer))
         except (TypeError, ValueError):
-            pass  # read-only, empty or strided: see below
+            pass  # the array is read-only, empty or strided, which the memoryview below deals with
         else:
             keep.append(buffer)
             return address, buffer.nbytes

@@ -5,22 +5,24 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvtier.api.base_request import BaseRequest
-from kvtier.api.results import Hit, Prompt, Stored
+from kvtier.api.results import Hit, Stored
+from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
 from kvtier.keys import TOKEN_BYTES, Chain, TokenHasher, Tokens
 from kvtier.limits import whole_number
 from kvtier.tensors.paged import KV
 
 if TYPE_CHECKING:
-    from kvtier.api.kv_cache import KVCache
+    from kvtier.api.kv_calls import HashedPrompt, KVCalls  # imports torch
 
 
 class Request(BaseRequest):
-    """Made by `KVCache.request`."""
+    """A request on a `KVCache`, made by its `request`. It tracks which of its tokens have KV so far."""
 
     def __init__(
         self,
-        cache: "KVCache",
+        engine: Engine,
+        calls: "KVCalls",
         packed: memoryview,
         seed: bytes,
         chain: Chain,
@@ -28,11 +30,11 @@ class Request(BaseRequest):
         prompt_id: int | None,
         timeout_s: float | None,
     ) -> None:
-        self._cache, self._hasher = cache, TokenHasher(seed, packed, cache.settings.chunk_tokens)
+        self._calls, self._hasher = calls, TokenHasher(seed, packed, engine.settings.chunk_tokens)
         self._has_output = False  # `extend` has added tokens
         self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
-        self._was_preempted = False  # and has not loaded, reported or sampled since
-        super().__init__(cache._engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
+        self._was_preempted = False  # there was a preempt, and no get, report or extend since
+        super().__init__(engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
 
     def get(
         self,
@@ -45,10 +47,10 @@ class Request(BaseRequest):
     ) -> Coroutine[Any, Any, Hit]:
         """Wait for the slot, then do what `KVCache.get` does for the request's tokens."""
         self._check()
-        get = self._cache._plan_get(self._prompt(), out, start, stop, timeout, zero_copy)
+        get = self._calls.plan_get(self._prompt(), out, start, stop, timeout, zero_copy)
 
         async def load() -> Hit:
-            return self._note(await get())
+            return self._note_hit(await get())
 
         return self._load(load)
 
@@ -61,41 +63,41 @@ class Request(BaseRequest):
         prefill that `report_prefill` or a resumed request's `get` has shown to be under way.
         """
         self._check()
-        cache = self._cache
+        calls = self._calls
         if stop is None:
             stop = max(self._computed_tokens(), whole_number(start, "start"))
-        span, view = cache._source(self._prompt(), kv, start, stop, timeout, zero_copy)
-        place = cache._place(view)
-        return self._store(lambda: cache._put(span, view, place, self._hints))
+        span, view = calls.source(self._prompt(), kv, start, stop, timeout, zero_copy)
+        stream = calls.capture(view)
+        return self._store(lambda: calls.put(span, view, stream, self._hints))
 
     def pages(self, *, stop: int | None = None, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:
         """Bring the prefix into the HBM tier, and return it in place: the hit's `kv` is a `Paged` over the tier.
 
         The pages are for reading, and stay valid until `preempt` or `close`.
         """
-        cache = self._cache
-        span = cache._span(self._prompt(), None, 0, stop, timeout, False)
-        args = self._in_place(span.chain, span.timeout_s)
+        calls = self._calls
+        span = calls.span(self._prompt(), None, 0, stop, timeout, False)
+        args = self._pages_args(span.chain, span.timeout_s)
 
         async def load() -> Hit:
-            hit, chunk_tokens = cache._hit(span, await self._engine.get(args)), cache.settings.chunk_tokens
-            keys = args.chain.keys[: hit.tokens // chunk_tokens]
-            return self._note(replace(hit, kv=cache._capture.as_pages(self._pinned(), keys, cache.spec, chunk_tokens)))
+            hit = calls.hit(span, await self._engine.get(args))
+            keys = args.chain.keys[: hit.tokens // self._engine.settings.chunk_tokens]
+            return self._note_hit(replace(hit, kv=calls.pages(self._expose_pages(), keys)))
 
         return self._load(load)
 
     def extend(self, tokens: Tokens) -> Ready:
-        """Add newly sampled tokens. Return `ready`, which starts again if the request has become long."""
+        """Add newly sampled tokens. Return `ready`, a new one if the request is now long and must queue again."""
         self._check()
-        if packed := self._cache._pack(tokens, self._tokens):
+        if packed := self._calls.pack(tokens, self._tokens):
             self._has_output, self._in_prefill, self._was_preempted = True, False, False
-            self._reached = max(self._tokens - 1, 0)  # where a prefill of these tokens would begin
+            self._ready_tokens = max(self._tokens - 1, 0)  # where a prefill of these tokens would begin
         return self._grow(self._hasher.extend(packed), self._tokens + len(packed) // TOKEN_BYTES)
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
-        """Say that computing so many more tokens took this long. From then on a get may decline a slow load."""
-        if whole_number(tokens, "tokens") and self._was_preempted:  # with no get, it starts from the first token
-            self._reached, self._was_preempted = 0, False
+        """Say how long it took to compute `tokens` more tokens. From then on a get may decline a slow load."""
+        if whole_number(tokens, "tokens") and self._was_preempted:  # with no get, the prefill began at token 0
+            self._ready_tokens, self._was_preempted = 0, False
         super().report_prefill(tokens, seconds)
         self._in_prefill |= bool(tokens)
 
@@ -106,14 +108,14 @@ class Request(BaseRequest):
 
     def _computed_tokens(self) -> int:
         """Return how many leading tokens have KV, as far as the caller's other calls show."""
-        most = self._tokens - 1 if self._has_output else self._tokens
-        return min(self._reached, most) if self._in_prefill else most
+        limit = self._tokens - 1 if self._has_output else self._tokens
+        return min(self._ready_tokens, limit) if self._in_prefill else limit
 
-    def _prompt(self) -> Prompt:
-        return Prompt(self._tokens, self._chain, self._context.use)
+    def _prompt(self) -> "HashedPrompt":
+        return self._calls.request_prompt(self._tokens, self._chain, self._context.use)
 
-    def _note(self, hit: Hit) -> Hit:
-        self._reached, self._was_preempted = hit.tokens, False
-        if self._has_output:  # it resumes after a preempt, and has to compute again all that did not hit
+    def _note_hit(self, hit: Hit) -> Hit:
+        self._ready_tokens, self._was_preempted = hit.tokens, False
+        if self._has_output:  # a request that resumes after a preempt must compute again all that did not hit
             self._in_prefill = True
         return hit

@@ -1,56 +1,56 @@
-"""What a `KVCache` is asked, and what it answers."""
+"""What puts and gets return."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvtier.engine.calls.call import RequestUsage
 from kvtier.errors import Reason
-from kvtier.keys import Chain
 from kvtier.tensors.paged import KV
-
-Digest = str | bytes
-Media = Digest | Sequence[Digest]
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    """The result of a `KVCache` put."""
+
     tokens: int
-    """How many leading tokens are held now, counted from the first whatever `start` was."""
+    """How many leading tokens are cached now. The count begins at the first token, whatever `start` was."""
     reason: Reason | None
-    """Why not every whole chunk, or None."""
+    """Why the put stopped early, or None if it stored every whole chunk."""
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
+    """The result of a `KVCache` get."""
+
     tokens: int
-    """How many leading tokens the caller has now: `start`, and those that were loaded after it."""
+    """How many leading tokens the caller has now: `start`, plus the tokens that were loaded after it."""
     kv: KV = field(repr=False)
-    """A view of those tokens in `out`, or else a new tensor."""
+    """The KV of those tokens: a view of `out`, or a new tensor if the get had no `out`."""
     by_tier: dict[str, int]
+    """How many tokens each tier supplied."""
     reason: Reason | None
-    """Why not every whole chunk, or None."""
+    """Why the get stopped early, or None if it loaded every whole chunk."""
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
-    """A caller's tokens, hashed."""
+class StoredBlocks:
+    """The result of a `BlockCache` put."""
 
-    tokens: int
-    chain: Chain
-    use: RequestUsage | None = None
+    blocks: int
+    """How many of the batch's blocks are cached now. In a chain, they are the leading ones."""
+    reason: Reason | None
+    """Why a block was not stored, or None if all were."""
+    each: list[bool] = field(repr=False)
+    """For each key, whether its block is cached now."""
 
 
 @dataclass(frozen=True, slots=True)
-class TokenSpan:
-    """The tokens of one call: from `start` to the end of the chain's last chunk."""
+class BlockHit:
+    """The result of a `BlockCache` get."""
 
-    chain: Chain
-    start: int
-    timeout_s: float | None
-    zero_copy: bool
-    too_short: bool
-    """There were tokens, but not a whole chunk of them."""
-    use: RequestUsage | None
-    prompt: Prompt
-    """All that the caller named, which may be more."""
-    beyond_blocks: int = 0
+    blocks: int
+    """How many buffers were filled. In a chain, they are the leading ones."""
+    by_tier: dict[str, int]
+    """How many blocks each tier supplied."""
+    reason: Reason | None
+    """Why a buffer was not filled, or None if all were."""
+    each: list[bool] = field(repr=False)
+    """For each key, whether its buffer was filled."""

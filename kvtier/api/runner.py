@@ -1,4 +1,8 @@
-"""The uvloop thread behind a blocking cache."""
+"""The uvloop thread behind a blocking cache.
+
+A caller gets control back only once its call has ended, after a KeyboardInterrupt too, so no copy can be left running
+in the caller's buffers.
+"""
 
 import asyncio
 import concurrent.futures
@@ -18,7 +22,10 @@ T = TypeVar("T")
 
 
 class _Job(PrivateFuture[T]):
-    """Its `cancel` returns False: a future that gave way at once would leave a copy running in the buffers."""
+    """The future of one call on the cache's thread.
+
+    `cancel` returns False, because a future that was cancelled at once would leave a copy running in the buffers.
+    """
 
     task: asyncio.Task[T] | None = None
 
@@ -43,7 +50,7 @@ class _Job(PrivateFuture[T]):
 
 
 class Runner:
-    """A daemon thread, so that forgetting to close cannot hang the exit."""
+    """Runs a cache's event loop. The thread is a daemon, so that a cache which is never closed cannot hang the exit."""
 
     def __init__(self, cache: BaseCache) -> None:
         self._cache = cache
@@ -56,9 +63,9 @@ class Runner:
         self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> _Job[T]:
-        return self._hand_over(_Job(), work)
+        return self._schedule(_Job(), work)
 
-    def _hand_over(self, job: _Job[T], work: Coroutine[Any, Any, T]) -> _Job[T]:
+    def _schedule(self, job: _Job[T], work: Coroutine[Any, Any, T]) -> _Job[T]:
         refusal = REFUSAL
         if self._pid == os.getpid():
             refusal = "The cache is closed."
@@ -77,9 +84,9 @@ class Runner:
             raise KVTierError("A future's callback runs on the cache's own thread, so it cannot wait for the cache.")
         job: _Job[T] = _Job()
         try:
-            return self._hand_over(job, work).result()
+            return self._schedule(job, work).result()
         finally:
-            # After a KeyboardInterrupt, the caller's buffers are not its own until the call has wound down.
+            # After a KeyboardInterrupt, the call may still be using the caller's buffers, so wait until it has ended.
             while not job.done() and self._thread.is_alive():
                 with suppress(KeyboardInterrupt, RuntimeError):
                     self._loop.call_soon_threadsafe(job.interrupt)
@@ -105,13 +112,13 @@ class Runner:
 
     def _serve(self) -> None:
         try:
-            self._loop.run_until_complete(self._live())
+            self._loop.run_until_complete(self._run_until_stopped())
         finally:
             self._loop.close()
 
-    async def _live(self) -> None:
+    async def _run_until_stopped(self) -> None:
         await self._stopped.wait()
         await self._cache.close()
-        # Only what a hung drive holds is left by now, and a caller's future may be waiting on that.
+        # Any task that is left now is stuck on a hung drive. A caller's future may depend on it, so wait a little.
         if stuck := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(stuck, timeout=1.0)

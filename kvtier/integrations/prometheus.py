@@ -57,8 +57,8 @@ def _pressure(stats: _Stats) -> _Rows:
     return [({}, found | {"alarms": {sign: sign in found["alarms"] for sign in ALARMS}})]
 
 
-# Where to find some rows, and for each metric its field and its help. A counter's name ends in _total.
-# "field by label" is a dict, which becomes that label.
+# Each entry has a function that finds labelled rows in `stats()`, and the metrics of those rows: name -> (field, help).
+# A counter's name ends in _total. In "field by label" the field is a dict, whose keys become that label's values.
 _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
     (
         lambda stats: _by("call", {call: stats[call] for call in ("get", "put")}),
@@ -72,19 +72,19 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
     ),
     (
         lambda stats: [({}, stats["get"])],
-        {"declined_load_blocks_total": ("declined_blocks", "Held blocks that were quicker to recompute.")},
+        {"declined_load_blocks_total": ("declined_blocks", "Cached blocks that were quicker to recompute.")},
     ),
     (
         lambda stats: _by("tier", stats["tiers"]),
         {
             "tier_capacity_bytes": ("capacity_bytes", "What the eviction policy may fill."),
-            "tier_used_bytes": ("used_bytes", "What it has filled."),
+            "tier_used_bytes": ("used_bytes", "What the tier has filled of its capacity."),
             "tier_pending_bytes": ("pending_bytes", "Admitted, and not yet written."),
             "tier_blocks": ("blocks", "Blocks that can be read."),
-            "tier_pins": ("pins", "Holds that transfers and requests have on blocks."),
+            "tier_pins": ("pins", "Pins that transfers and requests have on blocks."),
             "hit_blocks_total": ("hits", "Blocks that gets took from this tier."),
             "written_blocks_total": ("writes", "Blocks put or promoted into this tier."),
-            "decode_blocks_total": ("decode_writes", "Those of them that a put marked as decode."),
+            "decode_blocks_total": ("decode_writes", "Written blocks that a put marked as decode."),
             "evicted_blocks_total": ("evictions by reason", "Blocks that were evicted."),
             "dropped_blocks_total": ("dropped_writes by reason", "Blocks that were admitted and not written."),
             "declined_write_blocks_total": ("declined_writes by reason", "Blocks that were not admitted."),
@@ -105,11 +105,11 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         _ssd,
         {
             "flash_written_bytes_total": ("flash_bytes", "Payloads, rewrites and index pages from this process."),
-            "flash_rewritten_bytes_total": ("rewritten_bytes", "The part of that which reclaim moved."),
-            "flash_handle_bytes_total": ("handle_bytes by handle", "The same writes by placement handle. 0 is none."),
+            "flash_rewritten_bytes_total": ("rewritten_bytes", "Bytes that reclaim wrote again."),
+            "flash_handle_bytes_total": ("handle_bytes by handle", "Flash writes by placement handle. 0 is none."),
             "drive_errors_total": ("drive_errors by error", "Commands that failed, by NVMe status or errno."),
             "drive_in_service": ("in_service", "0 while the drive is left alone because it hangs or keeps failing."),
-            "drive_outages_total": ("outages", "Times that it was taken out of service."),
+            "drive_outages_total": ("outages", "Times that the drive was taken out of service."),
             "erased_bytes_total": ("erased_bytes", "What this process has erased for purges and the time to live."),
             "failed_erasures_total": ("failed_erasures", "Rounds of erasing that left some bytes behind."),
         },
@@ -118,8 +118,8 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         lambda stats: [({}, ssd["drive"]) for _, ssd in _ssd(stats) if ssd["drive"]],
         {
             "drive_host_written_bytes_total": ("host_written_bytes", "What an FDP drive has been sent, by anyone."),
-            "drive_media_written_bytes_total": ("media_written_bytes", "What it has written to its media for that."),
-            "drive_media_erased_bytes_total": ("media_erased_bytes", "What it has erased."),
+            "drive_media_written_bytes_total": ("media_written_bytes", "What an FDP drive has written to its media."),
+            "drive_media_erased_bytes_total": ("media_erased_bytes", "What an FDP drive has erased."),
         },
     ),
     (
@@ -134,10 +134,10 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         _shared,
         {
             "shared_in_service": ("in_service", "0 while the shared tier's server does not answer, or cannot be used."),
-            "shared_primaries_down": ("primaries_down", "Primaries of its cluster whose blocks are misses for now."),
-            "shared_outages_total": ("outages", "Times that it was taken out of service."),
-            "shared_requests_total": ("requests", "Pipelines that were sent to it."),
-            "shared_failed_erasures_total": ("failed_erasures", "Sweeps that left purged bytes on it."),
+            "shared_primaries_down": ("primaries_down", "Cluster primaries whose blocks are misses for now."),
+            "shared_outages_total": ("outages", "Times that the shared tier was taken out of service."),
+            "shared_requests_total": ("requests", "Pipelines that were sent to the shared tier."),
+            "shared_failed_erasures_total": ("failed_erasures", "Sweeps that left purged bytes on the shared tier."),
         },
     ),
     (
@@ -154,8 +154,8 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         _classes,
         {
             "link_moves_total": ("moves", "Moves that have started."),
-            "link_moved_bytes_total": ("moved_bytes", "Their bytes."),
-            "link_queue_wait_seconds_total": ("queue_wait_s", "The time that they spent in the queue."),
+            "link_moved_bytes_total": ("moved_bytes", "The bytes of moves that have started."),
+            "link_queue_wait_seconds_total": ("queue_wait_s", "The time that moves spent in the queue."),
         },
     ),
     (lambda stats: [({}, stats["requests"])], {"requests": ("states by state", "Open requests.")}),
@@ -166,7 +166,7 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
             "slots_in_use": ("in_use", "Requests that are admitted."),
             "slots_queued": ("queued", "Requests that wait for a slot."),
             "slots_granted_total": ("granted", "Slots that were given out."),
-            "slot_wait_seconds_total": ("wait_s", "The time that those were waited for."),
+            "slot_wait_seconds_total": ("wait_s", "The time that requests waited for their slots."),
             "slot_timeouts_total": ("timeouts", "Requests that got Overloaded."),
         },
     ),
@@ -175,40 +175,42 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         {
             "long_loads_limit": ("limit", "How many long loads may run from each tier, unless slots are set."),
             "long_loads_running": ("running", "Long loads that have their turn."),
-            "long_loads_queued": ("queued", "Long loads that wait for one."),
+            "long_loads_queued": ("queued", "Long loads that wait for their turn."),
         },
     ),
     (
         lambda stats: [({}, stats["requests"]["prefetch"])],
         {
             "prefetch_capacity_bytes": ("capacity_bytes", "Prefetch's share of the host tier."),
-            "prefetch_used_bytes": ("used_bytes", "What waiting requests have taken of it."),
+            "prefetch_used_bytes": ("used_bytes", "What waiting requests have taken of prefetch's share."),
             "prefetched_blocks_total": ("blocks", "Blocks that were prefetched."),
         },
     ),
     (
         lambda stats: [({}, stats["overload"])],
         {
-            "overload_level": ("level", "The rung of the overload ladder, from 0 to 3."),
-            "overload_steps_total": ("steps by direction", "Moves on the ladder."),
+            "overload_level": ("level", "The overload level, from 0 to 3."),
+            "overload_steps_total": ("steps by direction", "Changes of the overload level."),
         },
     ),
     (
         _pressure,
         {
             "memory_pressure": ("alarms by sign", "1 while this sign says that memory is short."),
-            "memory_pressure_ratio": ("readings by sign", "The reading behind it."),
+            "memory_pressure_ratio": ("readings by sign", "The reading of this sign, as a share."),
         },
     ),
 ]
 
 
 class _Cache(Protocol):
+    """Any of kvtier's caches."""
+
     def stats(self) -> dict[str, Any]: ...
 
 
 class Collector(registry.Collector):
-    """Reads its caches at each scrape, from any thread. `labels` go on every series of a cache."""
+    """A Prometheus collector that reads its caches at each scrape. `labels` go on every series of a cache."""
 
     def __init__(self, cache: _Cache, *, labels: Mapping[str, object] | None = None) -> None:
         self._caches: list[tuple[dict[str, str], _Cache]] = []

@@ -14,8 +14,10 @@ from kvtier.runtime.libc import MAX_RUNS, copy_in_kernel
 
 @dataclass(slots=True)
 class Pieces:
+    """A batch of blocks as `Buffers`. Every block has the same number of pieces."""
+
     vectors: NDArray[np.int64]
-    """By block and piece: an address and a length."""
+    """The address and the length of each piece, with the shape [block, piece, 2]."""
     sizes: Sequence[int]
     keep: object
 
@@ -32,7 +34,7 @@ class Pieces:
         return Pieces(self.vectors[start:stop], self.sizes[start:stop], self.keep)
 
     def lend(self) -> None:
-        """Their owner cannot wait for a drive that hangs."""
+        """Pieces are never lent to a drive, because their owner cannot wait for one that hangs."""
 
     async def ready(self) -> None:
         """Host memory has no work queued on it."""
@@ -50,7 +52,7 @@ class Pieces:
 
 @with_c_job
 def copy_vectors(vectors: NDArray[np.int64], blocks: Sequence[Runs], gather: bool, /) -> None:
-    """Copy each block's pieces into its runs, or out of them. The kernel does it without the GIL, if it will."""
+    """Copy each block's pieces into its runs, or out of them. Where the kernel allows, it copies without the GIL."""
     step = max(MAX_RUNS // vectors.shape[1], 1)
     for start in range(0, len(blocks), step):
         small, theirs = vectors[start : start + step].reshape(-1, 2), merge(blocks[start : start + step])

@@ -1,4 +1,4 @@
-"""Taking a caller's tensors on the caller's thread, where its GPU stream is known."""
+"""Capturing a caller's GPU stream, so that copies wait for its work. Only the caller's thread knows that stream."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -20,8 +20,8 @@ from kvtier.tiers.hbm import HbmTier
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    """A device, and what the caller had queued on it at the moment of a call."""
+class CallerStream:
+    """A caller's device at the moment of a call. On a GPU, `fence` marks the work that was queued by then."""
 
     device: torch.device
     streams: gpu.Gpu | None
@@ -29,15 +29,15 @@ class Place:
 
     @classmethod
     def now(cls, device: torch.device | None, hbm_device: torch.device | None) -> Self:
-        """Without a device, take the HBM tier's, or else the CPU."""
+        """Capture the current stream of `device`. The default is the HBM tier's device, or else the CPU."""
         device = device or hbm_device or torch.device("cpu")
         if hbm_device is not None and device.type == hbm_device.type == "cuda" and device != hbm_device:
             raise KVTierError(f"The KV is on the device {device}, but hbm.device is {hbm_device}.")
         streams = gpu.gpu_for(device)
         return cls(device, streams, streams.fence() if streams else None)
 
-    def allocate(self, spec: KVSpec, tokens: int, start: int) -> tuple[torch.Tensor, "Place"]:
-        """Return a dense tensor whose first `start` tokens are zero, and the place as it is after that.
+    def allocate(self, spec: KVSpec, tokens: int, start: int) -> tuple[torch.Tensor, "CallerStream"]:
+        """Return a dense tensor whose first `start` tokens are zero, and the stream as captured after that.
 
         The tensor belongs to the caller's stream, as if the caller had made it, so that freeing it is safe.
         """
@@ -47,7 +47,7 @@ class Place:
             if start:
                 head = tensor[:, :, :start].view(torch.uint8)
                 assign(head, torch.zeros((), dtype=torch.uint8, device=self.device), on_gpu=streams is not None)
-        return tensor, Place(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
+        return tensor, CallerStream(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
 
     def chunks(self, view: KVView, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
         """Return the chunks that hold tokens `start` to `stop`, which is the end of a chunk."""

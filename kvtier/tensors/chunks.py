@@ -22,7 +22,7 @@ from kvtier.tensors.spec import KVSpec
 from kvtier.tensors.views import KVView
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-_SMALL_ALLOCATION_BYTES = 1 << 20  # torch keeps those apart
+_SMALL_ALLOCATION_BYTES = 1 << 20  # torch serves allocations up to this size from a separate pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Chunks:
     gpu: Gpu | None
     fence: GpuFence | None
     grids: dict[int, Grid | None] = field(default_factory=dict)
-    """By the tokens in a unit. Every cut shares them."""
+    """The grids that have been built, by the number of tokens in their unit. Every `cut` shares this dict."""
 
     rank: ClassVar[int] = 2
 
@@ -54,7 +54,7 @@ class Chunks:
         return replace(self, first=self.first + start, count=stop - start)
 
     def lend(self) -> HostBuffers | None:
-        """The drive can use CPU tensors in place where each page's tokens are whole memory pages."""
+        """Return the chunks for a drive to use in place, if they are on the CPU and every run is whole memory pages."""
         pieces = self._pieces()
         if pieces is None or (pieces.vectors % PAGE_BYTES).any():
             return None
@@ -71,7 +71,7 @@ class Chunks:
         self._exchange(other, gather=False)
 
     def _pieces(self) -> Pieces | None:
-        """Return whole chunks on the CPU as the runs that they lie in, unless those are tiny."""
+        """Return the runs of memory that the chunks lie in. None for GPU memory, a partial chunk, or tiny runs."""
         first_token = self.first * self.chunk_tokens
         if self.on_gpu or self.start > first_token:
             return None
@@ -106,14 +106,14 @@ class Chunks:
             for mine, theirs in zip(packed.split_with_sizes(lengths) if pieces[1:] else [packed], pieces, strict=True):
                 source, dest = (mine, theirs) if gather else (theirs, mine)
                 if other.on_gpu and not self.on_gpu:
-                    dest.copy_(source)  # and wait, because the CPU goes on from here
+                    dest.copy_(source)  # a blocking copy, because the CPU reads the result next
                 else:
                     assign(dest, source, on_gpu=self.on_gpu)
             if not gather:
                 self._arrange(packed, self.first, gather)
 
     def _scratch(self, size_bytes: int) -> torch.Tensor:
-        """Torch would keep a block for each size that a stream has asked for, so GPU copies ask for one size."""
+        """Return temporary memory. GPU copies all ask for one size, since torch would cache a block for each size."""
         if self.on_gpu and _SMALL_ALLOCATION_BYTES < size_bytes < GPU_COPY_BYTES:
             return torch.empty(GPU_COPY_BYTES, dtype=torch.uint8, device=self.view.device)[:size_bytes]
         return torch.empty(size_bytes, dtype=torch.uint8, device=self.view.device)
@@ -130,7 +130,7 @@ class Chunks:
             self._move(chunks, first_token, gather)
 
     def _move(self, chunks: torch.Tensor, first_token: int, gather: bool) -> None:
-        """On a GPU that is one kernel. Without a grid, it is a call for each of the caller's tensors."""
+        """Copy between the view and `chunks`: in one kernel on a GPU with a grid, and else tensor by tensor."""
         count, tokens = chunks.shape[0], chunks.shape[3]
         unit, pages, offsets = self._units(first_token, count, tokens)
         if self.on_gpu and (grid := self._grid(unit)):
@@ -169,7 +169,7 @@ class Chunks:
 
 
 def _exchange_pages(pool: Any, index: Any, packed: Any, gather: bool) -> None:
-    """Arrays and tensors index alike."""
+    """Gather or scatter the indexed pages. The arguments may be numpy arrays or tensors, which index alike."""
     if gather:
         packed[...] = pool[:, :, index[0], index[1]]
     else:

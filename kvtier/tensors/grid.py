@@ -1,4 +1,4 @@
-"""A view as the addresses of equal runs of bytes, so that one call moves a batch however many tensors it lies in."""
+"""Describing a caller's tensors as equal runs of bytes, so that one call can copy a batch out of all of them."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,28 +11,32 @@ from kvtier.columns import Numbers
 from kvtier.memory.gpu import Gpu
 from kvtier.tensors.views import KVView
 
-# Each run costs an index entry. Below this, those would be more than an eighth of the bytes that they move.
+# Each run costs an index entry. With shorter runs, the index would be more than an eighth of the bytes moved.
 _MIN_RUN_BYTES = 64
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 @dataclass(frozen=True, slots=True)
 class Grid:
-    """A *plane* is one layer's keys or values. A *unit* is so many of its tokens that no page boundary crosses one."""
+    """Where the runs of a `KVView` lie in memory.
+
+    A *plane* is one layer's keys or values. A *unit* is a fixed number of consecutive tokens in a plane, chosen so
+    that no unit crosses a page boundary. Every unit consists of the same pattern of runs.
+    """
 
     planes: Numbers
-    """Each one's address, in a chunk's order."""
+    """The address of each plane, in the order in which a chunk stores them."""
     page_bytes: int
     token_bytes: int
     within: Numbers
-    """Where a unit's runs start in it."""
+    """The offset of each run from the start of its unit."""
     run_bytes: int
     memory: torch.Tensor | None = field(repr=False)
-    """On a GPU, all from the first plane to the end of the last, a run in each row. Only the planes may be touched."""
+    """On a GPU, a tensor over all memory from the first plane to the last, one run a row. Touch only the planes."""
 
     @classmethod
     def of(cls, view: KVView, unit_tokens: int, gpu: Gpu | None) -> Self | None:
-        """Return None if the runs are tiny, or the tensors are not laid out alike."""
+        """Return the grid of a view, or None if its runs are tiny or its tensors are not laid out alike."""
         first, shape = view.parts[0], view.shape
         if any(part.strides != first.strides for part in view.parts):
             return None
@@ -88,7 +92,10 @@ class Grid:
         return (pages * self.page_bytes + tokens * self.token_bytes)[:, None] + self.planes[:, None]
 
     def _upload(self, offsets: Numbers) -> torch.Tensor:
-        """The driver has read pageable memory by the time that it returns, even when it does not wait for the GPU."""
+        """Copy byte offsets to the GPU, as row numbers.
+
+        The array may be freed at once: the driver has read pageable memory by the time that even an async copy returns.
+        """
         assert self.memory is not None
         return torch.from_numpy(offsets // self.run_bytes).to(self.memory.device, non_blocking=True)
 

@@ -11,7 +11,9 @@ KV = Any
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Paged:
-    """Token `t` lies in page `block_table[t // page_tokens]`. A table that ends in -1 is simply shorter.
+    """One sequence's KV in a pool of pages.
+
+    Token `t` lies in page `block_table[t // page_tokens]`. Entries of -1 at the end of the table are ignored.
 
     `pool` is a tensor, or lists of tensors. `axes` names its axes in order, those that are lists first.
     An axis of size 1, such as MLA's `kv` and `head`, may be left out. So may `page`, for a pool that is

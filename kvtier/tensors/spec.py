@@ -28,7 +28,10 @@ def _dtype_name(value: object) -> str:
 
 
 class KVSpec(BaseModel):
-    """Two caches share blocks only if their specs are equal. Sizes are this rank's, not the whole model's."""
+    """The identity and the shape of a model's KV.
+
+    Two caches share blocks only if their specs are equal. Sizes are this rank's, not the whole model's.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -73,7 +76,7 @@ class KVSpec(BaseModel):
 
 
 def namespace_digest(spec: KVSpec, chunk_tokens: int) -> bytes:
-    # Listed one by one: a field added later must not change the keys of existing stores.
+    # The fields are listed one by one, because a field added later must not change the keys in existing stores.
     return digest(
         {
             "model": spec.model,

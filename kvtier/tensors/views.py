@@ -25,16 +25,16 @@ class TensorPart(NamedTuple):
     kv: int
     tensor: torch.Tensor
     strides: tuple[int, ...]
-    """On those six axes."""
+    """The tensor's strides on all six axes."""
 
 
 @dataclass(frozen=True, slots=True)
 class KVView:
-    """A dense tensor is one long page, and has no table."""
+    """A caller's KV in one standard form, as a paged pool. A dense tensor counts as one long page, and has no table."""
 
     parts: list[TensorPart]
     shape: tuple[int, ...]
-    """Of each part, on all six axes."""
+    """The shape that every part has, on all six axes."""
     table: NDArray[np.int64] | None
 
     @property
@@ -50,7 +50,7 @@ class KVView:
         return self.page_tokens * (1 if self.table is None else len(self.table))
 
     def check_pages(self, start: int, stop: int, *, writable: bool) -> None:
-        """Check the pages of these tokens only: the entries before `start` may be -1 too."""
+        """Check the table's entries for tokens `start` to `stop`. Entries before `start` are unused, and may be -1."""
         if self.table is None or start >= stop:
             return
         first, pages = start // self.page_tokens, self.shape[2]
@@ -92,7 +92,7 @@ def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> KVView:
 
 
 def leading(kv: KV, spec: KVSpec, tokens: int) -> KV:
-    """Return a view of the first tokens, arranged as `kv` is. A pool stands for itself."""
+    """Return a view of the first tokens, arranged as `kv` is. A `Paged` is returned as it is."""
 
     def cut(item: Any, axis: int) -> Any:
         if isinstance(item, torch.Tensor):
@@ -104,7 +104,7 @@ def leading(kv: KV, spec: KVSpec, tokens: int) -> KV:
 
 
 def _without_padding(table: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A table that ends in -1 is simply shorter."""
+    """Return a block table without the entries of -1 at its end."""
     used = np.flatnonzero(table != -1)
     return table[: used[-1] + 1 if used.size else 0]
 
@@ -129,7 +129,7 @@ def _paged_axes(paged: Paged, spec: KVSpec) -> tuple[str, ...]:
 def _tensors(
     pool: Any, name: str, axes: tuple[str, ...], sizes: dict[str, int]
 ) -> tuple[list[tuple[dict[str, int], str, Any]], tuple[str, ...]]:
-    """Open the lists. Return each item with its place and its name, and the axes that are left to the items."""
+    """Flatten a pool's lists. Return each tensor with its list indexes and its name, and the tensors' own axes."""
     found: list[tuple[dict[str, int], str, Any]] = [({}, name, pool)]
     while axes[0] in ("layer", "kv") and isinstance(found[0][2], list | tuple):
         for _, own_name, item in found:
@@ -185,7 +185,7 @@ def _in_pages(view: KVView, paged: Paged, axes: tuple[str, ...]) -> KVView:
 
 
 def _check_memory(view: KVView, name: str, writable: bool) -> None:
-    """Copies go by address, so torch is not there to refuse them."""
+    """Check that the tensors own enough memory. Copies go by address, past the checks that torch would make."""
     spans, overlaps = {}, False
     for strides in {part.strides for part in view.parts}:
         span = 1

@@ -7,7 +7,7 @@ import pytest
 
 import kvtier
 from kvtier import keys as key_module
-from kvtier.api import block_cache
+from kvtier.api import block_calls
 from kvtier.engine.calls import prefixes
 from kvtier.engine.calls import put as put_module
 from kvtier.index.history import MissCause
@@ -101,7 +101,7 @@ async def test_a_callers_prefix_may_change_once_put_has_been_called(store):
 @on_fake_time
 async def test_remembering_prefixes_changes_no_answer(fake, tmpfs, monkeypatch, seed):
     async def story(min_noted_blocks):
-        for module in (put_module, block_cache, prefixes):
+        for module in (put_module, block_calls, prefixes):
             monkeypatch.setattr(module, "MIN_NOTED_BLOCKS", min_noted_blocks)
         choose, told, chains = random.Random(seed), [], [[] for _ in range(4)]
         settings = {"host": {"capacity": 160 * KIB, "ttl": 40}, "eviction": "lru"}

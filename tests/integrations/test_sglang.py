@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from kvtier import KVTierError
 from kvtier.cli import main
 from kvtier.integrations.sglang import plugin, weights
-from kvtier.integrations.sglang.config import Config
+from kvtier.integrations.sglang.config import BackendConfig
 from kvtier.integrations.sglang.hits import restorable
 from kvtier.memory import pieces
 from kvtier.memory.arena import Arena
@@ -30,7 +30,7 @@ def test_the_printed_flags_survive_a_shell_and_lead_back_to_the_settings(tmp_pat
     (path := tmp_path / "it's $mine.toml").write_text(f'{host}[ssd]\npath = "/mnt/kv"\n')
     words = shlex.split(CliRunner().invoke(main, ["sglang-flags", str(path)]).stdout)
     assert words == json.loads(CliRunner().invoke(main, ["sglang-flags", str(path), "--json"]).stdout)["flags"]
-    assert str(Config.read(json.loads(words[-1])).settings.ssd.path) == "/mnt/kv"
+    assert str(BackendConfig.read(json.loads(words[-1])).settings.ssd.path) == "/mnt/kv"
     assert ("buffer_only" in words) == bool(host)
 
 
@@ -49,7 +49,7 @@ def test_the_printed_flags_survive_a_shell_and_lead_back_to_the_settings(tmp_pat
 )
 def test_a_bad_config_is_refused_by_its_key(extra, cause):
     with pytest.raises(KVTierError, match=cause):
-        Config.read(extra)
+        BackendConfig.read(extra)
 
 
 @given(st.lists(st.booleans(), max_size=12), st.integers(1, 4))
@@ -114,18 +114,18 @@ def test_weights_that_are_swapped_after_the_start_are_noticed(tmp_path, swap, no
 
 
 def test_a_pages_tenant_is_known_when_it_is_offered_however_many_prompts_came_since(monkeypatch):
-    monkeypatch.setattr(plugin, "NOTES", notes := plugin.Notes())
-    notes.backends = 1
+    monkeypatch.setattr(plugin, "HOOK_STATE", state := plugin.HookState())
+    state.backends = 1
 
     def offer(page, salt):
         core = SimpleNamespace(prefetch_anchor_info=lambda _: (None, salt), get_hash_values=lambda _: [page])
         plugin._before_write_from_tree(SimpleNamespace(tree_core=core), 7)
-        return notes.tenant_of(page, "first page")
+        return state.tenant_of(page, "first page")
 
-    assert notes.tenant_of("never offered", "first page") == ""
-    notes.tenants.note(["first page", "sglang-mm-v1:digest"], "acme")
+    assert state.tenant_of("never offered", "first page") == ""
+    state.tenants.set(["first page", "sglang-mm-v1:digest"], "acme")
     assert offer("with media", "sglang-mm-v1:digest") == "acme"
     for number in range(3):
-        notes.tenants.note((f"{number} {prompt}" for prompt in range(1 << 16)), "other")
-    assert notes.tenants.get("first page") is None
+        state.tenants.set((f"{number} {prompt}" for prompt in range(1 << 16)), "other")
+    assert state.tenants.get("first page") is None
     assert (offer("a", "acme"), offer("b", None), offer("c", "sglang-mm-v1:digest")) == ("acme", "", None)

@@ -9,7 +9,7 @@ __all__ = ["KVTierStorage"]
 
 
 def __getattr__(name: str) -> Any:
-    """The flags and the plug-in must be importable without SGLang's own modules."""
+    """Import the backend on first use, so that the flags and the plug-in can be imported without SGLang."""
     if name != "KVTierStorage":
         raise AttributeError(name)
     from kvtier.integrations.sglang.storage import KVTierStorage

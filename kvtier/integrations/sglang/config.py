@@ -28,7 +28,9 @@ _HEADS_IN_RAM = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Config:
+class BackendConfig:
+    """kvtier's part of SGLang's `--hicache-storage-backend-extra-config`."""
+
     settings: Settings
     weights: str | None
     """The operator's name for the weights, in place of their checksums."""
@@ -45,15 +47,15 @@ class Config:
     @property
     def min_tokens(self) -> int:
         """The shortest prefix that every tier admits."""
-        return max((tier.min_prefix_tokens for tier in _durable(self.settings)), default=0)
+        return max((tier.min_prefix_tokens for tier in _persistent_tiers(self.settings)), default=0)
 
     def for_rank(self, rank: int, ranks: int, page_tokens: int, page_bytes: int) -> Settings:
-        """The settings' own worker is the whole server, whose group its ranks share out."""
+        """Return one rank's settings. `worker` in the file stands for the whole server, so its ranks subdivide it."""
         settings, min_tokens = self.settings, self.min_tokens
         worker = WorkerSettings(rank=settings.worker.rank * ranks + rank, count=settings.worker.count * ranks)
         host = settings.host
-        # SGLang offers a page once. One that is not admitted yet must wait somewhere for its prefix to grow.
-        if host is None and (min_tokens or not all(tier.admit_decode for tier in _durable(settings))):
+        # SGLang offers a page only once, so a page that is not admitted yet must wait in RAM for its prefix to grow.
+        if host is None and (min_tokens or not all(tier.admit_decode for tier in _persistent_tiers(settings))):
             heads_bytes = _HEADS_IN_RAM * min_tokens // page_tokens * page_bytes
             host = HostSettings(capacity=max(heads_bytes, DEFAULT_HOST_BYTES))
         return settings.model_copy(update={"chunk_tokens": page_tokens, "worker": worker, "host": host})
@@ -61,7 +63,7 @@ class Config:
 
 def flags(path: Path) -> list[str]:
     settings = _settings(path)
-    if not _durable(settings):
+    if not _persistent_tiers(settings):
         raise KVTierError(f"{path} names no store. Set ssd.path and ssd.capacity, or shared.url.")
     extra = {
         "backend_name": "kvtier",
@@ -79,7 +81,7 @@ def flags(path: Path) -> list[str]:
     ]
 
 
-def _durable(settings: Settings) -> list[SsdSettings | SharedSettings]:
+def _persistent_tiers(settings: Settings) -> list[SsdSettings | SharedSettings]:
     return [tier for tier in (settings.ssd, settings.shared) if tier is not None]
 
 
@@ -96,6 +98,6 @@ def _settings(given: object) -> Settings:
         raise KVTierError(f"kvtier's settings are wrong. {problems(error)}") from None
     if settings.hbm is not None:
         raise KVTierError("kvtier's settings have hbm, but SGLang keeps GPU memory for itself. Leave hbm out.")
-    if given is None and not _durable(settings):
+    if given is None and not _persistent_tiers(settings):
         raise KVTierError("The extra config needs the key kvtier, with kvtier's settings or the path of their file.")
     return settings

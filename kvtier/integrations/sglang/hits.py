@@ -1,4 +1,4 @@
-"""At which lengths a prefix can be restored, given which pages each of a hybrid model's pools has."""
+"""The lengths at which a hybrid model's prefix can be restored, given the pages that each of its pools has."""
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -13,7 +13,7 @@ def restorable(
     for transfer, has in zip(transfers, present, strict=True):
         own = _RULES[transfer.hit_policy.value](transfer, has)
         by_pool[transfer.name] = max(own, default=0)
-        if transfer.hit_policy != "block_groups":  # a second form of the KV, which a prefix can do without
+        if transfer.hit_policy != "block_groups":  # such a pool is an optional second form of the KV
             ends &= set(own)
     return sorted(ends), by_pool
 

@@ -1,4 +1,7 @@
-"""All that a page's bytes depend on and SGLang's keys leave out. They cover only tokens, adapter id and salt."""
+"""Naming everything that a page's bytes depend on, beyond the tokens, adapter id and salt that SGLang's keys cover.
+
+The digests that this module computes go into stored keys. A change to their fields makes every stored page miss.
+"""
 
 import logging
 import os
@@ -13,7 +16,7 @@ from sglang.srt import runtime_context
 from kvtier.integrations.sglang import plugin, weights
 from kvtier.keys import digest
 
-# By the part of SGLang's configuration that holds them. One that a version lacks counts as unset.
+# The arguments that change the KV, by their section of SGLang's configuration. Any that a version lacks count as unset.
 _ARGUMENTS = {
     "model": """load_format revision model_impl json_model_override_args context_length dtype quantization
         quantization_param_path kv_cache_dtype indexer_kv_cache_dtype qsa_indexer_dtype modelopt_quant
@@ -24,18 +27,17 @@ _ARGUMENTS = {
     "server_args": """model_loader_extra_config decrypted_config_file dsv4_attn_backend forward_hooks
         enable_decoder_swa_bounded_replay""",
 }
-# These count only when they are set, so that adding one here changes no other server's keys.
+# Options that count only when they are set, so that adding one here changes no other server's keys.
 _OPTIONS = """enable_fp4_indexer enable_dsa_fp4_indexer enable_deepseek_v4_fp4_indexer quantize_and_serve
     dllm_algorithm"""
-# These name a file, and count by its contents.
+# Arguments that name a file, which counts by its contents.
 _FILES = """quantization_param_path rl_quant_profile decrypted_config_file decrypted_draft_config_file
     dllm_algorithm_config"""
 _WEIGHTS_FROM_ELSEWHERE = "modelopt_checkpoint_restore_path kt_weight_path"
-_VARIABLES = re.compile(
-    r"SGLANG_\w*(LAYOUT|KV_CACHE|KVCACHE)\w*"
-)  # some reorder a page's bytes, and nothing else shows it
+# Environment variables. Some of them reorder a page's bytes, which nothing else would show.
+_VARIABLES = re.compile(r"SGLANG_\w*(LAYOUT|KV_CACHE|KVCACHE)\w*")
 _SHAPE = "tp_size pp_size attn_cp_size dcp_size is_mla_model"
-_PLACE = "pp_rank attn_cp_rank dcp_rank"
+_RANKS = "pp_rank attn_cp_rank dcp_rank"
 _GEOMETRY = """layout page_size dtype size_per_token layer_num start_layer end_layer head_num head_dim v_head_dim
     kv_lora_rank qk_rope_head_dim conv_dtype temporal_dtype"""
 _UPDATES = ("model_runner.update_model_fields", "scheduler.weight_version")
@@ -48,7 +50,7 @@ log = logging.getLogger("kvtier")
 
 
 def argument(part: str, name: str) -> Any:
-    """Return one of the server's arguments, or None. Outside a server they are not there at all."""
+    """Return one of the server's arguments, or None if it is missing, as all are outside a server."""
     with suppress(Exception):
         return getattr(getattr(runtime_context, f"get_{part}")(), name)
     return None
@@ -57,27 +59,29 @@ def argument(part: str, name: str) -> Any:
 def weight_updates() -> int:
     """Return a number that grows whenever this server's weights change while it runs."""
     logged = runtime_context.get_context().overrides_log()
-    return plugin.NOTES.weight_updates + sum(source in _UPDATES for source, _ in logged)
+    return plugin.HOOK_STATE.weight_updates + sum(source in _UPDATES for source, _ in logged)
 
 
-class Identity:
+class ServerIdentity:
+    """The namespace of a server's pages, and the scope of the keys of each pool on one of its ranks."""
+
     _latest: ClassVar[bytes | None] = None
 
     def __init__(self, config: Any, weights_name: str | None) -> None:
         self._config = config
         self.is_replicated = bool(getattr(config, "is_rank_replicated", config.is_mla_model))
         self._weights_are_known = True
-        # An attach after an update must still clear what was stored before it.
-        self.namespace = (weight_updates() and Identity._latest) or self._namespace(weights_name)
-        """The same on every rank. It is what `clear` purges."""
-        Identity._latest = self.namespace
+        # After a weight update a new backend keeps the old namespace, so that `clear` covers the earlier pages too.
+        self.namespace = (weight_updates() and ServerIdentity._latest) or self._namespace(weights_name)
+        """What `clear` purges. Every rank has the same namespace."""
+        ServerIdentity._latest = self.namespace
 
     @property
     def is_private(self) -> bool:
-        """Nothing tells which weights these are, so what they compute is this process's alone."""
+        """Whether no other process may hit this one's pages, because its weights cannot be identified."""
         return not self._weights_are_known or weight_updates() > 0
 
-    def writer_place(self) -> tuple[int, int]:
+    def writer_rank(self) -> tuple[int, int]:
         """Return this rank's number among the server's ranks that write, and how many those are."""
         rank = self._config
         replica = argument("parallel", "dp_rank") or getattr(rank, "dp_rank", 0)
@@ -95,17 +99,17 @@ class Identity:
 
     def of_pool(self, name: str, pool: Any, form: str) -> bytes:
         """Return the scope of one pool's keys, with the weights as they are now. `form` is the order of its bytes."""
-        # Beside replicated KV, these are still split among the ranks.
+        # Mamba and draft pools are split among the ranks even when the KV is replicated.
         split = name == "mamba" or (name.startswith("draft") and hasattr(pool, "head_num"))
         return digest(
             {
-                **_described(self._config, _PLACE),
-                **_described(pool, _GEOMETRY),
+                **_attributes(self._config, _RANKS),
+                **_attributes(pool, _GEOMETRY),
                 "namespace": self.namespace,
                 "pool": name,
                 "class": type(pool).__name__,
                 "form": form,
-                # A host pool holds every FP8 format as bytes. Newer versions put the real one in the name.
+                # A host pool holds every FP8 format as bytes. Newer versions put the real format in the name.
                 "device_dtype": repr(getattr(getattr(pool, "device_pool", None), "dtype", None)),
                 "tp_rank": self._config.tp_rank if split or not self.is_replicated else None,
                 "process": _THIS_PROCESS + b"%d" % weight_updates() if self.is_private else None,
@@ -114,19 +118,19 @@ class Identity:
 
     def _namespace(self, weights_name: str | None) -> bytes:
         fields = {name: repr(argument(part, name)) for part, names in _ARGUMENTS.items() for name in names.split()}
-        fields |= {name: repr(value) for name, value in _given(_OPTIONS).items()}
-        fields |= {name: self._contents(str(path)) for name, path in _given(_FILES).items()}
+        fields |= {name: repr(value) for name, value in _set_arguments(_OPTIONS).items()}
+        fields |= {name: self._contents(str(path)) for name, path in _set_arguments(_FILES).items()}
         fields |= {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
-        fields |= _described(self._config, _SHAPE) | {"sglang": sglang.__version__}
+        fields |= _attributes(self._config, _SHAPE) | {"sglang": sglang.__version__}
         return digest({**fields, "name": self._config.model_name, "weights": weights_name or self._weights()})
 
     def _contents(self, path: str) -> str:
         try:
             summed = weights.contents_checksum(Path(path))
             if weights.changed_since_start([Path(path)]):
-                self._doubt(f"{path} has changed since the start", "Restart the server.")
+                self._make_private(f"{path} has changed since the start", "Restart the server.")
         except OSError as error:
-            self._doubt(f"{path} cannot be read ({error.strerror})", "Give the path of a file on this host.")
+            self._make_private(f"{path} cannot be read ({error.strerror})", "Give the path of a file on this host.")
             return path
         return summed
 
@@ -138,7 +142,7 @@ class Identity:
             models["draft"] = draft, argument("spec", "speculative_draft_model_revision")
         if draft_adapter := argument("spec", "uno_lora_path"):
             models["draft adapter"] = draft_adapter, None
-        # These adapters' ids follow from their names and paths alone. One that is loaded later gets a random id.
+        # The id of an adapter in --lora-paths covers only its name and path. One that is loaded later has a random id.
         for adapter in argument("lora", "lora_paths") or ():
             models[f"adapter {adapter.lora_name}"] = adapter.lora_path, None
         return digest({role: self._checksum(*source) for role, source in models.items()})
@@ -147,29 +151,29 @@ class Identity:
         folder = Path(path) if os.path.exists(path) else _downloaded(path, revision)
         files = weights.model_files(folder)
         summed = weights.checksum(files)
-        # The first download of a model comes after the start, and cannot have taken another's place.
+        # The first download of a model comes after the start, and cannot have replaced other weights.
         is_only_download = not os.path.exists(path) and files and len(os.listdir(folder.parent)) == 1
         if not files or _loads_from_elsewhere():
-            self._doubt(f"The weights of {path} are not loaded from files here", _NAME_THE_WEIGHTS)
+            self._make_private(f"The weights of {path} are not loaded from files here", _NAME_THE_WEIGHTS)
         elif not is_only_download and weights.changed_since_start(files):
-            self._doubt(f"The weights of {path} have changed since it started", _NAME_THE_WEIGHTS)
+            self._make_private(f"The weights of {path} have changed since it started", _NAME_THE_WEIGHTS)
         return summed
 
-    def _doubt(self, why: str, remedy: str) -> None:
+    def _make_private(self, why: str, remedy: str) -> None:
         self._weights_are_known = False
         log.warning("%s, so what this server stores hits in no other, nor after a restart. %s", why, remedy)
 
 
-def _given(names: str) -> dict[str, Any]:
-    """Return those of these arguments that are set, as SGLang has resolved them."""
+def _set_arguments(names: str) -> dict[str, Any]:
+    """Return the named arguments that are set, as SGLang has resolved them."""
     found = {}
     for name in names.split():
-        with suppress(ValueError):  # this version lacks it, or this is no server
+        with suppress(ValueError):  # this SGLang lacks the argument, or no server is running
             found[name] = runtime_context.get_context().config_leaf(name)
     return {name: value for name, value in found.items() if value}
 
 
-def _described(thing: Any, names: str) -> dict[str, str]:
+def _attributes(thing: Any, names: str) -> dict[str, str]:
     return {name: repr(getattr(thing, name, None)) for name in names.split()}
 
 
@@ -186,7 +190,7 @@ def _downloaded(name: str, revision: str | None) -> Path:
 
     for folder in (argument("model", "download_dir"), None):
         for marker in ("config.json", "adapter_config.json"):
-            with suppress(ValueError):  # no name on the hub
+            with suppress(ValueError):  # not a valid name on the hub
                 found = try_to_load_from_cache(name, marker, cache_dir=folder, revision=revision)
                 if isinstance(found, str) and weights.model_files(Path(found).parent):
                     return Path(found).parent

@@ -79,10 +79,8 @@ class PageCache(BlockingBlockCache):
             async with AsyncExitStack() as stack:
                 use = None
                 if engine.is_long(prefix_tokens):
-                    patience_s = self._inner._slot_timeout_s(None)
-                    request = BaseRequest(
-                        engine, replace(orders[0].chain, keys=[]), prefix_tokens, "", None, patience_s
-                    )
+                    timeout_s = self.settings.long_context.timeout
+                    request = BaseRequest(engine, replace(orders[0].chain, keys=[]), prefix_tokens, "", None, timeout_s)
                     use = (await stack.enter_async_context(request))._context.use
                 return [(await engine.get(replace(order, use=use and replace(use)))).each for order in orders]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-from kvtier.integrations.sglang.recent import Recent
+from kvtier.integrations.sglang.recent import RecentMap
 
 _TREE = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache"
 _BUFFER = "sglang.srt.mem_cache.buffer_mode.pipeline.BufferModePipeline"
@@ -21,30 +21,30 @@ _DERIVED_SALT = "sglang-mm-"  # for a prompt with media, SGLang makes a salt of 
 log = logging.getLogger("kvtier")
 
 
-class Notes:
-    """The scheduler's thread writes, and the backup thread reads."""
+class HookState:
+    """What the hooks have seen in this process. SGLang's scheduler thread writes it, and its backup thread reads it."""
 
     def __init__(self) -> None:
         self.backends = 0
         self.weight_updates = 0
         self.holds_old_pages = False
         self.has_tenants = False
-        self.offered: Recent[str] = Recent()
+        self.offered: RecentMap[str] = RecentMap()
         """The tenant, or "" for none, of each page that SGLang has queued for storage."""
-        self.tenants: Recent[str] = Recent()
-        """By the key of a chain's first page, which its salt makes its own, and by a salt that SGLang derived."""
-        self.decoded: Recent[bool] = Recent()
+        self.tenants: RecentMap[str] = RecentMap()
+        """Tenants by the key of a chain's first page, which no two salts share, and by a salt that SGLang derived."""
+        self.decoded: RecentMap[bool] = RecentMap()
         self.has_failed = False
         self.clear_failed = False
 
     def tenant_of(self, page: str, first_page: str) -> str | None:
-        """Return whose a page is, or "" if it is nobody's. None means that it may be any tenant's."""
+        """Return a page's tenant: "" if it has none, or None if it may have one that is not known."""
         if (tenant := self.offered.get(page)) is not None:
             return tenant
         return self.tenants.get(first_page) or (None if self.has_tenants else "")
 
 
-NOTES = Notes()
+HOOK_STATE = HookState()
 
 
 def register() -> None:
@@ -54,7 +54,7 @@ def register() -> None:
     HookRegistry.register(f"{_TREE}.write_backup_storage", _before_write_from_tree, HookType.BEFORE)
     HookRegistry.register(f"{_BUFFER}.finish_backup_ack", _before_write_from_buffer, HookType.BEFORE)
     HookRegistry.register(f"{_DECODE_OFFLOAD}._compute_prefix_hash", _after_naming_decoded_pages, HookType.AFTER)
-    # Every kind of update passes through the first, except one that writes into the weights during a session.
+    # Every update calls `_observe_weight_load`, except one that writes into the weights until `end_weight_update`.
     for method in ("_observe_weight_load", "end_weight_update"):
         HookRegistry.register(f"{_WEIGHT_UPDATER}.{method}", _before_weight_update, HookType.BEFORE)
     HookRegistry.register(f"{_SCHEDULER}.flush_cache", _after_flush, HookType.AFTER)
@@ -62,20 +62,20 @@ def register() -> None:
 
 
 def _before_weight_update(*_: Any, **__: Any) -> None:
-    NOTES.weight_updates += 1
-    NOTES.holds_old_pages = True
+    HOOK_STATE.weight_updates += 1
+    HOOK_STATE.holds_old_pages = True
 
 
 def _after_flush(flushed: bool, *_: Any, **__: Any) -> None:
-    """Until now, SGLang may have offered pages that the old weights computed."""
-    if flushed and NOTES.holds_old_pages:
-        NOTES.weight_updates += 1
-        NOTES.holds_old_pages = False
+    """Change the keys once more: up to this flush, SGLang may have offered pages that the old weights computed."""
+    if flushed and HOOK_STATE.holds_old_pages:
+        HOOK_STATE.weight_updates += 1
+        HOOK_STATE.holds_old_pages = False
 
 
 def _after_clear(reply: Any, *_: Any, **__: Any) -> Any:
-    """SGLang's scheduler replies with success whatever its backend did."""
-    failed, NOTES.clear_failed = NOTES.clear_failed, False
+    """Report a failed clear. SGLang's scheduler replies with success whatever its backend did."""
+    failed, HOOK_STATE.clear_failed = HOOK_STATE.clear_failed, False
     return type(reply)(success=False) if failed else reply
 
 
@@ -85,12 +85,12 @@ def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
     @wraps(hook)
     def guarded(*arguments: Any, **options: Any) -> None:
         try:
-            if NOTES.backends:
+            if HOOK_STATE.backends:
                 hook(*arguments, **options)
         except Exception:
-            if not NOTES.has_failed:
+            if not HOOK_STATE.has_failed:
                 log.exception("kvtier's plug-in does not fit this SGLang, so it may not know a page's tenant or phase.")
-            NOTES.has_failed = True
+            HOOK_STATE.has_failed = True
 
     return guarded
 
@@ -102,7 +102,7 @@ def _before_checkpoint(tree: Any, request: Any, *, up_to: int, **_: Any) -> None
 
 @_guarded
 def _before_write_from_tree(tree: Any, node_id: Any) -> None:
-    """SGLang's tree keeps a salt for as long as it keeps the pages, so nothing here has to be remembered that long."""
+    """Read the tenant of pages that are being offered from SGLang's tree, which keeps their salt as long as them."""
     _, salt = tree.tree_core.prefetch_anchor_info(node_id)
     _note_offer(tree.tree_core.get_hash_values(node_id), salt)
 
@@ -115,8 +115,8 @@ def _before_write_from_buffer(pipeline: Any, ack_id: int) -> None:
 
 @_guarded
 def _after_naming_decoded_pages(pages: list[str], _manager: Any, request: Any, *_: Any, **__: Any) -> None:
-    """A decode-only server writes a request's pages itself, without a tree."""
-    NOTES.offered.note(pages, _tenant(request) or "")
+    """Record the tenant on a decode-only server, which writes a request's pages without a tree."""
+    HOOK_STATE.offered.set(pages, _tenant(request) or "")
 
 
 def _tenant(request: Any) -> str | None:
@@ -125,25 +125,25 @@ def _tenant(request: Any) -> str | None:
 
 
 def _note_offer(pages: Sequence[str], salt: str | None) -> None:
-    tenant = NOTES.tenants.get(salt) if salt and salt.startswith(_DERIVED_SALT) else salt or ""
-    NOTES.has_tenants |= tenant != ""
+    tenant = HOOK_STATE.tenants.get(salt) if salt and salt.startswith(_DERIVED_SALT) else salt or ""
+    HOOK_STATE.has_tenants |= tenant != ""
     if tenant is not None:
-        NOTES.offered.note(pages, tenant)
+        HOOK_STATE.offered.set(pages, tenant)
 
 
 def _note_request(tree: Any, request: Any, up_to: int) -> None:
-    """A request's pages are about to enter SGLang's tree, from which they go to storage."""
+    """Record a request's tenant and decode pages as they enter SGLang's tree, from which they go to storage."""
     from sglang.srt.mem_cache.radix_cache import RadixKey
     from sglang.srt.mem_cache.utils import get_storage_hash_str
 
     tenant = _tenant(request)
-    NOTES.has_tenants |= bool(tenant)
+    HOOK_STATE.has_tenants |= bool(tenant)
     if request.cache_salt and request.cache_salt.startswith(_DERIVED_SALT):
-        NOTES.tenants.note([request.cache_salt], tenant or "")
+        HOOK_STATE.tenants.set([request.cache_salt], tenant or "")
     page_tokens, bigram = tree.page_size, tree.tree_core.is_eagle
     pages, prompt_pages = (up_to - bigram) // page_tokens, (len(request.origin_input_ids) - bigram) // page_tokens
     if pages <= prompt_pages:
-        pages = min(pages, bool(tenant))  # only the first page is needed, if that
+        pages = min(pages, bool(tenant))  # without decode pages, only a tenant's first page matters
     if pages <= 0:
         return
     tokens = request.full_untruncated_fill_ids[: pages * page_tokens + bigram]
@@ -153,5 +153,5 @@ def _note_request(tree: Any, request: Any, up_to: int) -> None:
         key = RadixKey(tokens, request.extra_key, is_bigram=bigram, cache_salt=request.cache_salt)
     names = get_storage_hash_str(key, page_size=page_tokens)
     if tenant:
-        NOTES.tenants.note(names[:1], tenant)
-    NOTES.decoded.note(names[prompt_pages:], True)
+        HOOK_STATE.tenants.set(names[:1], tenant)
+    HOOK_STATE.decoded.set(names[prompt_pages:], True)

@@ -12,19 +12,19 @@ from kvtier.memory.pieces import Pieces
 
 
 class HostPool:
-    """Its pages move in place if it can say where they are, and else through flat copies."""
+    """One of SGLang's host pools. Its pages are copied in place if it gives their addresses, or else as flat copies."""
 
     def __init__(self, name: str, host: Any, *, in_place: bool) -> None:
         self.name, self.host = name, host
         self.page_slots = int(getattr(host, "storage_page_span", None) or host.page_size)
-        self.form = "pieces" if in_place and self._can_point() else "flat"
+        self.form = "pieces" if in_place and self._has_addresses() else "flat"
 
     @property
     def page_bytes(self) -> int:
         return int(self.host.size_per_token) * self.page_slots
 
-    def try_out(self) -> None:
-        """A pool that can give no page must fail the start, rather than every call."""
+    def probe(self) -> None:
+        """Raise if the pool cannot give a page, so that it fails the start rather than every call."""
         try:
             self.source(torch.arange(self.page_slots), 1)
         except Exception as error:
@@ -48,7 +48,7 @@ class HostPool:
                 if is_loaded:
                     self.host.set_from_flat_data_page(index, page)
 
-    def _can_point(self) -> bool:
+    def _has_addresses(self) -> bool:
         try:
             return bool(self.host.get_page_buffer_meta(torch.arange(self.page_slots)))
         except (AttributeError, NotImplementedError, ValueError):

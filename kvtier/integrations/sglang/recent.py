@@ -1,4 +1,4 @@
-"""A bounded memory of facts about pages."""
+"""A map of bounded size, for facts about recent pages."""
 
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -8,14 +8,14 @@ T = TypeVar("T")
 _GENERATION = 1 << 16
 
 
-class Recent(Generic[T]):
-    """Keeps at least the last 65,536 keys that were noted. One thread may note while others read."""
+class RecentMap(Generic[T]):
+    """A map that keeps at least the last 65,536 keys that were set. One thread may set while others read."""
 
     def __init__(self) -> None:
         self._young: dict[str, T] = {}
         self._old: dict[str, T] = {}
 
-    def note(self, names: Iterable[str], value: T) -> None:
+    def set(self, names: Iterable[str], value: T) -> None:
         if len(self._young) >= _GENERATION:
             self._old = self._young
             self._young = {}

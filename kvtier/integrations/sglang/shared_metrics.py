@@ -11,13 +11,15 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class SharedMetrics:
+    """One rank's series in the files of prometheus_client's multiprocess mode."""
+
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
         self._cells: dict[_Series, Any] = {}
         self._published: dict[_Series, float] = {}
 
     def publish(self, *, last: bool = False) -> None:
-        """Only changes are added, so counters carry on across a detach. The `last` time, gauges go back to 0."""
+        """Add what has changed to the files, so that counters carry on across a detach. `last` resets gauges to 0."""
         for family in self._collector.collect():
             below = 0.0
             for name, labels, value, *_ in family.samples:

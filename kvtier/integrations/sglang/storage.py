@@ -1,4 +1,8 @@
-"""SGLang's storage interface. One instance serves one rank, from its scheduler, prefetch and backup threads."""
+"""The storage backend that SGLang calls.
+
+Only the start and `clear` may raise, because an exception in any other call could kill a rank. Those calls answer with
+a miss instead, and end by a deadline.
+"""
 
 import functools
 import logging
@@ -9,14 +13,14 @@ from typing import Any, ParamSpec, TypeVar
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult
 
 from kvtier.errors import KVTierError
-from kvtier.integrations.sglang.config import Config
+from kvtier.integrations.sglang.background import BackgroundWorker
+from kvtier.integrations.sglang.config import BackendConfig
 from kvtier.integrations.sglang.hits import restorable
-from kvtier.integrations.sglang.identity import Identity, argument, weight_updates
+from kvtier.integrations.sglang.identity import ServerIdentity, argument, weight_updates
 from kvtier.integrations.sglang.pages import PageCache, PageSpan
-from kvtier.integrations.sglang.plugin import NOTES
+from kvtier.integrations.sglang.plugin import HOOK_STATE
 from kvtier.integrations.sglang.pools import HostPool, flat_buffers
-from kvtier.integrations.sglang.recent import Recent
-from kvtier.integrations.sglang.upkeep import Upkeep
+from kvtier.integrations.sglang.recent import RecentMap
 from kvtier.settings import Settings
 
 P = ParamSpec("P")
@@ -29,11 +33,11 @@ log = logging.getLogger("kvtier")
 
 
 class _UnknownTenant(KVTierError):
-    """A class of its own, since each class of error is logged once."""
+    """The tenant of some pages is not known. This has its own class because each class of error is logged once."""
 
 
-def _or_else(missed: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """An exception that escaped could kill a rank. `missed` makes the answer from the call's first argument."""
+def _on_error(missed: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make a method answer with a miss when it raises. `missed` builds that answer from the call's first argument."""
 
     def guard(method: Callable[P, T]) -> Callable[P, T]:
         reported: set[type] = set()
@@ -55,24 +59,26 @@ def _or_else(missed: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[
     return guard
 
 
-_or_no_pages = _or_else(lambda keys: [False] * len(keys))
-_or_no_transfers = _or_else(lambda transfers: {t.name: [False] * len(t.keys or ()) for t in transfers})
+_no_pages_on_error = _on_error(lambda keys: [False] * len(keys))
+_no_transfers_on_error = _on_error(lambda transfers: {t.name: [False] * len(t.keys or ()) for t in transfers})
 
 
 class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
+    """One rank's backend. SGLang calls it from its scheduler, prefetch and backup threads."""
+
     rank_keyed_mha_drafts = True
 
     def __init__(self, storage_config: Any, options: object = None) -> None:
         extra = storage_config.extra_config or {}
-        self._rank, self._config = storage_config, Config.read(extra)
-        self._identity = Identity(storage_config, self._config.weights)
+        self._rank, self._config = storage_config, BackendConfig.read(extra)
+        self._identity = ServerIdentity(storage_config, self._config.weights)
         self._in_place = bool(extra.get("interface_v1"))
         self._pools: dict[str, HostPool] = {}
         self._scopes: dict[tuple[str, str, int], bytes] = {}
-        self._lengths: Recent[int] = Recent()  # of the prefixes that were looked up, in tokens, by page
+        self._lengths: RecentMap[int] = RecentMap()  # by page, the tokens of the prompt that it was looked up in
         self._opening = threading.Lock()
         self._opened: PageCache | None = None
-        self._upkeep: Upkeep | None = None
+        self._worker: BackgroundWorker | None = None
         self._closed = False
         needs_every_rank = (
             self._identity.is_replicated and storage_config.tp_size > 1 and self.requires_rank_local_backup
@@ -82,30 +88,30 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     @property
     def requires_rank_local_backup(self) -> bool:
-        """Rank 0 can write for the others only if they share a store, and their keys."""
+        """Whether every rank must write. Rank 0 can write for all only if they share a store and have the same keys."""
         settings = self._config.settings
         shares_a_store = settings.ssd is not None and (argument("parallel", "nnodes") or 1) == 1
         return self._identity.is_private or not (shares_a_store or settings.shared)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
-        """The store opens now, when its page size is known, so that what is wrong with it fails the start."""
+        """Open the cache now that the page size is known, so that a problem with the store fails the start."""
         super().register_mem_pool_host(mem_pool_host)
         self._pools[_KV] = HostPool(_KV, mem_pool_host, in_place=self._in_place)
-        self._pools[_KV].try_out()
+        self._pools[_KV].probe()
         self._cache()
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         self._pools.setdefault(str(host_pool_name), HostPool(str(host_pool_name), host_pool, in_place=True))
 
-    @_or_else(lambda _: 0)
+    @_on_error(lambda _: 0)
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         self._note_length(keys, extra_info)
         count, _ = self._cache().look_up(PageSpan(self._scope(_KV), keys), (), _prefix(extra_info) or ())
         self._cache().count_misses(len(keys) - count)
         return count
 
-    @_or_else(lambda _: PoolTransferResult(0, {}))
+    @_on_error(lambda _: PoolTransferResult(0, {}))
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         self._note_length(keys, extra_info)
         transfers = pool_transfers or []
@@ -115,20 +121,20 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         self._cache().count_misses(len(keys) - max(ends, default=0))
         return PoolTransferResult(max(ends, default=0), {_KV: count} | by_pool, ends)
 
-    @_or_no_pages
+    @_no_pages_on_error
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
         return self._load([(_KV, keys, host_indices)], extra_info)[0] if keys else []
 
-    @_or_no_pages
+    @_no_pages_on_error
     def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
         return self._store([self._span(_KV, keys, host_indices, extra_info)], extra_info)[0] if keys else []
 
-    @_or_no_transfers
+    @_no_transfers_on_error
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         wanted = [(str(t.name), t.keys, t.host_indices) for t in transfers if t.keys]
         return _by_pool(transfers, self._load(wanted, extra_info) if wanted else [])
 
-    @_or_no_transfers
+    @_no_transfers_on_error
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         spans = [
             self._span(str(t.name), t.keys, t.host_indices, extra_info, linked=t.hit_policy == "all_pages")
@@ -137,7 +143,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         ]
         return _by_pool(transfers, self._store(spans, extra_info) if spans else [])
 
-    @_or_else(lambda keys: [None] * len(keys))
+    @_on_error(lambda keys: [None] * len(keys))
     def batch_get(self, keys: list[str], target_locations: Any = None, target_sizes: Any = None) -> list[Any]:
         pages = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
         if not all(page.is_contiguous() for page in pages):
@@ -146,7 +152,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         loaded = self._cache().load([span], self._prefix_tokens(keys, None))[0]
         return [page if is_loaded else None for page, is_loaded in zip(pages, loaded, strict=True)]
 
-    @_or_else(lambda _: False)
+    @_on_error(lambda _: False)
     def batch_set(
         self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
     ) -> bool:
@@ -163,22 +169,22 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     def clear(self) -> None:
         """Raise if the purge fails. SGLang catches that and logs it, and the plug-in puts it in SGLang's reply."""
-        NOTES.clear_failed = True
+        HOOK_STATE.clear_failed = True
         self._cache().purge(everything=True)
-        NOTES.clear_failed = False
+        HOOK_STATE.clear_failed = False
 
-    @_or_else(lambda _: None)
+    @_on_error(lambda _: None)
     def close(self) -> None:
         with self._opening:
             was_open, self._closed = not self._closed, True
-        if was_open and self._opened is not None and self._upkeep is not None:
-            NOTES.backends -= 1
-            self._upkeep.stop()
+        if was_open and self._opened is not None and self._worker is not None:
+            HOOK_STATE.backends -= 1
+            self._worker.stop()
             self._opened.close()
 
-    @_or_else(lambda _: None)
+    @_on_error(lambda _: None)
     def get_stats(self) -> Any:
-        return self._upkeep and self._upkeep.take_transfers()
+        return self._worker and self._worker.take_transfers()
 
     def _cache(self) -> PageCache:
         with self._opening:
@@ -186,8 +192,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
                 raise KVTierError("The backend is closed.")
             if self._opened is None:
                 self._opened = PageCache(self._identity.namespace, self._settings())
-                self._upkeep = Upkeep(self._opened, self._rank)
-                NOTES.backends += 1
+                self._worker = BackgroundWorker(self._opened, self._rank)
+                HOOK_STATE.backends += 1
             return self._opened
 
     def _settings(self) -> Settings:
@@ -195,8 +201,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         page_tokens = pool.page_slots if pool else self._config.settings.chunk_tokens
         if page_tokens < _MIN_USEFUL_PAGE_TOKENS:
             log.warning("With pages of %d tokens the store is slow, and wastes room. Raise --page-size.", page_tokens)
-        settings = self._config.for_rank(*self._identity.writer_place(), page_tokens, pool.page_bytes if pool else 0)
-        # Every rank sees every request, so one records.
+        settings = self._config.for_rank(*self._identity.writer_rank(), page_tokens, pool.page_bytes if pool else 0)
+        # Every rank sees every request, so only the first records a trace.
         is_first = not (rank.tp_rank or rank.pp_rank or rank.attn_cp_rank)
         return settings if is_first else settings.model_copy(update={"trace": None})
 
@@ -212,18 +218,18 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         return PageSpan(self._scope(name), keys, buffers, _prefix(info) or (), linked, name == _KV)
 
     def _load(self, wanted: Sequence[tuple[str, list[str], Any]], info: Any) -> list[list[bool]]:
-        places = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]
-        # Only a chain that is known from its root can go from the shared tier to flash.
+        dests = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]
+        # A get copies blocks from the shared tier to flash only if it is given their whole prefix.
         prefix = (_prefix(info) or ()) if self._config.settings.shared and self._config.settings.ssd else ()
         spans = [
             PageSpan(self._scope(name), keys, buffers, prefix, linked=name == _KV)
-            for (name, keys, _), (buffers, _) in zip(wanted, places, strict=True)
+            for (name, keys, _), (buffers, _) in zip(wanted, dests, strict=True)
         ]
         cache = self._cache()
-        assert self._upkeep is not None
-        with self._upkeep.timing("prefetch", spans) as loaded:
+        assert self._worker is not None
+        with self._worker.timing("prefetch", spans) as loaded:
             loaded += cache.load(spans, self._prefix_tokens(wanted[0][1], info))
-        for (name, _, indices), (_, flat), each in zip(wanted, places, loaded, strict=True):
+        for (name, _, indices), (_, flat), each in zip(wanted, dests, loaded, strict=True):
             self._pools[name].deliver(indices, flat, each)
         return loaded
 
@@ -231,20 +237,20 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         cache, prefix, names = self._cache(), _prefix(info), spans[0].names
         # Without its prefix, a batch may be the end of a long one.
         admit = prefix is None or self._prefix_tokens(names, info) >= self._config.min_tokens
-        decode_from = next((len(names) - at for at, name in enumerate(names) if NOTES.decoded.get(name)), None)
-        if (tenant := NOTES.tenant_of(names[0], (prefix or names)[0])) is None:
+        decode_from = next((len(names) - at for at, name in enumerate(names) if HOOK_STATE.decoded.get(name)), None)
+        if (tenant := HOOK_STATE.tenant_of(names[0], (prefix or names)[0])) is None:
             raise _UnknownTenant("These pages are not stored: their tenant is not known, so its purge would miss them.")
-        assert self._upkeep is not None
-        with self._upkeep.timing("backup", spans) as taken:
+        assert self._worker is not None
+        with self._worker.timing("backup", spans) as taken:
             taken += cache.store(spans, tenant=tenant or None, decode_from=decode_from, admit=admit)
         return taken
 
     def _note_length(self, keys: list[str], info: Any) -> None:
-        """A lookup sees a whole prompt, and the reads and writes that follow only a part of it."""
+        """Remember a prompt's length. A lookup sees the whole prompt, but each later read or write sees only a part."""
         settings = self._cache().settings
         tokens = (len(_prefix(info) or ()) + len(keys)) * settings.chunk_tokens
         if tokens > settings.long_context.threshold_tokens or 0 < self._config.min_tokens <= tokens:
-            self._lengths.note(keys, tokens)
+            self._lengths.set(keys, tokens)
 
     def _prefix_tokens(self, keys: Sequence[str], info: Any) -> int:
         known = (len(_prefix(info) or ()) + len(keys)) * self._cache().settings.chunk_tokens
@@ -256,7 +262,7 @@ def _prefix(info: Any) -> list[str] | None:
 
 
 def _by_pool(transfers: list[Any], results: list[list[bool]]) -> dict[str, list[bool]]:
-    """`results` has an entry for each transfer that has keys."""
+    """Group results by pool. `results` has an entry only for each transfer that has keys."""
     answers, left = {transfer.name: list[bool]() for transfer in transfers}, iter(results)
     for transfer in transfers:
         answers[transfer.name] += next(left) if transfer.keys else []

@@ -29,11 +29,11 @@ def model_files(path: Path) -> list[Path]:
 
 def checksum(files: list[Path]) -> bytes:
     with ThreadPoolExecutor(_THREADS) as pool:
-        return digest(dict(zip((file.name for file in files), pool.map(_remembered, files), strict=True)))
+        return digest(dict(zip((file.name for file in files), pool.map(_cached_checksum, files), strict=True)))
 
 
 def contents_checksum(file: Path) -> str:
-    """For a small file, which is read at each start and may have any name."""
+    """Return the checksum of a small file, without its name. The file is read at each start."""
     return xxh3_128(file.read_bytes()).hexdigest()
 
 
@@ -41,40 +41,43 @@ def changed_since_start(files: list[Path]) -> bool:
     """Whether what this process loaded may not be what is there now."""
     ticks = int(read_text(Path("/proc/self/stat")).rpartition(")")[2].split()[19])
     started_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-    return max(map(_changed_s, {step for file in files for step in _way_to(file.absolute())})) > started_s
+    return max(map(_changed_s, {step for file in files for step in _path_steps(file.absolute())})) > started_s
 
 
-def _way_to(path: Path) -> set[Path]:
+def _path_steps(path: Path) -> set[Path]:
     """Return every folder, link and file that opening a path passes."""
     steps = {path, *path.parents}
-    return steps.union(*(_way_to(step.parent / step.readlink()) for step in steps if step.is_symlink()))
+    return steps.union(*(_path_steps(step.parent / step.readlink()) for step in steps if step.is_symlink()))
 
 
 def _changed_s(step: Path) -> float:
-    """What a folder holds changes all the time, which sets both of its times. Moving it sets only one."""
+    """Return when a file, link or folder was last changed or moved.
+
+    A change to a folder's entries does not count. It sets both of the folder's times, while a move sets only ctime.
+    """
     found = step.lstat()
     return 0.0 if stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns else found.st_ctime
 
 
-def _remembered(file: Path) -> str:
-    """Each file is read once on a host. Ranks that start together wait for the one that reads it."""
+def _cached_checksum(file: Path) -> str:
+    """Return a file's checksum, computed once on each host. Ranks that start together wait for the one that reads."""
     found = file.stat()
     name = f"{found.st_dev}-{found.st_ino}-{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
     with ExitStack() as stack:
         try:
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvtier/weights")
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            note = stack.enter_context((folder / name).open("a+b", buffering=0))
-            fcntl.flock(note, fcntl.LOCK_EX)
-            known = os.pread(note.fileno(), 64, 0)
+            saved = stack.enter_context((folder / name).open("a+b", buffering=0))
+            fcntl.flock(saved, fcntl.LOCK_EX)
+            known = os.pread(saved.fileno(), 64, 0)
         except (OSError, RuntimeError):
             return _read(file)
         if len(known) == 32:
             return known.decode("ascii", "replace")
         summed = _read(file)
         with suppress(OSError):
-            note.truncate(0)
-            note.write(summed.encode())
+            saved.truncate(0)
+            saved.write(summed.encode())
         return summed
 
 

@@ -10,12 +10,13 @@ from typing import Any, Self
 import torch
 
 from kvtier.api.blocking import BlockingKVCache
-from kvtier.api.results import Digest, Hit, Stored
+from kvtier.api.results import Hit, Stored
 from kvtier.errors import KVTierError, Reason
 from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
-from kvtier.integrations.transformers.models import Layout, WatchedCache, inspect_model, model_name
+from kvtier.integrations.transformers.models import KVLayout, WatchedCache, inspect_model, model_name
 from kvtier.integrations.transformers.options import checked_options
 from kvtier.integrations.transformers.state import ModelState, StateReader
+from kvtier.keys import Digest
 from kvtier.limits import whole_number
 from kvtier.settings import Settings
 
@@ -25,19 +26,20 @@ _MAX_SETUPS = 1024
 
 
 class PrefixCache:
-    """Open once made. A model whose cache cannot be restored exactly is refused here, by name.
+    """A cache of one transformers model's prefixes. It is open as soon as it is created.
 
-    Stored blocks belong to these very weights, and a call after they have changed is refused. They are named by a hash,
-    for which they pass through host memory once. Give a `revision` to name them yourself, and change it with them.
+    A model whose KV cannot be restored exactly is refused, with the reason. So is any call after the weights change.
+    The weights are identified by a hash, for which they pass through host memory once. To avoid that, give a
+    `revision`, and change it whenever the weights change.
     """
 
     def __init__(self, model: Any, settings: Settings | None = None, *, revision: str | None = None) -> None:
         self.model = model
-        self._layout: Layout = inspect_model(model)
+        self._layout: KVLayout = inspect_model(model)
         self._reader = StateReader(model)
-        self._first = self._reader.read()
-        self._inspected = {self._first.setup}
-        spec = self._layout.spec(model_name(model), self._reader.name(self._first, revision))
+        self._initial = self._reader.read()
+        self._inspected = {self._initial.setup}
+        spec = self._layout.spec(model_name(model), self._reader.name(self._initial, revision))
         self.cache = BlockingKVCache(spec, settings)
         self.last_hit: Hit | None = None
         """What the latest `restore` or `generate` found, without its tensor."""
@@ -45,11 +47,11 @@ class PrefixCache:
     def generate(
         self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None, **options: Any
     ) -> Any:
-        """Return what `model.generate` does, computing only the tokens that are not held, and store the rest."""
+        """Return what `model.generate` does, computing only the tokens that are not cached, and store the rest."""
         tokens = self._tokens(input_ids, adapter)
         used, state = checked_options(self.model, tokens, options), self._state()
-        owner = self._owner(state, tenant, adapter)
-        past = self._load(tokens, state, owner)
+        key_options = self._key_options(state, tenant, adapter)
+        past = self._load(tokens, state, key_options)
         rows = max(used.get(name) or 1 for name in ("num_beams", "num_return_sequences"))
         if rows > 1:  # `generate` repeats the prompt for each, but not the cache
             past.batch_repeat_interleave(rows)
@@ -59,19 +61,19 @@ class PrefixCache:
         if past.model_states != {state}:  # a callback or another thread changed the model meanwhile
             return output
         kv, sequences = self._layout.read(past), output if isinstance(output, torch.Tensor) else output.sequences
-        stored = self.cache.put(tokens, kv, **owner)
+        stored = self.cache.put(tokens, kv, **key_options)
         # With several beams or samples, the cache's first row need not be the first answer's.
         if stored.reason in (None, Reason.PARTIAL_CHUNK) and rows == 1:
-            self.cache.put(sequences[0], kv, start=stored.tokens, phase="decode", **owner)
+            self.cache.put(sequences[0], kv, start=stored.tokens, phase="decode", **key_options)
         return output
 
     def restore(self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None) -> Any:
-        """Return a `DynamicCache` with the longest prefix that is held.
+        """Return a `DynamicCache` with the longest prefix that is cached.
 
-        It always leaves out the last token: given the whole prompt, `generate` would run all of it again.
+        The last token is always left out: given the whole prompt, `generate` would run all of it again.
         """
         tokens, state = self._tokens(input_ids, adapter), self._state()
-        past = self._load(tokens, state, self._owner(state, tenant, adapter))
+        past = self._load(tokens, state, self._key_options(state, tenant, adapter))
         past.watch(self._reader.read)
         past.adapter, past.prompt_tokens = adapter, len(tokens)
         return past
@@ -103,7 +105,7 @@ class PrefixCache:
                 f"The cache has {rows} rows, and nothing says which of them holds these tokens. Save only the prompt "
                 "that was restored, or keep one row with batch_select_indices."
             )
-        return self.cache.put(tokens, kv, stop=stop, **self._owner(state, tenant, adapter))
+        return self.cache.put(tokens, kv, stop=stop, **self._key_options(state, tenant, adapter))
 
     def close(self) -> None:
         self.cache.close()
@@ -127,23 +129,23 @@ class PrefixCache:
     def _state(self) -> ModelState:
         """Return the model's state now, or raise if this cache cannot serve it."""
         state = self._reader.read()
-        if state.weights != self._first.weights:
+        if state.weights != self._initial.weights:
             raise KVTierError("The model's weights have changed or moved. Make a new PrefixCache.")
         if state.setup not in self._inspected:
             if inspect_model(self.model) != self._layout:
                 raise KVTierError("The shape or dtype of the model's KV has changed. Make a new PrefixCache.")
             if len(self._inspected) >= _MAX_SETUPS:
-                self._inspected = {self._first.setup}
+                self._inspected = {self._initial.setup}
             self._inspected.add(state.setup)
         return state
 
-    def _owner(self, state: ModelState, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
-        """Return the options that go into a key. A setup other than the first goes in as one more digest."""
-        return {"tenant": tenant, "adapter": adapter, "media": None if state == self._first else state.setup}
+    def _key_options(self, state: ModelState, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
+        """Return the options that go into a key. A setup that has changed since opening is one more digest."""
+        return {"tenant": tenant, "adapter": adapter, "media": None if state == self._initial else state.setup}
 
-    def _load(self, tokens: torch.Tensor, state: ModelState, owner: dict[str, Any]) -> WatchedCache:
-        # With room for only what is held, the get would ask for no more, and the hit rate would always read 100%.
-        hit = self.cache.get(tokens, self._layout.empty(len(tokens)), stop=max(len(tokens) - 1, 0), **owner)
+    def _load(self, tokens: torch.Tensor, state: ModelState, key_options: dict[str, Any]) -> WatchedCache:
+        # The tensor has room for the whole prompt, so that misses count. Otherwise the hit rate would always be 100%.
+        hit = self.cache.get(tokens, self._layout.empty(len(tokens)), stop=max(len(tokens) - 1, 0), **key_options)
         self.last_hit = Hit(hit.tokens, None, hit.by_tier, hit.reason)
         past = self._layout.build(hit.kv)
         past.model_states.add(state)

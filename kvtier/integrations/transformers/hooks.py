@@ -1,4 +1,4 @@
-"""Noticing a forward hook that changes what a model computes. A hook that only looks is left alone."""
+"""Noticing a forward hook that changes what a model computes. A hook that only observes is allowed."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -23,13 +23,13 @@ def refusing_hooks_that_edit(model: Any) -> Iterator[None]:
                 (module._forward_hooks, module.register_forward_hook),
             ):
                 if any(map(_is_foreign, list(hooks.values()))):
-                    check = _Check(path or type(module).__name__)
+                    check = _EditDetector(path or type(module).__name__)
                     stack.enter_context(register(check.before, prepend=True, with_kwargs=True))
                     stack.enter_context(register(check.after, with_kwargs=True))
         yield
 
 
-class _Check:
+class _EditDetector:
     """Two hooks that run before and after a module's own, and compare the tensors that they are given."""
 
     def __init__(self, name: str) -> None:

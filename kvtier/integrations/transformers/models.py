@@ -1,4 +1,4 @@
-"""What a transformers model keeps in its cache, whether that can be restored exactly, and whose it is."""
+"""What a transformers model keeps in its cache, whether that can be restored exactly, and how to name the model."""
 
 import json
 from collections.abc import Callable, Hashable
@@ -35,12 +35,12 @@ class WatchedCache(DynamicCache):
         self.model_states: set[Hashable] = set()
         self.adapter: str | bytes | None = None
         self.prompt_tokens = 0
-        """With `adapter`, what `restore` was called with."""
+        """The length of the prompt that `restore` was called with. `adapter` is that call's too."""
         self._read_state: Callable[[], Hashable] | None = None
         self._has_run = False
 
     def watch(self, read_state: Callable[[], Hashable]) -> None:
-        """Note the state at the next forward pass and at each prefill. At each decoded token it would cost too much."""
+        """Record the model's state at the next forward pass and at each prefill. At each token it is too slow."""
         self._read_state, self._has_run = torch.compiler.disable(read_state), False  # type: ignore[no-untyped-call]
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *arguments: Any, **options: Any) -> Any:
@@ -50,13 +50,13 @@ class WatchedCache(DynamicCache):
         return super().update(key_states, value_states, layer_idx, *arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle must not take the whole model along."""
+        """Leave out the state reader, or a copy or a pickle would take the whole model along."""
         return vars(self) | {"_read_state": None}
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """Keys and values of different widths, as MLA's are, lie side by side as one latent."""
+class KVLayout:
+    """The shape of a model's KV. Keys and values of different widths, as in MLA, are stored joined as one latent."""
 
     config: Any
     layers: int
@@ -102,11 +102,11 @@ class Layout:
 
 
 def model_name(model: Any) -> str:
-    """The architecture, not the path: a copy of the same weights elsewhere should hit."""
+    """Name a model by its architecture and not its path, so that a copy of the same weights elsewhere hits."""
     return f"transformers/{model.config.model_type}"
 
 
-def inspect_model(model: Any) -> Layout:
+def inspect_model(model: Any) -> KVLayout:
     """Read the configuration, then try a few tokens. Raise if a restored cache would differ from the real one."""
     if not (hasattr(model, "generate") and hasattr(model, "config")):
         raise KVTierError(f"A PrefixCache needs a transformers model that can generate, not {type(model).__name__}.")
@@ -128,7 +128,7 @@ def inspect_model(model: Any) -> Layout:
     (shape, dtype, device), (key_dim, value_dim) = kinds.pop(), widths.pop()
     if kinds or widths or len(shape) != 3:
         raise _refusal(model, "layers whose KV differs in shape, dtype or device, as it may under autocast")
-    layout = Layout(model.config, len(past.layers), shape[1], key_dim, value_dim, dtype, device)
+    layout = KVLayout(model.config, len(past.layers), shape[1], key_dim, value_dim, dtype, device)
     if problem := _observed_problem(model, layout, tokens, past):
         raise _refusal(model, problem)
     return layout
@@ -164,7 +164,7 @@ def _configured_problem(config: Any) -> str | None:
     return None
 
 
-def _observed_problem(model: Any, layout: Layout, tokens: torch.Tensor, past: Any) -> str | None:
+def _observed_problem(model: Any, layout: KVLayout, tokens: torch.Tensor, past: Any) -> str | None:
     def dense(cache: Any) -> torch.Tensor:
         layers = [torch.stack(layer) if isinstance(layer, tuple) else layer for layer in layout.read(cache)]
         return torch.stack(layers).reshape(layout.empty(_PROBE_TOKENS).shape)
@@ -172,7 +172,7 @@ def _observed_problem(model: Any, layout: Layout, tokens: torch.Tensor, past: An
     half, kv = _PROBE_TOKENS // 2, dense(past)
     other = DynamicCache(config=model.config)
     _logits(model, torch.cat([tokens[:, :half], tokens[:, half:] + _PROBE_TOKENS], 1), other)
-    # Experts are batched by what the other tokens are, so rounding may differ.
+    # Rounding may differ, because a mixture of experts batches each token with the others that chose its expert.
     head, other_head = kv[:, :, :half].float(), dense(other)[:, :, :half].float()
     if (head - other_head).norm() > 4 * torch.finfo(layout.dtype).eps * head.norm():
         return "attention to later tokens, so a prefix's KV depends on what follows it"

@@ -1,6 +1,6 @@
 """All that a transformers model's KV depends on besides the tokens, read afresh at each call.
 
-That is its *weights*, which a checkpoint would hold, and its *setup*, which is the rest: the configuration, each
+The *weights* are what a checkpoint would hold. The *setup* is the rest: the configuration, each
 module's class, `forward`, attributes and unsaved buffers, and autocast. An adapter's scale and switch are attributes.
 """
 
@@ -31,16 +31,20 @@ _first_weights: WeakKeyDictionary[Any, dict[object, str]] = WeakKeyDictionary()
 
 
 class ModelState(NamedTuple):
+    """The checksums of a model's weights and of its setup."""
+
     weights: str
     setup: str
 
 
 class StateReader:
+    """Computes one model's `ModelState`, and the name under which its blocks are stored."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
-        # Inside a wrapper, such as PEFT's or torch.compile's.
+        # The transformers model itself, which may lie inside a wrapper such as PEFT's or torch.compile's.
         self.core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
-        # These have contents only while their layer runs.
+        # An offloaded weight has contents only while its layer runs.
         self._offloaded = {name for name, tensor in _weights(model) if tensor.is_meta}
 
     def read(self) -> ModelState:
@@ -50,8 +54,8 @@ class StateReader:
     def name(self, state: ModelState, revision: str | None) -> str:
         """Return the name under which this model's blocks are shared.
 
-        A model that is as its class builds it is named by its configuration, and its weights or revision. Any other's
-        name also covers how it differs.
+        A model that is as its class builds it is named by its configuration, and its weights or revision. The name
+        of a modified model also covers the modifications.
         """
         if revision:
             named = _first_weights.setdefault(self.core, {})
@@ -78,12 +82,12 @@ def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _modules(model: Any) -> dict[str, dict[str, Any]]:
-    """Describe each module by its path. The outermost only adds the head, which comes after the KV."""
+    """Describe each module by its path. Leave out the outermost, which adds the head, which comes after the KV."""
     described = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if path:
             own = {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
-            if type(module).__module__.startswith(("torch.", "transformers.")):  # their private ones are bookkeeping
+            if type(module).__module__.startswith(("torch.", "transformers.")):  # private means bookkeeping there
                 own = {name: value for name, value in own.items() if name[0] != "_" and name not in _LOADING_ATTRIBUTES}
             own |= _unsaved_buffers(module) | {"forward": module.forward}
             described[path] = {name: plain for name, value in own.items() if (plain := _plain(value)) is not None}

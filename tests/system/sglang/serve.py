@@ -3,14 +3,14 @@
 import os
 import sys
 
-from kvtier.integrations.sglang.plugin import NOTES
+from kvtier.integrations.sglang.plugin import HOOK_STATE
 from tests.system.sglang import cpu
 
 if os.environ.get("TEST_MLA"):
     cpu.absorb_mla()
 
 if os.environ.get("TEST_MANY_PROMPTS"):  # as if so many came that each is forgotten before its pages are written
-    NOTES.tenants.note = lambda names, tenant: None
+    HOOK_STATE.tenants.set = lambda names, tenant: None
 
 if __name__ == "__main__":
     from sglang.launch_server import run_server

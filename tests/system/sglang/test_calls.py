@@ -23,7 +23,7 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvtier import KVTierError
 from kvtier.integrations.sglang import KVTierStorage, weights
-from kvtier.integrations.sglang.plugin import NOTES
+from kvtier.integrations.sglang.plugin import HOOK_STATE
 from tests.support.drives import Faults
 
 pytestmark = pytest.mark.sglang
@@ -226,7 +226,7 @@ def test_the_hit_rate_counts_the_pages_that_a_lookup_missed(store):
 
 
 def test_a_page_that_may_be_any_tenants_is_not_stored(store, monkeypatch, caplog):
-    monkeypatch.setattr(NOTES, "has_tenants", True)
+    monkeypatch.setattr(HOOK_STATE, "has_tenants", True)
     with backend(extra_config(store)) as storage:
         assert not any(write(storage)) and storage.batch_exists(KEYS) == 0
     assert "their tenant is not known" in caplog.text

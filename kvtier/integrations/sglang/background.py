@@ -1,4 +1,4 @@
-"""What a backend does beside SGLang's calls: it flushes now and then, and reports."""
+"""The backend's work between SGLang's calls: flushing on a timer, and reporting metrics."""
 
 import os
 import threading
@@ -18,11 +18,13 @@ from kvtier.integrations.sglang.identity import argument
 from kvtier.integrations.sglang.pages import PageCache, PageSpan
 from kvtier.integrations.sglang.shared_metrics import SharedMetrics
 
-_EVERY_S = 2.0
+_PERIOD_S = 2.0
 _MAX_TRANSFERS = 4096
 
 
-class Upkeep:
+class BackgroundWorker:
+    """Times a rank's transfers for SGLang, and runs a thread that flushes the cache and publishes its metrics."""
+
     def __init__(self, cache: PageCache, rank: Any) -> None:
         self._cache = cache
         self._transfers: deque[tuple[str, int, float]] = deque(maxlen=_MAX_TRANSFERS)
@@ -33,7 +35,7 @@ class Upkeep:
             labels = {"tp_rank": rank.tp_rank, "pp_rank": rank.pp_rank, "dp_rank": replica}
             self._metrics = SharedMetrics(Collector(cache, labels=labels))
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="kvtier-upkeep", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvtier-sglang", daemon=True)
         self._thread.start()
 
     @contextmanager
@@ -48,7 +50,7 @@ class Upkeep:
             self._transfers.append((kind, pages, sum(map(sum, done)) / 1e9 / (time.perf_counter() - began_s)))
 
     def take_transfers(self) -> Any:
-        """SGLang asks at each step of its scheduler, for histograms of its own."""
+        """Return the transfers since the last call, for SGLang's histograms. Its scheduler asks at every step."""
         if not self._transfers:
             return None
         found = StorageMetrics()
@@ -63,19 +65,19 @@ class Upkeep:
         self._thread.join()
 
     def _run(self) -> None:
-        """SGLang has no flush of its own, and its ranks are often killed rather than closed."""
+        """Flush on a timer. SGLang never asks for a flush, and its ranks are often killed rather than closed."""
         flushing: Future[bool] | None = None
         while True:
             self._publish(last=False)
-            if self._stopping.wait(_EVERY_S):
+            if self._stopping.wait(_PERIOD_S):
                 break
             if self._unflushed and (flushing is None or flushing.done()):
                 self._unflushed = False
-                with suppress(KVTierError):  # closed
+                with suppress(KVTierError):  # the cache is closed
                     flushing = self._cache.submit_flush()
         self._publish(last=True)
 
     def _publish(self, *, last: bool) -> None:
         if self._metrics is not None:
-            with suppress(OSError):  # their directory is full, or has gone with the server
+            with suppress(OSError):  # the metrics' directory is full, or was removed with the server
                 self._metrics.publish(last=last)

@@ -1,0 +1,84 @@
+"""`BlockRequest`: one request's chain of blocks, from its arrival to its end."""
+
+from collections.abc import Coroutine, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvtier.api.base_request import BaseRequest
+from kvtier.api.block_calls import BlockCalls, check_distinct
+from kvtier.api.caller_buffers import Block, describe
+from kvtier.api.options import call_timeout_s
+from kvtier.api.results import BlockHit, StoredBlocks
+from kvtier.engine.calls.call import CallArgs
+from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
+from kvtier.engine.core import Engine
+from kvtier.engine.requests.context import Ready
+from kvtier.errors import KVTierError
+from kvtier.keys import Chain, LazyKeys
+from kvtier.limits import length, whole_number
+
+
+class BlockRequest(BaseRequest):
+    """A request on a `BlockCache`, made by its `request`. Each block stands for `chunk_tokens` tokens."""
+
+    def __init__(
+        self, engine: Engine, calls: BlockCalls, chain: Chain, kind: str, prompt_id: int | None, timeout_s: float | None
+    ) -> None:
+        self._calls, self._chunk_tokens = calls, engine.settings.chunk_tokens
+        super().__init__(engine, chain, len(chain.keys) * self._chunk_tokens, kind, prompt_id, timeout_s)
+        self._distinct = set(chain.keys)
+
+    def get(
+        self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, BlockHit]:
+        """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
+        args = self._args(buffers, start, timeout, zero_copy, writable=True)
+        return self._load(lambda: self._get(args))
+
+    def put(
+        self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+    ) -> Coroutine[Any, Any, StoredBlocks]:
+        """Store the blocks from `start` on. Blocks whose keys `extend` added count as decode blocks."""
+        args = self._args(buffers, start, timeout, zero_copy, writable=False)
+        return self._store(lambda: self._calls.put(args, self._hints))
+
+    def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, list[list[Any]]]:
+        """Bring the prefix into the HBM tier, and return each block in place, as the byte tensors that make it up.
+
+        The tensors are for reading, and stay valid until `preempt` or `close`.
+        """
+        chain = replace(self._chain, keys=self._chain.keys[:])
+        args = self._pages_args(chain, call_timeout_s(self._engine.settings, timeout))
+
+        async def load() -> list[list[Any]]:
+            hit = await self._get(args)
+            return self._expose_pages().pieces(args.chain.keys[: hit.blocks])
+
+        return self._load(load)
+
+    def extend(self, keys: Sequence[bytes]) -> Ready:
+        """Add the keys of newly decoded blocks. Return `ready`, a new one if the request is now long."""
+        self._check()
+        added = self._calls.keys(keys, self._chain.tenant, len(self._chain.keys))
+        check_distinct(added, self._distinct)
+        self._distinct.update(added)
+        return self._grow(added, len(self._distinct) * self._chunk_tokens)
+
+    def _args(
+        self, buffers: Sequence[Block], start: int, timeout: float | None, zero_copy: bool, *, writable: bool
+    ) -> CallArgs:
+        self._check()
+        start = whole_number(start, "start")
+        stop = start + length(buffers)
+        is_append = not writable and start >= MIN_NOTED_BLOCKS
+        keys = LazyKeys.leading(self._chain.keys, stop) if is_append else self._chain.keys[:stop]
+        if start > len(keys):
+            raise KVTierError(f"start is {start}, but the request has {len(keys)} keys.")
+        blocks = describe(buffers, len(keys) - start, writable=writable)
+        timeout_s = call_timeout_s(self._engine.settings, timeout)
+        return CallArgs(replace(self._chain, keys=keys), start, blocks, timeout_s, zero_copy, self._context.use)
+
+    async def _get(self, args: CallArgs) -> BlockHit:
+        hit = await self._calls.get(args)
+        self._ready_tokens = (args.first + hit.blocks) * self._chunk_tokens
+        return hit

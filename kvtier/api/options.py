@@ -1,0 +1,35 @@
+"""Checks on the keyword options that both caches and their requests take."""
+
+import math
+from numbers import Real
+from typing import get_args
+
+from kvtier.engine.calls.put import PutHints
+from kvtier.errors import KVTierError
+from kvtier.keys import Phase
+from kvtier.limits import whole_number
+from kvtier.settings import Settings
+
+_PHASES = get_args(Phase)
+
+
+def call_timeout_s(settings: Settings, timeout: float | None) -> float | None:
+    """Return how long a call may take, given its `timeout=`. A result of None means no limit."""
+    if timeout is None:
+        return settings.transfer.timeout
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise KVTierError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
+    return None if timeout == math.inf else float(timeout)
+
+
+def slot_timeout_s(settings: Settings, timeout: float | None) -> float | None:
+    """Return how long a request may wait for a slot, given its `timeout=`."""
+    return call_timeout_s(settings, settings.long_context.timeout if timeout is None else timeout)
+
+
+def put_hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> PutHints:
+    """Return a put's hints. `phase` applies to the blocks that the caller passes, which begin at position `first`."""
+    if phase not in _PHASES:
+        raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
+    prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
+    return PutHints(first if phase == "decode" else None, prompt_id, more)
