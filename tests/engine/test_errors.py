@@ -56,7 +56,7 @@ POINTS = [
     (Staging, "take"),
     (Arena, "take"),
     (LinkQueue, "enter"),
-    (BlockIndex, "reserve"),
+    (BlockIndex, "allocate"),
     (BlockIndex, "touch"),
     (BlockIndex, "commit"),
     (Arc, "expect"),

@@ -235,7 +235,7 @@ def test_under_any_calls_no_share_is_exceeded_and_no_bystander_loses_a_block(evi
         if call == "put" and (at := len(stored)) < len(keys):
             whose = Chain(keys, digest({"namespace": namespace}), tenant_digest(tenant))
             stamps = BlockTags.new(whose, at, len(keys) - at, 0, 0)
-            slots = blocks.allocate(keys[at:], sizes[at:], keys[at - 1] if at else NO_KEY, True, stamps=stamps)
+            slots = blocks.allocate(keys[at:], sizes[at:], keys[at - 1] if at else NO_KEY, True, block_tags=stamps)
             blocks.commit(slots)
             blocks.unpin(slots)
             if not any(pinned) and (at := at + len(slots)) < len(keys):

@@ -35,7 +35,7 @@ class FakeTime:
         self.drive = Drive(self)
         monkeypatch.setattr(clock, "now_s", lambda: self.now_s)
         monkeypatch.setattr(clock, "wall_ns", lambda: _EPOCH_NS + int((self.now_s + self.wall_offset_s) * 1e9))
-        monkeypatch.delattr(NativePool, "outlast")
+        monkeypatch.delattr(NativePool, "run_uninterrupted")
         monkeypatch.setattr(Workers, "_enqueue", lambda workers, job: job())
         monkeypatch.setattr(
             access, "open_drive", lambda file, *_: (_Open(self.drive, file), access.Access("fake", True))
