@@ -1,6 +1,7 @@
 """The SSD log with transfers that take no time.
 
-The steps are those of `tiers.ssd.log`, `leases` and `reclaim`, and each choice is made by the code that makes it there.
+This is only a driver. The decisions come from the code that makes them for the real log: `policy.reclaim` chooses
+segments, `policy.packing` cuts batches, `policy.locations` counts live bytes and `policy.aging` evicts idle blocks.
 """
 
 from collections.abc import Callable
@@ -18,21 +19,22 @@ from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
 from kvtier.placement.handles import DEFAULT_HANDLE, Roles
 from kvtier.policy import reclaim
+from kvtier.policy.packing import BatchPacker
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, Superblock
-from kvtier.tools.sim.log_view import SimExtentMap, SimSegment
+from kvtier.tools.sim.log_view import LogView, SimSegment
 
 DEFAULT_PLACEMENT: str = SsdSettings.model_fields["placement"].default
 
 
 class Medium(Protocol):
-    """What lies under the log. Offsets count payloads only."""
+    """A model of the drive under the log. Its offsets count payload bytes only, with no header or index pages."""
 
     def write(self, offset_bytes: int, size_bytes: int, handle: int) -> None: ...
 
     def renew(self, offset_bytes: int, size_bytes: int, handle: int) -> None:
-        """Deallocate a segment, and have its new handle start an empty unit."""
+        """Deallocate a segment, and move its new placement handle to the start of an empty reclaim unit."""
 
 
 def require_segments(layout: Superblock) -> None:
@@ -44,7 +46,7 @@ def require_segments(layout: Superblock) -> None:
 
 
 class SharedLog:
-    """A store, and the processes that write to it. Each sees the others' writes at once, and never their hits."""
+    """A store and the processes that write to it. Each sees the others' writes at once, and never their hits."""
 
     def __init__(
         self, layout: Superblock, block_bytes: int, policy: Policy, workers: int, handles: int, medium: Medium | None
@@ -52,50 +54,43 @@ class SharedLog:
         require_segments(layout)
         self.layout, self.block_bytes, self.rewritten_bytes = layout, block_bytes, 0
         self._segments = [SimSegment(number) for number in range(layout.segments)]
-        self.views = [SimExtentMap(layout, self._segments, block_bytes, policy) for _ in range(workers)]
+        self.views = [LogView(layout, self._segments, block_bytes, policy) for _ in range(workers)]
         self._roles = Roles.of(handles)
         self.streams = self._roles.streams(layout.segments)
         self._cost_bytes, self._medium = layout.cost_bytes(block_bytes), medium
-        self._spare_target, self._leases = reclaim.spare_target(layout.segments), count(1)
-        self._open: dict[tuple[SimExtentMap | None, int], SimSegment] = {}
+        self._leases = count(1)
+        self._open: dict[tuple[LogView | None, int], SimSegment] = {}
 
-    def write(self, view: SimExtentMap, stream: int, slots: list[int]) -> int:
-        """Return how many of the leading blocks found room."""
-        return self._append(view, slots, partial(self._head, view, stream))
+    def write(self, view: LogView, stream: int, slots: list[int]) -> int:
+        """Append blocks to a process's stream. Return how many of the leading ones found room."""
+        return self._append(view, slots, partial(self._segment_for, view, stream))
 
-    def announce(self, writer: SimExtentMap, slots: list[int]) -> None:
-        """Have the other processes take in the records of these blocks."""
-        if len(self.views) == 1 or not slots:
-            return
-        keys, parents = list(map(writer.blocks.table.key, slots)), list(map(writer.blocks.parent_key, slots))
-        places = writer.places(slots)
-        for view in self.views:
-            if view is not writer:
-                view.adopt(keys, parents, places)
+    def announce(self, writer: LogView, slots: list[int]) -> None:
+        """Have the other processes index the blocks that `writer` has written."""
+        if len(self.views) > 1 and slots:
+            writer.tell([view for view in self.views if view is not writer], slots)
 
-    def _append(self, view: SimExtentMap, slots: list[int], head: Callable[[], SimSegment | None]) -> int:
-        done = 0
-        while done < len(slots) and (segment := head()):
-            if whole := min(segment.room_bytes // self._cost_bytes, len(slots) - done):
-                self._fill(segment, whole * self._cost_bytes)
-                numbers = [segment.number]
-            elif not (numbers := self._span(head)):
+    def _append(self, view: LogView, slots: list[int], next_segment: Callable[[], SimSegment | None]) -> int:
+        packer = BatchPacker([self._cost_bytes] * len(slots))
+        spanned: list[SimSegment] = []  # locked, because they hold parts of a block that is not placed yet
+        while not packer.is_done and (segment := next_segment()):
+            # Each step takes the blocks that fit whole, or else one part of a block. A writer that shares a segment
+            # tries for one of its own before each step, and once more before it begins a block that must span.
+            whole = 0 if packer.partial else segment.room_bytes // self._cost_bytes
+            segment = segment if whole or packer.partial else next_segment()
+            if segment is None:
                 break
-            view.place(slots[done : done + (whole or 1)], numbers)
-            done += whole or 1
-        return done
-
-    def _span(self, head: Callable[[], SimSegment | None]) -> list[int]:
-        """Write a block that goes on in later segments. Return them all, or none if room ran out."""
-        used, left_bytes = [], self._cost_bytes
-        while left_bytes and (segment := head()):
-            self._fill(segment, size_bytes := min(left_bytes, segment.room_bytes))
-            left_bytes -= size_bytes
-            segment.locks += 1
-            used.append(segment)
-        for segment in used:
-            segment.locks -= 1
-        return [] if left_bytes else [segment.number for segment in used]
+            done, end = len(packer.blocks), self.layout.index_offset(segment.number + 1)
+            _, used_to = packer.fill(start := end - segment.room_bytes, end, whole or 1)
+            self._fill(segment, used_to - start)
+            if placed := packer.blocks[done:]:
+                view.locate(slots[done : done + len(placed)], placed)
+                _unlock(spanned)
+            if packer.partial:
+                segment.locks += 1
+                spanned.append(segment)
+        _unlock(spanned)
+        return len(packer.blocks)
 
     def _fill(self, segment: SimSegment, size_bytes: int) -> None:
         if self._medium is not None:
@@ -105,45 +100,40 @@ class SharedLog:
         for view in self.views:
             view.changed.add(segment.number)
 
-    def _head(self, view: SimExtentMap, stream: int) -> SimSegment | None:
-        """Return the segment in which a stream carries on."""
+    def _segment_for(self, view: LogView, stream: int) -> SimSegment | None:
+        """Return the segment that a stream writes to next, or None if the log has no room."""
         if segment := self._open.get((view, stream)):
             if segment.room_bytes:
                 return segment
             self._open.pop((view, stream)).locks -= 1
-        for _ in range(reclaim.MAX_CLEANINGS):
-            free = reclaim.spares(view.candidates(), self._spare_target)
-            if reclaim.may_take_spare(len(free), for_reclaim=False):
-                segment = self._lease(view, stream, free[0])
-                if len(free) <= self._spare_target:
-                    self._clean(view)
-                return segment
-            if not self._clean(view):
+        for _ in range(reclaim.MAX_RECLAIMS):
+            spare, start_reclaim = reclaim.plan_lease(view.candidates(), self.layout.segments, for_reclaim=False)
+            segment = None if spare is None else self._lease(view, stream, spare)
+            has_reclaimed = start_reclaim and self._reclaim(view)
+            if segment or not has_reclaimed:
                 break
-        return self._take_turns(view, stream)
+        return segment or self._share_or_evict(view, stream)
 
-    def _take_turns(self, view: SimExtentMap, stream: int) -> SimSegment | None:
+    def _share_or_evict(self, view: LogView, stream: int) -> SimSegment | None:
         roomy = [segment for (owner, _), segment in self._open.items() if owner and segment.room_bytes]
         log_bytes = self.layout.segments * self.layout.segment_bytes
-        if not reclaim.worth_taking_turns(sum(segment.room_bytes for segment in roomy), log_bytes):
-            for facts in view.candidates():
-                if (lost := reclaim.casualties(view.blocks, view.residents(facts.number))) is not None:
-                    view.blocks.counters.evictions["reclaim"] += lost
-                    return self._lease(view, stream, facts.number)
+        if reclaim.should_evict((segment.room_bytes for segment in roomy), log_bytes):
+            for number, lost in reclaim.victims(view.candidates(), view.blocks, view.residents):
+                view.blocks.counters.evictions["reclaim"] += lost
+                return self._lease(view, stream, number)
         return roomy[0] if roomy else None
 
-    def _reclaims_head(self, view: SimExtentMap) -> SimSegment | None:
-        """All processes rewrite into one segment, which none keeps locked."""
+    def _segment_for_reclaim(self, view: LogView) -> SimSegment | None:
+        """Return the segment that reclaim writes to next. All processes share it, and none keeps it locked."""
         segment = self._open.get((None, RECLAIM_STREAM))
         if segment and segment.room_bytes:
             return segment
-        free = reclaim.spares(view.candidates(), self._spare_target)
-        if not reclaim.may_take_spare(len(free), for_reclaim=True):
+        if (spare := reclaim.plan_lease(view.candidates(), self.layout.segments, for_reclaim=True).spare) is None:
             return None
-        segment = self._open[None, RECLAIM_STREAM] = self._begin(view, free[0], self._roles.reclaim_handle)
+        segment = self._open[None, RECLAIM_STREAM] = self._begin(view, spare, self._roles.reclaim_handle)
         return segment
 
-    def _lease(self, view: SimExtentMap, stream: int, number: int) -> SimSegment:
+    def _lease(self, view: LogView, stream: int, number: int) -> SimSegment:
         taken = {segment.handle for segment in self._open.values()}
         choices = self._roles.choices(stream, self.streams) + self._roles.last_resorts(self.streams)
         handle = next((handle for handle in choices if handle not in taken), DEFAULT_HANDLE)
@@ -151,7 +141,7 @@ class SharedLog:
         segment.locks += 1
         return segment
 
-    def _begin(self, writer: SimExtentMap, number: int, handle: int) -> SimSegment:
+    def _begin(self, writer: LogView, number: int, handle: int) -> SimSegment:
         segment, size_bytes = self._segments[number], self.layout.segment_bytes
         if self._open.get((None, RECLAIM_STREAM)) is segment:
             del self._open[None, RECLAIM_STREAM]
@@ -162,11 +152,11 @@ class SharedLog:
             self._medium.renew(number * size_bytes, size_bytes, handle)
         return segment
 
-    def _clean(self, view: SimExtentMap) -> bool:
-        """Move the wanted blocks out of one segment. Return whether that emptied it."""
-        if view.blocks.shed(view.candidates, view.homes):
+    def _reclaim(self, view: LogView) -> bool:
+        """Move the live blocks out of one segment. Return whether that emptied it."""
+        if view.evict_idle(view.candidates):
             return True
-        number = reclaim.next_to_clean(view.candidates(), self.layout.segment_bytes)
+        number = reclaim.next_to_reclaim(view.candidates(), self.layout.segment_bytes)
         if number is None:
             return False
         victim, blocks = self._segments[number], view.blocks
@@ -175,7 +165,7 @@ class SharedLog:
             return False
         victim.locks += 1
         blocks.pin(live)
-        moved = self._append(view, live, partial(self._reclaims_head, view))
+        moved = self._append(view, live, partial(self._segment_for_reclaim, view))
         blocks.unpin(live)
         victim.locks -= 1
         self.rewritten_bytes += moved * self.block_bytes
@@ -184,8 +174,13 @@ class SharedLog:
         return moved == len(live)
 
 
+def _unlock(segments: list[SimSegment]) -> None:
+    while segments:
+        segments.pop().locks -= 1
+
+
 class LogTier:
-    """The SSD tier. Without `unit_bytes` the store is a file, and with it, even 0, a device."""
+    """The simulated SSD tier of one process. The store is a file if `unit_bytes` is None, and else a device."""
 
     def __init__(
         self,
@@ -209,7 +204,7 @@ class LogTier:
 
     @property
     def written_bytes(self) -> int:
-        """What all workers have put. It does not include what was rewritten."""
+        """The bytes that all workers have put, without those that reclaim has rewritten."""
         return sum(view.blocks.counters.written_bytes for view in self.log.views)
 
     @property

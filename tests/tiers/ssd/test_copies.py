@@ -24,7 +24,7 @@ async def move(cache, keys):
     await cache.flush()
     ssd._log.close()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_clean", lambda *_: number)
+        patch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_reclaim", lambda *_: number)
         assert await ssd._reclaimer.clean()
     assert home(cache, keys).number != number
 
@@ -203,7 +203,7 @@ async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(s
             return len(records) == 1 and await write(number, page, records)
 
         monkeypatch.setattr(ssd._store.pages, "write", leases_only)
-        monkeypatch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_clean", lambda *_: old.number)
+        monkeypatch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_reclaim", lambda *_: old.number)
         ssd._log.close()
         await ssd._reclaimer.clean()
         assert cache.stats()["tiers"]["ssd"]["io_errors"] == 1

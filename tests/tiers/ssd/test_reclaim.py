@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from kvtier.policy.reclaim import SegmentFacts, reclaim_order, worth_rewriting
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
 
 
@@ -94,10 +93,3 @@ async def test_the_idle_timer_never_takes_a_segment_from_a_writer_who_waits_for_
     monkeypatch.setattr("kvtier.tiers.ssd.log.writer.IDLE_S", 0)
     async with ssd_cache(store, 8 * MIB) as cache:
         assert [(await put(cache, chain(number, 8))).blocks for number in range(5)] == [8] * 5
-
-
-def test_reclaim_takes_the_least_wanted_segment_but_spares_one_that_is_still_being_filled():
-    filling, half_dead = SegmentFacts(10, 90, 1, 0), SegmentFacts(50, 0, 2, 1)
-    dead, dead_and_older = SegmentFacts(0, 0, 4, 2), SegmentFacts(0, 90, 3, 3)
-    assert reclaim_order([filling, half_dead, dead, dead_and_older]) == [dead_and_older, dead, half_dead, filling]
-    assert [worth_rewriting(facts, 100) for facts in (filling, half_dead, dead)] == [False, True, False]

@@ -1,7 +1,5 @@
 """Where each block lies in the log, and what each segment is still good for."""
 
-from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, compress
@@ -9,7 +7,7 @@ from itertools import accumulate, chain, compress
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, pick, scatter
+from kvtier.columns import column, extend, extremes, fill, having, pick, scatter
 from kvtier.errors import Faults, Reason
 from kvtier.eviction import POLICIES
 from kvtier.index.block_index import PENDING, STORED
@@ -17,7 +15,7 @@ from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, Run, Runs, merge, padded_sizes, round_up
-from kvtier.policy.aging import LogBlockIndex
+from kvtier.policy.locations import BlockLocations, SegmentUsage
 from kvtier.policy.purge.coverage import covered_by, disown
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import TargetIndex
@@ -29,10 +27,9 @@ from kvtier.tiers.ssd.sharing.retention import Retention, branches_since, on_bra
 
 
 @dataclass(slots=True)
-class Segment:
+class Segment(SegmentUsage):
     """What this process knows of a segment in its present lease. Lease 0 is a segment never written."""
 
-    number: int
     lease: int = 0
     stream: int = 0
     handle: int = 0
@@ -41,9 +38,6 @@ class Segment:
     unread: int = 0
     """The first position that may hold a record that was not seen yet."""
     used_bytes: int = 0
-    live_bytes: int = 0
-    members: Column = field(default_factory=lambda: array("I"))
-    """Every slot that was placed here. Some have moved or left since."""
     covered_pages: int = 0
     """How many payload pages its records take, erased ones too."""
     fragments: dict[tuple[Key, int], bytes] = field(default_factory=dict)
@@ -56,19 +50,14 @@ class Segment:
     """When the pages that no record covers were last erased."""
 
 
-class ExtentMap:
+class ExtentMap(BlockLocations[Segment]):
     """The log's `Space`. Extents are (offset in the file, whole pages in bytes)."""
 
-    keeps_evicted = True
-
     def __init__(self, layout: Superblock, eviction: str, retention: Retention) -> None:
-        self.segments = [Segment(number) for number in range(layout.segments)]
         self.checksum, self.moves = column("Q"), column("B")
         self.unchecked = column("B")
         """Set for a block that was found at open and has not been read since. A power cut may have torn it."""
         self.seals: list[bytes] | None = [b""] * len(self.checksum) if layout.features & ENCRYPTED else None
-        self._offset = column("Q")  # 0 for a slot that is not placed
-        self._split: dict[int, Runs] = {}  # blocks that span segments
         self._fragments: dict[tuple[Key, int], dict[int, Run]] = {}  # and those of which only part is known yet
         self._put_off: list[tuple[Segment, Records]] = []  # others' copies of blocks that had no record here yet
         self._undecided: list[tuple[Segment, Records]] = []  # records that may be on a branch which is being purged
@@ -77,23 +66,17 @@ class ExtentMap:
         self.stand_ins: set[int] = set()
         """The segments that hold other copies of those, or of pending blocks. They are needed if ours never land."""
         self._layout, self._retention = layout, retention
-        self._header_bytes, self._stride_bytes = layout.header_bytes, layout.stride_bytes
         self._min_cost = layout.cost_bytes(0)
-        self.blocks = LogBlockIndex(layout.segments, layout.segment_bytes, POLICIES[eviction], self)
+        super().__init__(layout, [Segment(number) for number in range(layout.segments)], POLICIES[eviction])
 
     def cost(self, size_bytes: int) -> int:
         return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._min_cost else self._min_cost
 
     def grow(self, extra: int) -> None:
-        extend(extra, self.checksum, self.moves, self.unchecked, self._offset)
+        super().grow(extra)
+        extend(extra, self.checksum, self.moves, self.unchecked)
         if self.seals is not None:
             self.seals += [b""] * extra
-
-    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
-        self._count(slots, 1)
-
-    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
-        self._count(slots, -1)
 
     def placed(self, slots: Sequence[int]) -> list[bool]:
         return [True] * len(slots) if extremes(self._offset, slots)[0] else list(map(bool, pick(self._offset, slots)))
@@ -106,13 +89,6 @@ class ExtentMap:
         if offsets and offsets == list(accumulate(lengths[:-1], initial=offsets[0])):
             return [(offsets[0], sum(lengths))]
         return list(zip(offsets, lengths, strict=True))
-
-    def segment_at(self, offset: int) -> Segment:
-        return self.segments[(offset - self._header_bytes) // self._stride_bytes]
-
-    def homes(self, slots: Numbers) -> Numbers:
-        """Return the number of the segment in which each of these placed blocks begins."""
-        return (np.frombuffer(self._offset, np.int64)[slots] - self._header_bytes) // self._stride_bytes
 
     def has_room(self, segment: Segment) -> bool:
         layout = self._layout
@@ -132,16 +108,13 @@ class ExtentMap:
 
     def residents(self, segment: Segment, among: Iterable[int]) -> list[int]:
         """Return the stored slots that have an extent in the segment."""
-        return self._by_segment(self._stored(among)).get(segment.number, [])
+        return self.by_segment(self._stored(among)).get(segment.number, [])
 
     def place(
         self, slots: Sequence[int], extents: Sequence[Runs], checksums: Sequence[int], seals: Sequence[bytes]
     ) -> None:
         """Record where each block's one valid copy is. Only an encrypted store has seals."""
-        split = {}
-        if sum(map(len, extents)) > len(slots):
-            split = {slot: runs for slot, runs in zip(slots, extents, strict=True) if len(runs) > 1}
-        self._place(slots, [runs[0][0] for runs in extents], split, checksums, seals)
+        self._describe(slots, self.locate(slots, extents), checksums, seals)
 
     def unplace(self, slots: Sequence[int], *, reused: Segment | None = None) -> None:
         """Forget where these blocks are: they have moved or left, or they are pending and will not be committed.
@@ -150,10 +123,7 @@ class ExtentMap:
         """
         if placed := having(self._offset, slots):
             self._note_leftovers(placed if reused is None else list(self._split.keys() & placed), reused)
-            self._count(having(self.blocks.live, placed), -1)
-            fill(self._offset, placed, 0)
-            for slot in self._split.keys() & placed:
-                del self._split[slot]
+            super().unplace(placed)
 
     def drop(self, slots: Iterable[int], cause: MissCause | None, *, reused: Segment | None = None) -> None:
         """Forget those of these blocks that are stored."""
@@ -168,7 +138,7 @@ class ExtentMap:
         disown(self.blocks, pending, cause)
 
     def segments_of(self, slots: Sequence[int]) -> list[Segment]:
-        return [self.segments[number] for number in self._by_segment(having(self._offset, slots))]
+        return [self.segments[number] for number in self.by_segment(having(self._offset, slots))]
 
     def segments_with(self, targets: TargetIndex) -> set[int]:
         """Return the segments that may hold a payload which a purge covers, among those that have a record."""
@@ -279,7 +249,9 @@ class ExtentMap:
             if len(extents) > 1:
                 position = keys.index(key)
                 offsets[position], split[slots[position]] = extents[0][0], extents
-        self._place(slots, offsets, split, found["checksum"].tolist(), found.seals() if self.seals else ())
+        self._describe(
+            slots, self._locate(slots, offsets, split), found["checksum"].tolist(), found.seals() if self.seals else ()
+        )
         scatter(self.moves, slots, found.moves())
         fill(self.unchecked, moved + slots, retention.opening)
         blocks.revive(moved + slots)
@@ -343,52 +315,23 @@ class ExtentMap:
         segment.leftovers += leftovers.of_records(self.unindexed(segment.number, whole))
 
     def _note_leftovers(self, slots: Sequence[int], reused: Segment | None) -> None:
-        for number, own in self._by_segment(slots).items() if slots else ():
+        for number, own in self.by_segment(slots).items() if slots else ():
             if (segment := self.segments[number]) is not reused:
                 segment.leftovers += leftovers.of_slots(self.blocks.tags, own)
 
-    def _place(
-        self,
-        slots: Sequence[int],
-        offsets: Sequence[int],
-        split: dict[int, Runs],
-        checksums: Sequence[int],
-        seals: Sequence[bytes],
+    def _describe(
+        self, slots: Sequence[int], by_segment: dict[int, list[int]], checksums: Sequence[int], seals: Sequence[bytes]
     ) -> None:
-        self.unplace(slots)
-        scatter(self._offset, slots, offsets)
         scatter(self.checksum, slots, checksums)
         fill(self.unchecked, slots, 0)
         if self.seals is not None:
             for slot, seal in zip(slots, seals, strict=True):
                 self.seals[slot] = seal
-        self._split |= split
-        for number, own in self._by_segment(slots).items():
+        for number, own in by_segment.items():
             segment = self.segments[number]
-            segment.members.extend(own)
             if not extremes(self.blocks.tags.scope, own)[0]:  # it was purged on its way here, and has lost its tags
                 segment.leftovers += leftovers.ANYONE
-            segment.live_bytes += sum(self.blocks.costs(having(self.blocks.live, own)))
             segment.ends_ns = min(segment.ends_ns, extremes(self.blocks.tags.until_ns, own)[0])
-
-    def _count(self, slots: Sequence[int], sign: int) -> None:
-        """A block weighs in full on each of its segments, since reclaiming any of them moves all of it."""
-        for number, own in self._by_segment(slots).items():
-            self.segments[number].live_bytes += sign * sum(self.blocks.costs(own))
-
-    def _by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
-        """Return the slots that have an extent in each segment, by its number."""
-        (least, most), groups = extremes(self._offset, slots), defaultdict[int, list[int]](list)
-        if least and (first := self.segment_at(least)) is self.segment_at(most):
-            groups[first.number] += slots
-        elif most:
-            header_bytes, stride_bytes, slots = self._header_bytes, self._stride_bytes, having(self._offset, slots)
-            for slot, offset in zip(slots, pick(self._offset, slots), strict=True):
-                groups[(offset - header_bytes) // stride_bytes].append(slot)
-        for slot in self._split.keys() & slots if self._split else ():
-            for offset, _ in self._split[slot][1:]:
-                groups[self.segment_at(offset).number].append(slot)
-        return groups
 
     def _stored(self, slots: Iterable[int]) -> list[int]:
         distinct = list(dict.fromkeys(slots))

@@ -5,16 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from kvtier.io.drive import Command
 from kvtier.memory.buffers import PAGE_BYTES
-from kvtier.policy.reclaim import (
-    MAX_CLEANINGS,
-    SegmentFacts,
-    casualties,
-    may_take_spare,
-    reclaim_order,
-    spare_target,
-    spares,
-    worth_taking_turns,
-)
+from kvtier.policy.reclaim import MAX_RECLAIMS, SegmentFacts, plan_lease, reclaim_order, should_evict, victims
 from kvtier.runtime import clock
 from kvtier.tiers.ssd.format.records import Lease
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, WAITING_LOCK
@@ -51,7 +42,6 @@ class Leases:
     ) -> None:
         """`clean` starts to empty one more segment, and tells whether it could."""
         self._store, self._handles, self._discard, self._clean = store, handles, discard, clean
-        self._spare_target = spare_target(store.layout.segments)
         self._waiting = 0
 
     @property
@@ -65,7 +55,7 @@ class Leases:
             await asyncio.wait(self._store.releasing)
         if stream == RECLAIM_STREAM:
             return await self._acquire_for_reclaim()
-        cleanings_left, cleaning = MAX_CLEANINGS, None
+        cleanings_left, cleaning = MAX_RECLAIMS, None
         while cleanings_left:
             async with self._store.tailer.busy:
                 if opened := await self._open_on(self._handles.take(stream), may_evict=False):
@@ -91,8 +81,8 @@ class Leases:
             async with self._store.tailer.busy:
                 await self._store.tailer.follow()
                 roomy = [segment for segment in self._store.index.unfinished() if segment.stream != RECLAIM_STREAM]
-                room_bytes = sum(layout.segment_bytes - segment.used_bytes for segment in roomy)
-                may_evict = late or not worth_taking_turns(room_bytes, layout.segments * layout.segment_bytes)
+                room_bytes = (layout.segment_bytes - segment.used_bytes for segment in roomy)
+                may_evict = late or should_evict(room_bytes, layout.segments * layout.segment_bytes)
                 if opened := await self._open_on(self._handles.take(stream), may_evict=may_evict):
                     return opened
                 for segment in roomy:
@@ -139,13 +129,13 @@ class Leases:
             await store.tailer.follow()
             if resumed := await self._resume(grip):
                 return resumed
-            free = [store.index.segments[number] for number in spares(candidates(store), self._spare_target)]
-            if len(free) <= self._spare_target and not for_reclaim:
+            spare, start_reclaim = plan_lease(candidates(store), store.layout.segments, for_reclaim=for_reclaim)
+            if start_reclaim:
                 self._clean()
-            if not may_take_spare(len(free), for_reclaim=for_reclaim):
+            if spare is None:
                 victim = self._lock_victim() if may_evict else None
                 return await self._begin(victim, grip) if victim else None
-            if lock(store, free[0]) and (opened := await self._begin(free[0], grip)):
+            if lock(store, old := store.index.segments[spare]) and (opened := await self._begin(old, grip)):
                 return opened
             await asyncio.sleep(0)
 
@@ -176,12 +166,14 @@ class Leases:
 
     def _lock_victim(self) -> Segment | None:
         """Lock the cheapest segment whose loss strands no block that is being moved."""
-        index, blocks = self._store.index, self._store.index.blocks
-        for facts in candidates(self._store):
-            segment = index.segments[facts.number]
-            lost = casualties(blocks, index.residents(segment, segment.members))
-            if lost is not None and lock(self._store, segment):
-                blocks.counters.evictions["reclaim"] += lost
+        index = self._store.index
+
+        def residents(number: int) -> list[int]:
+            return index.residents(segment := index.segments[number], segment.members)
+
+        for number, lost in victims(candidates(self._store), index.blocks, residents):
+            if lock(self._store, segment := index.segments[number]):
+                index.blocks.counters.evictions["reclaim"] += lost
                 return segment
         return None
 

@@ -9,7 +9,7 @@ from kvtier.index.history import MissCause
 from kvtier.keys import Key
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import round_up
-from kvtier.policy.reclaim import next_to_clean
+from kvtier.policy.reclaim import next_to_reclaim
 from kvtier.tiers.ssd.format.records import MOVES, Record, Records, next_move
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.extents import Segment
@@ -44,9 +44,9 @@ class Reclaimer:
             await asyncio.wait(store.releasing)
         async with store.tailer.busy:
             await store.tailer.follow()
-            if store.index.blocks.shed(lambda: candidates(store), store.index.homes):
+            if store.index.evict_idle(lambda: candidates(store)):
                 return True
-            number = next_to_clean(candidates(store), store.layout.segment_bytes)
+            number = next_to_reclaim(candidates(store), store.layout.segment_bytes)
             if number is None or not lock(store, victim := store.index.segments[number]):
                 return False
         scanned, counters = list[Records](), store.index.blocks.counters

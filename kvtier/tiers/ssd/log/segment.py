@@ -4,11 +4,11 @@ import asyncio
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from kvtier.index.history import MissCause
 from kvtier.io.drive import Drive
-from kvtier.memory.buffers import PAGE_BYTES, Run
+from kvtier.memory.buffers import PAGE_BYTES
+from kvtier.policy.packing import BatchPacker
 from kvtier.runtime.waiting import Tasks, log_failure, wait_uninterrupted
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE, Entry, Lease, RecordWriter
 from kvtier.tiers.ssd.format.superblock import Superblock
@@ -100,19 +100,15 @@ class OpenSegment:
         """Return how many of these extents lie here. Those that do come first."""
         return bisect_left(entries, True, key=lambda entry: not self.holds(entry[2][0]))
 
-    def take(self, sizes: Sequence[int], writer: object) -> list[Run]:
-        """Return extents, with room for their records, for as many of these sizes as fit. The last may be short."""
+    def take(self, packer: BatchPacker, writer: object) -> None:
+        """Give a batch as much room as it needs or the segment has, with a record for each extent."""
         self._writers.add(writer)
         self._landed.clear()
         layout, start = self._store.layout, self._data_offset + self.segment.used_bytes
         end = self._data_offset + layout.segment_bytes
-        bounds = list(accumulate(sizes[: layout.records_per_segment - self._promised_records], initial=start))
-        extents = list(zip(bounds[: bisect_left(bounds, end)], sizes[: len(bounds) - 1], strict=False))
-        if bounds[len(extents)] > end:
-            extents[-1] = extents[-1][0], end - extents[-1][0]
-        self.segment.used_bytes = sum(extents[-1]) - self._data_offset
-        self._promised_records += len(extents)
-        return extents
+        count, used_to = packer.fill(start, end, layout.records_per_segment - self._promised_records)
+        self.segment.used_bytes = used_to - self._data_offset
+        self._promised_records += count
 
     async def begun(self) -> bool:
         """Wait until the old lease's records are void, so that a crash cannot leave them over new payloads."""

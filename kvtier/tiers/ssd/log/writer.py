@@ -12,6 +12,7 @@ from kvtier.errors import Faults, Reason
 from kvtier.io.drive import Drive
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, padded_sizes
+from kvtier.policy.packing import BatchPacker
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.tiers.ssd.format.records import MOVES, SEAL_BYTES, Entry, Records
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
@@ -170,19 +171,17 @@ class LogWriter:
     ) -> tuple[list[Runs], Reason]:
         """Return the extents of the leading blocks that find room, and why no more do. Hold their segments."""
         stream = self._streams.get(number) or self._streams.setdefault(number, _Stream())
-        blocks: list[Runs] = []
-        begun: Runs = ()  # of a block that goes on in the next segment
-        left = list(padded_sizes(sizes))
+        packer = BatchPacker(padded_sizes(sizes))
         async with stream.turn:
-            while left:
+            while not packer.is_done:
                 while stream.open is None or not stream.open.has_room:  # streams that share one may fill it
                     # In a task of its own: a caller's cancel must not stop a lease half way.
                     stream.leasing = stream.leasing or self._store.tasks.spawn(self._lease(number, stream))
                     await asyncio.shield(stream.leasing)
                     if stream.open is None:
-                        return blocks, Reason.FULL
+                        return packer.blocks, Reason.FULL
                     if stream.open.broken:  # going on would evict one segment after another
-                        return blocks, Reason.IO_ERROR
+                        return packer.blocks, Reason.IO_ERROR
                 if (at := stream.open.segment.number) not in used:
                     if not self._store.erase_lock.try_enter(at):
                         if not await self._store.erase_lock.wait(at):
@@ -190,18 +189,10 @@ class LogWriter:
                         continue
                     used[at] = stream.open
                     stream.open.hold()
-                extents = stream.open.take(left, writer)
-                taken: list[Runs] = [(*begun, extents[0]), *zip(extents[1:])]
-                left = left[len(extents) - 1 :]
-                left[0] -= extents[-1][1]
-                if left[0]:
-                    begun = taken.pop()
-                else:
-                    begun, left = (), left[1:]
-                blocks += taken
+                stream.open.take(packer, writer)
             self._watch(stream)
             self._give_way(stream)
-        return blocks, Reason.FULL
+        return packer.blocks, Reason.FULL
 
     async def _lease(self, number: int, stream: _Stream) -> None:
         try:

@@ -1,0 +1,136 @@
+"""Where each block lies in the SSD log, and how many live bytes that leaves in each segment.
+
+A placed block has one valid copy, of one or more extents. While the block is live, its whole cost counts in every
+segment that has one of those extents, since reclaiming any of them rewrites all of it.
+"""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, pick, scatter
+from kvtier.eviction.base import Policy
+from kvtier.policy.aging import LogBlockIndex
+from kvtier.policy.packing import Extent
+from kvtier.policy.reclaim import SegmentFacts
+
+
+class Geometry(Protocol):
+    """The shape of a log: a header, and then a segment every `stride_bytes`, with `segment_bytes` for payloads."""
+
+    @property
+    def header_bytes(self) -> int: ...
+
+    @property
+    def stride_bytes(self) -> int: ...
+
+    @property
+    def segment_bytes(self) -> int: ...
+
+
+@dataclass(slots=True)
+class SegmentUsage:
+    """The blocks that lie in a segment."""
+
+    number: int
+    live_bytes: int = field(default=0, kw_only=True)
+    members: Column = field(default_factory=lambda: array("I"), kw_only=True)
+    """Every slot that was placed here, in the order of writing. Some have moved or left since."""
+
+
+S = TypeVar("S", bound=SegmentUsage)
+
+
+class BlockLocations(ABC, Generic[S]):
+    """One process's index of a log, with the place of each block. It is the `Space` of that index."""
+
+    keeps_evicted = True
+
+    def __init__(self, geometry: Geometry, segments: list[S], policy: Policy) -> None:
+        self.segments = segments
+        self._header_bytes, self._stride_bytes = geometry.header_bytes, geometry.stride_bytes
+        self._offset = column("Q")  # of each slot's first extent, or 0 if it is not placed
+        self._split: dict[int, Sequence[Extent]] = {}  # all extents of the blocks that have several
+        self.blocks = LogBlockIndex(len(segments), geometry.segment_bytes, policy, self)
+
+    @abstractmethod
+    def cost(self, size_bytes: int) -> int:
+        """Return how much of a segment a block of this size uses up."""
+
+    def grow(self, extra: int) -> None:
+        extend(extra, self._offset)
+
+    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
+        self._count(slots, 1)
+
+    def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
+        self._count(slots, -1)
+
+    def segment_at(self, offset: int) -> S:
+        return self.segments[(offset - self._header_bytes) // self._stride_bytes]
+
+    def by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
+        """Return, by segment number, those of the slots that have an extent there. A block that spans in is first."""
+        lowest, highest = extremes(self._offset, slots)
+        if not highest:
+            return {}
+        header_bytes, stride_bytes, spanning = self._header_bytes, self._stride_bytes, self._spanning(slots)
+        first, last = (lowest - header_bytes) // stride_bytes, (highest - header_bytes) // stride_bytes
+        if lowest and first == last and not spanning:
+            return {first: list(slots)}
+        groups = defaultdict(list)
+        for slot in spanning:
+            for offset, _ in self._split[slot][1:]:
+                groups[(offset - header_bytes) // stride_bytes].append(slot)
+        for slot, offset in zip(slots, pick(self._offset, slots), strict=True):
+            if offset:
+                groups[(offset - header_bytes) // stride_bytes].append(slot)
+        return groups
+
+    def locate(self, slots: Sequence[int], extents: Sequence[Sequence[Extent]]) -> dict[int, list[int]]:
+        """Give each block its extents, in place of any that it had. Return the slots `by_segment`."""
+        split = {}
+        if sum(map(len, extents)) > len(slots):
+            split = {slot: own for slot, own in zip(slots, extents, strict=True) if len(own) > 1}
+        return self._locate(slots, [own[0][0] for own in extents], split)
+
+    def unplace(self, slots: Sequence[int]) -> None:
+        """Forget where these blocks are."""
+        if placed := having(self._offset, slots):
+            self._count(having(self.blocks.live, placed), -1)
+            fill(self._offset, placed, 0)
+            for slot in self._spanning(placed):
+                del self._split[slot]
+
+    def evict_idle(self, candidates: Callable[[], Iterable[SegmentFacts]]) -> bool:
+        """Reclaim's first step: evict idle blocks if it has rewritten too much. Return whether that made a spare."""
+        return self.blocks.evict_idle(candidates, self._first_segments)
+
+    def _locate(
+        self, slots: Sequence[int], offsets: Sequence[int], split: dict[int, Sequence[Extent]]
+    ) -> dict[int, list[int]]:
+        self.unplace(slots)
+        scatter(self._offset, slots, offsets)
+        self._split |= split
+        for number, own in (groups := self.by_segment(slots)).items():
+            self.segments[number].members.extend(own)
+            self._count_in(number, having(self.blocks.live, own), 1)
+        return groups
+
+    def _spanning(self, slots: Sequence[int]) -> Iterable[int]:
+        return self._split.keys() & slots if self._split else ()
+
+    def _first_segments(self, slots: Numbers) -> Numbers:
+        return (np.frombuffer(self._offset, np.int64)[slots] - self._header_bytes) // self._stride_bytes
+
+    def _count(self, slots: Sequence[int], sign: int) -> None:
+        for number, own in self.by_segment(slots).items() if slots else ():
+            self._count_in(number, own, sign)
+
+    def _count_in(self, number: int, slots: Sequence[int], sign: int) -> None:
+        self.segments[number].live_bytes += sign * sum(self.blocks.costs(slots))
