@@ -40,7 +40,7 @@ class SegmentUsage:
     number: int
     live_bytes: int = field(default=0, kw_only=True)
     members: Column = field(default_factory=lambda: array("I"), kw_only=True)
-    """Every slot that was placed here, in the order of writing. Some have moved or left since."""
+    """Every slot that was placed here. Some have moved or left since."""
 
 
 S = TypeVar("S", bound=SegmentUsage)
@@ -75,7 +75,7 @@ class BlockLocations(ABC, Generic[S]):
         return self.segments[(offset - self._header_bytes) // self._stride_bytes]
 
     def by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
-        """Return, by segment number, those of the slots that have an extent there. A block that spans in is first."""
+        """Return, by segment number, those of the slots that have an extent there."""
         lowest, highest = extremes(self._offset, slots)
         if not highest:
             return {}
@@ -84,11 +84,11 @@ class BlockLocations(ABC, Generic[S]):
         if lowest and first == last and not spanning:
             return {first: list(slots)}
         groups = defaultdict(list)
-        for slot in spanning:
-            for offset, _ in self._split[slot][1:]:
-                groups[(offset - header_bytes) // stride_bytes].append(slot)
         for slot, offset in zip(slots, pick(self._offset, slots), strict=True):
             if offset:
+                groups[(offset - header_bytes) // stride_bytes].append(slot)
+        for slot in spanning:
+            for offset, _ in self._split[slot][1:]:
                 groups[(offset - header_bytes) // stride_bytes].append(slot)
         return groups
 

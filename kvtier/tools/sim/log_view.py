@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, pairwise
 from operator import not_
 
 from kvtier.columns import pick
@@ -50,20 +50,25 @@ class LogView(BlockLocations[SegmentUsage]):
         return (facts for _, facts in order if not shared[facts.number].locks)
 
     def residents(self, number: int) -> list[int]:
-        """Return the blocks that have an extent in a segment, stored or pending."""
-        return self.by_segment(list(dict.fromkeys(self.segments[number].members))).get(number, [])
+        """Return the blocks that have an extent in a segment, stored or pending, in the order of their writing."""
+        members = list(dict.fromkeys(self.segments[number].members))
+        return list(filter(set(self.by_segment(members).get(number, ())).__contains__, members))
 
     def tell(self, others: list["LogView"], written: list[int]) -> None:
         """Have other processes index the blocks that this one has written or moved."""
         keys, parent_keys = list(map(self.blocks.table.key, written)), list(map(self.blocks.parent_key, written))
         offsets = pick(self._offset, written)
         split = {written.index(slot): self._split[slot] for slot in self._spanning(written)}
+        # Each part ends with a block that spans, which so becomes the first member of the next segment.
+        parts = list(pairwise([0, *sorted(position + 1 for position in split), len(written)]))
         for other in others:
             blocks = other.blocks
             new = list(map(not_, pick(blocks.state, blocks.table.find_all(keys))))
             blocks.adopt(list(compress(keys, new)), [self._block_bytes] * sum(new), list(compress(parent_keys, new)))
             slots = blocks.table.find_all(keys)
-            other._locate(slots, offsets, {slots[position]: extents for position, extents in split.items()})
+            for start, stop in parts:
+                last = {slots[stop - 1]: split[stop - 1]} if start < stop and stop - 1 in split else {}
+                other._locate(slots[start:stop], offsets[start:stop], last)
             blocks.revive(slots)
 
     def vacate(self, number: int, *, even_live: bool) -> None:
