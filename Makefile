@@ -8,6 +8,8 @@ PARALLEL := --numprocesses 4 --dist worksteal
 IN_PAIRS := --numprocesses 2 --dist worksteal
 ENVIRONMENT := $(PYTHON) -m tests.system.environments
 BY_FILE := --dist loadfile
+# The tools' studies check arithmetic at length. On other versions, the tests of the commands run the same code.
+NO_STUDIES := $(addprefix --ignore tests/tools/,sim/test_log.py sim/test_replay.py plan wear gate/test_gain.py)
 # Tests start hundreds of Python processes. Without bytecode files, each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -41,10 +43,12 @@ test-pure: $(READY)
 
 # What `make test` runs, less what needs torch. It uses the C module that setup built, as a wheel's user would.
 test-newest: $(READY)
-	$(ENVIRONMENT) newest -m pytest $(PARALLEL) --no-skips --without torch --without transformers $(ARGS)
+	$(ENVIRONMENT) newest -m pytest $(PARALLEL) $(NO_STUDIES) --no-skips --without torch --without transformers $(ARGS)
 
+# The tests of processes that share a store depend on Python and the kernel, which are those of `make test` here.
 test-lowest: $(READY) $(SERVERS)
-	$(ENVIRONMENT) lowest -m pytest $(PARALLEL) --no-skips --without transformers $(ARGS)
+	$(ENVIRONMENT) lowest -m pytest $(PARALLEL) $(NO_STUDIES) --no-skips --without transformers \
+		--ignore tests/tiers/ssd/test_processes.py $(ARGS)
 	$(ENVIRONMENT) lowest -m pytest $(IN_PAIRS) -m 'valkey and not slow' --no-skips tests/tiers/test_conformance.py \
 		tests/tiers/shared/test_connections.py $(ARGS)
 	$(ENVIRONMENT) lowest-transformers -m pytest --no-skips tests/integrations/test_transformers*.py $(ARGS)
