@@ -6,7 +6,7 @@ from kvtier.api.blocking import BlockingBlockCache, BlockingBlockRequest, Blocki
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
 from kvtier.api.results import BlockHit, Hit, Stored, StoredBlocks
-from kvtier.engine.loads import Explanation
+from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError, Overloaded, Reason
 from kvtier.settings import Settings
 from kvtier.tensors.paged import Paged

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from kvtier.api.options import call_timeout_s
 from kvtier.engine.core import Engine
+from kvtier.engine.lifecycle import CallOnLoop
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, tenant_digest
 from kvtier.policy.purge.rules import Kind, Target
@@ -28,7 +29,7 @@ class BaseCache:
 
     def open(self) -> Coroutine[Any, Any, None]:
         """Allocate the tiers' memory and open the store. `async with` does this."""
-        return self._engine.open()
+        return self._open(None)
 
     async def close(self) -> None:
         """Let running calls end, flush, and release everything. Bounded, and safe to repeat.
@@ -55,6 +56,10 @@ class BaseCache:
     def stats(self) -> dict[str, Any]:
         """Return sizes and counters, ready for JSON. Any thread may call this, after `close` too."""
         return self._engine.stats()
+
+    def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:
+        """`call_on_loop` is for a blocking cache, whose event loop has a thread of its own."""
+        return self._engine.open(call_on_loop=call_on_loop)
 
     async def _purge(
         self,
@@ -95,4 +100,4 @@ class BaseCache:
 
     def _serve(self, namespace: bytes) -> None:
         self._namespace = namespace
-        self._engine.parts.expiry.add_namespace(namespace)
+        self._engine.expiry.add_namespace(namespace)

@@ -9,19 +9,19 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 
 from kvtier.api.options import put_hints
-from kvtier.engine.calls.call import CallArgs, RequestUsage
+from kvtier.engine.calls.args import CallArgs, RequestUsage
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Fence, Ready, RequestContext
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Key
 from kvtier.limits import whole_number
 from kvtier.metrics import MAX_KIND_CHARACTERS
-from kvtier.policy.states import OPEN_STATES, RULES, Event, State
+from kvtier.policy.states import OPEN_STATES, RULES, Event, Home, State
 
 if TYPE_CHECKING:
     from kvtier.tiers.hbm import HbmTier
@@ -84,7 +84,7 @@ class BaseRequest:
         if tokens:
             start = max(min(self._ready_tokens, self._tokens - tokens), 0)
             self._ready_tokens = start + tokens
-            report = self._engine.loads.report_prefill
+            report = self._engine.report_prefill
             self._engine.on_loop(partial(report, self._chain.namespace, start, start + tokens, float(seconds)))
 
     def close(self, *, done: bool = False) -> Ready:
@@ -115,15 +115,15 @@ class BaseRequest:
             raise KVTierError("The request is closed.")
 
     def _hbm(self) -> "HbmTier":
-        if self._engine.hbm is None:
+        if (hbm := self._engine.tiers.roles.homes.get(Home.HBM)) is None:
             raise KVTierError("pages() shows blocks in the HBM tier, and there is none. Set hbm.capacity, or use get.")
-        return self._engine.hbm
+        return cast("HbmTier", hbm)
 
     def _expose_pages(self) -> "HbmTier":
         """Note that the caller is about to get its pinned pages, and return the tier that has them."""
-        if RULES[self._context.state].home != "hbm":
+        if RULES[self._context.state].home is not Home.HBM:
             raise KVTierError("The request was preempted or closed while its pages were being loaded.")
-        self._context.shown = True
+        self._context.has_pages = True
         return self._hbm()
 
     def _pages_args(self, chain: Chain, timeout_s: float | None) -> CallArgs:
@@ -164,7 +164,7 @@ class BaseRequest:
             return await load()
         finally:
             if self._context.state is not State.WAITING:
-                self._engine.requests.stop_prefetch(self._context)
+                self._context.stop_prefetch()
 
     async def _store(self, store: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a put. Unlike a get, it does not wait for a slot, since its KV has been computed already."""

@@ -10,8 +10,8 @@ from kvtier.api.block_request import BlockRequest
 from kvtier.api.caller_buffers import Block, describe
 from kvtier.api.options import call_timeout_s, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.engine.calls.call import CallArgs
-from kvtier.engine.loads import Explanation
+from kvtier.engine.calls.args import CallArgs
+from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Phase, digest, tenant_digest
 from kvtier.limits import check_key_count, check_name, length, whole_number

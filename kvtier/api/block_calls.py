@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.engine.calls.call import CallArgs
+from kvtier.engine.calls.args import CallArgs, PutHints
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
-from kvtier.engine.calls.put import PutHints
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Key, LazyKeys, block_keys, lazy_block_keys
@@ -37,11 +36,11 @@ class BlockCalls:
         A long prefix that an earlier put has checked is not hashed again, unless a key of the batch is cached already.
         Such a key might repeat a key of the prefix, which only hashing all of the prefix can show.
         """
-        parts, own = self._engine.parts, None
+        engine, own = self._engine, None
         if chained and isinstance(prefix, list | tuple) and (first := len(prefix)) >= MIN_NOTED_BLOCKS:
             own = self.keys(names, owner, first)
             root, last = self.keys([prefix[0], prefix[-1]], owner)
-            if parts.prefixes.knows(root, last, first) and not parts.holds_any(own):
+            if engine.prefixes.knows(root, last, first) and not engine.tiers.holds_any(own):
                 check_distinct(own)
                 return lazy_block_keys(self._namespace, owner, prefix, own), first
         before = self.keys(prefix, owner)

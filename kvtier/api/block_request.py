@@ -9,7 +9,7 @@ from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.caller_buffers import Block, describe
 from kvtier.api.options import call_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.engine.calls.call import CallArgs
+from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready

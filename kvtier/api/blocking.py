@@ -43,12 +43,10 @@ class _BlockingCache(_Wrapper[C]):
     def __init__(self, cache: C) -> None:
         self._inner = cache
         self._owner: _BlockingCache[C] | None = None  # a view's cache, which this reference keeps open
-        opening = cache.open()
         self._runner = Runner(cache)
-        cache._engine.hop = self._runner.call
         weakref.finalize(self, self._runner.stop, EXIT_TIMEOUT_S)
         try:
-            self._runner.run(opening)
+            self._runner.run(cache._open(self._runner.call))
         except BaseException:
             self.close()
             raise

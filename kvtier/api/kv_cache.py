@@ -7,7 +7,8 @@ from kvtier.api.base_cache import BaseCache
 from kvtier.api.kv_request import Request
 from kvtier.api.options import put_hints, slot_timeout_s
 from kvtier.api.results import Hit, Stored
-from kvtier.engine.loads import Explanation
+from kvtier.engine.explain import Explanation
+from kvtier.engine.lifecycle import CallOnLoop
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Digest, Media, Phase, Tokens, chain_seed
 from kvtier.limits import MAX_BLOCK_BYTES, whole_number
@@ -38,10 +39,10 @@ class KVCache(BaseCache):
                 f"A chunk would take {format_size(chunk_bytes)}, more than the limit of 1 GiB. Lower chunk_tokens."
             )
 
-    def open(self) -> Coroutine[Any, Any, None]:
+    def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:
         from kvtier.tensors.capture import current_register
 
-        return self._engine.open(current_register())
+        return self._engine.open(current_register(), call_on_loop)
 
     def lookup(
         self,

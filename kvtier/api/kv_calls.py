@@ -13,9 +13,8 @@ from typing import Any
 
 from kvtier.api.options import call_timeout_s
 from kvtier.api.results import Hit, Stored
-from kvtier.engine.calls.call import CallArgs, Outcome, RequestUsage
+from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
-from kvtier.engine.calls.put import PutHints
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import (

@@ -4,7 +4,7 @@ import math
 from numbers import Real
 from typing import get_args
 
-from kvtier.engine.calls.put import PutHints
+from kvtier.engine.calls.args import PutHints
 from kvtier.errors import KVTierError
 from kvtier.keys import Phase
 from kvtier.limits import whole_number

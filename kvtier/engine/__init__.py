@@ -1,1 +1,1 @@
-"""Keys and bytes: runs what policy decides, through transfer, on tiers."""
+"""Runs the calls of an open cache on its tiers. It decides nothing about tiers itself: `kvtier.policy` does."""

@@ -1,53 +1,53 @@
-"""Waiting for what was put to reach the store."""
+"""Waiting until what was put would survive a crash."""
 
 import asyncio
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from kvtier.engine.parts import Parts
+from kvtier.engine.calls.transfers import Transfers
+from kvtier.tiers.stack import TierStack
 
 _LAST_FLUSH_S = 30.0
 
 
 class Flusher:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._losses_told = 0
+    """Waits for the writes in flight, and then flushes each persistent tier. Each loss fails one flush."""
+
+    def __init__(self, tiers: TierStack, transfers: Transfers, timeout_s: float) -> None:
+        """A flush gives up when no write has made progress for `timeout_s`."""
+        self._tiers, self._transfers, self._timeout_s = tiers, transfers, timeout_s
+        self._losses_reported = 0
 
     async def flush(self) -> bool:
-        parts, ssd, told = self._parts, self._parts.tier("ssd"), self._losses_told
-        if ssd is not None and not ssd.in_service:
+        transfers, reported = self._transfers, self._losses_reported
+        if not all(tier.in_service for tier in self._tiers.roles.drives) or not await self._drain(transfers.writes):
             return False
-        drained = await self._drain(parts.writing)
-        if not drained:
-            return False
-        durable = [tier for tier in parts.tiers if tier.durable]
-        syncs = [parts.tasks.spawn(tier.flush()) for tier in durable]
+        persistent = self._tiers.roles.persistent
+        syncs = [transfers.tasks.spawn(tier.flush()) for tier in persistent]
         if not await self._drain(syncs) or any(sync.cancelled() for sync in syncs):
             return False
         synced = [sync.result() for sync in syncs]
-        self._losses_told = sum(tier.losses for tier in durable) - parts.refused_blocks + parts.lost_puts
-        return all(synced) and self._losses_told == told
+        # A refused block is a loss only if its put reported it as stored, and then it is among the lost puts.
+        self._losses_reported = sum(tier.losses for tier in persistent) - transfers.refused_blocks + transfers.lost_puts
+        return all(synced) and self._losses_reported == reported
 
     async def last_flush(self) -> bool:
-        """The one at close is bounded: under a low write rate, a backlog could take hours."""
-        timeout_s = max(_LAST_FLUSH_S, self._parts.settings.transfer.timeout)
+        """Flush for a close, within a time limit. Under a low write rate, a backlog could take hours."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(max(_LAST_FLUSH_S, self._timeout_s)):
                 return await self.flush()
         return False
 
     async def _drain(self, work: Collection[asyncio.Future[Any]]) -> bool:
-        """Wait for work that is under way now, for as long as it makes progress in every `transfer.timeout`."""
+        """Wait for the work that is under way now. Return False if it stalls."""
         left = set(work)
         while left:
             written_bytes = self._written_bytes()
-            done, left = await asyncio.wait(left, timeout=self._parts.settings.transfer.timeout)
+            done, left = await asyncio.wait(left, timeout=self._timeout_s)
             if not done and written_bytes == self._written_bytes():
                 return False
         return True
 
     def _written_bytes(self) -> int:
-        queues = self._parts.queues
-        return sum(queues[f"{tier.name}_write"].link.meter.moved_bytes for tier in self._parts.tiers if tier.durable)
+        return sum(tier.links.write.link.meter.moved_bytes for tier in self._tiers if tier.links)

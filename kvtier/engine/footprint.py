@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 from typing import Self
 
-from kvtier.memory.staging import REMOTE_SHARES, SHARES
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
-from kvtier.tiers import secret
-
-_IN_TRANSIT_BYTES = 96 << 20  # the shared tier's copies of what it sends and receives
+from kvtier.tiers import registry
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """Capacities in RAM and on a GPU are each process's own. The store is shared."""
+    """A cache's memory. Each process has its own RAM and GPU memory, so a host needs that many times as much."""
 
     processes: int
     process_ram_bytes: int
@@ -23,13 +20,8 @@ class Footprint:
     @classmethod
     def of(cls, settings: Settings, processes: int | None = None) -> Self:
         processes = processes or settings.worker.count
-        hbm_bytes = settings.hbm.capacity if settings.hbm else 0
-        gpu_bytes = hbm_bytes if settings.hbm and settings.hbm.device != "cpu" else 0
-        ram_bytes = hbm_bytes - gpu_bytes
-        ram_bytes += settings.host.capacity if settings.host else 0
-        ram_bytes += sum(SHARES.values()) if settings.ssd else 0
-        ram_bytes += SHARES["write"] if settings.ssd and secret.is_given(settings.ssd) else 0
-        ram_bytes += sum(REMOTE_SHARES.values()) + _IN_TRANSIT_BYTES if settings.shared else 0
+        uses = [tier_type.memory_use(settings) for tier_type in registry.configured(settings)]
+        ram_bytes, gpu_bytes = sum(use.ram_bytes for use in uses), sum(use.gpu_bytes for use in uses)
         return cls(processes, ram_bytes, gpu_bytes, ram_bytes * processes)
 
     def __str__(self) -> str:

@@ -1,47 +1,64 @@
-"""What an open cache keeps an eye on: saturated links, the host's memory, and what has to go."""
+"""The timers of an open cache: background work, the saturation of its links, and the host's memory."""
 
 import asyncio
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvtier.engine.parts import Parts
-from kvtier.engine.requests.manager import RequestManager
+from kvtier.memory.copier import Copier
 from kvtier.policy import pressure
 from kvtier.runtime import clock, machine
+from kvtier.runtime.waiting import Tasks
 from kvtier.runtime.workers import run_alone
-from kvtier.transfer.overload import LEVELS, OverloadController
+from kvtier.settings import OverloadSettings
+from kvtier.tiers.stack import TierStack, link_queues
+from kvtier.transfer.overload import LEVELS, OverloadController, OverloadLevel
 
 MEMORY_PERIOD_S = 5.0
-UPKEEP_PERIOD_S = 1.0
+TICK_PERIOD_S = 1.0
 
-_LOOKS_PER_PERIOD = 4
-_LONGEST_LOOK_S, _SHORTEST_LOOK_S = 1.0, 0.01
+_SAMPLES_PER_PERIOD = 4
+_MIN_SAMPLE_S, _MAX_SAMPLE_S = 0.01, 1.0
 
 log = logging.getLogger("kvtier")
 
 
 class Monitor:
-    """Timers, not tasks, so that a cache which is never closed leaves nothing pending."""
+    """Runs a cache's periodic checks. It uses timers, so a cache that is never closed leaves no task pending."""
 
-    def __init__(self, parts: Parts, requests: RequestManager) -> None:
-        overload = parts.settings.overload
-        self._parts, self._requests = parts, requests
+    def __init__(
+        self,
+        overload: OverloadSettings,
+        tiers: TierStack,
+        copier: Copier,
+        tasks: Tasks,
+        ticks: Sequence[Callable[[], None]],
+        on_overload: Callable[[OverloadLevel], None],
+    ) -> None:
+        """Each of `ticks` is called every second, before the tiers' own. `on_overload` gets each new level."""
+        self._tiers, self._copier, self._tasks, self._ticks, self._on_overload = (
+            tiers,
+            copier,
+            tasks,
+            ticks,
+            on_overload,
+        )
         self._controller = OverloadController(
             overload.enter_share, overload.enter_after, overload.recover_share, overload.recover_after
         )
-        period_s = min(overload.enter_after, overload.recover_after) / _LOOKS_PER_PERIOD
-        self._look_s = min(max(period_s, _SHORTEST_LOOK_S), _LONGEST_LOOK_S)
-        self._looked_s = clock.now_s()
+        period_s = min(overload.enter_after, overload.recover_after) / _SAMPLES_PER_PERIOD
+        self._sample_s = min(max(period_s, _MIN_SAMPLE_S), _MAX_SAMPLE_S)
+        self._sampled_s = clock.now_s()
         self._waited_s: dict[str, float] = {}
         self._readings: dict[str, float] = {}
         self._alarms: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     async def start(self) -> None:
-        await self._look_at_memory()
-        self._looked_s = clock.now_s()
-        self._look_at_links()
-        self._keep_up()
+        await self._check_memory()
+        self._sampled_s = clock.now_s()
+        self._check_links()
+        self._tick()
 
     def stop(self) -> None:
         for timer in self._timers.values():
@@ -53,32 +70,32 @@ class Monitor:
             "memory_pressure": {"alarms": sorted(self._alarms), "readings": self._readings},
         }
 
-    def _keep_up(self) -> None:
-        self._timers["upkeep"] = asyncio.get_running_loop().call_later(UPKEEP_PERIOD_S, self._keep_up)
-        for tick in self._parts.chores:
+    def _tick(self) -> None:
+        self._timers["tick"] = asyncio.get_running_loop().call_later(TICK_PERIOD_S, self._tick)
+        for tick in (*self._ticks, *(tier.tick for tier in self._tiers)):
             try:
                 tick()
             except Exception:
                 log.exception("Some upkeep failed. It will be tried again.")
 
-    def _look_at_links(self) -> None:
-        self._timers["links"] = asyncio.get_running_loop().call_later(self._look_s, self._look_at_links)
-        # To admit fewer requests would not help a slow server, and would cost the local hits.
-        queues = {name: queue for name, queue in self._parts.queues.items() if not name.startswith("shared")}
+    def _check_links(self) -> None:
+        self._timers["links"] = asyncio.get_running_loop().call_later(self._sample_s, self._check_links)
+        # Remote tiers are left out: to admit fewer requests would not help a slow server, and would cost local hits.
+        queues = self._copier.queues | link_queues(self._tiers.roles.local)
         now_s = clock.now_s()
         waited_s = {name: queue.link.meter.waited_s(now_s) for name, queue in queues.items()}
-        elapsed_s = now_s - self._looked_s
+        elapsed_s = now_s - self._sampled_s
         shares = {name: (waited_s[name] - before_s) / elapsed_s for name, before_s in self._waited_s.items()}
-        self._looked_s, self._waited_s = now_s, waited_s
+        self._sampled_s, self._waited_s = now_s, waited_s
         if shares and (change := self._controller.observe(max(shares.values()), elapsed_s)):
             level = LEVELS[self._controller.level]
             for queue in queues.values():
                 queue.link.lean = level.lean
-            self._requests.hold_back(level)
+            self._on_overload(level)
             why = f"{max(shares, key=shares.__getitem__)} stays saturated" if change > 0 else "The links have recovered"
             log.warning("%s. Overload level %d: %s.", why, self._controller.level, level.description)
 
-    async def _look_at_memory(self) -> None:
+    async def _check_memory(self) -> None:
         self._readings = await run_alone(machine.memory_readings)
         before, self._alarms = self._alarms, pressure.alarms(self._readings, self._alarms)
         for name in sorted(self._alarms - before):
@@ -87,5 +104,5 @@ class Monitor:
         if before and not self._alarms:
             log.warning("Memory is no longer short.")
         self._timers["memory"] = asyncio.get_running_loop().call_later(
-            MEMORY_PERIOD_S, lambda: self._parts.tasks.spawn(self._look_at_memory())
+            MEMORY_PERIOD_S, lambda: self._tasks.spawn(self._check_memory())
         )

@@ -1,19 +1,17 @@
 """Clearing the memory that purged blocks have been in."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
 
-from kvtier.memory.staging import Staging
 from kvtier.runtime.batching import Batcher
 from kvtier.runtime.waiting import Tasks
-from kvtier.tiers.base import Tier
+from kvtier.tiers.stack import TierStack
 
 
 class Scrubber:
-    """Nothing records whose bytes a free page holds, so all that were freed since the last scrub are cleared."""
+    """Has each tier and its staging clear all that was freed since the last scrub, whoever it belonged to."""
 
-    def __init__(self, tiers: Sequence[Tier], stagings: Mapping[str, Staging], tasks: Tasks) -> None:
-        self._tiers, self._stagings = tiers, stagings
+    def __init__(self, tiers: TierStack, tasks: Tasks) -> None:
+        self._tiers = tiers
         self._runs: Batcher[None, None] = Batcher(self._scrub, tasks)
         self._is_unfinished = False
 
@@ -21,12 +19,13 @@ class Scrubber:
         return self._runs.submit(())
 
     def tick(self) -> None:
-        """Call it every second or so, for purged blocks that were still in use."""
+        """Try again if some purged blocks were still in use the last time."""
         if self._is_unfinished:
-            self._runs.submit(())
+            self.start()
 
     async def _scrub(self, _: object) -> None:
-        for staging in list(self._stagings.values()):
-            await staging.scrub()
+        for tier in self._tiers:
+            if tier.staging:
+                await tier.staging.scrub()
         finished = [await tier.scrub() for tier in self._tiers]
         self._is_unfinished = not all(finished)

@@ -1,14 +1,55 @@
-"""The parts of `stats()` that are put together from several sources."""
+"""The counters of calls, and the part of `stats()` that describes the tiers and their links."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kvtier.memory.staging import Staging
+from kvtier.engine.calls.args import Outcome
+from kvtier.memory.copier import Copier
+from kvtier.metrics import LATENCY_BOUNDS_S, CallCounters, Histogram
+from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
+from kvtier.tiers.stack import TierStack, link_queues
 
 
-def tier_stats(tier: Tier) -> dict[str, Any]:
+class Statistics:
+    """The event loop counts, and any thread may ask for a `report`."""
+
+    def __init__(self, settings: Settings, tiers: TierStack, copier: Copier) -> None:
+        self.puts, self.gets = CallCounters(), CallCounters()
+        self._tiers, self._copier = tiers, copier
+        self._latency = {source: Histogram() for source in (*settings.tier_names(), "recompute")}
+
+    def count_hits(self, outcome: Outcome, seconds: float) -> None:
+        """Count a get's blocks for the tiers that served them, and its time for the slowest of those."""
+        by_name = {tier.name: tier for tier in self._tiers.all}
+        for name, _, count in outcome.sources:
+            by_name[name].blocks.counters.hits += count
+        if served := {name for name, _, _ in outcome.sources}:
+            self._latency[next(name for name in reversed(by_name) if name in served)].observe(seconds)
+
+    def count_prefill(self, seconds: float) -> None:
+        self._latency["recompute"].observe(seconds)
+
+    def report(self) -> dict[str, Any]:
+        tiers = self._tiers.all
+        by_tier = {tier.name: _tier_stats(tier) for tier in tiers}
+        latency = {name: {"counts": each.counts.copy(), "sum_s": each.sum_s} for name, each in self._latency.items()}
+        staging = [queue.link for tier in tiers if tier.staging for queue in tier.staging.queues.values()]
+        return {
+            "io": next((stats["io"] for stats in by_tier.values() if "io" in stats), None),
+            "tiers": by_tier,
+            "put": asdict(self.puts),
+            "get": asdict(self.gets),
+            "latency": {"bounds_s": list(LATENCY_BOUNDS_S), "sources": latency},
+            "links": {name: queue.stats() for name, queue in (self._copier.queues | link_queues(tiers)).items()},
+            "staging": {
+                "used_bytes": sum(link.in_flight_bytes for link in staging),
+                "queued_bytes": sum(link.queued_bytes for link in staging),
+            },
+        }
+
+
+def _tier_stats(tier: Tier) -> dict[str, Any]:
     blocks = tier.blocks
     return {
         "capacity_bytes": blocks.capacity_bytes,
@@ -19,12 +60,4 @@ def tier_stats(tier: Tier) -> dict[str, Any]:
         **asdict(blocks.counters),
         "eviction": blocks.policy.stats(),
         **tier.stats(),
-    }
-
-
-def staging_stats(stagings: Sequence[Staging]) -> dict[str, Any]:
-    links = [queue.link for staging in stagings for queue in staging.queues.values()]
-    return {
-        "used_bytes": sum(link.in_flight_bytes for link in links),
-        "queued_bytes": sum(link.queued_bytes for link in links),
     }

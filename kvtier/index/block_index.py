@@ -63,8 +63,6 @@ class BlockIndex:
         self.table = KeyTable(self._grow)
         self.tree = Tree()
         self.history, self.damper = History(capacity_bytes), Damper()
-        self.relent: Callable[[], bool] = lambda: False
-        """Gives up one request's claim when there is no other victim, if it can."""
         self.hard_pins: dict[int, int] = {}
         """Slots that running requests pin for as long as they like, with how many do."""
         self.hard_pinned_bytes = 0
@@ -80,6 +78,11 @@ class BlockIndex:
     def share_out(self, shares: Shares) -> None:
         """Not for a tier that has blocks."""
         self.quotas = Quotas(self, self._refs, shares) if shares.limit_anyone else None
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Changes whenever blocks may have left in another order than from the tail of their chains."""
+        return self.gap_count, self.table.hidden_count, self.counters.evictions["expired"]
 
     def held_until(self, keys: Sequence[Key], position: int, now_ns: int = 0) -> int:
         """Return the position of the first key, from `position` on, that is not stored here, or has expired by then."""
@@ -151,12 +154,12 @@ class BlockIndex:
         linked: bool,
         *,
         block_tags: BlockTags | None = None,
-        preempt: bool = True,
+        preempt: Callable[[], bool] | None = None,
     ) -> list[int]:
         """Make room for the leading absent keys, as many as fit. Return their slots, PENDING and pinned.
 
-        Linked keys hang one under the other, the first under `parent_key`, which a log must have. Unless
-        the caller is to `preempt`, no request's claim gives way.
+        Linked keys hang one under the other, the first under `parent_key`, which a log must have. When
+        there is no other victim, `preempt` is called to give up a request's reservation, until it returns False.
         """
         parent = self.table.find(parent_key)
         if parent_key != NO_KEY:
@@ -254,7 +257,7 @@ class BlockIndex:
             self._remove(leaving)
         self._clear(slots)
 
-    def _admit(self, slots: Sequence[int], preempt: bool = True) -> int:
+    def _admit(self, slots: Sequence[int], preempt: Callable[[], bool] | None = None) -> int:
         """Want the leading slots, evicting for them. Return how many fit."""
         costs, quotas = self.costs(slots), self.quotas
         scope = self.tags.scope_at(slots[0]) if quotas and slots else NO_SCOPE
@@ -273,12 +276,7 @@ class BlockIndex:
         try:
             self.policy.expect(slots, costs)
             down_to_bytes = self.capacity_bytes - sum(costs)
-            while (
-                not self._evict(down_to_bytes)
-                and preempt
-                and self.used_bytes > self.hard_pinned_bytes
-                and self.relent()
-            ):
+            while not self._evict(down_to_bytes) and preempt and self.used_bytes > self.hard_pinned_bytes and preempt():
                 pass
             slots, costs = self._cut(slots, costs, self.capacity_bytes - self.used_bytes)
             self._space.mark_live(slots, self.size)

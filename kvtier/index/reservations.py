@@ -31,7 +31,6 @@ class Reservations:
     def __init__(self, blocks: BlockIndex) -> None:
         self._blocks = blocks
         self._by_level: list[dict[Reservation, None]] = [{} for _ in ReservationLevel]
-        blocks.relent = self._relent
 
     def take(self, keys: Sequence[Key], level: ReservationLevel) -> Reservation:
         reservation = Reservation(self._blocks.table.intern(keys), level)
@@ -49,7 +48,8 @@ class Reservations:
             finally:
                 self._end(reservation)
 
-    def _relent(self) -> bool:
+    def preempt_one(self) -> bool:
+        """End the weakest, newest reservation that has a block here. Return False if none may be ended."""
         live = self._blocks.live
         for reservations in self._by_level[: ReservationLevel.PINNED]:
             for reservation in reversed(reservations):

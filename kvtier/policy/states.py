@@ -1,4 +1,4 @@
-"""A request's life, and where its blocks belong at each point of it."""
+"""A request's states, and where its blocks belong in each."""
 
 from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
@@ -8,6 +8,8 @@ from kvtier.index.reservations import ReservationLevel
 
 
 class State(StrEnum):
+    """Where a request is in its life."""
+
     WAITING = "waiting"
     PREFILL = "prefill"
     DECODE = "decode"
@@ -16,32 +18,43 @@ class State(StrEnum):
 
 
 class Event(Enum):
+    """What moves a request from one state to another."""
+
     RUN = auto()
-    """Its block was entered, or it was first asked to get, put or show its pages."""
+    """The caller has entered its `with` block, or has made its first get, put or `pages`."""
     EXTEND = auto()
     PREEMPT = auto()
     CLOSE = auto()
     DONE = auto()
-    """It was closed, and its conversation is over."""
+    """The request was closed, and its conversation is over."""
+
+
+class Home(StrEnum):
+    """The memory in which a request's blocks belong."""
+
+    HBM = "hbm"
+    HOST = "host"
 
 
 class StateRule(NamedTuple):
-    home: str | None
-    """The tier that should have the blocks. With None, they leave every tier first."""
-    reservations: Mapping[str, ReservationLevel]
+    """One row of the table of states."""
+
+    home: Home | None
+    """With None, the blocks are the first to leave every tier."""
+    reservations: Mapping[Home, ReservationLevel]
     moves: Mapping[Event, State]
     """Any other event leaves the state as it is."""
 
 
-_QUEUED = {"hbm": ReservationLevel.QUEUED, "host": ReservationLevel.QUEUED}
-_RUNNING = {"hbm": ReservationLevel.PINNED, "host": ReservationLevel.RUNNING}
+_QUEUED = {Home.HBM: ReservationLevel.QUEUED, Home.HOST: ReservationLevel.QUEUED}
+_RUNNING = {Home.HBM: ReservationLevel.PINNED, Home.HOST: ReservationLevel.RUNNING}
 _ENDS = {Event.CLOSE: State.IDLE, Event.DONE: State.FINISHED}
 
 RULES = {
-    State.WAITING: StateRule("host", _QUEUED, {Event.RUN: State.PREFILL, **_ENDS}),
-    State.PREFILL: StateRule("hbm", _RUNNING, {Event.EXTEND: State.DECODE, Event.PREEMPT: State.WAITING, **_ENDS}),
-    State.DECODE: StateRule("hbm", _RUNNING, {Event.PREEMPT: State.WAITING, **_ENDS}),
-    State.IDLE: StateRule("host", {}, {Event.DONE: State.FINISHED}),
+    State.WAITING: StateRule(Home.HOST, _QUEUED, {Event.RUN: State.PREFILL, **_ENDS}),
+    State.PREFILL: StateRule(Home.HBM, _RUNNING, {Event.EXTEND: State.DECODE, Event.PREEMPT: State.WAITING, **_ENDS}),
+    State.DECODE: StateRule(Home.HBM, _RUNNING, {Event.PREEMPT: State.WAITING, **_ENDS}),
+    State.IDLE: StateRule(Home.HOST, {}, {Event.DONE: State.FINISHED}),
     State.FINISHED: StateRule(None, {}, {}),
 }
 

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -41,23 +42,41 @@ def _without_key(section: str, values: Any) -> Any:
     return values
 
 
-class HbmSettings(Section):
+class TierSettings(Section):
+    """The section of one tier. A field of `Settings` that holds one turns on the registered tier of its name."""
+
+    ttl: Ttl | None = None
+    """In memory, how long a copy may stay. In a persistent tier or the slowest one, a block's life in all tiers."""
+
+
+class PersistentTierSettings(TierSettings):
+    """The section of a tier whose blocks outlive the process."""
+
+    min_prefix_tokens: Count = Field(default=0, ge=0)
+    """Shorter prefixes are not written to this tier."""
+    admit_decode: bool = True
+    """When off, decode blocks are written only once a later prompt has them in its prefix."""
+
+
+class HbmSettings(TierSettings):
+    """The tier in GPU memory."""
+
     capacity: Annotated[Size, at_least(4 * KIB)]
     """Taken from the device at open, per process."""
     device: DeviceName = "cuda"
     """`cuda` is the current device. `cpu` runs the same tier in ordinary RAM."""
-    ttl: Ttl | None = None
-    """How long a copy may stay here. In the lowest tier, that is the life of the block."""
 
 
-class HostSettings(Section):
+class HostSettings(TierSettings):
+    """The tier in pinned host RAM."""
+
     capacity: Annotated[Size, at_least(4 * KIB)]
     """Resident from open to close, per process."""
-    ttl: Ttl | None = None
-    """How long a copy may stay here. In the lowest tier, that is the life of the block."""
 
 
-class SsdSettings(Section):
+class SsdSettings(PersistentTierSettings):
+    """The tier on flash. The bytes of a block that reaches its `ttl` are erased from the drive."""
+
     path: Annotated[Path, path_of("a directory or a device")]
     """A directory (missing, empty or a store), or a device that `kvtier store init` has prepared."""
     capacity: Annotated[Size, at_least(MIB)] | None = None
@@ -66,17 +85,10 @@ class SsdSettings(Section):
     """`auto` takes the best way, and warns if it falls back. An explicit choice that cannot be had is an error."""
     placement: Annotated[Literal["lifetime", "prompt", "phase", "worker", "none"], Folded] = "phase"
     """Which blocks share a segment, and so are reclaimed together."""
-    min_prefix_tokens: Count = Field(default=0, ge=0)
-    """Shorter prefixes stay off flash."""
-    admit_decode: bool = True
-    """When off, decode blocks reach flash only once a later prompt has them in its prefix."""
     write_budget_per_day: Annotated[Size, at_least(MIB)] | None = None
     """The most that is written to the store in any 24 hours, by all the processes that set it."""
     write_burst: Annotated[Size, at_least(64 * KIB)] | None = None
     """How much of that may be written at once, by default a tenth. The rest is spread over the day."""
-
-    ttl: Ttl | None = None
-    """No tier serves a block for longer than this after its put, and then its bytes on the drive are erased."""
     erase: Annotated[Literal["deallocate", "overwrite"], Folded] = "deallocate"
     """How purged and expired bytes go. Overwriting costs wear, and also keeps them from the device under a file."""
     key_file: Annotated[Path, path_of("a file")] | None = None
@@ -94,19 +106,15 @@ class SsdSettings(Section):
         return self
 
 
-class SharedSettings(Section):
+class SharedSettings(PersistentTierSettings):
+    """The tier on Valkey, which the nodes of a fleet share."""
+
     url: Url
     """A Valkey or Redis server, or nodes of a cluster. It may hold a password, so it prints as stars."""
     prefix: KeyPrefix = "kvtier"
     """Every key's name starts with it. Caches share blocks, purges and an encryption key if they share it."""
     timeout: Seconds = Field(default=1.0, ge=0.01, le=600)
     """A server that leaves a request unanswered for this long is out of service until it answers a probe."""
-    min_prefix_tokens: Count = Field(default=0, ge=0)
-    """Shorter prefixes are not shared."""
-    admit_decode: bool = True
-    """When off, decode blocks are shared only once a later prompt has them in its prefix."""
-    ttl: Ttl | None = None
-    """No tier of any node serves a block for longer than this after its put."""
     key_file: Annotated[Path, path_of("a file")] | None = None
     """Encrypts what is sent. Without it or its variable, the SSD's key does, if there is one."""
 
@@ -218,6 +226,20 @@ class Settings(BaseSettings):
         super().__init__(**values)
 
     @classmethod
+    @cache
+    def tier_names(cls) -> tuple[str, ...]:
+        """Return the names of the sections that configure a tier, whether they are on or off."""
+        kinds = {name: (field.annotation, *get_args(field.annotation)) for name, field in cls.model_fields.items()}
+        return tuple(
+            name for name in kinds if any(TierSettings in getattr(kind, "__mro__", ()) for kind in kinds[name])
+        )
+
+    @property
+    def tiers(self) -> dict[str, TierSettings]:
+        """The sections of the tiers that are on, by name."""
+        return {name: section for name in self.tier_names() if (section := getattr(self, name)) is not None}
+
+    @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
         """Load a .toml, .yaml, .yml or .json file."""
         values = read_file(Path(os.path.expanduser(path)))
@@ -242,7 +264,7 @@ class Settings(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _some_tier(cls, values: Any) -> Any:
-        if isinstance(values, dict) and all(values.get(tier) is None for tier in ("hbm", "host", "ssd", "shared")):
+        if isinstance(values, dict) and all(values.get(name) is None for name in cls.tier_names()):
             return values | {"host": {"capacity": DEFAULT_HOST_BYTES}}
         return values
 

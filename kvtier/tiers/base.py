@@ -1,106 +1,175 @@
-"""The Tier protocol, and the hold that a transfer has on a tier's blocks."""
+"""The `Tier` protocol: all that the engine knows of a place where blocks are kept.
 
-from typing import Any, Protocol
+A tier only moves bytes. Its `BlockIndex` decides what it holds and evicts, and `kvtier.policy.tiering` decides which
+blocks it is offered. Every tier keeps these rules:
+
+- A read returns exactly the bytes that were written, or a fault. A tier behind I/O checks each block that it reads.
+- A failure of the device is a fault in the result, and never an exception.
+- `read` and `write` do not return, even when they are cancelled, while a device or a thread still uses their buffers.
+- All methods are called on the cache's event loop, and none may block it.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
 from kvtier.errors import Faults
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
-from kvtier.index.quotas import Shares
 from kvtier.index.reservations import Reservations
-from kvtier.index.tags import centiseconds
-from kvtier.keys import Origin
+from kvtier.keys import Key, Origin
+from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import Buffers
-from kvtier.settings import Settings
+from kvtier.memory.copier import COPY_BYTES
+from kvtier.memory.staging import Staging
+from kvtier.policy.purge.coverage import evict
+from kvtier.policy.tiering import Traits
+from kvtier.runtime.link_queue import LinkQueue
+from kvtier.tiers.admission import Admission, PutInfo
+from kvtier.tiers.purge_log import PurgeLog
 from kvtier.transfer.flow import Flow
 
 
+class Links(NamedTuple):
+    """The queues at which a tier's reads and writes wait, so that rates, priorities and fairness apply to them."""
+
+    read: LinkQueue
+    write: LinkQueue
+
+
+class Purpose(Enum):
+    """Which kind of call is looking up keys in a remote tier."""
+
+    FIND = auto()
+    GET = auto()
+    PUT = auto()
+
+
 class Tier(Protocol):
-    """`blocks` decides what the tier holds. The tier moves the bytes of slots that the caller has pinned."""
+    """A place where blocks are kept. Inherit from it for the defaults, which suit a local tier behind I/O."""
 
     name: str
-    durable: bool
-    """True for a tier on a drive or a server, which reads and writes only buffers that can be lent to a device."""
-    reservations: Reservations | None
-    """None for a tier whose blocks requests do not claim."""
-    batch_bytes: int
-    """The most that one `read` or `write` should be given, unless it is a single block."""
-
-    @property
-    def blocks(self) -> BlockIndex: ...
+    """The name of its section in the settings. Results and metrics show it, and nothing compares it."""
+    traits: Traits
+    batch_bytes: int = COPY_BYTES
+    """The most that one `read` or `write` is given, unless a single block is larger."""
+    links: Links | None = None
+    """None for a tier in memory, whose copies wait at the copier's links."""
+    staging: Staging | None = None
+    """Buffers for a tier behind I/O, which never touches a caller's memory unasked. None for a tier in memory."""
+    reservations: Reservations | None = None
+    """For a tier that is a home of requests."""
+    purge_log: PurgeLog | None = None
+    """For a tier that other processes write to, and so may purge."""
+    blocks: BlockIndex
 
     @property
     def in_service(self) -> bool:
-        """While it is not, the tier counts as empty and takes nothing."""
+        """False during an outage. The tier then counts as empty, and takes nothing."""
+        return True
 
     @property
     def losses(self) -> int:
-        """Grows whenever something that was admitted may not have become durable."""
+        """A count that grows whenever an admitted block may have been lost. A flush fails if it has grown."""
+        return sum(self.blocks.counters.dropped_writes.values())
+
+    @property
+    def arena(self) -> Arena | None:
+        """The host memory that a GPU's driver should pin."""
+        return self.staging.arena if self.staging else None
+
+    @abstractmethod
+    async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
+        """Store the bytes of these pending blocks. Return the position in `slots` of each that failed, with why."""
+
+    @abstractmethod
+    async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
+        """Read these stored blocks. A block that fails has its buffer zeroed, and is removed from the tier."""
+
+    @abstractmethod
+    async def close(self, *, idle: bool) -> None:
+        """Release everything. Unless the cache is `idle`, a stuck transfer may still be using the tier's memory."""
 
     def memory(self, slots: list[int]) -> Buffers | None:
-        """Return the blocks in place, or None for a durable tier."""
+        """Return these blocks in place, or None if the tier is behind I/O."""
+        return None
 
-    async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
-        """Fill pending slots."""
+    def accepts(self, source: Buffers) -> bool:
+        """Whether `write` may be given a caller's own buffers. It must then return them even if a device hangs."""
+        return False
 
-    async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
-        """Read stored slots. The buffer of a block that fails is zeroed, and the block is dropped."""
+    def route(self, last_link: str) -> Sequence[str]:
+        """Return the links that a get from this tier crosses, given the one from host RAM to its destination."""
+        return f"{self.name}_read", last_link
+
+    def admission(self, put: PutInfo) -> Admission:
+        """For a persistent tier: return the policy that decides which of one put's blocks are written here."""
+        return Admission(self, self.name, put)
 
     def remove(self, slots: list[int], cause: MissCause) -> None:
-        """See that no key leads to these blocks any more, stored or pending."""
+        """Remove these stored or pending blocks, even if they are pinned. No key may lead to them afterwards."""
+        evict(self.blocks, slots, cause)
 
     async def scrub(self) -> bool:
-        """Clear the tier's free memory after a purge. Return False if some purged block's is still in use."""
-
-    def unchecked(self, slots: list[int]) -> list[int]:
-        """Return those of these stored blocks whose payloads may never have been written whole."""
-
-    async def refresh(self) -> bool:
-        """Learn what other processes have stored. Return whether there was news."""
+        """Erase the bytes of removed blocks. A purge waits for this. Return False to be called again later."""
+        return True
 
     async def flush(self) -> bool:
-        """Make what was written durable. Return whether that worked."""
+        """Make all finished writes survive a crash. Return whether that worked."""
+        return True
 
-    async def close(self, *, idle: bool) -> None:
-        """Release everything. Unless `idle`, a stuck transfer may still use the tier's memory."""
+    def unchecked(self, slots: list[int]) -> list[int]:
+        """Return those of these stored blocks that a crash may have torn. A put reads them back, to mend them."""
+        return []
+
+    async def refresh(self) -> bool:
+        """Add to the index what other processes on this node have stored. Return whether there was anything."""
+        return False
+
+    async def look_up(self, keys: Sequence[Key], purpose: Purpose, timeout_s: float | None, *, linked: bool) -> None:
+        """For a remote tier: bring the index up to date for these keys. If they are `linked`, a miss ends the rest."""
+
+    def add_namespace(self, namespace: bytes) -> None:
+        """Learn that the cache now serves one more namespace, to whose blocks its time to live applies."""
+
+    async def start(self) -> None:
+        """Finish opening. The tier is in the cache's stack by now, so it is closed if this fails."""
+
+    def tick(self) -> None:
+        """Start any background work that is due. The engine calls this every second."""
 
     def stats(self) -> dict[str, Any]:
-        """Whatever is particular to this tier."""
-
-
-def life_cs(settings: Settings) -> int:
-    """Return the life of a new block, which is what the durable tiers allow, or else the lowest. 0 is no limit."""
-    lowest = (settings.ssd, settings.shared) if settings.ssd or settings.shared else (settings.host or settings.hbm,)
-    return centiseconds(min((tier.ttl for tier in lowest if tier and tier.ttl), default=None))
-
-
-def shares(settings: Settings) -> Shares:
-    quota = settings.quota
-    return Shares(quota.tenant_share, quota.tenant_shares, quota.namespace_share)
+        """Return the figures that are particular to this tier. They are added to its entry in the cache's `stats()`."""
+        return {}
 
 
 class Pin:
-    """Pins on some of a tier's slots. Those that are still pending at release are given up."""
+    """Keeps some of a tier's blocks from eviction while a transfer uses them.
+
+    Blocks that were allocated for the transfer become visible at `commit`. Any still pending at `release` are dropped.
+    """
 
     __slots__ = ("_pending", "slots", "tier")
 
-    def __init__(self, tier: Tier, slots: list[int], *, reserved: bool) -> None:
-        """Take over freshly reserved slots, or pin stored ones."""
+    def __init__(self, tier: Tier, slots: list[int], *, pending: bool = False) -> None:
+        """`pending` slots have just been allocated, and so are pinned already."""
         self.tier, self.slots = tier, slots
-        self._pending = slots if reserved else []
-        if not reserved:
+        self._pending = slots if pending else []
+        if not pending:
             tier.blocks.pin(slots)
 
     def __len__(self) -> int:
         return len(self.slots)
 
     def commit(self, faults: Faults) -> None:
-        """Make the reserved blocks visible, except those that failed."""
+        """Make the pending blocks visible, except those that failed."""
         arrived = self._pending
         self.tier.blocks.commit([s for p, s in enumerate(arrived) if p not in faults] if faults else arrived)
         self._pending = [arrived[position] for position in faults]
 
     def shorten(self, count: int) -> None:
-        """Let go of all but the first `count` slots. Not for after `commit`."""
+        """Release all but the first `count` slots. Call it only before `commit`."""
         surplus = self.slots[count:]
         if surplus:
             self.slots = self.slots[:count]

@@ -4,23 +4,33 @@ from typing import Any, Self
 
 from kvtier.errors import KVTierError
 from kvtier.memory.arena import Arena
-from kvtier.memory.copier import Copier
+from kvtier.policy.states import Home
+from kvtier.policy.tiering import Traits
 from kvtier.runtime.machine import available_ram_bytes
 from kvtier.runtime.workers import run_alone
-from kvtier.settings import HostSettings
 from kvtier.settings.units import format_size
+from kvtier.tiers.context import TierContext
 from kvtier.tiers.memory import MemoryTier
 
 
 class HostTier(MemoryTier):
-    name = "host"
+    """Blocks in pinned host RAM."""
 
-    def __init__(self, arena: Arena, eviction: str, copier: Copier) -> None:
-        super().__init__(arena, eviction, copier)
-        self.arena = arena
+    name = "host"
+    traits = Traits(addressable=True, home=Home.HOST)
+
+    def __init__(self, arena: Arena, ttl_s: float | None, context: TierContext) -> None:
+        super().__init__(arena, ttl_s, context)
+        self._arena = arena
+
+    @property
+    def arena(self) -> Arena:
+        return self._arena
 
     @classmethod
-    async def open(cls, settings: HostSettings, eviction: str, copier: Copier) -> Self:
+    async def open(cls, context: TierContext) -> Self:
+        settings = context.settings.host
+        assert settings is not None
         asked = f"host.capacity is {format_size(settings.capacity)}"
         available_bytes = available_ram_bytes()
         # Populating more than there is would call the OOM killer, not fail.
@@ -31,7 +41,7 @@ class HostTier(MemoryTier):
         except OSError as error:
             raise KVTierError(f"{asked}, which cannot be mapped: {error.strerror}. Lower it.") from None
         await run_alone(arena.populate)
-        return cls(arena, eviction, copier)
+        return cls(arena, settings.ttl, context)
 
     def stats(self) -> dict[str, Any]:
         return {"pinning": self.arena.pinning}

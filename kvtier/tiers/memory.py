@@ -6,20 +6,21 @@ from typing import Protocol
 
 from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.errors import Faults
-from kvtier.eviction import POLICIES
-from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
 from kvtier.index.reservations import Reservations
+from kvtier.index.tags import centiseconds
 from kvtier.keys import Origin
 from kvtier.memory.buffers import PAGE_BYTES, Buffers, Runs, padded_sizes, round_up, zero_padding
-from kvtier.memory.copier import COPY_BYTES, Copier
 from kvtier.memory.pages import Pages
-from kvtier.policy.purge.coverage import evict
 from kvtier.runtime.workers import run_alone
+from kvtier.tiers.base import Tier
+from kvtier.tiers.context import TierContext
 from kvtier.transfer.flow import Flow
 
 
 class Region(Protocol):
+    """A fixed amount of memory, handed out in pages."""
+
     pages: Pages
 
     def buffers(self, runs: Sequence[Runs], sizes: Sequence[int]) -> Buffers: ...
@@ -28,7 +29,7 @@ class Region(Protocol):
 
 
 class _PageSpace:
-    """Each wanted slot's runs. Nearly every block is one run, which costs no Python object."""
+    """Where each block lies in the region. Nearly every block is one run of pages, which costs no Python object."""
 
     keeps_evicted = False
 
@@ -62,19 +63,24 @@ class _PageSpace:
         return list(map(self._split.get, slots, whole) if self._split else whole)
 
 
-class MemoryTier:
-    durable = False
-    in_service = True
-    losses = 0
-    batch_bytes = COPY_BYTES
+class MemoryTier(Tier):
+    """A tier whose blocks lie in one region of addressable memory."""
 
-    def __init__(self, region: Region, eviction: str, copier: Copier) -> None:
-        self._region, self._copier = region, copier
+    in_service = True
+
+    def __init__(self, region: Region, ttl_s: float | None, context: TierContext) -> None:
+        self._region, self._copier = region, context.copier
         self._space = _PageSpace(region.pages)
-        capacity_bytes = region.pages.capacity_bytes
-        self.blocks = BlockIndex(capacity_bytes, POLICIES[eviction], self._space)
-        self.reservations: Reservations | None = Reservations(self.blocks)
+        self.blocks = context.new_index(region.pages.capacity_bytes, self._space)
+        self.blocks.tags.stay_cs = centiseconds(ttl_s)
+        self.reservations = Reservations(self.blocks)
         self._purged_in_use: set[int] = set()
+
+    def accepts(self, source: Buffers) -> bool:
+        return True
+
+    def route(self, last_link: str) -> Sequence[str]:
+        return (last_link,)
 
     def runs(self, slots: list[int]) -> list[Runs]:
         return self._space.runs(slots, self.blocks.sizes(slots))
@@ -94,24 +100,16 @@ class MemoryTier:
     def remove(self, slots: list[int], cause: MissCause) -> None:
         if cause is MissCause.PURGED:
             self._purged_in_use.update(filter(self.blocks.pinned, slots))
-        evict(self.blocks, slots, cause)
+        super().remove(slots, cause)
 
     async def scrub(self) -> bool:
+        """Zero the free pages. A purged block that a transfer or a request still pins has to wait."""
         blocks = self.blocks
         left = [slot for slot in self._purged_in_use if blocks.state[slot] and not blocks.tags.scope[slot]]
         self._purged_in_use = set(filter(blocks.pinned, left))
         blocks.drop([slot for slot in left if not blocks.pinned(slot)])
         await self._region.pages.scrub()
         return not self._purged_in_use
-
-    def unchecked(self, slots: list[int]) -> list[int]:
-        return []
-
-    async def refresh(self) -> bool:
-        return False
-
-    async def flush(self) -> bool:
-        return True
 
     async def close(self, *, idle: bool) -> None:
         if idle:

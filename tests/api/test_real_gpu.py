@@ -13,7 +13,7 @@ from kvtier.memory import gpu
 from kvtier.memory.buffers import MEMORY
 from kvtier.memory.copier import GPU_COPY_BYTES, GPU_THREADS
 from tests.api.test_tensors import FORMS, separate_pools
-from tests.support.blocks import settled, tier
+from tests.support.blocks import open_tier, settled, tier
 from tests.support.tensors import bits, open_cache, random_kv, same, spec
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +60,7 @@ async def test_what_another_cache_left_on_flash_reaches_pages_and_cpu_tensors_th
 async def test_the_driver_pins_the_arena_in_pieces_that_blocks_span_and_lets_go_at_close(kv, monkeypatch):
     monkeypatch.setattr(gpu, "REGISTRATION_BYTES", 6 << 20)
     async with open_large() as cache:
-        arena = cache._engine.parts.tier("host").arena
+        arena = open_tier(cache, "host").arena
         first_page = torch.frombuffer(MEMORY[arena.address : arena.address + 4096], dtype=torch.uint8)
         assert tier(cache, "host")["pinning"] == "registered"
         assert first_page.is_pinned()

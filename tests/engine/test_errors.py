@@ -10,8 +10,7 @@ import os
 
 import pytest
 
-from kvtier.engine.loads import Loads
-from kvtier.engine.parts import Parts
+from kvtier.engine.stats import Statistics
 from kvtier.eviction.arc import Arc
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
@@ -29,6 +28,7 @@ from kvtier.tiers.memory import MemoryTier
 from kvtier.tiers.ssd.log import payloads as ssd_payloads
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.tier import SsdTier
+from kvtier.tiers.stack import TierStack
 from tests.support import fake_time
 from tests.support.blocks import (
     BLOCK,
@@ -75,8 +75,8 @@ POINTS = [
     (fake_time._Open, "write"),
     (fake_time._Open, "sync"),
     (BudgetLedger, "set_aside"),
-    (Parts, "survey"),
-    (Loads, "record"),
+    (TierStack, "survey"),
+    (Statistics, "count_hits"),
 ]
 TIERS = {
     "flash": {},
@@ -89,7 +89,7 @@ COUNT = 10  # three steps
 async def on_flash_only(cache, keys):
     await put(cache, keys)
     assert await cache.flush()
-    for ram in cache._engine.parts.tiers[:-1]:
+    for ram in cache._engine.tiers.all[:-1]:
         ram.remove(ram.blocks.stored(cache._chain(keys, None).keys), MissCause.EVICTED)
 
 
@@ -173,7 +173,7 @@ async def try_everywhere(fake, cache, operation, injector, caplog):
             assert not held_resources(cache), where
 
             if await cache.flush() and is_promised:
-                assert len(cache._engine.parts.tiers[-1].blocks.stored(cache._chain(keys, None).keys)) == COUNT, where
+                assert len(cache._engine.tiers.all[-1].blocks.stored(cache._chain(keys, None).keys)) == COUNT, where
             assert (await put(cache, keys)).blocks == (await get(cache, keys)).blocks == COUNT, where
             assert await cache.flush(), where
             if not has_fired:

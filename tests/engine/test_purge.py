@@ -176,7 +176,7 @@ async def test_a_purge_that_is_carried_out_late_spares_what_another_process_put_
         await purger.purge(tenant="acme")
         await put(purger, A, tenant="acme")
         await purger.flush()
-        await late._engine.parts.refresh()  # as its reclaim does, between calls
+        await late._engine.tiers.refresh()  # as its reclaim does, between calls
         assert await held(late, tenant="acme") == 4
 
 

@@ -8,7 +8,20 @@ import torch
 
 import kvtier
 from kvtier.memory.buffers import MEMORY
-from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_cache, payload, put, ssd_cache, tier, until
+from tests.support.blocks import (
+    KIB,
+    MIB,
+    chain,
+    get,
+    on_disk,
+    open_cache,
+    open_tier,
+    payload,
+    put,
+    ssd_cache,
+    tier,
+    until,
+)
 
 A, B = chain("a", 4), chain("b", 4)
 HOST = {"capacity": MIB}
@@ -22,10 +35,9 @@ def _fresh_pools(monkeypatch):
 
 def in_ram(cache, keys, offset=0):
     """Return how many of these blocks have some of their payload in the cache's host tier, HBM tier or staging."""
-    parts = cache._engine.parts
-    arenas = [staging.arena for staging in parts.stagings.values()] + [getattr(parts.tier("host"), "arena", None)]
+    arenas = [each.arena for each in cache._engine.tiers]
     images = [bytes(MEMORY[a.address : a.address + min(a.pages.capacity_bytes, MIB)]) for a in arenas if a]
-    if hbm := parts.tier("hbm"):
+    if hbm := open_tier(cache, "hbm"):
         images.append(hbm.pool.tensor.numpy().tobytes())
     return sum(any(payload(key)[offset : offset + 64] in image for image in images) for key in keys)
 
@@ -112,7 +124,7 @@ async def test_a_purge_by_the_cache_whose_board_was_removed_reaches_the_others(s
 
 async def test_a_writer_on_a_new_board_keeps_what_one_on_the_removed_board_has_flushed(store, monkeypatch):
     await (old := ssd_cache(store)).open()
-    monkeypatch.setattr(old._engine.parts.ssd.paths, "has_changed", lambda now=False: False)  # it is slow to notice
+    monkeypatch.setattr(open_tier(old, "ssd").paths, "has_changed", lambda now=False: False)  # it is slow to notice
     remove_board(store)
     async with ssd_cache(store, ssd={"placement": "none"}) as new:
         await put(old, A, MIB)

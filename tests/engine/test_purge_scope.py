@@ -82,7 +82,7 @@ async def test_tenants_that_have_left_take_no_memory_and_lend_their_numbers_to_n
             await request.put([b"block"])
             for number in range(3000):
                 await cache.put([b"key"], [b"block"], tenant=str(number))
-        assert len(cache._engine.parts.tiers[0].blocks.tags.scopes.by_number) < 200
+        assert len(cache._engine.tiers.all[0].blocks.tags.scopes.by_number) < 200
         await cache.purge(tenant="2999")
         assert [cache.lookup([b"key"], tenant=name) for name in ("2998", "2999")] == [1, 0]
         assert cache.lookup([b"stays"], tenant="stays") == 1
@@ -153,7 +153,7 @@ async def test_writes_that_are_under_way_beside_purged_ones_still_land(store, mo
         await until(lambda: faults.waiting)
         faults.hung = set()
         purging = asyncio.create_task(purger.purge(prefix=CHAT[:3], start=2, chained=chained))
-        await until(lambda: purger._engine.parts.purges.epoch)
+        await until(lambda: purger._engine.purges.epochs["ssd"])
         faults.release()
         await purging
         assert await writer.flush()

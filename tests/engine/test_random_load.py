@@ -83,4 +83,4 @@ async def test_no_wrong_byte_and_nothing_left_held(fake, store, monkeypatch, see
         assert sum(await asyncio.gather(*(client(cache) for _ in range(8)))) > 20
         await asyncio.sleep(2)
         await settled(cache)
-        assert all(tier.blocks.hard_pinned_bytes == 0 for tier in cache._engine.parts.tiers)
+        assert all(tier.blocks.hard_pinned_bytes == 0 for tier in cache._engine.tiers.all)

@@ -78,6 +78,11 @@ def tier(cache, name):
     return cache.stats()["tiers"][name]
 
 
+def open_tier(cache, name):
+    """Return the tier itself, or None, for a test that has to reach inside."""
+    return next((each for each in cache._engine.tiers if each.name == name), None)
+
+
 def held_resources(cache):
     stats = cache.stats()
     held = {f"{name} pins": found["pins"] for name, found in stats["tiers"].items()}

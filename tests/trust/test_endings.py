@@ -95,7 +95,7 @@ async def test_a_close_ends_a_purge_with_an_error_and_does_not_cancel_its_caller
 
 async def test_so_does_a_close_without_a_store(monkeypatch):
     await (cache := open_cache()).open()
-    monkeypatch.setattr(Purges, "_drop", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(Purges, "remove", lambda *_: asyncio.Event().wait())
     purging = asyncio.ensure_future(cache.purge(tenant="acme"))
     await asyncio.sleep(0)
     await cache.close()

@@ -18,7 +18,7 @@ import kvtier
 from kvtier.memory.arena import Arena
 from kvtier.tiers.ssd.store import directory, header
 from tests.support import processes
-from tests.support.blocks import KIB, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
+from tests.support.blocks import KIB, MIB, chain, get, open_cache, open_tier, put, settled, ssd_cache, tier
 from tests.trust.children import become_ordinary, exit_code, fork, refusal, status_bytes
 
 pytestmark = pytest.mark.slow
@@ -185,7 +185,7 @@ def resident_memory(user, with_ssd, size_bytes, rounds_up):
         async with open_cache(host={"capacity": 72 * MIB}, ssd=ssd) as cache:
             grown = {"open": status_bytes("VmRSS") - before_bytes}
             if with_ssd:  # or what the load leaves untouched of these buffers would hide as much overhead
-                (staging := cache._engine.parts.stagings["ssd"].arena).touch(staging.pages.capacity_bytes)
+                (staging := open_tier(cache, "ssd").staging.arena).touch(staging.pages.capacity_bytes)
             await asyncio.gather(*(client(cache, name) for name in "abc"))
             stats = cache.stats()
         grown |= {"peak": status_bytes("VmHWM") - before_bytes, "closed": status_bytes("VmRSS") - before_bytes}

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 from functools import partial
 
-from tests.support.blocks import MIB, empties, open_cache, payload, put, tier
+from tests.support.blocks import MIB, empties, open_cache, open_tier, payload, put, tier
 from tests.trust.children import require
 from tests.trust.journal import Event, Journal, own_tenant
 
@@ -82,7 +82,7 @@ class Worker:
         cache = open_cache(ssd=ssd | self._scene.ssd, host=pick([None, {"capacity": 4 * MIB}]))
         self._note(Event.OPENING)
         await cache.open()
-        counters = cache._engine.parts.tier("ssd").blocks.counters
+        counters = open_tier(cache, "ssd").blocks.counters
         counters.evictions = _Evictions(counters.evictions, partial(self._note, Event.EVICTED))
         self._note(Event.OPENED)
         await asyncio.gather(self._write(cache), self._read(cache))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -13,12 +14,16 @@ from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
 from kvtier.keys import KEY_BYTES, Chain, block_keys, tenant_digest
 from kvtier.policy.purge.coverage import covered_by
+from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import EVERYTHING, Kind, Target, TargetIndex
 from kvtier.settings import Settings, SharedSettings, SsdSettings
 from kvtier.settings.url import parse_url
 from kvtier.tiers import secret
 from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED
+
+if TYPE_CHECKING:
+    from kvtier.tiers.shared.tier import SharedTier
 
 
 @click.command()
@@ -132,11 +137,11 @@ async def _purge(
     engine = Engine(Settings.model_construct(ssd=ssd, shared=shared))
     await engine.open()
     try:
-        parts = engine.parts
         targets = targets + [target for chain in chains for target in await engine.targets_of(chain, 0)]
-        blocks = len(covered_by(parts.tiers[0].blocks, TargetIndex.of(targets), parts.purges.lineage())) if ssd else 0
+        tiers, index = {tier.name: tier for tier in engine.tiers}, TargetIndex.of(targets)
+        blocks = len(covered_by(tiers["ssd"].blocks, index, Lineage(engine.tiers.indexes()))) if ssd else 0
         await engine.purge(targets, None)
-        return blocks, parts.shared.eraser.erased_keys if parts.shared else 0
+        return blocks, cast("SharedTier", tiers["shared"]).eraser.erased_keys if shared else 0
     finally:
         await engine.close()
 

@@ -1,41 +1,41 @@
-"""A step: a few neighbouring blocks of one call on their way, and all that they hold meanwhile."""
+"""A batch: some neighbouring blocks of one call on their way, and all that they occupy meanwhile."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from kvtier.engine.parts import Parts
+from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import Faults, Reason
 from kvtier.memory.buffers import HostBuffers
-from kvtier.memory.staging import Staged
+from kvtier.memory.staging import Staged, Staging
 from kvtier.runtime.waiting import log_failure
 from kvtier.tiers.base import Pin, Tier
 from kvtier.transfer.flow import Flow
 
 
 class Batch:
-    """It runs as a task of the cache's, so a caller can leave while a drive still has the step's buffers.
+    """Owns the pins and the staging buffers of `count` blocks, from position `first` of a chain on.
 
-    It *lands* when the caller's part is done. A put's step then goes on, down the tiers.
+    It runs as a task of the cache's, so a caller can leave while a hung drive still has the buffers. A batch *lands*
+    when the part that the caller waits for is done. A put's batch then goes on as a write-back.
     """
 
-    def __init__(self, parts: Parts, first: int, count: int) -> None:
+    def __init__(self, transfers: Transfers, first: int, count: int) -> None:
         self.first, self.count = first, count
         self.size_bytes = 0
         self.pins: list[Pin] = []
-        self.undo: list[Callable[[], None]] = []
-        """Whatever else is to be done at release."""
-        self._staged: Staged | None = None
+        """The tier that the blocks come from or go to first, and then the others on their way."""
+        self.cleanups: list[Callable[[], None]] = []
+        """Run at `release`, last first."""
         self.faults: Faults | None = None
-        """None until it has landed."""
+        """None until the batch has landed."""
         self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.task: asyncio.Task[None] | None = None
-        self.on_error: Callable[[BaseException], None] = log_failure
-        """Told of an unexpected exception that ends the step before it has landed. A later one is logged."""
-        self._parts = parts
+        self._transfers = transfers
+        self._staged: tuple[Staging, Staged] | None = None
 
     def add(self, pin: Pin) -> None:
-        """Take over a hold. The step shrinks to its shortest."""
+        """Take over a pin. The batch shrinks to the shortest of its pins."""
         self.pins.append(pin)
         self.shorten(len(pin))
 
@@ -46,32 +46,45 @@ class Batch:
                 pin.shorten(count)
 
     @property
-    def staged_buffers(self) -> HostBuffers | None:
-        return None if self._staged is None else self._staged.buffers
+    def staged(self) -> HostBuffers | None:
+        return None if self._staged is None else self._staged[1].buffers
 
     async def stage(
         self, tier: Tier, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True
     ) -> HostBuffers | None:
-        """Take buffers for blocks on their way from or to a durable tier."""
-        self._staging = self._parts.stagings[tier.name]
-        self._staged = await self._staging.take(sizes, flow, read=read, wait=wait)
-        return self.staged_buffers
+        """Take staging buffers of a tier behind I/O. Return None if there are none to be had."""
+        assert tier.staging is not None
+        if staged := await tier.staging.take(sizes, flow, read=read, wait=wait):
+            self._staged = tier.staging, staged
+        return self.staged
 
     def unstage(self) -> None:
-        if (staged := self._staged) is not None:
-            self._staged = None
-            self._staging.give(staged)
+        if self._staged is not None:
+            (staging, staged), self._staged = self._staged, None
+            staging.give(staged)
 
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """`work` should end with `release`. The callback covers errors, and a cancel before it began."""
-        self.task = self._parts.tasks.spawn(work, logged=False)
-        self.task.add_done_callback(self._ended)
+    def start(
+        self, work: Coroutine[Any, Any, None], on_error: Callable[[BaseException], None] = log_failure
+    ) -> asyncio.Task[None]:
+        """Run the work, which should end with `release`. The batch is also released if it raises or is cancelled.
+
+        `on_error` gets an exception that ends the work before the batch has landed. A later one is logged.
+        """
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                (on_error if self.faults is None else log_failure)(error)
+            self.fail(Reason.CLOSED if task.cancelled() else Reason.IO_ERROR)
+            self.release()
+
+        self.task = self._transfers.tasks.spawn(work, logged=False)
+        self.task.add_done_callback(ended)
         return self.task
 
     def hand_over(self) -> "Batch":
-        """Return a new step that has taken over this one's holds, and what is to be done at their release."""
-        other = Batch(self._parts, self.first, self.count)
-        other.pins, other.undo, self.pins, self.undo = self.pins, self.undo, [], []
+        """Return a new batch that has taken over this one's pins and cleanups."""
+        other = Batch(self._transfers, self.first, self.count)
+        other.pins, other.cleanups, self.pins, self.cleanups = self.pins, self.cleanups, [], []
         return other
 
     def land(self, faults: Faults) -> None:
@@ -85,20 +98,15 @@ class Batch:
             self.land(dict.fromkeys(range(self.count), reason))
 
     def release(self) -> None:
+        """Give everything back, even if some of that raises. It is safe to repeat."""
         try:
             while self.pins:
                 self.pins.pop().release()
             self.unstage()
-            while self.undo:
-                self.undo.pop()()
+            while self.cleanups:
+                self.cleanups.pop()()
         except Exception:
-            self.release()  # the rest
+            self.release()
             raise
         if self.task is not None:
-            self._parts.released.pulse()
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            (self.on_error if self.faults is None else log_failure)(error)
-        self.fail(Reason.CLOSED if task.cancelled() else Reason.IO_ERROR)
-        self.release()
+            self._transfers.released.pulse()

@@ -1,205 +1,209 @@
-"""A get: blocks come from the fastest tier that has them, through those above it, to the caller."""
+"""A get: blocks come from the fastest tier that has them, through the faster tiers, to the caller's `dest`.
+
+- Only verified bytes reach the caller. With `zero_copy` the drive writes to `dest`, and a failed block is zeroed.
+- In a chain, no block that comes after a failed one is delivered or promoted.
+- A get promotes only into room that is free or can be freed at once. It never waits for room.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvtier.engine.calls.args import CallArgs, Outcome
+from kvtier.engine.calls.backfill import Backfill
 from kvtier.engine.calls.batch import Batch
-from kvtier.engine.calls.call import Call, CallArgs, Outcome
+from kvtier.engine.calls.call import Call, Runs
 from kvtier.engine.calls.long_loads import LoadTurn
-from kvtier.engine.calls.read import Read, from_first
-from kvtier.engine.calls.to_flash import ToFlash
-from kvtier.engine.fleet import GET, ask_fleet
-from kvtier.engine.parts import Found, Parts
+from kvtier.engine.calls.read import JoinableReads, Read, from_first, raise_priority
+from kvtier.engine.calls.transfers import Transfers
+from kvtier.engine.expiry import Expiry
+from kvtier.engine.purges import Purges
 from kvtier.errors import Faults, KVTierError, Reason
-from kvtier.index.block_index import ABSENT, STORED
 from kvtier.memory.buffers import Buffers
-from kvtier.metrics import CallCounters
+from kvtier.policy.tiering import ChainAllocator, GetPlan, TierRun, plan_get, shortened
 from kvtier.runtime import clock
-from kvtier.tiers.base import Pin, Tier
+from kvtier.settings import Settings
+from kvtier.tiers.base import Pin, Purpose, Tier
+from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow, Priority
 
-_Sound = asyncio.Future[bool]
-"""Whether the chain is whole up to the end of a step."""
+_IsWhole = asyncio.Future[bool]
+"""Tells whether a chain has arrived without a fault, up to the end of some batch."""
 
 
-class _Way(NamedTuple):
+class _Path(NamedTuple):
+    """How one batch's blocks travel."""
+
     read: Read | None
+    """None for blocks that are in memory."""
     at: int
-    """Where in the read the step's blocks begin."""
+    """Where in the read the batch's blocks begin."""
     dest: Buffers | None
-    down: Batch | None
-    """Their room on flash, for blocks from the fleet."""
+    """None if there is nothing to copy to the caller."""
+    backfill: tuple[Backfill, Batch] | None
 
 
 class Get(Call):
-    """Promotes where there is room at once, and never waits for room.
+    """A batch's first pin is on the tier that serves it. The others are on the tiers that it is promoted into."""
 
-    A step's holds are its source, then the tiers that it passes through on the way up. Blocks of a durable
-    tier come through a `Read`.
-    """
-
-    stages = 3  # read, checksum, copy
+    depth = 3  # read, checksum, copy
     delivers = True
 
-    def __init__(self, parts: Parts, args: CallArgs, flow: Flow, counters: CallCounters) -> None:
-        super().__init__(parts, args, flow, counters)
+    def __init__(
+        self,
+        settings: Settings,
+        tiers: TierStack,
+        transfers: Transfers,
+        purges: Purges,
+        expiry: Expiry,
+        reads: JoinableReads,
+        args: CallArgs,
+        flow: Flow,
+        turn: LoadTurn | None = None,
+    ) -> None:
+        """A get with a `turn` has to take turns with other long loads."""
+        super().__init__(settings, tiers, transfers, purges, expiry, args, flow)
+        self.allocator: ChainAllocator[Tier] = ChainAllocator(args.chain)
         self.preempts = args.use is not None and flow.priority is Priority.WAITED
-        """Only a running request's promotions take room that others have claimed."""
-        self.turn: LoadTurn | None = None
-        """Set for a get that has to take turns with other long loads."""
-        self._refreshed = False
-        self._to_flash: ToFlash | None = None
-        self._sources: dict[Batch, tuple[Tier, Sequence[int]]] = {}
-        self._sound: _Sound | None = None  # of the latest step that has to verify its blocks
+        """Only a running request's promotions take room that other requests have reserved."""
+        self._reads, self._turn = reads, turn
+        self._has_refreshed = False
+        self._backfills: dict[Tier, Backfill] = {}
+        self._served: dict[Batch, tuple[Tier, Sequence[int]]] = {}  # each batch's tier, and its blocks' sizes
+        self._is_whole: _IsWhole | None = None  # of the latest batch that is read
 
-    async def ask_fleet(self, timeout_s: float | None) -> None:
-        await ask_fleet(self.parts, self.chain.keys[self.args.first :], GET, timeout_s, linked=self.chain.linked)
+    async def look_up(self, timeout_s: float | None) -> None:
+        await self.tiers.look_up(self.chain.keys[self.first :], Purpose.GET, timeout_s, linked=self.chain.linked)
 
     async def advance(self, position: int) -> int:
-        found = self.survey(position)
-        level = next((level for level, place in enumerate(found) if place.state == STORED), None)
-        is_far = level is not None and found[level].tier is self.parts.shared
-        if (level is None or is_far) and not self._refreshed:
-            self._refreshed = True
-            if await self.parts.refresh():
+        plan = plan_get(runs := self.survey(position))
+        if (plan is None or plan.is_remote) and not self._has_refreshed:
+            self._has_refreshed = True
+            if await self.tiers.refresh():
                 return 0
-        if is_far and await self._ask_flash(position, found):
+        if plan is None:
+            self.fall_short(position, Reason.MISS)
+            return len(runs[0].slots)
+        if plan.backfill is not None and await self._ask_backfill(plan.backfill, position, plan.serving):
             return 0
-        if level is not None:
-            if self.turn is not None and await self._take_turn(self.turn, position, found[level]):
-                return 0
-            return await self.take(position, found, level)
-        self.fall_short(position, Reason.MISS)
-        return len(found[0].slots)
+        if self._turn is not None and plan.needs_read and await self._take_turn(self._turn, position, plan.serving):
+            return 0
+        return await self.serve(position, runs, plan)
 
-    async def take(self, position: int, found: list[Found], level: int) -> int:
-        """Start a step for blocks that the tier at this level has."""
-        if len(set(slots := found[level].slots)) < len(slots):  # a key that comes again gets a step of its own
-            count = _distinct_count(slots)
-            found = [Found(tier, state, own[:count]) for tier, state, own in found]
-        source, dest = found[level], self.buffers(position, len(found[0].slots))
-        self._check_sizes(position, source, dest)
-        with self.planning(position, len(source.slots)) as batch:
-            above = [tier for tier, state, _ in found[:level] if state == ABSENT]
-            if not await self.gather(batch, found[level:], self._undamped(source, above), dest):
+    async def serve(self, position: int, runs: Runs, plan: GetPlan[Tier]) -> int:
+        """Launch a batch by this plan. Return how many blocks it has."""
+        if len(set(slots := plan.serving.slots)) < len(slots):  # a key that comes again gets a batch of its own
+            (serving,) = shortened([plan.serving], _distinct_count(slots))
+            plan = plan._replace(serving=serving)
+        dest = self.buffers(position, len(plan.serving.slots))
+        _check_sizes(position, plan.serving, dest)
+        with self.planning(position, len(plan.serving.slots)) as batch:
+            if not await self.fetch(batch, self._damped(plan), dest):
                 self.fall_short(position, Reason.BUSY)
             return batch.count
 
-    async def gather(self, batch: Batch, found: list[Found], above: list[Tier], dest: Buffers | None) -> bool:
-        """Launch a step from the first of `found`, through those tiers `above` that have room. False means busy."""
-        source = found[0]._replace(slots=found[0].slots[: batch.count])
-        batch.add(Pin(source.tier, source.slots, reserved=False))
-        sizes = source.tier.blocks.sizes(source.slots)
-        read, at, lent = None, 0, None
-        if source.tier.durable:
-            read, at = self._under_way(batch, source, dest)
+    async def fetch(self, batch: Batch, plan: GetPlan[Tier], dest: Buffers | None) -> bool:
+        """Pin a batch's blocks, allocate their promotions, and launch it. Return False if there were no buffers."""
+        tier, slots = plan.serving.tier, plan.serving.slots[: batch.count]
+        batch.add(Pin(tier, slots))
+        sizes = tier.blocks.sizes(slots)
+        read, at, lent, backfill = None, 0, None, None
+        if plan.needs_read:
+            read, at = self._read_in_flight(batch, dest)
             if read is None and dest is not None:
                 lent = self.lend(dest.cut(0, batch.count))
         if lent is None:
-            self.reserve_above(batch, [tier for tier in above if not tier.durable], sizes)
-        self.count_use(batch.first, batch.count, found)
-        before, down = self._sound, None
-        if source.tier.durable:
+            self.allocate_promotions(batch, plan.promote_to, sizes)
+        self.count_use(batch.first, batch.count, plan)
+        head_is_whole = self._is_whole
+        if plan.needs_read:
             if read is not None:
-                source.tier.blocks.counters.joined_reads += batch.count
+                tier.blocks.counters.joined_reads += batch.count
             elif (read := await self._begin_read(batch, sizes[: batch.count], lent)) is None:
                 return False
-            read.join(batch, self.flow)
-            if self._to_flash is not None and not read.lent and any(tier.durable for tier in above):
-                down = self._to_flash.plan(batch, source, sizes)
-            if self.chain.linked:
-                sound = self._sound = asyncio.get_running_loop().create_future()
-                batch.undo.append(lambda: _settle(sound, False))
-        self._sources[batch] = source.tier, sizes
-        dest = None if dest is None or lent else dest.cut(0, batch.count)
-        way = _Way(read, at, dest, down)
-        task = self.launch(batch, sum(sizes[: batch.count]), self._fetch(batch, way, before, self._sound))
-        if down is not None:
-            self.parts.note_writing(task)
-        if read is not None and not read.placed.done():
-            # Or this call's later steps could hold the very staging buffers that this one waits for.
-            await asyncio.shield(read.placed)
+            self._join(read, batch)
+            if plan.backfill is not None and not read.is_lent:
+                filler = self._backfills[plan.backfill]
+                backfill = (filler, room) if (room := filler.allocate(batch, sizes)) else None
+        self._served[batch] = tier, sizes
+        path = _Path(read, at, None if dest is None or lent else dest.cut(0, batch.count), backfill)
+        task = self.launch(batch, sum(sizes[: batch.count]), self._move(batch, path, head_is_whole, self._is_whole))
+        if backfill is not None:
+            self.transfers.note_write(task)
+        if read is not None and not read.has_dest.done():
+            # The read gets its staging buffers first. Later batches could otherwise take them all and deadlock.
+            await asyncio.shield(read.has_dest)
         return True
 
     def outcome(self, reached: int) -> Outcome:
-        first = self.args.first
-        outcome = Outcome([False] * (len(self.chain.keys) - first), self.reason or self.args.beyond)
-        for batch, (tier, sizes) in () if self.withheld else self._sources.items():
+        outcome = Outcome([False] * (len(self.chain.keys) - self.first), self.reason or self.beyond)
+        for batch, (tier, sizes) in () if self.is_void else self._served.items():
             count = min(batch.count, self.limit - batch.first) if self.chain.linked else batch.count
-            for start, stop in _sound_runs(count, batch.faults or {}):
-                at = batch.first - first
+            for start, stop in _faultless(count, batch.faults or {}):
+                at = batch.first - self.first
                 outcome.each[at + start : at + stop] = [True] * (stop - start)
                 outcome.sources.append((tier.name, batch.first + start, stop - start))
                 tier.blocks.counters.read_bytes += sum(sizes[start:stop])
         return outcome
 
-    def reserve_above(self, batch: Batch, above: list[Tier], sizes: Sequence[int]) -> None:
-        source = batch.pins[0]
-        blocks = source.tier.blocks
-        if not above or (not self.chain.linked and not blocks.are_roots(source.slots)):
+    def allocate_promotions(self, batch: Batch, targets: list[Tier], sizes: Sequence[int]) -> None:
+        stored = batch.pins[0]
+        blocks = stored.tier.blocks
+        if not targets or (not self.chain.linked and not blocks.are_roots(stored.slots)):
             return
-        # The source knows where the blocks hang, even when the caller asks from the middle of a chain.
-        parent = self.chain.parent(batch.first) if batch.first > self.args.first else blocks.parent_key(source.slots[0])
-        block_tags = blocks.tags.read(source.slots, self.parts.ages.now_ns())
-        for tier in reversed(above):
-            preempt = self.preempts and self.parts.may_preempt(tier)
-            if slots := self.allocate(tier, batch.first, sizes[: batch.count], parent, block_tags, preempt=preempt):
-                batch.add(Pin(tier, slots, reserved=True))
+        # The serving tier knows the first block's parent, even when the caller asks from the middle of a chain.
+        parent = self.chain.parent(batch.first) if batch.first > self.first else blocks.parent_key(stored.slots[0])
+        block_tags = blocks.tags.read(stored.slots, self.expiry.now_ns())
+        for tier in targets:
+            preempt = self.preempts and self.tiers.may_preempt(tier)
+            if slots := self.allocator.allocate(
+                tier, batch.first, sizes[: batch.count], parent, block_tags, preempt=preempt
+            ):
+                batch.add(Pin(tier, slots, pending=True))
         if len(batch.pins) > 1:
-            blocks.damper.promoted(source.slots, clock.now_s())
+            blocks.damper.promoted(stored.slots, clock.now_s())
 
-    def count_use(self, position: int, count: int, found: list[Found]) -> None:
-        """A request counts once for each block, however often it asks."""
-        use, skip = self.args.use, 0
+    def count_use(self, position: int, count: int, plan: GetPlan[Tier]) -> None:
+        """Tell eviction of a hit. A request counts once for each block, however often it asks."""
+        use, skip = self.use, 0
         if use is not None:
             skip, use.counted = max(use.counted - position, 0), max(use.counted, position + count)
-        for level, (tier, state, slots) in enumerate(found):
-            if state == STORED:
-                tier.blocks.touch(slots[skip:count])
-                if level:
-                    tier.blocks.damper.reset(slots[:count])
+        plan.serving.tier.blocks.touch(plan.serving.slots[skip:count])
+        for tier, _, slots in plan.other_copies:
+            tier.blocks.touch(slots[skip:count])
+            tier.blocks.damper.reset(slots[:count])  # their promotion has paid off
 
-    async def _ask_flash(self, position: int, found: list[Found]) -> bool:
-        """Decide whether the fleet's blocks are kept on flash too. Return True if that meant a wait."""
-        if len(found) < 2 or not found[-2].tier.durable or found[-2].state != ABSENT:
-            return False
-        self._to_flash = self._to_flash or ToFlash(self, found[-2].tier)
-        return await self._to_flash.door.ask(position, found[-1].tier.blocks.sizes(found[-1].slots))
+    async def _ask_backfill(self, drive: Tier, position: int, serving: TierRun[Tier]) -> bool:
+        """Ask a drive's admission policy about blocks of a slower tier. Return True if that took a wait."""
+        if drive not in self._backfills:
+            self._backfills[drive] = Backfill(self, drive)
+        return await self._backfills[drive].decide(position, serving.tier.blocks.sizes(serving.slots))
 
-    async def _take_turn(self, turn: LoadTurn, position: int, source: Found) -> bool:
-        """Return True if that may have meant a wait. Joining another get's read costs the tier nothing."""
-        if not source.tier.durable or source.slots[0] in self.parts.reading[source.tier.name]:
-            return False
-        return await turn.take(source.tier, position)
+    async def _take_turn(self, turn: LoadTurn, position: int, serving: TierRun[Tier]) -> bool:
+        """Return True if that may have taken a wait. To join another get's read needs no turn."""
+        return serving.slots[0] not in self._joinable(serving.tier) and await turn.take(serving.tier, position)
 
-    def _undamped(self, source: Found, above: list[Tier]) -> list[Tier]:
-        blocks = source.tier.blocks
-        if not above or self.args.use is not None or blocks.damper.allows(source.slots, clock.now_s()):
-            return above
-        blocks.counters.damped_promotions += len(source.slots)
-        return []
+    def _damped(self, plan: GetPlan[Tier]) -> GetPlan[Tier]:
+        """Leave out the promotion of blocks that were promoted in vain several times. A request's is never left out."""
+        blocks, slots = plan.serving.tier.blocks, plan.serving.slots
+        if not (plan.promote_to or plan.backfill) or self.use is not None or blocks.damper.allows(slots, clock.now_s()):
+            return plan
+        blocks.counters.damped_promotions += len(slots)
+        return plan._replace(promote_to=[], backfill=None)
 
-    def _check_sizes(self, position: int, source: Found, dest: Buffers) -> None:
-        if (sizes := source.tier.blocks.sizes(source.slots)) == dest.sizes:
-            return
-        for at, (held_bytes, size_bytes) in enumerate(zip(sizes, dest.sizes, strict=True), position):
-            if held_bytes != size_bytes:
-                raise KVTierError(
-                    f"The block under keys[{at}] has {held_bytes} bytes, but its buffer has {size_bytes}. "
-                    "Pass a buffer of the size that was put, or give each layout a namespace of its own."
-                )
+    def _joinable(self, tier: Tier) -> dict[int, Read]:
+        return self._reads.setdefault(tier, {})
 
-    def _under_way(self, batch: Batch, source: Found, dest: Buffers | None) -> tuple[Read | None, int]:
-        """Shrink a step to blocks that one read has, or that none has. Return that read, and where in it they are."""
-        reading, slots = self.parts.reading[source.tier.name], source.slots
-        read = reading.get(slots[0])
+    def _read_in_flight(self, batch: Batch, dest: Buffers | None) -> tuple[Read | None, int]:
+        """Shrink a batch to blocks that one read has, or that none has. Return that read, and where in it they are."""
+        joinable, slots = self._joinable(batch.pins[0].tier), batch.pins[0].slots
+        read = joinable.get(slots[0])
         if read is None:
-            if not reading.keys().isdisjoint(slots):
-                batch.shorten(next(count for count, slot in enumerate(slots) if slot in reading))
+            if not joinable.keys().isdisjoint(slots):
+                batch.shorten(next(count for count, slot in enumerate(slots) if slot in joinable))
             return None, 0
-        # One who lent memory waits for whoever copies from it, who must not be waiting for a GPU.
-        if read.lent and (dest is None or dest.on_gpu):
+        # A caller who has lent memory waits for all that copy from it. None of those may be waiting for a GPU.
+        if read.is_lent and (dest is None or dest.on_gpu):
             return None, 0
         at = read.slots.index(slots[0])
         pairs = list(zip(slots, read.slots[at:], strict=False))
@@ -207,65 +211,85 @@ class Get(Call):
         return read, at
 
     async def _begin_read(self, batch: Batch, sizes: Sequence[int], lent: Buffers | None) -> Read | None:
-        """Read into the caller's memory if it is lent, else into the host tier, else into staging."""
-        source, *above = batch.pins
-        read = Read(self.parts, batch.first, batch.count, self.flow)
+        """Read into the caller's memory if it is lent, else into room in host RAM, else into staging."""
+        stored, *promoted = batch.pins
+        read = Read(self.transfers, batch.first, batch.count, self.flow)
         try:
             if lent is not None:
-                read.buffers, read.lent = lent, True
-                read.undo.append(self.borrow())
-            elif above and _memory(above[0]).lend():
-                read.buffers = _memory(above[0])
+                read.dest, read.is_lent = lent, True
+                read.cleanups.append(self.begin_loan())
+            elif promoted and _memory(promoted[0]).lend():
+                read.dest = _memory(promoted[0])
                 read.pins.append(batch.pins.pop(1))
             else:
-                read.buffers = await read.stage(source.tier, sizes, self.flow, read=True, wait=False)
-                if read.buffers is None and not self.patient:
-                    if not await self.stage(read, source.tier, sizes, read=True):
+                read.dest = await read.stage(stored.tier, sizes, self.flow, read=True, wait=False)
+                if read.dest is None and not self.waits_when_busy:
+                    if not await self.stage(read, stored.tier, sizes, read=True):
                         return None
-                    read.buffers = read.staged_buffers
-            read.pins.insert(0, Pin(source.tier, source.slots, reserved=False))
-            read.begin(sizes, self._sound, self.chain.linked)
+                    read.dest = read.staged
+            read.pins.insert(0, Pin(stored.tier, stored.slots))
+            read.begin(self._joinable(stored.tier), sizes, self._is_whole, self.chain.linked)
         finally:
             if read.task is None:
                 read.release()
         return read
 
-    async def _fetch(self, batch: Batch, way: _Way, before: _Sound | None, sound: _Sound | None) -> None:
-        read, at, dest, down = way
+    def _join(self, read: Read, batch: Batch) -> None:
+        read.join(batch)
+        if self.flow.priority is Priority.WAITED and read.flow.priority is not Priority.WAITED:
+            raise_priority(read.flow, [tier.links.read for tier in self.tiers if tier.links])
+        if self.chain.linked:
+            is_whole = self._is_whole = asyncio.get_running_loop().create_future()
+            batch.cleanups.append(lambda: _settle(is_whole, False))
+
+    async def _move(self, batch: Batch, path: _Path, head_is_whole: _IsWhole | None, is_whole: _IsWhole | None) -> None:
+        """The batch's task: wait for its blocks, then promote and deliver those that count."""
+        read, at, dest, backfill = path
         faults: Faults = {}
         if read is None:
             arrived: Buffers | None = _memory(batch.pins[0])
         else:
             faults = {p - at: reason for p, reason in (await read.arrival()).items() if at <= p < at + batch.count}
-            arrived = read.buffers and read.buffers.cut(at, at + batch.count)
-        # Nothing behind a failed block is promoted or reaches the caller.
-        if before is not None and not await asyncio.shield(before):
+            arrived = read.dest and read.dest.cut(at, at + batch.count)
+        if head_is_whole is not None and not await asyncio.shield(head_is_whole):
             faults = dict.fromkeys(range(batch.count), Reason.MISS)
         elif self.chain.linked:
             faults = from_first(faults, batch.count)
-        if sound is not None and sound is not before:
-            _settle(sound, not faults)
-        if arrived is not None and (runs := _sound_runs(batch.count, faults)):
-            await self._deliver(batch, arrived, dest, runs, faults)
+        if is_whole is not None and is_whole is not head_is_whole:
+            _settle(is_whole, not faults)
+        if arrived is not None and (spans := _faultless(batch.count, faults)):
+            await self._deliver(batch, arrived, dest, spans, faults)
         batch.land(faults)
-        if read and down and self._to_flash and arrived is not None:
-            await self._to_flash.write(batch, down, _in_ram(batch, read, at), arrived)
+        if read and backfill and arrived is not None:
+            filler, room = backfill
+            await filler.write(batch, room, _promoted_copy(batch, read, at), arrived)
         batch.release()
 
     async def _deliver(
-        self, batch: Batch, arrived: Buffers, dest: Buffers | None, runs: list[tuple[int, int]], faults: Faults
+        self, batch: Batch, arrived: Buffers, dest: Buffers | None, spans: list[tuple[int, int]], faults: Faults
     ) -> None:
-        copy = self.parts.copier.copy
+        copy = self.transfers.copier.copy
         for pin in batch.pins[1:]:
             promoted = _memory(pin)
             await copy(arrived, promoted, self.flow)
             pin.commit(faults)
-            if dest is not None and dest.on_gpu:  # so that the bytes cross the bus once
+            if dest is not None and dest.on_gpu:  # copy on from the fastest tier, so that the bytes cross the bus once
                 arrived = promoted
         if dest is not None:
             with self.loan():
-                for start, stop in runs:
+                for start, stop in spans:
                     await copy(arrived.cut(start, stop), dest.cut(start, stop), self.flow)
+
+
+def _check_sizes(position: int, serving: TierRun[Tier], dest: Buffers) -> None:
+    if (sizes := serving.tier.blocks.sizes(serving.slots)) == dest.sizes:
+        return
+    for at, (held_bytes, size_bytes) in enumerate(zip(sizes, dest.sizes, strict=True), position):
+        if held_bytes != size_bytes:
+            raise KVTierError(
+                f"The block under keys[{at}] has {held_bytes} bytes, but its buffer has {size_bytes}. "
+                "Pass a buffer of the size that was put, or give each layout a namespace of its own."
+            )
 
 
 def _distinct_count(slots: Sequence[int]) -> int:
@@ -278,14 +302,14 @@ def _distinct_count(slots: Sequence[int]) -> int:
     return len(seen)
 
 
-def _in_ram(batch: Batch, read: Read, at: int) -> Pin | None:
-    """Return the copy of a step's blocks that it or its read has promoted."""
+def _promoted_copy(batch: Batch, read: Read, at: int) -> Pin | None:
+    """Return the copy in memory that a batch or its read has made of its blocks, if there is one."""
     return next(iter((read.pins[1:] if not at and not read.faults else []) + batch.pins[1:]), None)
 
 
-def _settle(sound: _Sound, whole: bool) -> None:
-    if not sound.done():
-        sound.set_result(whole)
+def _settle(is_whole: _IsWhole, answer: bool) -> None:
+    if not is_whole.done():
+        is_whole.set_result(answer)
 
 
 def _memory(pin: Pin) -> Buffers:
@@ -294,11 +318,11 @@ def _memory(pin: Pin) -> Buffers:
     return buffers
 
 
-def _sound_runs(count: int, faults: Faults) -> list[tuple[int, int]]:
-    """Return the (start, stop) of each stretch of the first `count` blocks that has no fault."""
-    runs, start = [], 0
+def _faultless(count: int, faults: Faults) -> list[tuple[int, int]]:
+    """Return the (start, stop) of each span of the first `count` blocks that has no fault."""
+    spans, start = [], 0
     for stop in (*sorted(position for position in faults if position < count), count):
         if stop > start:
-            runs.append((start, stop))
+            spans.append((start, stop))
         start = stop + 1
-    return runs
+    return spans

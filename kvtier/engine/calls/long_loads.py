@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from kvtier.engine.parts import Parts
 from kvtier.keys import Chain
 from kvtier.runtime.link_queue import LinkQueue, Permit
+from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
 from kvtier.transfer.flow import Flow
 
@@ -13,10 +13,9 @@ LONG_LOADS_AT_ONCE = 2
 
 
 class LongLoads:
-    """Each tier has its own queue, which is fair among tenants. With `long_context.slots` there are no turns."""
+    """The queues of long loads: one for each tier, and fair among tenants. `long_context.slots` turns them off."""
 
-    def __init__(self, parts: Parts) -> None:
-        settings = parts.settings
+    def __init__(self, settings: Settings) -> None:
         self.limit = LONG_LOADS_AT_ONCE if settings.long_context.slots is None else None
         self.threshold_blocks = settings.long_context.threshold_tokens // settings.chunk_tokens
         self.queues: dict[Tier, LinkQueue] = defaultdict(

@@ -3,28 +3,29 @@
 A put behind a prefix must know that the prefix is held, and copy down what slower tiers lack of it. Looking up every
 key would make each appended block cost as much as the whole chain. So a put leaves a note of the runs of blocks that it
 saw in each tier. Blocks leave a tier tail first, so a run is still whole if its last block is there. Whatever can break
-that order (damage, expiry, a purge) changes the tier's version, and its runs are then looked up again.
+that order (damage, expiry, a purge) changes the index's version, and its runs are then looked up again.
 """
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvtier.index.block_index import ABSENT, PENDING, STORED
 from kvtier.keys import Key
-from kvtier.runtime import clock
 from kvtier.tiers.base import Tier
+from kvtier.tiers.stack import TierStack
 
 MIN_NOTED_BLOCKS = 256
-"""A chain of no more than this is as quick to look up whole."""
+"""Chains of up to this length get no note, since they are as quick to look up whole."""
 
 _MAX_NOTES = 4096
 _SCAN_BLOCKS = 1024
-_SERVER_TRUST_S = 10.0
 
 
 class _Runs(NamedTuple):
+    """The runs of a chain that one tier had at some version of its index."""
+
     version: tuple[int, ...]
     spans: list[tuple[int, int]]
     """The (start, stop) of each run, in order."""
@@ -57,10 +58,8 @@ class PrefixNotes:
 class HeldPrefix:
     """One put's view of its chain. A run may include blocks that are still being copied from a tier that has them."""
 
-    def __init__(
-        self, tiers: Sequence[Tier], shared: Tier | None, notes: PrefixNotes, keys: Sequence[Key], first: int
-    ) -> None:
-        self._tiers, self._shared, self._notes, self._keys, self._first = tiers, shared, notes, keys, first
+    def __init__(self, tiers: TierStack, notes: PrefixNotes, keys: Sequence[Key], first: int) -> None:
+        self._tiers, self._notes, self._keys, self._first = tiers, notes, keys, first
         self._runs = notes.read(keys, first)
 
     def noted_head(self, tier: Tier) -> int:
@@ -88,11 +87,6 @@ class HeldPrefix:
         edges = [edge for _, span in runs for edge in span if edge > position]
         return [tier for tier, (start, stop) in runs if start <= position < stop], min(edges, default=position)
 
-    def lacks_below(self, holders: Sequence[Tier], ignored: Container[Tier]) -> bool:
-        """Whether a tier that is slower than the first of these is not among them."""
-        below = self._tiers[self._tiers.index(holders[0]) + 1 :]
-        return any(tier not in holders and tier not in ignored for tier in below)
-
     def save(self, held: int) -> None:
         """Leave notes for a put that goes on from this one, and for another behind the same prefix."""
         for count in {self._first, held}:
@@ -101,10 +95,7 @@ class HeldPrefix:
 
     def _checked(self, tier: Tier) -> list[tuple[int, int]]:
         """Return a tier's runs, without the blocks that have left it since they were seen."""
-        blocks, spans = tier.blocks, []
-        # A server evicts without telling, and keeps the keys that it is asked for, so it is asked again now and then.
-        period = int(clock.now_s() // _SERVER_TRUST_S) if tier is self._shared else 0
-        version = blocks.gap_count, blocks.table.hidden_count, blocks.counters.evictions["expired"], period
+        version, spans = tier.blocks.version, []
 
         def is_gone(position: int) -> bool:
             if (state := _state(tier, key := self._keys[position])) == PENDING:

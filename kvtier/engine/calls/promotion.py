@@ -1,68 +1,68 @@
-"""A get that ends in a tier, and not at a caller: a prefetch into host RAM, or a request's pages into HBM."""
+"""A get that ends in a tier and not at a caller: a prefetch into host RAM, or a request's pages into HBM."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from kvtier.engine.calls.args import Outcome
 from kvtier.engine.calls.batch import Batch
-from kvtier.engine.calls.call import CallArgs, Outcome
+from kvtier.engine.calls.call import Runs
 from kvtier.engine.calls.get import Get
-from kvtier.engine.parts import Found, Parts
 from kvtier.errors import Reason
-from kvtier.index.block_index import ABSENT, PENDING
-from kvtier.metrics import CallCounters
+from kvtier.index.block_index import PENDING
+from kvtier.policy.tiering import GetPlan, starting_at
 from kvtier.tiers.base import Tier
-from kvtier.transfer.flow import Flow
 
 
 class _NoRoom(Exception):
-    pass
+    """The target has refused a batch."""
 
 
 class Promotion(Get):
-    """Its order has no buffers. Blocks that are in the target already are not copied."""
+    """Brings blocks into one tier in memory. Unlike a plain get, it waits for room there."""
 
-    def __init__(self, parts: Parts, args: CallArgs, flow: Flow, counters: CallCounters, target: Tier) -> None:
-        super().__init__(parts, args, flow, counters)
-        self._target, self._level = target, parts.tiers.index(target)
-        self._in_place: list[tuple[int, int]] = []
+    def __init__(self, *get_arguments: Any, target: Tier) -> None:
+        super().__init__(*get_arguments)
+        self._target = target
+        self._in_place: list[tuple[int, int]] = []  # the position and length of each run that the target had already
 
-    def survey(self, position: int) -> list[Found]:
-        return super().survey(position)[self._level :]
+    def survey(self, position: int) -> Runs:
+        return starting_at(super().survey(position), self._target)
 
-    async def take(self, position: int, found: list[Found], level: int) -> int:
-        tier, _, slots = found[level]
-        if not level:
+    async def serve(self, position: int, runs: Runs, plan: GetPlan[Tier]) -> int:
+        tier, _, slots = plan.serving
+        if tier is self._target:
             self._in_place.append((position, len(slots)))
-            self.count_use(position, len(slots), found)
+            self.count_use(position, len(slots), plan)
             return len(slots)
-        if found[0].state == PENDING:  # another call is bringing them, and may yet fail
+        if runs[0].state == PENDING:  # another call is bringing the blocks to the target, and may yet fail
             if await self.wait_for_room():
                 return 0
             self.fall_short(position, Reason.BUSY)
             return len(slots)
-        sizes = [tier.blocks.size[slot] for slot in slots]
-        above = [place.tier for place in found[:level] if place.state == ABSENT]
+        sizes = tier.blocks.sizes(slots)
         try:
             with self.planning(position, self.one_batch(sizes)) as batch:
-                if not await self.gather(batch, found[level:], above, None):
+                if not await self.fetch(batch, plan, None):
                     self.fall_short(position, Reason.BUSY)
                 return batch.count
         except _NoRoom:
-            comes = self.preempts or not self.parts.may_preempt(self._target)
-            if comes and self.room_will_come(self._target, position, sizes[0]) and await self.wait_for_room():
+            worth_waiting = self.preempts or not self.tiers.may_preempt(self._target)
+            room_will_come = worth_waiting and self.allocator.room_will_come(self._target, position, sizes[0])
+            if room_will_come and await self.wait_for_room():
                 return 0
             self.fall_short(position, Reason.FULL)
             return len(slots)
 
-    def reserve_above(self, batch: Batch, above: list[Tier], sizes: Sequence[int]) -> None:
-        super().reserve_above(batch, above, sizes)
+    def allocate_promotions(self, batch: Batch, targets: list[Tier], sizes: Sequence[int]) -> None:
+        super().allocate_promotions(batch, targets, sizes)
         if batch.pins[-1].tier is not self._target:
             raise _NoRoom
 
     def outcome(self, reached: int) -> Outcome:
-        outcome, first = super().outcome(reached), self.args.first
+        outcome = super().outcome(reached)
         for position, count in self._in_place:
             if position < self.limit:
-                outcome.each[position - first : position - first + count] = [True] * count
+                outcome.each[position - self.first : position - self.first + count] = [True] * count
                 outcome.sources.append((self._target.name, position, count))
         outcome.sources.sort(key=lambda source: source[1])
         return outcome

@@ -1,30 +1,41 @@
-"""A put: the caller's blocks go to the fastest tier with room, and from there down, behind the caller's back."""
+"""A put: the caller's `source` goes to the fastest tier that has room, and from there down in the background.
+
+- A put walks its chain from the root, so slower tiers also get the ancestors that they lack. It skips the parts of a
+  long prefix that an earlier put has seen in place.
+- A key that a local tier holds is never written from the caller's buffers. The first writer wins.
+- Room is allocated in all tiers before a batch starts, so a block that is reported as stored is on its way to each
+  tier that admitted it. If one of them then goes without it, the next flush fails.
+"""
 
 import asyncio
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import cast
+from contextlib import ExitStack, nullcontext
 
+from kvtier.engine.calls.args import CallArgs, Outcome, PutHints
 from kvtier.engine.calls.batch import Batch
-from kvtier.engine.calls.call import Call, CallArgs, Outcome
-from kvtier.engine.calls.doors import doors
-from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS, HeldPrefix
+from kvtier.engine.calls.call import Call, Runs
+from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS, HeldPrefix, PrefixNotes
+from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.calls.write_back import WriteBack
-from kvtier.engine.fleet import PUT, ask_fleet
-from kvtier.engine.parts import Found, Parts
+from kvtier.engine.expiry import Expiry
+from kvtier.engine.purges import Purges
 from kvtier.errors import Reason
-from kvtier.index.block_index import ABSENT, PENDING, STORED
+from kvtier.index.block_index import ABSENT, STORED
 from kvtier.index.history import MissCause
 from kvtier.index.tags import BlockTags
 from kvtier.keys import Origin, Phase
-from kvtier.memory.buffers import Buffers, HostBuffers
-from kvtier.metrics import CallCounters
-from kvtier.tiers.base import Pin, Tier
+from kvtier.memory.buffers import Buffers
+from kvtier.policy.tiering import ChainAllocator, PutAction, PutPlan, TierRun, lacking_below, plan_put, shortened
+from kvtier.settings import Settings
+from kvtier.tiers.admission import PutInfo
+from kvtier.tiers.base import Pin, Purpose, Tier
+from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow, Priority
 
-_REFUSALS = {
+_Refusals = dict[Tier, MissCause]
+
+_REASONS = {
     MissCause.SHORT_PREFIX: Reason.NOT_ADMITTED,
     MissCause.DECODE: Reason.NOT_ADMITTED,
     MissCause.WRITE_BUDGET: Reason.WRITE_BUDGET,
@@ -36,283 +47,279 @@ _REFUSALS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class PutHints:
-    """What the caller says of its blocks."""
-
-    decode_from: int | None = None
-    """The position of the first block with decoded tokens."""
-    prompt_id: int | None = None
-    more: bool = False
-    ram_only: bool = False
-    prompt_blocks: int = 0
-    """A prompt that is put in parts is admitted by its whole length."""
-
-
 class Put(Call):
-    """Walks the chain from its root, so lower tiers also get the ancestors that they lack.
+    """A batch's first pin is on the tier that has its blocks or gets them first. The others are for its write-back."""
 
-    It skips the parts of a long prefix that an earlier put has seen in place.
+    depth = 2  # copy, then write and checksum at once
 
-    A key that a local tier holds is never written from the caller's buffer: the first writer wins in all of them.
-    """
-
-    stages = 2  # copy, then write and checksum at once
-
-    def __init__(self, parts: Parts, args: CallArgs, flow: Flow, counters: CallCounters, hints: PutHints) -> None:
-        super().__init__(parts, args, flow, counters)
-        self._hints, self._born_ns = hints, parts.ages.now_ns()
-        self._refreshed = hints.ram_only
-        whole_blocks = math.inf if hints.more else max(len(args.chain.keys), hints.prompt_blocks)
-        self._doors = doors(parts, args, hints.decode_from, whole_blocks)
-        self._beyond_local = False  # whether the chain goes on from a block that only the fleet has
-        self._passed_over: dict[Tier, MissCause] = {}  # why each tier first went without a block of this chain
-        self._dropped: list[range] = []  # positions that a durable tier had admitted, and then could not take
-        self._checked_to = 0  # the end of the latest blocks that were read back
+    def __init__(
+        self,
+        settings: Settings,
+        tiers: TierStack,
+        transfers: Transfers,
+        purges: Purges,
+        expiry: Expiry,
+        notes: PrefixNotes,
+        args: CallArgs,
+        flow: Flow,
+        hints: PutHints,
+    ) -> None:
+        super().__init__(settings, tiers, transfers, purges, expiry, args, flow)
+        chain = args.chain
+        self._hints, self._born_ns = hints, expiry.now_ns()
+        whole_blocks = math.inf if hints.more else max(len(chain.keys), hints.prompt_blocks)
+        info = PutInfo(settings, tiers.roles, chain.linked, whole_blocks, hints.decode_from, args.timeout_s)
+        self._admissions = {tier: tier.admission(info) for tier in tiers.roles.persistent}
         self._prefix: HeldPrefix | None = None
-        if args.chain.linked and len(args.chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
-            self._prefix = HeldPrefix(parts.tiers, parts.shared, parts.prefixes, args.chain.keys, args.first)
+        if chain.linked and len(chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
+            self._prefix = HeldPrefix(tiers, notes, chain.keys, args.first)
+        self._allocator = ChainAllocator(chain, self._prefix.noted_head if self._prefix and args.first else None)
+        self._has_refreshed = hints.ram_only
+        self._after_remote = False  # whether the chain goes on from a block that only remote tiers have
+        self._first_refusals: _Refusals = {}
+        self._dropped: list[range] = []  # positions that a persistent tier admitted, and then could not take
+        self._checked_to = 0  # the end of the latest blocks that were read back
 
-    async def ask_fleet(self, timeout_s: float | None) -> None:
-        shared = self.parts.shared
-        if shared and not self._hints.ram_only and (self._doors[shared].refusal is None or self.args.first):
-            known = self._prefix.noted_head(shared) if self._prefix else 0
-            await ask_fleet(self.parts, self.chain.keys[known:], PUT, timeout_s)
+    async def look_up(self, timeout_s: float | None) -> None:
+        remote = [] if self._hints.ram_only else self.tiers.roles.remote
+        for tier in remote:
+            if self._admissions[tier].refusal is None or self.first:
+                keys = self.chain.keys[self._prefix.noted_head(tier) if self._prefix else 0 :]
+                await tier.look_up(keys, Purpose.PUT, timeout_s and timeout_s / len(remote), linked=True)
 
-    def head_blocks(self, tier: Tier) -> int:
-        return self._prefix.noted_head(tier) if self._prefix and self.args.first else super().head_blocks(tier)
-
-    def survey(self, position: int) -> list[Found]:
-        """A step has one phase."""
-        found, decode_from = super().survey(position), self._hints.decode_from or 0
-        if position < decode_from < position + len(found[0].slots):
-            found = [Found(tier, state, slots[: decode_from - position]) for tier, state, slots in found]
-        return [place for place in found if not place.tier.durable] if self._hints.ram_only else found
+    def survey(self, position: int) -> Runs:
+        """A batch has blocks of one phase only."""
+        runs, decode_from = super().survey(position), self._hints.decode_from or 0
+        if position < decode_from < position + len(runs[0].slots):
+            runs = shortened(runs, decode_from - position)
+        return [run for run in runs if run.tier in self.tiers.roles.memory] if self._hints.ram_only else runs
 
     async def advance(self, position: int) -> int:
-        if self._prefix and position < self.args.first and (skipped := self._skip(self._prefix, position)):
+        if self._prefix and position < self.first and (skipped := self._skip_held(self._prefix, position)):
             return skipped
-        found = self.survey(position)
-        count = len(found[0].slots)
-        held = next((level for level, place in enumerate(found) if place.state == STORED), None)
-        if not self._refreshed and any(tier.name == "ssd" and state == ABSENT for tier, state, _ in found):
-            self._refreshed = True
-            if await self.parts.refresh():
+        runs = self.survey(position)
+        if not self._has_refreshed and any(
+            state == ABSENT and tier in self.tiers.roles.drives for tier, state, _ in runs
+        ):
+            self._has_refreshed = True
+            if await self.tiers.refresh():  # another process may have stored the blocks
                 return 0
-        for tier, state, slots in found:
-            # Only the caller's own blocks, since it could mend no others.
-            skipped = max(self.args.first, self._checked_to, position) - position
-            if state == STORED and (unchecked := tier.unchecked(slots[skipped:count])):
-                if not (count := slots.index(unchecked[0], skipped)):
-                    return await self._check(position, tier, slots)
-                found = [place._replace(slots=place.slots[:count]) for place in found]
-        if held is not None and found[held].tier is not self.parts.shared:
-            return await self._pass_down(position, found[held:])
-        if held is not None and (position < self.args.first or not held):
-            self._beyond_local = self.chain.linked
-            return count
-        if any(place.state == PENDING for place in found):  # another call is writing them, and may yet fail
-            return 0 if await self.wait_for_room() else self._decline(position, count, Reason.BUSY)
-        if position < self.args.first:
-            return self._decline(position, count, Reason.MISSING_PREFIX)
-        return await self._take(position, found)
+        count = len(runs[0].slots)
+        # Blocks that a crash may have torn are read back, if the caller has the bytes with which to mend them.
+        passed = max(self.first, self._checked_to, position) - position
+        for tier, state, slots in runs:
+            if state == STORED and (unchecked := tier.unchecked(slots[passed:count])):
+                if not (count := slots.index(unchecked[0], passed)):
+                    return await self._read_back(position, tier, slots)
+                runs = shortened(runs, count)
+        plan = plan_put(runs, has_bytes=position >= self.first, after_remote=self._after_remote)
+        match plan.action:
+            case PutAction.WRITE:
+                return await self._write(position, count, plan)
+            case PutAction.COPY_DOWN:
+                assert plan.held is not None
+                return await self._copy_down(position, plan.held, plan)
+            case PutAction.SKIP_REMOTE:
+                self._after_remote = self.chain.linked
+                return count
+            case PutAction.WAIT:
+                return 0 if await self.wait_for_room() else self._decline(position, count, Reason.BUSY)
+            case PutAction.MISSING_PREFIX:
+                return self._decline(position, count, Reason.MISSING_PREFIX)
 
     def outcome(self, reached: int) -> Outcome:
-        keys, first = self.chain.keys, self.args.first
+        """Look at the tiers again, since other puts may have evicted some of what this one stored."""
+        keys, first, expired_ns = self.chain.keys, self.first, self.expiry.due_ns()
         if self.chain.linked:
-            # What was taken may be gone again, if other puts needed the room.
-            if self._prefix and not self.parts.expiry.due_ns():
+            if self._prefix and not expired_ns:
                 self._prefix.save(end := self._prefix.look_up(self.limit))
             else:
-                end = self.parts.held_until(keys[: self.limit])
+                end = self.tiers.held_until(keys[: self.limit], 0, expired_ns)
             if end < self.limit:
                 self.fall_short(end, Reason.FULL)
-            if self.args.use is not None:
-                self.args.use.counted = max(self.args.use.counted, end)
-            self.parts.lost_puts += any(dropped.start < end for dropped in self._dropped)
+            if self.use is not None:
+                self.use.counted = max(self.use.counted, end)
+            self.transfers.lost_puts += any(dropped.start < end for dropped in self._dropped)
             return Outcome([True] * (end - first) + [False] * (len(keys) - max(end, first)), self.reason, end)
-        each = [position < reached and self.parts.held_until((key,)) > 0 for position, key in enumerate(keys)]
+        each = [at < reached and self.tiers.held_until((key,), 0, expired_ns) > 0 for at, key in enumerate(keys)]
         for batch in self.batches:
             for position in batch.faults or ():
                 each[batch.first + position] = False
-        self.parts.lost_puts += any(each[position] for dropped in self._dropped for position in dropped)
+        self.transfers.lost_puts += any(each[position] for dropped in self._dropped for position in dropped)
         return Outcome(each, None if all(each) else self.reason or Reason.FULL)
 
-    def _skip(self, prefix: HeldPrefix, start: int) -> int:
+    def _skip_held(self, prefix: HeldPrefix, start: int) -> int:
         """Return how many blocks of the prefix, from `start` on, are held and need no copy to a slower tier."""
-        position, shared = start, self.parts.shared
-        held = prefix.look_up(self.args.first)
+        position, roles = start, self.tiers.roles
+        held = prefix.look_up(self.first)
         while position < held:
-            holders, stop = prefix.next_stretch(position)
-            ignored = [*self._passed_over, *filter(self._is_cut_off, self.parts.tiers)]
-            if prefix.lacks_below(holders, ignored):
+            having, stop = prefix.next_stretch(position)
+            lacking = lacking_below(self.tiers.all, having, after_remote=self._after_remote)
+            if any(tier not in self._first_refusals for tier in lacking):
                 break
             position = min(stop, held)
-            self._beyond_local |= holders[0] is shared
-            for tier in holders:
-                if tier.durable:  # as in `_pass_down`. It covers the ancestors
+            self._after_remote |= having[0] in roles.remote
+            for tier in having:
+                if tier in roles.persistent:  # to revive the last block revives its ancestors too
                     tier.blocks.revive([tier.blocks.table.find(self.chain.keys[position - 1])])
         return position - start
 
-    def _is_cut_off(self, tier: Tier) -> bool:
-        """Flash takes a block only behind its parent, so none behind a block that only the fleet has."""
-        return self._beyond_local and tier.durable and tier is not self.parts.shared
+    async def _read_back(self, position: int, tier: Tier, slots: list[int]) -> int:
+        """Read a tier's unchecked blocks. It removes those that are torn, and the put then writes them again."""
 
-    async def _check(self, position: int, tier: Tier, slots: list[int]) -> int:
-        """Read back blocks that a tier may have only the records of. It drops the torn ones, so the put writes them."""
+        async def read(batch: Batch) -> None:
+            assert batch.staged is not None
+            await tier.read(batch.pins[0].slots, batch.staged, self.flow)
+            batch.land({})
+            batch.release()
+
         count = self.one_batch(tier.blocks.sizes(slots))
         with self.planning(position, count) as batch:
-            batch.add(Pin(tier, unchecked := tier.unchecked(slots[:count]), reserved=False))
+            batch.add(Pin(tier, unchecked := tier.unchecked(slots[:count])))
             if not await self.stage(batch, tier, tier.blocks.sizes(unchecked), read=True):
                 return self._decline(position, count, Reason.BUSY)
-            await asyncio.wait([reading := batch.start(self._read_back(batch))])
+            await asyncio.wait([reading := batch.start(read(batch))])
         if not reading.cancelled():
             reading.result()
         self._checked_to = position + count
         return 0
 
-    async def _read_back(self, batch: Batch) -> None:
-        assert batch.staged_buffers is not None
-        await batch.pins[0].tier.read(batch.pins[0].slots, batch.staged_buffers, self.flow)
-        batch.land({})
-        batch.release()
-
-    async def _take(self, position: int, found: list[Found]) -> int:
-        """Start writing blocks that no local tier has."""
-        source = self.buffers(position, len(found[0].slots))
-        with self.planning(position, len(source.sizes)) as batch:
-            lacking = await self._reserve(batch, found, source.sizes)
-            if lacking is None:
+    async def _write(self, position: int, count: int, plan: PutPlan[Tier]) -> int:
+        """Launch a batch of blocks that no local tier has."""
+        source = self.buffers(position, count)
+        with self.planning(position, count) as batch:
+            refusals = await self._allocate(batch, plan.targets, source.sizes)
+            if refusals is None:
                 return 0
-            if not batch.pins and found[-1].state == STORED:  # the fleet has them
-                self._account(batch, lacking)
+            if not batch.pins and plan.held is None:
+                return self._refuse(batch, refusals, source.sizes)
+            self._count_refusals(batch, refusals)
+            if not batch.pins:  # a remote tier has the blocks, so they count as stored
                 return batch.count
-            if not batch.pins:
-                causes = list(lacking.values()) or [MissCause.FULL]
-                cause = MissCause.BUSY if MissCause.BUSY in causes else causes[0]
-                if MissCause.FULL in causes:  # a smaller block may fit yet
-                    batch.shorten(
-                        next((n for n, size in enumerate(source.sizes) if size < source.sizes[0]), batch.count)
-                    )
-                self._account(batch, lacking, rest=self.chain.linked)
-                return self._decline(position, batch.count, _REFUSALS[cause])
-            self._account(batch, lacking)
-            source, lent = source.cut(0, batch.count), None
-            if batch.pins[0].tier.durable:
-                # The shared tier copies what it sends, so it needs no staging to let go of the caller's memory.
-                in_place = batch.pins[0].tier is self.parts.shared and isinstance(source, HostBuffers)
-                lent = cast(HostBuffers, source) if in_place else self.lend(source)
-                if lent is None and not await self.stage(batch, batch.pins[0].tier, source.sizes, read=False):
-                    self._account(batch, {batch.pins[0].tier: MissCause.BUSY}, rest=self.chain.linked)
+            source, fastest = source.cut(0, batch.count), batch.pins[0].tier
+            if not fastest.accepts(source):
+                if lent := self.lend(source):
+                    source = lent
+                elif not await self.stage(batch, fastest, source.sizes, read=False):
+                    self._count_refusals(batch, {fastest: MissCause.BUSY}, to_the_end=self.chain.linked)
                     return self._decline(position, batch.count, Reason.BUSY)
-            self.parts.note_writing(self.launch(batch, sum(source.sizes), self._write(batch, source, lent)))
+            self.transfers.note_write(self.launch(batch, sum(source.sizes), self._move(batch, source)))
             return batch.count
 
-    async def _pass_down(self, position: int, found: list[Found]) -> int:
-        """Start copying blocks that the first of these tiers has to those below it that lack them."""
-        for tier, state, slots in found:
-            if state == STORED and tier.durable:
-                tier.blocks.revive(slots)
-        tier, _, slots = found[0]
-        if all(place.state != ABSENT for place in found):
-            return len(slots)
-        sizes = tier.blocks.sizes(slots)
+    async def _copy_down(self, position: int, held: TierRun[Tier], plan: PutPlan[Tier]) -> int:
+        """Start a write-back of stored blocks to the slower tiers that lack them."""
+        for tier, _, slots in plan.revive:
+            tier.blocks.revive(slots)
+        if not plan.targets:
+            return len(held.slots)
+        sizes = held.tier.blocks.sizes(held.slots)
         count = self.one_batch(sizes)
         with self.planning(position, count) as batch:
-            batch.add(Pin(tier, slots[:count], reserved=False))
-            if (lacking := await self._reserve(batch, found, sizes[:count])) is None:
+            batch.add(Pin(held.tier, held.slots[:count]))
+            if (refusals := await self._allocate(batch, plan.targets, sizes[:count])) is None:
                 return 0
-            self._account(batch, lacking)
+            self._count_refusals(batch, refusals)
             if len(batch.pins) > 1:
-                self._descent(batch).start()
+                self._write_back(batch).start()
             return batch.count
 
-    async def _reserve(self, batch: Batch, found: list[Found], sizes: Sequence[int]) -> dict[Tier, MissCause] | None:
-        """Make room for a step in each tier that lacks it. Return why some do not take it, or None after a wait."""
-        chain, doors = self.chain, self._doors
-        targets = [tier for tier, state, _ in found if state == ABSENT and not self._is_cut_off(tier)]
+    async def _allocate(self, batch: Batch, targets: list[Tier], sizes: Sequence[int]) -> _Refusals | None:
+        """Allocate room for a batch in each target. Return why some refuse it, or None after a wait."""
+        admissions, refusals, is_short_of_room = self._admissions, _Refusals(), False
         for tier in targets:
-            if tier in doors and await doors[tier].ask(batch.first, sizes):
+            if tier in admissions and await admissions[tier].decide(batch.first, sizes):
                 return None
-        parent, lacking = chain.parent(batch.first), {}
-        if batch.pins:  # a copy is as old as its source
-            block_tags = batch.pins[0].tier.blocks.tags.read(batch.pins[0].slots, self.parts.ages.now_ns())
+        parent = self.chain.parent(batch.first)
+        if batch.pins:  # a copy is as old as the block that it is made from
+            block_tags = batch.pins[0].tier.blocks.tags.read(batch.pins[0].slots, self.expiry.now_ns())
         else:
-            block_tags = BlockTags.new(chain, batch.first, batch.count, self._born_ns, self.parts.ttl_cs)
+            block_tags = BlockTags.new(self.chain, batch.first, batch.count, self._born_ns, self.expiry.life_cs)
         for tier in targets:
-            if (door := doors.get(tier)) and door.refusal is not None:
-                lacking[tier] = door.refusal
+            if (admission := admissions.get(tier)) and admission.refusal is not None:
+                refusals[tier] = admission.refusal
                 continue
-            count = min(door.affordable(sizes), batch.count) if door else batch.count
-            if slots := self.allocate(
-                tier, batch.first, sizes[:count], parent, block_tags, preempt=self.parts.may_preempt(tier)
-            ):
-                batch.add(Pin(tier, slots, reserved=True))
+            count = min(admission.affordable(sizes), batch.count) if admission else batch.count
+            preempt = self.tiers.may_preempt(tier)
+            if slots := self._allocator.allocate(tier, batch.first, sizes[:count], parent, block_tags, preempt=preempt):
+                batch.add(Pin(tier, slots, pending=True))
+            elif self._allocator.room_will_come(tier, batch.first, sizes[0]):
+                refusals[tier], is_short_of_room = MissCause.BUSY, True
+                if self.may_wait:
+                    break  # room in the slower tiers would only be given back
             else:
-                lacking[tier] = MissCause.BUSY if self.room_will_come(tier, batch.first, sizes[0]) else MissCause.FULL
-                if lacking[tier] is MissCause.BUSY and self.may_wait:
-                    break  # what the tiers below set aside would only be given back
-        if any(
-            cause is MissCause.BUSY and not (tier in doors and doors[tier].refusal) for tier, cause in lacking.items()
-        ):
-            with self._behind_flash():
-                if await self.wait_for_room(batch):
-                    return None
-            if batch.pins and batch.pins[0].tier.durable:  # going round RAM would be a wait for the drive
-                lacking[batch.pins[0].tier] = MissCause.BUSY
+                refusals[tier] = MissCause.FULL
+        if is_short_of_room:
+            if await self._wait_behind_write_backs(batch):
+                return None
+            if batch.pins and batch.pins[0].tier.staging:  # to write past RAM would be a wait for I/O after all
+                refusals[batch.pins[0].tier] = MissCause.BUSY
                 batch.release()
         for pin in batch.pins:
-            if pin.tier in targets and pin.tier in doors:
-                doors[pin.tier].let_in(batch, sizes[: batch.count])
-        return lacking
+            admission = admissions.get(pin.tier) if pin.tier in targets else None
+            if admission and (settle := admission.admit(sizes[: batch.count])):
+                batch.cleanups.append(settle)
+        return refusals
 
-    def _behind_flash(self) -> AbstractContextManager[None]:
-        """A caller who waits for room that blocks on their way to flash have taken is waiting for that link."""
-        ssd = self.parts.tier("ssd")
-        waits = ssd is not None and ssd.blocks.pending_bytes and self.flow.priority is Priority.WAITED
-        return self.parts.queues["ssd_write"].awaited() if waits else nullcontext()
+    async def _wait_behind_write_backs(self, batch: Batch) -> bool:
+        """Wait for room. If write-backs to a drive have taken it, the wait counts as saturation of its link."""
+        with ExitStack() as waits:
+            for tier in self.tiers.roles.drives if self.flow.priority is Priority.WAITED else ():
+                if tier.links and tier.blocks.pending_bytes:
+                    waits.enter_context(tier.links.write.awaited())
+            return await self.wait_for_room(batch)
+
+    def _refuse(self, batch: Batch, refusals: _Refusals, sizes: Sequence[int]) -> int:
+        """Give up on a batch that no tier takes."""
+        causes = list(refusals.values()) or [MissCause.FULL]
+        if MissCause.FULL in causes:  # a smaller block may still fit
+            batch.shorten(next((at for at, size_bytes in enumerate(sizes) if size_bytes < sizes[0]), batch.count))
+        self._count_refusals(batch, refusals, to_the_end=self.chain.linked)
+        return self._decline(
+            batch.first, batch.count, _REASONS[MissCause.BUSY if MissCause.BUSY in causes else causes[0]]
+        )
 
     def _decline(self, position: int, count: int, reason: Reason) -> int:
         self.fall_short(position, reason)
         return count
 
-    def _account(self, batch: Batch, lacking: dict[Tier, MissCause], *, rest: bool = False) -> None:
-        """Count a step's blocks, or all the `rest` of the chain, as missed by these tiers."""
-        for tier, cause in lacking.items():
-            # A block whose parent was dropped finds no room either, but that is not the cause.
-            cause = self._passed_over.setdefault(tier, cause) if self.chain.linked else cause
-            keys = self.chain.keys[batch.first : None if rest else batch.first + batch.count]
+    def _count_refusals(self, batch: Batch, refusals: _Refusals, *, to_the_end: bool = False) -> None:
+        """Record that these tiers go without a batch's blocks, or without all the rest of the chain."""
+        for tier, cause in refusals.items():
+            # A block whose parent was refused finds no room either. The parent's cause is the real one.
+            cause = self._first_refusals.setdefault(tier, cause) if self.chain.linked else cause
+            keys = self.chain.keys[batch.first : None if to_the_end else batch.first + batch.count]
             name, counters = cause.name.lower(), tier.blocks.counters
             counts = counters.dropped_writes if name in counters.dropped_writes else counters.declined_writes
             counts[name] += len(keys)
-            if tier.durable and counts is counters.dropped_writes:
-                self.parts.refused_blocks += len(keys)
+            if tier in self._admissions and counts is counters.dropped_writes:
+                self.transfers.refused_blocks += len(keys)
                 self._dropped.append(range(batch.first, batch.first + len(keys)))
             tier.blocks.history.note_keys(keys, cause)
 
-    def _descent(self, batch: Batch) -> WriteBack:
+    def _write_back(self, batch: Batch) -> WriteBack:
         decode_from = self._hints.decode_from
         phase: Phase = "decode" if decode_from is not None and batch.first >= decode_from else "prefill"
-        origin = Origin(self.chain, batch.first, phase, self._hints.prompt_id, self.epoch or 0)
-        return WriteBack(self.parts, batch, origin, self.flow)
+        origin = Origin(self.chain, batch.first, phase, self._hints.prompt_id)
+        return WriteBack(self.transfers, batch, origin, self.epochs or {}, self.flow)
 
-    async def _write(self, batch: Batch, source: Buffers, lent: HostBuffers | None) -> None:
-        descent, staged = self._descent(batch), batch.staged_buffers
+    async def _move(self, batch: Batch, source: Buffers) -> None:
+        """The batch's task: write to the first tier while the caller waits, and then go on as a write-back."""
+        write_back, staged = self._write_back(batch), batch.staged
         if staged is not None:
             with self.loan():
-                await self.parts.copier.copy(source, staged, self.flow)
+                await self.transfers.copier.copy(source, staged, self.flow)
         with nullcontext() if staged else self.loan():
-            faults = await descent.fill(batch.pins[0], staged or lent or source, self.flow)
-        del source, lent  # the caller's buffers, which must not live for as long as the drive takes
-        batch.unstage()  # a slow server must not keep the drive's
+            faults = await write_back.write(batch.pins[0], staged or source, self.flow)
+        del source  # the caller's buffers must not be kept alive for as long as the write-back takes
+        batch.unstage()  # so that a slow tier does not keep another tier's staging
         was_cancelled = batch.faults is not None
         batch.land(faults)
         if len(faults) == batch.count:
             batch.release()
         elif faults:
-            descent.abandon()
+            write_back.abandon()
         elif was_cancelled and len(batch.pins) > 1:
-            # The blocks are visible now, so another put may report them as stored. They go on down in a new task.
-            self._descent(batch.hand_over()).start()
+            # The blocks are visible now, so another put may report them as stored. A new task writes them back.
+            self._write_back(batch.hand_over()).start()
         else:
-            await descent.run()
+            await write_back.run()

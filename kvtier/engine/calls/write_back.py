@@ -1,9 +1,11 @@
-"""Writing a step's blocks on down the tiers, behind the caller's back."""
+"""Writing a batch to the slower tiers in the background, after its put has returned."""
 
 import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
 
 from kvtier.engine.calls.batch import Batch
-from kvtier.engine.parts import Parts
+from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
 from kvtier.keys import Origin
@@ -15,80 +17,89 @@ _FAILURES = {Reason.FULL: MissCause.FULL, Reason.PURGED: MissCause.PURGED}
 
 
 class WriteBack:
-    """A step's holds are its source, and then the tiers that are to get its blocks."""
+    """Copies a batch from the tier of its first pin to the tiers of the others.
 
-    def __init__(self, parts: Parts, batch: Batch, origin: Origin, flow: Flow) -> None:
-        self._parts, self._batch, self._origin = parts, batch, origin
+    Tiers in memory are filled one from the other, and each is unpinned as soon as it has been read. Tiers behind I/O
+    are written side by side, so that none waits for another. A write to one of those is cancelled if it goes offline.
+    """
+
+    def __init__(
+        self, transfers: Transfers, batch: Batch, origin: Origin, epochs: Mapping[str, int], flow: Flow
+    ) -> None:
+        """`epochs` has the latest purge of each tier's log when the call began."""
+        self._transfers, self._batch, self._origin, self._epochs = transfers, batch, origin, epochs
         self._flow = Flow(Priority.BACKGROUND, flow.size_bytes, flow.tenant, flow.label)
 
     def start(self) -> asyncio.Task[None]:
-        self._parts.note_writing(task := self._batch.start(self.run()))
+        self._transfers.note_write(task := self._batch.start(self.run()))
         return task
 
     async def run(self) -> None:
-        """Fill each hold from the one above it, letting go of that one as soon as it has been read."""
-        parts, batch, beside = self._parts, self._batch, None
+        transfers, batch, beside = self._transfers, self._batch, []
         assert batch.task is not None
         try:
             while len(batch.pins) > 1:
                 above, below = batch.pins[:2]
-                if below.tier.durable:
-                    if len(batch.pins) > 2:
-                        beside = self._branch_off()
+                if below.tier.staging:
+                    while len(batch.pins) > 2:
+                        beside.append(self._split_off())
                     if not below.tier.in_service:
                         break
-                    parts.leaving[batch.task] = below.tier
+                    transfers.write_backs[batch.task] = below.tier
                 if (source := await self._source(above, below)) is None:
                     break
-                for reason in (await self.fill(below, source, self._flow)).values():
+                for reason in (await self.write(below, source, self._flow)).values():
                     if reason is not Reason.PURGED:
                         below.tier.blocks.counters.dropped_writes["full" if reason is Reason.FULL else "io_error"] += 1
                 batch.pins.pop(0).release()
-                parts.released.pulse()
+                transfers.released.pulse()
         except Exception:
-            parts.lost_puts += 1
+            transfers.lost_puts += 1
             raise
         finally:
-            parts.leaving.pop(batch.task, None)
+            transfers.write_backs.pop(batch.task, None)
             self.abandon()
-        if beside is not None:  # a flush that waits for this task knows of no other
-            await asyncio.wait([beside])
+        if beside:  # a flush that began earlier waits only for this task
+            await asyncio.wait(beside)
 
     def abandon(self) -> None:
+        """Give up the writes that are left."""
         for pin in self._batch.pins[1:]:
             pin.tier.blocks.counters.dropped_writes["abandoned"] += len(pin)
         self._batch.release()
 
-    async def fill(self, pin: Pin, source: Buffers, flow: Flow) -> Faults:
+    async def write(self, pin: Pin, source: Buffers, flow: Flow) -> Faults:
+        """Write the batch to one tier, and make it visible there."""
         origin, blocks = self._origin, pin.tier.blocks
+        if epoch := self._epochs.get(pin.tier.name):
+            origin = replace(origin, epoch=epoch)
         faults = await pin.tier.write(pin.slots, source, origin, flow)
         pin.commit(faults)
         blocks.counters.decode_writes += (origin.phase == "decode") * (len(pin) - len(faults))
         for position, reason in faults.items():
-            blocks.history.note_keys(
-                [origin.chain.keys[origin.first + position]], _FAILURES.get(reason, MissCause.IO_ERROR)
-            )
+            key = origin.chain.keys[origin.first + position]
+            blocks.history.note_keys([key], _FAILURES.get(reason, MissCause.IO_ERROR))
         return faults
 
-    def _branch_off(self) -> asyncio.Task[None]:
-        """Give the last hold a step of its own, so that neither the drive nor the server waits for the other."""
+    def _split_off(self) -> asyncio.Task[None]:
+        """Give the last pin a write-back of its own."""
         batch = self._batch
-        other = Batch(self._parts, batch.first, batch.count)
-        other.pins = [Pin(batch.pins[0].tier, batch.pins[0].slots, reserved=False), batch.pins.pop()]
-        return WriteBack(self._parts, other, self._origin, self._flow).start()
+        other = Batch(self._transfers, batch.first, batch.count)
+        other.pins = [Pin(batch.pins[0].tier, batch.pins[0].slots), batch.pins.pop()]
+        return WriteBack(self._transfers, other, self._origin, self._epochs, self._flow).start()
 
     async def _source(self, above: Pin, below: Pin) -> Buffers | None:
         """Return the blocks in a form that the tier below takes, or None if they cannot be had."""
-        batch, source = self._batch, above.tier.memory(above.slots)
-        if batch.staged_buffers is not None:
-            return batch.staged_buffers
-        if source is not None and (not below.tier.durable or source.lend() is not None):
-            return source
+        batch, in_memory = self._batch, above.tier.memory(above.slots)
+        if batch.staged is not None:
+            return batch.staged
+        if in_memory is not None and (not below.tier.staging or in_memory.lend() is not None):
+            return in_memory
         staged = await batch.stage(below.tier, above.tier.blocks.sizes(above.slots), self._flow, read=False)
         if staged is None:
             return None
-        if source is not None:
-            await self._parts.copier.copy(source, staged, self._flow)
+        if in_memory is not None:
+            await self._transfers.copier.copy(in_memory, staged, self._flow)
         elif not above.tier.in_service or await above.tier.read(above.slots, staged, self._flow):
             return None
         return staged

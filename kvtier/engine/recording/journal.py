@@ -1,17 +1,17 @@
-"""Which calls make up one request.
+"""Grouping a cache's calls into the requests of a trace.
 
-A caller who uses `request` says so. For the others, a get begins a request, and a put joins the recent one whose
-prompt it stores or continues. A line therefore stays open for a while after its last call.
+A caller who uses `request` does the grouping itself. For other callers, a get begins a request, and a put joins the
+recent one whose prompt it stores or continues. A line therefore stays open for a while after its last call.
 """
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvtier.engine.parts import Parts
 from kvtier.index.block_index import ABSENT
 from kvtier.keys import NO_KEY, Chain, Key, LazyKeys
 from kvtier.runtime import clock
+from kvtier.tiers.stack import TierStack
 
 IDLE_S = 60.0
 MAX_LINES, MAX_KEYS = 4096, 1 << 17
@@ -21,13 +21,15 @@ _MAX_CANDIDATES = 64
 
 @dataclass(eq=False, slots=True)
 class Line:
+    """One request, as it will be written to the trace."""
+
     arrival_s: float
     active_s: float
     keys: list[Key]
-    """The prompt's, then those of the decode blocks that were put."""
+    """The keys of the prompt, and then those of the decode blocks that were put."""
     input_tokens: int
     tokens: int
-    """With the output."""
+    """The prompt's and the output's."""
     stored: int = 0
     """How many leading blocks it has found or put."""
     got: int | None = None
@@ -40,10 +42,16 @@ class Line:
 
 
 class Journal:
-    """A call covers the blocks from `first` to `stop` of a chain that stands for `tokens` tokens."""
+    """Groups calls into lines. Each call covers the blocks from `first` to `stop` of a chain of `tokens` tokens."""
 
-    def __init__(self, parts: Parts, write: Callable[[Line], None]) -> None:
-        self._parts, self._write, self._block_tokens = parts, write, parts.settings.chunk_tokens
+    def __init__(
+        self,
+        block_tokens: int,
+        tiers: TierStack,
+        held_until: Callable[[Sequence[Key]], int],
+        write: Callable[[Line], None],
+    ) -> None:
+        self._block_tokens, self._tiers, self._held_until, self._write = block_tokens, tiers, held_until, write
         self._open: dict[Line, None] = {}  # in order of arrival
         self._by_key: dict[Key, Line] = {}  # the latest that has it
         self._by_tail: dict[Key, list[Line]] = {}
@@ -106,7 +114,7 @@ class Journal:
             line.input_tokens = line.tokens = max(tokens, line.tokens)
         else:
             line = self._add(keys, tokens)
-        line.stored, line.got, line.active_s = self._parts.held_until(keys), stop, clock.now_s()
+        line.stored, line.got, line.active_s = self._held_until(keys), stop, clock.now_s()
         self._make_room()
 
     def _put(self, keys: Sequence[Key], tokens: int, first: int, stop: int, decode_from: int | None) -> None:
@@ -130,7 +138,7 @@ class Journal:
         self._make_room()
 
     def _putter(self, keys: Sequence[Key], first: int) -> Line | None:
-        """A put that writes again what a line has stored, and the cache has lost, is another request's."""
+        """Return the line that a put belongs to. One that rewrites blocks which a line stored is another request's."""
         if not keys:
             return None
         near = self._ending_at(keys[-1])
@@ -145,7 +153,7 @@ class Journal:
         return None
 
     def _root_fragment(self, keys: Sequence[Key], first: int) -> None:
-        """A get that began in the middle of a chain, and missed, looked like a prompt of its own until now."""
+        """Give its prefix to the line of a get that began mid-chain and missed, and so looked like a whole prompt."""
         fragment = self._by_key.get(keys[first])
         if fragment is not None and fragment.got is not None and fragment.keys[0] == keys[first]:
             self._remove(fragment)
@@ -153,17 +161,17 @@ class Journal:
             self._get(whole, len(whole) * self._block_tokens, first, len(whole))
 
     def _ancestors(self, keys: Sequence[Key]) -> list[Key]:
-        """A get names no prefix, but a tier that holds its first block knows it."""
-        for tier in self._parts.tiers:
+        """Return the keys before a get's first. The get may not name them, but a tier that has its block knows them."""
+        for tier in self._tiers:
             if slots := tier.blocks.stored(keys[:1]):
                 return [tier.blocks.table.key(slot) for slot in reversed(tier.blocks.tree.lineage(slots[0])[1:])]
         return []
 
     def _is_held(self, key: Key) -> bool:
-        return any(found.state != ABSENT for found in self._parts.survey([key]))
+        return any(found.state != ABSENT for found in self._tiers.survey([key]))
 
     def _ending_at(self, key: Key) -> list[Line]:
-        """The latest come first."""
+        """Return the lines whose last key this is, the latest first."""
         return self._by_tail.get(key, [])[:-_MAX_CANDIDATES:-1]
 
     def _add(self, keys: Sequence[Key], tokens: int) -> Line:

@@ -4,42 +4,54 @@ import asyncio
 import logging
 import struct
 import threading
+from collections.abc import Callable, Sequence
 from typing import Self
 
-from kvtier.engine.parts import Parts
 from kvtier.engine.recording.file import TraceFile
 from kvtier.engine.recording.journal import Journal, Line
-from kvtier.keys import scoped_keys
+from kvtier.keys import Key, scoped_keys
 from kvtier.runtime import clock
 from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import TraceSettings
 from kvtier.settings.units import KIB, MIB
+from kvtier.tiers.stack import TierStack
 
 _BATCH_BYTES, _MAX_BACKLOG_BYTES = 64 * KIB, 16 * MIB
 _SWEEP_PERIOD_S, _LINES_A_TURN = 1.0, 64
 _CLOSE_TIMEOUT_S = 5.0
-_SPARE_BITS = 11  # ids have 53, so that tools which read numbers as doubles keep them
+_SPARE_BITS = 11  # ids have 53 bits, so that tools which read numbers as doubles keep them
 
 log = logging.getLogger("kvtier")
 
 
 class Recorder:
-    def __init__(self, parts: Parts, file: TraceFile, salt: bytes) -> None:
-        self.journal: Journal | None = Journal(parts, self._write)
+    """Writes a cache's requests to its trace file. If the disk fails or falls behind, recording stops."""
+
+    def __init__(
+        self,
+        file: TraceFile,
+        salt: bytes,
+        block_tokens: int,
+        tiers: TierStack,
+        held_until: Callable[[Sequence[Key]], int],
+    ) -> None:
+        self.journal: Journal | None = Journal(block_tokens, tiers, held_until, self._write)
         """None once recording has stopped."""
-        self._file, self._salt, self._block_tokens = file, salt, parts.settings.chunk_tokens
+        self._file, self._salt, self._block_tokens = file, salt, block_tokens
         self._epoch_s = clock.wall_ns() / 1e9 - clock.now_s()
         self._writer = Workers("trace", 1)
         self._batch = bytearray()
         self._sent_bytes = 0
-        self._done_bytes, self._failed = 0, False  # the writer's
+        self._done_bytes, self._failed = 0, False  # only the writing thread changes these
         self._first_stop = threading.Lock()
         self._timer = asyncio.get_running_loop().call_later(_SWEEP_PERIOD_S, self._sweep)
 
     @classmethod
-    async def open(cls, parts: Parts, settings: TraceSettings) -> Self:
-        file = TraceFile(settings, parts.settings.chunk_tokens)
-        return cls(parts, file, await run_alone(file.prepare))
+    async def open(
+        cls, settings: TraceSettings, block_tokens: int, tiers: TierStack, held_until: Callable[[Sequence[Key]], int]
+    ) -> Self:
+        file = TraceFile(settings, block_tokens)
+        return cls(file, await run_alone(file.prepare), block_tokens, tiers, held_until)
 
     async def close(self) -> None:
         self._timer.cancel()
@@ -64,7 +76,7 @@ class Recorder:
         self._timer = asyncio.get_running_loop().call_later(0 if more else _SWEEP_PERIOD_S, self._sweep)
 
     def _write(self, line: Line) -> None:
-        # A thread that did this would hold the GIL, and so stop the loop, for a whole switch interval.
+        # The text is made on the loop. Another thread would keep the GIL from the loop for a whole switch interval.
         words = struct.unpack(f"<{2 * len(line.keys)}Q", b"".join(scoped_keys(self._salt, line.keys)))
         ids, prompt = [b"%d" % (word >> _SPARE_BITS) for word in words[::2]], line.input_tokens // self._block_tokens
         self._batch += b'%b"timestamp":%d,"input_length":%d,"output_length":%d,"hash_ids":[%b]%b}\n' % (

@@ -1,4 +1,4 @@
-"""A request as the event loop knows it: its state, its slot, and its claims on the tiers."""
+"""A request as the event loop knows it: its state, its slot, and its reservations in the tiers."""
 
 import asyncio
 from collections.abc import Callable, Generator, Sequence
@@ -7,23 +7,29 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kvtier.engine.calls.call import RequestUsage
+from kvtier.engine.calls.args import RequestUsage
 from kvtier.engine.recording.journal import Line
 from kvtier.errors import KVTierError
 from kvtier.index.reservations import Reservation, Reservations
 from kvtier.keys import Chain, Key
 from kvtier.policy.slots import Slots
-from kvtier.policy.states import State
+from kvtier.policy.states import RULES, State
 from kvtier.runtime.forks import PrivateFuture
 from kvtier.runtime.waiting import running_loop
+from kvtier.tiers.stack import TierStack
+
+TierReservation = tuple[Reservations, Reservation]
+"""A reservation, and the tier's list of them that it is in."""
 
 
 class Fence(Protocol):
+    """A point in a caller's GPU stream."""
+
     async def passed(self) -> None: ...
 
 
 class Ready(PrivateFuture[None]):
-    """Something that will have happened: await it, wait with `result()`, or poll with `done()` or `if`."""
+    """A future for a request's slot or pins. Await it, wait with `result()`, or poll it with `done()` or `if`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         super().__init__()
@@ -31,7 +37,7 @@ class Ready(PrivateFuture[None]):
         self.set_running_or_notify_cancel()  # so that a waiter's cancel ends only its own wait
 
     def __bool__(self) -> bool:
-        """Raises what it has failed with, so that a loop which polls cannot wait for ever."""
+        """Return `done()`, or raise its error, so that a loop which polls cannot wait for ever."""
         if done := self.done():
             self.result()
         return done
@@ -42,7 +48,7 @@ class Ready(PrivateFuture[None]):
         super().result(timeout)
 
     def add_done_callback(self, fn: Callable[[Future[None]], object]) -> None:
-        """On an event loop it runs in a later turn, so it never finds the cache half way through a change."""
+        """On an event loop the callback runs in a later turn, so it never finds the cache half way through a change."""
 
         def later(future: Future[None]) -> None:
             if loop := running_loop():
@@ -68,40 +74,53 @@ class Ready(PrivateFuture[None]):
 
 @dataclass(eq=False, slots=True)
 class RequestContext:
-    """`Requests` changes it, on the event loop. Other threads may read `state`, `ready` and `released`."""
+    """One request's state. Only the event loop changes it. Other threads may read `state`, `ready` and `released`."""
 
     chain: Chain
     keys: list[Key]
-    """The chain's own list, which grows in place."""
+    """The list of the chain's keys, which grows in place."""
     timeout_s: float | None
+    """How long it may wait for a slot."""
     use: RequestUsage
     ready: Ready
     released: Ready
     tokens: int
-    """So far. The caller's thread keeps this up to date."""
+    """Its length so far. The caller's thread keeps this up to date."""
     line: Line | None = None
-    """What is recorded of it."""
+    """Its line in the trace that is being recorded."""
     state: State = State.WAITING
     slots: "Slots[RequestContext] | None" = None
-    """Where it has a slot, or queues for one."""
+    """The slots of which it has one, or for which it queues."""
     asked_s: float = 0.0
     timer: asyncio.TimerHandle | None = None
-    reservations: list[tuple[Reservations, Reservation]] = field(default_factory=list)
-    shown: bool = False
-    """Whether the caller has its pages."""
+    reservations: list[TierReservation] = field(default_factory=list)
+    has_pages: bool = False
+    """Whether `pages` has given the caller its blocks in place."""
     prefetch: asyncio.Task[None] | None = None
-    prefetching: bool = False
-    """Whether that task is reading now, rather than waiting for room or keeping it."""
-    leaving: asyncio.Task[None] | None = None
-    """Lets go of the claims of an earlier state, once that is safe."""
+    is_prefetching: bool = False
+    """Whether the prefetch is reading now. Before that it waits for its share, and afterwards it keeps that."""
+    releasing: asyncio.Task[None] | None = None
+    """Releases the reservations of an earlier state, once that is safe."""
 
     @property
     def long(self) -> bool:
         return self.use.label.length == "long"
 
+    def reserve(self, tiers: TierStack, keys: Sequence[Key]) -> None:
+        """Reserve keys in the tiers that are homes, as firmly as the request's state says."""
+        levels = RULES[self.state].reservations
+        for home, tier in tiers.roles.homes.items():
+            if keys and tier.reservations is not None and home in levels:
+                self.reservations.append((tier.reservations, tier.reservations.take(keys, levels[home])))
 
-def release(reservations: Sequence[tuple[Reservations, Reservation]]) -> None:
-    """Tail first, so that a head stays the more recent. Each is released even if another raises."""
+    def stop_prefetch(self) -> None:
+        if self.prefetch is not None:
+            self.prefetch.cancel()
+        self.prefetch, self.is_prefetching = None, False
+
+
+def release(reservations: Sequence[TierReservation]) -> None:
+    """Release the last first, so that a chain's head counts as the more recently used. An error skips none."""
     with ExitStack() as stack:
         for owner, reservation in reservations:
             stack.callback(owner.release, reservation)

@@ -1,4 +1,8 @@
-"""Carrying out the table of request states: claims, prefetch, demotion and the end of a conversation."""
+"""Carrying out the table of request states in `kvtier.policy.states`.
+
+Each change of state takes the new reservations before it releases the old ones, so a block is never unprotected in
+between. The old ones are released only after the GPU work that reads their pages.
+"""
 
 import asyncio
 import logging
@@ -6,54 +10,56 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvtier.engine.calls.call import CallArgs
+from kvtier.engine.calls.args import CallArgs, PutHints
 from kvtier.engine.calls.long_loads import LongLoads
-from kvtier.engine.calls.promotion import Promotion
-from kvtier.engine.calls.put import Put, PutHints
-from kvtier.engine.fleet import FIND, ask_fleet
-from kvtier.engine.parts import Parts
+from kvtier.engine.calls.put import Put
+from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.recording.journal import Journal
-from kvtier.engine.requests.context import Fence, RequestContext, release
+from kvtier.engine.requests.context import Fence, RequestContext, TierReservation, release
+from kvtier.engine.requests.prefetch import Prefetcher
 from kvtier.engine.requests.slots import RequestSlots
-from kvtier.index.block_index import fitting
-from kvtier.index.reservations import Reservation, Reservations
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
-from kvtier.policy.states import OPEN_STATES, RULES, Event, State, after
-from kvtier.runtime.link_queue import LinkQueue
+from kvtier.policy.states import OPEN_STATES, RULES, Event, Home, State, after
 from kvtier.runtime.waiting import log_failure
-from kvtier.tiers.base import Tier
+from kvtier.settings import Settings
+from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow, Priority
 from kvtier.transfer.overload import OverloadLevel
-
-_LEAN_PREFETCH = 4  # the prefetch share is divided by this under overload
 
 log = logging.getLogger("kvtier")
 
 
 class RequestManager:
-    def __init__(self, parts: Parts, journal: Callable[[], Journal | None]) -> None:
-        settings = parts.settings
-        self._parts, self._journal = parts, journal
-        self._admission = RequestSlots(settings.long_context)
-        self.long_loads = LongLoads(parts)
+    """All of a cache's open requests. Its methods run on the event loop."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        tiers: TierStack,
+        transfers: Transfers,
+        long_loads: LongLoads,
+        prefetcher: Prefetcher,
+        new_put: Callable[[CallArgs, Flow, PutHints], Put],
+        journal: Callable[[], Journal | None],
+    ) -> None:
+        self._chunk_tokens, self._timeout_s = settings.chunk_tokens, settings.transfer.timeout
+        self._tiers, self._transfers, self._new_put, self._journal = tiers, transfers, new_put, journal
+        self._slots, self._long_loads, self._prefetcher = RequestSlots(settings.long_context), long_loads, prefetcher
         self._open: set[RequestContext] = set()
         self._states = {state.value: 0 for state in OPEN_STATES}
-        self._prefetch_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
-        self._prefetch_room = LinkQueue.of(self._prefetch_bytes)
-        self._prefetches = CallCounters()
 
     def begin(self, request: RequestContext) -> None:
-        # A long request with no keys only takes a slot, for calls that are noted elsewhere.
-        whole = len(request.chain.keys) == request.tokens // self._parts.settings.chunk_tokens
-        if whole and (journal := self._journal()):
+        # A request without its keys only takes a slot, for calls that are recorded by themselves.
+        has_keys = len(request.chain.keys) == request.tokens // self._chunk_tokens
+        if has_keys and (journal := self._journal()):
             request.line = journal.begin(request.chain.keys, request.tokens)
         self._open.add(request)
         self._states[request.state] += 1
         try:
-            self._reserve(request, request.chain.keys)
-            self._admission.ask(request)
-            self._start_prefetch(request)
+            request.reserve(self._tiers, request.chain.keys)
+            self._slots.ask(request)
+            self._prefetcher.start(request)
         except Exception:  # the caller gets no request to close
             self.apply(request, Event.CLOSE)
             raise
@@ -62,7 +68,7 @@ class RequestManager:
         """`fences` mark the end of the caller's work on the request's pages."""
         before, state = request.state, after(request.state, event)
         if event is Event.PREEMPT and before in OPEN_STATES:
-            self._admission.ask(request)
+            self._slots.ask(request)
         if state is before:
             return
         request.state, rule = state, RULES[state]
@@ -74,164 +80,110 @@ class RequestManager:
                 journal.end(request.line, request.chain.keys[: request.use.counted], request.tokens)
             request.line = None
             self._open.discard(request)
-            self._admission.leave(request, "The request is closed.")
+            self._slots.leave(request, "The request is closed.")
         if rule.reservations != RULES[before].reservations:
-            held, request.reservations, request.shown = request.reservations, [], False
+            earlier, request.reservations, request.has_pages = request.reservations, [], False
             try:
-                self._reserve(request, request.chain.keys)
+                request.reserve(self._tiers, request.chain.keys)
             finally:
-                if state not in OPEN_STATES or not request.prefetching:
-                    self.stop_prefetch(request)
-                self._let_go(request, held, fences, demote=rule.home == "host")
+                if state not in OPEN_STATES or not request.is_prefetching:
+                    request.stop_prefetch()
+                self._release(request, earlier, fences, demote=rule.home is Home.HOST)
         if state is State.WAITING:
-            self._start_prefetch(request)
+            self._prefetcher.start(request)
         if rule.home is None:
             self.finish(request.chain)
 
     def abandon(self, request: RequestContext) -> None:
-        """Nobody can close this request any more, but somebody may still be reading its pages."""
-        if request.shown and request.state in OPEN_STATES:
+        """Close a request that its caller has dropped, unless somebody may still be reading its pages."""
+        if request.has_pages and request.state in OPEN_STATES:
             log.warning("A request was dropped without close() after pages(). They stay pinned until the cache closes.")
-            self._admission.leave(request, "The request is closed.")
+            self._slots.leave(request, "The request is closed.")
         else:
             self.apply(request, Event.CLOSE)
 
     def grow(self, request: RequestContext, added: Sequence[Key], long: bool) -> None:
+        """Add decoded blocks' keys. A request that has become long queues for a long slot."""
         if request.state in OPEN_STATES:
             request.keys += added
-            self._reserve(request, added)
+            request.reserve(self._tiers, added)
             if long and not request.long:
                 request.use.label = request.use.label._replace(length="long")
-                self._admission.ask(request)
+                self._slots.ask(request)
             self.apply(request, Event.EXTEND)
 
     def finish(self, chain: Chain) -> None:
-        """Send a conversation's own blocks first: those after the last point at which another branches off."""
-        found = [(tier.blocks, tier.blocks.table.find_all(chain.keys)) for tier in self._parts.tiers]
+        """Make a conversation's own blocks the first to be evicted: those after the last point at which it branches."""
+        found = [(blocks, blocks.table.find_all(chain.keys)) for blocks in self._tiers.indexes()]
         forks = (at for blocks, slots in found for at, slot in enumerate(slots) if blocks.tree.has_sibling(slot))
         own = max(forks, default=0)
         for blocks, slots in found:
             blocks.finish(slots[own:])
 
-    def stop_prefetch(self, request: RequestContext) -> None:
-        if request.prefetch is not None:
-            request.prefetch.cancel()
-        request.prefetch, request.prefetching = None, False
-
     def hold_back(self, level: OverloadLevel) -> None:
-        self._admission.hold_back(level)
-        self.long_loads.hold_back(level.fewer_long)
-        self._prefetch_room.link.window.widest_bytes = self._prefetch_bytes // (_LEAN_PREFETCH if level.lean else 1)
-        self._prefetch_room.start_next()
+        self._slots.hold_back(level)
+        self._long_loads.hold_back(level.fewer_long)
+        self._prefetcher.hold_back(level.lean)
 
     def close(self) -> None:
         requests = list(self._open)
-        for request in sorted(requests, key=lambda request: request.ready.done()):  # so that no slot is passed on
-            self._admission.leave(request, "The cache is closed.")
+        # Those that wait leave first, so that none is given the slot of one that runs.
+        for request in sorted(requests, key=lambda request: request.ready.done()):
+            self._slots.leave(request, "The cache is closed.")
         for request in requests:
             self.apply(request, Event.CLOSE)
 
     def stats(self) -> dict[str, Any]:
-        room = self._prefetch_room.link
         return {
             "states": self._states.copy(),
-            "slots": self._admission.stats(),
-            "long_loads": self.long_loads.stats(),
-            "prefetch": {
-                "capacity_bytes": room.window.widest_bytes,
-                "used_bytes": room.in_flight_bytes,
-                "blocks": self._prefetches.blocks,
-            },
+            "slots": self._slots.stats(),
+            "long_loads": self._long_loads.stats(),
+            "prefetch": self._prefetcher.stats(),
         }
 
-    def _reserve(self, request: RequestContext, keys: Sequence[Key]) -> None:
-        reservations = RULES[request.state].reservations
-        for tier in self._parts.tiers:
-            if keys and tier.reservations is not None and tier.name in reservations:
-                request.reservations.append((tier.reservations, tier.reservations.take(keys, reservations[tier.name])))
-
-    def _let_go(
-        self,
-        request: RequestContext,
-        held: list[tuple[Reservations, Reservation]],
-        fences: Sequence[Fence],
-        *,
-        demote: bool,
+    def _release(
+        self, request: RequestContext, earlier: list[TierReservation], fences: Sequence[Fence], *, demote: bool
     ) -> None:
-        def let_go(task: object = None) -> None:
-            release(held)
-            self._parts.released.pulse()
-            if request.leaving is task:
-                request.leaving = None
-            if request.leaving is None and request.state not in OPEN_STATES and not request.released.done():
+        """Release an earlier state's reservations, after the fences and after any copy from HBM to host RAM."""
+
+        def finish(task: object = None) -> None:
+            release(earlier)
+            self._transfers.released.pulse()
+            if request.releasing is task:
+                request.releasing = None
+            if request.releasing is None and request.state not in OPEN_STATES and not request.released.done():
                 request.released.set_result(None)
 
         chain, in_hbm = request.chain, 0
         try:
-            in_hbm = self._to_demote(chain) if demote else 0
+            in_hbm = self._blocks_to_demote(chain) if demote else 0
         finally:
             if fences or in_hbm:
-                work = self._wind_down(request.leaving, fences, replace(chain, keys=chain.keys[:in_hbm]), request)
-                request.leaving = self._parts.tasks.spawn(work)
-                request.leaving.add_done_callback(let_go)
+                work = self._wind_down(request.releasing, fences, replace(chain, keys=chain.keys[:in_hbm]), request)
+                request.releasing = self._transfers.tasks.spawn(work)
+                request.releasing.add_done_callback(finish)
             else:
-                let_go()
+                finish()
 
-    def _to_demote(self, chain: Chain) -> int:
+    def _blocks_to_demote(self, chain: Chain) -> int:
         """Return how many leading blocks HBM has, if host RAM lacks some of them, and else 0."""
-        hbm, host = self._parts.tier("hbm"), self._parts.tier("host")
-        if hbm is None or host is None:
+        homes = self._tiers.roles.homes
+        if len(homes) < len(Home):
             return 0
-        in_hbm = hbm.blocks.held_until(chain.keys, 0)
-        return in_hbm if host.blocks.held_until(chain.keys, 0) < in_hbm else 0
+        in_hbm = homes[Home.HBM].blocks.held_until(chain.keys, 0)
+        return in_hbm if homes[Home.HOST].blocks.held_until(chain.keys, 0) < in_hbm else 0
 
     async def _wind_down(
         self, earlier: asyncio.Task[None] | None, fences: Sequence[Fence], in_hbm: Chain, request: RequestContext
     ) -> None:
-        """Copy to host RAM what only HBM has, and wait for kernels that still read the pages."""
-        parts = self._parts
-        args = CallArgs(in_hbm, len(in_hbm.keys), None, parts.settings.transfer.timeout, False)
+        """Copy to host RAM what only HBM has, and wait for the kernels that still read the pages."""
+        args = CallArgs(in_hbm, len(in_hbm.keys), None, self._timeout_s, False)
         flow = Flow(Priority.BACKGROUND, 0, in_hbm.tenant, request.use.label)
         try:
-            await Put(parts, args, flow, CallCounters(), PutHints(ram_only=True)).run(0)
+            await self._new_put(args, flow, PutHints(ram_only=True)).run(0, CallCounters())
         except Exception as error:  # the pages must stay pinned for the kernels all the same
             log_failure(error)
         for fence in fences:
             await fence.passed()
         if earlier is not None:
             await asyncio.wait([earlier])
-
-    def _start_prefetch(self, request: RequestContext) -> None:
-        host = self._parts.tier("host")
-        self.stop_prefetch(request)
-        if host and self._parts.tiers[-1].durable and self._prefetch_bytes:
-            request.prefetch = self._parts.tasks.spawn(self._prefetch(request, host))
-
-    async def _prefetch(self, request: RequestContext, host: Tier) -> None:
-        """Its room stays taken until the request has had its blocks, or has gone."""
-        parts, chain = self._parts, replace(request.chain, keys=request.keys.copy())
-        if parts.held_until(chain.keys) < len(chain.keys):
-            await parts.refresh()
-            await ask_fleet(parts, chain.keys, FIND, parts.settings.transfer.timeout)
-        first = host.blocks.held_until(chain.keys, 0)
-        # Half at most, so that one long request cannot keep all others from being prefetched.
-        costs = list(
-            map(host.blocks.cost, parts.sizes(chain.keys, first, [tier for tier in parts.tiers if tier.durable]))
-        )
-        count = fitting(costs, self._prefetch_room.link.window.widest_bytes // 2)
-        stop, size_bytes = first + count, sum(costs[:count])
-        if not size_bytes or ((hbm := parts.tier("hbm")) and hbm.blocks.held_until(chain.keys, 0) >= stop):
-            return
-        flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, request.use.label)
-        async with self._prefetch_room.turn(size_bytes, replace(flow)):
-            request.prefetching = True
-            held, request.reservations = request.reservations, []
-            try:
-                self._reserve(request, request.chain.keys)  # afresh, in case they gave way during the wait
-            finally:
-                release(held)
-            args = CallArgs(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=request.use)
-            await Promotion(parts, args, flow, self._prefetches, host).run(first)
-            request.prefetching = False
-            if request.state is State.WAITING:
-                await asyncio.get_running_loop().create_future()

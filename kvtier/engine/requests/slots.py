@@ -17,6 +17,8 @@ _MIN_SHORT_SLOTS = 4
 
 
 class RequestSlots:
+    """The two queues for slots, with their timeouts and totals."""
+
     def __init__(self, settings: LongContextSettings) -> None:
         self._settings = settings
         self._long: Slots[RequestContext] = Slots(settings.slots)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.blocking import BlockingBlockCache
-from kvtier.engine.calls.call import CallArgs
-from kvtier.engine.calls.put import PutHints
+from kvtier.engine.calls.args import CallArgs, PutHints
 from kvtier.errors import Overloaded
 from kvtier.keys import NO_KEY, Chain, block_keys, tenant_digest
 from kvtier.memory.buffers import Buffers
@@ -62,7 +61,7 @@ class PageCache(BlockingBlockCache):
         """Count pages that a lookup did not find as asked for. SGLang reads only what was found, which always hits."""
 
         async def count() -> None:
-            self._engine.parts.gets.asked_blocks += pages
+            self._engine.statistics.gets.asked_blocks += pages
 
         if pages:
             self._runner.run(count())

@@ -1,6 +1,6 @@
 """What this process knows the fleet to hold: the heads that it has lately read or written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from kvtier.columns import Column, column, extend, fill, pick
@@ -16,6 +16,7 @@ from kvtier.tiers.shared.format import Head
 
 ENTRIES = 1 << 17
 
+_TRUST_S = 10.0
 _STAMPED = attrgetter("scope", "root", "depth", "born_wall_ns", "ttl_cs")
 
 Found = tuple[bytes, Head]
@@ -55,6 +56,11 @@ class LookupCache(BlockIndex):
         self.heads = self._entries.heads
         super().__init__(ENTRIES, POLICIES["lru"], self._entries)
 
+    @property
+    def version(self) -> tuple[int, ...]:
+        """A server evicts without telling, and keeps what it is asked for, so the version also changes with time."""
+        return *super().version, int(clock.now_s() // _TRUST_S)
+
     def allocate(
         self,
         keys: Sequence[Key],
@@ -63,7 +69,7 @@ class LookupCache(BlockIndex):
         linked: bool,
         *,
         block_tags: BlockTags | None = None,
-        preempt: bool = True,
+        preempt: Callable[[], bool] | None = None,
     ) -> list[int]:
         return super().allocate(keys, sizes, NO_KEY, False, block_tags=block_tags)
 

@@ -3,29 +3,32 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
-from kvtier.index.reservations import Reservations
 from kvtier.keys import Key, Origin, digest
 from kvtier.memory.buffers import Buffers, HostBuffers, zero
-from kvtier.policy.purge.coverage import evict
+from kvtier.memory.staging import REMOTE_SHARES, Staging
+from kvtier.policy.tiering import Traits
 from kvtier.runtime import clock
-from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.link_queue import LinkQueue
-from kvtier.runtime.workers import Workers, run_alone
+from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
 from kvtier.settings.url import Address, parse_url
-from kvtier.tiers.base import life_cs
+from kvtier.tiers.admission import PutInfo
+from kvtier.tiers.base import Links, Purpose, Tier
+from kvtier.tiers.context import TierContext, life_cs
 from kvtier.tiers.secret import Secret
+from kvtier.tiers.shared.admission import BacklogAdmission
 from kvtier.tiers.shared.finder import KEYS_AT_ONCE, Finder
 from kvtier.tiers.shared.format import Names
 from kvtier.tiers.shared.lookup_cache import LookupCache
 from kvtier.tiers.shared.payloads import SharedPayloads
 from kvtier.tiers.shared.purge.eraser import ServerEraser
-from kvtier.tiers.shared.purge.filter import Local, PurgeFilter
-from kvtier.tiers.shared.purge.log import LocalState, ServerLog
+from kvtier.tiers.shared.purge.filter import PurgeFilter
+from kvtier.tiers.shared.purge.log import ServerLog
+from kvtier.tiers.shared.purge_log import LocalTiers, SharedPurgeLog
 from kvtier.tiers.shared.valkey.replies import Unavailable
 from kvtier.tiers.shared.valkey.server import Server
 from kvtier.tiers.shared.writer import Writer
@@ -35,37 +38,27 @@ _BATCH_BYTES, _BATCH_S = 8 << 20, 0.25
 _UNSENT_BYTES = 64 << 20
 _SETTLE_EVERY_S = 2.0
 _LOG_FRESH_S = 1.5  # a little longer than between two polls
+_MAX_LOOKUPS = 3
+_REFRESH_TIMEOUT_S = 0.1
+_TRUST_S = {Purpose.FIND: 0.0, Purpose.GET: 1.0, Purpose.PUT: 10.0}
+"""For how long an earlier answer of the server will do."""
 
 
-class Purges(Protocol):
-    """The engine's, which carries out what the log tells."""
+class SharedTier(Tier):
+    """Blocks on a Valkey server or cluster. The server decides what stays, so `blocks` only caches its answers."""
 
-    waves: int
-
-    async def apply(self) -> None: ...
-
-
-class Host(LocalState, Local, Protocol):
-    """This process's other tiers."""
-
-
-class SharedTier:
     name = "shared"
-    durable = True
-    reservations: Reservations | None = None
+    traits = Traits(persistent=True, remote=True)
+    blocks: LookupCache
+    purge_log: SharedPurgeLog
 
-    def __init__(
-        self,
-        settings: Settings,
-        address: Address,
-        secret: Secret | None,
-        cpu: Workers,
-        ages: AgeClock,
-        purges: Purges,
-        host: Host,
-    ) -> None:
+    def __init__(self, context: TierContext, address: Address, secret: Secret | None) -> None:
+        settings, cpu, ages = context.settings, context.copier.cpu, context.ages
         assert settings.shared is not None
-        self._purges, self.fleet_id = purges, fleet_id(settings)
+        self._stack, self._purger = context.stack, context.purger
+        self._tasks, self._released, self._timeout_s = context.tasks, context.released, settings.transfer.timeout
+        self.staging = Staging(REMOTE_SHARES)
+        host = LocalTiers(context.stack, fleet_id(settings))
         self._names, self._cipher = Names(settings.shared.prefix), None
         if secret is not None:
             from kvtier.tiers.cipher import Cipher
@@ -79,7 +72,9 @@ class SharedTier:
         self._payloads = SharedPayloads(self.server, cpu, settings.transfer, self._cipher)
         self._finder = Finder(self.server, self._names, self.log, screen, self.blocks)
         self._writer = Writer(self._finder, self._payloads, ages)
-        self.queues = {"shared_read": self._payloads.reads, "shared_write": self._payloads.writes}
+        self.links = Links(self._payloads.reads, self._payloads.writes)
+        self.purge_log = SharedPurgeLog(self.log, self.eraser, host, context)
+        self.server.on_change.append(context.on_service_change)
         rate = settings.transfer.shared_read_rate
         self.batch_bytes = min(_BATCH_BYTES, int(rate * _BATCH_S)) if rate else _BATCH_BYTES
         self._unsent = LinkQueue.of(_UNSENT_BYTES)
@@ -88,9 +83,8 @@ class SharedTier:
         self._log_read_s = 0.0  # when the latest read of the purge log that has been obeyed was sent
 
     @classmethod
-    async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock, purges: Purges, host: Host) -> Self:
-        address, secret = await run_alone(credentials, settings)
-        tier = cls(settings, address, secret, cpu, ages, purges, host)
+    async def open(cls, context: TierContext) -> Self:
+        tier = cls(context, *await run_alone(credentials, context.settings))
         try:
             await tier.server.open()
         except BaseException:
@@ -102,23 +96,70 @@ class SharedTier:
     def in_service(self) -> bool:
         return self.server.in_service
 
-    @property
-    def losses(self) -> int:
-        return sum(self.blocks.counters.dropped_writes.values())
+    async def start(self) -> None:
+        """Apply the purges that this node has missed, and store its place in their log before any block is put."""
+        await self._purger.apply()
+        if (recording := self.purge_log.record_in_store()) is not None:
+            await asyncio.wait([recording], timeout=self._timeout_s)
 
-    def memory(self, slots: list[int]) -> None:
-        """The server's is not ours."""
+    def accepts(self, source: Buffers) -> bool:
+        """A write copies what it sends, so it lets go of the caller's memory even if the server hangs."""
+        return isinstance(source, HostBuffers)
 
-    async def ask(self, keys: Sequence[Key], *, whole: bool, until_miss: bool) -> None:
+    def admission(self, put: PutInfo) -> BacklogAdmission:
+        return BacklogAdmission(self, self.name, put, self.server, self._released)
+
+    async def look_up(self, keys: Sequence[Key], purpose: Purpose, timeout_s: float | None, *, linked: bool) -> None:
+        """A call that can do something without the answer does not wait for a server that lags.
+
+        A put asks for keys that local tiers have too. It always reads the purge log, so that its blocks are not taken
+        for older than a purge.
+        """
+        if not self.in_service:
+            return
+        stack, loop, is_put = self._stack, asyncio.get_running_loop(), purpose is Purpose.PUT
+        deadline_s = None if timeout_s is None else loop.time() + timeout_s
+
+        def left_s(max_s: float | None = None) -> float | None:
+            return max_s if deadline_s is None else max(min(deadline_s - loop.time(), max_s or float("inf")), 0)
+
+        # Another process on this node may have stored the blocks.
+        if purpose is Purpose.GET and stack.roles.drives and stack.lacking_above(self, keys):
+            done, _ = await asyncio.wait([self._tasks.spawn(stack.refresh())], timeout=left_s(_REFRESH_TIMEOUT_S))
+            _raise_errors(*done)
+        for _ in range(_MAX_LOOKUPS):  # a purge that comes with the answer changes what there is to ask
+            lacking = keys if is_put else stack.lacking_above(self, keys)
+            unsure = self.blocks.unsure(lacking, _TRUST_S[purpose]) if lacking else []
+            can_go_on = len(stack.all) > 1 if is_put else len(lacking) < len(keys)
+            if not (unsure or is_put) or not self.in_service:
+                return
+            if can_go_on and self.server.lag.done():
+                self._poll_server()
+                return
+            removals = self._purger.removals
+            # A get finds out by reading whether a block's pieces are there, so it asks only for heads.
+            asking = self._tasks.spawn(
+                self._ask(unsure, whole=purpose is not Purpose.GET, until_miss=linked and not is_put)
+            )
+            try:
+                waits = [asking, self.server.lag] if can_go_on else [asking]
+                await asyncio.wait(waits, timeout=left_s(), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                was_late = asking.cancel()
+            _raise_errors(asking)
+            if was_late or self._purger.removals == removals:
+                return
+
+    async def _ask(self, keys: Sequence[Key], *, whole: bool, until_miss: bool) -> None:
         """Learn which of these keys the fleet holds, and of any purge, which ends the asking."""
-        keys, waves = list(dict.fromkeys(keys)), self._purges.waves
+        keys, removals = list(dict.fromkeys(keys)), self._purger.removals
         with suppress(Unavailable):
             for start in range(0, len(keys) or 1, KEYS_AT_ONCE):
                 sent_s = clock.now_s()
                 found = await self._finder.find(asked := keys[start : start + KEYS_AT_ONCE], whole=whole)
-                await self._purges.apply()
+                await self._purger.apply()
                 self._log_read_s = max(self._log_read_s, sent_s)
-                if self._purges.waves != waves:
+                if self._purger.removals != removals:
                     return
                 self.blocks.learn(asked, found, whole=whole)
                 if until_miss and len(found) < len(asked):
@@ -129,7 +170,7 @@ class SharedTier:
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
         async with self._unsent.turn(sum(source.sizes), flow):
             packed = await self._payloads.pack(keys, source, flow)
-            await self._purges.apply()  # so that what is left of the batch is younger than every rule in the log
+            await self._purger.apply()  # so that what is left of the batch is younger than every rule in the log
             try:
                 faults = await self._writer.write(slots, packed, origin, flow)
             except Unavailable:
@@ -161,27 +202,16 @@ class SharedTier:
             zero(dest.runs[position])
         return faults
 
-    def remove(self, slots: list[int], cause: MissCause) -> None:
-        evict(self.blocks, slots, cause)
-
     async def scrub(self) -> bool:
         self._payloads.copies.scrub()
         return True
 
-    def unchecked(self, slots: list[int]) -> list[int]:
-        """A head is set only once its pieces are there."""
-        return []
-
-    async def refresh(self) -> bool:
-        """A fleet's news is too much to follow. It is asked for keys."""
-        return False
-
-    async def flush(self) -> bool:
-        """How durable a write is, is for the server's own settings to say."""
-        return True
-
     def tick(self) -> None:
-        """Call it every second or so, and to learn whether a server that lags still does."""
+        self._poll_server()
+        self.purge_log.record_in_store()
+
+    def _poll_server(self) -> None:
+        """Read the purge log, which also shows whether a server that lagged still does."""
         self._payloads.copies.tick()
         if self.in_service:
             self._start("poll", self._poll)
@@ -219,8 +249,14 @@ class SharedTier:
     async def _read_log(self) -> None:
         sent_s = clock.now_s()
         await self.log.follow()
-        await self._purges.apply()
+        await self._purger.apply()
         self._log_read_s = max(self._log_read_s, sent_s)
+
+
+def _raise_errors(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        if task.done() and not task.cancelled():
+            task.result()
 
 
 def fleet_id(settings: Settings) -> bytes:

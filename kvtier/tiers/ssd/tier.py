@@ -1,15 +1,13 @@
 """The SSD tier: puts the parts of a store together behind the Tier protocol."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Self
 
 from kvtier.columns import fill, having, pick
 from kvtier.errors import Faults, KVTierError, Reason
-from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
-from kvtier.index.reservations import Reservations
 from kvtier.index.tags import CENTISECOND_NS
 from kvtier.io.drive import Command
 from kvtier.io.health import MonitoredDrive
@@ -19,13 +17,17 @@ from kvtier.memory.staging import SHARES, Staging
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import sort_into_streams
 from kvtier.policy.admission import WriteBudget
+from kvtier.policy.tiering import Traits
 from kvtier.runtime import clock
-from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.waiting import Tasks, wait_uninterrupted
-from kvtier.runtime.workers import Workers, run_alone
+from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
-from kvtier.tiers.base import life_cs, shares
+from kvtier.tiers.admission import Admission, PutInfo
+from kvtier.tiers.base import Links, Tier
+from kvtier.tiers.context import TierContext, life_cs, shares
+from kvtier.tiers.purge_log import PurgeLog
+from kvtier.tiers.ssd.admission import BudgetAdmission
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 from kvtier.tiers.ssd.format.records import SEAL_BYTES, describe
@@ -55,12 +57,16 @@ _BURSTS_PER_DAY = 10
 _STOP_TIMEOUT_S = 1.0
 
 
-class SsdTier:
-    name = "ssd"
-    durable = True
-    reservations: Reservations | None = None
+class SsdTier(Tier):
+    """One open store. If its files are replaced, a new tier takes its place, with the same staging and purge log."""
 
-    def __init__(self, settings: Settings, files: Files, cpu: Workers, ages: AgeClock) -> None:
+    name = "ssd"
+    traits = Traits(persistent=True)
+
+    def __init__(
+        self, settings: Settings, files: Files, context: TierContext, staging: Staging, purge_log: PurgeLog
+    ) -> None:
+        self.staging, self.purge_log, cpu, ages = staging, purge_log, context.copier.cpu, context.ages
         assert settings.ssd is not None
         self._files, layout, locks, tasks = files, files.layout, files.locks(), Tasks()
         self._route = route = Route(settings.ssd, settings.worker, files, locks)
@@ -105,7 +111,7 @@ class SsdTier:
         self._log = LogWriter(self._store, drive, self._payloads, leases)
         self._reclaimer: Reclaimer = Reclaimer(self._store, self._payloads, self._log)
         self._lost_records = 0
-        drive.on_change.append(tailer.distrust)
+        drive.on_change += tailer.distrust, context.on_service_change
 
         self._eraser = SegmentEraser(self._store, self._payloads, cpu, settings.transfer.timeout)
         self._eraser.discards = settings.ssd.erase == "deallocate" and (discard is not None or not files.device)
@@ -120,10 +126,10 @@ class SsdTier:
             self._cipher = Cipher(files.key.derive(b"payloads", layout.store_id))
             self._hidden = Staging({"write": SHARES["write"]})
 
-        self.blocks: BlockIndex = index.blocks
-        self.queues = {"ssd_read": self._payloads.reads, "ssd_write": self._payloads.writes}
+        self.blocks = index.blocks
+        self.links = Links(self._payloads.reads, self._payloads.writes)
         # Under a low rate, batches are small, so that a call that times out has something to show.
-        rates = [rate for queue in self.queues.values() if (rate := queue.link.rate)]
+        rates = [rate for queue in self.links if (rate := queue.link.rate)]
         self.batch_bytes = min(_BATCH_BYTES, layout.capacity_bytes // 32, *(int(rate * _BATCH_S) for rate in rates))
         # Blocks that have a place and are not written yet keep their segments from everyone else.
         self._unwritten = LinkQueue.of(
@@ -131,12 +137,20 @@ class SsdTier:
         )
 
     @classmethod
-    async def open(cls, settings: Settings, cpu: Workers, ages: AgeClock, namespaces: Iterable[bytes]) -> Self:
-        """`namespaces` are those that this process serves."""
+    async def open(
+        cls,
+        settings: Settings,
+        context: TierContext,
+        staging: Staging,
+        purge_log: PurgeLog,
+        apply_up_to: Callable[[int], Awaitable[None]],
+    ) -> Self:
+        """`apply_up_to` applies the store's purges up to an epoch. It is not called while the store opens."""
+        namespaces = list(context.namespaces)
         assert settings.ssd is not None
         files = await run_alone(Files.open, settings.ssd)
         try:
-            tier = cls(settings, files, cpu, ages)
+            tier = cls(settings, files, context, staging, purge_log)
         except BaseException:
             files.close(idle=True)
             raise
@@ -165,6 +179,7 @@ class SsdTier:
         except BaseException:
             await tier.close(idle=False)
             raise
+        tier.tailer.apply_up_to = apply_up_to
         tier._route.warn_of_fallbacks()
         return tier
 
@@ -176,10 +191,20 @@ class SsdTier:
     @property
     def losses(self) -> int:
         """The kernel tells of a failed write-back only once, and whoever syncs first hears of it."""
-        return sum(self.blocks.counters.dropped_writes.values()) + self._lost_records + self.drive.failed_syncs
+        return super().losses + self._lost_records + self.drive.failed_syncs
 
-    def memory(self, slots: list[int]) -> None:
-        """Flash is not memory."""
+    async def start(self) -> None:
+        """Fault the staging pages in now. The first reads would do it as they are submitted, and stall the loop."""
+        assert self.staging is not None
+        touching = run_alone(self.staging.arena.touch, self.blocks.capacity_bytes // 8)
+        await wait_uninterrupted(asyncio.ensure_future(touching))
+
+    def admission(self, put: PutInfo) -> Admission:
+        return BudgetAdmission(self, self.name, put, self.ledger) if self.ledger else Admission(self, self.name, put)
+
+    def add_namespace(self, namespace: bytes) -> None:
+        if not self.is_removed:
+            self.erase_scheduler.add_namespace(namespace)
 
     async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
         assert isinstance(source, HostBuffers)
@@ -226,15 +251,10 @@ class SsdTier:
         synced = await self._log.sync()
         return synced and not (self.paths and self.paths.has_changed(now=True) and self.paths.store_has_changed)
 
-    async def scrub(self) -> bool:
-        """Its own staging holds only ciphertext."""
-        return True
-
     def unchecked(self, slots: list[int]) -> list[int]:
         return having(self._store.index.unchecked, slots)
 
     def tick(self) -> None:
-        """Call it every second or so."""
         if not self.is_removed:
             self.erase_scheduler.tick()
 

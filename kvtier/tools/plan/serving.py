@@ -38,14 +38,14 @@ def record(
     tiers = [node.build(kind, sizes[kind.name], POLICIES[node.given.policy]) for kind in kinds]
     cache, counters = SimCache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
     log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
-    door = log and _Door(node, cache, log, node.break_even_tokens(kinds[-1]) or 0, budget_bytes)
+    admission = log and _FlashAdmission(node, cache, log, node.break_even_tokens(kinds[-1]) or 0, budget_bytes)
     served, before, after, moved_bytes = [], [], [], [0]
     filled_s: list[float | None] = [None] * len(tiers)
     for chain, now_s in zip(chains(trace, progress), trace.arrival_s.tolist(), strict=True):
         served.append(cache.get(_trimmed(chain, node, kinds, cache)))
         before.append([each.writes for each in counters])
-        if door:
-            door.put(chain, now_s)
+        if admission:
+            admission.put(chain, now_s)
         else:
             cache.put(chain)
         after.append([each.writes for each in counters])
@@ -70,7 +70,7 @@ def _trimmed(chain: Chain, node: NodeSpec, kinds: Sequence[TierKind], cache: Sim
     return chain if stop == held else replace(chain, keys=chain.keys[:stop])
 
 
-class _Door:
+class _FlashAdmission:
     """Flash takes a chain from its root, as far as the budget goes. Traffic that needs one has spent its burst."""
 
     def __init__(

@@ -24,6 +24,7 @@ from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, Superblock
 from kvtier.tools.sim.log_view import LogView, SimSegment
+from kvtier.tools.sim.replay import SimTier
 
 DEFAULT_PLACEMENT: str = SsdSettings.model_fields["placement"].default
 
@@ -179,7 +180,7 @@ def _unlock(segments: list[SimSegment]) -> None:
         segments.pop().locks -= 1
 
 
-class LogTier:
+class LogTier(SimTier):
     """The simulated SSD tier of one process. The store is a file if `unit_bytes` is None, and else a device."""
 
     def __init__(

@@ -1,33 +1,40 @@
-"""A get and a put as the engine makes them, on tiers whose transfers take no time."""
+"""Replaying a trace on tiers whose transfers take no time. Every decision is the engine's own, from `kvtier.policy`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from kvtier.columns import Column, Numbers
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import ABSENT, STORED, BlockIndex
-from kvtier.keys import Chain, Key, Origin, Phase
+from kvtier.index.block_index import BlockIndex
+from kvtier.keys import Chain, Origin, Phase
+from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, survey
 from kvtier.tools.traces.trace import Trace
 
 Progress = Callable[[int], object]
-"""Is told how many more requests are done."""
+"""Called with how many more requests are done."""
 
 REQUESTS_A_REPORT = 256
 
 
 class SimTier(Protocol):
+    """A tier without bytes. The defaults are those of a drive."""
+
     blocks: BlockIndex
+    traits: Traits = Traits(persistent=True)
+    reservations: None = None
+    in_service: bool = True
 
     def write(self, slots: list[int], origin: Origin) -> None:
         """Give these pending blocks their place, and commit or drop them."""
 
 
-class Memory:
-    """HBM or host RAM."""
+class Memory(SimTier):
+    """HBM or host RAM. It is its own `Space`, in which blocks need no place."""
 
+    traits = Traits(addressable=True)
     keeps_evicted = False
 
     def __init__(self, capacity_blocks: int, policy: Policy, block_bytes: int = 1) -> None:
@@ -40,83 +47,50 @@ class Memory:
         return size_bytes
 
     def grow(self, extra: int) -> None:
-        """A block has no place."""
+        pass
 
     def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
-        """Nor does it need one."""
+        pass
 
     mark_evicted = mark_live
 
 
-class _Found(NamedTuple):
-    tier: SimTier
-    state: int
-    slots: list[int]
-
-
 class SimCache:
-    """The tiers come fastest first. As for a request, promotions are never damped."""
+    """Carries out the plans of gets and puts at once. As for a request, promotions are never damped."""
 
     def __init__(self, tiers: Sequence[SimTier], block_bytes: int = 1) -> None:
+        """The tiers come fastest first."""
         self.tiers, self._block_bytes = tiers, block_bytes
 
     def get(self, chain: Chain) -> list[int]:
         """Return how many blocks each tier served."""
-        served, position, full = [0] * len(self.tiers), 0, set[SimTier]()
-        while position < len(chain.keys):
-            found, level = self._survey(chain.keys[position:], self.tiers)
-            if level is None:
-                break
-            count = len(found[0].slots)
-            for tier, _, _ in reversed(found[:level]):
-                self._store(tier, Origin(chain, position), count, full)
-            for tier, state, slots in found[level:]:
-                if state == STORED:
-                    tier.blocks.touch(slots)
-            served[level] += count
+        served, position, allocator = [0] * len(self.tiers), 0, ChainAllocator[SimTier](chain)
+        while position < len(chain.keys) and (plan := plan_get(survey(self.tiers, chain.keys[position:]))):
+            count = len(plan.serving.slots)
+            self._write(allocator, plan.promote_to, Origin(chain, position), count)
+            for tier, _, slots in (plan.serving, *plan.other_copies):
+                tier.blocks.touch(slots)
+            served[self.tiers.index(plan.serving.tier)] += count
             position += count
         return served
 
     def put(self, chain: Chain, phase: Phase = "prefill", prompt_id: int | None = None, *, flash: bool = True) -> None:
         """Without `flash`, the chain is one that admission keeps off the last tier."""
-        tiers, position, full = self.tiers if flash else self.tiers[:-1], 0, set[SimTier]()
+        tiers, position, allocator = self.tiers if flash else self.tiers[:-1], 0, ChainAllocator[SimTier](chain)
         while tiers and position < len(chain.keys):
-            found, level = self._survey(chain.keys[position:], tiers)
-            count = len(found[0].slots)
-            for tier, state, slots in found[level:]:
-                if state == ABSENT:
-                    self._store(tier, Origin(chain, position, phase, prompt_id), count, full)
-                else:
-                    tier.blocks.revive(slots[-1:])
-            position += count
+            plan = plan_put(runs := survey(tiers, chain.keys[position:]))
+            for tier, _, slots in plan.revive:
+                tier.blocks.revive(slots[-1:])
+            self._write(allocator, plan.targets, Origin(chain, position, phase, prompt_id), len(runs[0].slots))
+            position += len(runs[0].slots)
 
-    def _survey(self, keys: list[Key], tiers: Sequence[SimTier]) -> tuple[list[_Found], int | None]:
-        """Describe as many leading keys as fare alike in all tiers, and name the first tier that has them."""
-        runs, level = [], None
-        for number, tier in enumerate(tiers):
-            state, slots = tier.blocks.run(keys)
-            keys = keys[: len(slots)]
-            runs.append((tier, state, slots))
-            if level is None and state == STORED:
-                level = number
-        return [_Found(tier, state, slots[: len(keys)]) for tier, state, slots in runs], level
-
-    def _store(self, tier: SimTier, origin: Origin, count: int, full: set[SimTier]) -> None:
-        """`full` collects the tiers that have run out of room in this call."""
-        keys, parent = origin.chain.keys[origin.first : origin.first + count], origin.chain.parent(origin.first)
-        blocks, slots = tier.blocks, []
-        if not blocks.lacks(parent) or (
-            tier not in full
-            and blocks.takes_without_parent(
-                parent, origin.first, blocks.held_until(origin.chain.keys, 0), self._block_bytes
-            )
-        ):
-            slots = blocks.allocate(keys, [self._block_bytes] * count, parent, True)
-        if slots:
-            tier.write(slots, origin)
-            blocks.unpin(slots)
-        if len(slots) < count:
-            full.add(tier)
+    def _write(self, allocator: ChainAllocator[SimTier], targets: list[SimTier], origin: Origin, count: int) -> None:
+        for tier in targets:
+            if slots := allocator.allocate(
+                tier, origin.first, [self._block_bytes] * count, origin.chain.parent(origin.first)
+            ):
+                tier.write(slots, origin)
+                tier.blocks.unpin(slots)
 
 
 def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
@@ -127,7 +101,7 @@ def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
 
 
 def serve(cache: SimCache, requests: Iterable[Chain], batch: int = 1) -> Iterator[list[int]]:
-    """Yield what `SimCache.get` does for each request. All in a batch get before any puts, and pin what they got."""
+    """Yield what `SimCache.get` returns for each request. All in a batch get before any puts, and pin what they got."""
     waiting = iter(requests)
     while together := list(islice(waiting, batch)):
         served, pins = [], []

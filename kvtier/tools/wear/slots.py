@@ -10,10 +10,11 @@ from kvtier.index.block_index import BlockIndex
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
+from kvtier.tools.sim.replay import SimTier
 from kvtier.tools.wear.flash import Flash
 
 
-class SlotTier:
+class SlotTier(SimTier):
     """Its policy has every slot. Hints do not change what it holds, so one replay serves a drive for each strategy."""
 
     keeps_evicted = False

@@ -7,7 +7,7 @@ import pytest
 
 from kvtier import KVTierError
 from kvtier.tiers.shared import tier as shared_tier
-from tests.support.blocks import KIB, chain, get, put, settled, tier, until
+from tests.support.blocks import KIB, chain, get, open_tier, put, settled, tier, until
 from tests.support.valkey import Cluster, Proxy, wait_for
 from tests.tiers.shared.fleet import in_service, node, publish, shared_by
 from tests.tiers.shared.test_access import doctor
@@ -127,7 +127,7 @@ async def test_a_hung_primary_is_waited_for_once_and_a_purge_erases_it_later(pri
     async with node(primaries, host=0, shared={"timeout": 1}) as cache:
         with hung.hung():
             assert await hits(cache, KEYS, timeout=60) == 40 - lost
-            cache._engine.parts.shared.server._timeout_s = 600  # so that a second wait would miss the deadline
+            open_tier(cache, "shared").server._timeout_s = 600  # so that a second wait would miss the deadline
             assert await hits(cache, KEYS, timeout=10) == 40 - lost
             with pytest.raises(KVTierError, match="may still be on the server"):
                 await cache.purge(everything=True)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.valkey
 KEYS = chain("a", 3)
 
 
-@pytest.mark.parametrize("method", ["ask", "read"])
+@pytest.mark.parametrize("method", ["_ask", "read"])
 async def test_an_exception_on_the_way_from_the_fleet_reaches_the_get(valkey, store, monkeypatch, caplog, method):
     await publish(valkey, KEYS)
     async with node(valkey, store) as cache:
@@ -48,11 +48,11 @@ async def test_one_key_twice_in_a_batch_goes_to_the_fleet_and_back(valkey, tmp_p
 
 
 async def test_puts_behind_a_long_prefix_ask_the_fleet_only_for_what_they_add(valkey, monkeypatch):
-    keys, asked, ask = chain("a", 310), [], SharedTier.ask
+    keys, asked, ask = chain("a", 310), [], SharedTier._ask
     await publish(valkey, keys[:300], 64)
     async with node(valkey) as cache, node(valkey) as other:
         await shared_by(cache, keys[300:301], 64, prefix=keys[:300])
-        monkeypatch.setattr(SharedTier, "ask", lambda tier, keys, **how: asked.extend(keys) or ask(tier, keys, **how))
+        monkeypatch.setattr(SharedTier, "_ask", lambda tier, keys, **how: asked.extend(keys) or ask(tier, keys, **how))
         for at in range(301, 310):
             await shared_by(cache, keys[at : at + 1], 64, prefix=keys[:at])
         assert len(asked) < 2 * 310  # every ten seconds it asks for all of them

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.tiers.shared.payloads import SharedPayloads
-from tests.support.blocks import KIB, MIB, chain, get, put, settled, tier, until
+from tests.support.blocks import KIB, MIB, chain, get, open_tier, put, settled, tier, until
 from tests.support.valkey import Proxy, Valkey
 from tests.tiers.shared.fleet import in_service, node, publish, shared_by
 
@@ -112,13 +112,13 @@ async def test_a_slow_server_is_not_waited_for_by_calls_that_can_go_on(valkey):
     async with Proxy(valkey) as proxy, node(proxy, host=MIB, shared={"timeout": 3}) as cache:
         await get(cache, KEYS)
         proxy.delay_s = 0.8
-        await until(lambda: cache._engine.parts.shared.server.is_slow)
+        await until(lambda: open_tier(cache, "shared").server.is_slow)
         assert (await get(cache, KEYS + OTHERS)).by_tier == {"host": 8}
         for number in range(20):
             assert (await put(cache, chain(number, 8))).blocks == 8
         assert tier(cache, "shared")["dropped_writes"]["busy"]
         proxy.delay_s = 0
-        await until(lambda: tier(cache, "shared")["in_service"] and not cache._engine.parts.shared.server.lag.done())
+        await until(lambda: tier(cache, "shared")["in_service"] and not open_tier(cache, "shared").server.lag.done())
         assert (await get(cache, KEYS + OTHERS)).blocks == 16
         await settled(cache)
 

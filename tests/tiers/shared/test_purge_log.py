@@ -6,7 +6,7 @@ import pytest
 
 from kvtier.tiers.shared.purge import log, window
 from tests.engine.test_purge_scope import CHAT, FORK, ONE, OTHER, SIBLING, counts
-from tests.support.blocks import chain, get, on_disk, ssd_cache, tier, until
+from tests.support.blocks import chain, get, on_disk, open_tier, ssd_cache, tier, until
 from tests.support.valkey import Cluster, Proxy, Valkey
 from tests.tiers.shared.fleet import in_service, node, publish, shared_by
 from tests.tiers.shared.test_retention import KEYS, OTHERS, on_server
@@ -143,7 +143,7 @@ async def test_neither_the_server_nor_a_node_keeps_every_purge_ever_made(tmp_pat
             await until(lambda: not other.lookup(KEYS))
         async with node(valkey) as fresh:
             assert await counts(fresh, KEYS, OTHERS) == [0, 8]
-            assert all(len(cache._engine.parts.shared.log.window.entries) < 64 for cache in (fresh, purger, other))
+            assert all(len(open_tier(cache, "shared").log.window.entries) < 64 for cache in (fresh, purger, other))
         if not is_cluster:
             assert valkey("LLEN", "kvtier:purges") <= 128
 
@@ -179,7 +179,7 @@ async def test_purges_that_come_together_share_their_requests(valkey):
 
 async def test_a_process_that_hears_of_a_purge_late_spares_what_its_sibling_has_put_since(valkey, store):
     async with node(valkey, store) as quick, node(valkey, store) as late, node(valkey) as purger:
-        late._engine.parts.chores.clear()  # so it reads the log only for a call
+        late._engine._monitor.stop()  # so it reads the log only for a call
         await shared_by(late, OTHERS, tenant="acme")
         await purger.purge(tenant="acme")
         await shared_by(quick, KEYS, tenant="acme")
@@ -190,7 +190,7 @@ async def test_a_process_that_hears_of_a_purge_late_spares_what_its_sibling_has_
 
 @pytest.mark.parametrize("is_told", [True, False])
 async def test_a_purge_of_many_keys_keeps_a_node_from_fetching_no_others(valkey, store, monkeypatch, is_told):
-    monkeypatch.setattr("kvtier.engine.fleet_purges._TELL_TIMEOUT_S", 0)  # as with a slow server
+    monkeypatch.setattr("kvtier.tiers.shared.purge_log._TELL_TIMEOUT_S", 0)  # as with a slow server
     many = chain("many", 500)
     for keys in KEYS, many[:1]:
         await publish(valkey, keys)

@@ -9,18 +9,18 @@ from kvtier.tiers.ssd.format.records import is_later, next_move
 from kvtier.tiers.ssd.log.leases import candidates
 from kvtier.tiers.ssd.log.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
-from tests.support.blocks import KIB, MIB, chain, get, put, settled, ssd_cache, until
+from tests.support.blocks import KIB, MIB, chain, get, open_tier, put, settled, ssd_cache, until
 
 
 def home(cache, keys):
-    index = cache._engine.parts.ssd._store.index
+    index = open_tier(cache, "ssd")._store.index
     slot = index.blocks.table.find(cache._chain(keys, None).keys[0])
     return index.segment_at(index.extents([slot])[0][0])
 
 
 async def move(cache, keys):
     """Have reclaim empty the block's segment, whatever that is worth."""
-    ssd, number = cache._engine.parts.ssd, home(cache, keys).number
+    ssd, number = open_tier(cache, "ssd"), home(cache, keys).number
     await cache.flush()
     ssd._log.close()
     with pytest.MonkeyPatch.context() as patch:
@@ -99,7 +99,7 @@ async def test_two_processes_choose_the_same_of_two_copies_whose_times_and_lease
 async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_counts(store, lands, size_bytes):
     keys = chain("both", 1)
     async with ssd_cache(store, 8 * MIB) as slow, ssd_cache(store, None) as quick:
-        ssd, go_on = slow._engine.parts.ssd, asyncio.Event()
+        ssd, go_on = open_tier(slow, "ssd"), asyncio.Event()
 
         async def held_up(*arguments, write=ssd.write):
             await go_on.wait()
@@ -114,7 +114,7 @@ async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_count
         await asyncio.wait([putting])
         await settled(slow)
         for cache in (slow, quick):  # as before it takes any segment for empty
-            await cache._engine.parts.ssd.tailer.follow()
+            await open_tier(cache, "ssd").tailer.follow()
         assert (await get(slow, keys, size_bytes)).blocks == 1
         assert home(slow, keys).number == home(quick, keys).number
 
@@ -122,7 +122,7 @@ async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_count
 async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(store, monkeypatch):
     keys = chain("both", 1)
     async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
-        ssd, refuse = second._engine.parts.ssd, asyncio.Event()
+        ssd, refuse = open_tier(second, "ssd"), asyncio.Event()
         index, write = ssd._store.index, ssd._store.pages.write
 
         async def refused_late(number, page, records):
@@ -140,7 +140,7 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
                 deaf.setattr(LogTailer, "is_current", lambda *_: True)
                 deaf.setattr(LogTailer, "catch_up", lambda *_: asyncio.sleep(0))
                 await put(second, keys)
-            first._engine.parts.ssd._log.close()
+            open_tier(first, "ssd")._log.close()
             assert await ssd.refresh()
             earlier = home(first, keys).number
             assert home(second, keys).number != earlier
@@ -155,7 +155,7 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
 async def test_a_writer_learns_of_a_record_that_landed_although_it_was_refused(store, monkeypatch):
     """Another process may count on it, so the writer must not take its segment for empty."""
     async with ssd_cache(store, 8 * MIB) as cache:
-        store_parts = cache._engine.parts.ssd._store
+        store_parts = open_tier(cache, "ssd")._store
         write = store_parts.pages.write
 
         async def lands_and_fails(number, page, records):
@@ -164,13 +164,13 @@ async def test_a_writer_learns_of_a_record_that_landed_although_it_was_refused(s
         monkeypatch.setattr(store_parts.pages, "write", lands_and_fails)
         await put(cache, keys := chain("landed", 1))
         assert not await cache.flush()
-        cache._engine.parts.ssd._log.close()
+        open_tier(cache, "ssd")._log.close()
         assert (await get(cache, keys)).blocks == 1
 
 
 async def test_a_flushed_copy_is_not_written_over_while_another_process_has_the_block_pending(store, monkeypatch):
     async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
-        ssd, waiting, go_on = second._engine.parts.ssd, asyncio.Event(), asyncio.Event()
+        ssd, waiting, go_on = open_tier(second, "ssd"), asyncio.Event(), asyncio.Event()
         append = ssd._log.append
 
         async def append_late(*arguments):
@@ -183,7 +183,7 @@ async def test_a_flushed_copy_is_not_written_over_while_another_process_has_the_
         await waiting.wait()
         await put(first, keys)
         assert await first.flush()
-        first._engine.parts.ssd._log.close()
+        open_tier(first, "ssd")._log.close()
         await until(lambda: ssd._store.locks.is_free(home(first, keys).number))
         await ssd.refresh()
         reusable = [facts.number for facts in candidates(ssd._store)]
@@ -196,7 +196,7 @@ async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(s
     async with ssd_cache(store, 8 * MIB) as cache:
         await put(cache, keys := chain("moved", 3))
         assert await cache.flush()
-        ssd, old = cache._engine.parts.ssd, home(cache, keys)
+        ssd, old = open_tier(cache, "ssd"), home(cache, keys)
         write = ssd._store.pages.write
 
         async def leases_only(number, page, records):

@@ -29,6 +29,7 @@ from tests.support.blocks import (
     empties,
     get,
     on_disk,
+    open_tier,
     page_aligned,
     payload,
     payloads,
@@ -190,7 +191,7 @@ async def test_the_key_is_in_no_log_repr_statistic_or_file(store, keyed, caplog)
     async with ssd_cache(store, MIB) as cache:
         await put(cache, KEYS)
         settings, layout = cache.settings, image_of(store).layout
-        secret, ssd = Secret.find(settings.ssd), cache._engine.parts.tier("ssd")
+        secret, ssd = Secret.find(settings.ssd), open_tier(cache, "ssd")
         shown = [cache, settings, settings.model_dump(), secret, vars(ssd), await cache.explain(KEYS)]
         text = repr(shown) + json.dumps(cache.stats())
     text += caplog.text + b"".join(files(store).values()).decode("latin-1")

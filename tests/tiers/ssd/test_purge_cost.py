@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.runtime import clock
 from tests.support import processes
-from tests.support.blocks import KIB, MIB, chain, get, on_disk, put, ssd_cache, tier
+from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_tier, put, ssd_cache, tier
 from tests.support.drives import Faults
 from tests.support.work import lines_run
 from tests.tiers.ssd.test_copies import move
@@ -109,7 +109,7 @@ async def test_a_segment_whose_records_could_not_be_read_at_open_is_not_passed_o
     faults = Faults(monkeypatch)
     async with ssd_cache(store) as cache:
         await put(cache, A)
-        first = cache._engine.parts.ssd._store.layout.index_offset(0)
+        first = open_tier(cache, "ssd")._store.layout.index_offset(0)
     faults.errno, faults.only = {"read": errno.EIO}, lambda commands: any(c.offset == first for c in commands)
     async with ssd_cache(store) as cache:
         faults.errno = {}

@@ -69,7 +69,7 @@ class Clients:
         for buffer, version in zip(buffers, versions, strict=True):
             buffer[:] = version.payload()
         self._unsettled[id(versions)] = process, versions
-        if request is None and not cache._engine.parts.purges.due:  # or it waits, and may begin after the next purge
+        if request is None and not cache._engine.purges.due:  # or it waits, and may begin after the next purge
             model.settle(versions)
         try:
             if request is not None:

@@ -229,7 +229,7 @@ class World:
             board.unlink()
 
     def _in_service(self):
-        return all(process.cache._engine.parts.tiers[-1].in_service for process in self.alive)
+        return all(process.cache._engine.tiers.all[-1].in_service for process in self.alive)
 
     def _count(self, process):
         if process.cache._engine.is_open:

@@ -1,4 +1,8 @@
-"""Purges between this process and the other nodes of a fleet."""
+"""The shared tier's purge log, which carries purges between the nodes of a fleet.
+
+What another node purges is removed from this process's tiers, and recorded in this node's store, which then erases it.
+The store also keeps how far into the fleet's log it has got, so that a node which was away catches up.
+"""
 
 import asyncio
 from collections import Counter
@@ -11,49 +15,57 @@ from kvtier.index.block_index import BlockIndex
 from kvtier.policy.purge.coverage import born_before
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import LogPosition, Rules, Target
-from kvtier.runtime.waiting import Tasks
-from kvtier.tiers.base import Tier
+from kvtier.tiers.context import TierContext
+from kvtier.tiers.purge_log import Purge, PurgeLog
 from kvtier.tiers.shared.purge.entries import NO_STORE, PurgeEntry
-from kvtier.tiers.shared.tier import SharedTier
+from kvtier.tiers.shared.purge.eraser import ServerEraser
+from kvtier.tiers.shared.purge.log import ServerLog
 from kvtier.tiers.ssd.format.rule_pages import RulePages
+from kvtier.tiers.ssd.purge_log import SsdPurgeLog
 from kvtier.tiers.ssd.tier import SsdTier
+from kvtier.tiers.stack import TierStack
 
 _TELL_TIMEOUT_S, _RECORD_TIMEOUT_S = 0.02, 0.5
 
 
 class LocalTiers:
-    """What the shared tier may ask about this process's tiers."""
+    """What the shared tier needs to know of this process's other tiers."""
 
-    def __init__(self, tiers: Sequence[Tier], fleet_id: bytes) -> None:
-        self._tiers, self._fleet_id = tiers, fleet_id
+    def __init__(self, stack: TierStack, fleet_id: bytes) -> None:
+        self._stack, self.fleet_id = stack, fleet_id
+        self._ssd_log = next((log for log in stack.purge_logs.values() if isinstance(log, SsdPurgeLog)), None)
+
+    @property
+    def store(self) -> SsdTier | None:
+        """This node's store, unless it has none or its files have been removed."""
+        return self._ssd_log.tier if self._ssd_log and not self._ssd_log.tier.is_removed else None
 
     def indexes(self) -> list[BlockIndex]:
-        return [tier.blocks for tier in self._tiers]
+        return self._stack.indexes()
 
     def holds_blocks(self) -> bool:
-        local = [tier.blocks for tier in self._tiers if not isinstance(tier, SharedTier)]
-        return any(blocks.stored_count or blocks.pending_bytes for blocks in local)
+        return any(tier.blocks.stored_count or tier.blocks.pending_bytes for tier in self._stack.roles.local)
 
     def stored_position(self, salt: bytes) -> LogPosition | None:
         """The servers may be named in another way than before, so the log's salt and then the prefix count too."""
         positions = self._rule_pages().positions
-        alike = [at for fleet_id, at in positions.items() if fleet_id[:4] == self._fleet_id[:4]]
-        return _position_in(self._rule_pages(), salt) or positions.get(self._fleet_id) or next(reversed(alike), None)
+        alike = [at for fleet_id, at in positions.items() if fleet_id[:4] == self.fleet_id[:4]]
+        return _position_in(self._rule_pages(), salt) or positions.get(self.fleet_id) or next(reversed(alike), None)
 
     def store_rules(self) -> Rules:
         return self._rule_pages().rules
 
     def _rule_pages(self) -> RulePages:
-        return next((tier.rule_store.pages for tier in self._tiers if isinstance(tier, SsdTier)), RulePages())
+        return self._ssd_log.tier.rule_store.pages if self._ssd_log else RulePages()
 
 
-class FleetPurges:
-    """What another node purges is dropped here, and recorded in this node's store, which then erases it."""
+class SharedPurgeLog(PurgeLog):
+    """Tells the fleet of this process's purges, and applies those of the other nodes."""
 
-    def __init__(self, shared: SharedTier, ssd: SsdTier | None, tiers: Sequence[Tier], tasks: Tasks) -> None:
-        self._ssd = ssd
-        self._log, self._eraser, self._tiers, self._tasks = shared.log, shared.eraser, tiers, tasks
-        self._fleet_id = shared.fleet_id
+    def __init__(self, log: ServerLog, eraser: ServerEraser, local: LocalTiers, context: TierContext) -> None:
+        self._log, self._eraser, self._local, self._fleet_id = log, eraser, local, local.fleet_id
+        self._purger, self._tasks = context.purger, context.tasks
+        self._ssd = local.store
         self._purging: Counter[Target] = Counter()
         self._unrecorded: dict[Target, PurgeEntry] = {}
         self._unjudged: dict[Target, PurgeEntry] = {}  # rules from the past, to try on the store's newest records too
@@ -61,22 +73,42 @@ class FleetPurges:
         self._noted: LogPosition | None = None
         self._recording: asyncio.Task[None] | None = None
 
-    def use_store(self, ssd: SsdTier | None) -> None:
-        """Go on with another store, which may have blocks that any of the known purges covers, or with none."""
-        self._ssd, self._noted = ssd, None
-        self._unrecorded, self._unjudged = {}, {}
-        if ssd is not None:
-            self._log.past += filter(None, map(PurgeEntry.decode, self._log.window.entries))
-
     @property
     def has_news(self) -> bool:
         return bool(self._log.news or self._log.past)
 
-    async def purge(self, targets: Collection[Target], here: Callable[[bool], Awaitable[None]]) -> str | None:
-        """Return what is left undone, or None. The fleet is told first, so that no process here fetches any back.
+    async def catch_up(self) -> None:
+        self._follow_store()
+        if self.has_news and (targets := await self._take_news()):
+            await self._purger.remove(targets)
 
-        `here` purges this node. It is told whether the fleet has failed to hear of the purge.
+    async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
+        """The work goes on in the background if the caller leaves."""
+        work = self._tasks.spawn(
+            self._purge(purge.targets, lambda is_local: pass_on(purge._replace(is_local=is_local)))
+        )
+        await asyncio.wait([work], timeout=purge.timeout_s)
+        if not work.done() or work.cancelled():
+            raise KVTierError(
+                "The purge was not over in time. It goes on while the cache is open. Purge again to be sure."
+            )
+        if problem := work.result():
+            raise KVTierError(problem)
+
+    def _follow_store(self) -> None:
+        """Notice that the node's store was removed or replaced. Any known purge may cover a new one's blocks."""
+        if (ssd := self._local.store) is not self._ssd:
+            self._ssd, self._noted = ssd, None
+            self._unrecorded, self._unjudged = {}, {}
+            if ssd is not None:
+                self._log.past += filter(None, map(PurgeEntry.decode, self._log.window.entries))
+
+    async def _purge(self, targets: Collection[Target], here: Callable[[bool], Awaitable[None]]) -> str | None:
+        """Return what is left undone, or None. The fleet is told first, so that no process here fetches a block back.
+
+        `here` purges this node. Its argument says whether the fleet has failed to hear of the purge.
         """
+        self._follow_store()
         ssd, problems = self._ssd, []
         store = (ssd.store_id, ssd.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
         self._purging.update(targets)
@@ -96,7 +128,7 @@ class FleetPurges:
                 self._purging[target] -= 1
                 if not self._purging[target]:
                     del self._purging[target]
-        self.tick()
+        self.record_in_store()
         if untold:
             problems.append(
                 f"The shared tier could not be told of the purge: {untold}. This process serves none of it, but any "
@@ -109,7 +141,7 @@ class FleetPurges:
             )
         return " ".join(problems) or None
 
-    async def take_news(self) -> set[Target]:
+    async def _take_news(self) -> set[Target]:
         """Return what is to be dropped here. The store's own rules must have been read and carried out."""
         log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
@@ -117,16 +149,17 @@ class FleetPurges:
         past += [rule for rule in news if ssd and self._is_in(ssd.rule_store.pages, rule)]
         rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rule_store.pages, rule))}
         by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
-        rules = self._covering_older_blocks(by_time, self._tiers) | rules
+        rules = self._covering_older_blocks(by_time, self._local.indexes()) | rules
         if ssd is not None:
             self._unjudged |= by_time
             self._unrecorded |= {target: rule for target, rule in rules.items() if target not in self._purging}
-            if self._unrecorded and (recording := self.tick()) is not None:
+            if self._unrecorded and (recording := self.record_in_store()) is not None:
                 await asyncio.wait([recording], timeout=_RECORD_TIMEOUT_S)
         return set(rules)
 
-    def tick(self) -> asyncio.Task[None] | None:
+    def record_in_store(self) -> asyncio.Task[None] | None:
         """Start to record in the store what it lacks: rules, and then how far into the log it has got."""
+        self._follow_store()
         is_behind = self._unrecorded or self._unjudged or self._settled_position() not in (None, self._noted)
         if is_behind and self._ssd is not None and (self._recording is None or self._recording.done()):
             self._recording = self._tasks.spawn(self._record(self._ssd))
@@ -143,11 +176,11 @@ class FleetPurges:
         return pages.with_position(self._fleet_id, rule.position)
 
     def _covering_older_blocks(
-        self, rules: Mapping[Target, PurgeEntry], tiers: Sequence[Tier]
+        self, rules: Mapping[Target, PurgeEntry], indexes: Sequence[BlockIndex]
     ) -> dict[Target, PurgeEntry]:
         """Return those that cover a block from before their time. They are due whatever the store has recorded."""
-        times_ns, lineage = {t: rule.wall_ns for t, rule in rules.items()}, Lineage([t.blocks for t in self._tiers])
-        found = (born_before(tier.blocks, times_ns, lineage) for tier in tiers if times_ns)
+        times_ns, lineage = {t: rule.wall_ns for t, rule in rules.items()}, Lineage(self._local.indexes())
+        found = (born_before(blocks, times_ns, lineage) for blocks in indexes if times_ns)
         return {target: PurgeEntry(target, times_ns[target]) for targets in found for target in targets}
 
     def _settled_position(self) -> LogPosition | None:
@@ -176,7 +209,7 @@ class FleetPurges:
         if self._unjudged:
             await ssd.refresh()
             unjudged, self._unjudged = self._unjudged, {}
-            self._unrecorded |= self._covering_older_blocks(unjudged, [ssd])
+            self._unrecorded |= self._covering_older_blocks(unjudged, [ssd.blocks])
             if not await self._record_rules(ssd):
                 return
         position = self._settled_position()

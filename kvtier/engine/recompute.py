@@ -1,0 +1,88 @@
+"""Declining the end of a get when the model would recompute it sooner than the links would load it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from kvtier.engine.calls.args import CallArgs
+from kvtier.engine.calls.pacing import BATCH_BLOCKS
+from kvtier.errors import Reason
+from kvtier.keys import Key
+from kvtier.memory.copier import Copier
+from kvtier.policy.recompute import Prefill, Stretch, worth_loading
+from kvtier.policy.tiering import plan_get
+from kvtier.runtime import clock
+from kvtier.tiers.stack import TierStack, link_queues
+from kvtier.transfer.flow import Flow
+
+
+class Declined(NamedTuple):
+    """The end of a chain that is held, and not worth loading."""
+
+    stop: int
+    """The position of its first block."""
+    blocks: int
+    load_s: float
+    recompute_s: float
+
+    def applied_to(self, args: CallArgs) -> CallArgs:
+        chain, beyond_blocks = args.chain, args.beyond_blocks + len(args.chain.keys) - self.stop
+        shorter = replace(chain, keys=chain.keys[: self.stop])
+        return replace(args, chain=shorter, beyond=Reason.SLOWER_THAN_RECOMPUTE, beyond_blocks=beyond_blocks)
+
+
+class LoadEstimator:
+    """Compares the prefill speed that callers report with the time that a load would take on the links as they are."""
+
+    def __init__(self, tiers: TierStack, copier: Copier, chunk_tokens: int) -> None:
+        self._tiers, self._copier, self._chunk_tokens = tiers, copier, chunk_tokens
+        self._prefill: dict[bytes, Prefill] = {}  # by namespace
+        self._accepted: dict[Flow, tuple[Key | None, Counter[str]]] = {}  # first block to be read, and bytes by link
+
+    def report_prefill(self, namespace: bytes, start: int, stop: int, seconds: float) -> None:
+        self._prefill.setdefault(namespace, Prefill()).report(start, stop, seconds)
+
+    def may_decline(self, args: CallArgs) -> bool:
+        return args.chain.linked and args.chain.namespace in self._prefill
+
+    def decline(self, args: CallArgs, flow: Flow) -> Declined | None:
+        """Return what a get should leave out. The rest counts as load on the links until `forget`."""
+        chain, now_s = args.chain, clock.now_s()
+        io_queues = link_queues(self._tiers.all)
+        queues, stretches = self._copier.queues | io_queues, list(self._stretches(args))
+        starts = zip((args.first, *(stretch.stop for stretch in stretches)), stretches, strict=False)
+        first_read = next((chain.keys[start] for start, stretch in starts if io_queues.keys() & stretch.links), None)
+
+        @cache
+        def announced(link: str) -> dict[Flow, int]:
+            """Return what the other gets will move over a link. Gets that begin at the same block share their reads."""
+            return {
+                other: 0 if link in io_queues and key == first_read else link_bytes[link]
+                for other, (key, link_bytes) in self._accepted.items()
+            }
+
+        stop, load_s, recompute_s = worth_loading(
+            args.first,
+            stretches,
+            self._prefill[chain.namespace],
+            self._chunk_tokens,
+            lambda link, size_bytes: queues[link].link.estimate_s(size_bytes, chain.tenant, announced(link), now_s),
+        )
+        self._accepted[flow] = first_read, (link_bytes := Counter[str]())
+        for stretch in stretches:
+            link_bytes.update(dict.fromkeys(stretch.links if stretch.stop <= stop else (), stretch.size_bytes))
+        held = stretches[-1].stop if stretches else stop
+        return Declined(stop, held - stop, load_s, recompute_s) if stop < held else None
+
+    def forget(self, flow: Flow) -> None:
+        self._accepted.pop(flow, None)
+
+    def _stretches(self, args: CallArgs) -> Iterator[Stretch]:
+        keys, position = args.chain.keys, args.first
+        last_link = "hbm_write" if args.buffers is None or args.buffers.on_gpu else "host_copy"
+        while position < len(keys) and (plan := plan_get(self._tiers.survey(keys[position : position + BATCH_BLOCKS]))):
+            tier, _, slots = plan.serving
+            position += len(slots)
+            yield Stretch(position, sum(tier.blocks.sizes(slots)), tier.route(last_link))

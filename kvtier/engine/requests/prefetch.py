@@ -1,0 +1,84 @@
+"""Bringing a waiting request's blocks into host RAM before it runs."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from kvtier.engine.calls.args import CallArgs
+from kvtier.engine.calls.promotion import Promotion
+from kvtier.engine.expiry import Expiry
+from kvtier.engine.requests.context import RequestContext, release
+from kvtier.index.block_index import fitting
+from kvtier.metrics import CallCounters
+from kvtier.policy.states import Home, State
+from kvtier.runtime.link_queue import LinkQueue
+from kvtier.runtime.waiting import Tasks
+from kvtier.settings import Settings
+from kvtier.tiers.base import Purpose, Tier
+from kvtier.tiers.stack import TierStack, leading_sizes
+from kvtier.transfer.flow import Flow, Priority
+
+_LEAN_DIVISOR = 4  # of the prefetch share, under overload
+
+
+class Prefetcher:
+    """Runs prefetches within `transfer.prefetch_share` of the host tier.
+
+    A prefetch keeps its part of that share until its request has had its blocks, or has gone.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        tiers: TierStack,
+        tasks: Tasks,
+        expiry: Expiry,
+        new_promotion: Callable[..., Promotion],
+    ) -> None:
+        self._tiers, self._tasks, self._expiry, self._new_promotion = tiers, tasks, expiry, new_promotion
+        self._timeout_s = settings.transfer.timeout
+        self._share_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
+        self._share = LinkQueue.of(self._share_bytes)
+        self._counters = CallCounters()
+
+    def start(self, request: RequestContext) -> None:
+        request.stop_prefetch()
+        roles = self._tiers.roles
+        if self._share_bytes and roles.behind_io:
+            request.prefetch = self._tasks.spawn(self._prefetch(request, roles.homes[Home.HOST]))
+
+    def hold_back(self, is_lean: bool) -> None:
+        self._share.link.window.widest_bytes = self._share_bytes // (_LEAN_DIVISOR if is_lean else 1)
+        self._share.start_next()
+
+    def stats(self) -> dict[str, Any]:
+        link, blocks = self._share.link, self._counters.blocks
+        return {"capacity_bytes": link.window.widest_bytes, "used_bytes": link.in_flight_bytes, "blocks": blocks}
+
+    async def _prefetch(self, request: RequestContext, host: Tier) -> None:
+        tiers, chain = self._tiers, replace(request.chain, keys=request.keys.copy())
+        if tiers.held_until(chain.keys, 0, self._expiry.due_ns()) < len(chain.keys):
+            await tiers.refresh()
+            await tiers.look_up(chain.keys, Purpose.FIND, self._timeout_s, linked=True)
+        first = host.blocks.held_until(chain.keys, 0)
+        costs = list(map(host.blocks.cost, leading_sizes(tiers.roles.behind_io, chain.keys, first)))
+        # One request takes half of the share at most, so that a long one cannot keep all others from being prefetched.
+        count = fitting(costs, self._share.link.window.widest_bytes // 2)
+        stop, size_bytes = first + count, sum(costs[:count])
+        if not size_bytes or any(home.blocks.held_until(chain.keys, 0) >= stop for home in tiers.roles.homes.values()):
+            return
+        flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, request.use.label)
+        async with self._share.turn(size_bytes, replace(flow)):
+            request.is_prefetching = True
+            # The reservations are made afresh, since they may have been preempted during the wait.
+            earlier, request.reservations = request.reservations, []
+            try:
+                request.reserve(tiers, request.chain.keys)
+            finally:
+                release(earlier)
+            args = CallArgs(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=request.use)
+            await self._new_promotion(args, flow, target=host).run(first, self._counters)
+            request.is_prefetching = False
+            if request.state is State.WAITING:
+                await asyncio.get_running_loop().create_future()  # keeps the share until `stop_prefetch`

@@ -1,0 +1,62 @@
+"""What a tier is given when it opens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvtier.eviction import POLICIES
+from kvtier.index.block_index import BlockIndex, Space
+from kvtier.index.quotas import Shares
+from kvtier.index.tags import centiseconds
+from kvtier.memory.copier import Copier
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.waiting import Signal, Tasks
+from kvtier.settings import PersistentTierSettings, Settings
+from kvtier.tiers.purge_log import Purger
+from kvtier.tiers.stack import TierStack
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TierContext:
+    """The argument of a tier's opener, which takes from it what the tier needs."""
+
+    settings: Settings
+    copier: Copier
+    ages: AgeClock
+    """The clock by which blocks age."""
+    tasks: Tasks
+    """The cache's background tasks. They are cancelled before any tier is closed."""
+    released: Signal
+    """Pulses whenever a transfer releases its pins."""
+    stack: TierStack
+    """The cache's tiers. The faster ones are in it already."""
+    purger: Purger
+    namespaces: Sequence[bytes]
+    """The digests of the namespaces that the cache serves. More may be appended."""
+    on_service_change: Callable[[], None]
+    """For the tier to call when its `in_service` has changed."""
+    block_bytes: int | None
+    """The size of every block, if they all have the same."""
+    device: Any
+    """The `torch.device` that `hbm.device` names, or None."""
+
+    def new_index(self, capacity_bytes: int, space: Space) -> BlockIndex:
+        """Return an empty index with the eviction policy and the quotas of the settings."""
+        blocks = BlockIndex(capacity_bytes, POLICIES[self.settings.eviction], space)
+        blocks.share_out(shares(self.settings))
+        return blocks
+
+
+def life_cs(settings: Settings) -> int:
+    """Return a new block's time to live in centiseconds, or 0 for no limit.
+
+    It is the shortest `ttl` among the persistent tiers. Without such tiers, it is that of the slowest tier.
+    """
+    tiers = list(settings.tiers.values())
+    lowest = [tier for tier in tiers if isinstance(tier, PersistentTierSettings)] or tiers[-1:]
+    return centiseconds(min((tier.ttl for tier in lowest if tier.ttl), default=None))
+
+
+def shares(settings: Settings) -> Shares:
+    quota = settings.quota
+    return Shares(quota.tenant_share, quota.tenant_shares, quota.namespace_share)

@@ -1,0 +1,76 @@
+"""The two sides of a purge: a tier's `PurgeLog`, and the engine's `Purger`.
+
+A tier that several processes share keeps a log of purges, so that each process hears of those that the others make.
+The log reads and writes that record. The purger removes the blocks from this process's tiers.
+"""
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from kvtier.index.block_index import BlockIndex
+from kvtier.policy.purge.rules import Target
+
+CALLS_TIMEOUT_S = 0.1
+"""The longest that a purge waits for running calls to end. One that waits for a hung drive moves nothing more."""
+
+
+class Purge(NamedTuple):
+    """One caller's purge, on its way through the logs from the slowest tier to the fastest."""
+
+    targets: list[Target]
+    timeout_s: float | None
+    """With None, it may take as long as it makes progress."""
+    is_local: bool = True
+    """False if other nodes have been told of it."""
+    is_applied: bool = False
+    """True once a log has seen to it that this process removes the blocks."""
+
+
+class PurgeLog(Protocol):
+    """A tier's lasting record of purges."""
+
+    epoch: int = 0
+    """The number of the latest purge that this process has applied. A write gets it back in `Origin.epoch`."""
+
+    @property
+    @abstractmethod
+    def has_news(self) -> bool:
+        """Whether `catch_up` has work to do. Every call asks this, so it must be cheap. Any thread may ask."""
+
+    @abstractmethod
+    async def catch_up(self) -> None:
+        """Read the new purges, and have the purger remove what they cover. No call starts meanwhile."""
+
+    @abstractmethod
+    async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
+        """Record a purge, `pass_on` to the faster tiers, and erase its bytes. Raise `KVTierError` if that fails."""
+
+    def check(self, targets: Sequence[Target]) -> None:
+        """Raise `KVTierError` if the log cannot express these targets. No log has recorded them yet."""
+        return
+
+
+class Purger(Protocol):
+    """Removes purged blocks from all of this process's tiers."""
+
+    removals: int
+    """Grows with each round of removals, so that a lookup can tell that its answer may be stale."""
+
+    async def apply(self) -> None:
+        """Return once every log has caught up, and all queued targets have been removed."""
+
+    def tick(self) -> None:
+        """Start `apply` in the background, if there is anything to do."""
+
+    def queue(self, targets: Collection[Target]) -> None:
+        """Have the next `apply` remove these targets, which no log has."""
+
+    async def remove(self, targets: Collection[Target], *, spare: BlockIndex | None = None) -> None:
+        """For `catch_up`: stop the calls that these targets cover, and remove their blocks from all tiers but one."""
+
+    async def stop_all_calls(self) -> None:
+        """For `catch_up`: end every running call, as a purge of everything would."""
+
+    async def remove_chosen(self, choose: Callable[[BlockIndex], list[int]]) -> None:
+        """For `catch_up`: remove the slots that `choose` gives for each tier, until it gives none."""

@@ -1,0 +1,92 @@
+"""The kinds of tier that a cache can open, fastest first. A cache opens those whose section is in its settings."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from kvtier.errors import KVTierError
+from kvtier.memory.staging import REMOTE_SHARES, SHARES
+from kvtier.settings import Settings
+from kvtier.tiers import secret
+from kvtier.tiers.base import Tier
+from kvtier.tiers.context import TierContext
+from kvtier.tiers.host import HostTier
+from kvtier.tiers.shared import require_client
+from kvtier.tiers.ssd.purge_log import open_ssd
+
+Opener = Callable[[TierContext], Awaitable[Tier]]
+
+_STAGING_BYTES = sum(SHARES.values())
+_IN_TRANSIT_BYTES = 96 << 20  # the shared tier's copies of what it sends and receives
+
+
+class MemoryUse(NamedTuple):
+    """What one tier takes in each process."""
+
+    ram_bytes: int
+    gpu_bytes: int = 0
+
+
+class TierType(NamedTuple):
+    """One entry of the registry."""
+
+    name: str
+    open: Opener
+    memory_use: Callable[[Settings], MemoryUse] = lambda _: MemoryUse(_STAGING_BYTES)
+    """By default, that of a `Staging()`."""
+
+
+def register(tier_type: TierType, *, before: str | None = None) -> None:
+    """Add a kind of tier, just above the one that `before` names, or else as the slowest."""
+    names = [known.name for known in TIER_TYPES]
+    if tier_type.name in names:
+        raise KVTierError(f"A tier named {tier_type.name} is registered already.")
+    if before is not None and before not in names:
+        raise KVTierError(f"before= must name a registered tier ({', '.join(names)}), not {before!r}.")
+    TIER_TYPES.insert(len(names) if before is None else names.index(before), tier_type)
+
+
+def configured(settings: Settings) -> list[TierType]:
+    """Return the kinds of tier that these settings turn on, fastest first."""
+    sections = settings.tiers
+    if unknown := sorted(sections.keys() - {tier_type.name for tier_type in TIER_TYPES}):
+        raise KVTierError(
+            f"The settings have a tier named {unknown[0]}, which is not registered. Call `register` first."
+        )
+    return [tier_type for tier_type in TIER_TYPES if tier_type.name in sections]
+
+
+async def _open_hbm(context: TierContext) -> Tier:
+    from kvtier.tiers.hbm import HbmTier  # which imports torch
+
+    return await HbmTier.open(context)
+
+
+async def _open_shared(context: TierContext) -> Tier:
+    require_client()
+    from kvtier.tiers.shared.tier import SharedTier
+
+    return await SharedTier.open(context)
+
+
+def _hbm_memory(settings: Settings) -> MemoryUse:
+    assert settings.hbm is not None
+    return MemoryUse(settings.hbm.capacity) if settings.hbm.device == "cpu" else MemoryUse(0, settings.hbm.capacity)
+
+
+def _host_memory(settings: Settings) -> MemoryUse:
+    assert settings.host is not None
+    return MemoryUse(settings.host.capacity)
+
+
+def _ssd_memory(settings: Settings) -> MemoryUse:
+    """An encrypted store has one more share of staging, for the ciphertext."""
+    assert settings.ssd is not None
+    return MemoryUse(_STAGING_BYTES + (SHARES["write"] if secret.is_given(settings.ssd) else 0))
+
+
+TIER_TYPES = [
+    TierType("hbm", _open_hbm, _hbm_memory),
+    TierType("host", HostTier.open, _host_memory),
+    TierType("ssd", open_ssd, _ssd_memory),
+    TierType("shared", _open_shared, lambda _: MemoryUse(sum(REMOTE_SHARES.values()) + _IN_TRANSIT_BYTES)),
+]
