@@ -99,7 +99,7 @@ async def test_a_copy_of_a_log_that_has_wrapped_holds_the_same_blocks(store):
 async def test_a_copy_that_does_not_fit_is_given_up(store, monkeypatch):
     await prefilled(store, 8 * MIB, [chain(number, 64) for number in range(24)], 4096)
     before = snapshot(store)
-    monkeypatch.setattr(resize_plan, "calls_for_a_copy", lambda *_: True)
+    monkeypatch.setattr(resize_plan, "needs_copy", lambda *_: True)
     monkeypatch.setattr(resize_plan, "reshaped", lambda old, _: dataclasses.replace(old, segments=8))
     assert "Ask for a larger capacity" in (await store_command("resize", store, "--capacity=9MiB")).stderr
     assert snapshot(store) == before
@@ -291,7 +291,7 @@ def test_any_growth_is_laid_out_within_the_capacity_as_a_store_that_opens(one, o
     small, large = sorted((one, other))
     old = Superblock.plan(bytes(16), small, 0)
     new = resize_plan.extended_file(old, large)
-    if resize_plan.calls_for_a_copy(old, new, fresh := Superblock.plan(bytes(16), large, 0)):
+    if resize_plan.needs_copy(old, new, fresh := Superblock.plan(bytes(16), large, 0)):
         assert fresh.segment_bytes > old.segment_bytes and fresh.records_per_segment >= old.records_per_segment
     else:
         assert Superblock.decode([new.encode()], "") == new and new.data_offset(3) == old.data_offset(3)

@@ -121,7 +121,7 @@ class Image:
 
     def forge(self, segment, position, record):
         """Write a record with a right checksum, whatever it says."""
-        sealed = records._sealed(records._RECORD.pack(*record), self.layout.record_seed(segment))
+        sealed = records._with_checksum(records._RECORD.pack(*record), self.layout.record_seed(segment))
         self.write(self.record_offset(segment, position), sealed)
 
     def save(self, directory):

@@ -27,7 +27,9 @@ def values(field):
 
 
 ANY_RECORD = st.binary(min_size=records._RECORD.size, max_size=records._RECORD.size)
-INDEXES = st.lists(ANY_RECORD, max_size=3).map(lambda rows: index_image([records._sealed(row, SEED) for row in rows]))
+INDEXES = st.lists(ANY_RECORD, max_size=3).map(
+    lambda rows: index_image([records._with_checksum(row, SEED) for row in rows])
+)
 
 
 @st.composite
@@ -65,7 +67,7 @@ def test_any_index_page_decodes_to_its_intact_records_in_python_and_in_c(pages):
     with memory_within():
         found = Records.decode(pages, 0, SEED)
     rows = [pages[at * RECORD_BYTES : (at + 1) * RECORD_BYTES] for at in range(RECORDS_PER_PAGE)]
-    intact = [at for at, row in enumerate(rows) if row == records._sealed(row[: records._RECORD.size], SEED)]
+    intact = [at for at, row in enumerate(rows) if row == records._with_checksum(row[: records._RECORD.size], SEED)]
     in_python = getattr(intact_rows, "__wrapped__", intact_rows)
     assert found.positions.tolist() == intact == in_python(pages, RECORD_BYTES, SEED)
     assert found.each() == [records._RECORD.unpack_from(rows[at]) for at in intact]

@@ -1,4 +1,4 @@
-"""Memory for the copies that go to the server. Fresh pages cost more than the copy into them does."""
+"""A pool of memory for the copies that are sent to the server. Faulting in fresh pages costs more than the copy."""
 
 import weakref
 
@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _STEP_BYTES = 64 << 10
-_MIN_BYTES = 256 << 10  # malloc has smaller ones at hand
+_MIN_BYTES = 256 << 10  # smaller buffers are not pooled, since malloc reuses those itself
 _MAX_WASTE = 1.25
 
 
 class Copies:
-    """A buffer is used again only when nothing refers to it: a connection may hold one for longer than its put."""
+    """A pool of buffers. One is reused only when nothing refers to it: a connection may hold it beyond its put."""
 
     def __init__(self) -> None:
         self._free: list[NDArray[np.uint8]] = []  # any thread may drop the last reference, and so append
@@ -20,28 +20,29 @@ class Copies:
     def take(self, size_bytes: int) -> NDArray[np.uint8]:
         if size_bytes < _MIN_BYTES:
             return np.empty(size_bytes, np.uint8)
-        self._in_demand, whole = True, self._whole(size_bytes + -size_bytes % _STEP_BYTES)
-        copy = np.frombuffer(whole.data, np.uint8, size_bytes)  # numpy would tie a slice's own slices to `whole`
-        weakref.finalize(copy, self._free.append, whole).atexit = False
+        self._in_demand, buffer = True, self._buffer(size_bytes + -size_bytes % _STEP_BYTES)
+        # Not a slice: slices of a slice would refer to `buffer`, and not keep `copy` alive.
+        copy = np.frombuffer(buffer.data, np.uint8, size_bytes)
+        weakref.finalize(copy, self._free.append, buffer).atexit = False
         return copy
 
     def tick(self) -> None:
-        """Give the memory back if none was asked for since the last call."""
+        """Free the pooled memory if none was taken since the last tick."""
         if not self._in_demand:
             self._free.clear()
         self._in_demand = False
 
     def scrub(self) -> None:
-        """Fill the free buffers with zeros, and give them back."""
+        """Fill the pooled buffers with zeros, and free them."""
         while self._free:
             self._free.pop().fill(0)
 
     def close(self) -> None:
         self._free.clear()
-        self._free = []  # those that come back later go with the old list
+        self._free = []  # buffers that are returned later go to the old list, and are freed with it
 
-    def _whole(self, size_bytes: int) -> NDArray[np.uint8]:
-        """A new buffer takes the place of as many free bytes, so no more are kept than were once in use together."""
+    def _buffer(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Return a pooled buffer, or a new one in place of as many pooled bytes, so the pool stays within its peak."""
         for at, free in enumerate(self._free):
             if size_bytes <= len(free) <= _MAX_WASTE * size_bytes:
                 return self._free.pop(at)

@@ -1,4 +1,4 @@
-"""Asking the server for heads."""
+"""Looking up blocks on the server."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,15 +16,17 @@ KEYS_AT_ONCE = 1024
 
 
 class Finder:
+    """Fetches heads, and leaves out those that must not be served."""
+
     def __init__(
         self, server: Server, names: Names, log: ServerLog, screen: PurgeFilter, directory: LookupCache
     ) -> None:
         self.server, self.names, self.log, self.screen, self.directory = server, names, log, screen, directory
 
     async def find(self, keys: Sequence[Key], *, whole: bool) -> dict[Key, Found]:
-        """Return the heads that are intact, and neither purged nor expired. The purge log is read with them.
+        """Return the heads that are intact, and neither purged nor expired. The same request reads the purge log.
 
-        With `whole`, all of a block's pieces must be there, and the server counts that as a use of each.
+        With `whole`, all of a block's pieces must be there too, and the server counts that check as a use of each.
         """
         names, (start, question) = list(map(self.names.head, keys)), self.log.question()
         *values, news = await self.server.call("ask", lambda client: client.get(names, question))

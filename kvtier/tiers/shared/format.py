@@ -1,4 +1,7 @@
-"""What the shared tier keeps on a server for a block: its head and its pieces. No I/O. docs/format.md has the bytes."""
+"""The keys and values of a block on the server. No I/O. docs/format.md has the bytes.
+
+A block is one metadata key, its *head*, and data keys, its *pieces*, whose names are unique to one write of it.
+"""
 
 import re
 import struct
@@ -15,30 +18,30 @@ from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.policy.purge.rules import Kind, Target
 
 PIECE_BYTES = (256 << 10) - 64
-"""With the server's own header, a piece just fills one of its allocator's sizes."""
+"""The size of a full piece. With the server's own header, it just fills one of the allocator's size classes."""
 LONGEST_STAY_MS = 7 * 86400 * 1000
-"""Every block's keys expire, so that `volatile-lru` may evict them, and never the purge log."""
+"""Every block's keys get an expiry, so that `volatile-lru` may evict them but never the purge log, which has none."""
 UNKNOWN_DEPTH = 2**32 - 1
 SALT_HEAD_BYTES = 8
 
 _LABEL = struct.Struct("<12s I I Q")
-_SHORT_HEAD = struct.Struct(f"{_LABEL.format} I Q Q I 16s 28s")  # format 1's
+_SHORT_HEAD = struct.Struct(f"{_LABEL.format} I Q Q I 16s 28s")  # a head in format 1
 _HEAD = struct.Struct(f"{_SHORT_HEAD.format} 32s 16s I {SALT_HEAD_BYTES}s")
-_LABEL_BYTES, _SEAL_BYTES = _LABEL.size, 8
-_HEAD_SIZES = _HEAD.size + _SEAL_BYTES, _SHORT_HEAD.size + _SEAL_BYTES
+_LABEL_BYTES, _CHECKSUM_BYTES = _LABEL.size, 8
+_HEAD_SIZES = _HEAD.size + _CHECKSUM_BYTES, _SHORT_HEAD.size + _CHECKSUM_BYTES
 _CHECKSUM = slice(_LABEL_BYTES + 4, _LABEL_BYTES + 12)
 _PIECE_NAME = re.compile(rb"(.*\{([0-9a-f]{32})\}):([0-9a-f]{%d}):[0-9]+" % (2 * _LABEL.size))
-_MARK_AT = {Kind.TENANT: 0, Kind.NAMESPACE: 4, Kind.ROOT: 8}  # in a label
+_DIGEST_AT = {Kind.TENANT: 0, Kind.NAMESPACE: 4, Kind.ROOT: 8}  # the offset of each short digest in a label
 _NUMBERS = [b"%d" % number for number in range(-(-MAX_BLOCK_BYTES // PIECE_BYTES))]
 
 
 class Head(NamedTuple):
-    """One put of one block. Its first four fields are its *label*, which is also in the name of each piece."""
+    """The metadata of one write of a block. The first four fields are its *label*, which each piece's name has too."""
 
     marks: bytes
     """The first four bytes of its tenant, its namespace and its root."""
     epoch: int
-    """The last entry of the purge log that its writer had carried out."""
+    """The number of the last entry of the purge log that the writer had applied."""
     epoch_mark: int
     nonce: int
     size_bytes: int
@@ -51,7 +54,7 @@ class Head(NamedTuple):
     root: Key
     depth: int
     salt_head: bytes
-    """The start of the purge log's salt."""
+    """The first bytes of the purge log's salt."""
 
     def encode(self, key: Key) -> bytes:
         body = _HEAD.pack(*self)
@@ -62,12 +65,13 @@ class Head(NamedTuple):
         """Return None for anything but an intact head of this key."""
         if type(raw) is not bytes or len(raw) not in _HEAD_SIZES:
             return None
-        if xxh3_64_digest(key + raw[:-_SEAL_BYTES]) != raw[-_SEAL_BYTES:]:
+        if xxh3_64_digest(key + raw[:-_CHECKSUM_BYTES]) != raw[-_CHECKSUM_BYTES:]:
             return None
         return head if 0 < (head := cls.trust(raw)).size_bytes <= MAX_BLOCK_BYTES else None
 
     @classmethod
     def trust(cls, raw: bytes) -> Self:
+        """Decode a head that `decode` has accepted before."""
         return tuple.__new__(cls, _HEAD.unpack_from(raw)) if len(raw) > _HEAD.size else cls._short(raw)
 
     @classmethod
@@ -81,8 +85,8 @@ class Head(NamedTuple):
 
     @classmethod
     def _short(cls, raw: bytes) -> Self:
-        """The marks stand in for the digests."""
-        tenant, namespace, root = (raw[at : at + SHORT_BYTES].ljust(KEY_BYTES, b"\0") for at in _MARK_AT.values())
+        """Decode a head of format 1, in which short digests stand in for the full ones."""
+        tenant, namespace, root = (raw[at : at + SHORT_BYTES].ljust(KEY_BYTES, b"\0") for at in _DIGEST_AT.values())
         return tuple.__new__(cls, (*_SHORT_HEAD.unpack_from(raw), namespace + tenant, root, UNKNOWN_DEPTH, b""))
 
 
@@ -104,7 +108,7 @@ class Piece(NamedTuple):
 
 
 class Names:
-    """The braces are a cluster's hash tag: a block lies on one primary, and a prefix on all."""
+    """The names of keys under one prefix. A block's key is a hash tag, so all of the block lies on one primary."""
 
     def __init__(self, prefix: str) -> None:
         self.log = f"{prefix}:purges".encode()
@@ -120,10 +124,10 @@ class Names:
         return [stem + number for number in _NUMBERS[: -(-size_bytes // PIECE_BYTES)]]
 
     def pattern(self, targets: Collection[Target]) -> bytes:
-        """Return what the names of these targets' pieces match, if not only theirs."""
+        """Return a SCAN pattern that matches all pieces of these targets, and maybe others."""
         short, label = {target.shortened() for target in targets}, b""
-        if len(short) == 1 and (only := short.pop()).kind in _MARK_AT:
-            label = b"??" * _MARK_AT[only.kind] + hexlify(only.digest[:SHORT_BYTES])
+        if len(short) == 1 and (only := short.pop()).kind in _DIGEST_AT:
+            label = b"??" * _DIGEST_AT[only.kind] + hexlify(only.digest[:SHORT_BYTES])
         return b"%b%b}:%b*" % (self._start, b"?" * 32, label)
 
 

@@ -1,6 +1,7 @@
-"""Moving payloads between memory and the server's pieces.
+"""Moving payloads between memory and their pieces on the server.
 
-The client sees only copies. It cannot be told to let go of a buffer, and a request may outlive its call.
+The Valkey client is only ever given copies, because it cannot be made to release a buffer, and a request may outlive
+its call.
 """
 
 import asyncio
@@ -41,7 +42,7 @@ _address_of: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.
 
 
 class Packed(NamedTuple):
-    """A batch as the server is to have it."""
+    """A batch's payloads as they are sent: copied, encrypted if there is a key, and with their checksums."""
 
     bodies: list[memoryview]
     checksums: list[int]
@@ -49,8 +50,10 @@ class Packed(NamedTuple):
 
 
 class SharedPayloads:
+    """Sends and fetches payloads in requests of bounded size, through the tier's read and write queues."""
+
     def __init__(self, server: Server, cpu: Workers, settings: TransferSettings, cipher: "Cipher | None") -> None:
-        # A window each, since a network carries both directions at once.
+        # Each direction has a window of its own, since a network carries both at once.
         self.reads, self.writes = (
             LinkQueue(
                 Link(InFlightWindow(WINDOW_BYTES, narrowest_bytes=2 * REQUEST_BYTES, spare_bytes=REQUEST_BYTES), rate)
@@ -78,14 +81,14 @@ class SharedPayloads:
         return await self._compute(starts[-1], flow, (source, copy), fill)
 
     async def send(
-        self, names: Sequence[list[bytes]], bodies: Sequence[memoryview], stays_ms: Sequence[int], flow: Flow
+        self, names: Sequence[list[bytes]], bodies: Sequence[memoryview], ttls_ms: Sequence[int], flow: Flow
     ) -> dict[int, Refusal]:
         """Store each block's pieces. Return the blocks of which some were refused."""
         commands: list[Any] = []
         owners: list[int] = []
-        for position, (pieces, body, stay_ms) in enumerate(zip(names, bodies, stays_ms, strict=True)):
+        for position, (pieces, body, ttl_ms) in enumerate(zip(names, bodies, ttls_ms, strict=True)):
             ends = [0, *accumulate(piece_sizes(len(body)))]
-            commands += [("SET", name, body[ends[at] : ends[at + 1]], "PX", stay_ms) for at, name in enumerate(pieces)]
+            commands += [("SET", name, body[ends[at] : ends[at + 1]], "PX", ttl_ms) for at, name in enumerate(pieces)]
             owners += [position] * len(pieces)
         sizes = [len(command[2]) for command in commands]
         replies = await self._move("write", sizes, flow, lambda part, client: client.run_on_blocks(commands[part]))
@@ -94,7 +97,7 @@ class SharedPayloads:
     async def fetch(
         self, keys: Sequence[Key], heads: Sequence[bytes], names: Sequence[list[bytes]], dest: HostBuffers, flow: Flow
     ) -> Faults:
-        """Only blocks that pass their checksums are copied to `dest`, where they are then decrypted."""
+        """Read blocks. Only those that pass their checksums are copied to `dest`, where they are then decrypted."""
         every_name = [name for pieces in names for name in pieces]
         sizes = list(dest.sizes)
         if len(every_name) > len(names):
@@ -109,12 +112,12 @@ class SharedPayloads:
                 if checksum != Head.checksum_in(heads[position]):
                     faults[position] = Reason.DAMAGED
                     del runs[position]
-            sound = list(runs)
-            copy_runs(list(runs.values()), places := [dest.runs[position] for position in sound])
+            intact = list(runs)
+            copy_runs(list(runs.values()), places := [dest.runs[position] for position in intact])
             if self._cipher is not None:
-                seals = [Head.trust(heads[position]).seal for position in sound]
-                forged = self._cipher.decrypt([keys[position] for position in sound], seals, places)
-                faults.update({sound[at]: Reason.DAMAGED for at in forged})
+                seals = [Head.trust(heads[position]).seal for position in intact]
+                forged = self._cipher.decrypt([keys[position] for position in intact], seals, places)
+                faults.update({intact[at]: Reason.DAMAGED for at in forged})
 
         await self._compute(sum(sizes), flow, (values, dest), deliver)
         return faults
@@ -126,12 +129,12 @@ class SharedPayloads:
         flow: Flow,
         request: Callable[[slice, ValkeyClient], Awaitable[list[Any]]],
     ) -> list[Any]:
-        """Make requests for a few pieces each. One that has begun keeps its turn to its end, whoever still waits."""
+        """Make a request for every few pieces. One that has begun keeps its permit to its end, even on a cancel."""
         queue, requests = self.reads if lane == "read" else self.writes, []
         for part, size_bytes in _parts(sizes, queue.link.slice_bytes(REQUEST_BYTES)):
-            turn = await queue.enter(size_bytes, flow)
+            permit = await queue.enter(size_bytes, flow)
             requests.append(self._server.send(lane, partial(request, part)))
-            requests[-1].add_done_callback(partial(lambda turn, _: queue.leave([turn]), turn))
+            requests[-1].add_done_callback(partial(lambda permit, _: queue.leave([permit]), permit))
             if not self._server.in_service:
                 break
         replies = []

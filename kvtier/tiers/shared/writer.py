@@ -1,4 +1,9 @@
-"""Storing a batch of blocks: their pieces, and then the heads that lead to them."""
+"""Storing a batch of blocks on the server.
+
+- A block's pieces are stored before its head, so a head never leads to pieces that are not there yet.
+- Each put of a block names its pieces uniquely, so two nodes that race cannot mix their bytes.
+- The purge log is read again after the write, and what a purge has covered meanwhile is deleted.
+"""
 
 import os
 from collections.abc import Sequence
@@ -19,18 +24,20 @@ from kvtier.transfer.flow import Flow
 
 
 class _Block(NamedTuple):
+    """One block of a batch, with its position in the batch and what is stored for it."""
+
     position: int
     key: Key
     found: Found
     pieces: list[bytes]
-    stay_ms: int
+    ttl_ms: int
 
 
 class Writer:
-    """Each put of a block has pieces of its own names, so two nodes that race cannot mix their bytes."""
+    """Writes blocks to the server, and records their heads in the lookup cache."""
 
     def __init__(self, finder: Finder, payloads: SharedPayloads, ages: AgeClock) -> None:
-        self._server, self._names, self._log, self._directory = (
+        self._server, self._names, self._log, self._cache = (
             finder.server,
             finder.names,
             finder.log,
@@ -39,20 +46,20 @@ class Writer:
         self._finder, self._payloads, self._ages = finder, payloads, ages
 
     async def write(self, slots: list[int], packed: Packed, origin: Origin, flow: Flow) -> Faults:
-        """Every rule in the log must have been carried out here. Raises `Unavailable`."""
+        """Write blocks, after this process has applied every rule of the purge log. Raises `Unavailable`."""
         blocks = self._describe(slots, packed, origin)
         salt, epoch, mark = self._log.window.position
-        bodies, stays_ms = [packed.bodies[block.position] for block in blocks], [block.stay_ms for block in blocks]
-        refused = await self._payloads.send([block.pieces for block in blocks], bodies, stays_ms, flow)
+        bodies, ttls_ms = [packed.bodies[block.position] for block in blocks], [block.ttl_ms for block in blocks]
+        refused = await self._payloads.send([block.pieces for block in blocks], bodies, ttls_ms, flow)
         refusals = {blocks[at].position: refusal for at, refusal in refused.items()}
-        standing = await self._publish([block for block in blocks if block.position not in refusals], refusals)
-        # A purge that came meanwhile may have swept the server before these were there.
+        current = await self._publish([block for block in blocks if block.position not in refusals], refusals)
+        # A purge during the write may have scanned the server before these keys were there.
         await self._log.follow()
-        tags = self._directory.tags
+        tags = self._cache.tags
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
-        void = set(self._finder.screen.void_in_fleet({keys[at]: head for at, (_, head) in standing.items()}))
-        kept = {at: found for at, found in standing.items() if tags.scope[slots[at]] and keys[at] not in void}
-        self._directory.settle([slots[position] for position in kept], list(kept.values()))
+        purged = set(self._finder.screen.void_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
+        kept = {at: found for at, found in current.items() if tags.scope[slots[at]] and keys[at] not in purged}
+        self._cache.settle([slots[position] for position in kept], list(kept.values()))
         is_same_log = self._log.window.has(epoch, mark, salt)
         faults = dict.fromkeys(range(len(slots)), Reason.PURGED if is_same_log else Reason.IO_ERROR)
         for position, refusal in refusals.items():
@@ -60,17 +67,17 @@ class Writer:
             faults[position] = Reason.FULL if refusal is Refusal.FULL else Reason.IO_ERROR
         with suppress(Unavailable):
             lost = [block for block in blocks if kept.get(block.position) is not block.found]
-            heads = [self._names.head(block.key) for block in lost if standing.get(block.position) is block.found]
+            heads = [self._names.head(block.key) for block in lost if current.get(block.position) is block.found]
             await self._server.unlink(heads + [name for block in lost for name in block.pieces])
         return {position: reason for position, reason in faults.items() if position not in kept}
 
     def _describe(self, slots: list[int], packed: Packed, origin: Origin) -> list[_Block]:
-        """Leave out what has been purged, or has expired, on its way here."""
-        tags, blocks, now_ns = self._directory.tags, [], self._ages.now_ns()
+        """Build the heads, leaving out the blocks that were purged or have expired since their put."""
+        tags, blocks, now_ns = self._cache.tags, [], self._ages.now_ns()
         ahead_ns, nonce = now_ns - clock.wall_ns(), int.from_bytes(os.urandom(8))
         salt, epoch, mark = self._log.window.position
         for position, (slot, body, checksum, seal) in enumerate(zip(slots, *packed, strict=True)):
-            born_ns, ttl_cs = tags.born_ns[slot], shorter_life(tags.ttl_cs[slot], self._directory.life_cs)
+            born_ns, ttl_cs = tags.born_ns[slot], shorter_life(tags.ttl_cs[slot], self._cache.life_cs)
             left_ms = (born_ns + ttl_cs * CENTISECOND_NS - now_ns) // 10**6 if ttl_cs else LONGEST_STAY_MS
             if tags.scope[slot] and left_ms > 0:
                 key, parent = origin.chain.keys[origin.first + position], origin.chain.parent(origin.first + position)
@@ -84,28 +91,28 @@ class Writer:
         return blocks
 
     async def _publish(self, blocks: list[_Block], refusals: dict[int, Refusal]) -> dict[int, Found]:
-        """The first writer wins, unless what it wrote is no longer whole. Return the head that each key has now."""
-        standing: dict[int, Found] = {}
-        if beaten := await self._set_heads(blocks, standing, refusals, "NX"):
-            theirs = await self._finder.find([block.key for block in beaten], whole=True)
-            for block in beaten:
+        """Set the heads, and return the one that each key has now. An earlier head wins if its block is complete."""
+        current: dict[int, Found] = {}
+        if taken := await self._set_heads(blocks, current, refusals, "NX"):
+            theirs = await self._finder.find([block.key for block in taken], whole=True)
+            for block in taken:
                 if (found := theirs.get(block.key)) and found[1].size_bytes == block.found[1].size_bytes:
-                    # A SET that was sent again after its connection closed is beaten by itself.
-                    standing[block.position] = block.found if found[0] == block.found[0] else found
-            await self._set_heads([block for block in beaten if block.position not in standing], standing, refusals)
-        return standing
+                    # A SET that was resent after its connection closed finds its own head.
+                    current[block.position] = block.found if found[0] == block.found[0] else found
+            await self._set_heads([block for block in taken if block.position not in current], current, refusals)
+        return current
 
     async def _set_heads(
-        self, blocks: Sequence[_Block], standing: dict[int, Found], refusals: dict[int, Refusal], *options: str
+        self, blocks: Sequence[_Block], current: dict[int, Found], refusals: dict[int, Refusal], *options: str
     ) -> list[_Block]:
-        """Return the blocks whose keys have a head already."""
+        """Set heads, and add those that were set to `current`. Return the blocks whose keys had a head already."""
         commands: list[Command] = [
-            ("SET", self._names.head(b.key), b.found[0], "PX", b.stay_ms, *options) for b in blocks
+            ("SET", self._names.head(b.key), b.found[0], "PX", b.ttl_ms, *options) for b in blocks
         ]
         replies = await self._server.call("write", lambda client: client.run_on_blocks(commands)) if blocks else []
         for block, reply in zip(blocks, replies, strict=True):
             if isinstance(reply, Refusal):
                 refusals[block.position] = reply
             elif reply:
-                standing[block.position] = block.found
+                current[block.position] = block.found
         return [block for block, reply in zip(blocks, replies, strict=True) if not reply]

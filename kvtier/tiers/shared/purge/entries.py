@@ -1,6 +1,6 @@
 """The entries of a fleet's purge log. No I/O. docs/format.md has the bytes.
 
-Format 1 passes over every entry that begins with the magic, so all of format 2's do.
+Nodes of format 1 skip every entry that begins with the magic, so all entries of format 2 begin with it.
 """
 
 import os
@@ -23,8 +23,8 @@ _TRIMMED_OPENING = struct.Struct(f"{_OPENING.format} Q")
 _RULE = struct.Struct("<8s B 16s 16s I Q 16s I 8s")
 _SHORT_RULE = struct.Struct("<B 4s Q 16s I 8s")
 _RESTORED = struct.Struct("<8s 16s I I 8s")
-_REPEAT = 0x80  # in a rule's kind
-_SHADOW = b"format 2"  # ends the short copy of a rule
+_REPEAT = 0x80  # a flag in a rule's kind
+_SHORT_COPY = b"format 2"  # ends the short copy of a rule
 
 
 class Opening(NamedTuple):
@@ -32,10 +32,10 @@ class Opening(NamedTuple):
 
     version: int
     salt: bytes
-    """Random, so it also tells this log from any other that the key has held."""
+    """Random, so it also tells this log from any earlier one under the same name."""
     key_check: bytes
     trimmed: int = 0
-    """How many entries after this one have been deleted. Format 1 knows no such log."""
+    """How many entries after this one have been deleted. Always 0 in format 1."""
 
     def encode(self) -> bytes:
         return _TRIMMED_OPENING.pack(_MAGIC, *self) if self.version > 1 else _OPENING.pack(_MAGIC, *self[:3])
@@ -56,26 +56,26 @@ class PurgeEntry(NamedTuple):
     store_epoch: int = 0
     """The purging process's SSD store, and its latest rule before this purge."""
     is_repeat: bool = False
-    """Whether it stands for an entry that the server has lost."""
+    """Whether the entry repeats one that the server has lost."""
     position: LogPosition | None = None
-    """Where in the log this process heard it."""
+    """Where in the log this process read the entry."""
 
     def encode(self) -> tuple[bytes, bytes]:
-        """Return its entry, and a short copy. Nodes of format 1 may be in the fleet, and must hear of a purge too."""
+        """Return the entry, and a short copy of it for any nodes of format 1 in the fleet."""
         kind, *place = self.target
         short, flag = self.target.shortened(), _REPEAT * self.is_repeat
         return (
             _RULE.pack(_RULE_TAG, kind | flag, *place, *self[1:4], os.urandom(8)),
-            _SHORT_RULE.pack(short.kind | flag, short.digest, *self[1:4], _SHADOW),
+            _SHORT_RULE.pack(short.kind | flag, short.digest, *self[1:4], _SHORT_COPY),
         )
 
     @classmethod
     def decode(cls, raw: bytes) -> Self | None:
-        """Return None for an entry of another kind. What cannot be read covers everything."""
+        """Return None for an entry that is not a rule. A rule that cannot be parsed is taken to cover everything."""
         with suppress(struct.error, ValueError):
             if raw.startswith(_RULE_TAG):
                 _, kind, *place, wall_ns, store_id, store_epoch, _ = _RULE.unpack(raw)
-            elif raw.startswith(_MAGIC) or raw.endswith(_SHADOW):
+            elif raw.startswith(_MAGIC) or raw.endswith(_SHORT_COPY):
                 return None
             else:
                 kind, digest, wall_ns, store_id, store_epoch, _ = _SHORT_RULE.unpack(raw)
@@ -85,14 +85,14 @@ class PurgeEntry(NamedTuple):
 
 
 class Restored(NamedTuple):
-    """Says that a node followed a log until the server lost it, and has repeated its rules from `first` on."""
+    """An entry that says that a node has repeated all rules of a lost log, from number `first` to `last`."""
 
     salt: bytes
     first: int
     last: int
 
     def covers(self, position: LogPosition) -> bool:
-        """Whether a node that had got so far can hear all that came after."""
+        """Whether a node that had read the lost log up to `position` can now read every later rule."""
         return position.salt == self.salt and self.first - 1 <= position.number <= self.last
 
     def encode(self) -> bytes:
@@ -105,4 +105,4 @@ class Restored(NamedTuple):
 
 
 mark_of = xxh32_intdigest
-"""Tells a log's entry from any other that has had its number, before a restart or a failover."""
+"""An entry's checksum tells it from any other entry that had its number before a restart or a failover."""

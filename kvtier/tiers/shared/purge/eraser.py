@@ -1,4 +1,7 @@
-"""Telling the fleet of a purge, and deleting what it covers from the server."""
+"""Announcing a purge to the fleet, and deleting what it covers from the server.
+
+Purges that come at the same time share their appends to the log, and their scans of the server's keys.
+"""
 
 import asyncio
 from collections import Counter
@@ -26,10 +29,10 @@ _KEYS_AT_ONCE = 1024
 
 
 class _Sweep:
-    """One pass over the server for some targets."""
+    """The state of one scan of the server's keys for some targets."""
 
     def __init__(self, targets: Collection[Target], log: ServerLog) -> None:
-        # A rule that has left the window has a number before its first.
+        # A rule that has left the window is older than the window's first entry.
         numbers = {target: log.window.rules.number(target) or log.window.first for target in targets}
         self.rules = TargetIndex(numbers | dict.fromkeys(log.owed.intersection(targets), NEVER))
         self.undecided: dict[Key, tuple[Head, list[bytes]]] = {}
@@ -43,10 +46,7 @@ class _Sweep:
 
 
 class ServerEraser:
-    """Each call returns why it failed, or None. What is left undone then is for `settle`.
-
-    Purges that come at the same time share their appends to the log, and their scans.
-    """
+    """Announces and erases purges. Each call returns why it failed, or None. What failed is kept for a retry."""
 
     def __init__(self, server: Server, names: Names, log: ServerLog, screen: PurgeFilter) -> None:
         self.failures = self.erased_keys = 0
@@ -59,7 +59,7 @@ class ServerEraser:
         return bool(self._log.owed or self._log.unerased)
 
     async def announce(self, targets: Collection[Target], store: tuple[bytes, int] = (NO_STORE, 0)) -> str | None:
-        """`store` is the id and the epoch of the SSD store on which the caller is about to record the same."""
+        """Append rules to the log. `store` is the id and epoch of the SSD store that is about to record them too."""
         now_ns = clock.wall_ns()
         self._log.owed.update(targets)
         self._announcing.update(targets)
@@ -80,6 +80,7 @@ class ServerEraser:
         return await asyncio.shield(self._erasures.submit(targets))
 
     async def settle(self) -> None:
+        """Announce and erase what earlier calls could not."""
         log = self._log
         if (owed := log.owed.difference(self._announcing)) and await self.announce(owed) is None:
             log.unerased |= owed
@@ -111,7 +112,7 @@ class ServerEraser:
         return None
 
     async def _sweep(self, targets: Collection[Target]) -> Refusal | None:
-        """A slot may move to a primary that has been scanned, so a cluster is swept until nothing is found."""
+        """Delete the targets' keys. A slot may move to a scanned primary, so a cluster is scanned until it is clean."""
         pattern = self._names.pattern(targets)
         while (client := self._server.client) is not None:
             before, sweep = self.erased_keys, _Sweep(targets, self._log)
@@ -137,7 +138,7 @@ class ServerEraser:
             if isinstance(page, Refusal):
                 return page
             cursor, names = page
-            if (refusal := await self._delete(await self._void(names, sweep))) or not cursor:
+            if (refusal := await self._delete(await self._purged_names(names, sweep))) or not cursor:
                 return refusal
 
     async def _delete(self, names: list[bytes]) -> Refusal | None:
@@ -147,10 +148,10 @@ class ServerEraser:
             self.erased_keys += count
         return None
 
-    async def _void(self, names: list[bytes], sweep: _Sweep) -> list[bytes]:
-        """Return the pieces that are void, each after its head.
+    async def _purged_names(self, names: list[bytes], sweep: _Sweep) -> list[bytes]:
+        """Return the names of the purged pieces among these, each after the name of its head.
 
-        A head has its block's whole digests. Pieces that no head leads to are judged by the marks in their names.
+        A head has its block's full digests. Pieces without a head are judged by the short digests in their names.
         """
         writes: dict[Piece, list[bytes]] = {}
         for name in names:
@@ -158,26 +159,26 @@ class ServerEraser:
                 writes.setdefault(piece, []).append(name)
         if not writes:
             return []
-        await self._log.follow()  # some may have been put after a later purge
+        await self._log.follow()  # some of these blocks may have been put after a later purge
         labels = {piece: Head.of_label(piece.label) for piece in writes}
         suspects = [
-            p for p, label in labels.items() if self._is_void(p.key, label, sweep) or sweep.may_be_on_a_branch(label)
+            p for p, label in labels.items() if self._is_purged(p.key, label, sweep) or sweep.may_be_on_a_branch(label)
         ]
         head_names = [piece.head_name for piece in suspects]
         raws = await self._server.call("erase", lambda client: client.get(head_names)) if suspects else []
-        void: list[bytes] = []
+        purged: list[bytes] = []
         for piece, raw in zip(suspects, raws, strict=True):
             if isinstance(raw, Refusal):
                 raise Unavailable(raw.cause)
-            is_led_to = raw is not None and raw.startswith(piece.label)
-            own = [piece.head_name] * is_led_to + writes[piece]
-            if not is_led_to or (head := Head.decode(piece.key, raw)) is None or self._is_void(piece.key, head, sweep):
-                void += own
+            has_head = raw is not None and raw.startswith(piece.label)
+            own = [piece.head_name] * has_head + writes[piece]
+            if not has_head or (head := Head.decode(piece.key, raw)) is None or self._is_purged(piece.key, head, sweep):
+                purged += own
             elif sweep.may_be_on_a_branch(head):
                 sweep.undecided.setdefault(piece.key, (head, []))[1].extend(own)
-        return void
+        return purged
 
-    def _is_void(self, key: Key, head: Head, sweep: _Sweep) -> bool:
+    def _is_purged(self, key: Key, head: Head, sweep: _Sweep) -> bool:
         lineage = self._screen.lineage({})
         return bool(self._screen.void_in_fleet({key: head})) or highest(sweep.rules, key, head, lineage) > head.epoch
 

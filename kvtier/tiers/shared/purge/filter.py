@@ -1,4 +1,4 @@
-"""Telling which of the server's blocks a purge has made void."""
+"""Telling which of the server's blocks have been purged, although their keys may still be there."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -14,7 +14,7 @@ from kvtier.tiers.shared.purge.log import ServerLog
 
 
 class Local(Protocol):
-    """What the screen needs to know of this process's tiers."""
+    """What the filter needs to know of this process's tiers."""
 
     def indexes(self) -> Sequence[BlockIndex]: ...
 
@@ -23,16 +23,18 @@ class Local(Protocol):
 
 
 class PurgeFilter:
+    """Judges heads by the fleet's purge log, by purges that are not in it yet, and by the rules of the local store."""
+
     def __init__(self, log: ServerLog, local: Local) -> None:
         self._log, self._local = log, local
-        self._owed_targets, self._owed_index = set[Target](), TargetIndex({})
+        self._unannounced_targets, self._unannounced_index = set[Target](), TargetIndex({})
 
     def lineage(self, heads: Mapping[Key, Head]) -> Lineage:
         return Lineage(self._local.indexes(), {key: head.parent for key, head in heads.items() if any(head.parent)})
 
     def void_in_fleet(self, heads: Mapping[Key, Head]) -> list[Key]:
         """Return the blocks that were written under another log, or that a purge of the fleet has covered since."""
-        window, owed = self._log.window, self._owed()
+        window, owed = self._log.window, self._unannounced()
         _, latest, latest_mark = window.position
         older = {key: head for key, head in heads.items() if owed or head[1:3] != (latest, latest_mark)}
         lineage = self.lineage(heads if older and (window.rules.branches or owed.branches) else {})
@@ -45,23 +47,26 @@ class PurgeFilter:
         ]
 
     def void_here(self, heads: Mapping[Key, Head]) -> list[Key]:
-        """Return those too that were purged from this node's store alone."""
-        void = self.void_in_fleet(heads)
+        """Return the blocks that are purged in the fleet, and those that were purged from this node's store alone."""
+        purged = self.void_in_fleet(heads)
         rules = self._local.store_rules()
         if rules.local_ns or rules.forgotten.latest_ns:
             lineage = self.lineage(heads)
-            void += [key for key, head in heads.items() if _purged_here(rules, key, head, lineage)]
-        return void
+            purged += [key for key, head in heads.items() if _purged_here(rules, key, head, lineage)]
+        return purged
 
-    def _owed(self) -> TargetIndex:
-        if self._owed_targets != self._log.owed:
-            self._owed_targets = self._log.owed.copy()
-            self._owed_index = TargetIndex(dict.fromkeys(self._owed_targets, NEVER))
-        return self._owed_index
+    def _unannounced(self) -> TargetIndex:
+        if self._unannounced_targets != self._log.owed:
+            self._unannounced_targets = self._log.owed.copy()
+            self._unannounced_index = TargetIndex(dict.fromkeys(self._unannounced_targets, NEVER))
+        return self._unannounced_index
 
 
 def _purged_here(rules: Rules, key: Key, head: Head, lineage: Lineage) -> bool:
-    """Nobody has deleted such a branch from the server, so a block whose ancestors are unknown counts as on it."""
+    """Whether a local purge covers a block.
+
+    The server still has a branch that was purged only here, so a block whose ancestors are unknown counts as on it.
+    """
     born_ns, local = head.born_wall_ns, rules.local_index
     return (
         any(born_ns < time_ns for time_ns in local.covering(head.scope, head.root).values())

@@ -1,7 +1,10 @@
-"""The fleet's purges: a list on the server that every node follows.
+"""The fleet's purge log: a list on the server that every node follows.
 
-A node may serve its own blocks only if it can hear every purge. So it keeps its position in the log, in memory and in
-its store. If the server has lost the entries after that, and no node restores them, it drops all that it holds.
+- A node may serve its own blocks only if it can read every purge. So it keeps its position in the log, in memory and in
+  its store.
+- If the server has lost the entries after that position, and no node restores them, the node drops all its blocks.
+- An entry's number is its *epoch*. Each head names the last entry that its writer had applied, with that entry's
+  checksum. So a head is invalid once a later rule covers it, or once its log is lost.
 """
 
 import asyncio
@@ -29,7 +32,7 @@ KEPT_ENTRIES, KEPT_S = 1 << 16, 600
 
 _PAGE = 1024  # entries
 _PROBES = 32
-_LISTENING_S, _RESTART_S = 2.5, 30.0
+_FOLLOWING_S, _RESTART_S = 2.5, 30.0
 _TRIM = """if redis.call('LINDEX', KEYS[1], 0) ~= ARGV[1] then return 0 end
 redis.call('LSET', KEYS[1], ARGV[2], ARGV[3]) redis.call('LTRIM', KEYS[1], ARGV[2], -1) return 1"""
 
@@ -46,24 +49,24 @@ class LocalState(Protocol):
 
 
 class ServerLog:
-    """An entry's number is its *epoch*. A head names one, with its mark, so a log that is lost voids all heads."""
+    """Reads, appends to, trims and restores the log on the server, and queues its new rules for this process."""
 
     def __init__(
         self, server: Server, name: bytes, secret: Secret | None, node: LocalState, on_loss: Callable[[], None]
     ) -> None:
         self.news: list[PurgeEntry] = []
-        """Rules for this process to carry out."""
+        """Rules that this process has yet to apply."""
         self.past: list[PurgeEntry] = []
-        """Rules that this node may have carried out before, so they cover only those of its blocks that are older."""
+        """Rules that this node may have applied before. They cover only those of its blocks that are older."""
         self.owed: set[Target] = set()
-        """What is being purged, or was, and is not in the log yet."""
+        """The targets of this process's purges that are not in the log yet."""
         self.unerased: set[Target] = set()
-        """What is in it, and has to be deleted from the server still."""
+        """The targets that are in the log, and whose keys have yet to be deleted from the server."""
         self.window = LogWindow(b"", 0)
         self._server, self._name, self._secret, self._node, self._on_loss = server, name, secret, node, on_loss
         self._where = f"{name.decode()} on {server.address}"
         self._opening = Opening(VERSION, b"", b"")
-        self._heard_s = 0.0
+        self._read_s = 0.0
         self._may_trim = True
         self._loading = asyncio.Lock()
         self._reloading: asyncio.Task[None] | None = None
@@ -73,25 +76,25 @@ class ServerLog:
         return self.window.position if self.window.entries else None
 
     def question(self) -> tuple[int, Command]:
-        """Return a command to send along with others, and the number to `hear` its reply with."""
+        """Return the number of the last known entry, and a command that reads the log from that entry on."""
         return (start := max(self.window.end - 1, 0)), self._range(start, _PAGE)
 
     async def hear(self, start: int, reply: Any) -> None:
-        """The reply starts with an entry that is known, unless the log has been lost, cut or trimmed."""
+        """Take in the reply to such a command. If it does not start with a known entry, the log is loaded afresh."""
         while True:
             at, was_reloading = start - self.window.first, self._reloading is not None
             known = self.window.entries[at : at + _PAGE] if at >= 0 and not was_reloading else []
             if known and isinstance(reply, list) and reply and reply[: len(known)] == known[: len(reply)]:
-                self._tell(self.window.add(reply[len(known) :]))
+                self._queue(self.window.add(reply[len(known) :]))
                 if len(reply) < _PAGE:
-                    self._heard_s = clock.now_s()
+                    self._read_s = clock.now_s()
                     return
             else:
                 self._reloading = self._reloading or self._server.tasks.spawn(self._reload())
                 await asyncio.shield(self._reloading)
                 if self._server.client is None:
                     raise Unavailable("its purge log cannot be read")
-                if not was_reloading:  # or the reload may have read the end before this question was asked
+                if not was_reloading:  # a reload that began earlier may have read the end too early, so read again
                     return
             start, command = self.question()
             reply = await self._run(command)
@@ -105,7 +108,7 @@ class ServerLog:
             length = await self._run(("RPUSHX", self._name, *(raw for rule in rules for raw in rule.encode())))
             if isinstance(length, Refusal):
                 return length
-            await self.follow()  # which makes a new log, if there was none to add to
+            await self.follow()  # this makes a new log, if there was none to append to
             if length:
                 return None
 
@@ -128,7 +131,7 @@ class ServerLog:
             await self._load()
 
     async def _load(self) -> None:
-        was_listening, before = self._was_listening(), self.window
+        was_following, before = self._was_following(), self.window
         own_position = self.position
         while True:
             raw = await self._open()
@@ -136,43 +139,43 @@ class ServerLog:
             is_in_step = position is not None and await self._has(position)
             is_lost = position is not None and not is_in_step and not self._was_trimmed(position)
             if is_lost and before.entries:
-                await self._restore(before, complete=was_listening)
+                await self._restore(before, complete=was_following)
             first = before.end if is_in_step and before.entries else await self._window_start()
-            unheard = position.number + 1 if position and is_in_step else 0 if self._node.holds_blocks() else first
-            start = max(min(first, unheard), self._opening.trimmed + bool(self._opening.trimmed))
+            unread = position.number + 1 if position and is_in_step else 0 if self._node.holds_blocks() else first
+            start = max(min(first, unread), self._opening.trimmed + bool(self._opening.trimmed))
             entries = [entry async for page in self._pages(start) for entry in page]
-            if await self._first_entry() == raw:  # or it was trimmed or replaced meanwhile
+            if await self._first_entry() == raw:  # the log was not trimmed or replaced while it was read
                 break
         if not (is_in_step and before.entries):
             if before.entries:
                 self._on_loss()
             self.window = LogWindow(self._opening.salt, max(first, start))
-        heard = set(before.entries)
+        known = set(before.entries)
         self.window.add(entries[self.window.end - start :])
         rules = [
             rule._replace(position=LogPosition(self._opening.salt, number, mark_of(raw)))
             for number, raw in enumerate(entries, start)
-            if number >= unheard and raw not in heard and (rule := PurgeEntry.decode(raw))
+            if number >= unread and raw not in known and (rule := PurgeEntry.decode(raw))
         ]
-        self._tell(rules) if before.entries else self.past.extend(rules)
+        self._queue(rules) if before.entries else self.past.extend(rules)
         if position is not None and not is_in_step:
             restored = filter(None, map(Restored.decode, entries))
             if not (is_lost and any(each.covers(position) for each in restored)):
-                self._give_up_local_blocks()
-        self._heard_s = clock.now_s()
+                self._drop_local_blocks()
+        self._read_s = clock.now_s()
 
-    def _was_listening(self) -> bool:
+    def _was_following(self) -> bool:
         """Whether this process followed the log until the server went away, and that was only a restart.
 
-        After a hang, a pause of its own or a long absence, it may have been cut off while others purged.
+        After a hang, a pause of this process or a long outage, this process may have been cut off while others purged.
         """
         now_s, server = clock.now_s(), self._server
         if server.in_service:
-            return now_s - self._heard_s <= _LISTENING_S
-        noticed_in_time = not server.has_hung and server.out_since_s - self._heard_s <= _LISTENING_S
-        return noticed_in_time and now_s - self._heard_s <= _RESTART_S
+            return now_s - self._read_s <= _FOLLOWING_S
+        noticed_in_time = not server.has_hung and server.out_since_s - self._read_s <= _FOLLOWING_S
+        return noticed_in_time and now_s - self._read_s <= _RESTART_S
 
-    def _give_up_local_blocks(self) -> None:
+    def _drop_local_blocks(self) -> None:
         if self._node.holds_blocks():
             self.past.append(PurgeEntry(EVERYTHING, NEVER))
             log.warning(
@@ -182,7 +185,7 @@ class ServerLog:
             )
 
     async def _restore(self, before: LogWindow, *, complete: bool) -> None:
-        """Repeat the rules that the server has lost, for the nodes that never heard them."""
+        """Repeat the rules that the server has lost, for the nodes that never read them."""
         entries = [entry async for page in self._pages(await self._window_start()) for entry in page]
         kept = _latest_rules(entries)
         lost = [
@@ -192,17 +195,17 @@ class ServerLog:
         ]
         repeats = [raw for rule in lost for raw in rule.encode()]
         if complete:
-            # Logs that were restored into the lost one are restored again, if all of that one is known.
+            # Restorations in the lost log are repeated too, if this process has all of that log.
             earlier = [] if before.first else filter(None, map(Restored.decode, before.entries))
-            claims = {*earlier, Restored(before.salt, before.first, before.end - 1)}
-            repeats += [claim.encode() for claim in claims.difference(map(Restored.decode, entries))]
+            restorations = {*earlier, Restored(before.salt, before.first, before.end - 1)}
+            repeats += [restoration.encode() for restoration in restorations.difference(map(Restored.decode, entries))]
         for start in range(0, len(repeats), _PAGE):
             if not self._or_raise(await self._run(("RPUSHX", self._name, *repeats[start : start + _PAGE]))):
                 raise Unavailable("it does not keep the purge log")
         if before.salt == self._opening.salt:  # a failover or an old snapshot, which may have brought blocks back
             self.unerased.update(rule.target for rule in lost)
 
-    def _tell(self, rules: list[PurgeEntry]) -> None:
+    def _queue(self, rules: list[PurgeEntry]) -> None:
         for rule in rules:
             (self.past if rule.is_repeat else self.news).append(rule)
 
@@ -215,10 +218,11 @@ class ServerLog:
             self._reloading = None
 
     async def _open(self) -> bytes:
-        """Read the opening, after making the log if there is none. Of several nodes that do so, the first wins."""
+        """Read the log's header, after making the log if there is none. Of nodes that race to, the first wins."""
         if (raw := await self._first_entry()) is None:
             salt = os.urandom(16)
-            opening = Opening(1, salt, _key_check(self._secret, salt))  # format 1 can read it until it is trimmed
+            # Nodes of format 1 can read the log until it is trimmed.
+            opening = Opening(1, salt, _key_check(self._secret, salt))
             self._or_raise(await self._run(("RPUSH", self._name, opening.encode())))
             if (raw := await self._first_entry()) is None:
                 raise Unavailable("it does not keep the purge log")
@@ -279,7 +283,7 @@ def _latest_rules(entries: Iterable[bytes]) -> dict[Target, PurgeEntry]:
 
 
 def check_opening(first: bytes, secret: Secret | None, where: str) -> Opening:
-    """Raise unless this process can share blocks with those that keep the log at `where`."""
+    """Decode a log's first entry. Raise unless this process can share blocks with the fleet that keeps the log."""
     if (opening := Opening.decode(first)) is None:
         raise _foreign(where)
     fleet = f"the fleet that keeps {where}"

@@ -7,11 +7,11 @@ from kvtier.policy.purge.rules import LogPosition, TargetIndex
 from kvtier.tiers.shared.purge.entries import PurgeEntry, mark_of
 
 ENTRIES = 1 << 14
-"""A process keeps from this many to twice as many. What older rules covered has long been deleted from the server."""
+"""A process keeps between this many entries and twice as many. What older rules covered has long been deleted."""
 
 
 class LogWindow:
-    """The latest entries of one log. An entry's number counts from the log's opening, which is 0."""
+    """The latest entries of one log. Entries are numbered from the log's header, which is 0."""
 
     def __init__(self, salt: bytes, first: int) -> None:
         self.salt, self.first = salt, first
@@ -29,7 +29,7 @@ class LogWindow:
         return LogPosition(self.salt, self.end - 1, self._marks[-1])
 
     def has(self, number: int, mark: int, salt_head: bytes) -> bool:
-        """Whether an entry that a block's label names is of this log. `salt_head` is empty in format 1."""
+        """Whether the entry that a block's head names belongs to this log. Heads of format 1 have no part of a salt."""
         if number < self.first:
             return self.salt.startswith(salt_head)
         return number < self.end and self._marks[number - self.first] == mark

@@ -22,11 +22,12 @@ _REFUSALS: dict[type[Exception], Refusal] = {
 
 
 class ValkeyClient:
-    """The reply to a command that failed is a `Refusal`. No call has a timeout: `Server` watches them.
+    """One session with a server or a cluster. The reply to a command that failed is a `Refusal`.
 
-    A call raises `Unavailable` if the one server fails. In a cluster, a block's command gets `Refusal.DOWN` while its
-    primary is down, and only the purge log's commands raise: no block may be used while the log cannot be read.
-    Any command may reach the server twice, if its connection closes before the reply.
+    A call raises `Unavailable` if a single server fails. In a cluster, a block's command gets `Refusal.DOWN` while its
+    primary is down, and only the purge log's commands raise, since no block may be used while the log cannot be read.
+    No call has a timeout, because `Server` watches them all. Any command may reach the server twice, if its connection
+    closes before the reply.
     """
 
     def __init__(self, node: Endpoint) -> None:
@@ -35,7 +36,7 @@ class ValkeyClient:
 
     @classmethod
     async def connect(cls, address: Address, seed: Seed, timeout_s: float) -> Self:
-        """Raises `KVTierError` for what trying again will not mend."""
+        """Raises `KVTierError` for a mistake in the settings, and `Unavailable` if trying again may help."""
         tls = await run_alone(tls_context, address) if address.tls else None
         client = cls(node := Endpoint(address, seed, tls, timeout_s))
         try:
@@ -65,14 +66,14 @@ class ValkeyClient:
 
     @property
     def nodes(self) -> list[Seed]:
-        """Those through which a cluster can be found again. The primaries that are down come last."""
+        """The nodes through which a cluster can be found again. The primaries that are down come last."""
         if (cluster := self.cluster) is None:
             return []
         down = cluster.down
         return [node.where for node in sorted(cluster.members, key=lambda node: str(node) in down)]
 
     async def primaries(self) -> list[Endpoint]:
-        """Return what `scan` takes, those that are down too. A cluster is asked, since it may have grown."""
+        """Return all primaries, even those that are down. A cluster is asked afresh, since it may have grown."""
         if self.cluster is None:
             return [self._node]
         if not await self.cluster.refresh():
@@ -107,12 +108,12 @@ class ValkeyClient:
                 return [True] * len(groups)
         counts = await self.run_on_blocks([("TOUCH", *group) for group in groups])
         for at, group in enumerate(groups):
-            if counts[at] is Refusal.OTHER:  # its slot is half moved
+            if counts[at] is Refusal.OTHER:  # the group's slot is being moved, so each key is asked for alone
                 counts[at] = (await self.run_on_blocks([("TOUCH", name) for name in group])).count(1)
         return [count == len(group) for count, group in zip(counts, groups, strict=True)]
 
     async def unlink(self, names: Sequence[bytes]) -> int | Refusal:
-        """Return how many keys there were. While a slot moves, a cluster takes only one of its keys at a time."""
+        """Delete keys, and return how many there were. A cluster gets one key a command, as a moving slot needs."""
         groups = [[name] for name in names] if self.is_cluster else [names]
         replies = await self.run_on_blocks([("UNLINK", *group) for group in groups])
         return next((reply for reply in replies if isinstance(reply, Refusal)), None) or sum(replies)
@@ -156,6 +157,6 @@ def _from_log(replies: list[Any]) -> list[Any]:
 async def _hello(node: Endpoint) -> list[Any]:
     """Return what the server says of itself, which has its mode and its role."""
     await node.call("PING")
-    with suppress(exceptions.ResponseError):  # a proxy may not know it
+    with suppress(exceptions.ResponseError):  # a proxy may not know HELLO
         return list(await node.call("HELLO", 2))
     return []

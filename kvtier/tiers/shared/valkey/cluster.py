@@ -27,7 +27,7 @@ _SLOTS: Command = ("CLUSTER", "SLOTS")
 
 
 class Cluster:
-    """A command's key is its first argument. The reply is `Refusal.DOWN` at once while that key's primary is down."""
+    """The nodes of a cluster and their slots. A command gets `Refusal.DOWN` at once while its primary is down."""
 
     def __init__(self, seed: Endpoint) -> None:
         self.primaries: list[Endpoint] = []
@@ -109,9 +109,12 @@ class Cluster:
         return Refusal.DOWN if isinstance(reply, Unavailable) else reply
 
     async def refresh(self, informed: Endpoint | None = None) -> bool:
-        """Ask who has which slots: `informed`, or else a few nodes at once, since any may hang. Return if one told."""
+        """Ask which primary has which slots, and return whether any node answered.
+
+        The node that is `informed` is asked if there is one, and else a few nodes at once, since any may hang.
+        """
         nodes = [node for node in self.members or [self._seed] if node not in self._failures]
-        random.shuffle(nodes)  # one that is cut off from the rest knows nothing new
+        random.shuffle(nodes)  # so that a node which is cut off, and knows nothing new, is not asked every time
         nodes.sort(key=lambda node: node not in self.primaries)
         asked = [informed] if informed else nodes[:_MAX_NODES_ASKED]
         calls = {self._tasks.spawn(self.call(node, *_SLOTS)): node for node in asked}
@@ -129,7 +132,7 @@ class Cluster:
         return False
 
     async def _send(self, node: Endpoint, commands: list[Command], asking: bool) -> list[Any]:
-        """Each reply is an `Unavailable` if the connection fails now, and `Refusal.DOWN` if the node hangs."""
+        """Send a pipeline to one node. Each reply is `Unavailable` if that fails now, and DOWN if the node hangs."""
         if node in self._failures:
             return [Refusal.DOWN] * len(commands)
         pipeline = [each for command in commands for each in (("ASKING",), command)] if asking else commands
@@ -147,7 +150,8 @@ class Cluster:
             replies = replies[1::2] if asking else replies
             if not _is_cut_off(replies[-1]):
                 return replies
-            failure, probe = unavailable(replies[-1], node.address), ("TOUCH", _key_of(commands[-1]))  # PING would pass
+            # A node that is cut off answers PING.
+            failure, probe = unavailable(replies[-1], node.address), ("TOUCH", _key_of(commands[-1]))
         finally:
             del self._waiting[limit]
         self._mark_down(node, str(failure), probe)
@@ -167,7 +171,7 @@ class Cluster:
         self.on_change()
 
     def _listed_node(self, entry: list[Any], asked: Endpoint) -> Endpoint:
-        """No host means the one that was asked. The entry's last field has the node's other names."""
+        """Return the node of a CLUSTER SLOTS entry. No host means the one asked; the last field has other names."""
         host, port = (entry[0] or b"").decode(), entry[1]
         if host == _UNKNOWN_HOST:
             host = dict(zip(entry[3][::2], entry[3][1::2], strict=True)).get(b"ip", b"").decode()
@@ -196,7 +200,7 @@ class Cluster:
         self.on_change()
 
     async def _probe(self, node: Endpoint, probe: Command) -> None:
-        """It ends when the node answers, or has no slots to answer for."""
+        """Probe a node that is down until it answers, or is no longer a primary."""
         await node.drop_idle_connections()
         for delay_s in probe_delays_s():
             await asyncio.sleep(delay_s)
@@ -210,7 +214,7 @@ class Cluster:
         self.on_change()
 
     def _follow_slots(self) -> None:
-        """While some slots have no working primary, nobody answers MOVED for them, so the cluster has to be asked."""
+        """Poll the slot map while some slots have no working primary, since nobody answers MOVED for those."""
 
         async def follow() -> None:
             for delay_s in probe_delays_s():

@@ -1,4 +1,4 @@
-"""The connections to one server, and what is said when they cannot be made."""
+"""The connections to one server, and the messages for when they cannot be made."""
 
 import asyncio
 import socket
@@ -19,12 +19,15 @@ from kvtier.settings.url import Address, Seed, format_seed
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 
 _MIN_LINGER_S = 10.0
-_KEEPALIVE_S = 30  # sooner than load balancers and NAT forget a quiet connection, which they may do in silence
+_KEEPALIVE_S = 30  # sooner than load balancers and NAT forget an idle connection, which they may do silently
 _COPIED_BYTES = 32 << 10
 
 
 class _WholeChunks(asyncio.StreamReader):
-    """Hands the parser each chunk as it came. The stream's buffer would copy it twice, so a byte stands in for it."""
+    """A stream reader that hands the parser each chunk as it arrived.
+
+    The base class's buffer would copy a chunk twice, so it only gets one zero byte for each, to wake the reader.
+    """
 
     chunks: deque[bytes]
 
@@ -34,13 +37,15 @@ class _WholeChunks(asyncio.StreamReader):
             super().feed_data(b"\0")
 
     async def read(self, n: int = -1) -> bytes:
-        byte = await super().read(1)  # any other is what the server sent before it was asked
+        byte = await super().read(1)  # a byte other than zero was buffered before this class took over
         return self.chunks.popleft() if byte == b"\0" and self.chunks else byte
 
 
 class _Connection(Connection):
+    """A connection of valkey-py with less copying, and with a TLS context that is shared."""
+
     def __init__(self, *, tls: ssl.SSLContext | None, **options: Any) -> None:
-        """valkey-py's own would make a TLS context for each connection, which stops the loop for 30 ms."""
+        """valkey-py would make a TLS context for each connection, which blocks the event loop for 30 ms."""
         super().__init__(**options)
         self._tls = tls
 
@@ -59,7 +64,7 @@ class _Connection(Connection):
         return {**super()._connection_arguments(), "ssl": self._tls}
 
     def pack_command(self, *args: Any) -> list[bytes]:
-        """The asyncio client packs in Python, at 2 µs an argument. libvalkey is quicker, but copies them."""
+        """Pack with libvalkey, unless that would copy a large value. valkey-py's Python takes 2 µs an argument."""
         if args[0] in ("MGET", "GET", "TOUCH", "UNLINK") or (args[0] == "SET" and len(args[2]) <= _COPIED_BYTES):
             return [pack_command(args)]
         return super().pack_command(*args)
@@ -129,7 +134,7 @@ class Endpoint:
 
 
 def tls_context(address: Address) -> ssl.SSLContext | None:
-    """This blocks. It reads the files afresh, so a renewed certificate counts from the next outage on."""
+    """Load the certificates afresh, so that a renewed one is used from the next outage on. This blocks."""
     if (tls := address.tls) is None:
         return None
     context, name = ssl.create_default_context(), "ssl_ca_certs"
@@ -146,7 +151,7 @@ def tls_context(address: Address) -> ssl.SSLContext | None:
 
 
 def at_login(error: Exception, address: Address) -> Exception:
-    """The server's own words are left out, since it may quote the command that had the password."""
+    """Explain a failed login. The server's own text is left out, since it may quote the password."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, ssl.SSLError):
         cause = cause.__cause__ or cause.__context__
@@ -184,7 +189,7 @@ def _options(address: Address, timeout_s: float) -> dict[str, Any]:
         "socket_keepalive_options": {
             socket.TCP_KEEPIDLE: _KEEPALIVE_S,
             socket.TCP_KEEPINTVL: _KEEPALIVE_S // 10,
-            # Or a connection that is closed with bytes unsent would stay for as long as the server hangs.
+            # Without this, a connection that is closed with unsent bytes would stay for as long as the server hangs.
             socket.TCP_USER_TIMEOUT: int(max(_MIN_LINGER_S, 2 * timeout_s) * 1000),
         },
     }

@@ -13,7 +13,7 @@ class Unavailable(Exception):
 
 
 class Refusal(Enum):
-    """The reply to one command that a working server would not run. Each is a cause, and the way out."""
+    """The reply to a command that a working server would not run. Each has a cause, and advice for the operator."""
 
     FULL = "it is out of memory", "Set its maxmemory-policy to volatile-lru."
     FORBIDDEN = "its ACL forbids a command or a key", "docs/shared.md has the ACL that kvtier needs."

@@ -1,7 +1,7 @@
 """Changing a store's capacity. Everything here blocks.
 
-Each way has one step that decides: the write of the first superblock, or a rename. Up to that step the store is
-whole at its old size, and from it on at its new one. A store that is emptied is so before that step.
+Every kind of resize has one commit point: the write of the first superblock, or a rename. Before that point the store
+is valid at its old size, and after it at its new one. A store that must be emptied is emptied before that point.
 """
 
 import io
@@ -24,10 +24,12 @@ from kvtier.tiers.ssd.store.device import Device
 
 
 class WouldEmpty(KVTierError):
-    """There is no other reason to refuse, and nothing has been changed."""
+    """The resize would erase every block, and the caller has not allowed that. Nothing has been changed."""
 
 
 class Resized(NamedTuple):
+    """The outcome of a resize."""
+
     before: Superblock
     after: Superblock
     emptied: bool = False
@@ -41,7 +43,7 @@ def resize_store(settings: SsdSettings, *, may_empty: bool) -> Resized:
         if is_device(path):
             with closing(Device(path)) as device:
                 return _on_device(device, capacity_bytes, may_empty)
-        _layout_in(path)  # the lock would make a missing directory
+        _layout_in(path)  # checked first, because taking the lock would create a missing directory
         with directory.locked(settings) as directory_fd:
             old = _layout_in(path)
             with io.FileIO(path / directory.STORE_NAME, "r+") as file:
@@ -52,7 +54,7 @@ def resize_store(settings: SsdSettings, *, may_empty: bool) -> Resized:
 
 
 def _on_device(device: Device, capacity_bytes: int, may_empty: bool) -> Resized:
-    device.recognise()  # what is no store is told so, and not how to wipe it
+    device.recognise()  # first, so that a foreign device is called that, with no advice on wiping it
     with device.alone() as fd:
         old = device.recognise()
         device.checked_capacity(capacity_bytes)
@@ -75,23 +77,23 @@ def _shrink_file(path: Path, fd: int, old: Superblock, capacity_bytes: int, may_
     new = resize_plan.reshaped(old, Superblock.plan(b"", capacity_bytes, 0))
     if not may_empty:
         raise _would_empty(path, old, capacity_bytes)
-    _settle(path, fd, old)
+    _conform(path, fd, old)
     empty(fd, old)
     os.posix_fallocate(fd, 0, new.file_bytes)
     os.fsync(fd)
     header.replace(fd, new)
-    _settle(path, fd, new)
+    _conform(path, fd, new)
     return Resized(old, new, emptied=True)
 
 
 def _grow_file(path: Path, directory_fd: int, file: io.FileIO, old: Superblock, capacity_bytes: int) -> Superblock:
-    _settle(path, fd := file.fileno(), old)
+    _conform(path, fd := file.fileno(), old)
     if capacity_bytes == old.capacity_bytes:
         os.fsync(directory_fd)  # a resize may have been killed just after its rename
         return old
     extended = resize_plan.extended_file(old, capacity_bytes)
     fresh = resize_plan.reshaped(old, Superblock.plan(b"", capacity_bytes, 0))
-    if resize_plan.calls_for_a_copy(old, extended, fresh):
+    if resize_plan.needs_copy(old, extended, fresh):
         _check_room(path, capacity_bytes, capacity_bytes)
         _replace_file(path, directory_fd, file, old, fresh)
         return fresh
@@ -124,8 +126,8 @@ def _replace_file(path: Path, directory_fd: int, file: io.FileIO, old: Superbloc
     os.fsync(directory_fd)
 
 
-def _settle(path: Path, fd: int, layout: Superblock) -> None:
-    """Make both superblocks, and the sizes of the files, those of this layout."""
+def _conform(path: Path, fd: int, layout: Superblock) -> None:
+    """Make both superblocks, and the sizes of the files, agree with this layout."""
     header.mend(path / directory.STORE_NAME, layout)
     directory.drop_excess(path, fd, layout)
     board = directory.board_path(path, layout)

@@ -27,15 +27,15 @@ _PUNCH_HOLE = 0x3  # with KEEP_SIZE
 
 
 def empty(fd: int, layout: Superblock) -> None:
-    """Leave zeros in all but the header. A purge of everything goes first, so that all blocks leave in one step."""
+    """Zero all but the header. A purge of everything is recorded first, so that all blocks vanish in one step."""
     copies = [decode_rules(layout, os.pread(fd, RULES_BYTES, offset)) for offset in RULES_OFFSETS]
-    if (found := latest(copies)) is not None:  # without any, the store does not open
+    if (found := latest(copies)) is not None:  # a store without rules does not open, so it needs no purge
         # A number is skipped, since a damaged copy may have held a rule that some records name.
         rules = replace(found.rules, epoch=found.rules.epoch + 1).with_rules([EVERYTHING], max_rules(layout.version))
-        voiding = found._replace(sequence=found.sequence + 2, rules=rules)
-        # The copy that counts is written last, so that a power cut never tears the only good one.
+        purged = found._replace(sequence=found.sequence + 2, rules=rules)
+        # The newest copy is written last, so that a power cut never tears the only good one.
         for offset, _ in sorted(zip(RULES_OFFSETS, copies, strict=True), key=lambda copy: copy[1] is found):
-            _write(fd, encode_rules(layout, voiding), offset)
+            _write(fd, encode_rules(layout, purged), offset)
             os.fsync(fd)
     _clear(fd, header.FIXED_BYTES, layout.file_bytes)
     os.fsync(fd)
@@ -56,7 +56,7 @@ def copy_into(fd: int, new: Superblock, source: io.FileIO, old: Superblock) -> N
 
 
 async def _copy_segments(fd: int, new: Superblock, source_fd: int, old: Superblock, pages: IndexPages) -> None:
-    """Oldest first, so that of two copies of a block the same one counts as before."""
+    """Copy the segments oldest first, so that of two copies of a block the same one wins as before."""
     leases = [((await pages.lease(segment)).number, segment) for segment in range(old.segments)]
     target, used_bytes, encoded = -1, 0, list[bytes]()
     for number, segment in sorted(pair for pair in leases if pair[0]):
@@ -89,7 +89,7 @@ def _moved(record: Record, by_bytes: int) -> Entry:
 
 
 def _clear(fd: int, start: int, end: int) -> None:
-    """Deallocate where that is sure to leave zeros, and else write them over whatever a discard has left."""
+    """Zero a range: by punching a hole if that is possible, and else by a discard and then writes where needed."""
     if _punch(fd, start, end - start):
         return
     if stat.S_ISBLK(os.fstat(fd).st_mode):

@@ -69,9 +69,9 @@ def survey(path: Path) -> dict[str, Any]:
 
 
 async def _contents(layout: Superblock, file: io.FileIO, roles: Roles) -> dict[str, Any]:
-    """Bytes are those that lie in the store now, whether or not a cache still wants them."""
+    """Count the blocks and bytes that lie in the store now, whether they are live or not."""
     keys: dict[bytes, bytes] = {}  # each with its namespace
-    spaces: dict[bytes, bytes] = {}  # so that there is one object for each
+    spaces: dict[bytes, bytes] = {}  # interns the namespaces, to save memory
     used: dict[int, tuple[int, int]] = {}  # by segment: its handle, and its pages of index
     stored: Counter[int] = Counter()
     meter = WriteMeter()
@@ -81,7 +81,8 @@ async def _contents(layout: Superblock, file: io.FileIO, roles: Roles) -> dict[s
             keys.update(zip(extents["key"].tolist(), map(spaces.setdefault, names, names), strict=True))
             stored[lease.handle] += int(found.numbers("pages").sum()) * PAGE_BYTES
             used[segment] = lease.handle, int(found.positions[-1]) // RECORDS_PER_PAGE + 1
-    for handle, pages in used.values():  # whoever leased a handle for the payloads also put the index on its own
+    # A writer that had a handle for its payloads wrote its index pages to the index's handle.
+    for handle, pages in used.values():
         stored[roles.index_handle if handle else 0] += pages * PAGE_BYTES
     segments = Counter(handle for handle, _ in used.values())
     return {

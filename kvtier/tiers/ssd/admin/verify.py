@@ -29,7 +29,7 @@ _BY_INTACT_RULES = Damage.RULES, Damage.RULES_COPY, None
 
 def verify_store(path: Path) -> dict[str, Any]:
     with survey.opened(path) as (layout, file, device):
-        locks.join(file, path)  # so that no resize moves it meanwhile
+        locks.join(file, path)  # as one of the store's users, so that no resize can start
         reader, findings = StoreReader(file, layout), Findings()
         if Superblock.decode(_superblocks(reader), path) != layout:
             raise KVTierError(f"The store at {path} has just been replaced or resized. Try again.")
@@ -40,27 +40,27 @@ def verify_store(path: Path) -> dict[str, Any]:
 
 
 async def _check(reader: StoreReader, file: io.FileIO, findings: Findings, *, on_device: bool) -> None:
-    in_header = [kind for kind, _, _ in sorted(await _lasting(reader, partial(_header_flaws, reader)))]
+    in_header = [kind for kind, _, _ in sorted(await _persistent(reader, partial(_header_flaws, reader)))]
     for kind in in_header:
         findings.add(kind)
     if Damage.RULES in in_header:
-        return  # nothing tells erased payloads from damaged ones
+        return  # without the rules, erased payloads cannot be told from damaged ones
     with closing(ThreadDrive(file)) as drive:
         pages = IndexPages(drive, reader.layout, WriteMeter())
         for segment in range(reader.layout.segments):
-            flaws = await _lasting(reader, partial(index_flaws, reader, pages, segment, on_device=on_device))
+            flaws = await _persistent(reader, partial(index_flaws, reader, pages, segment, on_device=on_device))
             for kind, count in sorted(Counter(kind for kind, _, _ in flaws).items()):
                 findings.add(kind, segment, count)
         await check_payloads(reader, pages, findings)
 
 
-async def _lasting(reader: StoreReader, look: Callable[[], Awaitable[Flaws]]) -> Flaws:
-    """Return what every look finds. A read beside a write may see part of it."""
-    flaws = await look()
+async def _persistent(reader: StoreReader, find: Callable[[], Awaitable[Flaws]]) -> Flaws:
+    """Return the flaws that repeated reads all find. A single read may see part of a write that is in flight."""
+    flaws = await find()
     for pause_s in _PAUSES_S:
         if flaws:
             await asyncio.sleep(pause_s if reader.is_in_use else 0)
-            flaws &= await look()
+            flaws &= await find()
     return flaws
 
 
@@ -76,7 +76,7 @@ def _superblocks(reader: StoreReader) -> list[bytes]:
 
 
 def _is_superblock(page: bytes, layout: Superblock) -> bool:
-    """It may have another size, if a resize was cut short between the two."""
+    """Whether a page is a superblock of this store. Its size may differ, if a resize was interrupted."""
     with suppress(KVTierError):
         return Superblock.decode([page], "").store_id == layout.store_id
     return False

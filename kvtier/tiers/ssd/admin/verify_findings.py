@@ -11,6 +11,8 @@ _CHAINS = "as do the blocks after them in their chains, until they are put again
 
 
 class Damage(StrEnum):
+    """A kind of damage. The values appear in the command's JSON."""
+
     SUPERBLOCK = "superblock"
     LEDGER_COPY = "ledger_copy"
     LEDGER = "ledger"
@@ -58,7 +60,7 @@ _OF_BLOCKS = Damage.RECORDS, Damage.PAYLOADS, Damage.UNREADABLE_PAYLOADS
 
 @dataclass(slots=True)
 class Findings:
-    """Damage is counted by kind and segment, so a store that is all damage takes no more memory than its segments."""
+    """What a check has found. Damage is counted by kind and segment, so memory stays bounded however much there is."""
 
     checked_blocks: int = 0
     checked_bytes: int = 0

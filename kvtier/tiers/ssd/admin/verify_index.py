@@ -15,11 +15,11 @@ from kvtier.tiers.ssd.log.index_pages import IndexPages
 _READ_PAGES = 128
 
 Flaws = set[tuple[Damage, int, int]]
-"""Each with the lease, and the position of a record or the number of a page."""
+"""Each flaw is a kind of damage, a lease, and the position of a record or the number of a page."""
 
 
 async def index_flaws(reader: StoreReader, pages: IndexPages, segment: int, *, on_device: bool) -> Flaws:
-    """A write that is landing looks like a flaw too, but not twice."""
+    """Return the flaws that one read of a segment's index shows. A write that is in flight may look like one."""
     unreadable: list[int] = []
     lease, positions, emptied = 0, set[int](), set[bool]()
     for found in _intact(reader, segment, unreadable):
@@ -32,13 +32,13 @@ async def index_flaws(reader: StoreReader, pages: IndexPages, segment: int, *, o
     if emptied == {True}:
         return flaws
 
-    # What counts is what a cache finds when it opens the store.
+    # A record is lost unless a cache would reach it when it opens the store.
     reached: set[int] = set()
     if lease and (await pages.lease(segment)).number == lease:
         async for found in pages.scan(segment, lease):
             reached.update(found.positions.tolist())
     end = max(positions, default=-1) + 1
-    lost = set(range(end)) - reached | _spoilt_end(reader, segment, lease, end, on_device)
+    lost = set(range(end)) - reached | _garbage_at_end(reader, segment, lease, end, on_device)
     return flaws | {(Damage.RECORDS, lease, position) for position in lost}
 
 
@@ -54,7 +54,7 @@ def _intact(reader: StoreReader, segment: int, unreadable: list[int]) -> Iterato
             yield found
 
 
-def _spoilt_end(reader: StoreReader, segment: int, lease: int, end: int, on_device: bool) -> set[int]:
+def _garbage_at_end(reader: StoreReader, segment: int, lease: int, end: int, on_device: bool) -> set[int]:
     """Return the positions from `end` to the end of its page that hold something other than a record or zeros."""
     layout, (page, first) = reader.layout, divmod(end, RECORDS_PER_PAGE)
     if page >= layout.index_pages:

@@ -1,8 +1,8 @@
 """Checking every live payload against its checksum, while writers may be replacing or erasing any of them.
 
-A first pass reads ahead and takes no care. A block that fails it is damaged only if it fails again, no later copy
-has replaced it, and its records still count after that. Whoever takes a payload away first voids its records, or
-holds the segment's eraser lock until they are gone.
+A first pass reads ahead, and so may see stale bytes. A block that fails it is reported only if it fails a fresh read,
+no later copy has replaced it, and its records are still valid after that. This is sound because a process that removes
+a payload either invalidates its records first, or holds the segment's erase lock until they are gone.
 """
 
 from collections.abc import AsyncIterator, Container
@@ -17,10 +17,12 @@ from kvtier.tiers.ssd.admin.verify_reader import StoreReader
 from kvtier.tiers.ssd.format.records import MOVES, Record, is_later
 from kvtier.tiers.ssd.log.index_pages import IndexPages
 
-_MAX_SUSPECTS = 1 << 16  # each such batch costs a pass over the index
+_MAX_SUSPECTS = 1 << 16  # judging each batch of suspects costs a pass over the index
 
 
 class _Extent(NamedTuple):
+    """An extent's record, and where in the store that record is."""
+
     segment: int
     position: int
     record: Record
@@ -91,21 +93,23 @@ async def _judge(
     for copy, _ in suspects:
         for extent in copy:
             by_segment.setdefault(extent.segment, []).append(extent)
-    standing: set[_Extent] = set()
+    still_valid: set[_Extent] = set()
     for segment, extents in by_segment.items():
         if reader.is_being_erased(segment):
             continue
         expected = {(extent.position, extent.record): extent for extent in extents}
         async for found in pages.scan(segment, (await pages.lease(segment)).number):
             found = reader.live(found)
-            standing.update(filter(None, map(expected.get, zip(found.positions.tolist(), found.each(), strict=True))))
+            still_valid.update(
+                filter(None, map(expected.get, zip(found.positions.tolist(), found.each(), strict=True)))
+            )
     for copy, fault in suspects:
-        if standing.issuperset(copy) and not _replaces(latest[copy[0].record.key][0], copy[0]):
+        if still_valid.issuperset(copy) and not _replaces(latest[copy[0].record.key][0], copy[0]):
             findings.add(fault, copy[0].segment)
 
 
 def _replaces(extent: _Extent, other: _Extent) -> bool:
-    """Choose as a cache does: the later put, then the later move, then the copy that was written later."""
+    """Whether a cache would prefer one copy to the `other`: by the later put, the later move, the later write."""
     ours, theirs = extent.record, other.record
     if ours.born_ns != theirs.born_ns:
         return ours.born_ns > theirs.born_ns

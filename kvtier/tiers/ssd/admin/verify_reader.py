@@ -19,6 +19,8 @@ _WINDOW_BYTES = 4 << 20
 
 
 class StoreReader:
+    """Reads a store that may be in use, and tells by its purge rules which records are still valid."""
+
     def __init__(self, file: io.FileIO, layout: Superblock) -> None:
         self.layout, self._file = layout, file
         self._pages, self._ages = RulePages(), AgeClock()
@@ -34,16 +36,16 @@ class StoreReader:
         return None if self._fill(buffer, offset) is None else bytes(buffer)
 
     def stream(self, offset: int, size_bytes: int, ahead_to: int = 0) -> Iterator[memoryview]:
-        """Yield a range in pieces, or less if it cannot be read.
+        """Yield a range in pieces, or only its start if the rest cannot be read.
 
-        With `ahead_to` it reads on up to that offset and uses what it has read before, so the bytes may be stale.
+        With `ahead_to`, this reads ahead up to that offset and reuses earlier reads, so the bytes may be stale.
         """
         end = offset + size_bytes
         while offset < end:
             if not (ahead_to and self._start <= offset < self._end):
-                live_bytes = min(round_up(max(end, ahead_to)) - offset, _WINDOW_BYTES)
-                self._start, self._end = offset, offset + (self._fill(self._window[:live_bytes], offset) or 0)
-                if self._end < min(end, offset + live_bytes):
+                read_bytes = min(round_up(max(end, ahead_to)) - offset, _WINDOW_BYTES)
+                self._start, self._end = offset, offset + (self._fill(self._window[:read_bytes], offset) or 0)
+                if self._end < min(end, offset + read_bytes):
                     self._end = self._start
                     return
             piece = self._window[offset - self._start : min(end, self._end) - self._start]
@@ -51,7 +53,7 @@ class StoreReader:
             yield piece
 
     def load_rules(self) -> int:
-        """Take in the latest purge rules. Return how many copies are intact."""
+        """Read the latest purge rules. Return how many of their copies are intact."""
         copies = [decode_rules(self.layout, self.read(offset, RULES_BYTES) or b"") for offset in RULES_OFFSETS]
         self._pages = latest([self._pages, *copies]) or self._pages
         self._pages.advance(self._ages)

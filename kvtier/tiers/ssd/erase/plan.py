@@ -11,18 +11,20 @@ from kvtier.tiers.ssd.format.superblock import Superblock
 
 
 class ErasePlan(NamedTuple):
+    """The writes that erase one segment."""
+
     ranges: list[Run]
-    """Of the store: purged and expired payloads, and pages that no record covers, unless they are known to be clean."""
+    """The store's bytes to erase: purged and expired payloads, and pages without a record that may not be clean."""
     first_page: int
     rows: list[bytes]
-    """What is to stand in the index from that page on, once the ranges are erased."""
+    """The records to write to the index from `first_page` on, once the ranges are erased."""
 
     @classmethod
     def of(cls, layout: Superblock, number: int, image: bytes, kept: Records, gone: Records, is_clean: bool) -> Self:
-        """`kept` and `gone` are the records of the lease in `image`. A segment that was never written has no image."""
+        """`kept` and `gone` are the lease's records in `image`, which is empty if the segment was never written."""
         pages = layout.segment_bytes // PAGE_BYTES if image else 0
-        doomed = _taken(gone, pages) if is_clean else _taken(gone, pages) | ~_taken(kept, pages)
-        edges = np.flatnonzero(np.diff(doomed, prepend=False, append=False))
+        erased = _taken(gone, pages) if is_clean else _taken(gone, pages) | ~_taken(kept, pages)
+        edges = np.flatnonzero(np.diff(erased, prepend=False, append=False))
         starts, stops = (edges.reshape(-1, 2).T * PAGE_BYTES + layout.data_offset(number)).tolist()
 
         rows = [bytes(RECORD_BYTES)] * (len(image) // PAGE_BYTES * RECORDS_PER_PAGE)

@@ -1,4 +1,9 @@
-"""The bytes of a segment's index: records, each with a checksum of its own. No I/O."""
+"""The bytes of a segment's index. No I/O.
+
+The index is a list of records of one size, each with a checksum of its own. A record has three parts: the *description*
+of a block, a header that names the segment's lease, and the place of one extent of the block. In an encrypted store the
+description ends with the block's *seal*, which is its nonce and its authentication tag.
+"""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -19,19 +24,18 @@ LEASE, EXTENT, TOMBSTONE = 1, 2, 3
 SEAL_BYTES = 28
 PHASES = {"prefill": 0, "decode": 1}
 MOVES = 256
-"""A record's `copy` counts its block's moves modulo this. The rest is random for a copy with several extents."""
+"""`Record.copy` counts a block's moves modulo this. Its upper bytes are a random id if the copy has several extents."""
 
-# A record describes a block, and then places one of its extents.
 _DESCRIPTION = struct.Struct("<16s 16s 16s 16s 16s Q I I I I B 12s 16s")
-_HEAD = struct.Struct("<B H H Q")
+_HEADER = struct.Struct("<B H H Q")
 _PLACE = struct.Struct("<Q I I I I")
-_RECORD = struct.Struct(f"{_DESCRIPTION.format} {_HEAD.format[1:]} {_PLACE.format[1:]}")
+_RECORD = struct.Struct(f"{_DESCRIPTION.format} {_HEADER.format[1:]} {_PLACE.format[1:]}")
 RECORD_BYTES = _RECORD.size + CHECKSUM_BYTES
 RECORDS_PER_PAGE = PAGE_BYTES // RECORD_BYTES
 
 
 class Record(NamedTuple):
-    """One extent of a block, the start of a segment's new life (LEASE), or an extent that was erased (TOMBSTONE)."""
+    """One extent of a block (EXTENT), the start of a segment's lease (LEASE), or an erased extent (TOMBSTONE)."""
 
     key: Key
     parent: Key
@@ -67,7 +71,10 @@ def next_move(moves: int) -> int:
 
 
 def is_later(moves: int, other: int) -> bool:
-    """Leases cannot order a block's copies: reclaim may move it to a segment that was leased before its own."""
+    """Whether a copy with so many `moves` is newer than another.
+
+    Lease numbers cannot order a block's copies, since reclaim may move a block to a segment that was leased earlier.
+    """
     return 0 < (moves - other) % MOVES < MOVES // 2
 
 
@@ -78,10 +85,10 @@ _SCOPE = np.dtype({"names": ["scope"], "formats": ["V32"], "offsets": [48], "ite
 
 @dataclass(frozen=True, slots=True)
 class Records:
-    """Intact records, as a table: `records["key"]` is a column. Opening a store makes no object for each."""
+    """Intact records as a table, in which `records["key"]` is a column. So opening a store makes no object for each."""
 
     positions: NDArray[np.int64]
-    """In the segment's index."""
+    """Each record's position in its segment's index."""
     _rows: NDArray[np.void]
 
     @classmethod
@@ -93,7 +100,7 @@ class Records:
 
     @classmethod
     def described(cls, descriptions: Sequence[bytes]) -> "Records":
-        """Return what is known of blocks that have no place yet."""
+        """Return records that have only a description, for blocks that have no place yet."""
         rows = b"".join(description.ljust(RECORD_BYTES, b"\0") for description in descriptions)
         return cls(np.arange(len(descriptions)), np.frombuffer(rows, f"V{RECORD_BYTES}"))
 
@@ -108,7 +115,7 @@ class Records:
         return self[field].astype(np.int64)
 
     def pick(self, rows: NDArray[np.bool_] | list[int] | slice) -> "Records":
-        """`rows` is a mask, their numbers or a slice."""
+        """Return some of the records. `rows` is a mask, a list of row numbers or a slice."""
         if isinstance(rows, np.ndarray) and rows.all():
             return self
         return Records(self.positions[rows], self._rows[rows])
@@ -121,14 +128,14 @@ class Records:
         return counts
 
     def end_bytes(self) -> int:
-        """Return how far into the segment they reach."""
+        """Return the offset in the segment's payloads at which the last of these extents ends."""
         return int((self.numbers("segment_page") + self["pages"]).max(initial=0)) * PAGE_BYTES
 
     def covered_pages(self) -> int:
         return int(self.numbers("pages").sum())
 
     def scopes(self) -> list[bytes]:
-        """Return each one's namespace and tenant, which lie side by side."""
+        """Return each record's namespace and tenant, as one string of bytes."""
         scopes: list[bytes] = np.frombuffer(self._rows, _SCOPE)["scope"].tolist()
         return scopes
 
@@ -143,12 +150,12 @@ class Records:
         return [row[_DESCRIPTION.size - SEAL_BYTES : _DESCRIPTION.size] for row in self.encoded()]
 
     def _table(self) -> NDArray[np.void]:
-        """Rows are kept without fields, because numpy picks those several times faster."""
+        """Return the rows with their fields. They are stored without, because numpy selects those much faster."""
         return np.frombuffer(self._rows, _ROW)
 
 
 class Lease(NamedTuple):
-    """One life of a segment. Number 0 is a segment that was never written."""
+    """One use of a segment, from being taken by a writer until it is written over. Number 0 means never written."""
 
     number: int = 0
     stream: int = 0
@@ -166,36 +173,38 @@ class RecordWriter:
         self._seed, self._data_offset, self._lease = seed, data_offset, lease
 
     def lease(self) -> list[bytes]:
-        return [_sealed(bytes(_DESCRIPTION.size) + self._head(LEASE) + bytes(_PLACE.size), self._seed)]
+        return [_with_checksum(bytes(_DESCRIPTION.size) + self._header(LEASE) + bytes(_PLACE.size), self._seed)]
 
     def extents(self, entries: Iterable[Entry]) -> list[bytes]:
-        return encode_extents(entries, self._head(EXTENT), self._data_offset, self._seed)
+        return encode_extents(entries, self._header(EXTENT), self._data_offset, self._seed)
 
-    def _head(self, kind: int) -> bytes:
-        return _HEAD.pack(kind, self._lease.stream, self._lease.handle, self._lease.number)
+    def _header(self, kind: int) -> bytes:
+        return _HEADER.pack(kind, self._lease.stream, self._lease.handle, self._lease.number)
 
 
 @with_c_version_if(HAS_XXH3)
-def encode_extents(entries: Iterable[Entry], head: bytes, data_offset: int, seed: int, /) -> list[bytes]:
+def encode_extents(entries: Iterable[Entry], header: bytes, data_offset: int, seed: int, /) -> list[bytes]:
     records = []
     for description, checksum, (offset, length), block_page, copy in entries:
         place = _PLACE.pack(checksum, block_page, length // PAGE_BYTES, (offset - data_offset) // PAGE_BYTES, copy)
-        records.append(_sealed(description + head + place, seed))
+        records.append(_with_checksum(description + header + place, seed))
     return records
 
 
-def _sealed(body: bytes, seed: int) -> bytes:
+def _with_checksum(body: bytes, seed: int) -> bytes:
     return body + xxh3_64_intdigest(body, seed).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def tombstone(record: Record, seed: int) -> bytes:
-    """Return what stands in for an erased extent's record: it tells only that the pages are taken."""
-    head = _HEAD.pack(TOMBSTONE, record.stream, record.handle, record.lease)
-    return _sealed(bytes(_DESCRIPTION.size) + head + _PLACE.pack(0, 0, record.pages, record.segment_page, 0), seed)
+    """Return the record that replaces an erased extent's. A tombstone says only which pages are taken."""
+    header = _HEADER.pack(TOMBSTONE, record.stream, record.handle, record.lease)
+    return _with_checksum(
+        bytes(_DESCRIPTION.size) + header + _PLACE.pack(0, 0, record.pages, record.segment_page, 0), seed
+    )
 
 
 def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_cs: Sequence[int]) -> list[bytes]:
-    """Return the first part of the records of each of these new blocks."""
+    """Return the description of each of these new blocks."""
     chain, phase, described = origin.chain, PHASES[origin.phase], list[bytes]()
     for (born, ttl), same in groupby(zip(born_ns, ttl_cs, strict=True)):
         done = len(described)
@@ -208,7 +217,7 @@ def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_c
 
 @with_c_version
 def describe_blocks(first: bytes, keys: list[Key], sizes: Sequence[int], linked: bool, /) -> list[bytes]:
-    """`first` describes the first block, but for its key and its size."""
+    """Return the descriptions of consecutive blocks, given that of the `first` apart from its key and size."""
     _, parent, root, namespace, tenant, born_ns, _, depth, *rest = _DESCRIPTION.unpack(first)
     places = zip([parent, *keys], repeat(root), count(depth)) if linked else zip(repeat(parent), keys, repeat(depth))
     return [

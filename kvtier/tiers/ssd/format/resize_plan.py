@@ -13,11 +13,11 @@ from kvtier.tiers.ssd.format.superblock import (
     filesystem_bytes,
 )
 
-_MANY_SEGMENTS = 1024  # choosing the next one to write takes time for each
+_MANY_SEGMENTS = 1024  # beyond this, larger segments are better: each lease takes time for every segment
 
 
 def max_on_device_bytes(layout: Superblock) -> int:
-    """A device's board lies before its first segment, so it has room for only so many more."""
+    """Return how far a store on a device can grow in place. Its board lies before the segments, and cannot grow."""
     segments = (layout.header_bytes - DEVICE_BOARD_OFFSET) // BOARD_ENTRY_BYTES - 1
     if layout.segment_bytes < GIB:
         segments = min(segments, MAX_SMALL_SEGMENTS)
@@ -30,19 +30,23 @@ def extended_device(layout: Superblock, capacity_bytes: int) -> Superblock:
 
 
 def extended_file(layout: Superblock, capacity_bytes: int) -> Superblock:
-    """The same, with room left for what else a directory holds."""
+    """Return the layout with more segments of the same size, leaving room for the board and the filesystem."""
     board_bytes = round_up(board_size_bytes(capacity_bytes // layout.stride_bytes))
     return _extended(layout, capacity_bytes, capacity_bytes - board_bytes - filesystem_bytes(capacity_bytes))
 
 
 def reshaped(layout: Superblock, fresh: Superblock) -> Superblock:
-    """Return a new store's geometry under this one's identity, to which its key, rules and ledger are tied."""
+    """Return a `fresh` geometry with the old store's identity, to which its key, rules and ledger are tied."""
     identity = "store_id", "created_ns", "features", "key_check", "version"
     return replace(fresh, **{name: getattr(layout, name) for name in identity})
 
 
-def calls_for_a_copy(old: Superblock, extended: Superblock, fresh: Superblock) -> bool:
-    """Whether a store grows so much that it must have larger segments, or should and is sure to fit in them."""
+def needs_copy(old: Superblock, extended: Superblock, fresh: Superblock) -> bool:
+    """Whether growing a store means copying it into larger segments.
+
+    That is so if it would have more small segments than the format allows, or if it would have very many and its blocks
+    are sure to fit in the larger ones.
+    """
     if extended.segments > MAX_SMALL_SEGMENTS and old.segment_bytes < GIB:
         return True
     by_records = (fresh.records_per_segment - 1) // (old.records_per_segment - 1)

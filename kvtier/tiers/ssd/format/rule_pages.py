@@ -13,25 +13,29 @@ from kvtier.tiers.checksums import CHECKSUM_BYTES
 from kvtier.tiers.ssd.format.superblock import RULES_BYTES, RULES_LOCK, Superblock
 
 # Sequence; epoch, floor, erased, count; the shortest and longest time to live; the anchor.
-_HEAD = struct.Struct("<Q IIII II QQQ16s")
+_HEADER = struct.Struct("<Q IIII II QQQ16s")
 _RULE = struct.Struct("<B 16s 16s I I Q")  # the target's fields, its number, and its time if it is local
-_SHORT_RULE = struct.Struct("<B 4s I")  # format 1's: kind, short digest, number
-_RULES_SEED, _SHORT_RULES_SEED = RULES_LOCK + (1 << 8), RULES_LOCK  # of the checksum, which so tells the two apart
+_SHORT_RULE = struct.Struct("<B 4s I")  # a rule in format 1: kind, short digest, number
+# Checksum seeds, which also tell the two formats apart.
+_RULES_SEED, _SHORT_RULES_SEED = RULES_LOCK + (1 << 8), RULES_LOCK
 _MAX_FLEETS = 4
 _POSITION = struct.Struct("<8s 16s I I")  # a fleet's id, and the position in its log
-_FLEETS = struct.Struct(f"<{_MAX_FLEETS * _POSITION.size}s Q {FILTER_BYTES}s")  # the positions, and what is forgotten
+# The positions, and a filter of the forgotten rules.
+_FLEETS = struct.Struct(f"<{_MAX_FLEETS * _POSITION.size}s Q {FILTER_BYTES}s")
 LAST_EPOCH = 2**32 - 3
 
 
 class RulePages(NamedTuple):
+    """One copy of the part of a store's header that purges and times to live use."""
+
     sequence: int = 0
     rules: Rules = Rules()
     shortest_cs: int = 0
     longest_cs: int = 0
-    """Of the times to live that the store's users have set. 0 if none has."""
+    """The shortest and the longest time to live that any process has set on the store, or 0 if none has."""
     anchor: Anchor = Anchor()
     positions: Mapping[bytes, LogPosition] = {}
-    """By each fleet's id, how far its purges have been recorded here. The latest few are kept."""
+    """By fleet id, how far that fleet's purge log has been recorded here. Only the latest few fleets are stored."""
 
     def with_position(self, fleet_id: bytes, position: LogPosition) -> "RulePages":
         return self._replace(
@@ -39,44 +43,44 @@ class RulePages(NamedTuple):
         )
 
     def advance(self, ages: AgeClock) -> None:
-        """Bring a clock up to the store's time, if the store has had a time to live."""
+        """Bring a clock up to the time that the store has seen, if any process has set a time to live on it."""
         if self.longest_cs:
             ages.follow(self.anchor, self.longest_cs * CENTISECOND_NS)
 
 
 def latest(copies: Iterable[RulePages | None]) -> RulePages | None:
-    """Return the copy that counts, or None if none is intact."""
+    """Return the newest intact copy, or None if there is none."""
     return max(filter(None, copies), key=lambda pages: pages.sequence, default=None)
 
 
 def max_rules(version: int) -> int:
-    room_bytes = RULES_BYTES - _HEAD.size - CHECKSUM_BYTES
+    room_bytes = RULES_BYTES - _HEADER.size - CHECKSUM_BYTES
     return room_bytes // _SHORT_RULE.size if version == 1 else (room_bytes - _FLEETS.size) // _RULE.size
 
 
 def encode_rules(layout: Superblock, pages: RulePages) -> bytes:
-    """A migrated store may have more rules than now fit. They keep their old form until a purge forgets some."""
+    """Return one copy. A migrated store with more rules than format 2 holds keeps them in format 1 until some go."""
     sequence, rules, shortest_cs, longest_cs, anchor, positions = pages
     counts = rules.epoch, rules.floor, rules.erased, len(rules.numbers)
-    head = _HEAD.pack(sequence, *counts, shortest_cs, longest_cs, *anchor)
+    header = _HEADER.pack(sequence, *counts, shortest_cs, longest_cs, *anchor)
     if layout.version == 1 or len(rules.numbers) > max_rules(layout.version):
         listed = (_SHORT_RULE.pack(kind, digest, number) for (kind, digest, _, _), number in rules.numbers.items())
-        return layout.seal(head + b"".join(listed), RULES_BYTES, _SHORT_RULES_SEED)
+        return layout.seal(header + b"".join(listed), RULES_BYTES, _SHORT_RULES_SEED)
     latest_positions = list(positions.items())[-_MAX_FLEETS:]
     fleets = b"".join(_POSITION.pack(fleet, *at) for fleet, at in latest_positions)
-    head += _FLEETS.pack(fleets, rules.forgotten.latest_ns, rules.forgotten.bits.to_bytes(FILTER_BYTES, "little"))
+    header += _FLEETS.pack(fleets, rules.forgotten.latest_ns, rules.forgotten.bits.to_bytes(FILTER_BYTES, "little"))
     listed = (_RULE.pack(*target, number, rules.local_ns.get(target, 0)) for target, number in rules.numbers.items())
-    return layout.seal(head + b"".join(listed), RULES_BYTES, _RULES_SEED)
+    return layout.seal(header + b"".join(listed), RULES_BYTES, _RULES_SEED)
 
 
 def decode_rules(layout: Superblock, pages: bytes) -> RulePages | None:
     is_short = layout.is_sealed(pages, RULES_BYTES, _SHORT_RULES_SEED)
     if not (is_short or (layout.version > 1 and layout.is_sealed(pages, RULES_BYTES, _RULES_SEED))):
         return None
-    sequence, epoch, floor, erased, count, shortest_cs, longest_cs, *anchor = _HEAD.unpack_from(pages)
+    sequence, epoch, floor, erased, count, shortest_cs, longest_cs, *anchor = _HEADER.unpack_from(pages)
     if count > max_rules(1 if is_short else layout.version):
         return None
-    rest, fleets, forgotten_ns, bits = pages[_HEAD.size :], b"", 0, b""
+    rest, fleets, forgotten_ns, bits = pages[_HEADER.size :], b"", 0, b""
     if is_short:
         short_rules = _SHORT_RULE.iter_unpack(rest[: count * _SHORT_RULE.size])
         listed = [(kind, digest.ljust(KEY_BYTES, b"\0"), NO_KEY, 0, number, 0) for kind, digest, number in short_rules]

@@ -1,4 +1,4 @@
-"""The bytes of a store: geometry, superblock and ledger. No I/O."""
+"""The bytes of a store: its geometry, superblock and ledger, and the bytes that its locks are on. No I/O."""
 
 import struct
 from dataclasses import astuple, dataclass, replace
@@ -14,14 +14,14 @@ from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE
 
 FORMAT = 2
-"""That of new stores. Format 1 differs only in its purge rules."""
+"""The format of new stores. Format 1 differs only in its purge rules."""
 MAGIC = b"KVTIER\r\n"
 SUPERBLOCK_OFFSETS = (0, 32 * KIB)
 PROBE_OFFSET = 8 * KIB
 LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 RULES_OFFSETS, RULES_BYTES = (20 * KIB, 52 * KIB), 12 * KIB
 LEDGER_LOCK = 1 << 40
-"""The byte whose lock guards the ledger, beyond those that stand for segments."""
+"""Locks are on byte offsets of the store's file. Byte `n` stands for segment `n`, and all others lie far beyond."""
 USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 6)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 FIRST_ERASER_LOCK = 1 << 41
@@ -30,12 +30,12 @@ FIRST_EPOCH_LOCK = 1 << 43
 FIRST_BOARD_LOCK = 1 << 44
 FIRST_TTL_LOCK = 1 << 62
 DEVICE_BOARD_OFFSET = 64 * KIB
-"""A device's board goes through the page cache, so it shares no page with anything else, whatever their size."""
+"""Where a device's board begins. It goes through the page cache, so it must share no memory page with other data."""
 ENCRYPTED = KNOWN_FEATURES = 1
 BOARD_ENTRY_BYTES = 8
 
-# The same in every format, so that any release can tell a newer store from a damaged one:
-# magic, version, and a checksum of the rest of the page, seeded with the version.
+# The envelope is the magic, the version, and a checksum of the rest of the page that is seeded with the version. Every
+# format has the same, so that any release can tell a newer store from a damaged one.
 _ENVELOPE = struct.Struct("<8sI4xQ")
 _SUPERBLOCK = struct.Struct("<16sQQQIIQQ16sQ")
 _LEDGER = struct.Struct("<QQQQ")  # sequence, time, debt, total
@@ -45,7 +45,7 @@ RECLAIM_STREAM = 0xFFFF
 
 AFRESH = "`kvtier store init --erase` starts afresh."
 MAX_SMALL_SEGMENTS = 4096
-"""Of segments under 1 GiB. A superblock that has more is taken for damaged."""
+"""The most segments that a store may have if they are under 1 GiB. A superblock with more is treated as damaged."""
 
 _TARGET_SEGMENTS = 64
 _MAX_CAPACITY_BYTES = 1 << 60
@@ -54,6 +54,8 @@ _MAX_IN_LEDGER = 1 << 63  # no real count comes near, and the next grant cannot 
 
 @dataclass(frozen=True, slots=True)
 class Superblock:
+    """A store's identity and geometry: a header, then `segments` segments, each of index pages and then payloads."""
+
     store_id: bytes
     capacity_bytes: int
     header_bytes: int
@@ -64,7 +66,7 @@ class Superblock:
     features: int = 0
     key_check: bytes = bytes(16)
     unit_bytes: int = 0
-    """The reclaim unit of the FDP drive that it was made on, or 0."""
+    """The size of a reclaim unit of the FDP drive that the store was made on, or 0."""
     version: int = FORMAT
 
     @classmethod
@@ -72,14 +74,14 @@ class Superblock:
         """Lay out a store so that all of its files fit in `capacity_bytes`."""
         header_bytes = round_up(min(max(capacity_bytes // 256, 64 * KIB), MIB))
         room_bytes = capacity_bytes - header_bytes - filesystem_bytes(capacity_bytes)  # the board fits in that too
-        segment_bytes = _share_bytes(room_bytes)
+        segment_bytes = _segment_bytes(room_bytes)
         segments, index_pages = room_bytes // _stride_bytes(segment_bytes), _index_pages(segment_bytes)
         return cls(store_id, capacity_bytes, header_bytes, segment_bytes, segments, index_pages, created_ns)
 
     @classmethod
     def plan_device(cls, store_id: bytes, capacity_bytes: int, created_ns: int, unit_bytes: int) -> Self:
-        """A segment is one reclaim unit, or several where they are tiny. Without FDP it is as in a file."""
-        segment_bytes = _share_bytes(capacity_bytes - 2 * DEVICE_BOARD_OFFSET)
+        """Lay out a store on a device. With FDP a segment is one reclaim unit, or several if they are tiny."""
+        segment_bytes = _segment_bytes(capacity_bytes - 2 * DEVICE_BOARD_OFFSET)
         if unit_bytes:
             segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * MAX_SMALL_SEGMENTS))
         board_bytes = board_size_bytes(capacity_bytes // segment_bytes)
@@ -90,7 +92,7 @@ class Superblock:
 
     @classmethod
     def decode(cls, pages: list[bytes], where: object) -> Self:
-        """Return what the first copy says that is intact and makes sense."""
+        """Return the first of the copies that is intact and plausible. Raise `KVTierError` if none is."""
         claimed = [page.ljust(PAGE_BYTES, b"\0") for page in pages if page.startswith(MAGIC)]
         intact = [page for page in claimed if page == _envelop(page[_ENVELOPE.size :], _version(page))]
         if not claimed:
@@ -101,9 +103,9 @@ class Superblock:
                 "Upgrade kvtier, or choose another ssd.path."
             )
         for page in intact:
-            # A migration may have been cut short between the two, so the later format counts.
+            # A migration may have stopped between the two copies, so the later format counts.
             found = replace(cls(*_SUPERBLOCK.unpack_from(page, _ENVELOPE.size)), version=version)
-            # First, since a feature may well change what makes sense.
+            # Features are checked first, since an unknown one may change what is plausible.
             if found.features & ~KNOWN_FEATURES:
                 raise KVTierError(f"{where} uses features ({found.features:#x}) of a newer kvtier. Upgrade kvtier.")
             if found._plausible():
@@ -146,6 +148,7 @@ class Superblock:
         return (sequence, Spending(*spending)) if max(sequence, *spending) < _MAX_IN_LEDGER else None
 
     def seal(self, body: bytes, size_bytes: int, lock: int) -> bytes:
+        """Pad a header page and end it with a checksum, seeded with the byte of the `lock` that guards the page."""
         body = body.ljust(size_bytes - _CHECKSUM.size, b"\0")
         return body + _CHECKSUM.pack(xxh3_64_intdigest(body, self.record_seed(lock)))
 
@@ -157,7 +160,7 @@ class Superblock:
         return int.from_bytes(self.store_id[:8], "little") ^ segment
 
     def _plausible(self) -> bool:
-        """Opening a store takes time and memory for each segment, so their number must follow from its size."""
+        """Whether the fields agree. Opening takes time and memory for each segment, so their number is bounded."""
         return (
             self.version >= 1
             and self.header_bytes >= RULES_OFFSETS[-1] + RULES_BYTES
@@ -172,12 +175,12 @@ class Superblock:
 
 
 def filesystem_bytes(capacity_bytes: int) -> int:
-    """Return what is left for a filesystem to spend on the directory and the extent tree."""
+    """Return how much of the capacity is left to the filesystem, for the directory and the file's extent tree."""
     return round_up(32 * KIB + capacity_bytes // 65536)
 
 
 def board_size_bytes(segments: int) -> int:
-    """A token for each segment, and then one for the purge rules."""
+    """Return the size of a board: a token for each segment, and then one for the purge rules."""
     return (segments + 1) * BOARD_ENTRY_BYTES
 
 
@@ -189,8 +192,8 @@ def _version(page: bytes) -> int:
     return int(_ENVELOPE.unpack_from(page)[1])
 
 
-def _share_bytes(room_bytes: int) -> int:
-    """Return the size of a segment where the drive has no say in it."""
+def _segment_bytes(room_bytes: int) -> int:
+    """Return the size of a segment on a drive without reclaim units."""
     share_bytes = room_bytes // _TARGET_SEGMENTS
     step_bytes = 64 * KIB if share_bytes > 4 * MIB else PAGE_BYTES
     segment_bytes = (share_bytes - _index_pages(share_bytes) * PAGE_BYTES) // step_bytes * step_bytes

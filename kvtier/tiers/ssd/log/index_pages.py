@@ -15,9 +15,9 @@ from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.log.meter import WriteMeter
 
 _FIRST_READ_PAGES, _MAX_READ_PAGES = 4, 128
-_RECORDS_A_TURN = 1024 if native.MODULE else 256  # taking them in costs the event loop a millisecond or two
+_RECORDS_PER_YIELD = 1024 if native.MODULE else 256  # indexing so many blocks the event loop for a millisecond or two
 _TRIES = 2
-_END_PAGES = 2  # so many pages without a record end the index. One may just be damaged
+_END_PAGES = 2  # the index ends at so many pages without a record. A single one may just be damaged
 
 
 def lease_of(found: Records) -> Lease:
@@ -29,10 +29,12 @@ def lease_of(found: Records) -> Lease:
 
 
 class IndexPages:
+    """The index pages of all segments. Their commands bypass the payloads' queues, but their writes are metered."""
+
     def __init__(
         self, drive: Drive, layout: Superblock, meter: WriteMeter, hint: Callable[[int], int] = lambda _: 0
     ) -> None:
-        """Index pages do not queue behind payloads, but are counted all the same. `hint` is for a segment's."""
+        """`hint` gives the placement hint for the index pages of a segment."""
         self.doubtful: set[int] = set()
         """Segments that may hold more than was read: a read failed, or their first pages have bytes but no lease."""
         self._drive, self._layout, self._meter, self._hint = drive, layout, meter, hint
@@ -52,21 +54,21 @@ class IndexPages:
             found = await self._records(segment, page, count)
             if found := found.pick((found["lease"] == lease) & (found.positions >= start)):
                 last_page = int(found.positions[-1]) // RECORDS_PER_PAGE
-                for first in range(0, len(found), _RECORDS_A_TURN):
+                for first in range(0, len(found), _RECORDS_PER_YIELD):
                     if first:
                         await asyncio.sleep(0)
-                    yield found.pick(slice(first, first + _RECORDS_A_TURN))
+                    yield found.pick(slice(first, first + _RECORDS_PER_YIELD))
             page, count = page + count, min(2 * count, _MAX_READ_PAGES)
 
     async def scan_all(self) -> AsyncIterator[tuple[int, Lease, Records]]:
-        """Yield the same for each segment that has been written, with its number and its lease."""
+        """Yield the records of every segment that has been written, with the segment's number and its lease."""
         for segment in range(self._layout.segments):
             if (lease := await self.lease(segment)).number:
                 async for found in self.scan(segment, lease.number):
                     yield segment, lease, found
 
     async def tail(self, segment: int, end: int) -> list[bytes] | None:
-        """Return the encoded records that share a page with position `end`, and come before it, if they can be read."""
+        """Return the encoded records before position `end` in the same page, or None if the page cannot be read."""
         page, count = divmod(end, RECORDS_PER_PAGE)
         raw, whole = await self._read(segment, page, 1)
         return [raw[at * RECORD_BYTES : (at + 1) * RECORD_BYTES] for at in range(count)] if whole else None
@@ -82,7 +84,7 @@ class IndexPages:
         return image[: round_up(len(image.rstrip(b"\0")))]
 
     def decode(self, segment: int, raw: bytes, page: int) -> Records:
-        """Return the records in these pages that are intact, and make sense."""
+        """Return the records in these pages that are intact and plausible."""
         found = Records.decode(raw, page, self._layout.record_seed(segment))
         inside = found.numbers("segment_page") + found["pages"] <= self._layout.segment_bytes // PAGE_BYTES
         return found.pick(inside & (found["size_bytes"] <= MAX_BLOCK_BYTES) & (found["born_ns"] <= LATEST_NS))
@@ -102,7 +104,7 @@ class IndexPages:
         return self.decode(segment, (await self._read(segment, page, count))[0], page)
 
     async def _read(self, segment: int, page: int, count: int) -> tuple[bytes, bool]:
-        """Return pages, and whether the drive gave them all. The others are zeros, which is no record."""
+        """Return pages, and whether the drive could read them all. Unread pages are zeros, and so hold no record."""
         buffer = aligned(min(count, self._layout.index_pages - page) * PAGE_BYTES)
         for _ in range(_TRIES):
             await wait_uninterrupted(self._drive.read([command := self._command(segment, page, buffer)], buffer))

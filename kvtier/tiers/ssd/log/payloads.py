@@ -1,4 +1,7 @@
-"""Moving payloads between memory and the log: merged commands, with checksums beside them."""
+"""Moving payloads between memory and the log, in merged commands, with their checksums.
+
+A read verifies every block. The buffer of a block that fails is zeroed, so no caller ever sees unverified bytes.
+"""
 
 import asyncio
 import errno
@@ -41,14 +44,14 @@ _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
 
 class Write:
-    """A batch's commands, which go out a segment at a time. Checksums are worked out while the drive writes."""
+    """The commands of one batch, sent a segment at a time. Checksums are computed while the drive writes."""
 
     def __init__(
         self, payloads: "SsdPayloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
     ) -> None:
         padded = _padded(source)
         for runs, whole in zip(source.runs, padded, strict=True) if padded is not source.runs else ():
-            if whole is not runs:  # the rest of the last page holds some earlier block, maybe another tenant's
+            if whole is not runs:  # the rest of the last page holds bytes of an earlier block, maybe another tenant's
                 zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
         self.checksums: list[int] = []
         self._payloads, self._source, self._flow = payloads, source, flow
@@ -72,11 +75,13 @@ class Write:
                 payloads.meter.note_errors(commands)
 
     def faults(self) -> Faults:
-        """What was not written, or never sent."""
+        """Return the blocks whose commands failed or were never sent."""
         return _faults(self._commands, self._source.sizes, Reason.IO_ERROR)
 
 
 class SsdPayloads:
+    """Reads payloads, and cuts the commands for reads and writes to a size that suits their queue."""
+
     def __init__(
         self,
         drive: MonitoredDrive,
@@ -132,15 +137,15 @@ class SsdPayloads:
     async def read_again(
         self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None", faults: Faults
     ) -> Faults:
-        """Give the blocks that failed a second read. Return those that fail it too.
+        """Read the blocks that failed once more. Return those that fail again.
 
-        They go one at a time, or the kernel would merge them, and one bad sector would fail them all again.
+        They are read one at a time. The kernel would merge them otherwise, and one bad sector would fail them all.
         """
         again: Faults = {}
         for position in faults:
             if failed := await self.read([slots[position]], dest.pick([position]), flow, cipher):
                 again[position] = failed[0]
-        # Then the fault is the drive's, and the blocks may be sound when it comes back.
+        # If the drive has gone out of service, the blocks may be intact when it comes back, so they only miss.
         return again if self.drive.in_service else dict.fromkeys(again, Reason.MISS)
 
     async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
@@ -153,7 +158,7 @@ class SsdPayloads:
         return await self._cpu.run_uninterrupted(function, *arguments, keep=over)
 
     def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], queue: LinkQueue) -> list[Command]:
-        """Each command costs the loop about 50 µs, so they are large for as long as nobody needs to overtake them."""
+        """Cut a transfer into commands. Each costs the loop about 50 µs, so they are large unless others wait."""
         share_bytes = max(queue.link.window.width_bytes(clock.now_s()) // _COMMANDS_PER_WINDOW, _MIN_COMMAND_BYTES)
         if queue is self.writes and self.reads.link.in_flight_bytes:
             share_bytes = _MIN_COMMAND_BYTES
@@ -179,7 +184,7 @@ def _faults(commands: list[Command], sizes: Sequence[int], if_cut_short: Reason)
 
 
 def _padded(blocks: HostBuffers) -> Sequence[Runs]:
-    """Stretch each block to the end of its last page."""
+    """Return each block's memory, extended to the end of its last page."""
     if padded_sizes(blocks.sizes) is blocks.sizes:
         return blocks.runs
     return [

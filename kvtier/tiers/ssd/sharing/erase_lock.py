@@ -1,7 +1,7 @@
-"""Keeping a segment's writer and an eraser apart.
+"""Keeping a segment's writers and its eraser apart.
 
-Each shows its own lock and then looks for the other's, so they never both go ahead. A writer shows its lock only while
-it has something on its way. One that is idle keeps its segment, and need not answer for it to be erased.
+Each side takes its own lock and then checks for the other's, so they never both go ahead. A writer holds its lock only
+while it has writes in flight. An idle writer keeps its lease, and the segment can be erased without its help.
 """
 
 import asyncio
@@ -19,26 +19,31 @@ _POLL_S, _WRITERS_TIMEOUT_S = 0.002, 1.0
 
 
 class SegmentEraseLock:
+    """For each segment, a lock that any number of writers share and that an eraser takes alone."""
+
     def __init__(self, locks: Locks) -> None:
         self._locks = locks
         self._writers: Counter[int] = Counter()
         self._slow: set[int] = set()
 
     def try_enter(self, number: int) -> bool:
-        """Begin to write to a segment, unless an eraser wants it."""
+        """Take the writers' lock, unless an eraser holds the segment or is waiting for it."""
         self.join(number)
         if not (free := self._locks.is_free(erasing_lock(number))):
             self.leave(number)
         return free
 
     async def wait(self, number: int) -> bool:
-        """Wait a little for an eraser. Return False if it would be better to write elsewhere."""
+        """Wait a little for an eraser to leave. Return False if it has not, and the writer should go elsewhere."""
         if not (left := await _until(lambda: self._locks.is_free(erasing_lock(number)), _WRITERS_TIMEOUT_S)):
             self._slow.add(number)
         return left
 
     async def enter(self, number: int) -> None:
-        """For work that the segment's other writers wait for, so that it may not wait for the eraser behind them."""
+        """Take the writers' lock for work that the segment's other writers are waiting for.
+
+        If such writers have entered already, this joins them even past a waiting eraser, or else all would deadlock.
+        """
         while not self._writers[number]:
             if self.try_enter(number):
                 return
@@ -46,7 +51,7 @@ class SegmentEraseLock:
         self.join(number)
 
     def join(self, number: int) -> None:
-        """For more work beside some that has entered."""
+        """Add one more holder of the writers' lock, which this process holds already."""
         if not self._writers[number]:
             self._locks.show(_writing(number), True)
         self._writers[number] += 1
@@ -58,11 +63,11 @@ class SegmentEraseLock:
             self._locks.show(_writing(number), False)
 
     def is_active(self, number: int) -> bool:
-        """Whether a writer, in any process, has something on its way to the segment."""
+        """Whether a writer in any process has writes in flight to the segment."""
         return bool(self._writers[number]) or not self._locks.is_free(_writing(number))
 
     def is_shunned(self, number: int) -> bool:
-        """Whether an eraser that has outlasted a writer's patience is still there."""
+        """Whether an eraser that made a writer's `wait` time out still holds the segment."""
         if number in self._slow and self._locks.is_free(erasing_lock(number)):
             self._slow.remove(number)
         return number in self._slow

@@ -1,6 +1,8 @@
-"""The store's write budget: a ledger in its header, and this process's grant from it.
+"""The store's write budget: a ledger in the store's header, and this process's grant from it.
 
-Bytes are paid for before they are written, so a kill can only waste budget, never hide a write.
+A process takes a *grant* of bytes from the ledger, and charges its writes to that grant in memory. Bytes are paid for
+before they are written, so a kill can only waste budget, and never hide a write. An unused grant is handed back after
+`GRANT_LIFE_S`.
 """
 
 import asyncio
@@ -27,16 +29,18 @@ log = logging.getLogger("kvtier")
 
 
 class BudgetLedger:
+    """One process's account with the write budget that all processes on the store share."""
+
     def __init__(self, budget: WriteBudget, drive: Drive, layout: Superblock, locks: Locks, tasks: Tasks) -> None:
         self.budget = budget
         self.failing = False
         """Whether the drive, and not the budget, is why the last grant was refused."""
         self._drive, self._layout, self._locks, self._tasks = drive, layout, locks, tasks
-        self._spending = Spending()  # as last seen
+        self._spending = Spending()  # the ledger's contents when they were last read or written
         self._seen_s = -math.inf
-        self._credit_bytes = 0  # below zero after index pages, which are charged and never refused
+        self._credit_bytes = 0  # what is left of the grant. Index pages are never refused, so they can make it negative
         self._warned = self._closed = False
-        self._lapse: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._drawing: asyncio.Task[bool] | None = None
 
     @property
@@ -44,6 +48,7 @@ class BudgetLedger:
         return self._credit_bytes != 0
 
     def could_cover(self, size_bytes: int) -> bool:
+        """Whether a full budget would be enough for a write of this size. Warns once if it would not."""
         fits = size_bytes + PAGE_BYTES <= self.budget.burst_bytes
         if not (fits or self._warned):
             self._warned = True
@@ -65,7 +70,7 @@ class BudgetLedger:
         self._credit_bytes -= size_bytes
 
     def set_aside(self, size_bytes: int) -> Callable[[], None]:
-        """Keep budget for a write, which is charged for what it does write. Return what ends that."""
+        """Reserve budget until a write is charged for its real size. Return the call that ends the reservation."""
         self.charge(size_bytes)
         return partial(self.charge, -size_bytes)
 
@@ -73,8 +78,8 @@ class BudgetLedger:
         self._closed = True
         self._settle_later()
 
-    async def secure(self, needed_bytes: int, live_bytes: int = 0) -> bool:
-        """Draw on the store until the grant covers `needed_bytes`. Return False if its budget does not."""
+    async def secure(self, needed_bytes: int, requested_bytes: int = 0) -> bool:
+        """Make the grant cover `needed_bytes`, and `requested_bytes` if possible. Return False if it cannot."""
         while not self.covers(needed_bytes):
             if self._drawing is not None:
                 await asyncio.shield(self._drawing)
@@ -82,18 +87,20 @@ class BudgetLedger:
             if clock.now_s() - self._seen_s < _RETRY_S and self.available_bytes() < needed_bytes:
                 return False
             usual_bytes = min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MAX_GRANT_BYTES)
-            self._drawing = self._tasks.spawn(self.settle(needed_bytes, max(live_bytes, needed_bytes) + usual_bytes))
+            self._drawing = self._tasks.spawn(
+                self.settle(needed_bytes, max(requested_bytes, needed_bytes) + usual_bytes)
+            )
             if not await asyncio.shield(self._drawing):
                 return False
         return True
 
-    async def settle(self, needed_bytes: int = 0, live_bytes: int = 0) -> bool:
+    async def settle(self, needed_bytes: int = 0, requested_bytes: int = 0) -> bool:
         """Hand back what is left of the grant, and take a new one. Return whether that covers what is needed."""
         try:
             while not self._locks.try_lock(LEDGER_LOCK):
                 await asyncio.sleep(_POLL_S)
             try:
-                return await self._settle(needed_bytes, live_bytes)
+                return await self._settle(needed_bytes, requested_bytes)
             finally:
                 self._locks.unlock(LEDGER_LOCK)
         finally:
@@ -113,7 +120,7 @@ class BudgetLedger:
         self._settle_later()
 
     async def _load(self) -> int:
-        """Read the ledger, and return its sequence number. One that is lost counts as spent."""
+        """Read the ledger, and return its sequence number. If both copies are damaged, the budget counts as spent."""
         pages = [aligned(PAGE_BYTES) for _ in LEDGER_OFFSETS]
         commands = [Command.over(offset, page) for offset, page in zip(LEDGER_OFFSETS, pages, strict=True)]
         await wait_uninterrupted(self._drive.read(commands, pages))
@@ -124,16 +131,17 @@ class BudgetLedger:
         sequence, self._spending = max(intact, default=(0, Spending() if untouched else lost))
         return sequence
 
-    async def _settle(self, needed_bytes: int, live_bytes: int) -> bool:
+    async def _settle(self, needed_bytes: int, requested_bytes: int) -> bool:
         sequence, now_ns = await self._load() + 1, clock.wall_ns()
         returned_bytes, self._credit_bytes = self._credit_bytes, 0
-        if clock.now_s() - self._seen_s > 2 * GRANT_LIFE_S:  # time has earned it back already, maybe for others
+        # The budget has refilled since the grant, so handing it back would count it twice.
+        if clock.now_s() - self._seen_s > 2 * GRANT_LIFE_S:
             returned_bytes = min(returned_bytes, 0)
         spending = self.budget.spend(self._spending, -returned_bytes, now_ns)
-        grant_bytes = min(live_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
+        grant_bytes = min(requested_bytes, self.budget.available_bytes(spending, now_ns) - PAGE_BYTES)
         if grant_bytes < needed_bytes:
             grant_bytes = 0
-        # A refusal is not worth a write, unless there is something to put right.
+        # A refusal is not written, unless there is a balance to return, a clock to correct or no ledger yet.
         if grant_bytes or returned_bytes or now_ns < self._spending.at_ns or sequence == 1:
             self._spending = self.budget.spend(spending, grant_bytes + PAGE_BYTES, now_ns)
             page = aligned(PAGE_BYTES)
@@ -153,6 +161,6 @@ class BudgetLedger:
         def settle() -> None:
             self._drawing = self._drawing or self._tasks.spawn(self.settle())
 
-        if self._lapse is not None:
-            self._lapse.cancel()
-        self._lapse = None if self._closed else asyncio.get_running_loop().call_later(GRANT_LIFE_S, settle)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if self._closed else asyncio.get_running_loop().call_later(GRANT_LIFE_S, settle)

@@ -1,7 +1,6 @@
-"""What the processes on one store share besides its bytes: locks, and a board of changes.
+"""Byte-range locks on a store's file, by which its processes coordinate without a daemon.
 
-Neither holds anything that must be recovered. The kernel drops a dead process's locks, and the board only
-says *that* a segment's index changed: a wrong or torn entry costs a needless look at the index.
+No lock ever needs recovery, because the kernel drops the locks of a process that dies.
 """
 
 import fcntl
@@ -41,7 +40,7 @@ def is_locked_elsewhere(file: io.FileIO, byte: int, count: int = 1) -> bool:
 
 
 def join(file: io.FileIO, where: Path) -> None:
-    """Count as one of a store's users until the file is closed."""
+    """Become one of a store's users until the file is closed. Raise if `store init` or `resize` has the store."""
     deadline_s = time.monotonic() + _MIGRATION_S
     while not try_lock(file, USERS_LOCK, fcntl.F_RDLCK):
         if time.monotonic() > deadline_s:
@@ -51,7 +50,7 @@ def join(file: io.FileIO, where: Path) -> None:
 
 @contextmanager
 def if_alone(file: io.FileIO) -> Iterator[bool]:
-    """For one of a store's users: keep all others out for a moment. Yield False if there are some already."""
+    """For one of a store's users: keep all others out for a moment. Yield False if the store has other users."""
     try:
         yield try_lock(file, USERS_LOCK)
     finally:
@@ -64,11 +63,11 @@ def take_alone(file: io.FileIO, where: Path) -> None:
 
 
 class Locks:
-    """Byte `n` of the store's file stands for segment `n`. Bytes far beyond stand for the ledger and the handles.
+    """One process's locks on a store. `format.superblock` says what each byte stands for.
 
-    The locks belong to the open file through which the commands go. So they outlast a killed writer until
-    its last write has landed, and two caches in one process exclude each other as two processes do.
-    With passthru that is the character node, and the block node is locked as well, for those who use only that.
+    The locks belong to the open file through which the commands go. So they last until a killed writer's final write
+    has landed, and two caches in one process exclude each other as two processes do. With passthru that file is the
+    character device, and the block device is locked as well, for processes that use only that.
     """
 
     def __init__(self, *files: io.FileIO) -> None:
@@ -97,23 +96,23 @@ class Locks:
                 _call(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
 
     def show(self, byte: int, shown: bool) -> None:
-        """Take or drop a lock that any number may have. To the others the byte is then not free."""
+        """Take or drop a shared lock, which any number of processes may hold. To the others the byte is not free."""
         for file in self._files:
             if not file.closed:
                 _call(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK if shown else fcntl.F_UNLCK, byte)
 
     def abandon(self) -> None:
-        """Leave what is still held to the kernel, which lets go when the last command is over."""
+        """Leave the remaining locks to the kernel, which drops them when the last command has ended."""
         self._files = ()
 
 
 class ChangeBoard:
-    """A token for each segment, and one for the purge rules, which a writer changes. It is read from the page cache."""
+    """The tokens of one store, in a file of their own or in a device's header. They are read from the page cache."""
 
     def __init__(self, file: io.FileIO, offset: int, segments: int) -> None:
         self._file, self._offset, self._segments = file, offset, segments
         self._resident: mmap.mmap | bytes | None = None
-        self._writer = Workers("board", 1)  # a buffered write can wait for the filesystem's journal
+        self._writer = Workers("board", 1)  # a thread, since a buffered write can wait for the filesystem's journal
 
     @classmethod
     def in_file(cls, path: Path, store: io.FileIO, segments: int) -> Self:
@@ -121,11 +120,12 @@ class ChangeBoard:
 
     @classmethod
     def on_device(cls, node: Path, segments: int) -> Self:
-        """A device has one page cache for the whole host, so its users need no directory in common."""
+        """Open a device's board. A device has one page cache on the whole host, so its users share no directory."""
         board = cls(io.FileIO(node, "r+"), DEVICE_BOARD_OFFSET, segments)
         fd, flags = board._file.fileno(), mmap.MAP_SHARED | _MAP_LOCKED
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        # A read call would stop the event loop behind any discard, and so would a fault on a drive that hangs.
+        # The board is mapped and locked in RAM. A read call would block the event loop behind any discard, and a page
+        # fault would block it on a drive that hangs.
         with suppress(OSError):
             board._resident = mmap.mmap(
                 fd, board_size_bytes(segments), flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET
@@ -136,7 +136,7 @@ class ChangeBoard:
         return self._file.fileno()
 
     async def reopen(self, path: Path, store: io.FileIO) -> None:
-        """Move to the file that is at this path now. Every token changes, since some may have gone to the old one."""
+        """Move to the file now at this path, and change every token, since posts may have gone to the old file."""
 
         def reopen() -> None:
             with _open_board(path, store, self._segments) as file:
@@ -155,7 +155,7 @@ class ChangeBoard:
         return self.read_token(self._segments)
 
     async def post(self, segment: int, token: bytes) -> bool:
-        """If this fails, the others find the change when they next open the store."""
+        """Set a token. Return False if that fails: the others then find the change when they next open the store."""
         with suppress(OSError):
             await wait_uninterrupted(self._writer.run(self._write, segment, token))
             return True
@@ -167,7 +167,7 @@ class ChangeBoard:
     def close(self, *, idle: bool) -> None:
         self._writer.shutdown(wait=idle)
         if idle:
-            # A call that the close has cut short may still look at it.
+            # A copy stays in memory, since a call that the close has interrupted may still read the board.
             mapped, self._resident = self._resident, self._read(0, board_size_bytes(self._segments))
             if isinstance(mapped, mmap.mmap):
                 mapped.close()
@@ -183,7 +183,7 @@ class ChangeBoard:
 
 
 def _open_board(path: Path, store: io.FileIO, segments: int) -> io.FileIO:
-    """Whoever may use the store may use its board."""
+    """Open or create a board's file, with the permissions of the store's."""
     mode = os.fstat(store.fileno()).st_mode & 0o666
     file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
     os.posix_fallocate(file.fileno(), 0, board_size_bytes(segments))

@@ -1,4 +1,11 @@
-"""Noticing that a store's files have been removed or replaced while it is open."""
+"""Noticing that a store's files have been removed or replaced while it is open.
+
+If only the board is removed, each process moves to a new one as it notices. Until all have, they post on different
+boards and miss each other's changes. So each shows by a lock which board it uses, and three things check for this:
+- A lease, which must not write over records that it has missed, asks `may_have_missed_posts`.
+- A purge, which must erase such records, waits out the others' `CHECK_EVERY_S` and asks `is_another_board_in_use`.
+- A write, which must not miss a purge rule, asks `has_changed`. That is cached, so it costs a write no system call.
+"""
 
 from pathlib import Path
 
@@ -8,7 +15,7 @@ from kvtier.tiers.ssd.format.superblock import FIRST_BOARD_LOCK
 from kvtier.tiers.ssd.sharing.locks import Locks
 
 CHECK_EVERY_S = 0.01
-"""A call trusts a check for this long. So a purge must not erase sooner after its process opened the files."""
+"""A process trusts a check of the paths for this long. So a purge erases no sooner after its process opened a board."""
 
 _BOARD_LOCKS = 1 << 32
 
@@ -39,7 +46,7 @@ class PathWatch:
         return self._found[0] is not None
 
     def expect_board(self, board_fd: int) -> None:
-        """Take this file for the board, and show the store's other users by a lock which one it is."""
+        """Expect this file as the board from now on, and show the store's other users by a lock which one it is."""
         self._expected, self.opened_s = (self._expected[0], board := file_identity(board_fd)), clock.now_s()
         self._locks.show(self._board_lock, False)
         self._board_lock = FIRST_BOARD_LOCK + int.from_bytes(board or b"", "little") % _BOARD_LOCKS
@@ -61,7 +68,7 @@ class PathWatch:
         self._expected = b"", self._expected[1]
 
     def expect_nothing(self) -> None:
-        """For a tier that has let go of its store. From the next check on, any store at the path is a change."""
+        """Note that the tier has closed its store. From the next check on, any store at the path is a change."""
         self._paths = self._paths[0], b""
         self._expected = self._found = None, None
         self._checked_s = clock.now_s()

@@ -1,4 +1,8 @@
-"""Which of a store's records still count, by the purge rules and by their age."""
+"""Which of a store's records are still valid, by the purge rules and by their age.
+
+A block has the time to live that its writer gave it. A process with a shorter one applies that too, but only in the
+namespaces that it serves. It erases by its own time to live only where no running process would serve for longer.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -17,24 +21,24 @@ from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 
 Mask = NDArray[np.bool_]
 
-_SKEW_NS = 10**9  # between the age clocks of two processes
+_SKEW_NS = 10**9  # how far the age clocks of two processes may differ
 _NO_TTL_CS = 1 << 32
 _LOCK_GROUPS = 1 << 28
-_MAX_NAMESPACE_LOCKS = 64  # each lock slows all others on the file. Further namespaces share the group after the last
+_MAX_NAMESPACE_LOCKS = 64  # each lock slows all others on the file, so further namespaces share one extra group
 
 
 class Retention:
-    """A block has the time to live that its writer gave it. This process's own applies only to its own namespaces."""
+    """Tells which records have expired or been purged, as this process sees it."""
 
     def __init__(self, rule_store: RuleStore, locks: Locks, ages: AgeClock, ttl_cs: int) -> None:
         self.rule_store, self.ages, self.ttl_cs = rule_store, ages, ttl_cs
         self.opening = True
         self.namespaces: set[bytes] = set()
-        """Those that this process serves."""
+        """The namespaces that this process serves."""
         self._locks = locks
 
     def add_namespace(self, namespace: bytes) -> None:
-        """Show the other processes for how long this one serves the namespace's blocks."""
+        """Serve one more namespace, and show the other processes by a lock for how long its blocks are served here."""
         self.namespaces.add(namespace)
         group = head(namespace) % _LOCK_GROUPS if len(self.namespaces) <= _MAX_NAMESPACE_LOCKS else _LOCK_GROUPS
         self._locks.show(_ttl_lock(group, self.ttl_cs or _NO_TTL_CS), True)
@@ -50,7 +54,7 @@ class Retention:
         return {namespace for namespace in self.namespaces if not served_longer(head(namespace) % _LOCK_GROUPS)}
 
     def ttls_cs(self, found: Records, namespaces: Collection[bytes]) -> NDArray[np.int64]:
-        """Return each writer's time to live, or in these namespaces this process's, if that is shorter."""
+        """Return each record's time to live: its writer's, or in these namespaces this process's if that is shorter."""
         theirs, own = found.numbers("ttl_cs"), self.ttl_cs
         if not own or not (longer := (theirs == 0) | (theirs > own)).any():
             return theirs
@@ -62,13 +66,17 @@ class Retention:
         return np.where(ttls_cs > 0, found.numbers("born_ns") + ttls_cs * CENTISECOND_NS, NEVER)
 
     def dead(self, found: Records, namespaces: Collection[bytes], lineage: Lineage | None) -> Mask:
-        """Tell which have expired or been purged. Without a `lineage`, purges of branches are left out."""
+        """Tell which records have expired or been purged. Without a `lineage`, purges of branches are left out."""
         rules = self.rule_store.rules
         dead = (self.ends_ns(found, namespaces) <= self.ages.now_ns()) | voided(found, rules)
         return dead if lineage is None else dead | on_branches(found, branches_since(rules, rules.erased), lineage)
 
     def learn_time(self, found: Records) -> None:
-        """A block from the future shows that the clock has stepped back. Whoever was not there cannot tell when."""
+        """Advance the age clock past the newest of these records.
+
+        A record from the future shows that the clock has stepped back. A process that is just opening the store cannot
+        know how much time has passed since, so it advances the clock until all such blocks have expired.
+        """
         if (ttls_cs := self.ttls_cs(found, self.namespaces)).any():
             born_ns = int(found["born_ns"][ttls_cs > 0].max())
             if self.opening and born_ns > self.ages.now_ns() + _SKEW_NS:
@@ -92,7 +100,7 @@ def branches_since(rules: Rules, epoch: int) -> dict[Target, int]:
 
 
 def on_branches(found: Records, branches: Mapping[Target, int], lineage: Lineage | None) -> Mask:
-    """Tell which records a later rule for one of these branches covers. Without a `lineage`, tell which it might."""
+    """Tell which records a later rule for one of these branches covers, or without a `lineage`, might cover."""
     covered = np.zeros(len(found), np.bool_)
     for branch, number in branches.items():
         deep_enough = (found["purge_epoch"] < number) & (found["depth"] >= branch.depth)

@@ -1,4 +1,9 @@
-"""The store's purge rules and its time: two copies in its header, and a token on the board that tells of a change."""
+"""The store's purge rules and its clock: two copies in the store's header, and a token on the board for changes.
+
+- A change is made under a lock. Both copies are durable before the token tells the other processes.
+- A rule's number, its *epoch*, never stands for two different rules.
+- While the latest rules cannot be read, no record of the store is trusted.
+"""
 
 import asyncio
 import math
@@ -26,14 +31,14 @@ from kvtier.tiers.ssd.format.superblock import (
 from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
 
 _POLL_S, _RETRY_S = 0.002, 1.0
-_LOOKS = 3
+_READS = 3
 _READERS_TIMEOUT_S = 3.0  # an idle process reads the rules once a second
 
 
 class Heard(Protocol):
-    """Purges of a fleet, which every process on a store hears of. Only the first may record one.
+    """A fleet's purges. Every process on a store hears of each, but only the first may record it.
 
-    A second rule would also take the blocks that were put after the first.
+    A second rule would also remove the blocks that were put after the first.
     """
 
     def is_recorded(self, pages: RulePages, target: Target) -> bool: ...
@@ -43,6 +48,8 @@ class Heard(Protocol):
 
 
 class RuleStore:
+    """Reads and changes the rule pages of a store, and keeps the latest version that this process has read."""
+
     def __init__(
         self, drive: MonitoredDrive, layout: Superblock, locks: Locks, board: ChangeBoard, tasks: Tasks, ages: AgeClock
     ) -> None:
@@ -52,12 +59,12 @@ class RuleStore:
         self.was_overwritten = False
         """Whether the rules have gone back, as when a backup is copied over the store."""
         self.applied = 0
-        """The latest rule that this process has carried out."""
+        """The number of the latest rule that this process has applied."""
         self.max_rules = max_rules(layout.version)
         self._drive, self._layout, self._locks, self._board = drive, layout, locks, board
         self._tasks, self._ages = tasks, ages
         self._seen = b""
-        self._retry_s: float | None = None  # while the latest rules are not known
+        self._retry_s: float | None = None  # when to read again, or None while the latest rules are known
         self._loading: asyncio.Task[None] | None = None
         drive.on_change.append(self._retry_once_back)
 
@@ -67,7 +74,7 @@ class RuleStore:
 
     @property
     def is_known(self) -> bool:
-        """While there may be a rule that could not be read, no record can be trusted."""
+        """False while there may be a rule that could not be read."""
         return self._retry_s is None
 
     @property
@@ -76,6 +83,7 @@ class RuleStore:
         return retry or self._board.read_rules_token() != self._seen
 
     async def follow(self) -> None:
+        """Read the rules if they have changed."""
         while self.has_changed:
             self._loading = self._loading or self._tasks.spawn(self._load())
             await asyncio.shield(self._loading)
@@ -92,10 +100,10 @@ class RuleStore:
         return target if self._layout.version > 1 else target.shortened()
 
     async def add(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | None:
-        """Record as many of the leading targets as there is room for until more rules are erased.
+        """Record as many of the leading targets as fit. More fit only after earlier rules have been erased.
 
-        Return how many, once they are durable and the others have been told, or None if that failed. A purge
-        `is_local` if no fleet is told of it.
+        Return how many were recorded, once they are durable and announced, or None if that failed. A purge `is_local`
+        if no fleet is told of it.
         """
         count, local_ns = 0, min(clock.wall_ns(), clock.LATEST_NS) * is_local
 
@@ -110,7 +118,7 @@ class RuleStore:
         return count if await self._update(change) else None
 
     def distrust(self) -> None:
-        """Read the rules again, whatever the board says."""
+        """Make the next `follow` read the rules, whatever the board says."""
         self._seen = b""
 
     async def note_erased(self, epoch: int) -> bool:
@@ -125,7 +133,7 @@ class RuleStore:
         return is_known or await self._update(lambda pages: pages.with_position(fleet_id, position))
 
     async def note_time(self, ttl_cs: int) -> bool:
-        """Store an anchor, and this user's time to live, if it has one."""
+        """Store the present time, and this process's time to live if it has one."""
 
         def change(pages: RulePages) -> RulePages:
             pages.advance(self._ages)
@@ -137,7 +145,7 @@ class RuleStore:
     async def _load(self) -> None:
         try:
             token, found = self._board.read_rules_token(), None
-            for _ in range(_LOOKS):  # without the lock, a slow read can meet each copy just as it is written
+            for _ in range(_READS):  # this takes no lock, so a slow read can meet each copy just as it is being written
                 if (found := latest(copies := await self._read())) is not None:
                     self.was_overwritten |= None not in copies and not found.rules.follows(self.rules)
                     break
@@ -150,7 +158,7 @@ class RuleStore:
             self._loading = None
 
     def _retry_once_back(self) -> None:
-        """Until the rules are known, the drive can neither take a block nor tell of one."""
+        """Read unknown rules as soon as the drive is back, since the tier is of no use until they are known."""
         if self._drive.in_service and not self.is_known:
             self._retry_s = -math.inf
 
@@ -162,12 +170,13 @@ class RuleStore:
             if (found := latest(copies)) is None or found.rules.epoch >= LAST_EPOCH:
                 return False
             changed = change(found)
-            if None in copies:  # it may hold a change that failed half way, and that somebody has read
+            if None in copies:  # the damaged copy may have held a half-finished change that some process has read
                 changed = _past_a_lost_change(found, change)
             await self._wait_for_readers(found.rules.floor, changed.rules.floor)
             buffer = aligned(RULES_BYTES)
             buffer[:] = encode_rules(self._layout, changed := changed._replace(sequence=changed.sequence + 1))
-            # Both, so that losing one revives nothing, and the one that counts last, so that a power cut leaves one.
+            # Both copies are written, so that losing one revives nothing. The newest goes last, so that a power cut
+            # leaves a good one.
             for offset in RULES_OFFSETS[:: -1 if copies[0] is found and copies[1] != found else 1]:
                 await wait_uninterrupted(self._drive.write([command := Command.over(offset, buffer)], buffer))
                 if await wait_uninterrupted(self._drive.sync()) or not command.complete:
@@ -178,9 +187,9 @@ class RuleStore:
             self._locks.unlock(RULES_LOCK)
 
     async def _wait_for_readers(self, old_floor: int, floor: int) -> None:
-        """Give running processes time to carry out the rules that are about to be forgotten.
+        """Give running processes time to apply the rules that are about to be forgotten.
 
-        One that misses them has to check all of its blocks against the store, and is not waited for again.
+        A process that misses them has to check all of its blocks against the store, and is not waited for again.
         """
         deadline_s = clock.now_s() + _READERS_TIMEOUT_S
         while self._locks.any_elsewhere(FIRST_EPOCH_LOCK + old_floor, FIRST_EPOCH_LOCK + floor):
@@ -197,7 +206,7 @@ class RuleStore:
 
 
 def _past_a_lost_change(found: RulePages, change: Callable[[RulePages], RulePages]) -> RulePages:
-    """Skip a number, so that none stands for two changes."""
+    """Apply a change after skipping a sequence number and an epoch, so that neither stands for two changes."""
     rules = found.rules
     skipped = replace(rules, epoch=rules.epoch + 1, erased=rules.erased + (rules.erased == rules.epoch))
     return change(found._replace(sequence=found.sequence + 1, rules=skipped))

@@ -15,17 +15,19 @@ from kvtier.runtime.forks import open_private
 from kvtier.runtime.machine import filesystem_type
 from kvtier.tiers.ssd.store.device import Device
 
-_IN_MEMORY = ("tmpfs", "ramfs")  # newer kernels accept O_DIRECT on these, and ignore it
+_IN_MEMORY = ("tmpfs", "ramfs")  # newer kernels accept O_DIRECT on these filesystems, and ignore it
 
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """The kind of I/O that a store was opened with."""
+
     io: str
     direct: bool
     fallback: str | None = None
-    """Why this is not the way that `auto` prefers."""
+    """Why this is not the kind that `ssd.io: auto` prefers, if it is not."""
     command_bytes: int | None = None
-    """The most that one command carries, where the kernel does not split them."""
+    """The size limit of one command, if the kernel does not split large ones."""
 
 
 def open_file(path: Path, flags: int = os.O_RDWR) -> tuple[io.FileIO, str | None]:
@@ -41,7 +43,7 @@ def open_file(path: Path, flags: int = os.O_RDWR) -> tuple[io.FileIO, str | None
 
 
 def open_drive(file: io.FileIO, why_buffered: str | None, choice: str, device: Device | None) -> tuple[Drive, Access]:
-    """Call this on the event loop that will drive the file."""
+    """Return a drive for the `choice` in `ssd.io`. Call this on the event loop that will use the drive."""
     problem = why_buffered
     if choice == "passthru" or (choice == "auto" and device and device.prefers_passthru):
         problem = device.why_no_passthru if device else "ssd.path is not an NVMe namespace"

@@ -32,7 +32,7 @@ log = logging.getLogger("kvtier")
 
 
 class Device:
-    """A block device, open through its block node, and what its NVMe namespace says of itself."""
+    """An open block device, with what its NVMe namespace reports about itself."""
 
     def __init__(self, path: Path, mode: int = os.O_RDWR) -> None:
         self.path, self.block = path, BlockDevice.named(path)
@@ -47,7 +47,7 @@ class Device:
         self._layout: Superblock | None = None
         self.namespace: Namespace | None = None
         self.generic: io.FileIO | None = None
-        """The character node, once `enter` has found passthru possible."""
+        """The NVMe character device, which is open only if `enter` has found that passthru is possible."""
         self.why_no_passthru = f"{path} is " + ("a partition" if self.block.is_partition else "not an NVMe namespace")
         if self.block.is_nvme and not self.block.is_partition:
             try:
@@ -62,16 +62,17 @@ class Device:
         return self.namespace.why_no_fdp if self.namespace else self.why_no_passthru
 
     def recognise(self) -> Superblock:
+        """Return the device's superblock. Raise unless the device holds a store and nothing else."""
         pages = header.read(self.node)
         if not any(page.startswith(MAGIC) for page in pages):
-            found = occupancy.uses(self.block) + self._carries()
+            found = occupancy.uses(self.block) + self._foreign_contents()
             advice = f"`kvtier store init {self.path} --erase` makes one."
             raise KVTierError(
                 f"{self.path} is not a kvtier store. {f'It {_listed(found)}.' if found else advice} {_UNTOUCHED}"
             )
         layout = Superblock.decode(pages, self.path)
-        # A partition table or a RAID header can spare one superblock, or both.
-        if found := occupancy.uses(self.block) + self._carries():
+        # A partition table or a RAID header may have been written without hitting the superblocks.
+        if found := occupancy.uses(self.block) + self._foreign_contents():
             raise KVTierError(f"{self.path} was a kvtier store, but now it {_listed(found)}. {_UNTOUCHED}")
         if layout.header_bytes < DEVICE_BOARD_OFFSET + board_size_bytes(layout.segments):
             raise KVTierError(f"{self.path} holds a copy of a store's file, which only opens in a directory.")
@@ -85,7 +86,8 @@ class Device:
         locks.join(self.file, self.path)
         layout = self._layout = self.recognise()
         if settings.capacity not in (None, layout.capacity_bytes):
-            self.checked_capacity(settings.capacity)  # no command can apply one that does not fit
+            # Raises first, since no resize could reach a capacity that does not fit.
+            self.checked_capacity(settings.capacity)
             header.check_capacity(settings, layout, max_on_device_bytes(layout))
         self.claim.take()
         if settings.io == "passthru" or (settings.io == "auto" and self.prefers_passthru):
@@ -94,7 +96,7 @@ class Device:
 
     @property
     def prefers_passthru(self) -> bool:
-        """Without FDP, passthru has nothing to add to the block layer, unless it was asked for by its node."""
+        """Whether `auto` means passthru: the drive has FDP, or `ssd.path` names its character device."""
         return not self.why_no_fdp or self.path.is_char_device()
 
     def close(self) -> None:
@@ -104,7 +106,7 @@ class Device:
                 file.close()
 
     def make_store(self, capacity_bytes: int | None, *, erase: bool, key: Secret | None = None) -> Superblock:
-        """Every reason to refuse comes before the first write."""
+        """Erase the device and make a store. All checks come before the first write."""
         with self.alone() as fd:
             capacity_bytes = self.checked_capacity(capacity_bytes)
             if not erase:
@@ -118,16 +120,16 @@ class Device:
 
     @contextmanager
     def alone(self) -> Iterator[int]:
-        """Keep everything else off the device, provided that nothing else is on it. Yield a buffered descriptor."""
+        """Open the device exclusively, if nothing else uses it or lies on it. Yield a buffered descriptor."""
         with ExitStack() as stack:
             locks.take_alone(self.file, self.path)
             found = occupancy.uses(self.block)
-            # Held from before the look at its contents, so that nothing can be put there in between.
+            # The device is held before its contents are checked, so that nothing can be put there in between.
             if not found and (held := open_exclusively(self.node)):
                 stack.enter_context(held)
             elif not found:
                 found = ["is held by another program"]
-            if foreign := self._carries():
+            if foreign := self._foreign_contents():
                 found += foreign
             if found:
                 advice = f" To give that up, stop using it and run `wipefs --all {self.node}`." if foreign else ""
@@ -139,7 +141,7 @@ class Device:
         if self._layout is None or replace(self.recognise(), version=self._layout.version) != self._layout:
             raise KVTierError(f"{self.path} holds another store now.")
 
-    def _carries(self) -> list[str]:
+    def _foreign_contents(self) -> list[str]:
         found = occupancy.signatures(self.node)
         if found is None and not (header.read(self.node)[0].startswith(MAGIC) or occupancy.is_blank(self.node)):
             found = ["unknown: install util-linux, whose wipefs would name it"]
@@ -161,24 +163,25 @@ class Device:
         layout = Superblock.plan_device(os.urandom(16), capacity_bytes, time.time_ns(), unit_bytes)
         if layout.segments < MIN_SEGMENTS:
             min_bytes = layout.index_offset(MIN_SEGMENTS)
-            least = exact_size(round_up(min_bytes, GIB if unit_bytes >= GIB else MIB))
+            needed = exact_size(round_up(min_bytes, GIB if unit_bytes >= GIB else MIB))
             raise KVTierError(
                 f"{self.path} has reclaim units of {format_size(unit_bytes)}, and a store needs {MIN_SEGMENTS} of "
-                f"them with their index: a capacity of {least} or more, not {format_size(capacity_bytes)}. {_UNTOUCHED}"
+                f"them with their index: a capacity of {needed} or more, not {format_size(capacity_bytes)}. "
+                f"{_UNTOUCHED}"
             )
         return layout
 
     def _erase(self, fd: int, layout: Superblock) -> None:
-        """The old superblocks go first, so that a kill leaves either a whole store or none."""
+        """Discard the device. The old superblocks are cleared first, so a kill leaves a whole store or none."""
 
         def clear_header() -> None:
             os.pwrite(fd, bytes(layout.header_bytes), 0)
             os.fsync(fd)
 
         clear_header()
-        # All of the device: what the store leaves out is then spare room for the drive. Not every drive can.
+        # Discard the whole device, if the drive can, so that the part beyond the store becomes spare flash.
         block.discard(fd, [Command(0, [], self.block.size_bytes)])
-        clear_header()  # nor does every drive read zeros afterwards
+        clear_header()  # again, since not every drive reads zeros after a discard
         header.uncache(fd, layout.header_bytes)
 
     def _open_generic(self) -> None:

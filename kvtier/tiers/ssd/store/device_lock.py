@@ -1,11 +1,11 @@
-"""Keeping everything else off a device while a store on it is open.
+"""Keeping other programs off a device while a store on it is open.
 
 The kernel gives a block device to one exclusive opener, and then refuses to mount or format it. One of the store's
-processes is that opener, and holds a lock to tell the others so. A process that is refused and sees no such lock is
-up against a stranger: a filesystem, or a kvtier whose locks are on another node, as a container's may be.
+processes is that opener, and takes a byte lock to tell the others so. If the device is busy and there is no such lock,
+its holder is foreign: a filesystem, or a kvtier whose locks are on another device node, as in a container.
 
-When the holder leaves, the device is free for a moment. So nobody writes until another has taken it, and has
-seen that the store is still there.
+When the holder exits, the device is unprotected for a moment. So no process writes until another has opened the device
+exclusively, and has checked that the store is still there.
 """
 
 import asyncio
@@ -27,7 +27,8 @@ from kvtier.runtime.workers import run_alone
 from kvtier.tiers.ssd.format.superblock import CLAIM_LOCK, TAKING_LOCK
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere, try_lock
 
-_TIMEOUT_S, _POLL_S = 1.0, 0.02  # an opener takes the device just before its lock, and gives it up just after
+# How long to wait for a holder's byte lock, which it takes after the device and drops before it.
+_TIMEOUT_S, _POLL_S = 1.0, 0.02
 _WATCH_S = 0.25
 
 log = logging.getLogger("kvtier")
@@ -43,6 +44,8 @@ def open_exclusively(node: Path) -> io.FileIO | None:
 
 
 class DeviceLock:
+    """The exclusive open of a device, which any one of the store's processes holds on behalf of all."""
+
     def __init__(self, node: Path, store: io.FileIO, verify: Callable[[], object]) -> None:
         """`verify` raises KVTierError unless the device holds the store, and nothing else."""
         self._node, self._store, self._verify = node, store, verify
@@ -52,13 +55,13 @@ class DeviceLock:
 
     @property
     def is_held(self) -> bool:
-        """By this process, or another of the store's."""
+        """Whether this process, or another that uses the store, holds the device."""
         if self._lost or self._store.closed:
             return False
         return self._held is not None or is_locked_elsewhere(self._store, CLAIM_LOCK)
 
     def take(self) -> None:
-        """This blocks."""
+        """Make sure that one of the store's processes holds the device. This blocks."""
         deadline_s = time.monotonic() + _TIMEOUT_S
         while not self.is_held:
             with ExitStack() as undo:
@@ -79,6 +82,7 @@ class DeviceLock:
             time.sleep(_POLL_S)
 
     async def regain(self) -> bool:
+        """Take the device over if its holder has left. Return whether it is held."""
         if not (self.is_held or self._lost):
             if self._regaining is None or self._regaining.done():
                 self._regaining = run_alone(self._take_over)
@@ -103,13 +107,13 @@ class DeviceLock:
                 log.warning("Something else has taken the device, so this cache writes to it no more. %s", error)
             self._lost = True
         except (OSError, ValueError):
-            pass  # the device is away, for strangers too, or the store was closed meanwhile
+            pass  # the device is unplugged, so no other program has it either, or the store was closed meanwhile
         if self._lost:
             self.close()
 
 
 class LockedDrive:
-    """A device's drive, which changes it only under the claim."""
+    """A device's drive, which writes and discards only while the `DeviceLock` is held."""
 
     def __init__(self, drive: Drive, claim: DeviceLock) -> None:
         self.read, self.sync, self.close = drive.read, drive.sync, drive.close

@@ -1,4 +1,4 @@
-"""A store's directory: making it, recognising it and mending it. Everything here blocks."""
+"""A store's directory: making it, recognising it and repairing it. Everything here blocks."""
 
 import fcntl
 import io
@@ -52,7 +52,7 @@ def inspect(settings: SsdSettings) -> Superblock | None:
 
 @contextmanager
 def prepared(settings: SsdSettings, key: Secret | None) -> Iterator[Superblock]:
-    """Make the store if there is none, or mend what can be mended. Nobody can replace it until the block ends."""
+    """Make the store if there is none, or else repair it. Nobody can replace it until the `with` block ends."""
     with locked(settings) as directory_fd:
         superblock = inspect(settings)
         if superblock is None:
@@ -69,7 +69,7 @@ def make_store(settings: SsdSettings, *, erase: bool, key: Secret | None = None)
         if not _holds_a_store(path):
             return _create(settings, directory_fd, key)
         if not any(page.startswith(MAGIC) for page in header.read(store)) and not any(path.glob("kvtier-*.board")):
-            inspect(settings)  # it is somebody else's file, and this says so
+            inspect(settings)  # raises, to say that the file is not a store
         if not erase:
             raise KVTierError(f"{path} already holds a store. Add --erase to replace it with an empty one.")
         with io.FileIO(store, "r+") as old:
@@ -80,7 +80,7 @@ def make_store(settings: SsdSettings, *, erase: bool, key: Secret | None = None)
 
 
 def is_missing_device(path: Path) -> bool:
-    """A mistyped device must not become a directory, least of all one in RAM."""
+    """Whether a path looks like a mistyped device. No directory may be made there, least of all one in RAM."""
     path = Path(os.path.realpath(path))
     in_dev = filesystem_type(path) == "devtmpfs" or path.parent == Path("/dev") or path.is_relative_to("/dev/disk")
     return in_dev and not os.path.exists(path)
@@ -93,7 +93,7 @@ def capacity_for_new_store(settings: SsdSettings) -> int:
 
 
 def _holds_a_store(path: Path) -> bool:
-    """Return False where one may be made, and raise where one may not."""
+    """Return True for a store, and False for a place where one may be made. Raise for anything else."""
     store = path / STORE_NAME
     if not path.exists():
         if path.is_symlink() and not is_missing_device(path):
@@ -114,7 +114,7 @@ def _holds_a_store(path: Path) -> bool:
         return False
     if not store.is_file():
         raise KVTierError(f"{store} is not a file, so {path} is not a kvtier store.")
-    return not was_a_store or store.stat().st_size > 0  # or it was truncated to nothing
+    return not was_a_store or store.stat().st_size > 0  # a store that was truncated to nothing counts as none
 
 
 def _check_room(settings: SsdSettings, freed_bytes: int = 0) -> None:
@@ -127,7 +127,7 @@ def _check_room(settings: SsdSettings, freed_bytes: int = 0) -> None:
 
 @contextmanager
 def locked(settings: SsdSettings) -> Iterator[int]:
-    """Keep out all who would make, open or resize the store. Yield the directory's descriptor."""
+    """Keep out every other process that would make, open or resize the store. Yield the directory's descriptor."""
     path = settings.path
     if not path.is_dir():
         inspect(settings)
@@ -152,10 +152,10 @@ def _create(settings: SsdSettings, directory_fd: int, key: Secret | None) -> Sup
     """Build the store under another name, so that a kill leaves either a whole store or none."""
     path, capacity_bytes = settings.path, capacity_for_new_store(settings)
     superblock = secret.mark(Superblock.plan(os.urandom(16), capacity_bytes, time.time_ns()), key)
-    leftovers = [path / name for name in os.listdir(path) if _OURS.fullmatch(name)]
-    for leftover in leftovers:
-        if leftover.suffix == ".new":
-            leftover.unlink()
+    old_files = [path / name for name in os.listdir(path) if _OURS.fullmatch(name)]
+    for old_file in old_files:
+        if old_file.suffix == ".new":
+            old_file.unlink()
     _check_room(settings)
     draft = draft_path(path, superblock)
     fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -166,14 +166,14 @@ def _create(settings: SsdSettings, directory_fd: int, key: Secret | None) -> Sup
     finally:
         os.close(fd)
         draft.unlink(missing_ok=True)
-    for leftover in leftovers:
-        leftover.unlink(missing_ok=True)
+    for old_file in old_files:
+        old_file.unlink(missing_ok=True)
     os.fsync(directory_fd)
     return superblock
 
 
 def _mend(path: Path, superblock: Superblock) -> None:
-    """The superblocks go first, so that no copy speaks of room that has been given back."""
+    """Repair the superblocks and then the file's size, so that no superblock describes room that has been freed."""
     header.mend(store := path / STORE_NAME, superblock)
     with store.open("r+b") as file:
         if store.stat().st_size < superblock.file_bytes:
@@ -182,7 +182,7 @@ def _mend(path: Path, superblock: Superblock) -> None:
 
 
 def drop_excess(path: Path, fd: int, superblock: Superblock) -> None:
-    """Give back the room that a resize took, if it was cut short. Hold the directory's lock."""
+    """Free the room that an interrupted resize had taken. The caller holds the directory's lock."""
     draft_path(path, superblock).unlink(missing_ok=True)
     if os.fstat(fd).st_size > superblock.file_bytes:
         os.ftruncate(fd, superblock.file_bytes)

@@ -1,4 +1,4 @@
-"""Opening a store, wherever it lies. Everything here blocks."""
+"""Opening a store, in a directory or on a device. Everything here blocks."""
 
 import io
 from contextlib import ExitStack
@@ -18,6 +18,8 @@ from kvtier.tiers.ssd.store.device import Device
 
 @dataclass(frozen=True, slots=True)
 class Files:
+    """The open files of a store, with its superblock and its key."""
+
     layout: Superblock
     store: io.FileIO
     why_buffered: str | None
@@ -25,7 +27,7 @@ class Files:
     key: Secret | None
     device: Device | None = None
     paths: tuple[Path, Path] | None = None
-    """The absolute paths of the store and the board. A device has no files that could be removed."""
+    """The absolute paths of the store and the board. None on a device, which has no files that could be removed."""
 
     @classmethod
     def open(cls, settings: SsdSettings) -> Self:
@@ -56,14 +58,14 @@ class Files:
         return Locks(self.store, generic) if generic else Locks(self.store)
 
     def close(self, *, idle: bool, in_use: bool = False) -> None:
-        """A thread that is stuck in a call is `in_use` of the store, and keeps it and its locks until it returns."""
+        """Close the files. If a stuck thread has the store `in_use`, its file stays open, and so keeps its locks."""
         if not in_use:
             (self.device or self.store).close()
-        self.board.close(idle=idle)  # last, since a device's last close waits for the drive
+        self.board.close(idle=idle)  # last, because the final close of a device waits for the drive
 
 
 def _migrated(store: io.FileIO, path: Path, layout: Superblock) -> Superblock:
-    """A store that others have open stays in its format, since they may be of the release that made it."""
+    """Bring a store to the current format, unless others have it open: they may run the release that made it."""
     if layout.version == FORMAT:
         return layout
     with locks.if_alone(store) as alone:

@@ -20,6 +20,7 @@ FIXED_BYTES = RULES_OFFSETS[-1] + RULES_BYTES
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `KVTierError` that names the path."""
     try:
         yield
     except OSError as error:
@@ -27,6 +28,7 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def read(store: Path) -> list[bytes]:
+    """Return the pages of both superblocks."""
     with store.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         pages = [os.pread(file.fileno(), PAGE_BYTES, offset) for offset in SUPERBLOCK_OFFSETS]
@@ -35,7 +37,7 @@ def read(store: Path) -> list[bytes]:
 
 
 def begin(fd: int, superblock: Superblock) -> None:
-    """Write a new store's header. Its rules are there from the start, so that zeros can only mean damage."""
+    """Write a new store's header. Its empty purge rules are written too, so that zeros there can only mean damage."""
     for offset in RULES_OFFSETS:
         os.pwrite(fd, first_pages(superblock), offset)
     os.fsync(fd)
@@ -43,8 +45,9 @@ def begin(fd: int, superblock: Superblock) -> None:
 
 
 def replace(fd: int, superblock: Superblock) -> None:
-    """One copy after the other, so that a power cut tears only one. The first decides."""
-    Superblock.decode([superblock.encode()], "the resized store")  # one that would not open must replace nothing
+    """Write the superblocks one after the other, so that a power cut tears only one. The first is the commit point."""
+    # Raises, so that a superblock which would not open replaces nothing.
+    Superblock.decode([superblock.encode()], "the resized store")
     for offset in SUPERBLOCK_OFFSETS:
         _write(fd, superblock, (offset,))
 
@@ -69,6 +72,7 @@ def _write(fd: int, superblock: Superblock, offsets: tuple[int, ...]) -> None:
 
 
 def mend(store: Path, superblock: Superblock) -> None:
+    """Rewrite each copy of the superblock that differs from this one."""
     copies = zip(SUPERBLOCK_OFFSETS, read(store), strict=True)
     if damaged := tuple(offset for offset, page in copies if page != superblock.encode()):
         with store.open("r+b") as file:
@@ -76,19 +80,19 @@ def mend(store: Path, superblock: Superblock) -> None:
 
 
 def check_capacity(settings: SsdSettings, superblock: Superblock, max_bytes: int | None = None) -> None:
-    """`max_bytes` is as far as the store can grow with its blocks."""
+    """Raise if `ssd.capacity` is not the store's. The store can grow to `max_bytes` without losing its blocks."""
     if settings.capacity is None or settings.capacity == superblock.capacity_bytes:
         return
-    live = exact_size(settings.capacity)
-    command = shlex.join(["kvtier", "store", "resize", str(settings.path.absolute()), "--capacity", live])
+    asked = exact_size(settings.capacity)
+    command = shlex.join(["kvtier", "store", "resize", str(settings.path.absolute()), "--capacity", asked])
     keeps = superblock.capacity_bytes < settings.capacity <= (max_bytes or settings.capacity)
     raise KVTierError(
-        f"ssd.capacity is {live}, but the store at {settings.path} was made with "
+        f"ssd.capacity is {asked}, but the store at {settings.path} was made with "
         f"{exact_size(superblock.capacity_bytes)}. Run `{command}`, which "
         f"{'keeps its blocks' if keeps else 'empties it'}, or set ssd.capacity back."
     )
 
 
 def uncache(fd: int, size_bytes: int = FIXED_BYTES) -> None:
-    """While a file has any page in the page cache, each direct command pays for a search of it."""
+    """Drop the header from the page cache. While a file has any page there, each direct command pays for a search."""
     os.posix_fadvise(fd, 0, size_bytes, os.POSIX_FADV_DONTNEED)

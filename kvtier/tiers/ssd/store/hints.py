@@ -20,6 +20,8 @@ _SET_WRITE_LIFE = 1036
 
 
 class HintSupport(NamedTuple):
+    """The kind of placement hint that reaches a drive, or why none does."""
+
     kind: Literal["fdp", "write_streams", "write_life", "none"]
     why_none: str | None = None
 
@@ -59,10 +61,10 @@ def on_device(settings: SsdSettings, how: str, layout: Superblock, device: Devic
 
 
 class LifeHinted:
-    """A file's drive, on which a write's hint is how long its bytes should live.
+    """A file's drive, on which a write's hint says how long its bytes are expected to live.
 
-    The kernel keeps one such hint for a whole file. So a write that runs beside one of another stream,
-    or of another process, may go out under that one's.
+    The kernel keeps one such hint for a whole file. So a write that runs at the same time as one of another stream or
+    process may go out with the other's hint.
     """
 
     def __init__(self, drive: Drive, file: io.FileIO) -> None:
@@ -71,7 +73,8 @@ class LifeHinted:
 
     def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
         if commands and commands[0].hint:
-            with suppress(OSError, ValueError):  # only its owner may, and only while it is open
+            # Only the file's owner may set a hint, and the file may have been closed.
+            with suppress(OSError, ValueError):
                 fcntl.fcntl(self._file, _SET_WRITE_LIFE, struct.pack("=Q", commands[0].hint))
             for command in commands:
                 command.hint = 0

@@ -1,4 +1,4 @@
-"""Whether a key is a store's own. No message may quote it."""
+"""Checking an encryption key against a store. No message may quote the key."""
 
 import hmac
 from dataclasses import replace
@@ -11,7 +11,7 @@ from kvtier.tiers.ssd.format.superblock import ENCRYPTED, Superblock
 
 
 def mark(layout: Superblock, secret: Secret | None) -> Superblock:
-    """Return a new store's superblock, which tells whether it is encrypted, and knows its key when it sees it."""
+    """Return a new store's superblock, with its flag for encryption and the value that a key is checked against."""
     if secret is None:
         return layout
     return replace(layout, features=ENCRYPTED, key_check=secret.key_check(layout.store_id))
