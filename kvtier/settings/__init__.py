@@ -28,7 +28,7 @@ from kvtier.settings.kinds import (
     path_of,
 )
 from kvtier.settings.quoting import quoted
-from kvtier.settings.units import GIB, KIB, MIB, Seconds, Size
+from kvtier.settings.units import GIB, KIB, MIB, Seconds, Size, as_typed
 from kvtier.settings.variables import KEY_VARIABLES, PREFIX, Variables
 
 DEFAULT_HOST_BYTES = 256 * MIB
@@ -249,6 +249,17 @@ class Settings(BaseSettings):
                 both_sections = isinstance(below, dict) and isinstance(value, dict)
                 values[name] = below | value if both_sections else value
         return cls(**as_keywords(values))
+
+    @classmethod
+    def from_config(cls, value: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
+        """Load what a person wrote in an engine's own config: a mapping of settings, or the path of a file.
+
+        A mapping is read as strictly as a file. Wrong settings raise a `KVTierError` with a line for each.
+        """
+        try:
+            return cls(**as_keywords(as_typed(value))) if isinstance(value, Mapping) else cls.from_file(value)
+        except ValidationError as error:
+            raise KVTierError(f"kvtier's settings are wrong. {problems(error)}") from None
 
     @classmethod
     def settings_customise_sources(
