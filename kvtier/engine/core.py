@@ -141,6 +141,11 @@ class Engine(Lifecycle):
                 raise
         return first if self.purges.due else self._held_until(keys, first)
 
+    async def sizes(self, keys: Sequence[Key], timeout_s: float | None) -> list[int | None]:
+        """Return the size of each key's block, or None if it is not held, after asking other processes."""
+        await self.find(keys, timeout_s, linked=False)
+        return [None] * len(keys) if self.purges.due else self.tiers.sizes(keys, self.expiry.due_ns())
+
     async def look_ahead(self, keys: Sequence[Key], timeout_s: float | None, first: int) -> int:
         """`find` before a get, in part of the get's time, so that a hung drive leaves some for the other tiers."""
         return await self.find(keys, None if timeout_s is None else timeout_s / 4, first)
