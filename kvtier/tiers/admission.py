@@ -25,7 +25,7 @@ class PutInfo(NamedTuple):
     linked: bool
     """Whether the keys are a chain."""
     whole_blocks: float
-    """How long the chain is or will be. It is infinite if the caller has only said that more will follow."""
+    """How long the prompt is or will be. Infinite if that is unknown: more will follow, or the keys are no chain."""
     decode_from: int | None
     """The position of the first block with decoded tokens."""
     timeout_s: float | None
@@ -45,7 +45,8 @@ class Admission:
         own: PersistentTierSettings = getattr(settings, name)
         self.tier, self.roles = tier, put.roles
         self.drops_when_busy = settings.transfer.when_busy == "drop"
-        self.min_blocks = min_blocks(own.min_prefix_tokens, settings.chunk_tokens) if put.linked else 0
+        needed_blocks = min_blocks(own.min_prefix_tokens, settings.chunk_tokens)
+        self.min_blocks = needed_blocks if put.linked else 0
         self.admitted_bytes = 0
         self.timeout_s = math.inf
         """The longest wait for this tier. A call that another tier can serve must not fail because this one hangs."""
@@ -54,9 +55,9 @@ class Admission:
             if self.drops_when_busy or put.is_backfill:
                 self.timeout_s = min(self.timeout_s, _BRIEF_TIMEOUT_S)
         self._decode_from = None if own.admit_decode else put.decode_from
-        if self._decode_from is not None and whole_blocks < math.inf:
+        if self._decode_from is not None and put.linked and whole_blocks < math.inf:
             whole_blocks = min(whole_blocks, self._decode_from)
-        self.refusal = None if whole_blocks >= self.min_blocks else MissCause.SHORT_PREFIX
+        self.refusal = None if whole_blocks >= needed_blocks else MissCause.SHORT_PREFIX
         """Why the tier takes no more of this put, or None while it does."""
 
     async def decide(self, position: int, sizes: Sequence[int]) -> bool:

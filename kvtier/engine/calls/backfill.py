@@ -1,6 +1,7 @@
 """Copying to a local drive what a get fetches from a slower tier."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,7 +23,8 @@ class Backfill:
     def __init__(self, get: Call, drive: Tier) -> None:
         self._get, self._drive, self._chain = get, drive, get.chain
         held = get.tiers.held_until(get.chain.keys, get.first, get.expiry.due_ns())
-        put = PutInfo(get.settings, get.tiers.roles, get.chain.linked, held, None, get.timeout_s, is_backfill=True)
+        whole = held if get.chain.linked else math.inf
+        put = PutInfo(get.settings, get.tiers.roles, get.chain.linked, whole, None, get.timeout_s, is_backfill=True)
         self._admission = drive.admission(put)
         self._has_gap = False  # whether a batch was left out, so that later ones would lack their parent
 

@@ -67,7 +67,8 @@ class Put(Call):
         super().__init__(settings, tiers, transfers, purges, expiry, args, flow)
         chain = args.chain
         self._hints, self._born_ns = hints, expiry.now_ns()
-        whole_blocks = math.inf if hints.more else max(len(chain.keys), hints.prompt_blocks)
+        known_blocks = max(len(chain.keys), hints.prompt_blocks) if chain.linked else hints.prompt_blocks or math.inf
+        whole_blocks = math.inf if hints.more else known_blocks
         info = PutInfo(settings, tiers.roles, chain.linked, whole_blocks, hints.decode_from, args.timeout_s)
         self._admissions = {tier: tier.admission(info) for tier in tiers.roles.persistent}
         self._prefix: HeldPrefix | None = None
