@@ -5,10 +5,12 @@ from kvtier.api.block_request import BlockRequest
 from kvtier.api.blocking import BlockingBlockCache, BlockingBlockRequest, BlockingKVCache, BlockingRequest
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
+from kvtier.api.regions import Regions
 from kvtier.api.results import BlockHit, Hit, Stored, StoredBlocks
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError, Overloaded, Reason
-from kvtier.settings import Settings
+from kvtier.keys import digest
+from kvtier.settings import HostSettings, Settings
 from kvtier.tensors.paged import Paged
 from kvtier.tensors.spec import KVSpec
 
@@ -24,14 +26,17 @@ __all__ = [
     "BlockingRequest",
     "Explanation",
     "Hit",
+    "HostSettings",
     "KVCache",
     "KVSpec",
     "KVTierError",
     "Overloaded",
     "Paged",
     "Reason",
+    "Regions",
     "Request",
     "Settings",
     "Stored",
     "StoredBlocks",
+    "digest",
 ]

@@ -101,7 +101,10 @@ class Origin:
 
 
 def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:
-    """Hash named fields. Each is hashed with its type and length, so text cannot move between fields unnoticed."""
+    """Hash named fields to 16 bytes, in a way that no release changes. A field that is None counts as absent.
+
+    Each field is hashed with its type and length, so text cannot move between fields unnoticed.
+    """
     state = sha256()
     for name, value in sorted(fields.items()):
         if value is None:
@@ -110,8 +113,10 @@ def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:
             tagged = b"b" + value
         elif isinstance(value, str):
             tagged = b"s" + value.encode("utf-8", "surrogatepass")
-        else:
+        elif isinstance(value, int | np.integer):
             tagged = b"i%d" % value
+        else:
+            raise KVTierError(f"The field {name!r} must be a str, bytes, an int or None, not {type(value).__name__}.")
         for part in (name.encode(), tagged):
             state.update(_LENGTH.pack(len(part)) + part)
     return state.digest()[:KEY_BYTES]

@@ -145,7 +145,7 @@ def test_pieces_are_copied_alike(gather):
     for copy in (pieces.copy_vectors, pieces.copy_vectors.__wrapped__):
         small, large = np.random.default_rng(0).integers(0, 256, (2, 24, 50), np.uint8)
         starts = small.ctypes.data + 50 * np.random.default_rng(1).permutation(24)
-        vectors = pieces.Pieces.of(starts, [50] * 24, 4, small).vectors
+        vectors = np.stack([starts, np.full(24, 50)], -1).reshape(4, -1, 2)
         copy(vectors, [[(large.ctypes.data + 300 * block, 300)] for block in range(4)], gather)
         assert sorted(map(bytes, small)) == sorted(map(bytes, large))
         results.append(small.tobytes() + large.tobytes())

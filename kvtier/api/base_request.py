@@ -44,7 +44,7 @@ class BaseRequest:
             raise KVTierError(f"kind must be printable text of at most {MAX_KIND_CHARACTERS} characters.")
         keys = list(chain.keys)  # `RequestManager.grow` appends to this list, so calls must not be given it whole
         self._engine, self._chain, self._tokens = engine, replace(chain, keys=keys), tokens
-        self._hints = replace(put_hints("decode", prompt_id, len(chain.keys)), prompt_blocks=len(chain.keys))
+        self._hints = put_hints("decode", prompt_id, len(chain.keys), prompt_blocks=len(chain.keys))
         self._ready_tokens = 0  # tokens that were loaded or reported as computed
         self._fence_makers: dict[object, Callable[[], Fence]] = {}
         engine.check()

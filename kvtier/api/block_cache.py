@@ -7,13 +7,13 @@ from typing import Any
 from kvtier.api.base_cache import BaseCache
 from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.block_request import BlockRequest
-from kvtier.api.caller_buffers import Block, describe
+from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.options import call_timeout_s, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, Phase, digest, tenant_digest
+from kvtier.keys import KEY_BYTES, Chain, Phase, digest, tenant_digest
 from kvtier.limits import check_key_count, check_name, length, whole_number
 from kvtier.settings import Settings
 
@@ -30,11 +30,17 @@ class BlockCache(BaseCache):
 
     def namespace(self, name: str) -> "BlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
-        view = copy.copy(self)
-        view._is_view = True
-        view._serve(namespace_digest(name))
-        view._calls = BlockCalls(self._engine, view._namespace)
-        return view
+        return self._view(namespace_digest(name), None)
+
+    def scoped(self, scope: bytes) -> "BlockCache":
+        """Return a view of this namespace whose keys are hashed with `scope`, in place of the namespace and the tenant.
+
+        In the view, `tenant=` only says whose blocks a put stores, for purges and quotas. So the caller's keys must
+        keep tenants apart, and `scope` must cover the namespace. Make it with `kvtier.digest`.
+        """
+        if not isinstance(scope, bytes) or len(scope) != KEY_BYTES:
+            raise KVTierError(f"scope must be {KEY_BYTES} bytes. Make it with kvtier.digest.")
+        return self._view(self._namespace, scope)
 
     async def close(self) -> None:
         if not self._is_view:
@@ -50,53 +56,76 @@ class BlockCache(BaseCache):
             self._calls.keys(keys, tenant_digest(tenant)), call_timeout_s(self.settings, timeout)
         )
 
+    async def sizes(
+        self, keys: Sequence[bytes], *, tenant: str | None = None, timeout: float | None = None
+    ) -> list[int | None]:
+        """Return the size of each key's block, or None if it is not cached. Like `find`, but each key is on its own."""
+        hashed = self._calls.keys(keys, tenant_digest(tenant))
+        return await self._engine.sizes(hashed, call_timeout_s(self.settings, timeout))
+
+    def report_lookup(
+        self, keys: Sequence[bytes], hit_blocks: int, *, tenant: str | None = None, prefix: Sequence[bytes] = ()
+    ) -> None:
+        """Say that a prompt was looked up, and that only its first `hit_blocks` keys will be asked for by gets.
+
+        The other keys count as misses in `stats()`, and the prompt is recorded as a request. Give the gets that follow
+        `record=False`, or each is recorded as a request too.
+        """
+        self._engine.check_thread()
+        check_key_count(length(prefix) + length(keys))
+        if (missed := length(keys) - whole_number(hit_blocks, "hit_blocks")) < 0:
+            raise KVTierError(f"hit_blocks is {hit_blocks}, but keys is a list of only {length(keys)}.")
+        self._calls.report_lookup(prefix, keys, missed, tenant_digest(tenant))
+
     def put(
         self,
         keys: Sequence[bytes],
-        buffers: Sequence[Block],
+        buffers: Blocks,
         *,
         tenant: str | None = None,
         prefix: Sequence[bytes] = (),
+        allow_gap: bool = False,
         more: bool = False,
+        prompt_blocks: int = 0,
         chained: bool = True,
         phase: Phase = "prefill",
+        decode_from: int | None = None,
         prompt_id: int | None = None,
         timeout: float | None = None,
         zero_copy: bool = False,
+        record: bool = True,
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store a block for each key, in prefix order. The buffers can be reused once this has been awaited.
 
-        `prefix` gives the keys before this batch, and `more` says that the chain goes on after it.
+        `prefix` gives the keys before this batch. They must be cached, unless `allow_gap` is set. `more` says that the
+        chain goes on after the batch, and `prompt_blocks` how long the whole prompt is: admission goes by those.
+        `decode_from` is the index in `keys` of the first block with decoded tokens.
         """
-        self._engine.check()
-        owner = tenant_digest(tenant)
-        check_key_count(length(prefix) + length(keys))
-        whole, first = self._calls.keys_behind(prefix, keys, owner, chained)
-        source = describe(buffers, len(whole) - first, writable=False)
-        args = CallArgs(
-            Chain(whole, self._namespace, owner, chained),
-            first,
-            source,
-            call_timeout_s(self.settings, timeout),
-            zero_copy,
-        )
-        return self._calls.put(args, put_hints(phase, prompt_id, first, more=more))
+        args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=False)
+        whole = _prompt_blocks(prompt_blocks)
+        hints = put_hints(phase, prompt_id, args.first, more=more, prompt_blocks=whole, decode_from=decode_from)
+        return self._calls.put(args, hints, record=record, allow_gap=allow_gap)
 
     def get(
         self,
         keys: Sequence[bytes],
-        buffers: Sequence[Block],
+        buffers: Blocks,
         *,
         tenant: str | None = None,
+        prefix: Sequence[bytes] = (),
+        prompt_blocks: int = 0,
         chained: bool = True,
         timeout: float | None = None,
         zero_copy: bool = False,
+        record: bool = True,
     ) -> Coroutine[Any, Any, BlockHit]:
-        """Fill each key's buffer, which has the size of its block, up to the first key that is not cached."""
-        self._engine.check()
-        chain = self._chain(keys, tenant, linked=chained)
-        dest = describe(buffers, len(chain.keys), writable=True)
-        return self._calls.get(CallArgs(chain, 0, dest, call_timeout_s(self.settings, timeout), zero_copy))
+        """Fill each key's buffer, which has the size of its block, up to the first key that is not cached.
+
+        `prefix` gives the keys before this batch, which need not be cached. If `prompt_blocks` says that the whole
+        prompt is long, the get waits for a slot as a request does, and may raise `Overloaded`.
+        """
+        args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=True)
+        return self._calls.get(args, record=record, prompt_blocks=_prompt_blocks(prompt_blocks))
 
     def request(
         self,
@@ -140,8 +169,36 @@ class BlockCache(BaseCache):
         first = whole_number(start, "start")
         await self._purge(tenant, chain, first, everything, timeout, prefix_tenant=prefix_tenant, start=first or None)
 
+    def _view(self, namespace: bytes, scope: bytes | None) -> "BlockCache":
+        view = copy.copy(self)
+        view._is_view, view._calls = True, BlockCalls(self._engine, namespace, scope)
+        view._serve(namespace)
+        return view
+
+    def _args(
+        self,
+        names: Sequence[bytes],
+        buffers: Blocks,
+        tenant: str | None,
+        prefix: Sequence[bytes],
+        chained: bool,
+        timeout: float | None,
+        zero_copy: bool,
+        *,
+        writable: bool,
+    ) -> CallArgs:
+        self._engine.check()
+        chain, first = self._calls.chain_behind(prefix, names, tenant_digest(tenant), chained, is_put=not writable)
+        blocks = describe(buffers, len(chain.keys) - first, writable=writable)
+        return CallArgs(chain, first, blocks, call_timeout_s(self.settings, timeout), zero_copy)
+
     def _chain(self, names: Iterable[bytes], tenant: str | None, *, linked: bool = True) -> Chain:
         return self._calls.chain(names, tenant_digest(tenant), linked=linked)
+
+
+def _prompt_blocks(value: int) -> int:
+    check_key_count(count := whole_number(value, "prompt_blocks"))
+    return count
 
 
 def namespace_digest(name: str) -> bytes:

@@ -6,68 +6,118 @@ hashing happen on the caller's thread. Only the coroutines run on the cache's ev
 
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
 
+from kvtier.api.base_request import BaseRequest
+from kvtier.api.options import slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.engine.calls.args import CallArgs, PutHints
+from kvtier.engine.calls.args import CallArgs, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, Key, LazyKeys, block_keys, lazy_block_keys
+from kvtier.keys import NO_KEY, Chain, Key, block_keys, lazy_block_keys
+from kvtier.limits import check_key_count, length
+from kvtier.runtime import clock
 
 
 class BlockCalls:
-    """The puts and gets of one namespace on an engine."""
+    """The calls of one view of an engine. With a `scope`, names are hashed with it, not with namespace and tenant."""
 
-    def __init__(self, engine: Engine, namespace: bytes) -> None:
-        self._engine, self._namespace = engine, namespace
+    def __init__(self, engine: Engine, namespace: bytes, scope: bytes | None = None) -> None:
+        self._engine, self._namespace, self._scope = engine, namespace, scope
         self._chunk_tokens = engine.settings.chunk_tokens
 
     def keys(self, names: Iterable[bytes], owner: bytes, before: int = 0) -> list[Key]:
-        return block_keys(self._namespace, owner, names, before)
+        return block_keys(*self._hashed_with(owner), names, before)
 
     def chain(self, names: Iterable[bytes], owner: bytes, *, linked: bool = True) -> Chain:
         return Chain(self.keys(names, owner), self._namespace, owner, linked)
 
-    def keys_behind(
-        self, prefix: Sequence[bytes], names: Sequence[bytes], owner: bytes, chained: bool
-    ) -> tuple[list[Key] | LazyKeys, int]:
-        """Return the keys of a prefix and a batch, and where the batch begins.
+    def chain_behind(
+        self, prefix: Sequence[bytes], names: Sequence[bytes], owner: bytes, linked: bool, *, is_put: bool
+    ) -> tuple[Chain, int]:
+        """Return the chain of a prefix and a batch, and where the batch begins in it. A put may not repeat a key.
 
-        A long prefix that an earlier put has checked is not hashed again, unless a key of the batch is cached already.
-        Such a key might repeat a key of the prefix, which only hashing all of the prefix can show.
+        A put does not hash again a long prefix that an earlier put has checked, unless a key of its batch is cached
+        already. Such a key might repeat a key of the prefix, which only hashing all of the prefix can show.
         """
+        check_key_count(length(prefix) + length(names))
         engine, own = self._engine, None
-        if chained and isinstance(prefix, list | tuple) and (first := len(prefix)) >= MIN_NOTED_BLOCKS:
+        if is_put and linked and isinstance(prefix, list | tuple) and (first := len(prefix)) >= MIN_NOTED_BLOCKS:
             own = self.keys(names, owner, first)
             root, last = self.keys([prefix[0], prefix[-1]], owner)
             if engine.prefixes.knows(root, last, first) and not engine.tiers.holds_any(own):
                 check_distinct(own)
-                return lazy_block_keys(self._namespace, owner, prefix, own), first
-        before = self.keys(prefix, owner)
+                return Chain(lazy_block_keys(*self._hashed_with(owner), prefix, own), self._namespace, owner), first
+        before = [] if isinstance(prefix, tuple) and not prefix else self.keys(prefix, owner)
         whole = before + (self.keys(names, owner, len(before)) if own is None else own)
-        if before and not chained:
+        if before and not linked:
             raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
-        if chained:
+        if is_put and linked:
             check_distinct(whole)
-        return whole, len(before)
+        return Chain(whole, self._namespace, owner, linked), len(before)
 
-    async def put(self, args: CallArgs, hints: PutHints) -> StoredBlocks:
-        if journal := self._engine.journal(args.use):
+    async def put(
+        self, args: CallArgs, hints: PutHints, *, record: bool = True, allow_gap: bool = False
+    ) -> StoredBlocks:
+        if record and (journal := self._engine.journal(args.use)):
             stop = len(args.chain.keys)
             journal.put(args.chain, stop * self._chunk_tokens, args.first, stop, hints.decode_from)
+        if allow_gap and args.first:
+            args, hints = await self._after_gap(args, hints)
         outcome = await self._engine.put(args, hints)
         return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
 
-    async def get(self, args: CallArgs) -> BlockHit:
-        if journal := self._engine.journal(args.use):
-            stop = len(args.chain.keys)
-            journal.get(args.chain, stop * self._chunk_tokens, args.first, stop)
-        outcome = await self._engine.get(args)
+    async def get(self, args: CallArgs, *, record: bool = True, prompt_blocks: int = 0) -> BlockHit:
+        """A get that is part of a long prompt runs as a request of that length would: in a slot, and labelled long."""
+        engine, prompt_tokens = self._engine, prompt_blocks * self._chunk_tokens
+        if record:
+            self._record_get(args.chain, args.first, args.use)
+        if engine.is_long(prompt_tokens):
+            no_keys, timeout_s = replace(args.chain, keys=[]), slot_timeout_s(engine.settings, None)
+            async with BaseRequest(engine, no_keys, prompt_tokens, "", None, timeout_s) as request:
+                outcome = await engine.get(replace(args, use=request._context.use))
+        else:
+            outcome = await engine.get(args)
         by_tier: Counter[str] = Counter()
         for tier, _, count in outcome.sources:
             by_tier[tier] += count
         each = outcome.each + [False] * (len(args.chain.keys) - args.first - len(outcome.each))
         return BlockHit(by_tier.total(), dict(by_tier), outcome.reason, each)
+
+    def report_lookup(self, prefix: Sequence[bytes], names: Sequence[bytes], missed: int, owner: bytes) -> None:
+        """Count a lookup's misses, and record its prompt. Without either to do, the event loop is not troubled."""
+        engine = self._engine
+        chain = self.chain([*prefix, *names], owner) if engine.settings.trace else None
+
+        def report() -> None:
+            engine.statistics.gets.asked_blocks += missed
+            if chain is not None:
+                self._record_get(chain, len(prefix), None)
+
+        if missed or chain is not None:
+            engine.on_loop(report)
+
+    def _hashed_with(self, owner: bytes) -> tuple[bytes, bytes]:
+        return (self._namespace, owner) if self._scope is None else (self._scope, NO_KEY)
+
+    def _record_get(self, chain: Chain, first: int, usage: RequestUsage | None) -> None:
+        if journal := self._engine.journal(usage):
+            journal.get(chain, len(chain.keys) * self._chunk_tokens, first, len(chain.keys))
+
+    async def _after_gap(self, args: CallArgs, hints: PutHints) -> tuple[CallArgs, PutHints]:
+        """Make a put's chain begin after the last block of its prefix that is not cached, if there is one."""
+        began_s, keys, start = clock.now_s(), args.chain.keys, 0
+        if await self._engine.look_ahead(keys[: args.first], args.timeout_s, 0) < args.first:
+            start = args.first
+            while start and self._engine.lookup(keys[start - 1 : start]):
+                start -= 1
+            args = replace(args, chain=replace(args.chain, keys=keys[start:]), first=args.first - start)
+        if args.timeout_s is not None:
+            args = replace(args, timeout_s=args.timeout_s - (clock.now_s() - began_s))
+        if start and hints.decode_from is not None:
+            hints = replace(hints, decode_from=hints.decode_from - start)
+        return args, hints
 
 
 def check_distinct(keys: Sequence[Key], earlier: Set[Key] = frozenset()) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.block_calls import BlockCalls, check_distinct
-from kvtier.api.caller_buffers import Block, describe
+from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.options import call_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.engine.calls.args import CallArgs
@@ -29,14 +29,14 @@ class BlockRequest(BaseRequest):
         self._distinct = set(chain.keys)
 
     def get(
-        self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+        self, buffers: Blocks, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, BlockHit]:
         """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
         args = self._args(buffers, start, timeout, zero_copy, writable=True)
         return self._load(lambda: self._get(args))
 
     def put(
-        self, buffers: Sequence[Block], *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+        self, buffers: Blocks, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store the blocks from `start` on. Blocks whose keys `extend` added count as decode blocks."""
         args = self._args(buffers, start, timeout, zero_copy, writable=False)
@@ -64,9 +64,7 @@ class BlockRequest(BaseRequest):
         self._distinct.update(added)
         return self._grow(added, len(self._distinct) * self._chunk_tokens)
 
-    def _args(
-        self, buffers: Sequence[Block], start: int, timeout: float | None, zero_copy: bool, *, writable: bool
-    ) -> CallArgs:
+    def _args(self, buffers: Blocks, start: int, timeout: float | None, zero_copy: bool, *, writable: bool) -> CallArgs:
         self._check()
         start = whole_number(start, "start")
         stop = start + length(buffers)

@@ -178,14 +178,23 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
 
     def namespace(self, name: str) -> "BlockingBlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
+        return self._view(self._inner.namespace(name))
+
+    def scoped(self, scope: bytes) -> "BlockingBlockCache":
+        """Return a view of this namespace whose keys are hashed with `scope`. See `BlockCache.scoped`."""
+        return self._view(self._inner.scoped(scope))
+
+    def _view(self, inner: BlockCache) -> "BlockingBlockCache":
         view = copy.copy(self)
-        view._inner, view._owner = self._inner.namespace(name), self
+        view._inner, view._owner = inner, self
         return view
 
     lookup, done = _direct(BlockCache.lookup), _direct(BlockCache.done)
+    report_lookup = _direct(BlockCache.report_lookup)
     request = _request_form(BlockCache.request, BlockingBlockRequest)
     explain, submit_explain = _blocking_forms(BlockCache.explain)
     find, submit_find = _blocking_forms(BlockCache.find)
+    sizes, submit_sizes = _blocking_forms(BlockCache.sizes)
     put, submit_put = _blocking_forms(BlockCache.put)
     get, submit_get = _blocking_forms(BlockCache.get)
     purge, submit_purge = _blocking_forms(BlockCache.purge)

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from kvtier.api.regions import Regions
 from kvtier.errors import KVTierError
 from kvtier.limits import MAX_BLOCK_BYTES, length
-from kvtier.memory.buffers import HostBuffers, Run, Runs
+from kvtier.memory.buffers import Buffers, HostBuffers, Run, Runs
 from kvtier.native import with_c_version
 
 Block = Any
 """A contiguous buffer or CPU tensor, or a list of them."""
+Blocks = Sequence[Block] | Regions
 
 _SEQUENCES = (list, tuple)
 _FIELD_NAME = re.compile(":[^:]*:")  # in the format of a structured buffer
@@ -23,7 +25,7 @@ _addressof = ctypes.addressof
 _has_objects = attrgetter("dtype.hasobject")
 
 
-def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuffers:
+def describe(blocks: Blocks, count: int, *, writable: bool) -> Buffers:
     """Check a caller's buffers for `count` keys, and return their addresses.
 
     The result holds a view of each buffer, so none can be freed or resized while the result lives.
@@ -32,6 +34,8 @@ def describe(blocks: Sequence[Block], count: int, *, writable: bool) -> HostBuff
         raise KVTierError(f"buffers must be a list with an entry for each key, not {type(blocks).__name__}.")
     if length(blocks) != count:
         raise KVTierError(f"There are {count} keys but {length(blocks)} buffers. Each key needs one entry.")
+    if isinstance(blocks, Regions):
+        return blocks._pieces
     blocks = tuple(blocks)
     plain = _keep_their_memory(blocks) and plain_runs(blocks, writable)
     if plain and min(plain[1]) > 0 and max(plain[1]) <= MAX_BLOCK_BYTES:

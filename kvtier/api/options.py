@@ -27,9 +27,23 @@ def slot_timeout_s(settings: Settings, timeout: float | None) -> float | None:
     return call_timeout_s(settings, settings.long_context.timeout if timeout is None else timeout)
 
 
-def put_hints(phase: Phase, prompt_id: int | None, first: int, *, more: bool = False) -> PutHints:
-    """Return a put's hints. `phase` applies to the blocks that the caller passes, which begin at position `first`."""
+def put_hints(
+    phase: Phase,
+    prompt_id: int | None,
+    first: int,
+    *,
+    more: bool = False,
+    prompt_blocks: int = 0,
+    decode_from: int | None = None,
+) -> PutHints:
+    """Return a put's hints. `phase` and `decode_from` describe the caller's batch, which begins at position `first`."""
     if phase not in _PHASES:
         raise KVTierError(f"phase must be 'prefill' or 'decode', not {phase!r}.")
     prompt_id = None if prompt_id is None else whole_number(prompt_id, "prompt_id")
-    return PutHints(first if phase == "decode" else None, prompt_id, more)
+    if decode_from is None:
+        decode_position = first if phase == "decode" else None
+    elif phase == "decode":
+        raise KVTierError("phase='decode' makes every block a decode block, so it cannot go with decode_from=.")
+    else:
+        decode_position = first + whole_number(decode_from, "decode_from")
+    return PutHints(decode_position, prompt_id, more, prompt_blocks=prompt_blocks)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, Protocol
 
-from kvtier.errors import KVTierError
-from kvtier.policy.pressure import ALARMS
+from kvtier import KVTierError
 
 try:
     from prometheus_client import registry
@@ -23,6 +22,7 @@ _OWN_LABELS = (
     *("call", "direction", "error", "handle", "kind", "le", "length"),
     *("link", "list", "reason", "sign", "source", "state", "tier"),
 )
+_PRESSURE_SIGNS = "cgroup", "ram", "swap", "psi"  # each has a series, whether or not this machine has its reading
 
 _Stats = Mapping[str, Any]
 _Rows = Iterable[tuple[dict[str, str], _Stats]]
@@ -54,7 +54,7 @@ def _arc(stats: _Stats) -> _Rows:
 
 def _pressure(stats: _Stats) -> _Rows:
     found = stats["memory_pressure"]
-    return [({}, found | {"alarms": {sign: sign in found["alarms"] for sign in ALARMS}})]
+    return [({}, found | {"alarms": {sign: sign in found["alarms"] for sign in _PRESSURE_SIGNS}})]
 
 
 # Each entry has a function that finds labelled rows in `stats()`, and the metrics of those rows: name -> (field, help).

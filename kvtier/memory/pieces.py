@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from kvtier.memory.buffers import Buffers, HostBuffers, Runs, copy_runs, merge
+from kvtier.memory.buffers import PAGE_BYTES, Buffers, HostBuffers, Runs, copy_runs, merge
 from kvtier.native import with_c_job
 from kvtier.runtime.libc import MAX_RUNS, copy_in_kernel
 
@@ -24,17 +24,12 @@ class Pieces:
     rank: ClassVar[int] = 2
     on_gpu: ClassVar[bool] = False
 
-    @classmethod
-    def of(cls, addresses: ArrayLike, lengths: ArrayLike, blocks: int, keep: object) -> "Pieces":
-        """Each block has as many of the pieces, which are listed one block after the other."""
-        by_block = np.stack([np.array(column, np.int64) for column in (addresses, lengths)], -1).reshape(blocks, -1, 2)
-        return cls(by_block, by_block[:, :, 1].sum(axis=1).tolist(), keep)
-
     def cut(self, start: int, stop: int) -> "Pieces":
         return Pieces(self.vectors[start:stop], self.sizes[start:stop], self.keep)
 
-    def lend(self) -> None:
-        """Pieces are never lent to a drive, because their owner cannot wait for one that hangs."""
+    def lend(self) -> HostBuffers | None:
+        """Return the blocks for a drive to use in place, if every piece is whole pages."""
+        return None if (self.vectors % PAGE_BYTES).any() else self._as_runs()
 
     async def ready(self) -> None:
         """Host memory has no work queued on it."""
@@ -46,8 +41,13 @@ class Pieces:
         self._copy(other, gather=False)
 
     def _copy(self, other: Buffers, *, gather: bool) -> None:
-        assert isinstance(other, HostBuffers)
-        copy_vectors(self.vectors, other.runs, gather)
+        if isinstance(other, HostBuffers):
+            copy_vectors(self.vectors, other.runs, gather)
+        else:  # the HBM pool, which copies a run at a time
+            (other.copy_from if gather else other.copy_to)(self._as_runs())
+
+    def _as_runs(self) -> HostBuffers:
+        return HostBuffers([merge([runs]) for runs in self.vectors.tolist()], self.sizes, self.keep)
 
 
 @with_c_job

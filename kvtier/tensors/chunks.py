@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvtier.memory.buffers import PAGE_BYTES, Buffers, HostBuffers, merge
+from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.memory.copier import GPU_COPY_BYTES
 from kvtier.memory.gpu import Gpu, GpuFence
 from kvtier.memory.hbm_pool import PoolBuffers, assign, copying, spans
@@ -56,9 +56,7 @@ class Chunks:
     def lend(self) -> HostBuffers | None:
         """Return the chunks for a drive to use in place, if they are on the CPU and every run is whole memory pages."""
         pieces = self._pieces()
-        if pieces is None or (pieces.vectors % PAGE_BYTES).any():
-            return None
-        return HostBuffers([merge([runs]) for runs in pieces.vectors.tolist()], self.sizes, self)
+        return None if pieces is None else pieces.lend()
 
     async def ready(self) -> None:
         if self.fence is not None:

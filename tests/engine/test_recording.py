@@ -13,11 +13,10 @@ import pytest
 from click.testing import CliRunner
 
 import kvtier
-from kvtier.api.caller_buffers import describe
 from kvtier.cli import main
 from kvtier.engine.recording import file, journal, recorder
 from kvtier.eviction import POLICIES
-from kvtier.integrations.sglang.pages import PageCache, PageSpan
+from kvtier.integrations.sglang import pages
 from kvtier.keys import NO_KEY, block_keys
 from kvtier.tools.sim.replay import Memory, SimCache, replay
 from kvtier.tools.traces import load
@@ -337,27 +336,28 @@ def test_a_recording_is_kept_out_of_the_store(store):
 
 
 def test_sglangs_lookups_and_writes_of_one_prompt_are_one_line(path):
-    def pages(keys, start, stop, **facts):
-        names, buffers = [key.decode() for key in keys], payloads(keys[start:stop], SIZE)
-        return PageSpan(
-            b"kv", names[start:stop], describe(buffers, len(buffers), writable=False), names[:start], **facts
-        )
+    def store(keys, start, stop, decode_pages=0, **facts):
+        names = [key.decode() for key in keys]
+        span = pages.PageSpan(kv, names[start:stop], payloads(keys[start:stop], SIZE), names[:start], **facts)
+        pages.store([span], tenant=None, decode_pages=decode_pages, prompt_pages=stop, admit=True)
 
     settings = kvtier.Settings(host={"capacity": ROOM * SIZE}, chunk_tokens=CHUNK, eviction="lru", trace={"path": path})
     hits, expected = [], []
-    with PageCache(b"model", settings) as cache:
+    with pages.open_cache(b"model", settings) as cache:
+        kv = cache.scoped(kvtier.digest({"pool": "kv"}))
         for prompt, answer in turns(answer_blocks=1):
-            names, whole = [key.decode() for key in prompt], prompt + answer
-            if (held := cache.look_up(PageSpan(b"kv", names[:2]))[0]) == 2:
-                held += cache.look_up(PageSpan(b"kv", names[2:]), (), names[:2])[0]
+            whole = prompt + answer
+            kv.report_lookup(prompt[:2], held := kv.find(prompt[:2]))
+            if held == 2:
+                kv.report_lookup(prompt[2:], found := kv.find(prompt[2:]), prefix=prompt[:2])
+                held += found
             if held:
-                dest = describe(empties(held, SIZE), held, writable=True)
-                assert cache.load([PageSpan(b"kv", names[:held], dest)], 10**6) == [[True] * held]
+                span = pages.PageSpan(kv, [key.decode() for key in prompt[:held]], empties(held, SIZE))
+                assert pages.load([span], 10**5) == [[True] * held]
             for at in range(held, len(whole), 3):
-                decoded = 1 if at + 3 >= len(whole) else None
-                cache.store([pages(whole, at, at + 3)], tenant=None, decode_from=decoded, admit=True)
+                store(whole, at, at + 3, decode_pages=at + 3 >= len(whole))
             hits.append(held)
             expected.append((len(prompt) * CHUNK, CHUNK))
-        cache.store([pages(chain("state", 1), 0, 1, is_kv=False)], tenant=None, decode_from=None, admit=True)
+        store(chain("state", 1), 0, 1, is_kv=False)
     assert lengths(path) == expected
     assert replayed(path) == hits

@@ -1,25 +1,22 @@
 """The parts of the SGLang backend that need no SGLang. tests/system/sglang has the rest."""
 
-import inspect
 import json
 import shlex
 import subprocess
 from enum import StrEnum
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kvtier
 from kvtier import KVTierError
 from kvtier.cli import main
-from kvtier.integrations.sglang import plugin, weights
+from kvtier.integrations.sglang import pages, plugin, weights
 from kvtier.integrations.sglang.config import BackendConfig
 from kvtier.integrations.sglang.hits import restorable
-from kvtier.memory import pieces
-from kvtier.memory.arena import Arena
 from tests.support import processes
 
 Policy = StrEnum("Policy", "all_pages trailing_pages block_groups")
@@ -64,23 +61,19 @@ def test_block_groups_have_their_own_verdict_and_never_shorten_the_hit():
     assert restorable(6, [transfer], [[False, True, False, False, False, True]]) == ([1, 2, 3, 4, 5, 6], {"c128": 2})
 
 
-@pytest.mark.parametrize("way", ["fastest", "kernel", "loop"])
-@pytest.mark.parametrize(("blocks", "each", "length"), [(3, 2, 4096), (40, 60, 100), (2, 1500, 8)])
-def test_scattered_pieces_are_gathered_and_scattered_in_order(monkeypatch, way, blocks, each, length):
-    if way != "fastest":
-        monkeypatch.setattr(pieces, "copy_vectors", inspect.unwrap(pieces.copy_vectors))
-    if way == "loop":
-        monkeypatch.setattr(pieces, "copy_in_kernel", lambda *_: False)
-    random = np.random.default_rng(0)
-    memory = random.integers(0, 256, (2 * blocks * each, length), np.uint8)
-    rows, staged = random.permutation(len(memory)).reshape(2, -1), Arena(1 << 20).take([each * length] * blocks)
-    expected = memory.copy()
-    expected[rows[1]] = memory[rows[0]]
-    nested = [(memory.ctypes.data + own * length).reshape(-1, 2).tolist() for own in rows]  # as some pools list them
-    source, dest = (pieces.Pieces.of(own, [[length] * 2] * len(own), blocks, memory) for own in nested)
-    source.copy_to(staged)
-    dest.copy_from(staged)
-    assert np.array_equal(memory, expected)
+def test_pages_are_stored_under_the_keys_and_the_owner_that_release_0_1_gave_them(store):
+    settings = kvtier.Settings(ssd={"path": store, "capacity": "8MiB"})
+    with pages.open_cache(bytes(range(16)), settings) as cache:
+        view = cache.scoped(bytes(range(16, 32)))
+        for span in pages.PageSpan(view, ["a" * 64], [b"1"]), pages.PageSpan(view, ["b" * 64], [b"2"], ["a" * 64]):
+            assert pages.store([span], tenant="acme", decode_pages=0, prompt_pages=2, admit=True) == [[True]]
+    keys = ["69412640a1dc8f93496e03ab46b672dd", "b6846fc970e313a279e5177d72aada4b"]
+    namespace, tenant = "cef757d654a3b7788680acb24162d606", "d9418b7973d4f872037262d2dd889a8a"
+    with pages.open_cache(bytes(range(16)), settings) as cache:
+        (index,) = cache._inner._engine.tiers.indexes()
+        first, second = index.stored(list(map(bytes.fromhex, keys)))
+        assert index.tree.parent[second] == first
+        assert index.tags.scope_at(second).hex() == namespace + tenant
 
 
 def test_weights_are_read_once_and_any_change_to_them_shows(tmp_path, monkeypatch):

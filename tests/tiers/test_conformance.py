@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 
+import kvtier
 from tests.support import guest
 from tests.support.blocks import (
     BLOCK,
@@ -92,6 +93,28 @@ async def test_a_get_stops_at_the_first_key_that_is_not_held(cache):
     hit = await cache.get(asked, buffers)
     assert (hit.blocks, hit.reason) == (3, "miss")
     assert buffers == payloads(keys[:3]) + empties(3)
+
+
+async def test_sizes_answers_for_each_key(cache):
+    keys, loose = chain("a", 3), chain("loose", 2)
+    await put(cache, keys)
+    await put(cache, loose, 100, chained=False, tenant="acme")
+    assert await cache.sizes([b"other", keys[2], loose[0], keys[0], keys[0]]) == [None, BLOCK, None, BLOCK, BLOCK]
+    assert (await cache.sizes(loose, tenant="acme"), await cache.sizes([])) == ([100, 100], [])
+
+
+async def test_a_scoped_view_moves_regions_behind_a_prefix(cache):
+    view, keys = cache.scoped(kvtier.digest({"pool": "kv"})), chain("a", 6)
+    source = np.frombuffer(b"".join(payloads(keys)), np.uint8).reshape(6, 4, -1).transpose(1, 0, 2).copy()
+    dest = np.zeros_like(source)
+
+    def regions(pool, start):
+        offsets = np.add.outer(np.arange(start, 6) * pool.strides[1], np.arange(4) * pool.strides[0])
+        return kvtier.Regions(pool.ctypes.data + offsets, BLOCK // 4, keep=pool)
+
+    assert (await view.put(keys, regions(source, 0), tenant="acme")).blocks == (await get(view, keys)).blocks == 6
+    assert (await view.get(keys[2:], regions(dest, 2), prefix=keys[:2])).blocks == 4
+    assert np.array_equal(dest[:, 2:], source[:, 2:]) and not dest[:, :2].any()
 
 
 async def test_nothing_is_asked_and_nothing_is_done(cache):

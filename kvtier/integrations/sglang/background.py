@@ -12,10 +12,10 @@ from typing import Any
 
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
-from kvtier.errors import KVTierError
+from kvtier import BlockingBlockCache, KVTierError
 from kvtier.integrations.prometheus import Collector
 from kvtier.integrations.sglang.identity import argument
-from kvtier.integrations.sglang.pages import PageCache, PageSpan
+from kvtier.integrations.sglang.pages import PageSpan
 from kvtier.integrations.sglang.shared_metrics import SharedMetrics
 
 _PERIOD_S = 2.0
@@ -25,7 +25,7 @@ _MAX_TRANSFERS = 4096
 class BackgroundWorker:
     """Times a rank's transfers for SGLang, and runs a thread that flushes the cache and publishes its metrics."""
 
-    def __init__(self, cache: PageCache, rank: Any) -> None:
+    def __init__(self, cache: BlockingBlockCache, rank: Any) -> None:
         self._cache = cache
         self._transfers: deque[tuple[str, int, float]] = deque(maxlen=_MAX_TRANSFERS)
         self._unflushed = False
@@ -45,7 +45,7 @@ class BackgroundWorker:
         began_s = time.perf_counter()
         yield outcome
         self._unflushed |= kind == "backup"
-        done = [list(compress(s.buffers.sizes, each)) for s, each in zip(spans, outcome, strict=True) if s.buffers]
+        done = [list(compress(span.sizes, each)) for span, each in zip(spans, outcome, strict=True)]
         if pages := sum(map(len, done)):
             self._transfers.append((kind, pages, sum(map(sum, done)) / 1e9 / (time.perf_counter() - began_s)))
 

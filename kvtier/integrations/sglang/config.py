@@ -7,24 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import pydantic
-
-from kvtier.errors import KVTierError
-from kvtier.settings import (
-    DEFAULT_HOST_BYTES,
-    HostSettings,
-    Settings,
-    SharedSettings,
-    SsdSettings,
-    WorkerSettings,
-    as_keywords,
-    problems,
-)
-from kvtier.settings.units import as_typed
+from kvtier import HostSettings, KVTierError, Settings
 
 _KEYS = ("kvtier", "kvtier_weights")
 _PAGE_TOKENS = 64
 _HEADS_IN_RAM = 4
+_MIN_HOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +40,13 @@ class BackendConfig:
     def for_rank(self, rank: int, ranks: int, page_tokens: int, page_bytes: int) -> Settings:
         """Return one rank's settings. `worker` in the file stands for the whole server, so its ranks subdivide it."""
         settings, min_tokens = self.settings, self.min_tokens
-        worker = WorkerSettings(rank=settings.worker.rank * ranks + rank, count=settings.worker.count * ranks)
+        server = settings.worker
+        worker = server.model_copy(update={"rank": server.rank * ranks + rank, "count": server.count * ranks})
         host = settings.host
         # SGLang offers a page only once, so a page that is not admitted yet must wait in RAM for its prefix to grow.
         if host is None and (min_tokens or not all(tier.admit_decode for tier in _persistent_tiers(settings))):
             heads_bytes = _HEADS_IN_RAM * min_tokens // page_tokens * page_bytes
-            host = HostSettings(capacity=max(heads_bytes, DEFAULT_HOST_BYTES))
+            host = HostSettings(capacity=max(heads_bytes, _MIN_HOST_BYTES))
         return settings.model_copy(update={"chunk_tokens": page_tokens, "worker": worker, "host": host})
 
 
@@ -81,21 +70,14 @@ def flags(path: Path) -> list[str]:
     ]
 
 
-def _persistent_tiers(settings: Settings) -> list[SsdSettings | SharedSettings]:
+def _persistent_tiers(settings: Settings) -> list[Any]:
     return [tier for tier in (settings.ssd, settings.shared) if tier is not None]
 
 
 def _settings(given: object) -> Settings:
     if not isinstance(given, str | Path | Mapping | None):
         raise KVTierError(f"The extra config's kvtier must be a mapping of settings or a file's path, not {given!r}.")
-    try:
-        settings = (
-            Settings.from_file(given)
-            if isinstance(given, str | Path)
-            else Settings(**as_keywords(as_typed(given or {})))
-        )
-    except pydantic.ValidationError as error:
-        raise KVTierError(f"kvtier's settings are wrong. {problems(error)}") from None
+    settings = Settings.from_config({} if given is None else given)
     if settings.hbm is not None:
         raise KVTierError("kvtier's settings have hbm, but SGLang keeps GPU memory for itself. Leave hbm out.")
     if given is None and not _persistent_tiers(settings):

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import sglang
 from sglang.srt import runtime_context
 
+from kvtier import digest
 from kvtier.integrations.sglang import plugin, weights
-from kvtier.keys import digest
 
 # The arguments that change the KV, by their section of SGLang's configuration. Any that a version lacks count as unset.
 _ARGUMENTS = {
@@ -97,7 +97,7 @@ class ServerIdentity:
             number, count = number * size + own, count * size
         return number, count
 
-    def of_pool(self, name: str, pool: Any, form: str) -> bytes:
+    def pool_scope(self, name: str, pool: Any, form: str) -> bytes:
         """Return the scope of one pool's keys, with the weights as they are now. `form` is the order of its bytes."""
         # Mamba and draft pools are split among the ranks even when the KV is replicated.
         split = name == "mamba" or (name.startswith("draft") and hasattr(pool, "head_num"))

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from kvtier.api.caller_buffers import describe
-from kvtier.errors import KVTierError
-from kvtier.memory.buffers import Buffers
-from kvtier.memory.pieces import Pieces
+from kvtier import KVTierError, Regions
 
 
 class HostPool:
@@ -18,6 +16,7 @@ class HostPool:
         self.name, self.host = name, host
         self.page_slots = int(getattr(host, "storage_page_span", None) or host.page_size)
         self.form = "pieces" if in_place and self._has_addresses() else "flat"
+        """The order of a stored page's bytes. This word goes into the keys."""
 
     @property
     def page_bytes(self) -> int:
@@ -30,15 +29,15 @@ class HostPool:
         except Exception as error:
             raise KVTierError(f"SGLang's {type(self.host).__name__} cannot go to storage: {error}") from error
 
-    def source(self, indices: Any, pages: int) -> Buffers:
+    def source(self, indices: Any, pages: int) -> Regions | list[Any]:
         if self.form == "pieces":
-            return self._pieces(indices, pages)
+            return self._regions(indices, pages)
         return flat_buffers([self.host.get_data_page(index) for index in self._starts(indices, pages)])
 
-    def dest(self, indices: Any, pages: int) -> tuple[Buffers, list[Any]]:
+    def dest(self, indices: Any, pages: int) -> tuple[Regions | list[Any], list[Any]]:
         """Return where to read to, and the flat pages that must then be `deliver`ed, if any."""
         if self.form == "pieces":
-            return self._pieces(indices, pages), []
+            return self._regions(indices, pages), []
         flat = [self.host.get_dummy_flat_data_page() for _ in self._starts(indices, pages)]
         return flat_buffers(flat), flat
 
@@ -54,10 +53,10 @@ class HostPool:
         except (AttributeError, NotImplementedError, ValueError):
             return False
 
-    def _pieces(self, indices: Any, pages: int) -> Pieces:
+    def _regions(self, indices: Any, pages: int) -> Regions:
         self._check(indices, pages)
-        addresses, lengths = self.host.get_page_buffer_meta(indices)
-        return Pieces.of(addresses, lengths, pages, self.host)
+        addresses, lengths = (np.array(numbers, np.int64) for numbers in self.host.get_page_buffer_meta(indices))
+        return Regions(addresses.reshape(pages, -1), lengths.reshape(pages, -1), keep=self.host)
 
     def _starts(self, indices: Any, pages: int) -> list[int]:
         self._check(indices, pages)
@@ -69,6 +68,6 @@ class HostPool:
             raise KVTierError(f"{pages} pages of {self.name} need {pages * self.page_slots} slots, not {len(indices)}.")
 
 
-def flat_buffers(pages: Sequence[Any]) -> Buffers:
-    """A pool that only stands for others has no bytes. One byte then says that the page is stored."""
-    return describe([page.contiguous() if page.numel() else bytearray(1) for page in pages], len(pages), writable=True)
+def flat_buffers(pages: Sequence[Any]) -> list[Any]:
+    """Return flat pages as buffers. The page of a pool that only stands for others is empty, and becomes one byte."""
+    return [page.contiguous() if page.numel() else torch.zeros(1, dtype=torch.uint8) for page in pages]

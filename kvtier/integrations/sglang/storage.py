@@ -12,16 +12,16 @@ from typing import Any, ParamSpec, TypeVar
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult
 
-from kvtier.errors import KVTierError
+from kvtier import BlockingBlockCache, KVTierError, Settings
+from kvtier.integrations.sglang import pages
 from kvtier.integrations.sglang.background import BackgroundWorker
 from kvtier.integrations.sglang.config import BackendConfig
 from kvtier.integrations.sglang.hits import restorable
 from kvtier.integrations.sglang.identity import ServerIdentity, argument, weight_updates
-from kvtier.integrations.sglang.pages import PageCache, PageSpan
+from kvtier.integrations.sglang.pages import PageSpan
 from kvtier.integrations.sglang.plugin import HOOK_STATE
 from kvtier.integrations.sglang.pools import HostPool, flat_buffers
 from kvtier.integrations.sglang.recent import RecentMap
-from kvtier.settings import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,10 +74,10 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         self._identity = ServerIdentity(storage_config, self._config.weights)
         self._in_place = bool(extra.get("interface_v1"))
         self._pools: dict[str, HostPool] = {}
-        self._scopes: dict[tuple[str, str, int], bytes] = {}
-        self._lengths: RecentMap[int] = RecentMap()  # by page, the tokens of the prompt that it was looked up in
+        self._views: dict[tuple[str, str, int], BlockingBlockCache] = {}
+        self._lengths: RecentMap[int] = RecentMap()  # by page, the length in pages of the prompt that had it
         self._opening = threading.Lock()
-        self._opened: PageCache | None = None
+        self._opened: BlockingBlockCache | None = None
         self._worker: BackgroundWorker | None = None
         self._closed = False
         needs_every_rank = (
@@ -106,20 +106,11 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     @_on_error(lambda _: 0)
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        self._note_length(keys, extra_info)
-        count, _ = self._cache().look_up(PageSpan(self._scope(_KV), keys), (), _prefix(extra_info) or ())
-        self._cache().count_misses(len(keys) - count)
-        return count
+        return self._look_up(keys, [], extra_info)[0]
 
     @_on_error(lambda _: PoolTransferResult(0, {}))
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
-        self._note_length(keys, extra_info)
-        transfers = pool_transfers or []
-        others = [PageSpan(self._scope(str(transfer.name)), keys) for transfer in transfers]
-        count, present = self._cache().look_up(PageSpan(self._scope(_KV), keys), others, _prefix(extra_info) or ())
-        ends, by_pool = restorable(count, transfers, present)
-        self._cache().count_misses(len(keys) - max(ends, default=0))
-        return PoolTransferResult(max(ends, default=0), {_KV: count} | by_pool, ends)
+        return PoolTransferResult(*self._look_up(keys, pool_transfers or [], extra_info))
 
     @_no_pages_on_error
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
@@ -137,7 +128,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     @_no_transfers_on_error
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         spans = [
-            self._span(str(t.name), t.keys, t.host_indices, extra_info, linked=t.hit_policy == "all_pages")
+            self._span(str(t.name), t.keys, t.host_indices, extra_info, chained=t.hit_policy == "all_pages")
             for t in transfers
             if t.keys
         ]
@@ -145,18 +136,18 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     @_on_error(lambda keys: [None] * len(keys))
     def batch_get(self, keys: list[str], target_locations: Any = None, target_sizes: Any = None) -> list[Any]:
-        pages = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
-        if not all(page.is_contiguous() for page in pages):
+        flat = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
+        if not all(page.is_contiguous() for page in flat):
             raise KVTierError("A page to read into is not contiguous.")
-        span = PageSpan(self._scope(_KV, "flat"), keys, flat_buffers(pages), linked=False)
-        loaded = self._cache().load([span], self._prefix_tokens(keys, None))[0]
-        return [page if is_loaded else None for page, is_loaded in zip(pages, loaded, strict=True)]
+        span = PageSpan(self._view(_KV, "flat"), keys, flat_buffers(flat), chained=False)
+        loaded = pages.load([span], self._prompt_pages(keys, None))[0]
+        return [page if is_loaded else None for page, is_loaded in zip(flat, loaded, strict=True)]
 
     @_on_error(lambda _: False)
     def batch_set(
         self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
     ) -> bool:
-        return not keys or all(self._store([PageSpan(self._scope(_KV, "flat"), keys, flat_buffers(values))], None)[0])
+        return not keys or all(self._store([PageSpan(self._view(_KV, "flat"), keys, flat_buffers(values))], None)[0])
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
         return self.batch_get([key], None if target_location is None else [target_location])[0]
@@ -186,12 +177,12 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     def get_stats(self) -> Any:
         return self._worker and self._worker.take_transfers()
 
-    def _cache(self) -> PageCache:
+    def _cache(self) -> BlockingBlockCache:
         with self._opening:
             if self._closed:
                 raise KVTierError("The backend is closed.")
             if self._opened is None:
-                self._opened = PageCache(self._identity.namespace, self._settings())
+                self._opened = pages.open_cache(self._identity.namespace, self._settings())
                 self._worker = BackgroundWorker(self._opened, self._rank)
                 HOOK_STATE.backends += 1
             return self._opened
@@ -206,55 +197,68 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         is_first = not (rank.tp_rank or rank.pp_rank or rank.attn_cp_rank)
         return settings if is_first else settings.model_copy(update={"trace": None})
 
-    def _scope(self, name: str, form: str | None = None) -> bytes:
+    def _view(self, name: str, form: str | None = None) -> BlockingBlockCache:
+        """Return the view of the cache that has one pool's pages, for the weights as they are now."""
         pool = self._pools.get(name)
         form = form or (pool.form if pool else "flat")
-        if (key := (name, form, weight_updates())) not in self._scopes:
-            self._scopes[key] = self._identity.of_pool(name, pool and pool.host, form)
-        return self._scopes[key]
+        if (key := (name, form, weight_updates())) not in self._views:
+            self._views[key] = self._cache().scoped(self._identity.pool_scope(name, pool and pool.host, form))
+        return self._views[key]
 
-    def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, linked: bool = True) -> PageSpan:
+    def _look_up(self, names: list[str], transfers: list[Any], info: Any) -> tuple[int, dict[str, int], list[int]]:
+        """Return the longest hit in pages, the longest that each pool allows, and every length that all allow."""
+        self._note_length(names, info)
+        kv, keys = self._view(_KV), pages.as_keys(names)
+        count, present = pages.look_up(kv, [self._view(str(transfer.name)) for transfer in transfers], keys)
+        ends, by_pool = restorable(count, transfers, present)
+        hit_pages = max(ends, default=0)
+        # SGLang asks for no page that it will miss, so only the lookup shows the misses and the whole prompt.
+        kv.report_lookup(keys, hit_pages, prefix=pages.as_keys(_prefix(info) or ()))
+        return hit_pages, {_KV: count} | by_pool, ends
+
+    def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, chained: bool = True) -> PageSpan:
         buffers = self._pools[name].source(indices, len(keys))
-        return PageSpan(self._scope(name), keys, buffers, _prefix(info) or (), linked, name == _KV)
+        return PageSpan(self._view(name), keys, buffers, _prefix(info) or (), chained, name == _KV)
 
     def _load(self, wanted: Sequence[tuple[str, list[str], Any]], info: Any) -> list[list[bool]]:
         dests = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]
         # A get copies blocks from the shared tier to flash only if it is given their whole prefix.
         prefix = (_prefix(info) or ()) if self._config.settings.shared and self._config.settings.ssd else ()
         spans = [
-            PageSpan(self._scope(name), keys, buffers, prefix, linked=name == _KV)
+            PageSpan(self._view(name), keys, buffers, prefix, chained=name == _KV)
             for (name, keys, _), (buffers, _) in zip(wanted, dests, strict=True)
         ]
-        cache = self._cache()
         assert self._worker is not None
         with self._worker.timing("prefetch", spans) as loaded:
-            loaded += cache.load(spans, self._prefix_tokens(wanted[0][1], info))
+            loaded += pages.load(spans, self._prompt_pages(wanted[0][1], info))
         for (name, _, indices), (_, flat), each in zip(wanted, dests, loaded, strict=True):
             self._pools[name].deliver(indices, flat, each)
         return loaded
 
     def _store(self, spans: Sequence[PageSpan], info: Any) -> list[list[bool]]:
-        cache, prefix, names = self._cache(), _prefix(info), spans[0].names
+        prefix, names = _prefix(info), spans[0].names
+        prompt_pages = self._prompt_pages(names, info)
         # Without its prefix, a batch may be the end of a long one.
-        admit = prefix is None or self._prefix_tokens(names, info) >= self._config.min_tokens
-        decode_from = next((len(names) - at for at, name in enumerate(names) if HOOK_STATE.decoded.get(name)), None)
+        admit = prefix is None or prompt_pages * self._cache().settings.chunk_tokens >= self._config.min_tokens
+        decode_pages = next((len(names) - at for at, name in enumerate(names) if HOOK_STATE.decoded.get(name)), 0)
         if (tenant := HOOK_STATE.tenant_of(names[0], (prefix or names)[0])) is None:
             raise _UnknownTenant("These pages are not stored: their tenant is not known, so its purge would miss them.")
         assert self._worker is not None
         with self._worker.timing("backup", spans) as taken:
-            taken += cache.store(spans, tenant=tenant or None, decode_from=decode_from, admit=admit)
+            taken += pages.store(
+                spans, tenant=tenant or None, decode_pages=decode_pages, prompt_pages=prompt_pages, admit=admit
+            )
         return taken
 
     def _note_length(self, keys: list[str], info: Any) -> None:
         """Remember a prompt's length. A lookup sees the whole prompt, but each later read or write sees only a part."""
-        settings = self._cache().settings
-        tokens = (len(_prefix(info) or ()) + len(keys)) * settings.chunk_tokens
+        settings, count = self._cache().settings, len(_prefix(info) or ()) + len(keys)
+        tokens = count * settings.chunk_tokens
         if tokens > settings.long_context.threshold_tokens or 0 < self._config.min_tokens <= tokens:
-            self._lengths.set(keys, tokens)
+            self._lengths.set(keys, count)
 
-    def _prefix_tokens(self, keys: Sequence[str], info: Any) -> int:
-        known = (len(_prefix(info) or ()) + len(keys)) * self._cache().settings.chunk_tokens
-        return max(known, self._lengths.get(keys[-1]) or 0)
+    def _prompt_pages(self, keys: Sequence[str], info: Any) -> int:
+        return max(len(_prefix(info) or ()) + len(keys), self._lengths.get(keys[-1]) or 0)
 
 
 def _prefix(info: Any) -> list[str] | None:

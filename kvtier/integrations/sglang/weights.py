@@ -10,8 +10,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from kvtier.keys import digest
-from kvtier.runtime.machine import read_text
+from kvtier import digest
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz")
 _READ_BYTES = 8 << 20
@@ -39,7 +38,7 @@ def contents_checksum(file: Path) -> str:
 
 def changed_since_start(files: list[Path]) -> bool:
     """Whether what this process loaded may not be what is there now."""
-    ticks = int(read_text(Path("/proc/self/stat")).rpartition(")")[2].split()[19])
+    ticks = int(Path("/proc/self/stat").read_text(errors="replace").rpartition(")")[2].split()[19])
     started_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
     return max(map(_changed_s, {step for file in files for step in _path_steps(file.absolute())})) > started_s
 

@@ -5,20 +5,15 @@ with PrefixCache(model, settings) as prefixes:
 """
 
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import torch
 
-from kvtier.api.blocking import BlockingKVCache
-from kvtier.api.results import Hit, Stored
-from kvtier.errors import KVTierError, Reason
+from kvtier import BlockingKVCache, Hit, KVTierError, Reason, Settings, Stored
 from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
 from kvtier.integrations.transformers.models import KVLayout, WatchedCache, inspect_model, model_name
 from kvtier.integrations.transformers.options import checked_options
 from kvtier.integrations.transformers.state import ModelState, StateReader
-from kvtier.keys import Digest
-from kvtier.limits import whole_number
-from kvtier.settings import Settings
 
 __all__ = ["PrefixCache"]
 
@@ -45,7 +40,7 @@ class PrefixCache:
         """What the latest `restore` or `generate` found, without its tensor."""
 
     def generate(
-        self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None, **options: Any
+        self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: str | bytes | None = None, **options: Any
     ) -> Any:
         """Return what `model.generate` does, computing only the tokens that are not cached, and store the rest."""
         tokens = self._tokens(input_ids, adapter)
@@ -67,7 +62,7 @@ class PrefixCache:
             self.cache.put(sequences[0], kv, start=stored.tokens, phase="decode", **key_options)
         return output
 
-    def restore(self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: Digest | None = None) -> Any:
+    def restore(self, input_ids: torch.Tensor, *, tenant: str | None = None, adapter: str | bytes | None = None) -> Any:
         """Return a `DynamicCache` with the longest prefix that is cached.
 
         The last token is always left out: given the whole prompt, `generate` would run all of it again.
@@ -85,12 +80,11 @@ class PrefixCache:
         *,
         stop: int | None = None,
         tenant: str | None = None,
-        adapter: Digest | None = None,
+        adapter: str | bytes | None = None,
     ) -> Stored:
         """Store what a `DynamicCache` holds of these tokens, up to `stop`."""
         tokens, state = self._tokens(input_ids, adapter), self._state()
         kv, prompt_tokens = self._layout.read(past), 0
-        stop = None if stop is None else whole_number(stop, "stop")
         if isinstance(past, WatchedCache):
             if past.model_states != {state}:
                 raise KVTierError(
@@ -100,7 +94,7 @@ class PrefixCache:
             if past.adapter != adapter:
                 raise KVTierError("This cache was restored with another adapter=. Pass the same one to save.")
             prompt_tokens = past.prompt_tokens
-        if (rows := len(past.layers[0].keys)) > 1 and len(tokens[:stop]) > prompt_tokens:
+        if (rows := len(past.layers[0].keys)) > 1 and len(tokens) > prompt_tokens and not _ends_by(stop, prompt_tokens):
             raise KVTierError(
                 f"The cache has {rows} rows, and nothing says which of them holds these tokens. Save only the prompt "
                 "that was restored, or keep one row with batch_select_indices."
@@ -116,7 +110,7 @@ class PrefixCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tokens(self, input_ids: torch.Tensor, adapter: Digest | None) -> torch.Tensor:
+    def _tokens(self, input_ids: torch.Tensor, adapter: str | bytes | None) -> torch.Tensor:
         if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or len(input_ids) != 1:
             given = list(input_ids.shape) if isinstance(input_ids, torch.Tensor) else type(input_ids).__name__
             raise KVTierError(f"input_ids must be a tensor of shape [1, tokens], one prompt at a time, not {given}.")
@@ -139,7 +133,7 @@ class PrefixCache:
             self._inspected.add(state.setup)
         return state
 
-    def _key_options(self, state: ModelState, tenant: str | None, adapter: Digest | None) -> dict[str, Any]:
+    def _key_options(self, state: ModelState, tenant: str | None, adapter: str | bytes | None) -> dict[str, Any]:
         """Return the options that go into a key. A setup that has changed since opening is one more digest."""
         return {"tenant": tenant, "adapter": adapter, "media": None if state == self._initial else state.setup}
 
@@ -150,3 +144,8 @@ class PrefixCache:
         past = self._layout.build(hit.kv)
         past.model_states.add(state)
         return past
+
+
+def _ends_by(stop: object, tokens: int) -> bool:
+    """Whether `stop` is a position no later than `tokens`. One that is no position at all is for the put to refuse."""
+    return isinstance(stop, SupportsIndex) and int(stop) <= tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvtier.errors import KVTierError
+from kvtier import KVTierError
 from kvtier.integrations.transformers.tensor_checksums import checksum
 
 _LIBRARIES = ("torch.", "transformers.", "accelerate.")  # their hooks record outputs, or move them between devices

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_128
 
-from kvtier.errors import KVTierError
-from kvtier.tensors.spec import KVSpec
+from kvtier import KVSpec, KVTierError
 
 try:
     from transformers import DynamicCache

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from kvtier.errors import KVTierError
+from kvtier import KVTierError
 
 _ALLOWED = {
     "when to stop": """max_length max_new_tokens min_length min_new_tokens early_stopping max_time stop_strings
