@@ -74,7 +74,7 @@ class MemoryTier(Tier):
         self.blocks = context.new_index(region.pages.capacity_bytes, self._space)
         self.blocks.tags.stay_cs = centiseconds(ttl_s)
         self.reservations = Reservations(self.blocks)
-        self._purged_in_use: set[int] = set()
+        self._removed_in_use: set[int] = set()
 
     def accepts(self, source: Buffers) -> bool:
         return True
@@ -98,18 +98,18 @@ class MemoryTier(Tier):
         return {}
 
     def remove(self, slots: list[int], cause: MissCause) -> None:
-        if cause is MissCause.PURGED:
-            self._purged_in_use.update(filter(self.blocks.pinned, slots))
+        # A pinned block stays in memory but loses its tags, so no later purge could tell whether it covers the block.
+        self._removed_in_use.update(filter(self.blocks.pinned, slots))
         super().remove(slots, cause)
 
     async def scrub(self) -> bool:
-        """Zero the free pages. A purged block that a transfer or a request still pins has to wait."""
+        """Zero the free pages. A removed block that a transfer or a request still pins has to wait."""
         blocks = self.blocks
-        left = [slot for slot in self._purged_in_use if blocks.state[slot] and not blocks.tags.scope[slot]]
-        self._purged_in_use = set(filter(blocks.pinned, left))
+        left = [slot for slot in self._removed_in_use if blocks.state[slot] and not blocks.tags.scope[slot]]
+        self._removed_in_use = set(filter(blocks.pinned, left))
         blocks.drop([slot for slot in left if not blocks.pinned(slot)])
         await self._region.pages.scrub()
-        return not self._purged_in_use
+        return not self._removed_in_use
 
     async def close(self, *, idle: bool) -> None:
         if idle:

@@ -22,6 +22,7 @@ from tests.support.blocks import (
     tier,
     until,
 )
+from tests.support.fake_time import on_fake_time
 
 A, B = chain("a", 4), chain("b", 4)
 HOST = {"capacity": MIB}
@@ -199,3 +200,14 @@ async def test_a_torn_copy_does_not_hide_another_processs_flushed_one(store, mon
     tear(store, A[0], torn)
     async with ssd_cache(store) as cache:
         assert (await get(cache, A[:1])).blocks == 1
+
+
+@on_fake_time
+async def test_a_block_that_expired_while_pinned_is_cleared_by_a_later_purge(fake):
+    async with open_cache(hbm=HOST | {"device": "cpu", "ttl": 10}) as cache:
+        await put(cache, A, tenant="acme")
+        async with cache.request(A, tenant="acme"):
+            await asyncio.sleep(12)
+        assert (tier(cache, "hbm")["evictions"]["expired"], in_ram(cache, A)) == (4, 4)
+        await cache.purge(tenant="acme")
+        assert in_ram(cache, A) == 0
