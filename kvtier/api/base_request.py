@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 import numpy as np
 
 from kvtier.api.options import put_hints
-from kvtier.engine.calls.args import CallArgs, RequestUsage
+from kvtier.engine.calls.args import CallArgs, Outcome, RequestUsage
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Fence, Ready, RequestContext
 from kvtier.errors import KVTierError
@@ -119,12 +119,18 @@ class BaseRequest:
             raise KVTierError("pages() shows blocks in the HBM tier, and there is none. Set hbm.capacity, or use get.")
         return cast("HbmTier", hbm)
 
-    def _expose_pages(self) -> "HbmTier":
-        """Note that the caller is about to get its pinned pages, and return the tier that has them."""
-        if RULES[self._context.state].home is not Home.HBM:
-            raise KVTierError("The request was preempted or closed while its pages were being loaded.")
-        self._context.has_pages = True
-        return self._hbm()
+    async def _load_pages(self, args: CallArgs) -> Outcome:
+        """Bring blocks into the HBM tier. On return, every block that the outcome reports is there, and pinned."""
+        hbm, context = self._hbm(), self._context
+        while True:
+            outcome = await self._engine.get(args)
+            if RULES[context.state].home is not Home.HBM:
+                raise KVTierError("The request was preempted or closed while its pages were being loaded.")
+            context.reserve_lost(self._engine.tiers, hbm)
+            # A block may have expired or been discarded after the get had passed it.
+            if hbm.blocks.held_until(args.chain.keys, 0) >= sum(outcome.each):
+                context.has_pages = True
+                return outcome
 
     def _pages_args(self, chain: Chain, timeout_s: float | None) -> CallArgs:
         """Return the engine's arguments for `pages`.

@@ -51,8 +51,9 @@ class BlockRequest(BaseRequest):
         args = self._pages_args(chain, call_timeout_s(self._engine.settings, timeout))
 
         async def load() -> list[list[Any]]:
-            hit = await self._get(args)
-            return self._expose_pages().pieces(args.chain.keys[: hit.blocks])
+            count = sum((await self._load_pages(args)).each)
+            self._ready_tokens = count * self._chunk_tokens
+            return self._hbm().pieces(chain.keys[:count])
 
         return self._load(load)
 

@@ -80,9 +80,9 @@ class Request(BaseRequest):
         args = self._pages_args(span.chain, span.timeout_s)
 
         async def load() -> Hit:
-            hit = calls.hit(span, await self._engine.get(args))
+            hit = calls.hit(span, await self._load_pages(args))
             keys = args.chain.keys[: hit.tokens // self._engine.settings.chunk_tokens]
-            return self._note_hit(replace(hit, kv=calls.pages(self._expose_pages(), keys)))
+            return self._note_hit(replace(hit, kv=calls.pages(self._hbm(), keys)))
 
         return self._load(load)
 

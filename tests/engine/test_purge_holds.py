@@ -211,3 +211,19 @@ async def test_a_block_that_expired_while_pinned_is_cleared_by_a_later_purge(fak
         assert (tier(cache, "hbm")["evictions"]["expired"], in_ram(cache, A)) == (4, 4)
         await cache.purge(tenant="acme")
         assert in_ram(cache, A) == 0
+
+
+@pytest.mark.parametrize("removal", ["purge", "expiry"])
+@on_fake_time
+async def test_pages_of_blocks_that_were_removed_and_put_again_during_their_request_are_pinned(fake, removal):
+    async with (
+        open_cache(hbm={"capacity": 192 * KIB, "device": "cpu", "ttl": 10}) as cache,
+        cache.request(A) as request,
+    ):
+        await put(cache, A)
+        await (cache.purge(everything=True) if removal == "purge" else asyncio.sleep(12))
+        await put(cache, A)
+        pages = await request.pages()
+        for number in range(8):
+            await put(cache, chain(number, 8))
+        assert [torch.cat(pieces).numpy().tobytes() for pieces in pages] == [payload(key) for key in A]

@@ -16,6 +16,7 @@ from kvtier.policy.slots import Slots
 from kvtier.policy.states import RULES, State
 from kvtier.runtime.forks import PrivateFuture
 from kvtier.runtime.waiting import running_loop
+from kvtier.tiers.base import Tier
 from kvtier.tiers.stack import TierStack
 
 TierReservation = tuple[Reservations, Reservation]
@@ -112,6 +113,12 @@ class RequestContext:
         for home, tier in tiers.roles.homes.items():
             if keys and tier.reservations is not None and home in levels:
                 self.reservations.append((tier.reservations, tier.reservations.take(keys, levels[home])))
+
+    def reserve_lost(self, tiers: TierStack, tier: Tier) -> None:
+        """Reserve again the keys whose blocks a tier has removed. A reservation stays with the removed block."""
+        slots = {slot for owner, own in self.reservations if owner is tier.reservations for slot in own.slots}
+        found = zip(self.keys, tier.blocks.table.find_all(self.keys), strict=True)
+        self.reserve(tiers, [key for key, slot in found if slot not in slots])
 
     def stop_prefetch(self) -> None:
         if self.prefetch is not None:
