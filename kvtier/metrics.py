@@ -46,7 +46,9 @@ class TierCounters:
     joined_reads: int = 0
     """Served by a read that another call had begun."""
     damped_promotions: int = 0
-    evictions: dict[str, int] = field(default_factory=_zeros("capacity", "finished", "reclaim", "quota", "expired"))
+    evictions: dict[str, int] = field(
+        default_factory=_zeros("capacity", "finished", "reclaim", "quota", "expired", "discarded")
+    )
     dropped_writes: dict[str, int] = field(
         default_factory=_zeros("busy", "full", "io_error", "out_of_service", "abandoned")
     )

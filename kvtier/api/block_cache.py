@@ -145,6 +145,13 @@ class BlockCache(BaseCache):
         """Say that this conversation is over, so that the blocks that no other shares are evicted first."""
         self._engine.done(self._chain(keys, tenant))
 
+    async def discard(self, keys: Sequence[bytes], *, tenant: str | None = None) -> None:
+        """Evict these blocks and all that follow them from this process's tiers, with no I/O.
+
+        This is no purge: it erases nothing, other processes keep the blocks, and a restart may find them on flash.
+        """
+        await self._engine.discard(self._calls.keys(keys, tenant_digest(tenant)))
+
     async def explain(self, keys: Sequence[bytes], *, tenant: str | None = None) -> Explanation:
         """Say why a get of this chain stops where it does."""
         return await self._engine.explain(self._chain(keys, tenant))

@@ -197,4 +197,5 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
     sizes, submit_sizes = _blocking_forms(BlockCache.sizes)
     put, submit_put = _blocking_forms(BlockCache.put)
     get, submit_get = _blocking_forms(BlockCache.get)
+    discard, submit_discard = _blocking_forms(BlockCache.discard)
     purge, submit_purge = _blocking_forms(BlockCache.purge)

@@ -16,6 +16,7 @@ from kvtier.engine.calls.promotion import Promotion
 from kvtier.engine.calls.put import Put
 from kvtier.engine.calls.read import JoinableReads
 from kvtier.engine.calls.transfers import Transfers
+from kvtier.engine.discard import discard
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.explain import Explainer, Explanation
 from kvtier.engine.flush import Flusher
@@ -189,6 +190,10 @@ class Engine(Lifecycle):
     def done(self, chain: Chain) -> None:
         self.check()
         self.on_loop(lambda: self.requests.finish(chain))
+
+    async def discard(self, keys: Sequence[Key]) -> None:
+        self.check_loop()
+        await discard(self.tiers, keys)
 
     def pin_for_gpu(self, register: Register) -> None:
         """Start registering host memory with a GPU's driver, once. Copies work meanwhile, more slowly."""

@@ -25,8 +25,8 @@ class Explanation:
     tokens: int
     """How many leading tokens are not in question. A `BlockCache` counts `chunk_tokens` for each block."""
     cause: str | None
-    """Why the next chunk misses: never_stored, evicted, expired, purged, not_admitted, damaged, declined, timeout,
-    busy, full or out_of_service."""
+    """Why the next chunk misses: never_stored, evicted, discarded, expired, purged, not_admitted, damaged, declined,
+    timeout, busy, full or out_of_service."""
     tier: str | None
     detail: str
 

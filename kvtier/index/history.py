@@ -18,6 +18,7 @@ class MissCause(Enum):
     FINISHED = "evicted", "left {tier} early, because its conversation was over"
     OVERWRITTEN = "evicted", "was evicted from {tier}, and its segment was reused"
     OVER_QUOTA = "evicted", "was evicted from {tier} to keep its tenant or namespace within its quota"
+    DISCARDED = "discarded", "was discarded from {tier} by the caller"
     EXPIRED = "expired", "reached its time to live in {tier}"
     PURGED = "purged", "was purged from {tier}"
     DAMAGED = "damaged", "failed its checksum on {tier}"

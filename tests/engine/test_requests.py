@@ -137,6 +137,7 @@ async def test_victims_go_by_state_first_and_then_by_the_policy(fake, eviction):
             "capacity": 10,
             "finished": 2,
             "reclaim": 0,
+            "discarded": 0,
             "quota": 0,
             "expired": 0,
         }

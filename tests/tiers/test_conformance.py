@@ -117,6 +117,17 @@ async def test_a_scoped_view_moves_regions_behind_a_prefix(cache):
     assert np.array_equal(dest[:, 2:], source[:, 2:]) and not dest[:, :2].any()
 
 
+async def test_a_discard_takes_all_under_a_block_from_the_local_tiers_only(cache, tiers):
+    keys = chain("a", 6)
+    await put(cache, keys)
+    await cache.flush()
+    await cache.discard(keys[2:3])
+    local = [found for name, found in cache.stats()["tiers"].items() if name != "shared"]
+    assert [(found["blocks"], found["evictions"]["discarded"]) for found in local] == [(2, 4)] * len(local)
+    assert (await get(cache, keys)).blocks == (6 if "shared" in tiers else 2)
+    assert (await put(cache, keys)).blocks == (await get(cache, keys)).blocks == 6
+
+
 async def test_nothing_is_asked_and_nothing_is_done(cache):
     stored, hit = await cache.put([], []), await cache.get([], [])
     assert (stored.blocks, stored.reason, hit.blocks, hit.reason, cache.lookup([])) == (0, None, 0, None, 0)
