@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -91,6 +92,19 @@ def valkey(tmp_path):
 
     with Valkey(tmp_path / "valkey") as server:
         yield server
+
+
+@pytest.fixture
+def archive(monkeypatch):
+    """Register the example tier of CONTRIBUTING.md, and return the names that it defines."""
+    from kvtier.tiers import registry
+    from tests.support import manual
+
+    monkeypatch.setattr(registry, "TIER_TYPES", [*registry.TIER_TYPES])
+    (block,) = (block for block in manual.blocks("python") if "class ArchiveTier" in block.code)
+    names = {"__name__": "archive"}
+    exec(compile(block.code, str(block), "exec"), names)
+    return SimpleNamespace(**names)
 
 
 @pytest.fixture

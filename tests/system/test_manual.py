@@ -20,6 +20,7 @@ import torch
 import kvtier
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
+from kvtier.tiers import registry
 from tests.support import manual, models
 from tests.support.blocks import chain, payloads
 
@@ -147,8 +148,13 @@ async def run_python(block, names, home):
 
 @pytest.mark.parametrize("block", runnable("python"), ids=str)
 async def test_a_python_block_runs(block, given, home):
-    with mock.patch.dict(POLICIES), mock.patch.dict(STRATEGIES):  # CONTRIBUTING.md adds to them
-        await run_python(block, dict(vars(given)), home)
+    # CONTRIBUTING.md adds to these.
+    with (
+        mock.patch.dict(POLICIES),
+        mock.patch.dict(STRATEGIES),
+        mock.patch.object(registry, "TIER_TYPES", [*registry.TIER_TYPES]),
+    ):
+        await run_python(block, vars(given) | {"__name__": "__main__"}, home)
 
 
 async def test_each_paged_form_on_the_api_page_holds_the_same_kv(given):

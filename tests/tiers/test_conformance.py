@@ -17,7 +17,6 @@ from tests.support.blocks import (
     check,
     empties,
     get,
-    open_cache,
     page_aligned,
     payload,
     payloads,
@@ -34,18 +33,24 @@ DEVICES = {
     "fabrics": ("fabrics", "auto"),
 }
 SETUPS += [pytest.param(name, marks=pytest.mark.guest) for name in DEVICES]
+SETUPS += ["archive", "all+archive"]  # the example of CONTRIBUTING.md, which the engine has never heard of
 of_our_own_capacity = pytest.mark.parametrize("tiers", SETUPS.copy(), indirect=True)
-SETUPS += [pytest.param(name, marks=pytest.mark.valkey) for name in ("shared", "ssd+shared", "all+shared")]
+SETUPS += [
+    pytest.param(name, marks=pytest.mark.valkey)
+    for name in ("shared", "ssd+shared", "all+shared", "all+archive+shared")
+]
 
 
 @pytest.fixture(params=SETUPS)
 def tiers(request, store):
-    local, _, shared = request.param.replace("shared", "+shared").partition("+")
-    fleet = {"shared": {"url": request.getfixturevalue("valkey").url}} if shared else {}
-    return fleet | (local_tiers(local, request, store) if local else {})
+    return {key: value for name in request.param.split("+") for key, value in sections(name, request, store).items()}
 
 
-def local_tiers(name, request, store):
+def sections(name, request, store):
+    if name == "shared":
+        return {"shared": {"url": request.getfixturevalue("valkey").url}}
+    if name == "archive":
+        return {"archive": {"path": request.getfixturevalue("tmpfs") / "archive.db", "capacity": CAPACITY}}
     if name == "ssd":
         return {"ssd": {"path": store, "capacity": CAPACITY}}
     if name in ("uring", "threads"):
@@ -70,8 +75,9 @@ def local_tiers(name, request, store):
 
 
 @pytest.fixture
-async def cache(tiers):
-    async with open_cache(**tiers) as cache:
+async def cache(tiers, request):
+    kind = request.getfixturevalue("archive").Settings if "archive" in tiers else kvtier.Settings
+    async with kvtier.BlockCache("test", kind(**tiers)) as cache:
         yield cache
         await settled(cache)
 
