@@ -190,9 +190,9 @@ async def test_a_put_writes_a_block_whose_record_has_no_payload(store, host, cha
 async def test_a_torn_copy_does_not_hide_another_processs_flushed_one(store, monkeypatch, torn):
     async with ssd_cache(store) as one, ssd_cache(store) as other:
         monkeypatch.setattr(
-            "kvtier.tiers.ssd.log.tailer.LogTailer._changed", lambda *_: []
+            "kvtier.tiers.ssd.index.tailer.LogTailer._changed", lambda *_: []
         )  # neither hears of the other
-        monkeypatch.setattr("kvtier.tiers.ssd.log.tailer.LogTailer.is_current", lambda *_: True)
+        monkeypatch.setattr("kvtier.tiers.ssd.index.tailer.LogTailer.is_current", lambda *_: True)
         for cache in one, other:
             await put(cache, A[:1])
             assert await cache.flush()

@@ -191,5 +191,7 @@ async def test_control_another_key_recipe_is_noticed(frozen, kind, monkeypatch):
 
 @plain_only
 async def test_control_rules_that_are_overlooked_are_noticed(frozen, kind, monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.sharing.retention.voided", lambda found, rules: found["purge_epoch"] < 0)
+    monkeypatch.setattr(
+        "kvtier.tiers.ssd.sharing.retention.purged_by_digest", lambda found, rules: found["purge_epoch"] < 0
+    )
     assert await differences(settings_for(frozen, kind)) == VOID

@@ -10,7 +10,7 @@ import uvloop
 from kvtier import KVTierError
 from kvtier.engine.purges import Purges
 from kvtier.memory.arena import Arena
-from kvtier.tiers.ssd.log.tailer import LogTailer
+from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from tests.support.blocks import MIB, chain, open_cache, put, ssd_cache
 from tests.support.fake_time import on_fake_time

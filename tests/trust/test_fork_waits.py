@@ -48,7 +48,7 @@ def test_a_fork_just_as_the_store_is_opened_shares_no_lock(store):
 @pytest.mark.slow
 async def test_a_child_keeps_no_lock_of_a_parent_that_was_killed_while_it_opened_the_store(store):
     code = """
-        from kvtier.tiers.ssd.sharing.locks import ChangeBoard
+        from kvtier.tiers.ssd.sharing.board import ChangeBoard
 
         def fork_and_stall(*_):
             if not os.fork():

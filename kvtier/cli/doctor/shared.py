@@ -9,7 +9,7 @@ from kvtier.runtime import clock
 from kvtier.settings import Settings
 from kvtier.settings.units import format_duration, format_size
 from kvtier.tiers.shared import require_client
-from kvtier.tiers.shared.format import Names
+from kvtier.tiers.shared.format import KeyNames
 from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
 
 _MIN_TIMEOUT_S = 3.0
@@ -24,12 +24,12 @@ def examine_shared(settings: Settings) -> list[DoctorCheck]:
 
 
 async def _examine(settings: Settings) -> list[DoctorCheck]:
-    from kvtier.tiers.shared.purge.log import check_opening
+    from kvtier.tiers.shared.purge.log import check_header
     from kvtier.tiers.shared.tier import credentials
     from kvtier.tiers.shared.valkey.client import ValkeyClient
 
     assert settings.shared is not None
-    (address, secret), log = credentials(settings), Names(settings.shared.prefix).log
+    (address, secret), log = credentials(settings), KeyNames(settings.shared.prefix).log
     patience_s, why = max(settings.shared.timeout, _MIN_TIMEOUT_S), ""
     for seed in address.seeds:
         client = None
@@ -48,7 +48,7 @@ async def _examine(settings: Settings) -> list[DoctorCheck]:
         if isinstance(first, Refusal):
             return [DoctorCheck("shared", "fail", f"{address} cannot be used: {first.cause}.", first.advice)]
         if first:
-            check_opening(first[0], secret, f"{log.decode()} on {address}")
+            check_header(first[0], secret, f"{log.decode()} on {address}")
         kind = f"a cluster of {len(infos)} primaries" if client.is_cluster else "one server"
         found = f"{address} is {kind}, and answers in {format_duration(ended_s - began_s)}."
         if client.cluster is not None and (down := client.cluster.down):

@@ -85,7 +85,7 @@ def _file_hints(ssd: SsdSettings) -> DoctorCheck:
 def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[DoctorCheck]:
     checks = []
     try:
-        with header.explained(ssd.path), closing(Device(ssd.path)) as device:
+        with header.explaining_errors(ssd.path), closing(Device(ssd.path)) as device:
             layout = device.enter(ssd)
             checks.append(
                 DoctorCheck("disk", "ok", f"{ssd.path} holds a store of {format_size(layout.capacity_bytes)}.")

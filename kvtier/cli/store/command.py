@@ -46,7 +46,7 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
     with key_as_an_option():
         key = Secret.find(settings)
     if is_device(settings.path):
-        with header.explained(settings.path), closing(Device(settings.path)) as device:
+        with header.explaining_errors(settings.path), closing(Device(settings.path)) as device:
             layout, why_no_fdp = device.make_store(settings.capacity, erase=erase, key=key), device.why_no_fdp
     else:
         if settings.capacity is None and not directory.is_missing_device(settings.path):

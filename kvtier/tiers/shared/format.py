@@ -19,14 +19,14 @@ from kvtier.policy.purge.rules import Kind, Target
 
 PIECE_BYTES = (256 << 10) - 64
 """The size of a full piece. With the server's own header, it just fills one of the allocator's size classes."""
-LONGEST_STAY_MS = 7 * 86400 * 1000
+MAX_KEY_TTL_MS = 7 * 86400 * 1000
 """Every block's keys get an expiry, so that `volatile-lru` may evict them but never the purge log, which has none."""
 UNKNOWN_DEPTH = 2**32 - 1
-SALT_HEAD_BYTES = 8
+SALT_PREFIX_BYTES = 8
 
 _LABEL = struct.Struct("<12s I I Q")
 _SHORT_HEAD = struct.Struct(f"{_LABEL.format} I Q Q I 16s 28s")  # a head in format 1
-_HEAD = struct.Struct(f"{_SHORT_HEAD.format} 32s 16s I {SALT_HEAD_BYTES}s")
+_HEAD = struct.Struct(f"{_SHORT_HEAD.format} 32s 16s I {SALT_PREFIX_BYTES}s")
 _LABEL_BYTES, _CHECKSUM_BYTES = _LABEL.size, 8
 _HEAD_SIZES = _HEAD.size + _CHECKSUM_BYTES, _SHORT_HEAD.size + _CHECKSUM_BYTES
 _CHECKSUM = slice(_LABEL_BYTES + 4, _LABEL_BYTES + 12)
@@ -38,11 +38,11 @@ _NUMBERS = [b"%d" % number for number in range(-(-MAX_BLOCK_BYTES // PIECE_BYTES
 class Head(NamedTuple):
     """The metadata of one write of a block. The first four fields are its *label*, which each piece's name has too."""
 
-    marks: bytes
+    short_digests: bytes
     """The first four bytes of its tenant, its namespace and its root."""
     epoch: int
     """The number of the last entry of the purge log that the writer had applied."""
-    epoch_mark: int
+    entry_checksum: int
     nonce: int
     size_bytes: int
     checksum: int
@@ -53,7 +53,7 @@ class Head(NamedTuple):
     scope: Scope
     root: Key
     depth: int
-    salt_head: bytes
+    salt_prefix: bytes
     """The first bytes of the purge log's salt."""
 
     def encode(self, key: Key) -> bytes:
@@ -67,10 +67,10 @@ class Head(NamedTuple):
             return None
         if xxh3_64_digest(key + raw[:-_CHECKSUM_BYTES]) != raw[-_CHECKSUM_BYTES:]:
             return None
-        return head if 0 < (head := cls.trust(raw)).size_bytes <= MAX_BLOCK_BYTES else None
+        return head if 0 < (head := cls.unpack(raw)).size_bytes <= MAX_BLOCK_BYTES else None
 
     @classmethod
-    def trust(cls, raw: bytes) -> Self:
+    def unpack(cls, raw: bytes) -> Self:
         """Decode a head that `decode` has accepted before."""
         return tuple.__new__(cls, _HEAD.unpack_from(raw)) if len(raw) > _HEAD.size else cls._short(raw)
 
@@ -90,7 +90,7 @@ class Head(NamedTuple):
         return tuple.__new__(cls, (*_SHORT_HEAD.unpack_from(raw), namespace + tenant, root, UNKNOWN_DEPTH, b""))
 
 
-def marks_of(scope: Scope, root: Key) -> bytes:
+def short_digests(scope: Scope, root: Key) -> bytes:
     return scope[TENANT][:SHORT_BYTES] + scope[:SHORT_BYTES] + root[:SHORT_BYTES]
 
 
@@ -107,7 +107,7 @@ class Piece(NamedTuple):
         return cls(match[1], unhexlify(match[2]), unhexlify(match[3])) if match else None
 
 
-class Names:
+class KeyNames:
     """The names of keys under one prefix. A block's key is a hash tag, so all of the block lies on one primary."""
 
     def __init__(self, prefix: str) -> None:

@@ -17,9 +17,9 @@ from kvtier.tiers.shared.format import Head
 ENTRIES = 1 << 17
 
 _TRUST_S = 10.0
-_STAMPED = attrgetter("scope", "root", "depth", "born_wall_ns", "ttl_cs")
+_TAGGED = attrgetter("scope", "root", "depth", "born_wall_ns", "ttl_cs")
 
-Found = tuple[bytes, Head]
+StoredHead = tuple[bytes, Head]
 """A head as it is stored, and read."""
 
 
@@ -77,7 +77,7 @@ class LookupCache(BlockIndex):
         return True
 
     def parent_key(self, slot: int) -> Key:
-        return Head.trust(self.heads[slot]).parent if self.heads[slot] else NO_KEY
+        return Head.unpack(self.heads[slot]).parent if self.heads[slot] else NO_KEY
 
     def are_roots(self, slots: Sequence[int]) -> bool:
         return all(self.parent_key(slot) == NO_KEY for slot in slots)
@@ -94,7 +94,7 @@ class LookupCache(BlockIndex):
         ttl_cs = shorter_life(head.ttl_cs, self.life_cs)
         return not ttl_cs or wall_ns < head.born_wall_ns + ttl_cs * CENTISECOND_NS
 
-    def learn(self, asked: Sequence[Key], found: Mapping[Key, Found], *, whole: bool) -> None:
+    def learn(self, asked: Sequence[Key], found: Mapping[Key, StoredHead], *, whole: bool) -> None:
         """Take in the answer to a question. `whole` says that the pieces were seen too."""
         new, same, gone = [], [], []
         for key, slot in zip(asked, self.table.find_all(asked), strict=True):
@@ -108,19 +108,19 @@ class LookupCache(BlockIndex):
         fill(self._entries.whole_at_ms, same if whole else (), _now_ms())
         sizes = [found[key][1].size_bytes for key in new]
         if slots := new and self.allocate(new, sizes, NO_KEY, False):
-            self.settle(slots, [found[key] for key in new[: len(slots)]], whole=whole)
+            self.set_heads(slots, [found[key] for key in new[: len(slots)]], whole=whole)
             fill(self.state, slots, STORED)  # not `commit`, which counts them as written
             self.stored_count += len(slots)
             self.pending_bytes -= sum(sizes[: len(slots)])
             self.unpin(slots)
 
-    def settle(self, slots: Sequence[int], found: Sequence[Found], *, whole: bool = True) -> None:
+    def set_heads(self, slots: Sequence[int], found: Sequence[StoredHead], *, whole: bool = True) -> None:
         """Give pending slots their heads, and the stamps that those have."""
         for slot, (raw, _) in zip(slots, found, strict=True):
             self.heads[slot] = raw
         if not found:
             return
-        scopes, roots, depths, walls_ns, lives_cs = zip(*(_STAMPED(head) for _, head in found), strict=True)
+        scopes, roots, depths, walls_ns, lives_cs = zip(*(_TAGGED(head) for _, head in found), strict=True)
         now_ns = self._ages.now_ns()
         ahead_ns = now_ns - clock.wall_ns()
         born_ns = {wall_ns: max(min(wall_ns + ahead_ns, now_ns), 0) for wall_ns in set(walls_ns)}

@@ -18,8 +18,8 @@ from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.tiers.checksums import payload_checksums
-from kvtier.tiers.shared.copies import Copies
 from kvtier.tiers.shared.format import Head, piece_sizes
+from kvtier.tiers.shared.send_buffers import SendBuffers
 from kvtier.tiers.shared.valkey.client import ValkeyClient
 from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
 from kvtier.tiers.shared.valkey.server import Lane, Server
@@ -61,11 +61,11 @@ class SharedPayloads:
             for rate in (settings.shared_read_rate, settings.shared_write_rate)
         )
         self._server, self._cpu, self._cipher = server, cpu, cipher
-        self.copies = Copies()
+        self.send_buffers = SendBuffers()
 
     async def pack(self, keys: Sequence[Key], source: HostBuffers, flow: Flow) -> Packed:
         starts = [0, *accumulate(source.sizes)]
-        copy = self.copies.take(starts[-1] + _CIPHER_SLACK_BYTES)
+        copy = self.send_buffers.take(starts[-1] + _CIPHER_SLACK_BYTES)
         address, view = copy.ctypes.data, copy.data
         runs = [((address + start, size),) for start, size in zip(starts, source.sizes, strict=False)]
         bodies = [view[start : start + size] for start, size in zip(starts, source.sizes, strict=False)]
@@ -115,7 +115,7 @@ class SharedPayloads:
             intact = list(runs)
             copy_runs(list(runs.values()), places := [dest.runs[position] for position in intact])
             if self._cipher is not None:
-                seals = [Head.trust(heads[position]).seal for position in intact]
+                seals = [Head.unpack(heads[position]).seal for position in intact]
                 forged = self._cipher.decrypt([keys[position] for position in intact], seals, places)
                 faults.update({intact[at]: Reason.DAMAGED for at in forged})
 

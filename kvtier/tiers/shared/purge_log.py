@@ -25,7 +25,7 @@ from kvtier.tiers.ssd.purge_log import SsdPurgeLog
 from kvtier.tiers.ssd.tier import SsdTier
 from kvtier.tiers.stack import TierStack
 
-_TELL_TIMEOUT_S, _RECORD_TIMEOUT_S = 0.02, 0.5
+_ANNOUNCE_TIMEOUT_S, _RECORD_TIMEOUT_S = 0.02, 0.5
 
 
 class LocalTiers:
@@ -113,13 +113,13 @@ class SharedPurgeLog(PurgeLog):
         store = (ssd.store_id, ssd.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
         self._purging.update(targets)
         try:
-            telling = self._tasks.spawn(self._eraser.announce(targets, store))
-            await asyncio.wait([telling], timeout=_TELL_TIMEOUT_S)
-            if not telling.done():  # this node must not wait for a slow server, so it is purged before and after
+            announcing = self._tasks.spawn(self._eraser.announce(targets, store))
+            await asyncio.wait([announcing], timeout=_ANNOUNCE_TIMEOUT_S)
+            if not announcing.done():  # this node must not wait for a slow server, so it is purged before and after
                 with suppress(KVTierError):
                     await here(False)
-            untold = await telling
-            await here(untold is not None)
+            unannounced = await announcing
+            await here(unannounced is not None)
         except KVTierError as error:
             problems.append(str(error))
             self._unrecorded |= {target: PurgeEntry(target, 0) for target in targets if ssd}
@@ -129,10 +129,10 @@ class SharedPurgeLog(PurgeLog):
                 if not self._purging[target]:
                     del self._purging[target]
         self.record_in_store()
-        if untold:
+        if unannounced:
             problems.append(
-                f"The shared tier could not be told of the purge: {untold}. This process serves none of it, but any "
-                "other may, on this node too, until the server has been told. Purge again."
+                f"The shared tier could not be told of the purge: {unannounced}. This process serves none of it, "
+                "but any other may, on this node too, until the server has been told. Purge again."
             )
         elif unerased := await self._eraser.erase(targets):
             problems.append(
@@ -222,7 +222,7 @@ class SharedPurgeLog(PurgeLog):
             for start in range(0, len(in_order), ssd.rule_store.max_rules):
                 self._recording_now = {rule.target: rule for rule in in_order[start : start + ssd.rule_store.max_rules]}
                 while left := list(self._recording_now):
-                    count = await ssd.erase_scheduler.record(left, is_local=False, heard=self)
+                    count = await ssd.erase_scheduler.record(left, is_local=False, fleet=self)
                     if isinstance(count, str):
                         return False
                     for target in left[:count]:

@@ -21,8 +21,8 @@ from kvtier.tiers.base import Links, Purpose, Tier
 from kvtier.tiers.context import TierContext, life_cs
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.shared.admission import BacklogAdmission
-from kvtier.tiers.shared.finder import KEYS_AT_ONCE, Finder
-from kvtier.tiers.shared.format import Names
+from kvtier.tiers.shared.finder import KEYS_AT_ONCE, HeadFinder
+from kvtier.tiers.shared.format import KeyNames
 from kvtier.tiers.shared.lookup_cache import LookupCache
 from kvtier.tiers.shared.payloads import SharedPayloads
 from kvtier.tiers.shared.purge.eraser import ServerEraser
@@ -31,12 +31,12 @@ from kvtier.tiers.shared.purge.log import ServerLog
 from kvtier.tiers.shared.purge_log import LocalTiers, SharedPurgeLog
 from kvtier.tiers.shared.valkey.replies import Unavailable
 from kvtier.tiers.shared.valkey.server import Server
-from kvtier.tiers.shared.writer import Writer
+from kvtier.tiers.shared.writer import SharedWriter
 from kvtier.transfer.flow import Flow
 
 _BATCH_BYTES, _BATCH_S = 8 << 20, 0.25
 _UNSENT_BYTES = 64 << 20
-_SETTLE_EVERY_S = 2.0
+_RETRY_EVERY_S = 2.0
 _LOG_FRESH_S = 1.5  # a little longer than between two polls
 _MAX_LOOKUPS = 3
 _REFRESH_TIMEOUT_S = 0.1
@@ -59,7 +59,7 @@ class SharedTier(Tier):
         self._tasks, self._released, self._timeout_s = context.tasks, context.released, settings.transfer.timeout
         self.staging = Staging(REMOTE_SHARES)
         host = LocalTiers(context.stack, fleet_id(settings))
-        self._names, self._cipher = Names(settings.shared.prefix), None
+        self._names, self._cipher = KeyNames(settings.shared.prefix), None
         if secret is not None:
             from kvtier.tiers.cipher import Cipher
 
@@ -67,19 +67,19 @@ class SharedTier(Tier):
         self.blocks = LookupCache(ages, life_cs(settings))
         self.server = Server(address, settings.shared.timeout, lambda: self.log.load())
         self.log: ServerLog = ServerLog(self.server, self._names.log, secret, host, self.blocks.forget_all)
-        screen = PurgeFilter(self.log, host)
-        self.eraser = ServerEraser(self.server, self._names, self.log, screen)
+        purge_filter = PurgeFilter(self.log, host)
+        self.eraser = ServerEraser(self.server, self._names, self.log, purge_filter)
         self._payloads = SharedPayloads(self.server, cpu, settings.transfer, self._cipher)
-        self._finder = Finder(self.server, self._names, self.log, screen, self.blocks)
-        self._writer = Writer(self._finder, self._payloads, ages)
+        self._finder = HeadFinder(self.server, self._names, self.log, purge_filter, self.blocks)
+        self._writer = SharedWriter(self._finder, self._payloads, ages)
         self.links = Links(self._payloads.reads, self._payloads.writes)
         self.purge_log = SharedPurgeLog(self.log, self.eraser, host, context)
         self.server.on_change.append(context.on_service_change)
         rate = settings.transfer.shared_read_rate
         self.batch_bytes = min(_BATCH_BYTES, int(rate * _BATCH_S)) if rate else _BATCH_BYTES
         self._unsent = LinkQueue.of(_UNSENT_BYTES)
-        self._chores: dict[str, asyncio.Task[None]] = {}
-        self._settle_s = 0.0
+        self._jobs: dict[str, asyncio.Task[None]] = {}
+        self._retry_s = 0.0
         self._log_read_s = 0.0  # when the latest read of the purge log that has been obeyed was sent
 
     @classmethod
@@ -203,7 +203,7 @@ class SharedTier(Tier):
         return faults
 
     async def scrub(self) -> bool:
-        self._payloads.copies.scrub()
+        self._payloads.send_buffers.scrub()
         return True
 
     def tick(self) -> None:
@@ -212,16 +212,16 @@ class SharedTier(Tier):
 
     def _poll_server(self) -> None:
         """Read the purge log, which also shows whether a server that lagged still does."""
-        self._payloads.copies.tick()
+        self._payloads.send_buffers.tick()
         if self.in_service:
             self._start("poll", self._poll)
-            if self.eraser.has_arrears and clock.now_s() >= self._settle_s:
-                self._settle_s = clock.now_s() + _SETTLE_EVERY_S
-                self._start("settle", self.eraser.settle)
+            if self.eraser.has_pending and clock.now_s() >= self._retry_s:
+                self._retry_s = clock.now_s() + _RETRY_EVERY_S
+                self._start("settle", self.eraser.retry_pending)
 
     async def close(self, *, idle: bool) -> None:
         await self.server.close()
-        self._payloads.copies.close()
+        self._payloads.send_buffers.close()
 
     def stats(self) -> dict[str, Any]:
         server = self.server
@@ -238,9 +238,9 @@ class SharedTier(Tier):
             "failed_erasures": self.eraser.failures,
         }
 
-    def _start(self, name: str, chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if name not in self._chores or self._chores[name].done():
-            self._chores[name] = self.server.tasks.spawn(chore())
+    def _start(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if name not in self._jobs or self._jobs[name].done():
+            self._jobs[name] = self.server.tasks.spawn(job())
 
     async def _poll(self) -> None:
         with suppress(Unavailable):

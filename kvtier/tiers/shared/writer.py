@@ -15,9 +15,9 @@ from kvtier.index.tags import CENTISECOND_NS, shorter_life
 from kvtier.keys import Key, Origin
 from kvtier.runtime import clock
 from kvtier.runtime.clock import AgeClock
-from kvtier.tiers.shared.finder import Finder
-from kvtier.tiers.shared.format import LONGEST_STAY_MS, SALT_HEAD_BYTES, Head, marks_of
-from kvtier.tiers.shared.lookup_cache import Found
+from kvtier.tiers.shared.finder import HeadFinder
+from kvtier.tiers.shared.format import MAX_KEY_TTL_MS, SALT_PREFIX_BYTES, Head, short_digests
+from kvtier.tiers.shared.lookup_cache import StoredHead
 from kvtier.tiers.shared.payloads import Packed, SharedPayloads
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 from kvtier.transfer.flow import Flow
@@ -28,27 +28,27 @@ class _Block(NamedTuple):
 
     position: int
     key: Key
-    found: Found
+    found: StoredHead
     pieces: list[bytes]
     ttl_ms: int
 
 
-class Writer:
+class SharedWriter:
     """Writes blocks to the server, and records their heads in the lookup cache."""
 
-    def __init__(self, finder: Finder, payloads: SharedPayloads, ages: AgeClock) -> None:
+    def __init__(self, finder: HeadFinder, payloads: SharedPayloads, ages: AgeClock) -> None:
         self._server, self._names, self._log, self._cache = (
             finder.server,
             finder.names,
             finder.log,
-            finder.directory,
+            finder.cache,
         )
         self._finder, self._payloads, self._ages = finder, payloads, ages
 
     async def write(self, slots: list[int], packed: Packed, origin: Origin, flow: Flow) -> Faults:
         """Write blocks, after this process has applied every rule of the purge log. Raises `Unavailable`."""
         blocks = self._describe(slots, packed, origin)
-        salt, epoch, mark = self._log.window.position
+        salt, epoch, entry_checksum = self._log.window.position
         bodies, ttls_ms = [packed.bodies[block.position] for block in blocks], [block.ttl_ms for block in blocks]
         refused = await self._payloads.send([block.pieces for block in blocks], bodies, ttls_ms, flow)
         refusals = {blocks[at].position: refusal for at, refusal in refused.items()}
@@ -57,10 +57,10 @@ class Writer:
         await self._log.follow()
         tags = self._cache.tags
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
-        purged = set(self._finder.screen.void_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
+        purged = set(self._finder.purge_filter.purged_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
         kept = {at: found for at, found in current.items() if tags.scope[slots[at]] and keys[at] not in purged}
-        self._cache.settle([slots[position] for position in kept], list(kept.values()))
-        is_same_log = self._log.window.has(epoch, mark, salt)
+        self._cache.set_heads([slots[position] for position in kept], list(kept.values()))
+        is_same_log = self._log.window.has(epoch, entry_checksum, salt)
         faults = dict.fromkeys(range(len(slots)), Reason.PURGED if is_same_log else Reason.IO_ERROR)
         for position, refusal in refusals.items():
             self._server.warn_once(refusal)
@@ -75,24 +75,24 @@ class Writer:
         """Build the heads, leaving out the blocks that were purged or have expired since their put."""
         tags, blocks, now_ns = self._cache.tags, [], self._ages.now_ns()
         ahead_ns, nonce = now_ns - clock.wall_ns(), int.from_bytes(os.urandom(8))
-        salt, epoch, mark = self._log.window.position
+        salt, epoch, entry_checksum = self._log.window.position
         for position, (slot, body, checksum, seal) in enumerate(zip(slots, *packed, strict=True)):
             born_ns, ttl_cs = tags.born_ns[slot], shorter_life(tags.ttl_cs[slot], self._cache.life_cs)
-            left_ms = (born_ns + ttl_cs * CENTISECOND_NS - now_ns) // 10**6 if ttl_cs else LONGEST_STAY_MS
+            left_ms = (born_ns + ttl_cs * CENTISECOND_NS - now_ns) // 10**6 if ttl_cs else MAX_KEY_TTL_MS
             if tags.scope[slot] and left_ms > 0:
                 key, parent = origin.chain.keys[origin.first + position], origin.chain.parent(origin.first + position)
                 scope, root = tags.scope_at(slot), tags.root_at(slot)
-                label = marks_of(scope, root), epoch, mark, nonce
+                label = short_digests(scope, root), epoch, entry_checksum, nonce
                 payload = len(body), checksum, max(born_ns - ahead_ns, 0), ttl_cs, parent, seal
-                head = Head._make((*label, *payload, scope, root, tags.depth[slot], salt[:SALT_HEAD_BYTES]))
+                head = Head._make((*label, *payload, scope, root, tags.depth[slot], salt[:SALT_PREFIX_BYTES]))
                 raw = head.encode(key)
                 pieces = self._names.pieces(key, raw, len(body))
-                blocks.append(_Block(position, key, (raw, head), pieces, min(left_ms, LONGEST_STAY_MS)))
+                blocks.append(_Block(position, key, (raw, head), pieces, min(left_ms, MAX_KEY_TTL_MS)))
         return blocks
 
-    async def _publish(self, blocks: list[_Block], refusals: dict[int, Refusal]) -> dict[int, Found]:
+    async def _publish(self, blocks: list[_Block], refusals: dict[int, Refusal]) -> dict[int, StoredHead]:
         """Set the heads, and return the one that each key has now. An earlier head wins if its block is complete."""
-        current: dict[int, Found] = {}
+        current: dict[int, StoredHead] = {}
         if taken := await self._set_heads(blocks, current, refusals, "NX"):
             theirs = await self._finder.find([block.key for block in taken], whole=True)
             for block in taken:
@@ -103,7 +103,7 @@ class Writer:
         return current
 
     async def _set_heads(
-        self, blocks: Sequence[_Block], current: dict[int, Found], refusals: dict[int, Refusal], *options: str
+        self, blocks: Sequence[_Block], current: dict[int, StoredHead], refusals: dict[int, Refusal], *options: str
     ) -> list[_Block]:
         """Set heads, and add those that were set to `current`. Return the blocks whose keys had a head already."""
         commands: list[Command] = [

@@ -31,24 +31,24 @@ from kvtier.tiers.ssd.admission import BudgetAdmission
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 from kvtier.tiers.ssd.format.records import SEAL_BYTES, describe
-from kvtier.tiers.ssd.format.superblock import AFRESH, PROBE_OFFSET
-from kvtier.tiers.ssd.log.extents import ExtentMap
-from kvtier.tiers.ssd.log.index_pages import IndexPages
+from kvtier.tiers.ssd.format.superblock import PROBE_OFFSET, RESET_ADVICE
+from kvtier.tiers.ssd.index.extents import ExtentMap
+from kvtier.tiers.ssd.index.pages import IndexPages
+from kvtier.tiers.ssd.index.tailer import LogTailer
+from kvtier.tiers.ssd.log.io_path import IoPath
 from kvtier.tiers.ssd.log.leases import Leases
-from kvtier.tiers.ssd.log.meter import WriteMeter
 from kvtier.tiers.ssd.log.payloads import WIDEST_BYTES, SsdPayloads
 from kvtier.tiers.ssd.log.reclaim import Reclaimer
-from kvtier.tiers.ssd.log.route import Route
 from kvtier.tiers.ssd.log.segment import Store
-from kvtier.tiers.ssd.log.tailer import LogTailer
 from kvtier.tiers.ssd.log.writer import AppendBatch, LogWriter
+from kvtier.tiers.ssd.sharing.clean import CleanTracker
 from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.sharing.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing.retention import Retention
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
-from kvtier.tiers.ssd.sharing.tidiness import Tidiness
-from kvtier.tiers.ssd.store.files import Files
+from kvtier.tiers.ssd.store.files import StoreFiles
+from kvtier.tiers.ssd.store.meter import WriteMeter
 from kvtier.transfer.flow import Flow
 
 _BATCH_BYTES = 16 << 20
@@ -64,12 +64,12 @@ class SsdTier(Tier):
     traits = Traits(persistent=True)
 
     def __init__(
-        self, settings: Settings, files: Files, context: TierContext, staging: Staging, purge_log: PurgeLog
+        self, settings: Settings, files: StoreFiles, context: TierContext, staging: Staging, purge_log: PurgeLog
     ) -> None:
         self.staging, self.purge_log, cpu, ages = staging, purge_log, context.copier.cpu, context.ages
         assert settings.ssd is not None
         self._files, layout, locks, tasks = files, files.layout, files.locks(), Tasks()
-        self._route = route = Route(settings.ssd, settings.worker, files, locks)
+        self._route = route = IoPath(settings.ssd, settings.worker, files, locks)
         self.access, handles = route.access, route.handles
         self._place = STRATEGIES[settings.ssd.placement]
 
@@ -88,7 +88,7 @@ class SsdTier(Tier):
             self._meter.on_write = self.ledger.charge
 
         pages = IndexPages(drive, layout, self._meter, handles.index_hint)
-        tidiness = Tidiness(layout, files.board, locks)
+        tidiness = CleanTracker(layout, files.board, locks)
         self.tailer = tailer = LogTailer(index, pages, files.board, tidiness, locks, tasks)
         self.paths = PathWatch(*files.paths, files.store.fileno(), files.board.fileno(), locks) if files.paths else None
         self._store = Store(
@@ -111,7 +111,7 @@ class SsdTier(Tier):
         self._log = LogWriter(self._store, drive, self._payloads, leases)
         self._reclaimer: Reclaimer = Reclaimer(self._store, self._payloads, self._log)
         self._lost_records = 0
-        drive.on_change += tailer.distrust, context.on_service_change
+        drive.on_change += tailer.invalidate, context.on_service_change
 
         self._eraser = SegmentEraser(self._store, self._payloads, cpu, settings.transfer.timeout)
         self._eraser.discards = settings.ssd.erase == "deallocate" and (discard is not None or not files.device)
@@ -148,7 +148,7 @@ class SsdTier(Tier):
         """`apply_up_to` applies the store's purges up to an epoch. It is not called while the store opens."""
         namespaces = list(context.namespaces)
         assert settings.ssd is not None
-        files = await run_alone(Files.open, settings.ssd)
+        files = await run_alone(StoreFiles.open, settings.ssd)
         try:
             tier = cls(settings, files, context, staging, purge_log)
         except BaseException:
@@ -156,14 +156,14 @@ class SsdTier(Tier):
             raise
         try:
             if device := files.device:
-                tier._store.tasks.spawn(device.claim.watch())
+                tier._store.tasks.spawn(device.lock.watch())
                 if device.namespace and device.namespace.hints:
                     tier._store.tasks.spawn(tier._meter.watch_wear(device.namespace, device.file))
             await tier.rule_store.follow()
             if not tier.rule_store.is_known:
                 raise KVTierError(
                     f"Both copies of the purge rules of {settings.ssd.path} are damaged or cannot be read, so it "
-                    f"might serve what was purged. {AFRESH}"
+                    f"might serve what was purged. {RESET_ADVICE}"
                 )
             tier.rule_store.note_applied(tier.rule_store.rules.epoch)
             for namespace in namespaces:

@@ -26,11 +26,11 @@ from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.settings import Settings, problems
 from kvtier.settings.units import MIB, format_size
 from kvtier.tiers.ssd.format.superblock import USERS_LOCK, Superblock
-from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.index.pages import IndexPages
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere
 from kvtier.tiers.ssd.store import access, directory
 from kvtier.tiers.ssd.store.device import Device
+from kvtier.tiers.ssd.store.meter import WriteMeter
 from kvtier.tools.gate.results import DriveSamples
 
 _SAMPLES = 8

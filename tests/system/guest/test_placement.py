@@ -143,7 +143,7 @@ async def test_what_reclaim_rewrites_has_a_handle_of_its_own():
 
 
 async def test_inspect_and_the_metrics_agree_with_the_drive(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.meter.WEAR_EVERY_S", 0.2)
+    monkeypatch.setattr("kvtier.tiers.ssd.store.meter.WEAR_EVERY_S", 0.2)
     path = guest.store_on("fdp")
     async with placing(path, "phase") as cache:
         await put(cache, chain("a", 5))

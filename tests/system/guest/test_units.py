@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.io.namespace import Namespace
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tiers.ssd.log.handles import Handles
+from kvtier.tiers.ssd.log.handles import FdpHandles
 from kvtier.tiers.ssd.log.segment import OpenSegment
 from kvtier.tiers.ssd.store import header
 from tests.support import guest
@@ -50,7 +50,7 @@ async def test_a_segment_waits_for_the_last_ones_writes(monkeypatch, control):
 @pytest.mark.parametrize("control", [False, True], ids=["moves on", "control"])
 async def test_a_segment_that_ends_short_does_not_share_its_unit(monkeypatch, control):
     if control:
-        monkeypatch.setattr(Handles, "start_unit", nothing)
+        monkeypatch.setattr(FdpHandles, "start_unit", nothing)
     faults = Faults(monkeypatch)
     async with one_stream(guest.store_on("fdp")) as cache:
         await put(cache, chain("written", 1), 256 * KIB)
@@ -86,7 +86,7 @@ async def test_after_a_kill_the_segment_skips_what_was_never_recorded(monkeypatc
     with guest.Child(die_unrecorded) as writer:
         assert writer.hear() == 1
     if control:
-        monkeypatch.setattr(Handles, "catch_up", nothing)
+        monkeypatch.setattr(FdpHandles, "catch_up", nothing)
     async with one_stream(path) as cache:
         assert [cache.lookup(chain(name, 1)) for name in ("flushed", "orphan")] == [1, 0]
         await put(cache, chain("spanning", 1), 768 * KIB)
@@ -133,7 +133,7 @@ async def test_a_segment_whose_writer_left_before_its_unit_was_started_gets_a_ne
     guest.run("nvme", "write", path, "-s", 30000, "-c", 0, "-z", 4096, "-d", "/dev/zero", "-T", 2, "-S", HANDLE)
 
     async def leave_early(say):
-        monkeypatch.setattr(Handles, "start_unit", lambda *_: say("leased") or asyncio.sleep(600))
+        monkeypatch.setattr(FdpHandles, "start_unit", lambda *_: say("leased") or asyncio.sleep(600))
         async with one_stream(path) as cache:
             await put(cache, chain("never written", 1))
 

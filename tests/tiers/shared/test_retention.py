@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import kvtier
 from kvtier.cli import main
 from kvtier.runtime import clock
-from kvtier.tiers.shared.format import LONGEST_STAY_MS
+from kvtier.tiers.shared.format import MAX_KEY_TTL_MS
 from kvtier.tiers.shared.payloads import SharedPayloads
 from kvtier.tiers.shared.purge.entries import PurgeEntry
 from kvtier.tiers.shared.purge.eraser import ServerEraser
@@ -232,7 +232,7 @@ async def test_the_server_expires_every_key_but_the_log(valkey, store):
     assert all(3_500_000 < valkey("PTTL", name) <= 3_600_000 for name in valkey.heads() + valkey.pieces())
     await publish(valkey, OTHERS)
     stays_ms = [valkey("PTTL", name) for name in valkey.heads() + valkey.pieces()]
-    assert min(stays_ms) > 0 and 3_600_000 < max(stays_ms) <= LONGEST_STAY_MS and valkey("PTTL", "kvtier:purges") == -1
+    assert min(stays_ms) > 0 and 3_600_000 < max(stays_ms) <= MAX_KEY_TTL_MS and valkey("PTTL", "kvtier:purges") == -1
 
 
 async def test_a_store_whose_users_have_no_ttl_erases_a_copy_that_came_with_one(valkey, store, monkeypatch):

@@ -6,8 +6,8 @@ import pytest
 
 from kvtier.runtime import clock
 from kvtier.tiers.ssd.format.records import is_later, next_move
+from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.log.leases import candidates
-from kvtier.tiers.ssd.log.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from tests.support.blocks import KIB, MIB, chain, get, open_tier, put, settled, ssd_cache, until
 

@@ -86,7 +86,9 @@ async def test_so_is_that_of_a_running_writer_whose_write_failed_half_way(store,
         await put(writer, chain("first", 1))
         await writer.flush()
         with monkeypatch.context() as patch:
-            patch.setattr("kvtier.tiers.ssd.log.payloads.Write.faults", lambda _: dict.fromkeys(range(4), "io_error"))
+            patch.setattr(
+                "kvtier.tiers.ssd.log.payloads.PayloadWrite.faults", lambda _: dict.fromkeys(range(4), "io_error")
+            )
             await put(writer, A, tenant="acme")
         assert on_disk(store, A) == 4
         await purger.purge(tenant="acme")

@@ -7,7 +7,7 @@ from kvtier.io.slices import Slices
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing import retention
-from kvtier.tiers.ssd.sharing.tidiness import Tidiness
+from kvtier.tiers.ssd.sharing.clean import CleanTracker
 from kvtier.tiers.ssd.tier import SsdTier
 
 
@@ -30,7 +30,7 @@ def buffer_released_early(monkeypatch):
 
 
 def purge_rules_ignored(monkeypatch):
-    monkeypatch.setattr(retention, "voided", lambda found, rules: found["purge_epoch"] < 0)
+    monkeypatch.setattr(retention, "purged_by_digest", lambda found, rules: found["purge_epoch"] < 0)
 
 
 def no_erasure(monkeypatch):
@@ -43,7 +43,7 @@ def no_expiry(monkeypatch):
 
 
 def free_room_taken_for_clean(monkeypatch):
-    monkeypatch.setattr(Tidiness, "is_clean", lambda *_: True)
+    monkeypatch.setattr(CleanTracker, "is_clean", lambda *_: True)
 
 
 SYMPTOMS = {

@@ -18,8 +18,8 @@ NO_STORE = NO_KEY_CHECK = bytes(16)
 
 _MAGIC = b"kvtier"
 _RULE_TAG, _RESTORED_TAG = _MAGIC + b"\x01\x80", _MAGIC + b"\x02\x80"
-_OPENING = struct.Struct("<6s H 16s 16s")
-_TRIMMED_OPENING = struct.Struct(f"{_OPENING.format} Q")
+_HEADER = struct.Struct("<6s H 16s 16s")
+_TRIMMED_HEADER = struct.Struct(f"{_HEADER.format} Q")
 _RULE = struct.Struct("<8s B 16s 16s I Q 16s I 8s")
 _SHORT_RULE = struct.Struct("<B 4s Q 16s I 8s")
 _RESTORED = struct.Struct("<8s 16s I I 8s")
@@ -27,7 +27,7 @@ _REPEAT = 0x80  # a flag in a rule's kind
 _SHORT_COPY = b"format 2"  # ends the short copy of a rule
 
 
-class Opening(NamedTuple):
+class LogHeader(NamedTuple):
     """The first entry of a purge log."""
 
     version: int
@@ -38,13 +38,13 @@ class Opening(NamedTuple):
     """How many entries after this one have been deleted. Always 0 in format 1."""
 
     def encode(self) -> bytes:
-        return _TRIMMED_OPENING.pack(_MAGIC, *self) if self.version > 1 else _OPENING.pack(_MAGIC, *self[:3])
+        return _TRIMMED_HEADER.pack(_MAGIC, *self) if self.version > 1 else _HEADER.pack(_MAGIC, *self[:3])
 
     @classmethod
     def decode(cls, raw: bytes) -> Self | None:
         if not raw.startswith(_MAGIC):
             return None
-        return cls(*_TRIMMED_OPENING.unpack_from(raw.ljust(_TRIMMED_OPENING.size, b"\0"))[1:])
+        return cls(*_TRIMMED_HEADER.unpack_from(raw.ljust(_TRIMMED_HEADER.size, b"\0"))[1:])
 
 
 class PurgeEntry(NamedTuple):
@@ -104,5 +104,5 @@ class Restored(NamedTuple):
         return cls(*_RESTORED.unpack(raw)[1:4]) if is_one else None
 
 
-mark_of = xxh32_intdigest
+checksum_of = xxh32_intdigest
 """An entry's checksum tells it from any other entry that had its number before a restart or a failover."""

@@ -16,7 +16,7 @@ from kvtier.policy.purge.rules import Target, TargetIndex
 from kvtier.runtime import clock
 from kvtier.runtime.batching import Batcher
 from kvtier.runtime.shutdown import start_task
-from kvtier.tiers.shared.format import Head, Names, Piece
+from kvtier.tiers.shared.format import Head, KeyNames, Piece
 from kvtier.tiers.shared.purge.entries import NO_STORE, PurgeEntry
 from kvtier.tiers.shared.purge.filter import PurgeFilter, highest
 from kvtier.tiers.shared.purge.log import ServerLog
@@ -34,7 +34,7 @@ class _Sweep:
     def __init__(self, targets: Collection[Target], log: ServerLog) -> None:
         # A rule that has left the window is older than the window's first entry.
         numbers = {target: log.window.rules.number(target) or log.window.first for target in targets}
-        self.rules = TargetIndex(numbers | dict.fromkeys(log.owed.intersection(targets), NEVER))
+        self.rules = TargetIndex(numbers | dict.fromkeys(log.unannounced.intersection(targets), NEVER))
         self.undecided: dict[Key, tuple[Head, list[bytes]]] = {}
         """Blocks that may be on a purged branch, with their keys' names. Their ancestors may come later in the scan."""
 
@@ -48,20 +48,20 @@ class _Sweep:
 class ServerEraser:
     """Announces and erases purges. Each call returns why it failed, or None. What failed is kept for a retry."""
 
-    def __init__(self, server: Server, names: Names, log: ServerLog, screen: PurgeFilter) -> None:
+    def __init__(self, server: Server, names: KeyNames, log: ServerLog, purge_filter: PurgeFilter) -> None:
         self.failures = self.erased_keys = 0
-        self._server, self._names, self._log, self._screen = server, names, log, screen
+        self._server, self._names, self._log, self._filter = server, names, log, purge_filter
         self._announcing: Counter[Target] = Counter()
         self._announcements, self._erasures = Batcher(self._announce, server.tasks), Batcher(self._erase, server.tasks)
 
     @property
-    def has_arrears(self) -> bool:
-        return bool(self._log.owed or self._log.unerased)
+    def has_pending(self) -> bool:
+        return bool(self._log.unannounced or self._log.unerased)
 
     async def announce(self, targets: Collection[Target], store: tuple[bytes, int] = (NO_STORE, 0)) -> str | None:
         """Append rules to the log. `store` is the id and epoch of the SSD store that is about to record them too."""
         now_ns = clock.wall_ns()
-        self._log.owed.update(targets)
+        self._log.unannounced.update(targets)
         self._announcing.update(targets)
         try:
             problem = await asyncio.shield(
@@ -73,17 +73,17 @@ class ServerEraser:
                 if not self._announcing[target]:
                     del self._announcing[target]
         if problem is None:
-            self._log.owed.difference_update(target for target in targets if target not in self._announcing)
+            self._log.unannounced.difference_update(target for target in targets if target not in self._announcing)
         return problem
 
     async def erase(self, targets: Collection[Target]) -> str | None:
         return await asyncio.shield(self._erasures.submit(targets))
 
-    async def settle(self) -> None:
+    async def retry_pending(self) -> None:
         """Announce and erase what earlier calls could not."""
         log = self._log
-        if (owed := log.owed.difference(self._announcing)) and await self.announce(owed) is None:
-            log.unerased |= owed
+        if (unannounced := log.unannounced.difference(self._announcing)) and await self.announce(unannounced) is None:
+            log.unerased |= unannounced
         unerased, log.unerased = log.unerased, set()
         if unerased:
             await self.erase(unerased)
@@ -179,12 +179,12 @@ class ServerEraser:
         return purged
 
     def _is_purged(self, key: Key, head: Head, sweep: _Sweep) -> bool:
-        lineage = self._screen.lineage({})
-        return bool(self._screen.void_in_fleet({key: head})) or highest(sweep.rules, key, head, lineage) > head.epoch
+        lineage = self._filter.lineage({})
+        return bool(self._filter.purged_in_fleet({key: head})) or highest(sweep.rules, key, head, lineage) > head.epoch
 
     def _on_branches(self, sweep: _Sweep) -> list[bytes]:
         """Return the names of the undecided blocks that are on a purged branch, or have lost an ancestor."""
-        lineage = self._screen.lineage({key: head for key, (head, _) in sweep.undecided.items()})
+        lineage = self._filter.lineage({key: head for key, (head, _) in sweep.undecided.items()})
         return [
             name
             for key, (head, names) in sweep.undecided.items()

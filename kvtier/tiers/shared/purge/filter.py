@@ -13,7 +13,7 @@ from kvtier.tiers.shared.format import Head
 from kvtier.tiers.shared.purge.log import ServerLog
 
 
-class Local(Protocol):
+class LocalIndexes(Protocol):
     """What the filter needs to know of this process's tiers."""
 
     def indexes(self) -> Sequence[BlockIndex]: ...
@@ -25,30 +25,30 @@ class Local(Protocol):
 class PurgeFilter:
     """Judges heads by the fleet's purge log, by purges that are not in it yet, and by the rules of the local store."""
 
-    def __init__(self, log: ServerLog, local: Local) -> None:
+    def __init__(self, log: ServerLog, local: LocalIndexes) -> None:
         self._log, self._local = log, local
         self._unannounced_targets, self._unannounced_index = set[Target](), TargetIndex({})
 
     def lineage(self, heads: Mapping[Key, Head]) -> Lineage:
         return Lineage(self._local.indexes(), {key: head.parent for key, head in heads.items() if any(head.parent)})
 
-    def void_in_fleet(self, heads: Mapping[Key, Head]) -> list[Key]:
+    def purged_in_fleet(self, heads: Mapping[Key, Head]) -> list[Key]:
         """Return the blocks that were written under another log, or that a purge of the fleet has covered since."""
-        window, owed = self._log.window, self._unannounced()
-        _, latest, latest_mark = window.position
-        older = {key: head for key, head in heads.items() if owed or head[1:3] != (latest, latest_mark)}
-        lineage = self.lineage(heads if older and (window.rules.branches or owed.branches) else {})
+        window, unannounced = self._log.window, self._unannounced()
+        _, latest, latest_checksum = window.position
+        older = {key: head for key, head in heads.items() if unannounced or head[1:3] != (latest, latest_checksum)}
+        lineage = self.lineage(heads if older and (window.rules.branches or unannounced.branches) else {})
         return [
             key
             for key, head in older.items()
-            if not window.has(head.epoch, head.epoch_mark, head.salt_head)
+            if not window.has(head.epoch, head.entry_checksum, head.salt_prefix)
             or highest(window.rules, key, head, lineage) > head.epoch
-            or highest(owed, key, head, lineage)
+            or highest(unannounced, key, head, lineage)
         ]
 
-    def void_here(self, heads: Mapping[Key, Head]) -> list[Key]:
+    def purged_anywhere(self, heads: Mapping[Key, Head]) -> list[Key]:
         """Return the blocks that are purged in the fleet, and those that were purged from this node's store alone."""
-        purged = self.void_in_fleet(heads)
+        purged = self.purged_in_fleet(heads)
         rules = self._local.store_rules()
         if rules.local_ns or rules.forgotten.latest_ns:
             lineage = self.lineage(heads)
@@ -56,8 +56,8 @@ class PurgeFilter:
         return purged
 
     def _unannounced(self) -> TargetIndex:
-        if self._unannounced_targets != self._log.owed:
-            self._unannounced_targets = self._log.owed.copy()
+        if self._unannounced_targets != self._log.unannounced:
+            self._unannounced_targets = self._log.unannounced.copy()
             self._unannounced_index = TargetIndex(dict.fromkeys(self._unannounced_targets, NEVER))
         return self._unannounced_index
 

@@ -22,7 +22,7 @@ from kvtier.runtime import clock
 from kvtier.runtime.shutdown import hidden_generator
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.shared.purge import window
-from kvtier.tiers.shared.purge.entries import NO_KEY_CHECK, VERSION, Opening, PurgeEntry, Restored, mark_of
+from kvtier.tiers.shared.purge.entries import NO_KEY_CHECK, VERSION, LogHeader, PurgeEntry, Restored, checksum_of
 from kvtier.tiers.shared.purge.window import LogWindow
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 from kvtier.tiers.shared.valkey.server import Server
@@ -58,14 +58,14 @@ class ServerLog:
         """Rules that this process has yet to apply."""
         self.past: list[PurgeEntry] = []
         """Rules that this node may have applied before. They cover only those of its blocks that are older."""
-        self.owed: set[Target] = set()
+        self.unannounced: set[Target] = set()
         """The targets of this process's purges that are not in the log yet."""
         self.unerased: set[Target] = set()
         """The targets that are in the log, and whose keys have yet to be deleted from the server."""
         self.window = LogWindow(b"", 0)
         self._server, self._name, self._secret, self._node, self._on_loss = server, name, secret, node, on_loss
         self._where = f"{name.decode()} on {server.address}"
-        self._opening = Opening(VERSION, b"", b"")
+        self._header = LogHeader(VERSION, b"", b"")
         self._read_s = 0.0
         self._may_trim = True
         self._loading = asyncio.Lock()
@@ -75,11 +75,11 @@ class ServerLog:
     def position(self) -> LogPosition | None:
         return self.window.position if self.window.entries else None
 
-    def question(self) -> tuple[int, Command]:
+    def poll_command(self) -> tuple[int, Command]:
         """Return the number of the last known entry, and a command that reads the log from that entry on."""
         return (start := max(self.window.end - 1, 0)), self._range(start, _PAGE)
 
-    async def hear(self, start: int, reply: Any) -> None:
+    async def take_reply(self, start: int, reply: Any) -> None:
         """Take in the reply to such a command. If it does not start with a known entry, the log is loaded afresh."""
         while True:
             at, was_reloading = start - self.window.first, self._reloading is not None
@@ -96,12 +96,12 @@ class ServerLog:
                     raise Unavailable("its purge log cannot be read")
                 if not was_reloading:  # a reload that began earlier may have read the end too early, so read again
                     return
-            start, command = self.question()
+            start, command = self.poll_command()
             reply = await self._run(command)
 
     async def follow(self) -> None:
-        start, command = self.question()
-        await self.hear(start, await self._run(command))
+        start, command = self.poll_command()
+        await self.take_reply(start, await self._run(command))
 
     async def append(self, rules: Sequence[PurgeEntry]) -> Refusal | None:
         while True:
@@ -114,13 +114,13 @@ class ServerLog:
 
     async def trim(self) -> None:
         """Delete the oldest entries from the server, if it has twice as many as it should keep."""
-        opening, cut = self._opening, self.window.end - KEPT_ENTRIES
-        if not self._may_trim or cut - opening.trimmed < KEPT_ENTRIES:
+        header, cut = self._header, self.window.end - KEPT_ENTRIES
+        if not self._may_trim or cut - header.trimmed < KEPT_ENTRIES:
             return
         near = filter(None, map(PurgeEntry.decode, self._or_raise(await self._run(self._range(cut, _PROBES)))))
         if all(clock.wall_ns() - rule.wall_ns > KEPT_S * 10**9 for rule in near):
-            trimmed = opening._replace(version=VERSION, trimmed=cut).encode()
-            arguments = self._name, opening.encode(), cut - opening.trimmed, trimmed
+            trimmed = header._replace(version=VERSION, trimmed=cut).encode()
+            arguments = self._name, header.encode(), cut - header.trimmed, trimmed
             if isinstance(refusal := await self._run(("EVAL", _TRIM, 1, *arguments)), Refusal):
                 self._may_trim = False
                 log.warning("The purge log %s cannot be trimmed: %s. %s", self._where, refusal.cause, refusal.advice)
@@ -135,25 +135,25 @@ class ServerLog:
         own_position = self.position
         while True:
             raw = await self._open()
-            position = own_position or self._node.stored_position(self._opening.salt)
+            position = own_position or self._node.stored_position(self._header.salt)
             is_in_step = position is not None and await self._has(position)
             is_lost = position is not None and not is_in_step and not self._was_trimmed(position)
             if is_lost and before.entries:
                 await self._restore(before, complete=was_following)
             first = before.end if is_in_step and before.entries else await self._window_start()
             unread = position.number + 1 if position and is_in_step else 0 if self._node.holds_blocks() else first
-            start = max(min(first, unread), self._opening.trimmed + bool(self._opening.trimmed))
+            start = max(min(first, unread), self._header.trimmed + bool(self._header.trimmed))
             entries = [entry async for page in self._pages(start) for entry in page]
             if await self._first_entry() == raw:  # the log was not trimmed or replaced while it was read
                 break
         if not (is_in_step and before.entries):
             if before.entries:
                 self._on_loss()
-            self.window = LogWindow(self._opening.salt, max(first, start))
+            self.window = LogWindow(self._header.salt, max(first, start))
         known = set(before.entries)
         self.window.add(entries[self.window.end - start :])
         rules = [
-            rule._replace(position=LogPosition(self._opening.salt, number, mark_of(raw)))
+            rule._replace(position=LogPosition(self._header.salt, number, checksum_of(raw)))
             for number, raw in enumerate(entries, start)
             if number >= unread and raw not in known and (rule := PurgeEntry.decode(raw))
         ]
@@ -202,7 +202,7 @@ class ServerLog:
         for start in range(0, len(repeats), _PAGE):
             if not self._or_raise(await self._run(("RPUSHX", self._name, *repeats[start : start + _PAGE]))):
                 raise Unavailable("it does not keep the purge log")
-        if before.salt == self._opening.salt:  # a failover or an old snapshot, which may have brought blocks back
+        if before.salt == self._header.salt:  # a failover or an old snapshot, which may have brought blocks back
             self.unerased.update(rule.target for rule in lost)
 
     def _queue(self, rules: list[PurgeEntry]) -> None:
@@ -213,7 +213,7 @@ class ServerLog:
         try:
             await self.load()
         except (Unavailable, KVTierError) as error:
-            self._server.take_out(str(error).rstrip("."))
+            self._server.trip(str(error).rstrip("."))
         finally:
             self._reloading = None
 
@@ -222,34 +222,34 @@ class ServerLog:
         if (raw := await self._first_entry()) is None:
             salt = os.urandom(16)
             # Nodes of format 1 can read the log until it is trimmed.
-            opening = Opening(1, salt, _key_check(self._secret, salt))
-            self._or_raise(await self._run(("RPUSH", self._name, opening.encode())))
+            header = LogHeader(1, salt, _key_check(self._secret, salt))
+            self._or_raise(await self._run(("RPUSH", self._name, header.encode())))
             if (raw := await self._first_entry()) is None:
                 raise Unavailable("it does not keep the purge log")
-        self._opening = check_opening(raw, self._secret, self._where)
+        self._header = check_header(raw, self._secret, self._where)
         return raw
 
     async def _first_entry(self) -> bytes | None:
         return next(iter(self._or_raise(await self._run(("LRANGE", self._name, 0, 0)))), None)
 
     def _was_trimmed(self, position: LogPosition) -> bool:
-        return position.salt == self._opening.salt and 0 < self._opening.trimmed >= position.number
+        return position.salt == self._header.salt and 0 < self._header.trimmed >= position.number
 
     async def _has(self, position: LogPosition) -> bool:
-        if position.salt != self._opening.salt or self._was_trimmed(position):
+        if position.salt != self._header.salt or self._was_trimmed(position):
             return False
         found = self._or_raise(await self._run(self._range(position.number, 1)))
-        return list(map(mark_of, found)) == [position.mark]
+        return list(map(checksum_of, found)) == [position.mark]
 
     async def _window_start(self) -> int:
         """Return the number from which there are enough entries for a window, and not many more."""
-        start, step = self._opening.trimmed, max(window.ENTRIES // 4, 1)
+        start, step = self._header.trimmed, max(window.ENTRIES // 4, 1)
         while True:
             probes = [self._range(start + window.ENTRIES + step * n, 1) for n in range(1, _PROBES + 1)]
             found = sum(bool(self._or_raise(reply)) for reply in await self._server.run("log", probes))
             start += step * found
             if found < _PROBES:
-                return start + (0 < start == self._opening.trimmed)
+                return start + (0 < start == self._header.trimmed)
 
     @hidden_generator
     async def _pages(self, start: int) -> AsyncIterator[list[bytes]]:
@@ -260,7 +260,7 @@ class ServerLog:
             start += _PAGE
 
     def _range(self, start: int, count: int) -> Command:
-        index = max(start - self._opening.trimmed, 0)
+        index = max(start - self._header.trimmed, 0)
         return "LRANGE", self._name, index, index + count - 1
 
     async def _run(self, command: Command) -> Any:
@@ -282,18 +282,18 @@ def _latest_rules(entries: Iterable[bytes]) -> dict[Target, PurgeEntry]:
     }
 
 
-def check_opening(first: bytes, secret: Secret | None, where: str) -> Opening:
+def check_header(first: bytes, secret: Secret | None, where: str) -> LogHeader:
     """Decode a log's first entry. Raise unless this process can share blocks with the fleet that keeps the log."""
-    if (opening := Opening.decode(first)) is None:
+    if (header := LogHeader.decode(first)) is None:
         raise _foreign(where)
     fleet = f"the fleet that keeps {where}"
-    if not 1 <= opening.version <= VERSION:
-        problem = f"A newer kvtier, with format {opening.version}, is used by {fleet}. Upgrade"
-    elif hmac.compare_digest(opening.key_check, _key_check(secret, opening.salt)):
-        return opening
+    if not 1 <= header.version <= VERSION:
+        problem = f"A newer kvtier, with format {header.version}, is used by {fleet}. Upgrade"
+    elif hmac.compare_digest(header.key_check, _key_check(secret, header.salt)):
+        return header
     elif secret is None:
         problem = f"Blocks are encrypted by {fleet}. Give its key in shared.key_file"
-    elif opening.key_check == NO_KEY_CHECK:
+    elif header.key_check == NO_KEY_CHECK:
         problem = f"{secret.source} asks for encryption, but there is none in {fleet}. Leave the key out"
     else:
         problem = f"{secret.source} holds the wrong key for {fleet}. Give its own in shared.key_file"

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from kvtier.policy.purge.rules import LogPosition, TargetIndex
-from kvtier.tiers.shared.purge.entries import PurgeEntry, mark_of
+from kvtier.tiers.shared.purge.entries import PurgeEntry, checksum_of
 
 ENTRIES = 1 << 14
 """A process keeps between this many entries and twice as many. What older rules covered has long been deleted."""
@@ -18,7 +18,7 @@ class LogWindow:
         self.entries: list[bytes] = []
         self.rules = TargetIndex({})
         """Each target with the number of its latest rule."""
-        self._marks = array("I")
+        self._checksums = array("I")
 
     @property
     def end(self) -> int:
@@ -26,25 +26,25 @@ class LogWindow:
 
     @property
     def position(self) -> LogPosition:
-        return LogPosition(self.salt, self.end - 1, self._marks[-1])
+        return LogPosition(self.salt, self.end - 1, self._checksums[-1])
 
-    def has(self, number: int, mark: int, salt_head: bytes) -> bool:
+    def has(self, number: int, entry_checksum: int, salt_prefix: bytes) -> bool:
         """Whether the entry that a block's head names belongs to this log. Heads of format 1 have no part of a salt."""
         if number < self.first:
-            return self.salt.startswith(salt_head)
-        return number < self.end and self._marks[number - self.first] == mark
+            return self.salt.startswith(salt_prefix)
+        return number < self.end and self._checksums[number - self.first] == entry_checksum
 
     def add(self, entries: Sequence[bytes]) -> list[PurgeEntry]:
         """Append entries, and return the rules among them."""
         if len(self.entries) > 2 * ENTRIES:
             kept = self.entries[-ENTRIES:]
-            self.first, self.entries, self.rules, self._marks = self.end - ENTRIES, [], TargetIndex({}), array("I")
+            self.first, self.entries, self.rules, self._checksums = self.end - ENTRIES, [], TargetIndex({}), array("I")
             self.add(kept)
         rules = []
         for raw in entries:
             if rule := PurgeEntry.decode(raw):
                 self.rules.add(rule.target, self.end)
-                rules.append(rule._replace(position=LogPosition(self.salt, self.end, mark_of(raw))))
+                rules.append(rule._replace(position=LogPosition(self.salt, self.end, checksum_of(raw))))
             self.entries.append(raw)
-            self._marks.append(mark_of(raw))
+            self._checksums.append(checksum_of(raw))
         return rules

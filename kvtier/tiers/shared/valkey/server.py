@@ -109,7 +109,7 @@ class Server:
             self._told.add(refusal)
             log.warning("The shared tier at %s refuses blocks: %s. %s", self.address, refusal.cause, refusal.advice)
 
-    def take_out(self, why: str) -> None:
+    def trip(self, why: str) -> None:
         was_in_service, self.in_service = self.in_service, False
         if was_in_service:
             self.out_since_s, self.has_hung = clock.now_s(), self._longest_looks(self._running) >= _LOOKS
@@ -144,7 +144,7 @@ class Server:
                 return await work(client)
             except Unavailable as error:
                 if client is self.client:
-                    self.take_out(str(error))
+                    self.trip(str(error))
             except asyncio.CancelledError:
                 if client is self.client:
                     raise
@@ -180,7 +180,7 @@ class Server:
         if self.client is not None and self.client.cluster is not None:
             self.client.cluster.tick(step, _LOOKS)
         elif self._longest_looks(self._running) > _LOOKS:
-            self.take_out(f"it has left a request unanswered for {self._timeout_s:g} s")
+            self.trip(f"it has left a request unanswered for {self._timeout_s:g} s")
         if self._running:
             self._look_later()
 

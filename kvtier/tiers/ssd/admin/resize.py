@@ -39,7 +39,7 @@ def resize_store(settings: SsdSettings, *, may_empty: bool) -> Resized:
     """Give the store at `settings.path` the capacity of the settings. It needs no key."""
     path, capacity_bytes = settings.path, settings.capacity
     assert capacity_bytes is not None
-    with header.explained(path):
+    with header.explaining_errors(path):
         if is_device(path):
             with closing(Device(path)) as device:
                 return _on_device(device, capacity_bytes, may_empty)
@@ -47,7 +47,7 @@ def resize_store(settings: SsdSettings, *, may_empty: bool) -> Resized:
         with directory.locked(settings) as directory_fd:
             old = _layout_in(path)
             with io.FileIO(path / directory.STORE_NAME, "r+") as file:
-                locks.take_alone(file, path)
+                locks.lock_exclusive(file, path)
                 if capacity_bytes < old.capacity_bytes:
                     return _shrink_file(path, file.fileno(), old, capacity_bytes, may_empty)
                 return Resized(old, _grow_file(path, directory_fd, file, old, capacity_bytes))
@@ -55,7 +55,7 @@ def resize_store(settings: SsdSettings, *, may_empty: bool) -> Resized:
 
 def _on_device(device: Device, capacity_bytes: int, may_empty: bool) -> Resized:
     device.recognise()  # first, so that a foreign device is called that, with no advice on wiping it
-    with device.alone() as fd:
+    with device.exclusive() as fd:
         old = device.recognise()
         device.checked_capacity(capacity_bytes)
         max_bytes = resize_plan.max_on_device_bytes(old)
@@ -65,7 +65,7 @@ def _on_device(device: Device, capacity_bytes: int, may_empty: bool) -> Resized:
             new = resize_plan.reshaped(old, device.plan(capacity_bytes))
             if not may_empty:
                 raise _would_empty(device.path, old, capacity_bytes, max_bytes)
-        header.mend(device.node, old)
+        header.repair(device.node, old)
         if not keeps:
             empty(fd, old)
         if new != old:
@@ -128,7 +128,7 @@ def _replace_file(path: Path, directory_fd: int, file: io.FileIO, old: Superbloc
 
 def _conform(path: Path, fd: int, layout: Superblock) -> None:
     """Make both superblocks, and the sizes of the files, agree with this layout."""
-    header.mend(path / directory.STORE_NAME, layout)
+    header.repair(path / directory.STORE_NAME, layout)
     directory.drop_excess(path, fd, layout)
     board = directory.board_path(path, layout)
     if board.is_file() and not board.is_symlink() and board.stat().st_size > board_size_bytes(layout.segments):

@@ -18,9 +18,9 @@ from kvtier.settings.units import exact_size
 from kvtier.tiers.ssd.format.records import Entry, Lease, Record, RecordWriter, index_image
 from kvtier.tiers.ssd.format.rule_pages import decode_rules, encode_rules, latest, max_rules
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, RULES_BYTES, RULES_OFFSETS, Superblock
-from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.index.pages import IndexPages
 from kvtier.tiers.ssd.store import header
+from kvtier.tiers.ssd.store.meter import WriteMeter
 
 _PIECE_BYTES = 4 << 20
 _PUNCH_HOLE = 0x3  # with KEEP_SIZE

@@ -19,11 +19,11 @@ from kvtier.policy.reclaim import live_capacity_bytes
 from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, USERS_LOCK, Superblock
-from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.index.pages import IndexPages
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere
 from kvtier.tiers.ssd.store import access, directory, header
 from kvtier.tiers.ssd.store.device import Device
+from kvtier.tiers.ssd.store.meter import WriteMeter
 
 
 def describe(path: Path, layout: Superblock) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def describe(path: Path, layout: Superblock) -> dict[str, Any]:
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Superblock, io.FileIO, Device | None]]:
     """Open a store for reading only."""
-    with header.explained(path), ExitStack() as stack:
+    with header.explaining_errors(path), ExitStack() as stack:
         device = None
         if is_device(path):
             device = stack.enter_context(closing(Device(path, os.O_RDONLY)))

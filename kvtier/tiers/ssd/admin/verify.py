@@ -14,14 +14,14 @@ from kvtier.errors import KVTierError
 from kvtier.io.threads import ThreadDrive
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.tiers.ssd.admin import survey
-from kvtier.tiers.ssd.admin.verify_findings import Damage, Findings
 from kvtier.tiers.ssd.admin.verify_index import Flaws, index_flaws
 from kvtier.tiers.ssd.admin.verify_payloads import check_payloads
 from kvtier.tiers.ssd.admin.verify_reader import StoreReader
+from kvtier.tiers.ssd.admin.verify_report import Damage, DamageReport
 from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
-from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.index.pages import IndexPages
 from kvtier.tiers.ssd.sharing import locks
+from kvtier.tiers.ssd.store.meter import WriteMeter
 
 _PAUSES_S = 0.01, 0.05, 0.2
 _BY_INTACT_RULES = Damage.RULES, Damage.RULES_COPY, None
@@ -30,19 +30,19 @@ _BY_INTACT_RULES = Damage.RULES, Damage.RULES_COPY, None
 def verify_store(path: Path) -> dict[str, Any]:
     with survey.opened(path) as (layout, file, device):
         locks.join(file, path)  # as one of the store's users, so that no resize can start
-        reader, findings = StoreReader(file, layout), Findings()
+        reader, report = StoreReader(file, layout), DamageReport()
         if Superblock.decode(_superblocks(reader), path) != layout:
             raise KVTierError(f"The store at {path} has just been replaced or resized. Try again.")
         in_use = reader.is_in_use
-        findings.add(Damage.TRUNCATED, count=max(layout.file_bytes - file.seek(0, os.SEEK_END), 0))
-        asyncio.run(_check(reader, file, findings, on_device=device is not None))
-        return survey.describe(path, layout) | {"in_use": in_use} | findings.report()
+        report.add(Damage.TRUNCATED, count=max(layout.file_bytes - file.seek(0, os.SEEK_END), 0))
+        asyncio.run(_check(reader, file, report, on_device=device is not None))
+        return survey.describe(path, layout) | {"in_use": in_use} | report.as_json()
 
 
-async def _check(reader: StoreReader, file: io.FileIO, findings: Findings, *, on_device: bool) -> None:
+async def _check(reader: StoreReader, file: io.FileIO, report: DamageReport, *, on_device: bool) -> None:
     in_header = [kind for kind, _, _ in sorted(await _persistent(reader, partial(_header_flaws, reader)))]
     for kind in in_header:
-        findings.add(kind)
+        report.add(kind)
     if Damage.RULES in in_header:
         return  # without the rules, erased payloads cannot be told from damaged ones
     with closing(ThreadDrive(file)) as drive:
@@ -50,8 +50,8 @@ async def _check(reader: StoreReader, file: io.FileIO, findings: Findings, *, on
         for segment in range(reader.layout.segments):
             flaws = await _persistent(reader, partial(index_flaws, reader, pages, segment, on_device=on_device))
             for kind, count in sorted(Counter(kind for kind, _, _ in flaws).items()):
-                findings.add(kind, segment, count)
-        await check_payloads(reader, pages, findings)
+                report.add(kind, segment, count)
+        await check_payloads(reader, pages, report)
 
 
 async def _persistent(reader: StoreReader, find: Callable[[], Awaitable[Flaws]]) -> Flaws:

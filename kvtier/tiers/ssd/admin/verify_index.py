@@ -7,10 +7,10 @@ hold anything: an earlier lease's records or, on a device, whatever a discard le
 from collections.abc import Iterator
 
 from kvtier.memory.buffers import PAGE_BYTES
-from kvtier.tiers.ssd.admin.verify_findings import Damage
 from kvtier.tiers.ssd.admin.verify_reader import StoreReader
+from kvtier.tiers.ssd.admin.verify_report import Damage
 from kvtier.tiers.ssd.format.records import RECORD_BYTES, RECORDS_PER_PAGE, Records
-from kvtier.tiers.ssd.log.index_pages import IndexPages
+from kvtier.tiers.ssd.index.pages import IndexPages
 
 _READ_PAGES = 128
 

@@ -12,10 +12,10 @@ from xxhash import xxh3_64
 
 from kvtier.keys import Key, fold_keys
 from kvtier.memory.buffers import PAGE_BYTES, round_up
-from kvtier.tiers.ssd.admin.verify_findings import Damage, Findings
 from kvtier.tiers.ssd.admin.verify_reader import StoreReader
+from kvtier.tiers.ssd.admin.verify_report import Damage, DamageReport
 from kvtier.tiers.ssd.format.records import MOVES, Record, is_later
-from kvtier.tiers.ssd.log.index_pages import IndexPages
+from kvtier.tiers.ssd.index.pages import IndexPages
 
 _MAX_SUSPECTS = 1 << 16  # judging each batch of suspects costs a pass over the index
 
@@ -33,18 +33,18 @@ class _Extent(NamedTuple):
 _Copy = list[_Extent]
 
 
-async def check_payloads(reader: StoreReader, pages: IndexPages, findings: Findings) -> None:
+async def check_payloads(reader: StoreReader, pages: IndexPages, report: DamageReport) -> None:
     suspects: list[tuple[_Copy, Damage]] = []
     async for copy in _copies(reader, pages):
-        findings.checked_blocks += 1
-        findings.checked_bytes += copy[0].record.size_bytes
+        report.checked_blocks += 1
+        report.checked_bytes += copy[0].record.size_bytes
         if _fault(reader, copy, ahead=True) and (fault := _fault(reader, copy, ahead=False)):
             suspects.append((copy, fault))
         if len(suspects) == _MAX_SUSPECTS:
-            await _judge(reader, pages, suspects, findings)
+            await _judge(reader, pages, suspects, report)
             suspects = []
     if suspects:
-        await _judge(reader, pages, suspects, findings)
+        await _judge(reader, pages, suspects, report)
 
 
 async def _copies(reader: StoreReader, pages: IndexPages, keys: Container[Key] | None = None) -> AsyncIterator[_Copy]:
@@ -82,7 +82,7 @@ def _fault(reader: StoreReader, copy: _Copy, *, ahead: bool) -> Damage | None:
 
 
 async def _judge(
-    reader: StoreReader, pages: IndexPages, suspects: list[tuple[_Copy, Damage]], findings: Findings
+    reader: StoreReader, pages: IndexPages, suspects: list[tuple[_Copy, Damage]], report: DamageReport
 ) -> None:
     latest = {copy[0].record.key: copy for copy, _ in suspects}
     async for copy in _copies(reader, pages, latest):
@@ -105,7 +105,7 @@ async def _judge(
             )
     for copy, fault in suspects:
         if still_valid.issuperset(copy) and not _replaces(latest[copy[0].record.key][0], copy[0]):
-            findings.add(fault, copy[0].segment)
+            report.add(fault, copy[0].segment)
 
 
 def _replaces(extent: _Extent, other: _Extent) -> bool:

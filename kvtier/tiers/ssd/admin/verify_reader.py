@@ -13,7 +13,7 @@ from kvtier.tiers.ssd.format.rule_pages import RulePages, decode_rules, latest
 from kvtier.tiers.ssd.format.superblock import RULES_BYTES, RULES_OFFSETS, USERS_LOCK, Superblock
 from kvtier.tiers.ssd.sharing.erase_lock import erasing_lock
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere
-from kvtier.tiers.ssd.sharing.retention import branches_since, on_branches, voided
+from kvtier.tiers.ssd.sharing.retention import branches_since, on_branches, purged_by_digest
 
 _WINDOW_BYTES = 4 << 20
 
@@ -65,7 +65,7 @@ class StoreReader:
         lives_ns = found.numbers("ttl_cs") * CENTISECOND_NS
         expired = (lives_ns > 0) & (found.numbers("born_ns") + lives_ns <= self._ages.now_ns())
         return found.pick(
-            ~(voided(found, rules) | on_branches(found, branches_since(rules, rules.erased), None) | expired)
+            ~(purged_by_digest(found, rules) | on_branches(found, branches_since(rules, rules.erased), None) | expired)
         )
 
     def is_emptied(self, found: Records) -> bool:

@@ -14,8 +14,8 @@ from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import Workers
 from kvtier.tiers.ssd.erase.plan import ErasePlan
 from kvtier.tiers.ssd.format.records import EXTENT, Records
-from kvtier.tiers.ssd.log import leftovers
-from kvtier.tiers.ssd.log.index_pages import lease_of
+from kvtier.tiers.ssd.index import stale
+from kvtier.tiers.ssd.index.pages import lease_of
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.log.segment import Store
 from kvtier.transfer.flow import Flow, Priority
@@ -58,14 +58,19 @@ class SegmentEraser:
         store = self._store
         segment, began_ns = store.index.segments[number], store.retention.ages.now_ns()
         # These are worked out afresh from the segment's records. Whatever happens meanwhile adds to them.
-        ends_ns, segment.ends_ns, notes, segment.leftovers = segment.ends_ns, NEVER, segment.leftovers, bytearray()
+        expires_ns, segment.expires_ns, notes, segment.leftovers = (
+            segment.expires_ns,
+            NEVER,
+            segment.leftovers,
+            bytearray(),
+        )
         store.pages.doubtful.discard(number)
         is_done = False
         try:
             look = await self._look(number)
             if look is not None and (look.erase_plan.ranges or look.erase_plan.rows):
-                async with store.erase_lock.alone(number, self._timeout_s) as alone:
-                    if not alone:
+                async with store.erase_lock.exclusive(number, self._timeout_s) as exclusive:
+                    if not exclusive:
                         return _WRITER_STAYED
                     if (look := await self._look(number)) is None or not await self._remove(number, look.erase_plan):
                         return _DRIVE_FAILED
@@ -73,23 +78,23 @@ class SegmentEraser:
                         await store.tidiness.note_erased(number, look.records, look.lease, look.covered_pages)
             if look is None:
                 return _DRIVE_FAILED
-            ends_ns = int(store.retention.ends_ns(look.kept, self.namespaces).min(initial=NEVER))
-            notes = bytearray(leftovers.of_records(store.index.unindexed(number, look.kept)))
+            expires_ns = int(store.retention.expires_ns(look.kept, self.namespaces).min(initial=NEVER))
+            notes = bytearray(stale.of_records(store.index.unindexed(number, look.kept)))
             if (look.lease, look.records) == (segment.lease, segment.records):
                 segment.covered_pages = look.covered_pages
             segment.tidied_ns, is_done = began_ns, look.lease == segment.lease
             return None
         finally:
-            segment.ends_ns = min(segment.ends_ns, ends_ns)
+            segment.expires_ns = min(segment.expires_ns, expires_ns)
             segment.leftovers += notes
             if not is_done:
                 store.pages.doubtful.add(number)
 
     async def wait_for_writer(self, number: int) -> str | None:
         """Wait until all that is on its way to a segment has a record, or has failed. Return why not, or None."""
-        async with self._store.erase_lock.alone(number, self._timeout_s) as alone:
+        async with self._store.erase_lock.exclusive(number, self._timeout_s) as exclusive:
             self.steps += 1
-            return None if alone else _WRITER_STAYED
+            return None if exclusive else _WRITER_STAYED
 
     async def _look(self, number: int) -> _Look | None:
         store = self._store

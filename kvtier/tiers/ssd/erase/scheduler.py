@@ -15,7 +15,7 @@ from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.log.segment import Store
 from kvtier.tiers.ssd.sharing.erase_lock import PURGING_LOCK
 from kvtier.tiers.ssd.sharing.path_watch import CHECK_EVERY_S
-from kvtier.tiers.ssd.sharing.rule_store import Heard
+from kvtier.tiers.ssd.sharing.rule_store import FleetRules
 
 _ROUNDS_PER_LIFE, _SHORTEST_ROUND_S, _LONGEST_ROUND_S = 10, 1.0, 60.0
 _RETRY_S = 10.0
@@ -68,20 +68,20 @@ class EraseScheduler:
     def purging(self) -> Iterator[None]:
         """Surround a purge from before its rules are added, so that no other process takes it for a broken one."""
         self._purging += 1
-        self._store.locks.show(PURGING_LOCK, True)
+        self._store.locks.share(PURGING_LOCK, True)
         try:
             yield
         finally:
             self._purging -= 1
-            self._store.locks.show(PURGING_LOCK, self._purging > 0)
+            self._store.locks.share(PURGING_LOCK, self._purging > 0)
 
     @property
     def is_purging_elsewhere(self) -> bool:
         return not self._store.locks.is_free(PURGING_LOCK)
 
-    async def record(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | str:
+    async def record(self, targets: Sequence[Target], *, is_local: bool, fleet: FleetRules | None = None) -> int | str:
         """Record as many of the leading targets as fit, one at least. Return how many, or why that failed."""
-        while (count := await self._rule_store.add(targets, is_local=is_local, heard=heard)) == 0:
+        while (count := await self._rule_store.add(targets, is_local=is_local, fleet=fleet)) == 0:
             if problem := await self.erase_purged():
                 return f"it has no room until earlier purges are erased, and {problem}"
         self._eraser.steps += 1
@@ -154,7 +154,9 @@ class EraseScheduler:
             now_ns, dirty = self._retention.ages.now_ns(), self._dirty()
             stale_ns = now_ns - self._life_cs * CENTISECOND_NS // 2
             segments = self._store.index.segments
-            due = [s.number for s in segments if s.ends_ns <= now_ns or (s.number in dirty and s.tidied_ns <= stale_ns)]
+            due = [
+                s.number for s in segments if s.expires_ns <= now_ns or (s.number in dirty and s.tidied_ns <= stale_ns)
+            ]
             return await self._erase(due) if due else None
 
     async def _refresh(self) -> None:
@@ -163,7 +165,7 @@ class EraseScheduler:
         if store.paths is not None:
             await asyncio.sleep(store.paths.opened_s + CHECK_EVERY_S - clock.now_s())
             if store.paths.is_another_board_in_use():
-                store.tailer.distrust()
+                store.tailer.invalidate()
         await store.tailer.refresh()
 
     def _choose_namespaces(self) -> None:
@@ -172,7 +174,7 @@ class EraseScheduler:
         if spared := (self._eraser.namespaces - before) & self._spared:
             index = self._store.index
             for number in index.segments_with(TargetIndex.of([Target(Kind.NAMESPACE, name) for name in spared])):
-                index.segments[number].ends_ns = 0
+                index.segments[number].expires_ns = 0
         self._spared = self._retention.namespaces - self._eraser.namespaces if self._retention.ttl_cs else set()
 
     def _unfilled(self) -> list[int]:

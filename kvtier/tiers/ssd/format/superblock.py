@@ -22,10 +22,10 @@ LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 RULES_OFFSETS, RULES_BYTES = (20 * KIB, 52 * KIB), 12 * KIB
 LEDGER_LOCK = 1 << 40
 """Locks are on byte offsets of the store's file. Byte `n` stands for segment `n`, and all others lie far beyond."""
-USERS_LOCK, CLAIM_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 6)
+USERS_LOCK, DEVICE_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 6)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 FIRST_ERASER_LOCK = 1 << 41
-FIRST_TIDY_WRITER_LOCK = 1 << 42
+FIRST_CLEAN_WRITER_LOCK = 1 << 42
 FIRST_EPOCH_LOCK = 1 << 43
 FIRST_BOARD_LOCK = 1 << 44
 FIRST_TTL_LOCK = 1 << 62
@@ -43,7 +43,7 @@ _LEDGER = struct.Struct("<QQQQ")  # sequence, time, debt, total
 _CHECKSUM = struct.Struct("<Q")
 RECLAIM_STREAM = 0xFFFF
 
-AFRESH = "`kvtier store init --erase` starts afresh."
+RESET_ADVICE = "`kvtier store init --erase` starts afresh."
 MAX_SMALL_SEGMENTS = 4096
 """The most segments that a store may have if they are under 1 GiB. A superblock with more is treated as damaged."""
 
@@ -110,7 +110,7 @@ class Superblock:
                 raise KVTierError(f"{where} uses features ({found.features:#x}) of a newer kvtier. Upgrade kvtier.")
             if found._plausible():
                 return found
-        raise KVTierError(f"Both superblocks of {where} are damaged. {AFRESH}")
+        raise KVTierError(f"Both superblocks of {where} are damaged. {RESET_ADVICE}")
 
     def encode(self) -> bytes:
         *fields, version = astuple(self)

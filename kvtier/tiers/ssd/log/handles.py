@@ -17,7 +17,7 @@ from kvtier.placement.handles import DEFAULT_HANDLE, Roles
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_on_descriptor
 from kvtier.tiers.ssd.format.superblock import FIRST_HANDLE_LOCK, RECLAIM_STREAM, Superblock
-from kvtier.tiers.ssd.log.extents import Segment
+from kvtier.tiers.ssd.index.extents import Segment
 from kvtier.tiers.ssd.log.segment import OpenSegment
 from kvtier.tiers.ssd.sharing.locks import Locks
 
@@ -34,13 +34,13 @@ class HandleLease:
     latest: OpenSegment | None = None
     users: int = 0
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self.users -= 1
         if not self.users:
             self.on_release()
 
 
-class Placer(Protocol):
+class HandleAllocator(Protocol):
     """Where a store's segments go on its drive."""
 
     roles: Roles
@@ -64,7 +64,7 @@ class Placer(Protocol):
         """Skip what a killed writer put into the unit and never recorded, so that both end together."""
 
 
-class Unplaced:
+class NoHandles:
     """For a drive without handles. Any number of segments may be open, for each stream too."""
 
     def __init__(self, layout: Superblock, life_of: Callable[[int], int] | None) -> None:
@@ -91,32 +91,32 @@ class Unplaced:
         """Nor is there any position but the records' own."""
 
 
-class Handles:
+class FdpHandles:
     def __init__(self, layout: Superblock, namespace: Namespace, file: io.FileIO, locks: Locks) -> None:
         self.roles = Roles.of(len(namespace.hints))
         self.streams = self.roles.streams(layout.segments)
         self._namespace, self._file, self._locks, self._unit_bytes = namespace, file, locks, layout.unit_bytes
         self._segment_bytes = layout.segment_bytes
-        self._grips: dict[int, HandleLease] = {}
+        self._leases: dict[int, HandleLease] = {}
         self._warned = False
 
     def take(self, stream: int) -> HandleLease | None:
         if stream == RECLAIM_STREAM:
             # It never shares a stream's segment, since that stream may be waiting for it.
             handle = self.roles.reclaim_handle
-            return self._grip(handle, stream) if handle else HandleLease(handle, stream, users=1)
+            return self._lease(handle, stream) if handle else HandleLease(handle, stream, users=1)
         for handle in self.roles.choices(stream, self.streams):
-            if (handle not in self._grips or self._grips[handle].stream == stream) and (
-                grip := self._grip(handle, stream)
+            if (handle not in self._leases or self._leases[handle].stream == stream) and (
+                lease := self._lease(handle, stream)
             ):
-                return grip
-        shared = [handle for handle in self._grips if handle in self.roles.stream_handles]
+                return lease
+        shared = [handle for handle in self._leases if handle in self.roles.stream_handles]
         others = (*shared, *self.roles.last_resorts(self.streams))
-        return next(filter(None, (self._grip(handle, stream if handle else 0) for handle in others)))
+        return next(filter(None, (self._lease(handle, stream if handle else 0) for handle in others)))
 
     def borrow(self, segment: Segment) -> HandleLease | None:
         if segment.handle in self.roles.stream_handles:
-            return self._grip(segment.handle, segment.stream)
+            return self._lease(segment.handle, segment.stream)
         return None if segment.handle else HandleLease(DEFAULT_HANDLE, segment.stream, users=1)
 
     def hint(self, segment: Segment) -> int:
@@ -140,16 +140,16 @@ class Handles:
         filled_bytes = await self._filled_bytes(segment)
         segment.used_bytes += max(filled_bytes - segment.used_bytes % self._unit_bytes, 0)
 
-    def _grip(self, handle: int, stream: int) -> HandleLease | None:
-        if handle not in self._grips:
+    def _lease(self, handle: int, stream: int) -> HandleLease | None:
+        if handle not in self._leases:
             if handle and not self._locks.try_lock(FIRST_HANDLE_LOCK + handle):
                 return None
-            self._grips[handle] = HandleLease(handle, stream, lambda: self._release(handle))
-        self._grips[handle].users += 1
-        return self._grips[handle]
+            self._leases[handle] = HandleLease(handle, stream, lambda: self._release(handle))
+        self._leases[handle].users += 1
+        return self._leases[handle]
 
     def _release(self, handle: int) -> None:
-        del self._grips[handle]
+        del self._leases[handle]
         if handle:
             self._locks.unlock(FIRST_HANDLE_LOCK + handle)
 

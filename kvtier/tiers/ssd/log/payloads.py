@@ -23,8 +23,8 @@ from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.tiers.checksums import payload_checksums
-from kvtier.tiers.ssd.log.extents import ExtentMap
-from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.index.extents import ExtentMap
+from kvtier.tiers.ssd.store.meter import WriteMeter
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
 from kvtier.transfer.window import InFlightWindow
@@ -43,7 +43,7 @@ _COMMANDS_PER_WINDOW = 8
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
 
-class Write:
+class PayloadWrite:
     """The commands of one batch, sent a segment at a time. Checksums are computed while the drive writes."""
 
     def __init__(

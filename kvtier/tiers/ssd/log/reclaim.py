@@ -12,7 +12,7 @@ from kvtier.memory.buffers import round_up
 from kvtier.policy.reclaim import next_to_reclaim
 from kvtier.tiers.ssd.format.records import MOVES, Record, Records, next_move
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
-from kvtier.tiers.ssd.log.extents import Segment
+from kvtier.tiers.ssd.index.extents import Segment
 from kvtier.tiers.ssd.log.leases import candidates, lock
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.log.segment import Store

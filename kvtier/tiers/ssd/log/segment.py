@@ -12,15 +12,15 @@ from kvtier.policy.packing import BatchPacker
 from kvtier.runtime.waiting import Tasks, log_failure, wait_uninterrupted
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE, Entry, Lease, RecordWriter
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tiers.ssd.log.extents import ExtentMap, Segment
-from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.log.tailer import LogTailer
+from kvtier.tiers.ssd.index.extents import ExtentMap, Segment
+from kvtier.tiers.ssd.index.pages import IndexPages
+from kvtier.tiers.ssd.index.tailer import LogTailer
+from kvtier.tiers.ssd.sharing.clean import CleanTracker, SegmentState
 from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.sharing.locks import Locks
 from kvtier.tiers.ssd.sharing.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing.retention import Retention
-from kvtier.tiers.ssd.sharing.tidiness import SegmentState, Tidiness
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Store:
     drive: Drive
     retention: Retention
     erase_lock: SegmentEraseLock
-    tidiness: Tidiness
+    tidiness: CleanTracker
     index: ExtentMap
     pages: IndexPages
     locks: Locks
@@ -91,7 +91,7 @@ class OpenSegment:
 
     def note_untidy(self) -> None:
         """Learn that a payload may lie here without a record."""
-        self._store.tidiness.end_tidy_writing(self.segment.number)
+        self._store.tidiness.unlock_writer(self.segment.number)
 
     def holds(self, offset: int) -> bool:
         return 0 <= offset - self._data_offset < self._store.layout.segment_bytes
@@ -141,13 +141,13 @@ class OpenSegment:
     def hold(self) -> None:
         self._users += 1
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self._users -= 1
         if self._users:
             return
         store, segment = self._store, self.segment
         has_free_pages = segment.covered_pages * PAGE_BYTES < store.layout.segment_bytes
-        if has_free_pages and store.tidiness.is_writing_tidily(segment.number) and self._state() is SegmentState.OPEN:
+        if has_free_pages and store.tidiness.is_writer(segment.number) and self._state() is SegmentState.OPEN:
             store.releasing.add(task := store.tasks.spawn(store.tailer.announce(segment, SegmentState.CLEAN)))
             task.add_done_callback(lambda _: self._release())
             task.add_done_callback(store.releasing.discard)
@@ -155,7 +155,7 @@ class OpenSegment:
             self._release()
 
     def _release(self) -> None:
-        self._store.tidiness.end_tidy_writing(self.segment.number)
+        self._store.tidiness.unlock_writer(self.segment.number)
         self._store.locks.unlock(self.segment.number)
         self._on_release()
 
@@ -177,7 +177,7 @@ class OpenSegment:
                 if self.committing is not None:
                     await asyncio.shield(self.committing)
                 if not self.broken:
-                    store.tidiness.begin_tidy_writing(segment.number)
+                    store.tidiness.lock_writer(segment.number)
                 if prepare is not None:
                     # Or a power cut could leave new payloads under the old lease's records, where no purge would look.
                     self.broken = self.broken or await wait_uninterrupted(store.drive.sync()) != 0
@@ -188,7 +188,7 @@ class OpenSegment:
             self.broken = True
             log_failure(error)
         finally:
-            self.let_go()
+            self.release()
 
     async def _commit(self) -> None:
         """Write what is queued now, and leave the rest to a new task, so that a flush has an end to wait for."""
@@ -214,7 +214,7 @@ class OpenSegment:
             del store.index.unrecorded[segment.number]
             self.committing = None
             store.erase_lock.leave(segment.number)
-            self.let_go()
+            self.release()
 
     async def _write_records(self, records: list[bytes], pages: int) -> bool:
         store, segment = self._store, self.segment

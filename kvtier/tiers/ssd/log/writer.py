@@ -17,9 +17,9 @@ from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.tiers.ssd.format.records import MOVES, SEAL_BYTES, Entry, Records
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.leases import POLL_S, Leases
-from kvtier.tiers.ssd.log.payloads import SsdPayloads, Write
+from kvtier.tiers.ssd.log.payloads import PayloadWrite, SsdPayloads
 from kvtier.tiers.ssd.log.segment import OpenSegment, Store
-from kvtier.tiers.ssd.sharing.retention import branches_since, on_branches, voided
+from kvtier.tiers.ssd.sharing.retention import branches_since, on_branches, purged_by_digest
 from kvtier.transfer.flow import Flow
 
 IDLE_S = 1.0
@@ -115,7 +115,7 @@ class LogWriter:
         try:
             extents, why_no_more = await self._allocate(stream, source.sizes, used, writer)
             count = len(extents)
-            write = Write(self._payloads, batch.keys[:count], extents, source.cut(0, count), flow)
+            write = PayloadWrite(self._payloads, batch.keys[:count], extents, source.cut(0, count), flow)
             # One segment after the other: on a handle, the next cannot begin until this one's payloads have landed.
             for segment in used.values():
                 if await segment.begun():
@@ -142,7 +142,7 @@ class LogWriter:
             for number, segment in used.items():
                 self._store.erase_lock.leave(number)
                 segment.landed(writer)
-                segment.let_go()
+                segment.release()
 
     async def _check_rules(self, batch: AppendBatch, *, is_move: bool) -> bool:
         """Ask after entering a segment, and before writing to it: a later purge then waits for these blocks.
@@ -151,7 +151,7 @@ class LogWriter:
         """
         rule_store, index = self._store.retention.rule_store, self._store.index
         if self._store.paths is not None and self._store.paths.has_changed():  # the board may be the wrong one
-            rule_store.distrust()
+            rule_store.invalidate()
         await rule_store.follow()
         rules = rule_store.rules
         # The blocks of a put lose their tags when this process carries out a rule that covers them.
@@ -160,7 +160,7 @@ class LogWriter:
             return False
         if batch.epoch < rules.epoch:
             found = Records.described(batch.descriptions)
-            void = voided(found, rules) | on_branches(found, branches_since(rules, known), index.lineage())
+            void = purged_by_digest(found, rules) | on_branches(found, branches_since(rules, known), index.lineage())
             scopes = pick(index.blocks.tags.scope, batch.slots)
             if purged := [position for position, scope in enumerate(scopes) if void[position] or not scope]:
                 raise _Purged(purged)
@@ -228,7 +228,7 @@ class LogWriter:
         if stream.idle is not None:
             stream.idle.cancel()
         if stream.open is not None:
-            stream.open.let_go()
+            stream.open.release()
         stream.open = stream.idle = None
 
     def _record(

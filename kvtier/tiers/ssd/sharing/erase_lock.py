@@ -53,20 +53,20 @@ class SegmentEraseLock:
     def join(self, number: int) -> None:
         """Add one more holder of the writers' lock, which this process holds already."""
         if not self._writers[number]:
-            self._locks.show(_writing(number), True)
+            self._locks.share(_writing(number), True)
         self._writers[number] += 1
 
     def leave(self, number: int) -> None:
         self._writers[number] -= 1
         if not self._writers[number]:
             del self._writers[number]
-            self._locks.show(_writing(number), False)
+            self._locks.share(_writing(number), False)
 
     def is_active(self, number: int) -> bool:
         """Whether a writer in any process has writes in flight to the segment."""
         return bool(self._writers[number]) or not self._locks.is_free(_writing(number))
 
-    def is_shunned(self, number: int) -> bool:
+    def is_stalled(self, number: int) -> bool:
         """Whether an eraser that made a writer's `wait` time out still holds the segment."""
         if number in self._slow and self._locks.is_free(erasing_lock(number)):
             self._slow.remove(number)
@@ -74,7 +74,7 @@ class SegmentEraseLock:
 
     @asynccontextmanager
     @hidden_generator
-    async def alone(self, number: int, timeout_s: float) -> AsyncIterator[bool]:
+    async def exclusive(self, number: int, timeout_s: float) -> AsyncIterator[bool]:
         """Keep writers and other erasers out. Yield whether they have left in time."""
         if not await _until(lambda: self._locks.try_lock(erasing_lock(number)), timeout_s):
             yield False

@@ -5,24 +5,18 @@ No lock ever needs recovery, because the kernel drops the locks of a process tha
 
 import fcntl
 import io
-import mmap
 import os
 import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
 
 from kvtier.errors import KVTierError
 from kvtier.runtime.forks import keep_private
-from kvtier.runtime.libc import read_cached
-from kvtier.runtime.waiting import wait_uninterrupted
-from kvtier.runtime.workers import Workers
-from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES, DEVICE_BOARD_OFFSET, USERS_LOCK, board_size_bytes
+from kvtier.tiers.ssd.format.superblock import USERS_LOCK
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_MAP_LOCKED = 0x2000
 _MIGRATION_S = 1.0  # for how long another opener may have the store to itself
 
 
@@ -49,7 +43,7 @@ def join(file: io.FileIO, where: Path) -> None:
 
 
 @contextmanager
-def if_alone(file: io.FileIO) -> Iterator[bool]:
+def try_exclusive(file: io.FileIO) -> Iterator[bool]:
     """For one of a store's users: keep all others out for a moment. Yield False if the store has other users."""
     try:
         yield try_lock(file, USERS_LOCK)
@@ -57,7 +51,7 @@ def if_alone(file: io.FileIO) -> Iterator[bool]:
         try_lock(file, USERS_LOCK, fcntl.F_RDLCK)
 
 
-def take_alone(file: io.FileIO, where: Path) -> None:
+def lock_exclusive(file: io.FileIO, where: Path) -> None:
     if not try_lock(file, USERS_LOCK):
         raise KVTierError(f"{where} is in use by a kvtier process. Stop that first. It was left as it is.")
 
@@ -95,7 +89,7 @@ class Locks:
             if not file.closed:
                 _call(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
 
-    def show(self, byte: int, shown: bool) -> None:
+    def share(self, byte: int, shown: bool) -> None:
         """Take or drop a shared lock, which any number of processes may hold. To the others the byte is not free."""
         for file in self._files:
             if not file.closed:
@@ -104,90 +98,6 @@ class Locks:
     def abandon(self) -> None:
         """Leave the remaining locks to the kernel, which drops them when the last command has ended."""
         self._files = ()
-
-
-class ChangeBoard:
-    """The tokens of one store, in a file of their own or in a device's header. They are read from the page cache."""
-
-    def __init__(self, file: io.FileIO, offset: int, segments: int) -> None:
-        self._file, self._offset, self._segments = file, offset, segments
-        self._resident: mmap.mmap | bytes | None = None
-        self._writer = Workers("board", 1)  # a thread, since a buffered write can wait for the filesystem's journal
-
-    @classmethod
-    def in_file(cls, path: Path, store: io.FileIO, segments: int) -> Self:
-        return cls(_open_board(path, store, segments), 0, segments)
-
-    @classmethod
-    def on_device(cls, node: Path, segments: int) -> Self:
-        """Open a device's board. A device has one page cache on the whole host, so its users share no directory."""
-        board = cls(io.FileIO(node, "r+"), DEVICE_BOARD_OFFSET, segments)
-        fd, flags = board._file.fileno(), mmap.MAP_SHARED | _MAP_LOCKED
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        # The board is mapped and locked in RAM. A read call would block the event loop behind any discard, and a page
-        # fault would block it on a drive that hangs.
-        with suppress(OSError):
-            board._resident = mmap.mmap(
-                fd, board_size_bytes(segments), flags, mmap.PROT_READ, offset=DEVICE_BOARD_OFFSET
-            )
-        return board
-
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    async def reopen(self, path: Path, store: io.FileIO) -> None:
-        """Move to the file now at this path, and change every token, since posts may have gone to the old file."""
-
-        def reopen() -> None:
-            with _open_board(path, store, self._segments) as file:
-                os.pwrite(file.fileno(), os.urandom(board_size_bytes(self._segments)), 0)
-                os.dup2(file.fileno(), self._file.fileno(), inheritable=False)
-
-        await wait_uninterrupted(self._writer.run(reopen))
-
-    def read(self) -> bytes:
-        return self._read(0, self._segments * BOARD_ENTRY_BYTES)
-
-    def read_token(self, segment: int) -> bytes:
-        return self._read(segment * BOARD_ENTRY_BYTES, BOARD_ENTRY_BYTES)
-
-    def read_rules_token(self) -> bytes:
-        return self.read_token(self._segments)
-
-    async def post(self, segment: int, token: bytes) -> bool:
-        """Set a token. Return False if that fails: the others then find the change when they next open the store."""
-        with suppress(OSError):
-            await wait_uninterrupted(self._writer.run(self._write, segment, token))
-            return True
-        return False
-
-    async def post_rules_token(self, token: bytes) -> bool:
-        return await self.post(self._segments, token)
-
-    def close(self, *, idle: bool) -> None:
-        self._writer.shutdown(wait=idle)
-        if idle:
-            # A copy stays in memory, since a call that the close has interrupted may still read the board.
-            mapped, self._resident = self._resident, self._read(0, board_size_bytes(self._segments))
-            if isinstance(mapped, mmap.mmap):
-                mapped.close()
-            self._file.close()
-
-    def _read(self, start: int, size_bytes: int) -> bytes:
-        if self._resident is not None:
-            return self._resident[start : start + size_bytes]
-        return read_cached(self._file.fileno(), size_bytes, self._offset + start)
-
-    def _write(self, segment: int, token: bytes) -> None:
-        os.pwrite(self._file.fileno(), token, self._offset + segment * BOARD_ENTRY_BYTES)
-
-
-def _open_board(path: Path, store: io.FileIO, segments: int) -> io.FileIO:
-    """Open or create a board's file, with the permissions of the store's."""
-    mode = os.fstat(store.fileno()).st_mode & 0o666
-    file = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+")
-    os.posix_fallocate(file.fileno(), 0, board_size_bytes(segments))
-    return file
 
 
 def _call(file: io.FileIO, command: int, kind: int, byte: int, count: int = 1) -> int:

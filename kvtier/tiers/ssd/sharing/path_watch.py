@@ -48,9 +48,9 @@ class PathWatch:
     def expect_board(self, board_fd: int) -> None:
         """Expect this file as the board from now on, and show the store's other users by a lock which one it is."""
         self._expected, self.opened_s = (self._expected[0], board := file_identity(board_fd)), clock.now_s()
-        self._locks.show(self._board_lock, False)
+        self._locks.share(self._board_lock, False)
         self._board_lock = FIRST_BOARD_LOCK + int.from_bytes(board or b"", "little") % _BOARD_LOCKS
-        self._locks.show(self._board_lock, True)
+        self._locks.share(self._board_lock, True)
         self.has_changed(now=True)
         self._saw_another_board = self.is_another_board_in_use()
 

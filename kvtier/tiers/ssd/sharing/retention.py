@@ -41,7 +41,7 @@ class Retention:
         """Serve one more namespace, and show the other processes by a lock for how long its blocks are served here."""
         self.namespaces.add(namespace)
         group = head(namespace) % _LOCK_GROUPS if len(self.namespaces) <= _MAX_NAMESPACE_LOCKS else _LOCK_GROUPS
-        self._locks.show(_ttl_lock(group, self.ttl_cs or _NO_TTL_CS), True)
+        self._locks.share(_ttl_lock(group, self.ttl_cs or _NO_TTL_CS), True)
 
     def namespaces_to_erase(self) -> set[bytes]:
         """Return the namespaces whose blocks no running process serves for longer than this one's time to live."""
@@ -61,14 +61,14 @@ class Retention:
         ours = np.fromiter((namespace in namespaces for namespace in found["namespace"].tolist()), np.bool_, len(found))
         return np.where(longer & ours, own, theirs)
 
-    def ends_ns(self, found: Records, namespaces: Collection[bytes]) -> NDArray[np.int64]:
+    def expires_ns(self, found: Records, namespaces: Collection[bytes]) -> NDArray[np.int64]:
         ttls_cs = self.ttls_cs(found, namespaces)
         return np.where(ttls_cs > 0, found.numbers("born_ns") + ttls_cs * CENTISECOND_NS, NEVER)
 
     def dead(self, found: Records, namespaces: Collection[bytes], lineage: Lineage | None) -> Mask:
         """Tell which records have expired or been purged. Without a `lineage`, purges of branches are left out."""
         rules = self.rule_store.rules
-        dead = (self.ends_ns(found, namespaces) <= self.ages.now_ns()) | voided(found, rules)
+        dead = (self.expires_ns(found, namespaces) <= self.ages.now_ns()) | purged_by_digest(found, rules)
         return dead if lineage is None else dead | on_branches(found, branches_since(rules, rules.erased), lineage)
 
     def learn_time(self, found: Records) -> None:
@@ -83,12 +83,12 @@ class Retention:
                 born_ns += max(int(ttls_cs.max()), self.rule_store.pages.longest_cs) * CENTISECOND_NS
             self.ages.reach(born_ns)
 
-    def stamps(self, found: Records) -> BlockTags:
+    def block_tags(self, found: Records) -> BlockTags:
         ttls_cs, depths = self.ttls_cs(found, self.namespaces).tolist(), found["depth"].tolist()
         return BlockTags(found.scopes(), found["root"].tobytes(), depths, found["born_ns"].tolist(), ttls_cs, 0)
 
 
-def voided(found: Records, rules: Rules) -> Mask:
+def purged_by_digest(found: Records, rules: Rules) -> Mask:
     """Tell which records a later rule covers by their namespace, tenant or root."""
     if not (older := found["purge_epoch"] < rules.epoch).any():
         return older

@@ -28,14 +28,15 @@ from kvtier.tiers.ssd.format.superblock import (
     RULES_OFFSETS,
     Superblock,
 )
-from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
+from kvtier.tiers.ssd.sharing.board import ChangeBoard
+from kvtier.tiers.ssd.sharing.locks import Locks
 
 _POLL_S, _RETRY_S = 0.002, 1.0
 _READS = 3
 _READERS_TIMEOUT_S = 3.0  # an idle process reads the rules once a second
 
 
-class Heard(Protocol):
+class FleetRules(Protocol):
     """A fleet's purges. Every process on a store hears of each, but only the first may record it.
 
     A second rule would also remove the blocks that were put after the first.
@@ -90,16 +91,16 @@ class RuleStore:
 
     def note_applied(self, epoch: int) -> None:
         """Show the others that this process has dropped what the rules up to this one cover, from every tier."""
-        self._locks.show(FIRST_EPOCH_LOCK + epoch, True)
+        self._locks.share(FIRST_EPOCH_LOCK + epoch, True)
         if epoch != self.applied:
-            self._locks.show(FIRST_EPOCH_LOCK + self.applied, False)
+            self._locks.share(FIRST_EPOCH_LOCK + self.applied, False)
         self.applied = epoch
 
     def expressible(self, target: Target) -> Target:
         """Return the target as this store's format can hold it."""
         return target if self._layout.version > 1 else target.shortened()
 
-    async def add(self, targets: Sequence[Target], *, is_local: bool, heard: Heard | None = None) -> int | None:
+    async def add(self, targets: Sequence[Target], *, is_local: bool, fleet: FleetRules | None = None) -> int | None:
         """Record as many of the leading targets as fit. More fit only after earlier rules have been erased.
 
         Return how many were recorded, once they are durable and announced, or None if that failed. A purge `is_local`
@@ -111,13 +112,13 @@ class RuleStore:
             nonlocal count
             leading = targets[: pages.rules.room(self.max_rules)]
             count = len(leading)
-            if new := [self.expressible(t) for t in leading if heard is None or not heard.is_recorded(pages, t)]:
+            if new := [self.expressible(t) for t in leading if fleet is None or not fleet.is_recorded(pages, t)]:
                 pages = pages._replace(rules=pages.rules.with_rules(new, self.max_rules, local_ns))
-            return heard.after(pages, leading) if heard and leading else pages
+            return fleet.after(pages, leading) if fleet and leading else pages
 
         return count if await self._update(change) else None
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """Make the next `follow` read the rules, whatever the board says."""
         self._seen = b""
 

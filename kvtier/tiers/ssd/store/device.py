@@ -43,7 +43,7 @@ class Device:
             self.file = open_private(self.node, mode | os.O_DIRECT)
         except PermissionError as error:
             raise KVTierError(f"{error}. Give this user's group access to it, with a udev rule.") from None
-        self.claim = DeviceLock(self.node, self.file, self._verify)
+        self.lock = DeviceLock(self.node, self.file, self._verify)
         self._layout: Superblock | None = None
         self.namespace: Namespace | None = None
         self.generic: io.FileIO | None = None
@@ -89,7 +89,7 @@ class Device:
             # Raises first, since no resize could reach a capacity that does not fit.
             self.checked_capacity(settings.capacity)
             header.check_capacity(settings, layout, max_on_device_bytes(layout))
-        self.claim.take()
+        self.lock.take()
         if settings.io == "passthru" or (settings.io == "auto" and self.prefers_passthru):
             self._open_generic()
         return layout
@@ -100,29 +100,29 @@ class Device:
         return not self.why_no_fdp or self.path.is_char_device()
 
     def close(self) -> None:
-        self.claim.close()
+        self.lock.close()
         for file in (self.generic, self.file):
             if file is not None:
                 file.close()
 
     def make_store(self, capacity_bytes: int | None, *, erase: bool, key: Secret | None = None) -> Superblock:
         """Erase the device and make a store. All checks come before the first write."""
-        with self.alone() as fd:
+        with self.exclusive() as fd:
             capacity_bytes = self.checked_capacity(capacity_bytes)
             if not erase:
                 was_a_store = any(page.startswith(MAGIC) for page in header.read(self.node))
                 loss = "the kvtier store" if was_a_store else "whatever is"
                 raise KVTierError(f"This would erase {loss} on {self.path}, all of it. Add --erase to go ahead.")
-            layout = secret.mark(self.plan(capacity_bytes), key)
+            layout = secret.with_key(self.plan(capacity_bytes), key)
             self._erase(fd, layout)
             header.begin(fd, layout)
             return layout
 
     @contextmanager
-    def alone(self) -> Iterator[int]:
+    def exclusive(self) -> Iterator[int]:
         """Open the device exclusively, if nothing else uses it or lies on it. Yield a buffered descriptor."""
         with ExitStack() as stack:
-            locks.take_alone(self.file, self.path)
+            locks.lock_exclusive(self.file, self.path)
             found = occupancy.uses(self.block)
             # The device is held before its contents are checked, so that nothing can be put there in between.
             if not found and (held := open_exclusively(self.node)):

@@ -24,7 +24,7 @@ from kvtier.io.drive import Command, Drive
 from kvtier.runtime.forks import open_private
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.workers import run_alone
-from kvtier.tiers.ssd.format.superblock import CLAIM_LOCK, TAKING_LOCK
+from kvtier.tiers.ssd.format.superblock import DEVICE_LOCK, TAKING_LOCK
 from kvtier.tiers.ssd.sharing.locks import is_locked_elsewhere, try_lock
 
 # How long to wait for a holder's byte lock, which it takes after the device and drops before it.
@@ -58,7 +58,7 @@ class DeviceLock:
         """Whether this process, or another that uses the store, holds the device."""
         if self._lost or self._store.closed:
             return False
-        return self._held is not None or is_locked_elsewhere(self._store, CLAIM_LOCK)
+        return self._held is not None or is_locked_elsewhere(self._store, DEVICE_LOCK)
 
     def take(self) -> None:
         """Make sure that one of the store's processes holds the device. This blocks."""
@@ -68,7 +68,7 @@ class DeviceLock:
                 if held := open_exclusively(self._node):
                     try_lock(undo.enter_context(held), TAKING_LOCK)
                     self._verify()
-                    try_lock(held, CLAIM_LOCK)
+                    try_lock(held, DEVICE_LOCK)
                     self._held = held
                     undo.pop_all()
                     return
@@ -115,9 +115,9 @@ class DeviceLock:
 class LockedDrive:
     """A device's drive, which writes and discards only while the `DeviceLock` is held."""
 
-    def __init__(self, drive: Drive, claim: DeviceLock) -> None:
+    def __init__(self, drive: Drive, lock: DeviceLock) -> None:
         self.read, self.sync, self.close = drive.read, drive.sync, drive.close
-        self._drive, self._claim = drive, claim
+        self._drive, self._lock = drive, lock
 
     def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
         return self._change(commands, partial(self._drive.write, commands, keep))
@@ -127,10 +127,10 @@ class LockedDrive:
 
     def _change(self, commands: list[Command], issue: Callable[[], asyncio.Future[None]]) -> asyncio.Future[None]:
         async def once_held() -> None:
-            if await self._claim.regain():
+            if await self._lock.regain():
                 return await issue()
             for command in commands:
                 command.errno = errno.EBUSY
             return None
 
-        return issue() if self._claim.is_held else start_task(once_held())
+        return issue() if self._lock.is_held else start_task(once_held())

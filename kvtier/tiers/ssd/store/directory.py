@@ -16,10 +16,10 @@ from kvtier.runtime.machine import filesystem_type
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.secret import Secret
-from kvtier.tiers.ssd.format.superblock import AFRESH, MAGIC, Superblock
+from kvtier.tiers.ssd.format.superblock import MAGIC, RESET_ADVICE, Superblock
 from kvtier.tiers.ssd.sharing import locks
 from kvtier.tiers.ssd.store import header, secret
-from kvtier.tiers.ssd.store.header import explained
+from kvtier.tiers.ssd.store.header import explaining_errors
 
 STORE_NAME = "kvtier.store"
 
@@ -39,12 +39,12 @@ def draft_path(directory: Path, superblock: Superblock) -> Path:
 def inspect(settings: SsdSettings) -> Superblock | None:
     """Return the store's superblock, or None where a store may be made. Nothing is written."""
     path, store = settings.path, settings.path / STORE_NAME
-    with explained(path):
+    with explaining_errors(path):
         if not _holds_a_store(path):
             return None
         pages = header.read(store)
         if not any(page.startswith(MAGIC) for page in pages) and any(path.glob("kvtier-*.board")):
-            raise KVTierError(f"{store} has no superblock left. {AFRESH}")
+            raise KVTierError(f"{store} has no superblock left. {RESET_ADVICE}")
         superblock = Superblock.decode(pages, store)
     header.check_capacity(settings, superblock)
     return superblock
@@ -59,13 +59,13 @@ def prepared(settings: SsdSettings, key: Secret | None) -> Iterator[Superblock]:
             superblock = _create(settings, directory_fd, key)
         else:
             secret.check(superblock, key, settings.path)
-            _mend(settings.path, superblock)
+            _repair(settings.path, superblock)
         yield superblock
 
 
 def make_store(settings: SsdSettings, *, erase: bool, key: Secret | None = None) -> Superblock:
     path, store, key = settings.path, settings.path / STORE_NAME, key or Secret.find(settings)
-    with explained(path), locked(settings) as directory_fd:
+    with explaining_errors(path), locked(settings) as directory_fd:
         if not _holds_a_store(path):
             return _create(settings, directory_fd, key)
         if not any(page.startswith(MAGIC) for page in header.read(store)) and not any(path.glob("kvtier-*.board")):
@@ -73,7 +73,7 @@ def make_store(settings: SsdSettings, *, erase: bool, key: Secret | None = None)
         if not erase:
             raise KVTierError(f"{path} already holds a store. Add --erase to replace it with an empty one.")
         with io.FileIO(store, "r+") as old:
-            locks.take_alone(old, path)
+            locks.lock_exclusive(old, path)
             _check_room(settings, freed_bytes=store.stat().st_blocks * 512)
             store.unlink()
         return _create(settings, directory_fd, key)
@@ -151,7 +151,7 @@ def locked(settings: SsdSettings) -> Iterator[int]:
 def _create(settings: SsdSettings, directory_fd: int, key: Secret | None) -> Superblock:
     """Build the store under another name, so that a kill leaves either a whole store or none."""
     path, capacity_bytes = settings.path, capacity_for_new_store(settings)
-    superblock = secret.mark(Superblock.plan(os.urandom(16), capacity_bytes, time.time_ns()), key)
+    superblock = secret.with_key(Superblock.plan(os.urandom(16), capacity_bytes, time.time_ns()), key)
     old_files = [path / name for name in os.listdir(path) if _OURS.fullmatch(name)]
     for old_file in old_files:
         if old_file.suffix == ".new":
@@ -172,9 +172,9 @@ def _create(settings: SsdSettings, directory_fd: int, key: Secret | None) -> Sup
     return superblock
 
 
-def _mend(path: Path, superblock: Superblock) -> None:
+def _repair(path: Path, superblock: Superblock) -> None:
     """Repair the superblocks and then the file's size, so that no superblock describes room that has been freed."""
-    header.mend(store := path / STORE_NAME, superblock)
+    header.repair(store := path / STORE_NAME, superblock)
     with store.open("r+b") as file:
         if store.stat().st_size < superblock.file_bytes:
             os.posix_fallocate(file.fileno(), 0, superblock.file_bytes)

@@ -11,13 +11,14 @@ from kvtier.settings import SsdSettings
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.format.superblock import FORMAT, Superblock
 from kvtier.tiers.ssd.sharing import locks
-from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
+from kvtier.tiers.ssd.sharing.board import ChangeBoard
+from kvtier.tiers.ssd.sharing.locks import Locks
 from kvtier.tiers.ssd.store import access, directory, header, secret
 from kvtier.tiers.ssd.store.device import Device
 
 
 @dataclass(frozen=True, slots=True)
-class Files:
+class StoreFiles:
     """The open files of a store, with its superblock and its key."""
 
     layout: Superblock
@@ -32,12 +33,12 @@ class Files:
     @classmethod
     def open(cls, settings: SsdSettings) -> Self:
         key = Secret.find(settings)
-        with header.explained(settings.path), ExitStack() as undo:
+        with header.explaining_errors(settings.path), ExitStack() as undo:
             if is_device(settings.path):
                 undo.callback((device := Device(settings.path)).close)
                 layout = device.enter(settings)
                 secret.check(layout, key, settings.path)
-                header.mend(device.node, layout)
+                header.repair(device.node, layout)
                 layout = _migrated(device.file, device.node, layout)
                 files = cls(layout, device.file, None, ChangeBoard.on_device(device.node, layout.segments), key, device)
             else:
@@ -68,5 +69,5 @@ def _migrated(store: io.FileIO, path: Path, layout: Superblock) -> Superblock:
     """Bring a store to the current format, unless others have it open: they may run the release that made it."""
     if layout.version == FORMAT:
         return layout
-    with locks.if_alone(store) as alone:
-        return header.migrate(path, layout) if alone else layout
+    with locks.try_exclusive(store) as exclusive:
+        return header.migrate(path, layout) if exclusive else layout

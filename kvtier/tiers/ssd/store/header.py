@@ -19,7 +19,7 @@ FIXED_BYTES = RULES_OFFSETS[-1] + RULES_BYTES
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explaining_errors(path: Path) -> Iterator[None]:
     """Turn an `OSError` into a `KVTierError` that names the path."""
     try:
         yield
@@ -58,7 +58,7 @@ def migrate(store: Path, superblock: Superblock) -> Superblock:
     Format 1's records and rules are valid in format 2, so only the superblocks change, and a kill at any moment leaves
     a whole store.
     """
-    mend(store, superblock)
+    repair(store, superblock)
     with store.open("r+b") as file:
         replace(file.fileno(), migrated := dataclasses.replace(superblock, version=FORMAT))
     return migrated
@@ -71,7 +71,7 @@ def _write(fd: int, superblock: Superblock, offsets: tuple[int, ...]) -> None:
     uncache(fd)
 
 
-def mend(store: Path, superblock: Superblock) -> None:
+def repair(store: Path, superblock: Superblock) -> None:
     """Rewrite each copy of the superblock that differs from this one."""
     copies = zip(SUPERBLOCK_OFFSETS, read(store), strict=True)
     if damaged := tuple(offset for offset, page in copies if page != superblock.encode()):

@@ -10,7 +10,7 @@ from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, Superblock
 
 
-def mark(layout: Superblock, secret: Secret | None) -> Superblock:
+def with_key(layout: Superblock, secret: Secret | None) -> Superblock:
     """Return a new store's superblock, with its flag for encryption and the value that a key is checked against."""
     if secret is None:
         return layout
@@ -29,5 +29,5 @@ def check(layout: Superblock, secret: Secret | None, where: Path) -> None:
             f"The store at {where} is encrypted. Give its key in ssd.key_file or {KEY_VARIABLES['ssd'][0]}. "
             "It was left as it is."
         )
-    elif not hmac.compare_digest(mark(layout, secret).key_check, layout.key_check):
+    elif not hmac.compare_digest(with_key(layout, secret).key_check, layout.key_check):
         raise KVTierError(f"{secret.source} holds the wrong key for the store at {where}. It was left as it is.")

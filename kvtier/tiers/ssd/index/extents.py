@@ -22,7 +22,7 @@ from kvtier.policy.purge.rules import TargetIndex
 from kvtier.policy.reclaim import SegmentFacts
 from kvtier.tiers.ssd.format.records import MOVES, Lease, Record, Records, is_later
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, Superblock
-from kvtier.tiers.ssd.log import leftovers
+from kvtier.tiers.ssd.index import stale
 from kvtier.tiers.ssd.sharing.retention import Retention, branches_since, on_branches
 
 
@@ -44,7 +44,7 @@ class Segment(SegmentUsage):
     """Copies of which only part is known, each with its note as in `leftovers`."""
     leftovers: bytearray = field(default_factory=bytearray)
     """Notes on the payloads here that the index does not lead to."""
-    ends_ns: int = NEVER
+    expires_ns: int = NEVER
     """When the first of the payloads here expires, whether or not the index still leads to it."""
     tidied_ns: int = 0
     """When the pages that no record covers were last erased."""
@@ -146,7 +146,7 @@ class ExtentMap(BlockLocations[Segment]):
         return self.segments_with_leftovers(targets) | {segment.number for segment in indexed}
 
     def segments_with_leftovers(self, targets: TargetIndex) -> set[int]:
-        return leftovers.matching([s.leftovers + b"".join(s.fragments.values()) for s in self.segments], targets)
+        return stale.matching([s.leftovers + b"".join(s.fragments.values()) for s in self.segments], targets)
 
     def unindexed(self, number: int, found: Records) -> Records:
         """Return those of a segment's extents that the index does not lead to."""
@@ -188,14 +188,14 @@ class ExtentMap(BlockLocations[Segment]):
         retention, rules = self._retention, self._retention.rule_store.rules
         segment.used_bytes = max(segment.used_bytes, found.end_bytes())
         if not retention.rule_store.is_known:
-            segment.leftovers += leftovers.ANYONE
+            segment.leftovers += stale.ANYONE
             self._put_off.append((segment, found))
             return
         retention.learn_time(found := found.extents())
-        segment.ends_ns = int(retention.ends_ns(found, retention.namespaces).min(initial=segment.ends_ns))
+        segment.expires_ns = int(retention.expires_ns(found, retention.namespaces).min(initial=segment.expires_ns))
         branches = branches_since(rules, rules.erased)
         if branches and (undecided := on_branches(found, branches, None)).any():
-            segment.leftovers += leftovers.of_records(found.pick(undecided))
+            segment.leftovers += stale.of_records(found.pick(undecided))
             self._undecided.append((segment, found.pick(undecided)))
             found = found.pick(~undecided)
         self._adopt(segment, found, retention.dead(found, retention.namespaces, None))
@@ -220,7 +220,7 @@ class ExtentMap(BlockLocations[Segment]):
     def _adopt(self, segment: Segment, found: Records, dead: NDArray[np.bool_]) -> None:
         blocks, retention = self.blocks, self._retention
         if dead.any():
-            segment.leftovers += leftovers.of_records(found.pick(dead))
+            segment.leftovers += stale.of_records(found.pick(dead))
             found = found.pick(~dead)
         keys = found["key"].tolist()
         odd = found["pages"] != -(-found.numbers("size_bytes") // PAGE_BYTES)
@@ -242,7 +242,7 @@ class ExtentMap(BlockLocations[Segment]):
                     fresh[record.key], assembled[record.key] = row, extents
             found, keys = found.pick(list(fresh.values())), list(fresh)
         slots = blocks.adopt(keys, found["size_bytes"].tolist(), found["parent"].tolist())
-        blocks.tags.write(slots, retention.stamps(found))
+        blocks.tags.write(slots, retention.block_tags(found))
         offsets = (self._layout.data_offset(segment.number) + found.numbers("segment_page") * PAGE_BYTES).tolist()
         split = {}
         for key, extents in assembled.items():
@@ -293,7 +293,7 @@ class ExtentMap(BlockLocations[Segment]):
         copy = record.key, record.copy
         parts = self._fragments.setdefault(copy, {})
         parts[record.block_page] = extent
-        segment.fragments[copy] = note = leftovers.of_records(Records.described([record.description()]))
+        segment.fragments[copy] = note = stale.of_records(Records.described([record.description()]))
         extents, page = [], 0
         while page in parts:
             extents.append(parts[page])
@@ -312,12 +312,12 @@ class ExtentMap(BlockLocations[Segment]):
         """Parts of a copy that is still incomplete have their notes in `fragments`."""
         copies = zip(found["key"].tolist(), found["copy"].tolist(), strict=True)
         whole = found.pick([row for row, copy in enumerate(copies) if copy not in segment.fragments])
-        segment.leftovers += leftovers.of_records(self.unindexed(segment.number, whole))
+        segment.leftovers += stale.of_records(self.unindexed(segment.number, whole))
 
     def _note_leftovers(self, slots: Sequence[int], reused: Segment | None) -> None:
         for number, own in self.by_segment(slots).items() if slots else ():
             if (segment := self.segments[number]) is not reused:
-                segment.leftovers += leftovers.of_slots(self.blocks.tags, own)
+                segment.leftovers += stale.of_slots(self.blocks.tags, own)
 
     def _describe(
         self, slots: Sequence[int], by_segment: dict[int, list[int]], checksums: Sequence[int], seals: Sequence[bytes]
@@ -330,8 +330,8 @@ class ExtentMap(BlockLocations[Segment]):
         for number, own in by_segment.items():
             segment = self.segments[number]
             if not extremes(self.blocks.tags.scope, own)[0]:  # it was purged on its way here, and has lost its tags
-                segment.leftovers += leftovers.ANYONE
-            segment.ends_ns = min(segment.ends_ns, extremes(self.blocks.tags.until_ns, own)[0])
+                segment.leftovers += stale.ANYONE
+            segment.expires_ns = min(segment.expires_ns, extremes(self.blocks.tags.until_ns, own)[0])
 
     def _stored(self, slots: Iterable[int]) -> list[int]:
         distinct = list(dict.fromkeys(slots))

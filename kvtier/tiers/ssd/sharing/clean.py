@@ -13,8 +13,9 @@ from enum import IntEnum
 from xxhash import xxh32_digest
 
 from kvtier.runtime import clock
-from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES, FIRST_EPOCH_LOCK, FIRST_TIDY_WRITER_LOCK, Superblock
-from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
+from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES, FIRST_CLEAN_WRITER_LOCK, FIRST_EPOCH_LOCK, Superblock
+from kvtier.tiers.ssd.sharing.board import ChangeBoard
+from kvtier.tiers.ssd.sharing.locks import Locks
 
 _COUNT_BYTES = 4
 _HASHED = struct.Struct("<16s Q Q B")
@@ -29,7 +30,7 @@ class SegmentState(IntEnum):
     """Clean, apart from the present writer's writes in flight. That writer holds a lock until one of them fails."""
 
 
-class Tidiness:
+class CleanTracker:
     """Makes and reads the segments' tokens on the board, and holds the lock that an OPEN state depends on.
 
     A token is the segment's count of records, and then a hash of the boot, the lease, the covered pages and the state.
@@ -57,24 +58,24 @@ class Tidiness:
     def is_clean(self, number: int, lease: int, covered_pages: int) -> bool:
         """Whether the segment holds no payload without a record, apart from an active writer's writes in flight."""
         # The lock is read first: a new writer takes it only after correcting the state that a killed one left.
-        has_tidy_writer = not self._locks.is_free(FIRST_TIDY_WRITER_LOCK + number)
+        has_clean_writer = not self._locks.is_free(FIRST_CLEAN_WRITER_LOCK + number)
         state = self.state(number, lease, covered_pages)
-        return state is SegmentState.CLEAN or (state is SegmentState.OPEN and has_tidy_writer)
+        return state is SegmentState.CLEAN or (state is SegmentState.OPEN and has_clean_writer)
 
-    def begin_tidy_writing(self, number: int) -> None:
-        self._locks.try_lock(FIRST_TIDY_WRITER_LOCK + number)
+    def lock_writer(self, number: int) -> None:
+        self._locks.try_lock(FIRST_CLEAN_WRITER_LOCK + number)
 
-    def is_writing_tidily(self, number: int) -> bool:
-        return FIRST_TIDY_WRITER_LOCK + number in self._locks.held
+    def is_writer(self, number: int) -> bool:
+        return FIRST_CLEAN_WRITER_LOCK + number in self._locks.held
 
-    def end_tidy_writing(self, number: int) -> None:
-        if self.is_writing_tidily(number):
-            self._locks.unlock(FIRST_TIDY_WRITER_LOCK + number)
+    def unlock_writer(self, number: int) -> None:
+        if self.is_writer(number):
+            self._locks.unlock(FIRST_CLEAN_WRITER_LOCK + number)
 
     def close(self) -> None:
         """Drop this process's locks without posting anything. Its OPEN segments then count as dirty."""
         for byte in self._locks.held.copy():
-            if FIRST_TIDY_WRITER_LOCK <= byte < FIRST_EPOCH_LOCK:
+            if FIRST_CLEAN_WRITER_LOCK <= byte < FIRST_EPOCH_LOCK:
                 self._locks.unlock(byte)
 
     async def note_erased(self, number: int, records: int, lease: int, covered_pages: int) -> None:

@@ -10,7 +10,7 @@ _MIN_BYTES = 256 << 10  # smaller buffers are not pooled, since malloc reuses th
 _MAX_WASTE = 1.25
 
 
-class Copies:
+class SendBuffers:
     """A pool of buffers. One is reused only when nothing refers to it: a connection may hold it beyond its put."""
 
     def __init__(self) -> None:

@@ -17,17 +17,24 @@ from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.ssd.format.records import Lease, Records
 from kvtier.tiers.ssd.format.superblock import BOARD_ENTRY_BYTES
-from kvtier.tiers.ssd.log.extents import ExtentMap, Segment
-from kvtier.tiers.ssd.log.index_pages import IndexPages
-from kvtier.tiers.ssd.sharing.locks import ChangeBoard, Locks
-from kvtier.tiers.ssd.sharing.tidiness import SegmentState, Tidiness
+from kvtier.tiers.ssd.index.extents import ExtentMap, Segment
+from kvtier.tiers.ssd.index.pages import IndexPages
+from kvtier.tiers.ssd.sharing.board import ChangeBoard
+from kvtier.tiers.ssd.sharing.clean import CleanTracker, SegmentState
+from kvtier.tiers.ssd.sharing.locks import Locks
 
 _SLICE = 256  # blocks, or segments, between two turns of the event loop
 
 
 class LogTailer:
     def __init__(
-        self, index: ExtentMap, pages: IndexPages, board: ChangeBoard, tidiness: Tidiness, locks: Locks, tasks: Tasks
+        self,
+        index: ExtentMap,
+        pages: IndexPages,
+        board: ChangeBoard,
+        tidiness: CleanTracker,
+        locks: Locks,
+        tasks: Tasks,
     ) -> None:
         self.busy = asyncio.Lock()
         """Held by whoever reads a segment's records into the index, or starts a lease."""
@@ -59,7 +66,7 @@ class LogTailer:
         for number in changed:
             self._seen[_entry(number)] = board[_entry(number)]
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """Look at every segment again: while the drive was failing, some changes may have gone unread."""
         self._seen = bytearray(os.urandom(len(self._seen)))
 

@@ -12,7 +12,7 @@ from kvtier.runtime.shutdown import hidden_generator
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.tiers.ssd.format.records import RECORD_BYTES, RECORDS_PER_PAGE, Lease, Records, index_image
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tiers.ssd.log.meter import WriteMeter
+from kvtier.tiers.ssd.store.meter import WriteMeter
 
 _FIRST_READ_PAGES, _MAX_READ_PAGES = 4, 128
 _RECORDS_PER_YIELD = 1024 if native.MODULE else 256  # indexing so many blocks the event loop for a millisecond or two

@@ -2,7 +2,7 @@
 
 import weakref
 
-from kvtier.tiers.shared.copies import Copies
+from kvtier.tiers.shared.send_buffers import SendBuffers
 from tests.support.blocks import MIB
 
 
@@ -11,7 +11,7 @@ def whole(copy):
 
 
 def test_a_buffer_is_used_again_only_when_its_last_piece_is_let_go():
-    copies = Copies()
+    copies = SendBuffers()
     first = copies.take(MIB + 1)
     memory, piece = whole(first), first.data[10:20]
     del first
@@ -22,7 +22,7 @@ def test_a_buffer_is_used_again_only_when_its_last_piece_is_let_go():
 
 
 def test_memory_goes_back_when_it_does_not_fit_or_is_not_in_demand_or_at_close():
-    copies = Copies()
+    copies = SendBuffers()
     small = whole(copies.take(MIB))
     large = whole(copies.take(2 * MIB))
     assert small() is None

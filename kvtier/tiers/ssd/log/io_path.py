@@ -6,21 +6,21 @@ from typing import Any
 from kvtier.placement.base import Streams
 from kvtier.settings import SsdSettings, WorkerSettings
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
-from kvtier.tiers.ssd.log.handles import Handles, Placer, Unplaced
+from kvtier.tiers.ssd.log.handles import FdpHandles, HandleAllocator, NoHandles
 from kvtier.tiers.ssd.sharing.locks import Locks
 from kvtier.tiers.ssd.store import access, hints
 from kvtier.tiers.ssd.store.device_lock import LockedDrive
-from kvtier.tiers.ssd.store.files import Files
+from kvtier.tiers.ssd.store.files import StoreFiles
 
 log = logging.getLogger("kvtier")
 
 
-class Route:
-    def __init__(self, settings: SsdSettings, worker: WorkerSettings, files: Files, locks: Locks) -> None:
+class IoPath:
+    def __init__(self, settings: SsdSettings, worker: WorkerSettings, files: StoreFiles, locks: Locks) -> None:
         self._settings, self._files = settings, files
         self.drive, self.access = access.open_drive(files.store, files.why_buffered, settings.io, files.device)
         if files.device:
-            self.drive = LockedDrive(self.drive, files.device.claim)
+            self.drive = LockedDrive(self.drive, files.device.lock)
             self._hints = hints.on_device(settings, self.access.io, files.layout, files.device)
         else:
             self._hints = hints.on_file(settings)
@@ -46,16 +46,16 @@ class Route:
             "streams": self.streams.count,
         }
 
-    def _take_hints(self, locks: Locks) -> Placer:
+    def _take_hints(self, locks: Locks) -> HandleAllocator:
         layout, store, device = self._files.layout, self._files.store, self._files.device
         if self._hints.names_handles:
             assert device and device.namespace
-            return Handles(layout, device.namespace, store, locks)
+            return FdpHandles(layout, device.namespace, store, locks)
         if device or self._settings.placement == "none":
-            return Unplaced(layout, None)
+            return NoHandles(layout, None)
         # Even where they stop short of the drive, since some filesystems place by them.
         self.drive = hints.LifeHinted(self.drive, store)
-        return Unplaced(layout, self._life_of)
+        return NoHandles(layout, self._life_of)
 
     def _life_of(self, stream: int) -> int:
         group = self.streams.group

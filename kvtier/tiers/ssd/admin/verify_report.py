@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from kvtier.tiers.ssd.format.superblock import AFRESH
+from kvtier.tiers.ssd.format.superblock import RESET_ADVICE
 
 _CHAINS = "as do the blocks after them in their chains, until they are put again."
 
@@ -38,7 +38,7 @@ _WORDS = {  # what was found, and what it costs
     ),
     Damage.RULES: (
         "Both copies of the purge rules are damaged.",
-        f"The store does not open, since it might serve what was purged. Its segments were not checked. {AFRESH}",
+        f"The store does not open, since it might serve what was purged. Its segments were not checked. {RESET_ADVICE}",
     ),
     Damage.TRUNCATED: (
         "The store's file is short by {count} bytes.",
@@ -59,7 +59,7 @@ _OF_BLOCKS = Damage.RECORDS, Damage.PAYLOADS, Damage.UNREADABLE_PAYLOADS
 
 
 @dataclass(slots=True)
-class Findings:
+class DamageReport:
     """What a check has found. Damage is counted by kind and segment, so memory stays bounded however much there is."""
 
     checked_blocks: int = 0
@@ -70,7 +70,7 @@ class Findings:
         if count:
             self._counts[kind, segment] += count
 
-    def report(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {
             "ok": not self._counts,
             "checked_blocks": self.checked_blocks,

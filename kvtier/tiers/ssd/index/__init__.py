@@ -1,0 +1,1 @@
+"""What this process knows of a store's blocks, and reading that from the segments' index pages."""
