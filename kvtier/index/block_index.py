@@ -1,15 +1,16 @@
-"""What one tier holds, and what it gives up to take more.
+"""What one tier holds, and what it evicts to take more.
 
-A key's slot is ABSENT, PENDING (room is set aside and the bytes are on their way) or STORED. Apart from
-that it may be *wanted*, which means that it counts against the capacity and the eviction policy orders it.
-In RAM a block leaves as soon as it is unwanted. In a log it *lingers*, readable, until its segment is
-reused, and a hit makes it wanted again.
+A key's slot is ABSENT, PENDING (room is allocated and the bytes are on their way) or STORED. A block is *live* while it
+counts against the capacity and the eviction policy orders it. In memory, a block leaves as soon as it is evicted. In a
+log, an evicted block is *reclaimable*: it stays readable until its segment is reused, and a hit revives it.
 
-A block is *held* by each pin and by each wanted child, and a held block is never a victim. That one rule
-keeps buffers alive under transfers, and keeps every prefix whole from its root. A RAM tier may also hold a
-later part of a chain whose head is only in a slower tier. The first block of that part has an ABSENT parent.
+Invariants:
 
-An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or a child points to it.
+- Each pin and each live child is a *reference* to a block, and a referenced block is never evicted. That one rule keeps
+  buffers alive under transfers, and keeps every prefix whole from its root.
+- A tier in memory may also hold a later part of a chain whose head is only in a slower tier. The first block of that
+  part has an ABSENT parent.
+- An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or a child points to it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -32,9 +33,10 @@ ABSENT, PENDING, STORED = 0, 1, 2
 
 
 class Space(Protocol):
-    """The tier's side: where the bytes of each slot are."""
+    """The tier's side of an index: it gives live blocks their room, and takes it back."""
 
     keeps_evicted: bool
+    """Whether an evicted block stays readable, as in a log."""
 
     def cost(self, size_bytes: int) -> int:
         """Return what a block of this size takes from the capacity."""
@@ -43,14 +45,14 @@ class Space(Protocol):
         """Make room for `extra` more slots."""
 
     def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
-        """These blocks now count against the capacity."""
+        """Learn that these blocks now count against the capacity."""
 
     def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
-        """These blocks no longer do."""
+        """Learn that these blocks no longer count against the capacity."""
 
 
 class BlockIndex:
-    """Only `held_until` may be called from another thread."""
+    """One tier's blocks. It belongs to the event loop: only `held_until` may be called from another thread."""
 
     def __init__(self, capacity_bytes: int, policy: Policy, space: Space) -> None:
         self.capacity_bytes = capacity_bytes
@@ -64,7 +66,7 @@ class BlockIndex:
         self.tree = Tree()
         self.history, self.damper = History(capacity_bytes), Damper()
         self.hard_pins: dict[int, int] = {}
-        """Slots that running requests pin for as long as they like, with how many do."""
+        """The slots that running requests have pinned for an unbounded time, each with the number of those requests."""
         self.hard_pinned_bytes = 0
         self.state, self.live, self.size = column("B"), column("B"), column("I")
         self.tags = TagColumns()
@@ -75,9 +77,11 @@ class BlockIndex:
         self._space = space
         self.cost = space.cost
 
-    def share_out(self, shares: Shares) -> None:
-        """Not for a tier that has blocks."""
-        self.quotas = Quotas(self, self._refs, shares) if shares.limit_anyone else None
+    def set_quotas(self, shares: Shares) -> None:
+        """Turn quotas on. Call it while the index is empty."""
+        if shares.limit_anyone:
+            view = EvictionView(self._refs, self.tree.parent)
+            self.quotas = Quotas(shares, self.capacity_bytes, self.tags, self.live, view, self.costs)
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -105,12 +109,12 @@ class BlockIndex:
         return [slot for slot in self.table.find_all(keys) if state[slot] == STORED]
 
     def sizes(self, slots: Sequence[int]) -> list[int]:
-        least, most = extremes(self.size, slots)
-        return [least] * len(slots) if least == most else pick(self.size, slots)
+        low, high = extremes(self.size, slots)
+        return [low] * len(slots) if low == high else pick(self.size, slots)
 
     def costs(self, slots: Sequence[int]) -> list[int]:
-        least, most = extremes(self.size, slots)
-        return [self.cost(least)] * len(slots) if least == most else list(map(self.cost, self.sizes(slots)))
+        low, high = extremes(self.size, slots)
+        return [self.cost(low)] * len(slots) if low == high else list(map(self.cost, self.sizes(slots)))
 
     def parent_key(self, slot: int) -> Key:
         parent = self.tree.parent[slot]
@@ -137,7 +141,7 @@ class BlockIndex:
         return (head_blocks + 1) * self.cost(size_bytes) <= room_bytes
 
     def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
-        """Whether a block could go under this parent once no transfer holds anything."""
+        """Whether a block could go under this parent once no transfer pins anything."""
         lineage = self.tree.lineage(self.table.find(parent_key))
         if self._space.keeps_evicted and self.lacks(parent_key):
             return False
@@ -182,7 +186,7 @@ class BlockIndex:
         self.pending_bytes += sum(sizes)
         try:
             taken = slots[: self._admit(slots, preempt)]
-        except Exception:  # or every later put of these keys would wait for them
+        except Exception:  # if they stayed pending, every later put of these keys would wait for them
             self._clear(slots)
             raise
         self.pin(taken)
@@ -191,7 +195,7 @@ class BlockIndex:
         return taken
 
     def commit(self, slots: Sequence[int]) -> None:
-        """The bytes of these pending blocks have arrived."""
+        """Make pending blocks stored, now that their bytes have arrived."""
         fill(self.state, slots, STORED)
         self.stored_count += len(slots)
         self.counters.writes += len(slots)
@@ -200,7 +204,7 @@ class BlockIndex:
         self.pending_bytes -= size_bytes
 
     def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
-        """Record absent blocks that turned out to be stored, in any order. The caller then `revive`s them."""
+        """Record absent blocks that turned out to be stored, in any order. The caller must then `revive` them."""
         slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
         fill(self.state, slots, STORED)
         scatter(self.size, slots, sizes)
@@ -211,7 +215,7 @@ class BlockIndex:
         return slots
 
     def revive(self, slots: Sequence[int]) -> None:
-        """Want any of these blocks that only linger, and their ancestors. Others are left as they are."""
+        """Make these blocks and their ancestors live again, as far as they are stored and reclaimable."""
         if returning := self.tree.paths(slots, self.state, STORED, self.live):
             for own in self.quotas.by_scope(returning).values() if self.quotas else (returning,):
                 self._admit(own)
@@ -227,9 +231,9 @@ class BlockIndex:
             self.revive(slots)
 
     def finish(self, slots: Iterable[int]) -> None:
-        """Put these blocks first in line to leave. Lingering is free, so from a log they go at once."""
+        """Make these blocks the first to be evicted. A log evicts them at once, since they stay readable there."""
         self.finished.update(live := having(self.live, slots))
-        self.finished.line_up(lacking(self._refs, live))
+        self.finished.note_unreferenced(lacking(self._refs, live))
         if self.quotas is not None:
             self.quotas.finish(live)
         if self._space.keeps_evicted:
@@ -243,7 +247,7 @@ class BlockIndex:
     def unpin(self, slots: Sequence[int]) -> None:
         unpinned = bump(self._pins, slots, -1)
         self.pin_count -= len(slots)
-        self._let_go(slots)
+        self._unref(slots)
         self._recycle(unpinned)
 
     def pinned(self, slot: int) -> bool:
@@ -258,7 +262,7 @@ class BlockIndex:
         self._clear(slots)
 
     def _admit(self, slots: Sequence[int], preempt: Callable[[], bool] | None = None) -> int:
-        """Want the leading slots, evicting for them. Return how many fit."""
+        """Make the leading slots live, and evict to make room for them. Return how many fit."""
         costs, quotas = self.costs(slots), self.quotas
         scope = self.tags.scope_at(slots[0]) if quotas and slots else NO_SCOPE
         count = fitting(costs, quotas.limit_bytes(scope) if quotas else self.capacity_bytes)
@@ -269,7 +273,7 @@ class BlockIndex:
         if quotas is not None:
             for branch in quotas.victims(scope, sum(costs)):
                 self._remove(branch)
-                self._send_off(branch, "quota", MissCause.OVER_QUOTA)
+                self._note_evicted(branch, "quota", MissCause.OVER_QUOTA)
             slots, costs = self._cut(slots, costs, quotas.room_bytes(scope))
             if not slots:
                 return 0
@@ -284,7 +288,7 @@ class BlockIndex:
             self._recycle(self.policy.insert(slots, costs))
         except Exception:
             self._mark_evicted(having(self.live, slots))
-            self._let_go(self._parents(slots))
+            self._unref(self._parents(slots))
             raise
         return len(slots)
 
@@ -292,7 +296,7 @@ class BlockIndex:
         """Turn away those of the blocks being admitted that do not fit."""
         if (count := fitting(costs, room_bytes)) == len(slots):
             return slots, costs
-        self._let_go(self._parents(slots[count:]))
+        self._unref(self._parents(slots[count:]))
         return slots[:count], costs[:count]
 
     def _evict(self, down_to_bytes: int) -> bool:
@@ -301,16 +305,16 @@ class BlockIndex:
             victims = self.policy.evict(self.used_bytes - down_to_bytes)
             self._mark_evicted(victims)
             if self.finished:
-                self.finished.line_up(lacking(self._refs, self._parents(victims)))
-            self._send_off(victims, "capacity", MissCause.EVICTED)
+                self.finished.note_unreferenced(lacking(self._refs, self._parents(victims)))
+            self._note_evicted(victims, "capacity", MissCause.EVICTED)
         return self.used_bytes <= down_to_bytes
 
     def _evict_finished(self, down_to_bytes: int) -> None:
         while self.finished and (branch := self.finished.branch(self.used_bytes - down_to_bytes)):
             self._remove(branch)
-            self._send_off(branch, "finished", MissCause.FINISHED)
+            self._note_evicted(branch, "finished", MissCause.FINISHED)
 
-    def _send_off(self, victims: list[int], reason: str, cause: MissCause) -> None:
+    def _note_evicted(self, victims: list[int], reason: str, cause: MissCause) -> None:
         self.counters.evictions[reason] += len(victims)
         if not self._space.keeps_evicted:
             self.history.note(self.table.fingerprints(victims), cause)
@@ -319,7 +323,7 @@ class BlockIndex:
     def _remove(self, slots: list[int]) -> None:
         self.policy.remove(slots)
         self._mark_evicted(slots)
-        self._let_go(self._parents(slots))
+        self._unref(self._parents(slots))
 
     def _mark_evicted(self, slots: list[int]) -> None:
         self._set_live(slots, self.costs(slots), False)
@@ -340,13 +344,13 @@ class BlockIndex:
     def _parents(self, slots: Sequence[int]) -> list[int]:
         return list(filter(None, pick(self.tree.parent, slots)))
 
-    def _let_go(self, slots: Sequence[int]) -> None:
+    def _unref(self, slots: Sequence[int]) -> None:
         if free := bump(self._refs, slots, -1):
             self.policy.wake(free)
-            self.finished.line_up(free)
+            self.finished.note_unreferenced(free)
 
     def _clear(self, slots: Sequence[int]) -> None:
-        """Make unwanted blocks ABSENT."""
+        """Make blocks that are not live ABSENT."""
         states = pick(self.state, slots)
         self.stored_count -= states.count(STORED)
         if PENDING in states:

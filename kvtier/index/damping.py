@@ -10,7 +10,7 @@ _FORGET_S = 4 * _LONGEST_PAUSE_S
 
 
 class Damper:
-    """Belongs to the tier that blocks are promoted from. After a few wasted promotions each waits twice as long."""
+    """Counts the wasted promotions of one tier's blocks. After a few, each further one waits twice as long."""
 
     def __init__(self) -> None:
         self._tries, self._tried_s = column("B"), column("I")
@@ -19,7 +19,7 @@ class Damper:
         extend(extra, self._tries, self._tried_s)
 
     def allows(self, slots: Sequence[int], now_s: float) -> bool:
-        """Neighbours share a fate, so the first block speaks for the batch."""
+        """Whether a batch may be promoted now. Its blocks come and go together, so only the first is looked at."""
         extra = self._tries[slots[0]] - _FREE_TRIES
         return extra < 0 or now_s - self._tried_s[slots[0]] >= min(2 << extra, _LONGEST_PAUSE_S)
 
@@ -29,5 +29,5 @@ class Damper:
         fill(self._tried_s, slots, int(now_s))
 
     def reset(self, slots: Sequence[int]) -> None:
-        """The copy above was used, or these slots have other blocks now."""
+        """Forget the count, because the promoted copy was used or the slots have other blocks now."""
         fill(self._tries, slots, 0)

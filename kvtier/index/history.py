@@ -12,7 +12,7 @@ _MIN_ENTRIES, _MAX_ENTRIES, _TIER_BYTES_PER_ENTRY = 1 << 16, 1 << 20, 1 << 10
 
 
 class MissCause(Enum):
-    """Each is a cause, and the words for it."""
+    """Why a block is not in a tier. Each value is the public name of the cause, and the words that `explain` uses."""
 
     EVICTED = "evicted", "was evicted from {tier} to make room"
     FINISHED = "evicted", "left {tier} early, because its conversation was over"
@@ -36,9 +36,9 @@ _CAUSES = list(MissCause)
 
 
 class History:
-    """A ring of the latest departures, nine bytes each. Writing is cheap, and asking is a scan.
+    """A ring of the latest blocks that left a tier or were refused, nine bytes each. A lookup scans it.
 
-    It takes all its memory at once: to grow into it would look like a leak for days.
+    The ring takes all its memory at once. If it grew into it, that would look like a leak for days.
     """
 
     def __init__(self, tier_bytes: int) -> None:

@@ -1,9 +1,10 @@
-"""Requests' claims on a RAM tier's blocks, which put the victims in order of state before the policy has its say.
+"""Requests' reservations of blocks in a tier in memory.
 
-Blocks of finished conversations go first, then those that nobody claims. Only when none of those is left does
-a claim give way: the newest waiting request's first, and running requests' last. A pin never does.
+They order eviction before the tier's policy does. Blocks of finished conversations go first, and then unreserved ones.
+Only when none of those is left is a reservation preempted: the newest waiting request's first, and running requests'
+last. A `PINNED` reservation is never preempted.
 
-A claim is on keys, so it covers a block that arrives later, by whatever call.
+A reservation is on keys, so it also covers a block that arrives later.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from kvtier.keys import Key
 
 
 class ReservationLevel(IntEnum):
+    """How firm a reservation is. The lowest level is preempted first."""
+
     QUEUED = 0
     RUNNING = 1
     PINNED = 2
@@ -23,11 +26,15 @@ class ReservationLevel(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class Reservation:
+    """One request's pins on some keys' slots."""
+
     slots: list[int]
     level: ReservationLevel
 
 
 class Reservations:
+    """All the reservations in one tier."""
+
     def __init__(self, blocks: BlockIndex) -> None:
         self._blocks = blocks
         self._by_level: list[dict[Reservation, None]] = [{} for _ in ReservationLevel]
@@ -41,7 +48,7 @@ class Reservations:
         return reservation
 
     def release(self, reservation: Reservation) -> None:
-        """The blocks were in use until now, so they count as recent, though not as used again."""
+        """End a reservation, unless it was preempted. Its blocks count as recent, but not as used again."""
         if reservation in self._by_level[reservation.level]:
             try:
                 self._blocks.policy.renew(having(self._blocks.live, reservation.slots))

@@ -1,4 +1,4 @@
-"""The index: keys to slots, in flat arrays.
+"""A hash table from keys to slots, in flat arrays. A *slot* is a block's position in every column of its tier.
 
 A dict of a million keys takes hundreds of bytes an entry and stops the event loop for a tenth of a second
 whenever churn makes it rebuild. This is linear hashing with chains: it takes 24 bytes a key, grows by a
@@ -20,7 +20,10 @@ _GROWTH = 1024
 
 
 class KeyTable:
-    """Keys are digests, so their low bits are the hash. One thread changes the table; others take `lock`."""
+    """Gives each key a slot. Only the event loop changes the table, and other threads take `lock` to read it.
+
+    Keys are digests, so their low bits are the hash.
+    """
 
     def __init__(self, on_growth: Callable[[int], None]) -> None:
         self.lock = threading.Lock()
@@ -28,7 +31,7 @@ class KeyTable:
         self._low, self._high = column("Q"), column("Q")
         self._next = column("I")  # in a bucket's chain, or in the chain of spare slots, which starts at slot 0
         self._buckets = array("I", [0] * _GROWTH)
-        self._mask = 2 * _GROWTH - 1  # a bucket that does not exist yet is the one with the top bit clear
+        self._mask = 2 * _GROWTH - 1  # if that bucket does not exist yet, the top bit is left out
         self._count = 0
         self.hidden_count = 0
         """How many slots have ever had their keys taken away by `hide`."""
@@ -85,7 +88,7 @@ class KeyTable:
         return slots
 
     def hide(self, slots: Iterable[int]) -> None:
-        """Give these slots keys that nobody has. The half that picks the bucket stays."""
+        """Change these slots' keys so that no lookup finds them. The half that picks the bucket stays."""
         with self.lock:
             for slot in slots:
                 self._high[slot] = (self._high[slot] + 1) % 2**64

@@ -1,4 +1,4 @@
-"""Whose each of a tier's blocks is, and how long it may stay. A block's stamps go with it from tier to tier."""
+"""Each block's owner, place in its chain and time to live. These *tags* go with it from tier to tier."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -14,7 +14,7 @@ NEVER = 2**63 - 1
 CENTISECOND_NS = 10**7
 
 Scope = bytes
-"""Whose a block is: the digest of its namespace, then that of its tenant."""
+"""A block's owners: the digest of its namespace, and then that of its tenant."""
 NO_SCOPE = bytes(2 * KEY_BYTES)
 NAMESPACE, TENANT = slice(KEY_BYTES), slice(KEY_BYTES, None)
 """The two parts of a scope."""
@@ -28,7 +28,7 @@ def scope_of(chain: Chain) -> Scope:
 
 
 def centiseconds(ttl_s: float | None) -> int:
-    """A time to live is rounded down. 0 stands for none."""
+    """Return a time to live in centiseconds, rounded down. 0 stands for none."""
     return int(ttl_s * 100 + 1e-6) if ttl_s else 0
 
 
@@ -37,7 +37,7 @@ def shorter_life(one_cs: int, other_cs: int) -> int:
 
 
 class BlockTags(NamedTuple):
-    """For a batch of blocks, column by column."""
+    """The tags of a batch of blocks, with an entry for each block in every field but `now_ns`."""
 
     scopes: Sequence[Scope]
     roots: bytes
@@ -45,7 +45,7 @@ class BlockTags(NamedTuple):
     depths: Sequence[int]
     """How many blocks come before each in its chain."""
     born_ns: Sequence[int]
-    """When the put began that brought it into the cache."""
+    """When the put began that brought each block into the cache."""
     ttl_cs: Sequence[int]
     now_ns: int
 
@@ -95,23 +95,25 @@ class Scopes:
 
 
 class TagColumns:
+    """The tags of all of a tier's blocks, by slot."""
+
     def __init__(self) -> None:
         self.scope = column("I")
-        """A number of `scopes`. It is 0 for a block that has been purged, or has expired, and whose room is in use."""
+        """Each block's number in `scopes`. It is 0 for a block that was removed while it was pinned."""
         self.scopes = Scopes(self.scope)
         self.depth, self.born_ns, self.ttl_cs = column("I"), column("Q"), column("I")
         self._roots = bytearray(KEY_BYTES * len(self.scope))
         self.until_ns = column("Q")
-        """When this copy has to go. It means nothing before the tier has held a block with a limit."""
+        """When each copy expires. It is kept up only once the tier has had a block with a time to live."""
         self.stay_cs = 0
-        """The tier's own limit on a copy."""
+        """The tier's own limit on how long a copy stays, or 0."""
         self.next_ns = NEVER
-        """No block has to go before this."""
+        """No block expires before this time."""
         self._shortest_ns = NEVER
 
     @property
     def lead_ns(self) -> int:
-        """How early a block may go, so that one sweep does for many."""
+        """How long before its expiry a block may be removed, so that one sweep removes many."""
         return min(self._shortest_ns // _SWEEPS_PER_LIFE, _MAX_LEAD_NS)
 
     @property
@@ -135,15 +137,15 @@ class TagColumns:
         return as_digests(self._roots)
 
     def read(self, slots: Sequence[int], now_ns: int) -> BlockTags:
-        by_number, (least, most) = self.scopes.by_number, extremes(self.scope, slots)
-        scopes = [by_number[least]] * len(slots) if least == most else [by_number[n] for n in pick(self.scope, slots)]
+        by_number, (low, high) = self.scopes.by_number, extremes(self.scope, slots)
+        scopes = [by_number[low]] * len(slots) if low == high else [by_number[n] for n in pick(self.scope, slots)]
         roots = pick_bytes(self._roots, KEY_BYTES, slots)
         return BlockTags(
             scopes, roots, pick(self.depth, slots), pick(self.born_ns, slots), pick(self.ttl_cs, slots), now_ns
         )
 
     def write(self, slots: Sequence[int], block_tags: BlockTags) -> None:
-        """There may be more stamps than slots."""
+        """Give these slots the leading entries of `block_tags`."""
         if not (count := len(slots)):
             return
         self.scopes.collect()
@@ -158,13 +160,13 @@ class TagColumns:
             self._limit(slots, block_tags.born_ns[:count], block_tags.ttl_cs[:count], block_tags.now_ns)
 
     def shorten_lives(self, slots: Sequence[int], ttl_cs: int) -> None:
-        """Give these blocks this time to live, unless their own is shorter. Not for a tier with a `stay_cs`."""
+        """Give these blocks this time to live, unless their own is shorter. The tier must have no `stay_cs`."""
         if slots:
             lives_cs = [shorter_life(own_cs, ttl_cs) for own_cs in pick(self.ttl_cs, slots)]
             self._limit(slots, pick(self.born_ns, slots), lives_cs, 0)
 
     def ended(self, by_ns: int, present: NDArray[np.bool_]) -> list[int]:
-        """Return those of the present slots that have to go by then. If there is none, learn when one will."""
+        """Return the `present` slots that expire by then. If there is none, bring `next_ns` up to date."""
         until_ns = np.frombuffer(self.until_ns, np.int64)
         slots: list[int] = np.flatnonzero(present & (until_ns <= by_ns)).tolist()
         if not slots:

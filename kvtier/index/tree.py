@@ -11,7 +11,7 @@ class Tree:
 
     def __init__(self) -> None:
         self.parent = column("I")
-        self.child = column("I")  # the first one
+        self.child = column("I")  # the first child
         self._next, self._previous = column("I"), column("I")
 
     def grow(self, extra: int) -> None:
@@ -19,7 +19,7 @@ class Tree:
 
     @with_c_version
     def attach(self, slots: Sequence[int], parents: Sequence[int], /) -> None:
-        """Give each root its parent, unless that would close a loop, as callers' own keys can ask for."""
+        """Give each root its parent, unless that would close a loop, which callers' own keys can ask for."""
         child, following, previous = self.child, self._next, self._previous
         for slot, parent in zip(slots, parents, strict=True):
             if parent and parent != slot and not (child[slot] and slot in self.lineage(parent)):
@@ -47,7 +47,7 @@ class Tree:
     def paths(self, slots: Sequence[int], states: Column, through: int, ends: Column, /) -> list[int]:
         """Return these slots and their ancestors, each once and parents first.
 
-        A path goes up only `through` slots of that state, and stops short of one that is set in `ends`.
+        A path goes up only through slots whose state is `through`. It stops below a slot that is set in `ends`.
         """
         found: dict[int, None] = {}
         for slot in slots:

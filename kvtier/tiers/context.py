@@ -43,7 +43,7 @@ class TierContext:
     def new_index(self, capacity_bytes: int, space: Space) -> BlockIndex:
         """Return an empty index with the eviction policy and the quotas of the settings."""
         blocks = BlockIndex(capacity_bytes, POLICIES[self.settings.eviction], space)
-        blocks.share_out(shares(self.settings))
+        blocks.set_quotas(shares(self.settings))
         return blocks
 
 

@@ -218,7 +218,7 @@ async def test_puts_that_run_at_once_wait_for_room_in_their_share(tmpfs):
 def test_under_any_calls_no_share_is_exceeded_and_no_bystander_loses_a_block(eviction):
     choose = random.Random(eviction)
     blocks, pinned, known = residency(32, eviction), [], {}
-    blocks.share_out(Shares(0.25, {"z": 0.5}, 0.5))
+    blocks.set_quotas(Shares(0.25, {"z": 0.5}, 0.5))
 
     def held(matches):
         return blocks.stored([name for name, owner in known.items() if matches(*owner)])

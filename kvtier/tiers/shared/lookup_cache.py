@@ -132,7 +132,7 @@ class LookupCache(BlockIndex):
     def forget_all(self) -> None:
         evict(self, [slot for slot, head in enumerate(self.heads) if head and self.tags.scope[slot]], MissCause.EVICTED)
 
-    def _send_off(self, victims: list[int], reason: str, cause: MissCause) -> None:
+    def _note_evicted(self, victims: list[int], reason: str, cause: MissCause) -> None:
         """To forget a head evicts nothing."""
         self._clear(victims)
 

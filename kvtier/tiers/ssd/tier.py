@@ -77,7 +77,7 @@ class SsdTier(Tier):
         self.rule_store = RuleStore(drive, layout, locks, files.board, tasks, ages)
         retention = Retention(self.rule_store, locks, ages, life_cs(settings))
         index = ExtentMap(layout, settings.eviction, retention)
-        index.blocks.share_out(shares(settings))
+        index.blocks.set_quotas(shares(settings))
         self._meter = WriteMeter(handles.roles.index_handle)
         self._payloads = SsdPayloads(drive, index, cpu, settings.transfer, self._meter, self.access.command_bytes)
         self._meter.on_index_write = lambda size_bytes: self._payloads.writes.link.charge(size_bytes, clock.now_s())
