@@ -36,7 +36,7 @@ all: lint test test-pure test-newest test-lowest test-slow valkey fdp-all sglang
 test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-# The parts that have C twins, on their Python.
+# The parts that have C versions, on their Python.
 test-pure: $(READY)
 	$(BIN)/pytest $(PARALLEL) --pure --no-skips tests/tiers/test_conformance.py tests/test_keys.py tests/io tests/memory tests/runtime tests/eviction \
 		tests/index tests/policy tests/tiers/ssd tests/api/test_tensors.py $(ARGS)

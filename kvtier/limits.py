@@ -9,7 +9,7 @@ from kvtier.errors import KVTierError
 MAX_KEY_BYTES = 4096
 MAX_BLOCK_BYTES = 1 << 30
 MAX_KEYS = 1 << 20
-"""In a batch or a chain. A `KVCache` has one for each chunk."""
+"""The most keys in a batch or a chain. A `KVCache` has one for each chunk."""
 MAX_TOKENS = 1 << 26
 MAX_NAME_LENGTH = 4096
 """In characters, or in bytes for a digest that is given as bytes."""

@@ -1,4 +1,4 @@
-"""The optional C module, which has a twin of each loop that runs once for every block. Its sources are in native/."""
+"""The optional C module, with a C version of each loop that runs once a block. Its sources are in native/."""
 
 import ctypes
 from collections.abc import Callable
@@ -18,20 +18,20 @@ except ImportError:
 
 
 def with_c_version(function: F) -> F:
-    """Use the C twin, if there is the module. The arguments are positional, and `__wrapped__` is the Python."""
+    """Use a function's C version, if the module is built. Arguments are positional, and `__wrapped__` is the Python."""
     if MODULE is None:
         return function
-    twin = getattr(MODULE, function.__qualname__.replace(".", "_"))
+    c_version = getattr(MODULE, function.__qualname__.replace(".", "_"))
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        return twin(*arguments)
+        return c_version(*arguments)
 
     return cast(F, call)
 
 
 def with_c_job(function: F) -> F:
-    """Likewise for a twin that only prepares a job, which needs no GIL. A `Crew` gets the job from `plan`."""
+    """The same, for a C version that returns a job to be run without the GIL. A `NativePool` calls its `plan`."""
     if MODULE is None:
         return function
     plan, perform = getattr(MODULE, function.__name__), MODULE.perform
@@ -45,7 +45,7 @@ def with_c_job(function: F) -> F:
 
 
 def borrow(user: str, lender: str, *names: str) -> bool:
-    """Tell a function of the C module where some are that another extension has loaded. Return whether it has them."""
+    """Pass the addresses of another extension's functions to `user` in the C module. Return whether that worked."""
     with suppress(ImportError, OSError, AttributeError):
         library = ctypes.CDLL(import_module(lender).__file__)
         # Where there is a variant that dispatches, it picks the CPU's widest vectors.

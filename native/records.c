@@ -1,4 +1,4 @@
-/* kvtier/tiers/ssd/format/records.py. Python packs what the blocks share, and a twin fills in the rest. */
+/* kvtier/tiers/ssd/format/records.py. Python packs what the blocks share, and a C version fills in the rest. */
 #include "native.h"
 
 #define KEY_BYTES 16

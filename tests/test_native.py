@@ -1,4 +1,4 @@
-"""Each C twin does what its Python does, and refuses what would take it outside its arrays."""
+"""Each C version does what its Python does, and refuses what would take it outside its arrays."""
 
 import random
 from array import array
@@ -28,7 +28,7 @@ CLASSES = KeyTable, Tree, Queues
 MODULES = columns, keys, drive, buffers, pieces, caller_buffers, checksums, records
 
 
-def twins_of(owner):
+def c_versions_of(owner):
     return {name: value for name, value in vars(owner).items() if getattr(value, "__code__", None) in CALLS}
 
 
@@ -45,13 +45,17 @@ def both(function, *arguments):
 def python_methods():
     with ExitStack() as stack:
         for owner in CLASSES:
-            for name, twin in twins_of(owner).items():
-                stack.enter_context(patch.object(owner, name, twin.__wrapped__))
+            for name, c_version in c_versions_of(owner).items():
+                stack.enter_context(patch.object(owner, name, c_version.__wrapped__))
         yield
 
 
 def test_every_function_of_the_module_is_in_use():
-    used = {twin.__qualname__.replace(".", "_") for owner in CLASSES + MODULES for twin in twins_of(owner).values()}
+    used = {
+        c_version.__qualname__.replace(".", "_")
+        for owner in CLASSES + MODULES
+        for c_version in c_versions_of(owner).values()
+    }
     used |= {"use_xxh3", "use_sha256", "perform", "open_line", "post", "serve", "collect", "stop"}
     assert used == {name for name in dir(native.MODULE) if not name.startswith("__")}
 
@@ -171,7 +175,7 @@ def test_records_are_encoded_alike(seed, count, linked):
 
 
 def test_wide_columns_and_padding_agree():
-    for unwrap in (lambda twin: twin), (lambda twin: twin.__wrapped__):
+    for unwrap in (lambda c_version: c_version), (lambda c_version: c_version.__wrapped__):
         items, pages = bytearray(12), buffers.aligned(3 * 4096)
         unwrap(columns.scatter_bytes)(items, 3, [2, 0], b"abcdefghi")
         assert (items, unwrap(columns.pick_bytes)(items, 3, [0, 2])) == (b"def\0\0\0abc\0\0\0", b"defabc")

@@ -18,12 +18,14 @@ _INSERTED, _USED, _EVICTED = route({0: _T1}, _T2), route({}, _T2), route({_T1: _
 
 
 class Arc:
+    """The `arc` policy."""
+
     def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
         self._capacity = capacity_bytes
         self._queues, self._view = Queues(), view
         self.remembered = self._queues.where
         self._target = 0.0  # the bytes that T1 should hold
-        self._keep_bytes = 0  # the same for the batch that is coming
+        self._keep_bytes = 0  # what T1 should keep while room is made for the coming batch
 
     def grow(self, extra: int) -> None:
         self._queues.grow(extra)

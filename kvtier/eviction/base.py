@@ -7,7 +7,7 @@ from kvtier.columns import Column
 
 
 class EvictionView(NamedTuple):
-    """Columns of the tier's, which it keeps up to date."""
+    """The columns of a tier's index that a policy reads."""
 
     refs: Column
     """Not 0 for a block that must stay: it has a pin or a resident child."""
@@ -31,9 +31,9 @@ class Eviction(Protocol):
         """Learn of the blocks for which room is about to be made."""
 
     def evict(self, need_bytes: int) -> list[int]:
-        """Give up blocks without a hold, in order, until so much is free or none is left.
+        """Give up blocks that have no references, in order, until so much is free or none is left.
 
-        Each takes its hold off its parent, which may therefore go next.
+        Each lowers its parent's count in `refs`, so the parent may go next.
         """
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
@@ -46,10 +46,10 @@ class Eviction(Protocol):
         """Count each block as recent, without counting a use."""
 
     def wake(self, slots: Sequence[int]) -> None:
-        """Learn that the last hold on each of these slots is gone."""
+        """Learn that each of these slots has lost its last reference."""
 
     def remove(self, slots: Sequence[int]) -> None:
-        """Forget blocks that left for a reason of their own."""
+        """Forget blocks that left without being evicted."""
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         """For each block, whether more than one request is known to have used it."""
@@ -59,4 +59,4 @@ class Eviction(Protocol):
 
 
 Policy = Callable[[int, EvictionView], Eviction]
-"""Makes one for a tier of so many bytes."""
+"""Makes an `Eviction` for a tier of so many bytes."""

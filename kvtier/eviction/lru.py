@@ -10,6 +10,8 @@ _IN = route({}, _RESIDENT)
 
 
 class Lru:
+    """The `lru` policy."""
+
     def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
         self._queues, self._view = Queues(), view
         self.remembered = self._queues.where

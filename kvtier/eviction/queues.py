@@ -20,7 +20,7 @@ OUT, SAME = route({}), bytes(range(FIRST_SLOT))
 class Queues:
     """Circular lists, numbered from 1. Node `q` is the sentinel of queue `q`.
 
-    A held block that reaches the old end is *parked*: unlinked, but still counted in its queue. It comes
+    A referenced block that reaches the old end is *parked*: unlinked, but still counted in its queue. It comes
     back at the old end when woken. So no search passes a block twice, and a head that waits for its tail
     goes right after it.
     """
@@ -28,7 +28,7 @@ class Queues:
     def __init__(self) -> None:
         self.where, self.cost = column("B"), column("I")
         self.total = column("Q")
-        """By queue."""
+        """The sum of the costs in each queue."""
         self._newer = array("I", range(FIRST_SLOT))  # 0 for a slot that is not linked
         self._older = array("I", range(FIRST_SLOT))
 
@@ -37,7 +37,7 @@ class Queues:
 
     @with_c_version
     def push(self, slots: Sequence[int], route: Route, costs: Sequence[int] | None, /) -> None:
-        """Move each slot to the young end of its next queue, the first one youngest. Without `costs`, theirs stay."""
+        """Move each slot to the young end of its next queue, the first one youngest. `costs` replace the old ones."""
         where, move = self.where, self._move
         for slot, cost in zip(slots[::-1], (costs or [self.cost[slot] for slot in slots])[::-1], strict=True):
             move(slot, route[where[slot]], cost)
@@ -96,7 +96,7 @@ class Queues:
             self.total[queue] += cost
 
     def _oldest_free(self, queue: int, refs: Column) -> int:
-        """Return the oldest slot without a hold, or 0, and park those before it."""
+        """Return the oldest slot without a reference, or 0, and park those before it."""
         newer = self._newer
         slot = newer[queue]
         while slot != queue and refs[slot]:

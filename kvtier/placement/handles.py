@@ -11,6 +11,8 @@ SEGMENTS_PER_STREAM = 8
 
 
 class Roles(NamedTuple):
+    """Which handles take a store's index pages, its rewrites, and its streams."""
+
     index_handle: int
     reclaim_handle: int
     stream_handles: range
@@ -32,7 +34,7 @@ class Roles(NamedTuple):
         return [*self.stream_handles[stream : stream + 1], *reversed(self.stream_handles[:streams])]
 
     def last_resorts(self, streams: int) -> list[int]:
-        """Return those that the store is too small to use as a rule, and at last no handle."""
+        """Return the handles that the store is too small to use as a rule, and last the default one."""
         return [*self.stream_handles[streams:], DEFAULT_HANDLE]
 
     def role(self, handle: int) -> str:

@@ -1,4 +1,4 @@
-"""Blocks apart by how long they are likely to be wanted."""
+"""Keeps blocks apart by how long they are likely to stay in the tier."""
 
 from kvtier.placement.base import PlacementInfo, Streams
 
@@ -7,6 +7,6 @@ _SHORT, _MEDIUM, _LONG = range(3)
 
 def by_lifetime(info: PlacementInfo, streams: Streams) -> int:
     if info.reused:
-        # Reuse does not renew a time to live, so then these die with the new blocks around them.
+        # Reuse does not renew a time to live, so with one these die with the new blocks around them.
         return streams.by_life(_MEDIUM if info.expiring else _LONG)
     return streams.by_life(_SHORT if info.origin.phase == "decode" else _MEDIUM)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 DAY_S = 86400.0
 GRANT_LIFE_S = 60.0
-"""A process draws on the store's budget in grants. One that is not used in this time goes back."""
+"""A process draws on the store's budget in grants. What it has not used within this time is given back."""
 
 
 def min_blocks(min_prefix_tokens: int, chunk_tokens: int) -> int:
-    """A chain is admitted from its root if it has so many blocks, or else not at all."""
+    """Return the length below which a chain is not admitted."""
     return -(-min_prefix_tokens // chunk_tokens)
 
 
@@ -17,7 +17,7 @@ class Spending(NamedTuple):
 
     at_ns: int = 0
     debt_bytes: int = 0
-    """Granted, and not yet earned back by the passing of time."""
+    """The bytes that were granted, less those that the time since has earned back."""
     total_bytes: int = 0
 
 
@@ -35,7 +35,7 @@ class WriteBudget(NamedTuple):
         return self.burst_bytes - self.spend(spending, 0, now_ns).debt_bytes
 
     def spend(self, spending: Spending, size_bytes: int, now_ns: int) -> Spending:
-        """A negative size gives bytes back. A clock that steps back earns nothing, and one that leaps a burst."""
+        """A negative size gives bytes back. A step of the clock earns nothing backwards, and one burst at most."""
         earned_bytes = int(max(now_ns - spending.at_ns, 0) / 1e9 * self.rate)
         debt_bytes = max(max(spending.debt_bytes - earned_bytes, 0) + size_bytes, 0)
         return Spending(now_ns, debt_bytes, max(spending.total_bytes + size_bytes, 0))

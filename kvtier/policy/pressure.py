@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Alarm(NamedTuple):
+    """The readings at which one warning is raised and cleared, and its text."""
+
     raise_at: float
     clear_at: float
     words: str

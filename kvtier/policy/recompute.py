@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-_KEEP = 0.9  # of what is known, at each report
+_KEEP = 0.9  # the weight of earlier reports, at each new one
 _MARGIN = 1.2  # a tie goes to loading, which leaves the GPU to others
 
 
 class Prefill:
-    """One model's reported speed. Attention makes later tokens dearer, so each doubling of depth has its own."""
+    """One model's reported prefill speed. Attention makes later tokens slower, so it is kept by doublings of depth."""
 
     def __init__(self) -> None:
         self._reports: dict[int, tuple[float, float]] = {}  # tokens and seconds
@@ -36,10 +36,12 @@ class Stretch(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """How much of a prefix to load."""
+
     stop: int
-    """Load up to here."""
+    """The position up to which to load."""
     load_s: float
-    """What the blocks beyond would cost either way."""
+    """What the blocks after `stop` would cost to load, and below to recompute."""
     recompute_s: float
 
 
@@ -50,7 +52,7 @@ def worth_loading(
     chunk_tokens: int,
     estimate_s: Callable[[str, int], float],
 ) -> Verdict:
-    """Choose the prefix that saves most time. Links work side by side, so the slowest decides."""
+    """Choose the prefix that saves most time. Links work side by side, so the slowest sets the time of a load."""
     link_bytes: defaultdict[str, int] = defaultdict(int)
     best = total = Verdict(first, 0.0, 0.0)
     for stop, size_bytes, links in stretches:

@@ -1,4 +1,4 @@
-"""A number of places, given out in order of arrival."""
+"""A limit on how many requests run at once."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Slots(Generic[T]):
-    """Lowering the limit takes no slot away: it only holds back those who wait."""
+    """Gives out slots in order of arrival. To lower the limit takes none away: it only holds back those who wait."""
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit

@@ -56,7 +56,7 @@ class TierView(Protocol):
 T = TypeVar("T", bound=TierView)
 
 
-class Roles(Generic[T]):
+class TierRoles(Generic[T]):
     """A cache's tiers, grouped by what they are used for. Each list is fastest first."""
 
     def __init__(self, tiers: Sequence[T]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kvtier.index.history import MissCause
 from kvtier.policy.admission import min_blocks
-from kvtier.policy.tiering import Roles, TierView
+from kvtier.policy.tiering import TierRoles, TierView
 from kvtier.settings import PersistentTierSettings, Settings
 
 _BRIEF_TIMEOUT_S = 0.1
@@ -21,7 +21,7 @@ class PutInfo(NamedTuple):
     """What an admission policy is told of a put, and of the cache in which it is made."""
 
     settings: Settings
-    roles: Roles[Any]
+    roles: TierRoles[Any]
     linked: bool
     """Whether the keys are a chain."""
     whole_blocks: float

@@ -6,7 +6,7 @@ from kvtier.columns import having, pick
 from kvtier.errors import KVTierError
 from kvtier.index.block_index import STORED, BlockIndex
 from kvtier.keys import Key
-from kvtier.policy.tiering import Roles, TierRun, may_preempt, survey
+from kvtier.policy.tiering import TierRoles, TierRun, may_preempt, survey
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.tiers.base import Purpose, Tier
 from kvtier.tiers.purge_log import PurgeLog
@@ -92,7 +92,7 @@ class TierStack:
             await tier.look_up(keys, purpose, timeout_s and timeout_s / len(remote), linked=linked)
 
     def _set(self, tiers: list[Tier]) -> None:
-        self.all, self.roles = tiers, Roles(tiers)
+        self.all, self.roles = tiers, TierRoles(tiers)
         self.purge_logs: dict[str, PurgeLog] = {tier.name: tier.purge_log for tier in tiers if tier.purge_log}
 
 

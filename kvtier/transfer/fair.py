@@ -17,13 +17,18 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class _Tenant(Generic[T]):
+    """One tenant's queued moves."""
+
     clock: int = 0
     moves: list[tuple[int, int, Move[T]]] = field(default_factory=list)
     last_due: dict[Flow, int] = field(default_factory=dict)
 
 
 class FairQueue(Generic[T]):
-    """A withdrawn move stays in its heap until it comes to the top, or until such moves are the majority."""
+    """The queued moves of one priority.
+
+    A withdrawn move stays in its heap until it comes to the top, or until such moves are the majority.
+    """
 
     def __init__(self) -> None:
         self._tenants: dict[bytes, _Tenant[T]] = {}

@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class Priority(IntEnum):
+    """How urgent a flow is. The lowest number goes first."""
+
     WAITED = 0
     """A caller is waiting for it."""
     PREFETCH = 1
@@ -38,12 +40,14 @@ class Flow:
 
 @dataclass(eq=False, slots=True)
 class Move(Generic[T]):
+    """One copy or one drive command, as a link queues it."""
+
     size_bytes: int
     flow: Flow
     ticket: T
-    """The driver's own handle on the move."""
+    """Whatever the link's user needs to start the move."""
     priority: Priority = Priority.WAITED
-    """Its flow's when it arrived. A flow's may rise meanwhile."""
+    """The priority that its flow had when the move arrived. The flow's own may rise later."""
     queued_s: float = 0.0
     started: bool = False
     withdrawn: bool = False

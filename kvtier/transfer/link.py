@@ -15,12 +15,12 @@ T = TypeVar("T")
 SLICE_S = 0.05
 """Under a rate, a move should take no longer than this. It is also how far a link may catch up after a pause."""
 
-_MAX_PASSES = 8  # how many more urgent moves may overtake a waiting one
-_MAX_LEAN_PASSES = 64
+_MAX_OVERTAKES = 8  # how many more urgent moves may overtake a waiting one
+_MAX_LEAN_OVERTAKES = 64
 
 
 class Link(Generic[T]):
-    """A move that exceeds the bound by itself runs alone."""
+    """Decides when each move on one path may start. A move that is larger than the window runs alone."""
 
     def __init__(
         self, window: InFlightWindow, rate: int | None = None, *, yields_to: "Link[Any] | None" = None
@@ -28,14 +28,14 @@ class Link(Generic[T]):
         """`rate` is in bytes a second. While the link that this one `yields_to` is busy, its window is narrow."""
         self.window, self.rate = window, rate
         self.lean = False
-        """Set under overload, to give less to what nobody waits for."""
+        """Set under overload. Moves that no caller waits for then get less."""
         self.meter = LinkMeter()
         self.in_flight_bytes = self.queued_bytes = 0
         self.paid_until_s = -math.inf
         """When the rate lets the next move start."""
         self._yields_to = yields_to
         self._queues: list[FairQueue[T]] = [FairQueue() for _ in Priority]
-        self._passed = [0] * len(Priority)
+        self._overtaken = [0] * len(Priority)
 
     def slice_bytes(self, max_bytes: int) -> int:
         return max_bytes if self.rate is None else min(max_bytes, int(self.rate * SLICE_S))
@@ -55,17 +55,17 @@ class Link(Generic[T]):
 
     def next_batch(self, now_s: float) -> list[Move[T]]:
         """Return the moves that may start now, most urgent first, within the link's budget."""
-        batch, passed = [], self._passed
-        max_passes = _MAX_LEAN_PASSES if self.lean else _MAX_PASSES
+        batch, overtaken = [], self._overtaken
+        max_overtakes = _MAX_LEAN_OVERTAKES if self.lean else _MAX_OVERTAKES
         while self.queued_bytes:
             waiting = [priority for priority, queue in enumerate(self._queues) if queue]
-            chosen = next((priority for priority in waiting if passed[priority] >= max_passes), waiting[0])
+            chosen = next((priority for priority in waiting if overtaken[priority] >= max_overtakes), waiting[0])
             move = self._queues[chosen].peek()
             if not self._may_start(move, now_s):
                 break
             for priority in waiting:
-                passed[priority] += priority > chosen
-            passed[chosen] = 0
+                overtaken[priority] += priority > chosen
+            overtaken[chosen] = 0
             self._queues[chosen].pop()
             self._count_queued(move, -1, now_s)
             self._start(move, now_s)
@@ -97,7 +97,7 @@ class Link(Generic[T]):
     def estimate_s(self, size_bytes: int, tenant: bytes, announced: Mapping[Flow, int], now_s: float) -> float:
         """Return how long a new waited flow would take, with its fair share.
 
-        Its rivals are the flows in the queue, and those that have `announced` their bytes for this link.
+        It competes with the flows in the queue, and with those that have `announced` their bytes for this link.
         """
         rivals = {flow: flow.size_bytes for flow in self._queues[Priority.WAITED].flows()} | dict(announced)
         own_bytes, others = size_bytes, Counter[bytes]()

@@ -12,19 +12,21 @@ _FRESH_S = 30.0
 
 @dataclass(slots=True)
 class ClassTraffic:
+    """What one class of requests has moved over a link."""
+
     moves: int = 0
     moved_bytes: int = 0
     queue_wait_s: float = 0.0
 
 
 class LinkMeter:
-    """Small transfers are bound by latency and large ones by bandwidth, so each size has a speed of its own."""
+    """A link's totals, and its speed for each size of flow, since small flows are bound by latency."""
 
     def __init__(self) -> None:
         self.traffic: defaultdict[Label, ClassTraffic] = defaultdict(ClassTraffic)
         self.moved_bytes = 0
         self._speeds: dict[int, tuple[float, float, float]] = {}  # bytes, seconds, and when last measured
-        self._mark_s = 0.0
+        self._busy_since_s = 0.0
         self._waiters = 0
         self._waited_s = self._waiting_since_s = 0.0
 
@@ -34,18 +36,18 @@ class LinkMeter:
         traffic.moved_bytes += move.size_bytes
         traffic.queue_wait_s += now_s - move.queued_s
         if was_idle:
-            self._mark_s = now_s
+            self._busy_since_s = now_s
 
     def finished(self, move: Move[Any], now_s: float) -> None:
         self.moved_bytes += move.size_bytes
         size = _size_class(move.flow.size_bytes)
         moved, seconds, measured_s = self._speeds.get(size, (0.0, 0.0, now_s))
         keep = 0.5 ** ((now_s - measured_s) / _HALF_LIFE_S)
-        self._speeds[size] = keep * moved + move.size_bytes, keep * seconds + now_s - self._mark_s, now_s
-        self._mark_s = now_s
+        self._speeds[size] = keep * moved + move.size_bytes, keep * seconds + now_s - self._busy_since_s, now_s
+        self._busy_since_s = now_s
 
     def seconds_per_byte(self, flow_bytes: int, now_s: float) -> float:
-        """Return 0 without a recent measurement. The transfer then goes ahead, and is one."""
+        """Return 0 if there is no recent measurement. The transfer then goes ahead, and provides one."""
         moved, seconds, measured_s = self._speeds.get(_size_class(flow_bytes), (1.0, 0.0, now_s))
         return seconds / moved if now_s - measured_s < _FRESH_S else 0.0
 

@@ -1,9 +1,11 @@
-"""The overload ladder: what to give up while a link stays saturated, and when to take it back."""
+"""Overload control: what to give up while a link stays saturated, and when to take it back."""
 
 from typing import NamedTuple
 
 
 class OverloadLevel(NamedTuple):
+    """What is held back at one level."""
+
     description: str
     lean: bool
     """Background moves get less of a contended link, and prefetch less RAM."""
@@ -27,7 +29,7 @@ LEVELS = (
 
 
 class OverloadController:
-    """It moves one rung at a time, and each move needs a whole period of its own."""
+    """Raises or lowers the level by one after each whole period of saturation or of recovery."""
 
     def __init__(self, enter_share: float, enter_after_s: float, recover_share: float, recover_after_s: float) -> None:
         self.level = 0

@@ -7,11 +7,11 @@ that caller's own transfer: nobody waits behind much more than they asked for.
 
 from kvtier.transfer.flow import Flow, Priority
 
-_MEMORY_S = 1.0
+_NARROW_FOR_S = 1.0
 
 
 class InFlightWindow:
-    """Both directions of a drive share one."""
+    """The bound on the bytes in flight. Both directions of a drive share one."""
 
     def __init__(self, widest_bytes: int, *, narrowest_bytes: int | None = None, spare_bytes: int = 0) -> None:
         """`spare_bytes` is further room for waited flows that are no larger than the window."""
@@ -32,6 +32,6 @@ class InFlightWindow:
 
     def notice(self, flow: Flow, now_s: float) -> None:
         """Learn that somebody waits for a flow."""
-        live_bytes = max(flow.size_bytes, self.narrowest_bytes)
-        if self.in_flight_bytes > flow.size_bytes and live_bytes <= self.width_bytes(now_s):
-            self._narrow_bytes, self._narrow_until_s = live_bytes, now_s + _MEMORY_S
+        fitting_bytes = max(flow.size_bytes, self.narrowest_bytes)
+        if self.in_flight_bytes > flow.size_bytes and fitting_bytes <= self.width_bytes(now_s):
+            self._narrow_bytes, self._narrow_until_s = fitting_bytes, now_s + _NARROW_FOR_S

@@ -76,7 +76,7 @@ def test_memory_stops_growing():
         put(blocks, [key((number, at)) for at in range(3)], [1] * 3)
         if number in (1500, 2999):
             policy = blocks.policy
-            sizes.append([len(part) for part in (blocks.table, policy._runs, policy._visits, policy._runs.members)])
+            sizes.append([len(part) for part in (blocks.table, policy._runs, policy._walks, policy._runs.members)])
     assert sizes[0][0] == 5 * 50 and all(late <= 1.1 * early for early, late in zip(*sizes, strict=True))
 
 

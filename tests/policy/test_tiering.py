@@ -12,7 +12,7 @@ from kvtier.policy.states import Home
 from kvtier.policy.tiering import (
     ChainAllocator,
     PutAction,
-    Roles,
+    TierRoles,
     TierRun,
     Traits,
     lacking_below,
@@ -131,10 +131,10 @@ def test_a_survey_ends_where_any_tier_changes_and_an_outage_counts_as_empty():
 
 
 def test_roles_follow_from_traits_and_notice_a_wrong_order():
-    roles = Roles([Fake(name) for name in TRAITS])
+    roles = TierRoles([Fake(name) for name in TRAITS])
     groups = roles.memory, roles.drives, roles.remote, roles.persistent, roles.homes.values()
     assert list(map(names, groups)) == ["hbm host", "ssd", "shared", "ssd shared", "hbm host"]
-    assert roles.is_in_order and not Roles([Fake("shared"), Fake("ssd")]).is_in_order
+    assert roles.is_in_order and not TierRoles([Fake("shared"), Fake("ssd")]).is_in_order
 
 
 @pytest.mark.parametrize(("pending_below", "preempts"), [(1, True), (2, False)])

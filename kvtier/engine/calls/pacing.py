@@ -2,7 +2,7 @@
 
 from kvtier.memory.buffers import Buffers
 from kvtier.memory.copier import GPU_COPY_BYTES, GPU_THREADS
-from kvtier.policy.tiering import Roles
+from kvtier.policy.tiering import TierRoles
 from kvtier.runtime import clock
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
@@ -16,7 +16,7 @@ _MAX_BATCHES = 64
 class Pacing:
     """The limits on one call's batches."""
 
-    def __init__(self, settings: Settings, roles: Roles[Tier], buffers: Buffers | None) -> None:
+    def __init__(self, settings: Settings, roles: TierRoles[Tier], buffers: Buffers | None) -> None:
         self._drive_links = next((tier.links for tier in roles.drives), None)
         self.max_batch_bytes = self._local_bytes = min(tier.batch_bytes for tier in roles.local or roles.remote)
         hbm, transfer = settings.hbm, settings.transfer

@@ -21,26 +21,28 @@ _IN, _REMEMBER = route({}, _RESIDENT), route({}, _EVICTED)
 
 _HISTORY = 4  # times the capacity
 _MAX_HISTORY_BLOCKS = 1 << 20  # unless the tier itself holds more
-_MAX_OPEN_VISITS = 1024
-_SAME_AGE = 16
-_SOONEST_FIT, _LATEST_FIT = 16, 192
+_MAX_OPEN_WALKS = 1024
+_SAME_AGE = 16  # requests
+_MIN_FIT_EVERY, _MAX_FIT_EVERY = 16, 192  # requests
 
 
 class Learned:
+    """The `learned` policy."""
+
     def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
         self._capacity_bytes, self._view = capacity_bytes, view
         self._queues, self._runs, self._model = Queues(), Runs(), HazardModel(SHAPES)
         self._ranking = Ranking(self._runs, self._model)
         self.remembered = self._queues.where
-        self._visits: dict[int, TreeWalk] = {}  # by the last slot that each has reached
-        self._fit_at = _SOONEST_FIT
+        self._walks: dict[int, TreeWalk] = {}  # by the last slot that each has reached
+        self._fit_at = _MIN_FIT_EVERY
 
     def grow(self, extra: int) -> None:
         self._queues.grow(extra)
         self._runs.grow(extra)
 
     def expect(self, slots: Sequence[int], costs: Sequence[int]) -> None:
-        """What is coming does not change the order."""
+        """The blocks that are coming do not change the order."""
 
     def evict(self, need_bytes: int) -> list[int]:
         victims: list[int] = []
@@ -67,18 +69,18 @@ class Learned:
     def touch(self, slots: Sequence[int]) -> None:
         if not slots:
             return
-        runs, visit, first = self._runs, self._visit(slots), 0
+        runs, walk, first = self._runs, self._walk(slots), 0
         for source, group in groupby(pick(runs.of, slots)):
             piece = slots[first : first + len(list(group))]
             first += len(piece)
-            role, uses, gap = visit.passes(runs, source, len(piece)) if source else visit.adds(len(piece))
+            role, uses, gap = walk.passes(runs, source, len(piece)) if source else walk.adds(len(piece))
             run = runs.of[self._view.parents[piece[0]]]
-            if not (visit.ends_in(run, role) and runs.age(run) < _SAME_AGE):
+            if not (walk.ends_in(run, role) and runs.age(run) < _SAME_AGE):
                 run = runs.begin(uses)
-                visit.runs.append((run, role, runs.now))
+                walk.runs.append((run, role, runs.now))
             runs.move(piece, source, run)
             runs.gap[run] = gap
-        self._ranking.offer(visit.label(runs))
+        self._ranking.offer(walk.label(runs))
 
     def renew(self, slots: Sequence[int]) -> None:
         """Ages count from a request's arrival. How long requests run is part of what is learned."""
@@ -89,10 +91,10 @@ class Learned:
     def remove(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, OUT, None)
         self._runs.forget(slots)
-        if slots and slots[-1] in self._visits:  # a step was cut short, and its call goes on from before these
-            visit = self._visits.pop(slots[-1])
+        if slots and slots[-1] in self._walks:  # a batch was cut short, and its call goes on from before these
+            walk = self._walks.pop(slots[-1])
             if parent := self._view.parents[slots[0]]:
-                self._visits[parent] = visit
+                self._walks[parent] = walk
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         return [uses > 1 for uses in pick(self._runs.uses, pick(self._runs.of, slots))]
@@ -100,19 +102,19 @@ class Learned:
     def stats(self) -> dict[str, int]:
         return {"history_bytes": self._queues.total[_EVICTED]}
 
-    def _visit(self, slots: Sequence[int]) -> TreeWalk:
-        """A request comes as many batches, among those of others. One that starts where another ended continues it."""
-        visits, runs = self._visits, self._runs
-        if (visit := visits.pop(self._view.parents[slots[0]], None)) is None:
-            visit = TreeWalk()
+    def _walk(self, slots: Sequence[int]) -> TreeWalk:
+        """Return a batch's walk. A batch that starts where an earlier one ended continues that one's walk."""
+        walks, runs = self._walks, self._runs
+        if (walk := walks.pop(self._view.parents[slots[0]], None)) is None:
+            walk = TreeWalk()
             runs.now += 1
             if runs.now >= self._fit_at:
                 self._model.fit(runs.waits(), runs.now)
-                self._fit_at += min(max(runs.now // 4, _SOONEST_FIT), _LATEST_FIT)
-        visits[slots[-1]] = visit
-        if len(visits) > _MAX_OPEN_VISITS:
-            del visits[next(iter(visits))]
-        return visit
+                self._fit_at += min(max(runs.now // 4, _MIN_FIT_EVERY), _MAX_FIT_EVERY)
+        walks[slots[-1]] = walk
+        if len(walks) > _MAX_OPEN_WALKS:
+            del walks[next(iter(walks))]
+        return walk
 
     def _take(self, run: int, need_bytes: int) -> list[int]:
         """Return a run's free blocks, tail first, until they are enough."""
@@ -122,7 +124,7 @@ class Learned:
             slot = members.pop()
             if run_of[slot] != run or where[slot] != _RESIDENT or slot in taken:
                 continue
-            if refs[slot]:  # in a chain, so are all the others
+            if refs[slot]:  # in a chain, all the others are then referenced too
                 members.append(slot)
                 if not (free := lacking(refs, members)):
                     break

@@ -31,7 +31,7 @@ _NEARNESS = (np.exp(-0.2 * np.subtract.outer(np.arange(_BINS), np.arange(_BINS))
 
 
 class Waits(NamedTuple):
-    """Stretches of waiting, column by column. Each is that of some `blocks` of a run of some `size`."""
+    """Waits for reuse, as columns. In each row, some `blocks` of a run of some `size` waited between two ages."""
 
     kind: Numbers
     since: Numbers
@@ -42,7 +42,7 @@ class Waits(NamedTuple):
 
 
 class HazardModel:
-    """Tables are [kind, age bin]."""
+    """The fitted hazards and their scores. Its tables are indexed by kind and age bin."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         edges = list(accumulate(map(math.prod, shapes), initial=0))
@@ -72,7 +72,7 @@ class HazardModel:
         self._scores = _scores(np.concatenate(hazards))
 
     def _count(self, waits: Waits) -> None:
-        """Blocks of a run share a fate, so a long run is more evidence than a short one, but not in proportion."""
+        """A long run is more evidence than a short one, but not in proportion, since its blocks go together."""
         roots = np.sqrt(waits.size)
         weights = waits.blocks / roots / roots.mean()
         places = _places(np.concatenate((np.maximum(waits.until, 0.5), waits.since)))
@@ -95,7 +95,7 @@ class _Family:
         self._factors = [np.ones((*axes, _BINS), np.float32) for axes in alone]
 
     def fit(self, reuses: Table, waited: Table) -> Table:
-        """One sweep, from where the last one ended. A bin without evidence is like the one before it."""
+        """Do one sweep of iterative scaling, from the last fit. A bin without evidence is like the one before it."""
         reuses, waited = reuses.reshape(*self._shape, _BINS), waited.reshape(*self._shape, _BINS)
         axes, curve = tuple(range(len(self._shape))), [_FIRST_HAZARD]
         hazards: Table = reduce(np.multiply, self._factors, np.ones(_BINS, np.float32))
@@ -112,7 +112,7 @@ class _Family:
 
 
 def _smooth(counts: Table) -> Table:
-    """Not with `@`, which would wake the BLAS library's threads and leave them spinning."""
+    """Blur counts over nearby ages. `@` would wake the BLAS library's threads and leave them spinning."""
     smooth: Table = np.einsum("va,ab->vb", counts, _NEARNESS)
     return smooth
 
@@ -123,7 +123,7 @@ def _places(ages: NDArray[np.number]) -> NDArray[np.float64]:
 
 
 def _scores(hazards: Table) -> Table:
-    """From the oldest bin back: a run is kept into the next bin if that is better than this one alone."""
+    """Work from the oldest bin back. A run is kept into the next bin if that is better than this bin alone."""
     hazards = np.ascontiguousarray(hazards.T).clip(1e-9, 5)
     hits = -np.expm1(-hazards)
     stays, room = 1 - hits, hits / hazards * _WIDTHS

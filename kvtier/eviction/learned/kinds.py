@@ -25,7 +25,7 @@ class TreeWalk:
     """One request's way down the prefix tree, so far."""
 
     runs: list[tuple[int, int, int]] = field(default_factory=list)
-    """Each with its role, and when it began."""
+    """The runs on the way, each with its role and the time at which it began."""
     new_blocks: int = 0
     turn: int = 0
     gap: int = 0
@@ -40,7 +40,7 @@ class TreeWalk:
         return _NEW, 1, 0
 
     def passes(self, runs: Runs, source: int, count: int) -> tuple[int, int, int]:
-        """Likewise for blocks of an earlier run. The gap between uses is smoothed."""
+        """Return the role, uses and gap of blocks of an earlier run. The gap between uses is smoothed."""
         uses, age = runs.uses[source] + 1, runs.age(source)
         gap = math.isqrt(age * (runs.gap[source] or age))
         if uses > runs.turn[source] + 2:
@@ -54,7 +54,7 @@ class TreeWalk:
         return bool(run and self.runs) and self.runs[-1][:2] == (run, role)
 
     def label(self, runs: Runs) -> list[int]:
-        """Give each of its runs the kind that all of this makes it. Return those that it still has."""
+        """Set the kind of each of the walk's runs from what is now known. Return those runs that still have blocks."""
         self.runs = [(run, role, born) for run, role, born in self.runs if runs.left[run] and runs.born[run] == born]
         size = min(self.new_blocks.bit_length(), _SIZES - 1)
         turn = min((self.turn - 1).bit_length(), _TURNS - 1)

@@ -12,10 +12,12 @@ from kvtier.eviction.learned.runs import WINDOW, Runs, view
 _RANKINGS_PER_TURNOVER = 32
 _MIN_CANDIDATES, _CANDIDATE_SHARE = 16, 8
 _OLDEST_DISCOUNT = 0.65
-"""On the oldest run's score, fading out over the older half. So where scores differ only by chance, this is LRU."""
+"""Scales the oldest run's score, and fades out over the older half. Where scores differ only by chance, that is LRU."""
 
 
 class Ranking:
+    """A heap of the lowest-scoring runs that may have a block to evict."""
+
     def __init__(self, runs: Runs, model: HazardModel) -> None:
         self._runs, self._model = runs, model
         self._heap: list[tuple[float, int, int, int]] = []  # score, birth, kind, run
@@ -24,13 +26,13 @@ class Ranking:
         self._due = self._scanned = 0
 
     def offer(self, runs: Iterable[int]) -> None:
-        """These runs may have a free block now, or another kind."""
+        """Learn that these runs may now have an evictable block, or another kind."""
         for run in filter(None, set(runs)):
             self._runs.ready[run] = True
             self._offered.add(run)
 
     def park(self, run: int) -> None:
-        """It has no free block until it is offered again."""
+        """Pass over a run that has no evictable block, until it is offered again."""
         self._runs.ready[run] = False
 
     def lowest(self) -> int:
@@ -50,7 +52,7 @@ class Ranking:
         return 0
 
     def _rank(self) -> bool:
-        """Of very many runs, those in the next window stand for all."""
+        """Fill the heap. If there are very many runs, only those in the next window are ranked."""
         runs = self._runs
         for _ in range(0, len(runs), WINDOW):
             first = self._scanned if self._scanned < len(runs) else 0

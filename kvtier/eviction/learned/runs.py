@@ -14,18 +14,18 @@ WINDOW = 8192
 
 
 class Runs:
-    """Run 0 is none."""
+    """All runs, as columns. Run 0 stands for none."""
 
     def __init__(self) -> None:
         self.now = 0
         self.of = column("I")
-        """By slot. The other columns are by run."""
+        """Each slot's run. The other columns are indexed by run."""
         self.born = array("Q", [0])
         self.kind, self.size, self.left, self.uses, self.turn, self.gap = (array("Q", [0]) for _ in range(6))
         self.last, self.ready = array("B", [0]), array("B", [0])
-        """Whether it ended its request, and whether it may have a block to give up."""
+        """Whether a run ended its request, and whether it may have an evictable block."""
         self.members: dict[int, Column] = {}
-        """Its resident slots, head first, among some that have left it since."""
+        """Each run's resident slots, head first. The lists have stale entries too."""
         self._counted = array("Q", [0])  # the age up to which its wait has been reported
         self._spare: list[int] = []
         self._ended = array("q")  # rows of `Waits`

@@ -60,7 +60,7 @@ def covers_call(targets: TargetIndex, chain: Chain, tiers: Sequence[BlockIndex],
         return True
     if any(chain.keys[branch.depth : branch.depth + 1] == [branch.digest] for branch in targets.branches):
         return True
-    # A caller may begin in the middle of a chain, and a get under SGLang names no tenant.
+    # A caller may begin in the middle of a chain, and a get may name no tenant.
     for blocks in tiers:
         tags = blocks.tags
         for slot in having(blocks.state, blocks.table.find_all([*firsts, *chain.keys[-1:]])):
@@ -90,14 +90,14 @@ def born_before(blocks: BlockIndex, times_ns: Mapping[Target, int], lineage: Lin
 
 
 def evict(blocks: BlockIndex, slots: Sequence[int], cause: MissCause) -> None:
-    """See that no key leads to these blocks of a tier where none lingers."""
+    """See that no key leads to these blocks of a tier that does not keep evicted ones."""
     in_use = [slot for slot in slots if blocks.pinned(slot)]
     blocks.drop([slot for slot in slots if not blocks.pinned(slot)], cause)
     disown(blocks, in_use, cause)
 
 
 def disown(blocks: BlockIndex, slots: Sequence[int], cause: MissCause) -> None:
-    """Remove blocks whose room is in use. They lose their keys now, and are the first to leave once free."""
+    """Remove blocks that are pinned. They lose their keys now, and are the first to be evicted once they are free."""
     blocks.history.note(blocks.table.fingerprints(slots), cause)
     blocks.table.hide(slots)
     if blocks.quotas is not None:

@@ -12,10 +12,10 @@ _BITS, _HASHES = 8 * FILTER_BYTES, 4
 
 
 class Forgotten(NamedTuple):
-    """A Bloom filter of what they named. A false match only keeps a node from fetching an old block from its fleet."""
+    """A Bloom filter of what those purges named. A false match only keeps a node from fetching an old block."""
 
     latest_ns: int = 0
-    """The time of the latest of them."""
+    """The time of the latest such purge."""
     bits: int = 0
 
     def with_name(self, kind: int, digest: bytes, time_ns: int) -> "Forgotten":

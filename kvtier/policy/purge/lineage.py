@@ -12,15 +12,15 @@ class Lineage:
     """The ancestors of blocks, as far as some tiers know them. It remembers its answers, so make one for each use."""
 
     def __init__(self, tiers: Sequence[BlockIndex], parents: Mapping[Key, Key] | None = None) -> None:
-        """`parents` are those of blocks that are in none of the tiers."""
+        """`parents` gives the parent of each block that is in none of the tiers."""
         self._tiers, self._parents = tiers, parents or {}
         self._highest: dict[TargetIndex, dict[Key, int]] = {}
         self._answers: dict[Target, dict[Key, bool]] = {}
 
     def is_on(self, branch: Target, key: Key, parent: Key, depth: int) -> bool:
-        """Answer for a block that has the branch's root.
+        """Whether a block that has the branch's root is on that branch.
 
-        If one of its ancestors is unknown, it may be on the branch, and the answer is True.
+        The answer is also True if one of its ancestors is unknown, since it then may be.
         """
         parent = self._parent(key) if parent == NO_KEY else parent
         answers, path = self._answers.setdefault(branch, {branch.digest: True}), dict[Key, None]()

@@ -17,6 +17,8 @@ from kvtier.policy.purge.forgotten import Forgotten
 
 
 class Kind(IntEnum):
+    """What a purge names. The numbers are stored."""
+
     EVERYTHING = 0
     NAMESPACE = 1
     TENANT = 2
@@ -50,7 +52,7 @@ class LogPosition(NamedTuple):
     """How far a node has followed its fleet's purge log."""
 
     salt: bytes
-    """That of the log's opening."""
+    """The random number that identifies the log."""
     number: int
     mark: int
     """A hash of the entry of that number."""
@@ -121,7 +123,7 @@ class TargetIndex:
 
 @dataclass(frozen=True)
 class Rules:
-    """A store's purges. A block carries the `epoch` of when its put began, and is void if a later rule covers it."""
+    """A store's purges. A block carries the `epoch` at which its put began, and is purged if a later rule covers it."""
 
     epoch: int = 0
     """The number of the latest rule."""
@@ -130,11 +132,11 @@ class Rules:
     numbers: Mapping[Target, int] = field(default_factory=dict)
     """The number of each target's latest rule."""
     erased: int = 0
-    """What the rules up to this one covered is gone from the store."""
+    """The number of the latest rule whose blocks have been erased from the store, with those of all earlier rules."""
     local_ns: Mapping[Target, int] = field(default_factory=dict)
-    """When each rule was made that no fleet was told of. A shared tier may still have older blocks that it covers."""
+    """The time of each rule that no fleet was told of. A shared tier may still have older blocks that it covers."""
     forgotten: Forgotten = field(default_factory=Forgotten)
-    """What is left of such rules once they are forgotten."""
+    """A summary of those local rules that were forgotten."""
 
     @cached_property
     def local_index(self) -> TargetIndex:
@@ -146,7 +148,7 @@ class Rules:
         return born_ns < self.forgotten.latest_ns and any(starmap(self.forgotten.may_name, names.items()))
 
     def follows(self, earlier: "Rules") -> bool:
-        """Whether these can have come from the earlier ones, and not from a backup that was copied over them."""
+        """Whether these rules can have grown out of the earlier ones. If not, a backup was copied over the store."""
         return self.epoch >= earlier.epoch and all(
             (earlier.numbers.get(target), earlier.local_ns.get(target)) == (number, self.local_ns.get(target))
             for target, number in self.numbers.items()
