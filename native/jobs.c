@@ -34,7 +34,7 @@ TWIN(perform) {
     return as_list(job->results.at, job->results.count);
 }
 
-/* Jobs on their way to a crew's threads, and back. */
+/* Jobs on their way to a NativePool's threads, and back. */
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;

@@ -1,8 +1,9 @@
 /* kvtier._native: C versions of the Python loops that run once for each block.
  *
- * Each C version has the name of a function that is marked @with_c_version in the package, with Class_method for a method. The
- * Python is the reference and has the documentation. A C version keeps no state and decides nothing: it works on the same
- * arrays, and leaves them as the Python would. The C version of a @detached function returns a Job, which jobs.c runs.
+ * Each C version has the name of a function that is marked @with_c_version in the package, with Class_method for a
+ * method. The Python is the reference and has the documentation. A C version keeps no state and decides nothing: it
+ * works on the same arrays, and leaves them as the Python would. The C version of a @with_c_job function returns a Job,
+ * which jobs.c runs.
  */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000

@@ -48,9 +48,9 @@ static void wake(Queues *q, uint32_t slot) {
     q->newer[slot] = after, q->older[slot] = queue;
 }
 
-static uint32_t oldest_free(Queues *q, uint8_t queue, const uint32_t *holds) {
+static uint32_t oldest_free(Queues *q, uint8_t queue, const uint32_t *refs) {
     uint32_t slot = q->newer[queue];
-    while (slot != queue && holds[slot]) {
+    while (slot != queue && refs[slot]) {
         uint32_t after = q->newer[slot];
         q->newer[slot] = 0;
         slot = after;
@@ -85,31 +85,31 @@ TWIN(Queues_wake) {
 }
 
 TWIN(Queues_evict) {
-    PyObject *self, *given_holds, *given_parents;
+    PyObject *self, *given_refs, *given_parents;
     unsigned char first, second;
     long long need_bytes, keep_bytes;
     const uint8_t *route;
     Py_ssize_t route_length;
-    ARGUMENTS("OL(bb)Ly#OO", &self, &need_bytes, &first, &second, &keep_bytes, &route, &route_length, &given_holds,
+    ARGUMENTS("OL(bb)Ly#OO", &self, &need_bytes, &first, &second, &keep_bytes, &route, &route_length, &given_refs,
               &given_parents);
     QUEUES(queues, self);
     size_t slot_count = limit;
-    COLUMN(uint32_t, holds, given_holds, NULL);
+    COLUMN(uint32_t, refs, given_refs, NULL);
     COLUMN(uint32_t, parents, given_parents, NULL);
     if (!is_route(route, route_length)) return NULL;
     if (limit < slot_count || first >= QUEUE_COUNT || second >= QUEUE_COUNT) return refuse("no such queue or slot");
     NUMBERS(victims);
     while (need_bytes > 0) {
         bool over = (long long)queues.total[first] > keep_bytes;
-        uint32_t victim = oldest_free(&queues, over ? first : second, holds);
-        if (!victim && !(victim = oldest_free(&queues, over ? second : first, holds))) break;
+        uint32_t victim = oldest_free(&queues, over ? first : second, refs);
+        if (!victim && !(victim = oldest_free(&queues, over ? second : first, refs))) break;
         uint32_t parent = parents[victim];
-        if (parent >= limit || (parent && !holds[parent])) return refuse("a block does not hold its parent");
+        if (parent >= limit || (parent && !refs[parent])) return refuse("a block has no reference on its parent");
         if (!make_room(&victims, 1)) return NULL;
         victims.at[victims.count++] = victim;
         need_bytes -= cost[victim];
         move(&queues, victim, route[where[victim]], cost[victim]);
-        if (parent && !--holds[parent]) wake(&queues, parent);
+        if (parent && !--refs[parent]) wake(&queues, parent);
     }
     return as_list(victims.at, victims.count);
 }

@@ -1,4 +1,4 @@
-"""The clocks that the engine hands to its decisions. An event loop's own may count only milliseconds."""
+"""The clocks that the engine hands to its decisions. They are finer than an event loop's, which may count in ms."""
 
 import os
 import time
@@ -17,7 +17,7 @@ LATEST_NS = 2**62
 
 @cache
 def boot_id() -> bytes:
-    """Return what the processes whose monotonic clocks agree have in common."""
+    """Return an id that two processes share exactly if their monotonic clocks agree."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:
@@ -37,7 +37,7 @@ class Anchor(NamedTuple):
 
 
 class AgeClock:
-    """The time by which blocks age: the wall clock's, but it never goes back, nor slower than the monotonic one.
+    """The time by which blocks age: the wall clock's, but never going back or slower than the monotonic one.
 
     So a step of the wall clock can only make a block older. Any thread may read it.
     """

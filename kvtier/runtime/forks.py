@@ -20,10 +20,14 @@ REFUSAL = "This cache was made before a fork. Open one in each process."
 
 
 class _Closable(Protocol):
+    """A file, or anything else with a `close`."""
+
     def close(self) -> None: ...
 
 
 class _Descriptor:
+    """A bare file descriptor that is closed at most once."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
@@ -38,7 +42,7 @@ T = TypeVar("T")
 
 
 class PrivateFuture(Future[T]):
-    """It has failed in a forked child: the thread that would settle it is not there, and may have held its lock."""
+    """A future that has failed in any forked child, where the thread that would settle it does not exist."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,7 +72,7 @@ _inherited_loops: list[asyncio.AbstractEventLoop] = []
 
 
 def keep_private(resource: C) -> C:
-    """Have it closed in every child that is forked from now on."""
+    """Have a resource closed in every child that is forked from now on."""
     with _no_fork:
         _private.add(resource)
     return resource
@@ -98,7 +102,7 @@ def is_inherited(loop: asyncio.AbstractEventLoop) -> bool:
 
 
 def _unshared(open_once: Callable[[], C]) -> C:
-    """An open may block, so it cannot keep forks out. It is repeated if one came."""
+    """Open a private resource. An open may block, so it cannot hold off forks, and is repeated if one came."""
     while True:
         before = _forks
         resource = keep_private(open_once())

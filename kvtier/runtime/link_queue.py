@@ -15,14 +15,14 @@ from kvtier.transfer.link import Link
 from kvtier.transfer.window import InFlightWindow
 
 Start = Callable[[int], None]
-"""Told how many more of its moves have started."""
+"""Called with how many more of its owner's moves may start."""
 Permit = Move[Start]
 
 _TIMER_RESOLUTION_S = 0.001
 
 
 class LinkQueue:
-    """`async with queue.turn(...)` goes around a move. Drives use `submit`, which needs no task to wake."""
+    """Where moves wait for a link. Put `async with queue.turn(...)` around a move, or `submit` it with a callback."""
 
     def __init__(self, link: Link[Start]) -> None:
         self.link = link
@@ -30,7 +30,7 @@ class LinkQueue:
 
     @classmethod
     def of(cls, bound_bytes: int) -> Self:
-        """Return a gate to a fixed amount of memory."""
+        """Return a queue that lets at most so many bytes in at a time."""
         return cls(Link(InFlightWindow(bound_bytes)))
 
     def turn(self, size_bytes: int, flow: Flow) -> "_Entered":
@@ -78,7 +78,7 @@ class LinkQueue:
 
     @contextmanager
     def awaited(self) -> Iterator[None]:
-        """Surround a caller's wait for this link's background moves, which counts as saturation too."""
+        """Surround a caller's wait for this link's background moves, so that it counts as saturation."""
         self.link.meter.count_waiters(1, clock.now_s())
         try:
             yield
@@ -103,6 +103,8 @@ class LinkQueue:
 
 
 class _Entered:
+    """The context manager of `LinkQueue.turn`."""
+
     __slots__ = ("_flow", "_queue", "_size_bytes", "_turn")
 
     def __init__(self, queue: LinkQueue, size_bytes: int, flow: Flow) -> None:

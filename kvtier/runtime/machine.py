@@ -12,6 +12,8 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 class Mount(NamedTuple):
+    """One mounted filesystem."""
+
     path: Path
     filesystem: str
     device: str
@@ -19,9 +21,11 @@ class Mount(NamedTuple):
 
 
 class Room(NamedTuple):
+    """How much more RAM a process can take."""
+
     size_bytes: int
     bound: str
-    """Whose RAM runs out first."""
+    """What sets the limit: the process's cgroup or the machine."""
     swaps: bool
     """Whether there is swap that this process may use."""
 
@@ -35,7 +39,7 @@ def available_ram_bytes() -> int | None:
 
 
 def ram_before_swap() -> Room | None:
-    """Return the same, but up to where the kernel starts to reclaim: a cgroup's memory.high counts too."""
+    """Return the RAM that is available before the kernel starts to reclaim: a cgroup's memory.high counts too."""
     host, own = _sizes(_PROC / "meminfo"), _own_cgroup()
     forbidden = any(read_text(_CGROUPS / group / "memory.swap.max").strip() == "0" for group in (own, *own.parents))
     swaps = bool(host.get("SwapTotal")) and not forbidden
@@ -87,7 +91,7 @@ def filesystem_type(path: Path) -> str:
 
 
 def mount_of(path: Path) -> Mount | None:
-    """The path need not exist. Of mounts at one place, the last hides the others."""
+    """Return the mount that a path is on, or would be. Of several mounts at one place, the last hides the others."""
     path = Path(os.path.realpath(path))
     above = [mount for mount in reversed(mounts()) if path.is_relative_to(mount.path)]
     return max(above, key=lambda mount: len(mount.path.parts), default=None)

@@ -1,6 +1,6 @@
 """Threads for copies and checksums that never take the GIL.
 
-A Python thread needs it to take a job and again to hand back the result. Beside a busy Python thread each of those
+A Python thread needs the GIL to take a job and again to hand back the result. Beside a busy Python thread each of those
 costs 5 ms, and beside a busy event loop the job waits until the loop has nothing more to prepare.
 """
 
@@ -22,11 +22,11 @@ T = TypeVar("T")
 
 
 class NativePool(Workers):
-    """Runs the C twins of `native.with_c_job` functions on threads of its own, and anything else as `Workers` do."""
+    """Runs the C versions of `native.with_c_job` functions on threads of its own, and anything else as `Workers` do."""
 
     def __init__(self, name: str, count: int) -> None:
         super().__init__(name, count)
-        self._line: _Line | None = None
+        self._line: _JobQueue | None = None
 
     def run_uninterrupted(
         self, function: Callable[..., T], *arguments: Any, keep: object = None
@@ -34,7 +34,7 @@ class NativePool(Workers):
         plan = getattr(function, "plan", None)
         if plan is not None and self._line is None and self._stop.alive:
             with suppress(OSError):  # at a limit on descriptors
-                self._line = _Line(self, self._name, self.count)
+                self._line = _JobQueue(self, self._name, self.count)
         if plan is None or self._line is None or not self._line.is_served:
             return super().run_uninterrupted(function, *arguments, keep=keep)
         return wait_uninterrupted(self._line.post(plan(*arguments), keep))
@@ -49,7 +49,9 @@ class NativePool(Workers):
             line.collect()
 
 
-class _Line:
+class _JobQueue:
+    """The C module's queue of jobs, the threads that serve it, and the eventfd by which results come back."""
+
     def __init__(self, owner: NativePool, name: str, count: int) -> None:
         assert native.MODULE is not None
         self._module, self._loop = native.MODULE, asyncio.get_running_loop()

@@ -26,6 +26,8 @@ _CANCEL_TIMEOUT_S = 1.0
 
 @dataclass
 class _LoopState:
+    """One event loop's open caches and their tasks."""
+
     open_caches: int = 0
     hidden_tasks: WeakSet[Task[Any]] = field(default_factory=WeakSet)
 
@@ -47,7 +49,7 @@ def start_task(work: Coroutine[Any, Any, T]) -> Task[T]:
 
 
 def hidden_generator(function: Callable[P, AsyncIterator[T]]) -> Callable[P, AsyncIterator[T]]:
-    """For asynchronous generators that the cache's tasks use: `asyncio.run` would close them during the last flush."""
+    """Hide a generator that the cache's tasks use from `asyncio.run`, which would close it during the last flush."""
 
     @functools.wraps(function)
     def start(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
@@ -57,6 +59,8 @@ def hidden_generator(function: Callable[P, AsyncIterator[T]]) -> Callable[P, Asy
 
 
 class _HiddenGenerator(AsyncIterator[T]):
+    """An asynchronous generator that its event loop does not know of."""
+
     def __init__(self, generator: AsyncIterator[T]) -> None:
         self._generator = generator
 

@@ -25,7 +25,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class UncancellableFuture(asyncio.Future[T]):
-    """Work that cannot be recalled. It needs no shield, which would cost each wait one more turn of the loop."""
+    """A future for work that cannot be recalled. It needs no shield, which would cost each wait one more turn of the loop."""
 
     def cancel(self, msg: Any = None) -> bool:
         return is_inherited(self.get_loop()) and super().cancel(msg)
@@ -35,8 +35,8 @@ async def wait_uninterrupted(work: asyncio.Future[T], *, cancelled: bool = False
     """Wait for work that cannot be recalled, such as an issued read or a running copy.
 
     A cancel that comes meanwhile takes effect at the task's next wait, so the code that follows still
-    records the outcome and only then lets go of the buffers. So does one that was caught already, if
-    `cancelled` says so.
+    records the outcome and only then lets go of the buffers. With `cancelled`, the same goes for a
+    cancel that the caller has caught already.
     """
     if (await wait_through_cancels(work) or cancelled) and (task := asyncio.current_task()):
         task.uncancel()
@@ -48,22 +48,22 @@ async def wait_through_cancels(work: asyncio.Future[Any]) -> bool:
     """Wait for work whatever happens. Return whether a cancel came, which the caller must pass on."""
     cancelled = False
     while not work.done():
-        if is_inherited(work.get_loop()):  # or a forked child could never exit
+        if is_inherited(work.get_loop()):  # the work is the parent's, and a forked child would wait for it for ever
             raise asyncio.CancelledError
         try:
             await (work if isinstance(work, UncancellableFuture) else asyncio.shield(work))
         except asyncio.CancelledError:
             cancelled = True
         except Exception:
-            break  # it is the work's own
+            break  # the exception is the work's, and its result has it
     return cancelled
 
 
 class Signal:
-    """A line of those who wait for something to change.
+    """A queue of tasks that wait for something to change.
 
     A pulse wakes only the first few, or a thousand waiters would all try again whenever one buffer came free.
-    Whoever gets on pulses in turn, and a timer covers changes that nobody announces.
+    A task that gets on pulses in its turn, and a timer covers changes that nobody announces.
     """
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class Tasks:
         self.running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T], *, logged: bool = True) -> asyncio.Task[T]:
-        """An exception that ends the task is `logged`, unless the caller sees to it."""
+        """An exception that ends the task is logged, unless the caller handles it and turns `logged` off."""
         task = start_task(work)
         self.running.add(task)
         task.add_done_callback(self._reap if logged else self.running.discard)

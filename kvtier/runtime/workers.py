@@ -26,7 +26,7 @@ _Job = Callable[[], None]
 
 
 def stays_on_the_loop(size_bytes: int, call_bytes: int) -> bool:
-    """Whether to copy or checksum at once. A short call would wait longer behind bulk work than its own takes."""
+    """Whether to copy or checksum on the event loop. On the threads, a short call would queue behind bulk work."""
     return size_bytes <= _CHEAPER_THAN_A_HOP_BYTES or max(size_bytes, call_bytes) <= _SHORT_CALL_BYTES
 
 
@@ -104,7 +104,7 @@ def run_alone(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
 
 
 def run_on_descriptor(function: Callable[..., T], file: io.FileIO, *arguments: Any) -> asyncio.Future[T]:
-    """`run_alone` with a copy of the file's descriptor, whose own number may have gone to another file by then."""
+    """`run_alone` with a copy of a file's descriptor. The original's number may be reused if the file is closed."""
     if file.closed:
         raise OSError(errno.EBADF, "the store is closed")
     copy = copy_private(file)
@@ -119,7 +119,7 @@ def run_on_descriptor(function: Callable[..., T], file: io.FileIO, *arguments: A
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
     while (job := jobs.get()) is not None:
         job()
-        del job  # or the caller's buffers would live until the next job
+        del job  # the job has the caller's buffers, which must not live until the next one
     jobs.put(None)  # for the next thread
 
 
