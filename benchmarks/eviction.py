@@ -9,8 +9,8 @@ from harness import row
 
 from kvtier.tools.sim import compare
 from kvtier.tools.sim.compare import OPTIMUM, USUAL_SHARES
-from kvtier.tools.traces import load
 from kvtier.tools.traces.generators import GENERATORS, generate
+from kvtier.tools.traces.reader import load
 
 PAPER_BLOCK_TOKENS, PAPER_CAPACITIES, PAPER_BATCHES = 16, (3125, 6250, 12_500, 18_750), (1, 2, 4, 8)
 PAPER_POLICIES = "lru", "dbl", "arc", "learned"

@@ -12,11 +12,12 @@ from pathlib import Path
 import click
 
 import kvtier
-from kvtier.cli.traces import takes_trace
+from kvtier.cli.common.replay import takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.settings.units import KIB
 from kvtier.tools.sim.replay import Memory, SimCache, replay
-from kvtier.tools.traces import Trace, load
+from kvtier.tools.traces.reader import load
+from kvtier.tools.traces.trace import Trace
 
 BLOCK_BYTES, CAPACITY_BLOCKS = 4 * KIB, 8192
 

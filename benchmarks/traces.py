@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvtier.errors import KVTierError
-from kvtier.tools.traces import load
+from kvtier.tools.traces.reader import load
 
 Trace = list[list[int]]
 

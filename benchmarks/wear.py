@@ -12,7 +12,7 @@ from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import KIB
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT as DEFAULT
-from kvtier.tools.traces import load
+from kvtier.tools.traces.reader import load
 from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.study import Case, Study
 

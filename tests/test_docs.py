@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import kvtier
 from kvtier.cli import main
 from kvtier.integrations.prometheus import Collector
-from kvtier.tools.traces import load
+from kvtier.tools.traces.reader import load
 from tests.support import manual
 from tests.support.blocks import ssd_cache
 from tests.support.manual import ROOT

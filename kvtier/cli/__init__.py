@@ -3,25 +3,23 @@
 import importlib.util
 import json
 import logging
-from dataclasses import asdict
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 import pydantic
 
-from kvtier.cli.doctor.command import examine
-from kvtier.cli.doctor.key import printable
+from kvtier.cli.common.options import Listing, PathOption, json_option
+from kvtier.cli.doctor.command import doctor
 from kvtier.cli.gate import gate
-from kvtier.cli.options import Listing, PathOption, json_option
 from kvtier.cli.plan import plan
-from kvtier.cli.sglang import sglang_flags
 from kvtier.cli.simulate import simulate
 from kvtier.cli.store.command import store
 from kvtier.cli.wear import wear
-from kvtier.engine.footprint import Footprint
 from kvtier.errors import KVTierError
-from kvtier.settings import Settings, problems
+from kvtier.integrations.sglang.config import flags
+from kvtier.settings import problems
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -45,12 +43,12 @@ def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
 
 
+main.add_command(doctor)
 main.add_command(gate)
 main.add_command(plan)
 main.add_command(simulate)
 main.add_command(store)
 main.add_command(wear)
-main.add_command(sglang_flags)
 
 
 @main.command()
@@ -76,27 +74,10 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
         raise SystemExit(1)
 
 
-@main.command()
-@click.option("--settings", "path", type=PathOption(), help="A TOML, YAML or JSON settings file.")
-@click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
+@main.command("sglang-flags")
+@click.argument("settings", type=PathOption())
 @json_option
-def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
-    """Say what this host and these settings will really get, and what to change.
-
-    Exits with 1 if a cache with these settings would not open or not fit.
-    """
-    settings = Settings.from_file(path) if path else Settings()
-    footprint = Footprint.of(settings, processes)
-    checks = examine(settings, footprint)
-    sound = all(check.status != "fail" for check in checks)
-    if as_json:
-        report = {"ok": sound, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
-        click.echo(json.dumps(report | {"settings": printable(settings)}, indent=2))
-    else:
-        for check in checks:
-            status = click.style(f"{check.status:4}", fg={"ok": "green", "warn": "yellow"}.get(check.status, "red"))
-            click.echo(f"{status}  {check.name:10}  {check.found}")
-            if check.fix:
-                click.echo(f"{'':18}Fix: {check.fix}")
-    if not sound:
-        raise SystemExit(1)
+def sglang_flags(settings: Path, as_json: bool) -> None:
+    """Print the flags that make kvtier, with this SETTINGS file, SGLang's storage backend."""
+    found = flags(settings)
+    click.echo(json.dumps({"flags": found}, indent=2) if as_json else shlex.join(found))

@@ -14,10 +14,10 @@ from typing import Any
 
 import click
 
-from kvtier.cli.options import PathOption, Quantity, json_option
+from kvtier.cli.common.options import PathOption, Quantity, json_option
 from kvtier.errors import KVTierError
 from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
-from kvtier.tools.gate.plan import GatePlan, Limits, Workload, option
+from kvtier.tools.gate.config import GatePlan, Limits, Workload, option
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3, "incomplete": 4}
 INTERRUPTED = 130
@@ -133,7 +133,7 @@ def gate(as_json: bool, **values: Any) -> None:
     plan = _plan(values)
     if missing := [name for name in ("aiohttp", "matplotlib") if importlib.util.find_spec(name) is None]:
         raise _BadInput(f"The gate needs {' and '.join(missing)}. Install kvtier with its extra: kvtier[gate].")
-    from kvtier.tools.gate import files, wording
+    from kvtier.tools.gate import report, state
     from kvtier.tools.gate.run import run_gates
 
     try:
@@ -142,8 +142,8 @@ def gate(as_json: bool, **values: Any) -> None:
         raise _BadInput(str(error)) from None
     except (asyncio.CancelledError, KeyboardInterrupt):
         raise SystemExit(INTERRUPTED) from None
-    _say(f"Wrote {plan.out / files.RESULT} and {plan.out / files.REPORT}")
-    click.echo(files.result_text(run) if as_json else wording.describe(run))
+    _say(f"Wrote {plan.out / state.RESULT} and {plan.out / state.REPORT}")
+    click.echo(state.result_text(run) if as_json else report.describe(run))
     if run.interrupted:
         _say(f"To carry on, run the same command with --resume --out {plan.out}")
         raise SystemExit(INTERRUPTED)

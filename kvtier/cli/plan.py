@@ -12,18 +12,18 @@ from typing import Any
 
 import click
 
-from kvtier.cli.model import takes_model
-from kvtier.cli.options import PathOption, Quantity, json_option
-from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
+from kvtier.cli.common.options import PathOption, Quantity, json_option
+from kvtier.cli.common.replay import TRACE_HELP, progress, takes_model, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES
 from kvtier.settings.units import MIB, parse_rate, parse_seconds, parse_size
-from kvtier.tools.plan import files, make_plan, report, wording
 from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
+from kvtier.tools.plan.output import export, report, summary
+from kvtier.tools.plan.planner import make_plan
 from kvtier.tools.plan.search import MAX_REPLAYS, MAX_SHARED_REPLAYS
 from kvtier.tools.plan.traffic import in_chunks
-from kvtier.tools.reports import require_plots
+from kvtier.tools.reports.plots import require_plots
 from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 
@@ -112,9 +112,9 @@ def plan(
         with progress(most * len(trace), "Replaying") as advance:
             found = make_plan(trace, model, given, advance)
             advance((most - len(found.trials)) * len(trace))
-        result, texts = files.result(found, ssd_path), {}
+        result, texts = export.result(found, ssd_path), {}
         if result["settings"]:
-            texts["settings"] = files.toml(result["settings"])
+            texts["settings"] = export.toml(result["settings"])
         try:
             require_plots()
             texts["report"] = report.render(found)
@@ -122,7 +122,7 @@ def plan(
             click.echo(f"No report is written. {error}", err=True)
         result["files"] = {kind: str(out / _NAMES[kind]) for kind in (*texts, "result")}
         texts["result"] = json.dumps(result, indent=2, allow_nan=False) + "\n"
-        click.echo(texts["result"] if as_json else _printable(wording.summary(found)) + "\n", nl=False)
+        click.echo(texts["result"] if as_json else _printable(summary.render(found)) + "\n", nl=False)
         for kind, text in texts.items():
             with _writing(out), (out / _NAMES[kind]).open("x", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from kvtier.cli.options import PathOption, json_option
-from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
-from kvtier.tools.reports import require_plots
+from kvtier.cli.common.options import PathOption, json_option
+from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
+from kvtier.tools.reports.plots import require_plots
 from kvtier.tools.sim import compare
 from kvtier.tools.sim.compare import POLICIES, USUAL_SHARES, PolicyRun
 from kvtier.tools.traces.trace import Trace

@@ -7,9 +7,8 @@ from typing import Any, get_args
 
 import click
 
-from kvtier.cli.model import takes_model
-from kvtier.cli.options import Quantity, json_option
-from kvtier.cli.traces import TRACE_HELP, progress, takes_trace
+from kvtier.cli.common.options import Quantity, json_option
+from kvtier.cli.common.replay import TRACE_HELP, progress, takes_model, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
@@ -17,8 +16,8 @@ from kvtier.tools.sim.log import DEFAULT_PLACEMENT
 from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
-from kvtier.tools.wear.load import abridged
 from kvtier.tools.wear.study import Store, Study, cases
+from kvtier.tools.wear.workload import abridged
 
 _ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>11}  {}"
 _COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "life", "stalls by worker"

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from kvtier.cli import main
 from kvtier.placement import STRATEGIES
 from kvtier.tools.traces.trace import Builder
-from kvtier.tools.wear.load import Load, conversations
 from kvtier.tools.wear.study import Study
+from kvtier.tools.wear.workload import Load, conversations
 
 MODEL = "--layers 4 --kv-heads 4 --head-dim 64"
 ONE_ROW = "--store fdp --placement lifetime --workers 1 --no-decode"
@@ -96,7 +96,7 @@ def test_cases_that_share_a_replay_come_out_as_they_do_alone(monkeypatch):
 
 
 def test_a_long_trace_is_cut_unless_the_drive_is_given(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvtier.tools.wear.load._BRIEF_BLOCKS", 80)
+    monkeypatch.setattr("kvtier.tools.wear.workload._BRIEF_BLOCKS", 80)
     trace = f"{trace_file(tmp_path / 'trace', 30)} {ONE_ROW}"
     assert "Only its first 10 requests" in wear(trace).stdout
     assert [report(f"{trace} {flag}")["requests"] for flag in ("", "--drive 128MiB", "--requests 99")] == [10, 30, 30]

@@ -19,7 +19,7 @@ from kvtier.eviction import POLICIES
 from kvtier.integrations.sglang import pages
 from kvtier.keys import NO_KEY, block_keys
 from kvtier.tools.sim.replay import Memory, SimCache, replay
-from kvtier.tools.traces import load
+from kvtier.tools.traces.reader import load
 from tests.support import processes, tensors
 from tests.support.blocks import KIB, chain, empties, get, open_cache, payloads, put, ssd_cache, until
 from tests.support.fake_time import on_fake_time

@@ -1,13 +1,19 @@
 """`kvtier doctor`: what this host and these settings will really get. It leaves nothing behind."""
 
 import errno
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
 
 from kvtier import native
+from kvtier.cli.common.options import PathOption, json_option
 from kvtier.cli.doctor.check import DoctorCheck, Status
-from kvtier.cli.doctor.key import examine_key
 from kvtier.cli.doctor.shared import examine_shared
-from kvtier.cli.doctor.store import examine_store
-from kvtier.cli.doctor.volume import examine_volume
+from kvtier.cli.doctor.store import examine_key, examine_store, examine_volume
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.recording.file import TraceFile
 from kvtier.errors import KVTierError
@@ -142,3 +148,38 @@ def _hbm(hbm: HbmSettings) -> DoctorCheck:
     if hbm.capacity > free_bytes:
         return DoctorCheck("HBM", "fail", found, "Lower hbm.capacity.")
     return DoctorCheck("HBM", "ok", found)
+
+
+@click.command()
+@click.option("--settings", "path", type=PathOption(), help="A TOML, YAML or JSON settings file.")
+@click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
+@json_option
+def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
+    """Say what this host and these settings will really get, and what to change.
+
+    Exits with 1 if a cache with these settings would not open or not fit.
+    """
+    settings = Settings.from_file(path) if path else Settings()
+    footprint = Footprint.of(settings, processes)
+    checks = examine(settings, footprint)
+    sound = all(check.status != "fail" for check in checks)
+    if as_json:
+        report = {"ok": sound, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
+        click.echo(json.dumps(report | {"settings": printable(settings)}, indent=2))
+    else:
+        for check in checks:
+            status = click.style(f"{check.status:4}", fg={"ok": "green", "warn": "yellow"}.get(check.status, "red"))
+            click.echo(f"{status}  {check.name:10}  {check.found}")
+            if check.fix:
+                click.echo(f"{'':18}Fix: {check.fix}")
+    if not sound:
+        raise SystemExit(1)
+
+
+def printable(settings: Settings) -> dict[str, Any]:
+    """A `key_file` that names no file may be the key itself, given by mistake."""
+    values = settings.model_dump(mode="json")
+    for section in filter(None, (values["ssd"], values["shared"])):
+        if section["key_file"] and not os.path.exists(section["key_file"]):
+            section["key_file"] = "(no such file)"
+    return values

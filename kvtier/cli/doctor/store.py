@@ -3,7 +3,8 @@
 import asyncio
 import os
 import shutil
-from contextlib import closing
+import stat
+from contextlib import closing, suppress
 from pathlib import Path
 
 from kvtier.cli.doctor.check import DoctorCheck, Status
@@ -14,11 +15,15 @@ from kvtier.placement.handles import Roles
 from kvtier.runtime import machine
 from kvtier.settings import SsdSettings, WorkerSettings
 from kvtier.settings.units import format_size
+from kvtier.tiers.secret import Secret
+from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tiers.ssd.store import access, directory, header, hints
+from kvtier.tiers.ssd.store import access, directory, header, hints, secret
 from kvtier.tiers.ssd.store.device import Device
 
 _STREAMS_WANTED = {"lifetime": 3, "phase": 2}
+
+_PLACES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}  # the first that is set counts
 
 
 def examine_store(ssd: SsdSettings | None, worker: WorkerSettings, on_lack: Status) -> list[DoctorCheck]:
@@ -148,3 +153,51 @@ def _device_hints(
         fix = "Give the namespace more handles." if short_of_handles else "Give the store more capacity."
         return DoctorCheck("hints", "warn", found, fix)
     return DoctorCheck("hints", "ok", found)
+
+
+def examine_key(ssd: SsdSettings) -> DoctorCheck | None:
+    """Return None where no key is given or needed."""
+    layout = None
+    with suppress(KVTierError), survey.opened(ssd.path) as opened:  # the disk's check tells why there is no store
+        layout = opened[0]
+    try:
+        key = Secret.find(ssd)
+        if layout is not None:
+            secret.check(layout, key, ssd.path)
+    except KVTierError as error:
+        return DoctorCheck("key", "fail", str(error))
+    if key is None:
+        return None
+    found = f"{key.source} holds " + ("the store's key." if layout else "a key, so a new store will be encrypted.")
+    if ssd.key_file and ssd.key_file.stat().st_mode & stat.S_IROTH:
+        return DoctorCheck("key", "warn", f"{found} Its mode lets any user read it.", "Run `chmod o-r` on it.")
+    return DoctorCheck("key", "ok", found)
+
+
+def examine_volume(ssd: SsdSettings) -> DoctorCheck | None:
+    """Return None for a device, which a store has to itself."""
+    if is_device(ssd.path) or directory.is_missing_device(ssd.path):
+        return None
+    variable = next((name for name in _PLACES if os.environ.get(name)), None)
+    if variable:
+        models = _expanded(os.environ[variable]) / _PLACES[variable]
+    else:
+        models = _expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface/hub"
+        if not os.path.isdir(models):
+            return DoctorCheck("volume", "ok", "There is no model cache to share one with.")
+    ours, theirs = machine.mount_of(ssd.path), machine.mount_of(models)
+    if ours is None or theirs is None:
+        return DoctorCheck("volume", "warn", "Which volume holds the store cannot be told.", "Mount /proc.")
+    if ours.device != theirs.device:
+        return DoctorCheck("volume", "ok", f"The model cache at {models} is on another.")
+    return DoctorCheck(
+        "volume",
+        "warn",
+        f"The store shares {ours.path} with the model cache at {models}. It takes all of its capacity at once, which "
+        "a download may then lack, and loading a model slows its reads.",
+        f"Put ssd.path on a drive of its own, or point {variable or 'HF_HOME'} at another volume.",
+    )
+
+
+def _expanded(text: str) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(text)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from kvtier.cli.options import Listing, json_option
+from kvtier.cli.common.options import Listing, json_option
 from kvtier.cli.store.options import key_as_an_option, key_file_option, ssd_settings
 from kvtier.cli.store.purge import purge
 from kvtier.errors import KVTierError

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 import click
 
 from kvtier.api.block_cache import namespace_digest
-from kvtier.cli.options import json_option
+from kvtier.cli.common.options import json_option
 from kvtier.cli.store.options import key_as_an_option, key_file_option, no_blank_variable, ssd_settings, variables
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError

@@ -10,12 +10,13 @@ from typing import TypeVar
 import numpy as np
 
 from kvtier.tools.gate.client import OpenAIClient, Reply, now_s
-from kvtier.tools.gate.plan import MIXES, Mix, Workload
+from kvtier.tools.gate.config import MIXES, Mix, Workload
 from kvtier.tools.gate.prompts import Prompts
-from kvtier.tools.gate.results import Round, Side
-from kvtier.tools.gate.wording import Say, quantity
+from kvtier.tools.gate.results import Round, Side, quantity
 
 T = TypeVar("T")
+Say = Callable[[str], None]
+"""Shows a line of progress."""
 
 
 @dataclass(frozen=True, slots=True)

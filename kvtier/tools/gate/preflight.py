@@ -4,7 +4,7 @@ from typing import Any
 
 from kvtier.errors import KVTierError
 from kvtier.tools.gate.client import OpenAIClient, Reply
-from kvtier.tools.gate.plan import Mix, Workload
+from kvtier.tools.gate.config import Mix, Workload
 from kvtier.tools.gate.prompts import Prompts
 from kvtier.tools.gate.results import GateRun, Side, Sizing
 

@@ -5,17 +5,27 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from kvtier.settings.units import MIB
-from kvtier.tools.gate import intervals, timeline
-from kvtier.tools.gate.plan import MIXES, Mix, option
-from kvtier.tools.gate.results import DriveSamples, GateRun, Round, Soak, cached_share
+from kvtier.tools.gate import intervals
+from kvtier.tools.gate.config import MIXES, Mix, option
+from kvtier.tools.gate.results import Check, DriveSamples, GateRun, Round, Soak, cached_share, quantity
 from kvtier.tools.gate.verdict import METRICS, change
-from kvtier.tools.gate.wording import found, quantity, wanted
 from kvtier.tools.reports import plots
 from kvtier.tools.reports.page import Badge, Page, Tone
 from kvtier.tools.reports.plots import Panel, Series
 
 _TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "doubtful"}
 _AXES = {"TTFT": ("median TTFT, ms", 1e3), "throughput": ("output tokens/s", 1.0)}
+
+
+def describe(run: GateRun) -> str:
+    lines = []
+    for name, gate in run.gates.items():
+        lines.append(f"{name}  {gate.status:12}  {gate.title}")
+        for check in gate.checks:
+            facts = "; ".join(filter(None, (found(check), wanted(check), check.detail)))
+            lines.append(f"    {check.status:12}    {check.name}: {facts}")
+        lines += [f"{'':20}{note}" for note in gate.notes]
+    return "\n".join([*lines, *(f"Note: {note}" for note in run.notes), "", f"{run.verdict.upper()}: {run.summary}"])
 
 
 def render(run: GateRun) -> str:
@@ -118,7 +128,7 @@ def _soak(page: Page, soak: Soak) -> None:
     times = [(number + 0.5) * soak.window_s / unit_s for number in range(len(soak.windows))]
     latencies = []
     for mix in MIXES:
-        points = {at: s * 1e3 for at, one in zip(times, soak.windows, strict=True) if (s := timeline.ttft_s(one, mix))}
+        points = {at: s * 1e3 for at, one in zip(times, soak.windows, strict=True) if (s := one.ttft_s(mix))}
         latencies.append(Series(mix, list(points), list(points.values())))
     requests, *faults = (
         Series(name, times, [getattr(window, name) for window in soak.windows])
@@ -135,3 +145,17 @@ def _soak(page: Page, soak: Soak) -> None:
         for one in soak.wrong_examples
     ]
     page.table(["Wrong at", "By recompute", "On reuse", "Logprob gap"], rows)
+
+
+def found(check: Check) -> str:
+    if check.value is None:
+        return ""
+    if check.low is None or check.high is None:
+        return quantity(check.value, check.unit)
+    return "{} ({} to {})".format(*(quantity(value, check.unit) for value in (check.value, check.low, check.high)))
+
+
+def wanted(check: Check) -> str:
+    if check.at_least is not None:
+        return f"at least {quantity(check.at_least, check.unit)}"
+    return "" if check.at_most is None else f"at most {quantity(check.at_most, check.unit)}"

@@ -1,13 +1,18 @@
 """What a run measured and what was made of it: the shape of result.json."""
 
-from typing import Literal
+import math
+from collections.abc import Sequence
+from typing import Literal, Self
 
 from pydantic import Field
 
-from kvtier.tools.gate.plan import MIXES, Limits, Mix, ServedModel, Workload
+from kvtier.settings.units import format_duration, format_size
+from kvtier.tools.gate.config import MIXES, Limits, Mix, ServedModel, Workload
 
 FORMAT = "kvtier-gate/1"
 MAX_EXAMPLES = 8
+PLANNED_WINDOWS = 96
+MAX_WINDOWS = 2 * PLANNED_WINDOWS
 
 Status = Literal["pass", "fail", "inconclusive", "skipped"]
 Verdict = Literal["pass", "fail", "inconclusive", "incomplete"]
@@ -143,6 +148,24 @@ class SoakWindow(ServedModel):
     wrong: int = 0
     ttft: dict[Mix, Latency] = Field(default_factory=dict)
 
+    @classmethod
+    def merged(cls, windows: Sequence[Self]) -> Self:
+        whole = cls()
+        for window in windows:
+            whole.requests += window.requests
+            whole.failed += window.failed
+            whole.wrong += window.wrong
+            for mix, part in window.ttft.items():
+                latency = whole.ttft.setdefault(mix, Latency())
+                latency.requests += part.requests
+                latency.sum_log_s += part.sum_log_s
+        return whole
+
+    def ttft_s(self, mix: Mix) -> float | None:
+        """Return the geometric mean, if there were any such requests."""
+        latency = self.ttft.get(mix)
+        return math.exp(latency.sum_log_s / latency.requests) if latency and latency.requests else None
+
 
 class Soak(Tally):
     planned_s: float
@@ -160,6 +183,17 @@ class Soak(Tally):
     largest_logprob_gap: float | None = None
     next_document: int = 0
     references: dict[int, Reference] = Field(default_factory=dict)
+
+    def window_at(self, at_s: float) -> SoakWindow:
+        """A soak that is resumed with more time gets wider windows, not more of them."""
+        while at_s >= self.window_s * MAX_WINDOWS:
+            self.windows = [
+                SoakWindow.merged(self.windows[first : first + 2]) for first in range(0, len(self.windows), 2)
+            ]
+            self.window_s *= 2
+        number = int(at_s / self.window_s)
+        self.windows += [SoakWindow() for _ in range(number + 1 - len(self.windows))]
+        return self.windows[number]
 
 
 class GateRun(ServedModel):
@@ -192,3 +226,13 @@ def cached_share(rounds: list[Round]) -> float | None:
     if all(one.cached_tokens is None for one in rounds):
         return None
     return sum(one.cached_tokens or 0 for one in rounds) / max(sum(one.prompt_tokens for one in rounds), 1)
+
+
+def quantity(value: float, unit: Unit | None) -> str:
+    if unit == "bytes_per_s":
+        return f"{format_size(round(value))}/s"
+    if unit == "s":
+        return f"{value * 1e6:.3g} us" if 0 < value < 999.5e-6 else format_duration(value)
+    if unit == "change":
+        return f"{value:+.1%}" if value < 100 else "over +10000%"
+    return f"{value * 100:.3g}%"

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from kvtier.errors import KVTierError
 from kvtier.runtime.waiting import wait_uninterrupted
-from kvtier.tools.gate import drive, files, load, preflight, report, start, timeline, verdict
+from kvtier.tools.gate import drive, load, preflight, report, state, verdict
 from kvtier.tools.gate.client import OpenAIClient
-from kvtier.tools.gate.plan import GatePlan
+from kvtier.tools.gate.config import GatePlan
+from kvtier.tools.gate.load import Say
 from kvtier.tools.gate.prompts import Prompts
-from kvtier.tools.gate.results import GateRun, Side, Sizing, Soak
+from kvtier.tools.gate.results import PLANNED_WINDOWS, GateRun, Side, Sizing, Soak
 from kvtier.tools.gate.soak import Soaker
-from kvtier.tools.gate.wording import Say
 
 
 def run_gates(plan: GatePlan, say: Say) -> GateRun:
@@ -30,7 +30,7 @@ def run_gates(plan: GatePlan, say: Say) -> GateRun:
 
 async def conduct(plan: GatePlan, say: Say) -> GateRun:
     """A cancel returns the run so far, once there is something to keep."""
-    with files.claimed(plan.out):
+    with state.claimed(plan.out):
         conductor = _Conductor(plan, say)
         async with AsyncExitStack() as stack:
             await conductor.prepare(stack)
@@ -44,8 +44,8 @@ async def conduct(plan: GatePlan, say: Say) -> GateRun:
 
 class _Conductor:
     def __init__(self, plan: GatePlan, say: Say) -> None:
-        self._plan, self._say, self._skipped = plan, say, start.skipped_gates(plan)
-        self.run = start.first_state(plan)
+        self._plan, self._say, self._skipped = plan, say, state.skipped_gates(plan)
+        self.run = state.first_state(plan)
         self._store: Path | None = None
         self._clients: dict[str, OpenAIClient] = {}
         self._sides: dict[str, Side] = {}
@@ -54,7 +54,7 @@ class _Conductor:
     async def prepare(self, stack: AsyncExitStack) -> None:
         plan, run = self._plan, self.run
         if plan.save_baseline:
-            files.check_replaceable(plan.save_baseline)
+            state.check_replaceable(plan.save_baseline)
         if plan.store and "G1" not in self._skipped:
             self._store = drive.locate(plan.store)
         urls = {"baseline": plan.baseline_url if self._needs_load() else None}
@@ -92,11 +92,11 @@ class _Conductor:
     def publish(self) -> None:
         run, plan = self.run, self._plan
         verdict.judge(run, self._skipped)
-        files.write(plan.out / files.STATE, run.model_dump_json())
-        files.write(plan.out / files.RESULT, files.result_text(run))
+        state.write(plan.out / state.STATE, run.model_dump_json())
+        state.write(plan.out / state.RESULT, state.result_text(run))
         if plan.save_baseline and run.gates["G2"].status == "pass":
-            files.write(plan.save_baseline, files.result_text(run))
-        files.write(plan.out / files.REPORT, report.render(run))
+            state.write(plan.save_baseline, state.result_text(run))
+        state.write(plan.out / state.REPORT, report.render(run))
 
     async def _load(self) -> None:
         """Rounds from before a resume are dropped, as the servers' caches have moved on. Their failures are not."""
@@ -113,7 +113,7 @@ class _Conductor:
                 planned_s=plan.soak_s,
                 concurrency=plan.soak_concurrency,
                 logprob_tolerance=plan.logprob_tolerance,
-                window_s=plan.soak_s / timeline.PLANNED_WINDOWS,
+                window_s=plan.soak_s / PLANNED_WINDOWS,
             )
         else:
             run.soak.resumes += 1
@@ -121,10 +121,10 @@ class _Conductor:
         await Soaker(run.soak, self._clients["candidate"], prompts, plan.workload).run(self._save, self._say)
 
     async def _save(self) -> None:
-        state = self._plan.out / files.STATE
+        path = self._plan.out / state.STATE
         try:
             await wait_uninterrupted(
-                asyncio.ensure_future(asyncio.to_thread(files.write, state, self.run.model_dump_json()))
+                asyncio.ensure_future(asyncio.to_thread(state.write, path, self.run.model_dump_json()))
             )
         except KVTierError as error:  # a disk that is full for a while should not end days of work
             self._say(str(error))

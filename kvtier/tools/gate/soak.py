@@ -6,13 +6,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from itertools import count
 
-from kvtier.tools.gate import answers, timeline
 from kvtier.tools.gate.client import OpenAIClient, Reply, now_s
-from kvtier.tools.gate.load import each
-from kvtier.tools.gate.plan import Mix, Workload
+from kvtier.tools.gate.config import Mix, Workload
+from kvtier.tools.gate.load import Say, each
 from kvtier.tools.gate.prompts import Prompts, new_tag
-from kvtier.tools.gate.results import MAX_EXAMPLES, Latency, Reference, Soak, WrongAnswer
-from kvtier.tools.gate.wording import Say, quantity
+from kvtier.tools.gate.results import MAX_EXAMPLES, Answer, Latency, Reference, Soak, Token, WrongAnswer, quantity
 
 _CYCLE: tuple[Mix, ...] = (*(("reuse", "short", "reuse") * 5), "long")
 _USES = 16  # and then a document is replaced, so that what is written late in a soak is read back too
@@ -72,7 +70,7 @@ class Soaker:
             prompt = self._prompts.text(f"soak {step}", self._workload.tokens(mix))
             reply = await self._client.complete(prompt, self._workload.output_tokens)
         soak.count(reply.error)
-        window = timeline.window_at(soak, self._elapsed_s())
+        window = soak.window_at(self._elapsed_s())
         window.requests += 1
         window.wrong += wrong
         if reply.error is not None:
@@ -104,9 +102,9 @@ class Soaker:
             soak.checked_from_cache = (soak.checked_from_cache or 0) + mostly_cached
         for tier, tokens in reply.cached_by_tier.items():
             soak.cached_by_tier[tier] = soak.cached_by_tier.get(tier, 0) + tokens
-        if (gap := answers.logprob_gap(reference.answer, reply.answer)) is not None:
+        if (gap := logprob_gap(reference.answer, reply.answer)) is not None:
             soak.largest_logprob_gap = max(soak.largest_logprob_gap or 0.0, gap)
-        if answers.is_right(reference.answer, reply.answer, soak.logprob_tolerance):
+        if is_right(reference.answer, reply.answer, soak.logprob_tolerance):
             return True
         soak.wrong += 1
         if len(soak.wrong_examples) < MAX_EXAMPLES:
@@ -124,3 +122,29 @@ class Soaker:
                 f"Soak: {progress}, {soak.requests} requests, {soak.failed} failed, "
                 f"{soak.checked} answers checked, {soak.wrong} wrong"
             )
+
+
+def logprob_gap(reference: Answer, answer: Answer) -> float | None:
+    """Return the least noise, in nats, that would explain the answer. None if there are no logprobs to go by."""
+    if not reference.tokens or not answer.tokens:
+        return None
+    gap = 0.0
+    for expected, got in zip(reference.tokens, answer.tokens, strict=False):
+        if got.text != expected.text:
+            if not (expected.top and got.top):
+                return None
+            return max(gap, _shift(got, expected), _shift(expected, got))
+        gap = max(gap, abs(got.logprob - expected.logprob))
+    return gap if len(reference.tokens) == len(answer.tokens) else None
+
+
+def is_right(reference: Answer, answer: Answer, tolerance: float) -> bool:
+    gap = logprob_gap(reference, answer)
+    return answer.text == reference.text if gap is None else gap <= tolerance
+
+
+def _shift(chosen: Token, other: Token) -> float:
+    """How far the chosen token's logprob is from what the other answer gave it."""
+    if chosen.text in other.top:
+        return abs(chosen.logprob - other.top[chosen.text])
+    return abs(chosen.logprob - min(other.top.values()))  # it was no likelier than the last one listed

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from kvtier.tools.gate import intervals, timeline
-from kvtier.tools.gate.plan import Limits, Mix, option
+from kvtier.tools.gate import intervals
+from kvtier.tools.gate.config import Limits, Mix, option
 from kvtier.tools.gate.results import (
     Check,
     Gate,
@@ -11,13 +11,14 @@ from kvtier.tools.gate.results import (
     Interval,
     Side,
     Soak,
+    SoakWindow,
     Status,
     Tally,
     Unit,
     Verdict,
     cached_share,
+    quantity,
 )
-from kvtier.tools.gate.wording import quantity
 
 TITLES = {"G1": "The drive", "G2": "The baseline", "G3": "The gain", "G4": "The soak"}
 METRICS = {"TTFT": "ttft_p50_s", "throughput": "output_tokens_per_s"}
@@ -31,6 +32,7 @@ _VERDICTS: dict[Status, Verdict] = {
 }
 _PAST = {"fail": "failed", "inconclusive": "inconclusive", "skipped": "skipped", "pass": "passed"}
 _DRIFTING: tuple[Mix, ...] = ("short", "reuse")  # long requests are too few
+_STRETCHES = 15
 
 _Findings = tuple[list[Check], list[str]]
 
@@ -133,7 +135,7 @@ def _soak(run: GateRun) -> _Findings:
     checks = [Check(name="duration", status="pass" if done else "inconclusive", detail=detail)]
     checks += [_errors(soak, limits), _answers(soak, limits)]
     for mix in _DRIFTING:
-        drift = _less_one(timeline.drift(soak, mix, limits.confidence))
+        drift = _less_one(_drift(soak, mix, limits.confidence))
         checks.append(_bounded(f"{mix} TTFT drift", drift, "change", at_most=limits.max_drift))
     if soak.checked and soak.largest_logprob_gap is None:
         notes.append("The server gives no logprobs, so an answer is right only if its text is the same.")
@@ -204,3 +206,13 @@ def _less_one(ratio: Interval | None) -> Interval | None:
 
 def _causes(counts: dict[str, int]) -> str:
     return ", ".join(f"{cause} ({count})" for cause, count in counts.items())
+
+
+def _drift(soak: Soak, mix: Mix, confidence: float) -> Interval | None:
+    """Return TTFT in the last third over that in the first. Neighbouring windows are alike, so a sample is several."""
+    edges = [len(soak.windows) * number // _STRETCHES for number in range(_STRETCHES + 1)]
+    means = [
+        SoakWindow.merged(soak.windows[edges[number] : edges[number + 1]]).ttft_s(mix) for number in range(_STRETCHES)
+    ]
+    third = _STRETCHES // 3
+    return intervals.ratio(list(filter(None, means[-third:])), list(filter(None, means[:third])), confidence)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvtier.policy.recompute import Stretch, worth_loading
 from kvtier.tools.plan.node import NodeSpec
-from kvtier.tools.plan.serving import ReplayResult
+from kvtier.tools.plan.replay import ReplayResult
 from kvtier.tools.traces.trace import Trace, by_first_use
 
 POPULAR_CONTINUATIONS = 8

@@ -13,7 +13,7 @@ from kvtier.settings.units import MIB
 from kvtier.tools.plan import trial
 from kvtier.tools.plan.fleet import Fleet
 from kvtier.tools.plan.node import NodeSpec, TierKind
-from kvtier.tools.plan.serving import ReplayResult, Sizes, record
+from kvtier.tools.plan.replay import ReplayResult, Sizes, record
 from kvtier.tools.plan.traffic import distinct_tokens
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.sim.replay import Progress

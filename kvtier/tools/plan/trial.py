@@ -11,7 +11,7 @@ from kvtier.policy.admission import DAY_S
 from kvtier.settings.units import MIB
 from kvtier.tools.plan import valkey
 from kvtier.tools.plan.node import NodeSpec
-from kvtier.tools.plan.serving import ReplayResult, Sizes
+from kvtier.tools.plan.replay import ReplayResult, Sizes
 from kvtier.tools.plan.valkey import ClusterSize
 from kvtier.tools.traces.trace import Trace
 

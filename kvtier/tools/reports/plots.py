@@ -1,9 +1,12 @@
 """Line plots as SVG, described by plain data. No display is needed, and no global state of matplotlib's is kept."""
 
+import importlib.util
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from kvtier.errors import KVTierError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -97,3 +100,9 @@ def _label_log(axis: "Axis", max_ratio: float) -> None:
 def _short(value: float, _position: float) -> str:
     scale, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
     return f"{value / scale:g}{suffix}"
+
+
+def require_plots() -> None:
+    """Call it before the work whose result is to be drawn."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise KVTierError("Plots need matplotlib. Install kvtier with its extra: kvtier[plots].")

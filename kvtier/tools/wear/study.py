@@ -18,8 +18,8 @@ from kvtier.tools.sim.replay import REQUESTS_A_REPORT, Progress, SimCache
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.flash import Addressed, Flash
-from kvtier.tools.wear.load import Load
 from kvtier.tools.wear.slots import SlotTier
+from kvtier.tools.wear.workload import Load
 
 Store = Literal["fdp", "no-fdp", "slots"]
 

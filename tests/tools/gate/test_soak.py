@@ -9,9 +9,8 @@ import sys
 
 import pytest
 
-from kvtier.tools.gate import timeline
-from kvtier.tools.gate.answers import is_right
-from kvtier.tools.gate.results import Answer, Soak, Token
+from kvtier.tools.gate.results import MAX_WINDOWS, Answer, Soak, SoakWindow, Token
+from kvtier.tools.gate.soak import is_right
 from tests.tools.gate.conftest import SMALL
 from tests.tools.gate.server import Server
 
@@ -112,9 +111,9 @@ async def test_a_killed_process_resumes_from_its_state(tmp_path):
 def test_history_stays_bounded_and_loses_no_request():
     soak = Soak(planned_s=1, concurrency=1, logprob_tolerance=0, window_s=1)
     for at_s in range(0, 72 * 3600, 100):
-        timeline.window_at(soak, at_s).requests += 1
-    assert len(soak.windows) <= timeline.MAX_WINDOWS
-    assert timeline.merged(soak.windows).requests == 72 * 36
+        soak.window_at(at_s).requests += 1
+    assert len(soak.windows) <= MAX_WINDOWS
+    assert SoakWindow.merged(soak.windows).requests == 72 * 36
 
 
 def answer(*tops):

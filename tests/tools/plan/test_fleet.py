@@ -11,11 +11,13 @@ from pytest import approx
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.settings.units import GIB, KIB, MIB
-from kvtier.tools.plan import make_plan, trial, valkey, wording
+from kvtier.tools.plan import trial, valkey
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.plan.fleet import Fleet, common_blocks
 from kvtier.tools.plan.node import NodeSpec
-from kvtier.tools.plan.serving import record
+from kvtier.tools.plan.output import summary
+from kvtier.tools.plan.planner import make_plan
+from kvtier.tools.plan.replay import record
 from kvtier.tools.sim.replay import Memory, SimCache
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import Builder, keys_of
@@ -127,8 +129,8 @@ def test_a_thousand_nodes_need_a_hundred_times_the_servers_of_ten():
 def test_a_shared_tier_pays_where_requests_stray_and_not_where_ram_hits_them_already():
     roomy = replace(QUICK, nodes=50, max_host_bytes=4 * GIB)
     sticky, spread = (make_plan(CHAT, MODEL, replace(roomy, affinity=affinity)) for affinity in (1, 0))
-    assert list(sticky.recommended.tiers) == ["hbm", "host"] and "does not pay" in wording.verdict(sticky)
-    assert list(spread.recommended.tiers) == ["hbm", "shared"] and "without a shared tier" in wording.verdict(spread)
+    assert list(sticky.recommended.tiers) == ["hbm", "host"] and "does not pay" in summary.verdict(sticky)
+    assert list(spread.recommended.tiers) == ["hbm", "shared"] and "without a shared tier" in summary.verdict(spread)
     assert spread.without_shared.token_hit_rate + 0.3 < spread.recommended.token_hit_rate
     assert spread.recommended.token_hit_rate <= spread.traffic.unlimited_token_hit_rate
 
@@ -143,7 +145,7 @@ def test_a_shared_tier_pays_where_requests_stray_and_not_where_ram_hits_them_alr
 )
 def test_the_verdict_says_what_rules_a_shared_tier_out(changes, words):
     found = make_plan(CHAT, MODEL, replace(QUICK, nodes=50, affinity=0, **changes))
-    assert found.recommended is None and words in wording.verdict(found)
+    assert found.recommended is None and words in summary.verdict(found)
 
 
 def test_the_python_client_limits_a_fast_network():

@@ -9,10 +9,12 @@ from pytest import approx
 
 from kvtier import KVTierError
 from kvtier.settings.units import GIB, KIB, MIB
-from kvtier.tools.plan import make_plan, search, traffic, trial, wording
+from kvtier.tools.plan import search, traffic, trial
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.plan.node import NodeSpec
-from kvtier.tools.plan.serving import record
+from kvtier.tools.plan.output import summary
+from kvtier.tools.plan.planner import make_plan
+from kvtier.tools.plan.replay import record
 from kvtier.tools.sim.model import from_dimensions
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import Builder
@@ -167,7 +169,7 @@ def test_dearer_gpus_buy_more_cache():
     prices = (0.01, 2.5, 100)
     hosts = [advice(gpu_price_per_hour=price, drive_bytes=0, max_host_bytes=GIB)[1].get("host", 0) for price in prices]
     assert 0 == hosts[0] < hosts[1] <= hosts[2]
-    assert "prices" in wording.verdict(advice(gpu_price_per_hour=0.01)[0])
+    assert "prices" in summary.verdict(advice(gpu_price_per_hour=0.01)[0])
 
 
 def test_a_slow_or_saturated_link_is_not_planned_on():
@@ -175,8 +177,8 @@ def test_a_slow_or_saturated_link_is_not_planned_on():
     assert list(advice(read_bytes_per_s=10 * KIB)[1]) == ["hbm", "host"]
     plan, sizes = advice(write_bytes_per_s=20 * KIB)
     assert list(sizes) == ["hbm", "host"]
-    assert "saturates ssd_write" in " ".join(wording.notes(plan))
-    assert "long enough" in wording.verdict(advice(read_bytes_per_s=10 * KIB, max_host_bytes=0)[0])
+    assert "saturates ssd_write" in " ".join(summary.notes(plan))
+    assert "long enough" in summary.verdict(advice(read_bytes_per_s=10 * KIB, max_host_bytes=0)[0])
     assert advice(pcie_bytes_per_s=10 * KIB)[0].recommended is None
 
 
@@ -189,16 +191,16 @@ def test_a_drive_that_would_wear_out_gets_a_write_budget():
 def test_no_size_is_recommended_that_the_trace_does_not_fill():
     plan, sizes = advice(max_host_bytes=GIB, drive_bytes=0, ram_price_per_gib=1e-6)
     assert 10 * MIB < sizes["host"] < 15 * MIB and plan.recommended.tiers["host"].filled_after_s
-    assert "too short to judge host above" in " ".join(wording.notes(plan))
+    assert "too short to judge host above" in " ".join(summary.notes(plan))
     roomy = advice(hbm_bytes=GIB)[0]
-    assert "never fills the HBM" in wording.verdict(roomy) and plan.conclusive and not roomy.conclusive
+    assert "never fills the HBM" in summary.verdict(roomy) and plan.conclusive and not roomy.conclusive
 
 
 def test_a_long_pause_is_noted_and_free_hardware_can_be_planned():
     paused = make_plan(trace_of((0, "a", 4), (1, "b", 4), (86400, "a", 4)), MODEL, SMALL)
-    assert "One pause takes 24 h" in next(wording.notes(paused))
+    assert "One pause takes 24 h" in next(summary.notes(paused))
     plan, sizes = advice(ram_price_per_gib=0, drive_price_per_tb=0)
-    assert sizes["host"] and "One pause" not in " ".join(wording.notes(plan))
+    assert sizes["host"] and "One pause" not in " ".join(summary.notes(plan))
 
 
 def test_a_trace_without_a_rate_is_refused():

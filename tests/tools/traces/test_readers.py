@@ -9,7 +9,8 @@ import random
 import pytest
 
 from kvtier import KVTierError
-from kvtier.tools.traces import load, reader, records
+from kvtier.tools.traces import reader, records
+from kvtier.tools.traces.reader import load
 from tests.support import processes
 
 ROWS = [
@@ -97,7 +98,7 @@ def test_equal_times_keep_the_files_order(read, requests):
 def test_a_gzipped_pipe_is_read_even_if_it_starts_with_one_byte():
     code = """
         import gzip, threading
-        from kvtier.tools.traces import load
+        from kvtier.tools.traces.reader import load
         data, (source, sink) = gzip.compress(sys.argv[1].encode()), os.pipe()
         os.dup2(source, 0); os.write(sink, data[:1])
         threading.Timer(0.05, lambda: (os.write(sink, data[1:]), os.close(sink))).start()

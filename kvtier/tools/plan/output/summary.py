@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from textwrap import fill
 
 from kvtier.settings.units import YEAR_S, format_duration, format_size
-from kvtier.tools.plan import Plan, fleet_wording
 from kvtier.tools.plan.assumptions import Assumptions
+from kvtier.tools.plan.output import fleet_summary
+from kvtier.tools.plan.planner import Plan
 from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.sim.model import default_model
@@ -15,7 +16,7 @@ _HARDWARE = {"hbm": "HBM", "host": "host RAM", "ssd": "flash", "shared": "shared
 
 
 def verdict(plan: Plan) -> str:
-    return " ".join((_verdict(plan), *fleet_wording.verdict(plan)))
+    return " ".join((_verdict(plan), *fleet_summary.verdict(plan)))
 
 
 def _verdict(plan: Plan) -> str:
@@ -69,7 +70,7 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
         if gpus > 0:
             text += f" They do the work of {gpus:.3g} GPUs, which cost {dollars(gpus * price)}."
         yield "Cost", text
-    yield from fleet_wording.findings(plan)
+    yield from fleet_summary.findings(plan)
 
 
 def notes(plan: Plan) -> Iterator[str]:
@@ -104,7 +105,7 @@ def notes(plan: Plan) -> Iterator[str]:
             f"Flash is replayed with one writer. With {given.gpus} it hits less and rewrites more, and "
             f"`kvtier wear --workers 1 --workers {given.gpus}` shows by how much."
         )
-    yield from fleet_wording.notes(plan)
+    yield from fleet_summary.notes(plan)
     cheapest = cheapest_added(plan)
     limit = (1 - MIN_SAVING) * (best or plan.baseline).cost.per_million_tokens
     if best and cheapest and cheapest.objections and cheapest.cost.per_million_tokens <= limit:
@@ -119,7 +120,7 @@ def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
     names = [kind.name for kind in plan.node.all_tiers]
     rows = [
         [
-            *(fleet_wording.size(each.sizes[name]) if name in each.tiers else "-" for name in names),
+            *(fleet_summary.size(each.sizes[name]) if name in each.tiers else "-" for name in names),
             f"{each.token_hit_rate:.1%}",
             format_duration(each.ttft_s["mean"]),
             format_duration(each.ttft_s["p99"]),
@@ -131,7 +132,7 @@ def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
     return [*names, "hit rate", "mean TTFT", "p99 TTFT", "per M tokens", ""], rows
 
 
-def summary(plan: Plan) -> str:
+def render(plan: Plan) -> str:
     columns, rows = table(plan)
     widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
     grid = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in (columns, *rows)]
@@ -166,7 +167,7 @@ def _wrapped(text: str, label: str) -> str:
 
 def added(plan: Plan, trial: Trial) -> str:
     sizes = {name: size for name, size in trial.sizes.items() if name not in plan.baseline.tiers}
-    tiers = [f"{fleet_wording.size(size)} of {_HARDWARE[name]}" for name, size in sizes.items()]
+    tiers = [f"{fleet_summary.size(size)} of {_HARDWARE[name]}" for name, size in sizes.items()]
     shared = [tiers.pop()] if trial.valkey else []
     local = " and ".join(tiers) + (" with a write budget" if trial.budget_bytes else "")
     return ", and ".join(([local + " to each node" * bool(plan.fleet)] if tiers else []) + shared)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from kvtier.settings.units import TIB, format_duration, format_size
-from kvtier.tools.plan import Plan, valkey
+from kvtier.tools.plan import valkey
+from kvtier.tools.plan.planner import Plan
 from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import LinkLoad, Trial
 

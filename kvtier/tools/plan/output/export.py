@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.settings.units import exact_size
-from kvtier.tools.plan import Plan, wording
+from kvtier.tools.plan.output import summary
+from kvtier.tools.plan.planner import Plan
 
 _REMARKS = {
     "worker": "Give each process its own rank too, as in KVTIER_WORKER_RANK.",
@@ -22,8 +23,8 @@ def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
         "simulated": True,
         "gains": plan.recommended is not None,
         "conclusive": plan.conclusive,
-        "verdict": wording.verdict(plan),
-        "notes": list(wording.notes(plan)),
+        "verdict": summary.verdict(plan),
+        "notes": list(summary.notes(plan)),
         "model": asdict(plan.model),
         "assumptions": asdict(plan.node.given),
         "traffic": asdict(plan.traffic),

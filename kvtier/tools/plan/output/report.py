@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from kvtier.settings.units import GIB, format_size
-from kvtier.tools.plan import Plan, fleet_wording, wording
+from kvtier.tools.plan.output import fleet_summary, summary
+from kvtier.tools.plan.planner import Plan
 from kvtier.tools.plan.traffic import PERCENTILES, Spread
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.reports import plots
@@ -24,10 +25,10 @@ def render(plan: Plan) -> str:
     page = Page("kvtier plan")
     page.paragraph(
         Badge("gains", "good") if plan.recommended else Badge("no gain" if plan.conclusive else "too short", "muted"),
-        wording.verdict(plan),
+        summary.verdict(plan),
     )
-    page.table(["Simulated", ""], wording.findings(plan))
-    for note in wording.notes(plan):
+    page.table(["Simulated", ""], summary.findings(plan))
+    for note in summary.notes(plan):
         page.paragraph(Badge("note", "doubtful"), note)
     for section in (_sizes, _servers, _traffic, _break_even, _links, _wear):
         section(page, plan)
@@ -59,7 +60,7 @@ def _sizes(page: Page, plan: Plan) -> None:
         panel("Mean time to the first token", "seconds", lambda each: each.ttft_s["mean"], {}),
     ]
     page.figure(plots.svg(panels), "Each point is one replay. The table gives the tiers above the lowest.")
-    (columns, rows), best = wording.table(plan), plan.recommended
+    (columns, rows), best = summary.table(plan), plan.recommended
     table: list[list[Text]] = []
     for each, (*cells, remark) in zip(plan.trials, rows, strict=True):
         by_tier = " + ".join(f"{tier.token_hit_rate * 100:.1f}" for tier in each.tiers.values())
@@ -77,8 +78,8 @@ def _sizes(page: Page, plan: Plan) -> None:
 def _servers(page: Page, plan: Plan) -> None:
     if trials := [each for each in plan.trials if each.valkey]:
         page.heading("Valkey")
-        rows = [[_label(plan, each), *map(_unbroken, fleet_wording.row(each))] for each in trials]
-        page.table(["Added", *fleet_wording.COLUMNS], rows)
+        rows = [[_label(plan, each), *map(_unbroken, fleet_summary.row(each))] for each in trials]
+        page.table(["Added", *fleet_summary.COLUMNS], rows)
 
 
 def _traffic(page: Page, plan: Plan) -> None:
@@ -111,7 +112,7 @@ def _break_even(page: Page, plan: Plan) -> None:
         series.append(Series(kind.name, lengths, [node.load_s(kind.reads, tokens) * 1e3 for tokens in lengths]))
     page.heading("Load or recompute")
     panel = Panel("Time to have a prefix on the GPU", "tokens", "ms", series, log_x=True, log_y=True)
-    page.figure(plots.svg([panel]), dict(wording.findings(plan))["Break-even"])
+    page.figure(plots.svg([panel]), dict(summary.findings(plan))["Break-even"])
 
 
 def _links(page: Page, plan: Plan) -> None:
@@ -137,7 +138,7 @@ def _wear(page: Page, plan: Plan) -> None:
         if wear := each.wear:
             life = f"{wear.life_years:,.1f}" if wear.life_years else "-"
             worn = wear.bytes_per_day > wear.rated_bytes_per_day
-            written = map(wording.terabytes, (wear.bytes_per_day, wear.rated_bytes_per_day))
+            written = map(summary.terabytes, (wear.bytes_per_day, wear.rated_bytes_per_day))
             rows.append([_label(plan, each), *written, Badge(life, "bad") if worn else life])
     if rows:
         page.heading("Wear")
@@ -149,7 +150,7 @@ def _wear(page: Page, plan: Plan) -> None:
 
 
 def _label(plan: Plan, trial: Trial) -> Text:
-    text = wording.added(plan, trial).replace(" with a write budget", ", budget").replace(" of ", " ")
+    text = summary.added(plan, trial).replace(" with a write budget", ", budget").replace(" of ", " ")
     text = text.replace(" to each node", "")
     return Badge(text, "good") if trial is plan.recommended else text
 

@@ -1,0 +1,1 @@
+"""Options and output helpers that several commands use."""

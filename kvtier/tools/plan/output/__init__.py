@@ -1,0 +1,1 @@
+"""Turns a finished plan into text, an HTML report, JSON and a settings file."""
