@@ -8,7 +8,7 @@ import numpy as np
 from harness import row
 
 from kvtier.tools.sim import compare
-from kvtier.tools.sim.compare import OPTIMUM, USUAL_SHARES
+from kvtier.tools.sim.compare import DEFAULT_SHARES, OPTIMUM
 from kvtier.tools.traces.generators import GENERATORS, generate
 from kvtier.tools.traces.reader import load
 
@@ -27,14 +27,14 @@ def main():
 def gap(files, seed):
     """Each policy on these traces and on every generator. A trace whose gap is under half a point is not averaged."""
     closed, margins = defaultdict(list), defaultdict(list)
-    row("Trace", "Policy", *(f"{share:.0%}" for share in USUAL_SHARES), "Gap closed", "CPU s")
+    row("Trace", "Policy", *(f"{share:.0%}" for share in DEFAULT_SHARES), "Gap closed", "CPU s")
     for source in (*files, *(f"generated:{name}" for name in GENERATORS)):
         trace, runs, cpu_s = load(source, seed=seed), defaultdict(list), defaultdict(float)
-        for share in USUAL_SHARES:
+        for share in DEFAULT_SHARES:
             for policy in ("lru", "arc", "learned", OPTIMUM):
                 began = time.process_time()
                 runs[policy].append(compare.simulate(trace, policy, int(share * trace.unique_blocks)))
-                cpu_s[policy] += (time.process_time() - began) / len(USUAL_SHARES)
+                cpu_s[policy] += (time.process_time() - began) / len(DEFAULT_SHARES)
         rates = {policy: np.array([100 * run.token_hit_rate for run in own]) for policy, own in runs.items()}
         shares = compare.gaps_closed([run for own in runs.values() for run in own])
         for policy, own in rates.items():

@@ -15,7 +15,7 @@ import kvtier
 from kvtier.cli.common.replay import takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.settings.units import KIB
-from kvtier.tools.sim.replay import Memory, SimCache, replay
+from kvtier.tools.sim.replay import SimCache, SimMemory, replay
 from kvtier.tools.traces.reader import load
 from kvtier.tools.traces.trace import Trace
 
@@ -47,7 +47,7 @@ def main(trace: Trace, rounds: int) -> None:
             on_s.append(seconds)
             recorded, size_bytes = load(path), path.stat().st_size
     off_us, on_us = (statistics.median(each) / len(trace) * 1e6 for each in (off_s, on_s))
-    replayed = replay(recorded, SimCache([Memory(CAPACITY_BLOCKS, POLICIES["arc"])])).sum()
+    replayed = replay(recorded, SimCache([SimMemory(CAPACITY_BLOCKS, POLICIES["arc"])])).sum()
     click.echo(f"A request: {trace.lengths.mean():.0f} blocks, and {size_bytes / len(trace):.0f} bytes recorded")
     click.echo(f"CPU for a request: {off_us:.0f} µs, and {on_us:.0f} µs while recording")
     click.echo(f"Blocks that hit: {hits:,} in the cache, and {replayed:,} in a replay of its recording")

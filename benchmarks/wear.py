@@ -14,7 +14,7 @@ from kvtier.settings.units import KIB
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT as DEFAULT
 from kvtier.tools.traces.reader import load
 from kvtier.tools.wear.drive import SimDrive
-from kvtier.tools.wear.study import Case, Study
+from kvtier.tools.wear.study import WearCase, WearStudy
 
 BYTES_PER_TOKEN, FILL = 128 * KIB, 0.9
 SHARES = 0.05, 0.1, 0.25
@@ -23,14 +23,14 @@ SHARES = 0.05, 0.1, 0.25
 @click.command(help=__doc__)
 @click.argument("sources", nargs=-1, required=True)
 def main(sources):
-    cases, relative = {name: Case("fdp", name, 1, True) for name in STRATEGIES}, defaultdict(list)
+    cases, relative = {name: WearCase("fdp", name, 1, True) for name in STRATEGIES}, defaultdict(list)
     row("Trace", "Policy", "Store", "Unlimited", *STRATEGIES)
     for trace, policy, share in product(map(load, sources), ("arc", "learned"), SHARES):
         block_bytes = BYTES_PER_TOKEN * trace.block_tokens
         drive = SimDrive.sized(
             trace, block_bytes, math.ceil(share * trace.unique_blocks / FILL) * block_bytes, None, FILL
         )
-        results = Study(trace, block_bytes, POLICIES[policy], drive, cases.values()).run()
+        results = WearStudy(trace, block_bytes, POLICIES[policy], drive, cases.values()).run()
         found = {name: results[case] for name, case in cases.items()}
         for name, wear in found.items():
             relative[name].append(wear.nand_bytes_per_token / found[DEFAULT].nand_bytes_per_token)

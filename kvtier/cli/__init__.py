@@ -10,7 +10,7 @@ from typing import Any
 import click
 import pydantic
 
-from kvtier.cli.common.options import Listing, PathOption, json_option
+from kvtier.cli.common.options import CommandGroup, PathOption, json_option
 from kvtier.cli.doctor.command import doctor
 from kvtier.cli.gate import gate
 from kvtier.cli.plan import plan
@@ -24,7 +24,7 @@ from kvtier.settings import problems
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class _Commands(Listing):
+class _MainGroup(CommandGroup):
     """Shows misuse as a line that names the cause, without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -36,7 +36,7 @@ class _Commands(Listing):
             raise click.ClickException(problems(error)) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="kvtier")
 def main() -> None:
     """An LLM's KV cache in GPU memory, pinned host RAM and NVMe flash."""

@@ -17,7 +17,7 @@ import click
 from kvtier.cli.common.options import PathOption, Quantity, json_option
 from kvtier.errors import KVTierError
 from kvtier.settings.units import MIB, exact_size, parse_rate, parse_seconds, parse_size
-from kvtier.tools.gate.config import GatePlan, Limits, Workload, option
+from kvtier.tools.gate.config import GateConfig, Limits, Workload, flag_of
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3, "incomplete": 4}
 INTERRUPTED = 130
@@ -48,7 +48,7 @@ def _counts(text: str) -> tuple[int, ...]:
     return tuple(sorted({int(part) for part in text.split(",")}))
 
 
-def _spell_time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return f"{seconds / 3600:g}h" if seconds >= 3600 else f"{seconds:g}s"
 
 
@@ -56,8 +56,8 @@ _percent, _commas = "{:.0%}".format, lambda counts: ",".join(map(str, counts))
 _SHARE = Quantity("percent", _share, lambda share: share < 1, "under 100%", _percent)
 _GROWTH = Quantity("percent", _share, math.isfinite, "finite", _percent)
 _CONFIDENCE = Quantity("percent", _share, lambda share: 0.5 <= share < 1, "50% or more, and under 100%", _percent)
-_TIME = Quantity("time", _seconds, lambda seconds: seconds > 0, "above 0", _spell_time)
-_SOAK = Quantity("time", _seconds, lambda seconds: not 0 < seconds < 0.1, "0, or 100ms or more", _spell_time)
+_TIME = Quantity("time", _seconds, lambda seconds: seconds > 0, "above 0", _format_time)
+_SOAK = Quantity("time", _seconds, lambda seconds: not 0 < seconds < 0.1, "0, or 100ms or more", _format_time)
 _RATE = Quantity("rate", parse_rate, lambda rate: rate > 0, "above 0")
 _SAMPLE = Quantity("size", parse_size, lambda size: size >= 8 * MIB, "8MiB or more", exact_size)
 _NATS = Quantity("nats", float, lambda nats: 0 <= nats < math.inf, "0 or more")
@@ -101,14 +101,14 @@ _OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Li
 
 
 def _options(command: Callable[..., None]) -> Callable[..., None]:
-    plan = GatePlan(out=Path())
-    defaults = {field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "out"}
-    defaults |= dict(plan.workload) | dict(plan.limits)
+    config = GateConfig(out=Path())
+    defaults = {field.name: getattr(config, field.name) for field in fields(config) if field.name != "out"}
+    defaults |= dict(config.workload) | dict(config.limits)
     for name, (kind, text) in reversed(_OPTIONS.items()):
         default = defaults.get(name)
         if default is not None and isinstance(kind, Quantity):
-            default = kind.spell(default)
-        command = click.option(option(name), name, type=kind, default=default, show_default=True, help=text)(command)
+            default = kind.format(default)
+        command = click.option(flag_of(name), name, type=kind, default=default, show_default=True, help=text)(command)
     return command
 
 
@@ -130,54 +130,54 @@ def gate(as_json: bool, **values: Any) -> None:
     Exits with 0 if all four pass, 1 if one fails, 2 on bad input, 3 if one is inconclusive, 4 if one was skipped and
     the others pass, and 130 if interrupted.
     """
-    plan = _plan(values)
+    config = _config(values)
     if missing := [name for name in ("aiohttp", "matplotlib") if importlib.util.find_spec(name) is None]:
         raise _BadInput(f"The gate needs {' and '.join(missing)}. Install kvtier with its extra: kvtier[gate].")
     from kvtier.tools.gate import report, state
     from kvtier.tools.gate.run import run_gates
 
     try:
-        run = run_gates(plan, _say)
+        run = run_gates(config, _log)
     except KVTierError as error:
         raise _BadInput(str(error)) from None
     except (asyncio.CancelledError, KeyboardInterrupt):
         raise SystemExit(INTERRUPTED) from None
-    _say(f"Wrote {plan.out / state.RESULT} and {plan.out / state.REPORT}")
+    _log(f"Wrote {config.out / state.RESULT} and {config.out / state.REPORT}")
     click.echo(state.result_text(run) if as_json else report.describe(run))
     if run.interrupted:
-        _say(f"To carry on, run the same command with --resume --out {plan.out}")
+        _log(f"To carry on, run the same command with --resume --out {config.out}")
         raise SystemExit(INTERRUPTED)
-    if plan.save_baseline:
+    if config.save_baseline:
         saved = run.gates["G2"].status == "pass"
-        _say(f"Saved the baseline as {plan.save_baseline}" if saved else "No baseline was saved, as G2 did not pass.")
+        _log(f"Saved the baseline as {config.save_baseline}" if saved else "No baseline was saved, as G2 did not pass.")
         if run.verdict == "incomplete":  # which is all that was asked for
             return
     raise SystemExit(EXIT_STATUS[run.verdict])
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     with suppress(OSError):  # a soak outlives the terminal or the pipe that it was started from
         click.echo(line, err=True)
 
 
-def _plan(values: dict[str, Any]) -> GatePlan:
+def _config(values: dict[str, Any]) -> GateConfig:
     workload = Workload(**{name: values.pop(name) for name in Workload.model_fields})
     limits = Limits(**{name: values.pop(name) for name in Limits.model_fields})
     if values["resume"] and values["out"] is None:
         raise click.UsageError("--resume needs --out, the directory of the run.")
     values["out"] = values["out"] or Path(time.strftime("gate-%Y%m%d-%H%M%S"))
-    plan = GatePlan(api_key=_api_key(values.pop("api_key_env")), workload=workload, limits=limits, **values)
-    if plan.save_baseline and (plan.baseline or not plan.url):
+    config = GateConfig(api_key=_api_key(values.pop("api_key_env")), workload=workload, limits=limits, **values)
+    if config.save_baseline and (config.baseline or not config.url):
         raise click.UsageError("--save-baseline measures URL as the baseline, so it needs URL and no --baseline.")
-    if not plan.url and (plan.baseline or not (plan.store and limits.states_the_drive)):
+    if not config.url and (config.baseline or not (config.store and limits.has_drive_specs)):
         raise click.UsageError("Give the server's URL. G1 alone needs --store, --read-bandwidth and --read-latency.")
-    if plan.url and not (
-        plan.baseline or plan.save_baseline or plan.soak_s or (plan.store and limits.states_the_drive)
+    if config.url and not (
+        config.baseline or config.save_baseline or config.soak_s or (config.store and limits.has_drive_specs)
     ):
         raise click.UsageError("With --soak 0 and no --baseline, every gate would be skipped.")
-    if (plan.baseline or plan.save_baseline) and workload.documents < max(workload.concurrency):
+    if (config.baseline or config.save_baseline) and workload.documents < max(workload.concurrency):
         raise click.UsageError("--documents must be at least the highest --concurrency, or clients would share one.")
-    return plan
+    return config
 
 
 def _api_key(variable: str | None) -> str | None:

@@ -57,10 +57,10 @@ _TYPES: dict[str, Any] = {
 }
 
 
-def _assumptions(command: Callable[..., None]) -> Callable[..., None]:
+def _assumption_options(command: Callable[..., None]) -> Callable[..., None]:
     defaults = Assumptions()
     for name, option in reversed(OPTIONS.items()):
-        default, kind = option.spell(getattr(defaults, name)), _TYPES[option.kind]
+        default, kind = option.format(getattr(defaults, name)), _TYPES[option.kind]
         add = click.option(option.flag, name, type=kind, default=default, show_default=True, help=option.meaning)
         command = add(command)
     return command
@@ -69,7 +69,7 @@ def _assumptions(command: Callable[..., None]) -> Callable[..., None]:
 @click.command(epilog=TRACE_HELP)
 @takes_trace
 @takes_model
-@_assumptions
+@_assumption_options
 @click.option(
     "--chunk-tokens",
     type=click.IntRange(1, 1 << 20),
@@ -103,26 +103,26 @@ def plan(
     It replays the trace with the cache's own policies. The default speeds and prices are round figures for Llama-3-8B
     on H100s, so give your own. With --nodes, it also sizes a shared tier on Valkey for a fleet of such nodes.
     """
-    given, out = Assumptions(**values), out or _new_name()
+    assumed, out = Assumptions(**values), out or _new_name()
     if not str(ssd_path).isprintable():
         raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
     trace = in_chunks(trace, chunk_tokens) if chunk_tokens else trace
     with _claimed(out):
-        most = MAX_REPLAYS + MAX_SHARED_REPLAYS * (given.nodes > 1)
-        with progress(most * len(trace), "Replaying") as advance:
-            found = make_plan(trace, model, given, advance)
-            advance((most - len(found.trials)) * len(trace))
-        result, texts = export.result(found, ssd_path), {}
+        max_replays = MAX_REPLAYS + MAX_SHARED_REPLAYS * (assumed.nodes > 1)
+        with progress(max_replays * len(trace), "Replaying") as advance:
+            capacity_plan = make_plan(trace, model, assumed, advance)
+            advance((max_replays - len(capacity_plan.trials)) * len(trace))
+        result, texts = export.result(capacity_plan, ssd_path), {}
         if result["settings"]:
             texts["settings"] = export.toml(result["settings"])
         try:
             require_plots()
-            texts["report"] = report.render(found)
+            texts["report"] = report.render(capacity_plan)
         except KVTierError as error:
             click.echo(f"No report is written. {error}", err=True)
         result["files"] = {kind: str(out / _NAMES[kind]) for kind in (*texts, "result")}
         texts["result"] = json.dumps(result, indent=2, allow_nan=False) + "\n"
-        click.echo(texts["result"] if as_json else _printable(summary.render(found)) + "\n", nl=False)
+        click.echo(texts["result"] if as_json else _printable(summary.render(capacity_plan)) + "\n", nl=False)
         for kind, text in texts.items():
             with _writing(out), (out / _NAMES[kind]).open("x", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)

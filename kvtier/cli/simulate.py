@@ -11,7 +11,7 @@ from kvtier.cli.common.options import PathOption, json_option
 from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
 from kvtier.tools.reports.plots import require_plots
 from kvtier.tools.sim import compare
-from kvtier.tools.sim.compare import POLICIES, USUAL_SHARES, PolicyRun
+from kvtier.tools.sim.compare import DEFAULT_SHARES, POLICIES, PolicyRun
 from kvtier.tools.traces.trace import Trace
 
 _MAX_BLOCKS = 1 << 40
@@ -44,7 +44,7 @@ def simulate(
         require_plots()
         if not report.parent.is_dir():
             raise click.BadParameter(f"There is no directory {report.parent}.", param_hint="--report")
-    sizes = sorted(set(capacities) or {max(int(share * trace.unique_blocks), 1) for share in USUAL_SHARES})
+    sizes = sorted(set(capacities) or {max(int(share * trace.unique_blocks), 1) for share in DEFAULT_SHARES})
     names = [name for name in POLICIES if name in policies or not policies]
     with progress(len(trace) * len(sizes) * len(names), "Simulating") as advance:
         runs = [compare.simulate(trace, name, size, advance, batch) for name in names for size in sizes]

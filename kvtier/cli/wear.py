@@ -16,17 +16,20 @@ from kvtier.tools.sim.log import DEFAULT_PLACEMENT
 from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
-from kvtier.tools.wear.study import Store, Study, cases
-from kvtier.tools.wear.workload import abridged
+from kvtier.tools.wear.study import StoreKind, WearStudy, cases
+from kvtier.tools.wear.workload import truncated
 
 _ROW = "{:7} {:9} {:>5} {:>6} {:>5} {:>10} {:>5} {:>11}  {}"
 _COLUMNS = "store", "placement", "host", "device", "total", "NAND/token", "hit %", "life", "stalls by worker"
 _SIZE = Quantity("size", parse_size, lambda size: size >= MIB, "no less than 1 MiB")
 
 
-def _percent(least: int) -> Quantity:
+def _percent(minimum: int) -> Quantity:
     return Quantity(
-        "percent", lambda text: float(str(text).removesuffix("%")), lambda n: least <= n <= 100, f"from {least} to 100"
+        "percent",
+        lambda text: float(str(text).removesuffix("%")),
+        lambda n: minimum <= n <= 100,
+        f"from {minimum} to 100",
     )
 
 
@@ -52,7 +55,7 @@ def _percent(least: int) -> Quantity:
 @click.option(
     "--cycles", type=click.IntRange(1, 10**7), default=3000, show_default=True, help="Erases that flash lasts."
 )
-@click.option("--store", "stores", type=click.Choice(get_args(Store)), multiple=True, help="Only these rows.")
+@click.option("--store", "stores", type=click.Choice(get_args(StoreKind)), multiple=True, help="Only these rows.")
 @click.option("--placement", "placements", type=click.Choice(list(STRATEGIES)), multiple=True, help="Only these rows.")
 @click.option("--workers", type=click.IntRange(1, 64), multiple=True, help="Replicas on the store.  [default: 1 and 4]")
 @click.option("--decode/--no-decode", default=None, help="Whether decode blocks are put.  [default: each in turn]")
@@ -67,7 +70,7 @@ def wear(
     spare: float,
     fill: float,
     cycles: int,
-    stores: tuple[Store, ...],
+    stores: tuple[StoreKind, ...],
     placements: tuple[str, ...],
     workers: tuple[int, ...],
     decode: bool | None,
@@ -80,11 +83,11 @@ def wear(
     """
     requests = len(trace)
     if capacity_bytes is None and click.get_current_context().params["requests"] is None:
-        trace = abridged(trace)
+        trace = truncated(trace)
     block_bytes = model.bytes_per_token * trace.block_tokens
     drive = SimDrive.sized(trace, block_bytes, capacity_bytes, unit_bytes, fill / 100)
     drive = replace(drive, handles=handles, over_provisioning=spare / 100, cycles=cycles)
-    study = Study(trace, block_bytes, POLICIES[policy], drive, cases(stores, placements, workers, decode))
+    study = WearStudy(trace, block_bytes, POLICIES[policy], drive, cases(stores, placements, workers, decode))
     with progress(len(study), "Replaying") as advance:
         rows = study.run(advance)
     share = drive.store_bytes / block_bytes / trace.unique_blocks

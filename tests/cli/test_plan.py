@@ -126,5 +126,5 @@ def test_all_but_the_report_works_without_matplotlib_or_torch(tmp_path):
 def test_the_manual_gives_each_assumption_with_its_default():
     page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
     listed = re.findall(r"^\| `(--.*?)` \| (.*?) \|", page, re.MULTILINE)
-    assert listed == [(option.flag, option.spell(getattr(Assumptions(), name))) for name, option in OPTIONS.items()]
+    assert listed == [(option.flag, option.format(getattr(Assumptions(), name))) for name, option in OPTIONS.items()]
     assert f"at most {MAX_REPLAYS} replays" in page

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 from kvtier.cli import main
 from kvtier.placement import STRATEGIES
-from kvtier.tools.traces.trace import Builder
-from kvtier.tools.wear.study import Study
-from kvtier.tools.wear.workload import Load, conversations
+from kvtier.tools.traces.trace import TraceBuilder
+from kvtier.tools.wear.study import WearStudy
+from kvtier.tools.wear.workload import LoopedTrace, conversations
 
 MODEL = "--layers 4 --kv-heads 4 --head-dim 64"
 ONE_ROW = "--store fdp --placement lifetime --workers 1 --no-decode"
@@ -91,12 +91,12 @@ def test_only_the_log_with_fdp_spares_the_drive_all_copying():
 def test_cases_that_share_a_replay_come_out_as_they_do_alone(monkeypatch):
     arguments = "generated:chat --requests 80 --drive 256MiB --unit 2MiB"
     together = report(arguments)
-    monkeypatch.setattr(Study, "_simplest", lambda _, case: case)
+    monkeypatch.setattr(WearStudy, "_simplest", lambda _, case: case)
     assert report(arguments) == together
 
 
 def test_a_long_trace_is_cut_unless_the_drive_is_given(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvtier.tools.wear.workload._BRIEF_BLOCKS", 80)
+    monkeypatch.setattr("kvtier.tools.wear.workload._QUICK_BLOCKS", 80)
     trace = f"{trace_file(tmp_path / 'trace', 30)} {ONE_ROW}"
     assert "Only its first 10 requests" in wear(trace).stdout
     assert [report(f"{trace} {flag}")["requests"] for flag in ("", "--drive 128MiB", "--requests 99")] == [10, 30, 30]
@@ -120,11 +120,11 @@ def test_what_cannot_be_simulated_is_refused_with_its_cause(arguments, cause):
 
 
 def test_a_conversation_keeps_its_number_and_a_new_lap_has_new_keys():
-    builder = Builder()
+    builder = TraceBuilder()
     for ids in ("sab", "sxy", "sabc", "sxyz", "s", "sabcd"):
         builder.add(0, len(ids), 1, ids)
     trace = builder.build("talk", 1)
     assert conversations(trace) == [0, 1, 0, 1, 2, 0]
-    requests = list(Load(trace, 8).requests(decode=True))
+    requests = list(LoopedTrace(trace, 8).requests(decode=True))
     first, second = ({key for request in requests[at : at + 6] for key in request.answered.keys} for at in (0, 6))
     assert len(first) == len(second) == 8 + 6 and not first & second

@@ -18,7 +18,7 @@ from kvtier.engine.recording import file, journal, recorder
 from kvtier.eviction import POLICIES
 from kvtier.integrations.sglang import pages
 from kvtier.keys import NO_KEY, block_keys
-from kvtier.tools.sim.replay import Memory, SimCache, replay
+from kvtier.tools.sim.replay import SimCache, SimMemory, replay
 from kvtier.tools.traces.reader import load
 from tests.support import processes, tensors
 from tests.support.blocks import KIB, chain, empties, get, open_cache, payloads, put, ssd_cache, until
@@ -46,7 +46,7 @@ def lengths(path):
 
 
 def replayed(path, room=ROOM):
-    return replay(load(path), SimCache([Memory(room, POLICIES["lru"])]))[:, 0].tolist()
+    return replay(load(path), SimCache([SimMemory(room, POLICIES["lru"])]))[:, 0].tolist()
 
 
 def turns(count=80, answer_blocks=0):

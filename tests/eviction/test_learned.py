@@ -11,15 +11,15 @@ from kvtier.eviction.learned import ranking, runs
 from kvtier.eviction.learned.hazards import HazardModel, Waits
 from kvtier.keys import NO_KEY
 from kvtier.tools.sim import compare
-from kvtier.tools.sim.replay import Memory, SimCache, chains
+from kvtier.tools.sim.replay import SimCache, SimMemory, chains
 from kvtier.tools.traces.generators import generate
-from kvtier.tools.traces.trace import Builder
+from kvtier.tools.traces.trace import TraceBuilder
 from tests.support.residency import key, put, residency
 
 
 def returning(sizes, comes_back, requests=1500, after=40):
     """New prompts of these sizes. Those of one size are asked once more, a while later."""
-    choose, builder = Random(0), Builder()
+    choose, builder = Random(0), TraceBuilder()
     for at in range(requests):
         ids = [at] * choose.choice(sizes)
         for delay in (0, after + choose.random() * 10)[: 1 + (len(ids) == comes_back)]:
@@ -35,7 +35,7 @@ def test_it_finds_out_which_size_of_prompt_comes_back(comes_back):
 
 
 def test_it_follows_traffic_that_changes():
-    cache = SimCache([Memory(220, POLICIES["learned"])])
+    cache = SimCache([SimMemory(220, POLICIES["learned"])])
     for number, comes_back in enumerate([2, 8]):
         trace, hits = returning([2, 8], comes_back), 0
         for chain in chains(replace(trace, blocks=trace.blocks + number * 10**6)):
@@ -47,7 +47,7 @@ def test_it_follows_traffic_that_changes():
 def test_a_request_that_comes_a_block_at_a_time_counts_as_one():
     trace, cache, hits = (
         generate("chat", block_tokens=1024, requests=1500),
-        SimCache([Memory(150, POLICIES["learned"])]),
+        SimCache([SimMemory(150, POLICIES["learned"])]),
         0,
     )
     blocks = cache.tiers[0].blocks

@@ -21,7 +21,7 @@ from kvtier.policy.tiering import (
     plan_put,
     survey,
 )
-from kvtier.tools.sim.replay import Memory
+from kvtier.tools.sim.replay import SimMemory
 
 TRAITS = {
     "hbm": Traits(addressable=True, home=Home.HBM),
@@ -42,7 +42,7 @@ class Fake:
     blocks: object = field(init=False)
 
     def __post_init__(self):
-        self.traits, self.blocks = TRAITS[self.name], Memory(self.capacity, POLICIES["lru"]).blocks
+        self.traits, self.blocks = TRAITS[self.name], SimMemory(self.capacity, POLICIES["lru"]).blocks
 
     def store(self, count, *, commit=True):
         slots = self.blocks.allocate(CHAIN.keys[:count], [1] * count, NO_KEY, True)

@@ -4,7 +4,7 @@ from hashlib import sha256
 
 from kvtier.eviction import POLICIES
 from kvtier.keys import NO_KEY
-from kvtier.tools.sim.replay import Memory
+from kvtier.tools.sim.replay import SimMemory
 
 
 def key(name):
@@ -12,7 +12,7 @@ def key(name):
 
 
 def residency(capacity, eviction):
-    return Memory(capacity, POLICIES[eviction]).blocks
+    return SimMemory(capacity, POLICIES[eviction]).blocks
 
 
 def put(blocks, keys, sizes):

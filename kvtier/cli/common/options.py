@@ -12,7 +12,7 @@ from kvtier.settings.quoting import quoted, shortened
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-class Listing(click.Group):
+class CommandGroup(click.Group):
     """Gives each command's first sentence whole, where click would cut it at the end of the line."""
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -34,7 +34,7 @@ class PathOption(click.Path):
 
 
 class Quantity(click.ParamType):  # type: ignore[type-arg]  # older versions of click take no type argument
-    """`bound` says in words what `fits`. `spell` writes a default as a user would."""
+    """`bound` says in words what `fits`. `format` writes a default as a user would."""
 
     def __init__(
         self,
@@ -42,9 +42,9 @@ class Quantity(click.ParamType):  # type: ignore[type-arg]  # older versions of 
         parse: Callable[[str], Any],
         fits: Callable[[Any], bool],
         bound: str,
-        spell: Callable[[Any], str] = str,
+        format: Callable[[Any], str] = str,
     ) -> None:
-        self.name, self.spell, self._parse, self._fits, self._bound = name, spell, parse, fits, bound
+        self.name, self.format, self._parse, self._fits, self._bound = name, format, parse, fits, bound
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:

@@ -24,18 +24,18 @@ from kvtier.settings.units import MIB, format_size
 _CHUNK_TOKENS = 256
 _NEW_PROCESS = "ssd, new process"
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 _Reply = tuple[DemoAnswer, dict[str, int]]
 
 
-def run(name: str, document_tokens: int, directory: Path | None, say: Say) -> dict[str, Any]:
+def run(name: str, document_tokens: int, directory: Path | None, log: Log) -> dict[str, Any]:
     reader = DemoModel(name, document_tokens)
     chunks = reader.prompt(QUESTIONS[0]).shape[1] // _CHUNK_TOKENS
     if not chunks:
         raise KVTierError(f"The context of {name} is too short for a chunk of {_CHUNK_TOKENS} tokens.")
     kv_bytes = chunks * round_up(inspect_model(reader.model).spec(name, "").bytes_per_token * _CHUNK_TOKENS)
     reader.warm_up()
-    say(f"The document has {reader.document_tokens} tokens, and {format_size(kv_bytes)} of KV.")
+    log(f"The document has {reader.document_tokens} tokens, and {format_size(kv_bytes)} of KV.")
     with tempfile.TemporaryDirectory(prefix="kvtier-demo-", dir=directory or _directory_on_disk()) as store:
         # HBM holds the document once and host RAM twice, so that other traffic can push it out of each in turn.
         settings = Settings(
@@ -46,17 +46,17 @@ def run(name: str, document_tokens: int, directory: Path | None, say: Say) -> di
         )
         replies: dict[str, _Reply] = {}
         with PrefixCache(reader.model, settings) as prefixes:
-            say("Answering by recompute ...")
+            log("Answering by recompute ...")
             first, computed = reader.answer_and_cache(prefixes.generate, reader.prompt(QUESTIONS[0]))
             for documents, tier in enumerate(("hbm", "host", "ssd")):
-                say(f"Answering from {tier} ...")
-                _crowd_out(prefixes.cache, documents * chunks * _CHUNK_TOKENS, f"other traffic {documents}")
+                log(f"Answering from {tier} ...")
+                _evict_document(prefixes.cache, documents * chunks * _CHUNK_TOKENS, f"other traffic {documents}")
                 replies[tier] = _ask(reader, prefixes, QUESTIONS[len(replies) + 1])
             ssd = prefixes.cache.stats()["tiers"]["ssd"]
-        say("Answering from ssd in a new process ...")
+        log("Answering from ssd in a new process ...")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            replies[_NEW_PROCESS] = child.submit(_ask_afresh, name, document_tokens, settings).result()
-    say("Comparing each with an in-memory hit ...")
+            replies[_NEW_PROCESS] = child.submit(_ask_in_new_process, name, document_tokens, settings).result()
+    log("Comparing each with an in-memory hit ...")
     runs = [_row("recompute", QUESTIONS[0], first, {}, None)]
     for question, (source, (answer, by_tier)) in zip(QUESTIONS[1:], replies.items(), strict=True):
         if set(by_tier) != {source.partition(",")[0]}:
@@ -101,14 +101,14 @@ def _ask(reader: DemoModel, prefixes: PrefixCache, question: str) -> _Reply:
     return answer, prefixes.last_hit.by_tier
 
 
-def _ask_afresh(name: str, document_tokens: int, settings: Settings) -> _Reply:
+def _ask_in_new_process(name: str, document_tokens: int, settings: Settings) -> _Reply:
     reader = DemoModel(name, document_tokens)
     reader.warm_up()
     with PrefixCache(reader.model, settings) as prefixes:
         return _ask(reader, prefixes, QUESTIONS[-1])
 
 
-def _crowd_out(cache: BlockingKVCache, tokens: int, tenant: str) -> None:
+def _evict_document(cache: BlockingKVCache, tokens: int, tenant: str) -> None:
     """Put another tenant's prefix, all zeros, to take the room that the document has."""
     cache.flush()
     zeros = torch.zeros((), dtype=getattr(torch, cache.spec.dtype)).expand(cache.spec.shape(tokens))

@@ -29,8 +29,8 @@ def introduction() -> str:
 
 def log_lines() -> Iterator[str]:
     """Yield the same endless log every time."""
-    choose, day = random.Random(0), 0
+    rng, day = random.Random(0), 0
     while True:
         day += 1
-        weather, place, found = choose.choice(_WEATHER), choose.choice(_PLACES), choose.choice(_FINDS)
-        yield f"Day {day} was {weather}. At the {place}, the survey counted {choose.randint(2, 40)} {found}.\n"
+        weather, place, found = rng.choice(_WEATHER), rng.choice(_PLACES), rng.choice(_FINDS)
+        yield f"Day {day} was {weather}. At the {place}, the survey counted {rng.randint(2, 40)} {found}.\n"

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["ok", "warn", "fail"]
+Severity = Literal["ok", "warn", "fail"]
 
 
 @dataclass(frozen=True, slots=True)
-class DoctorCheck:
+class Diagnosis:
     name: str
-    status: Status
+    status: Severity
     found: str
     fix: str | None = None

@@ -11,9 +11,9 @@ import click
 
 from kvtier import native
 from kvtier.cli.common.options import PathOption, json_option
-from kvtier.cli.doctor.check import DoctorCheck, Status
-from kvtier.cli.doctor.shared import examine_shared
-from kvtier.cli.doctor.store import examine_key, examine_store, examine_volume
+from kvtier.cli.doctor.check import Diagnosis, Severity
+from kvtier.cli.doctor.shared import check_shared
+from kvtier.cli.doctor.store import check_key, check_store, check_volume
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.recording.file import TraceFile
 from kvtier.errors import KVTierError
@@ -22,31 +22,31 @@ from kvtier.runtime import machine
 from kvtier.settings import HbmSettings, Settings, TraceSettings
 from kvtier.settings.units import format_size
 
-_COMFORTABLE_SHARE = 0.8
+_SAFE_RAM_SHARE = 0.8
 
 
-def examine(settings: Settings, footprint: Footprint) -> list[DoctorCheck]:
+def run_checks(settings: Settings, footprint: Footprint) -> list[Diagnosis]:
     ssd = settings.ssd
-    on_lack: Status = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
+    if_missing: Severity = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
     checks = [
-        _io_uring(on_lack),
+        _io_uring(if_missing),
         _c_module(),
         _huge_pages(),
         _memlock(settings.host.capacity if settings.host else 0),
         _ram(footprint),
         _swap(footprint),
-        *examine_store(ssd, settings.worker, on_lack),
+        *check_store(ssd, settings.worker, if_missing),
     ]
     if ssd:
-        checks += filter(None, [examine_key(ssd), examine_volume(ssd)])
+        checks += filter(None, [check_key(ssd), check_volume(ssd)])
     if settings.shared:
-        checks += examine_shared(settings)
+        checks += check_shared(settings)
     if settings.trace:
         checks.append(_trace(settings.trace, settings.chunk_tokens))
     return [*checks, _hbm(settings.hbm)] if settings.hbm else checks
 
 
-def _io_uring(on_lack: Status) -> DoctorCheck:
+def _io_uring(if_missing: Severity) -> Diagnosis:
     try:
         Ring(8).close()
     except OSError as error:
@@ -58,34 +58,34 @@ def _io_uring(on_lack: Status) -> DoctorCheck:
             )
         elif error.errno == errno.ENOMEM:
             fix = "Raise the memlock limit (`ulimit -l`), which rings count against."
-        return DoctorCheck(
-            "io_uring", on_lack, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix
+        return Diagnosis(
+            "io_uring", if_missing, f"Not available ({error.strerror}), so only threads can reach the SSD.", fix
         )
-    return DoctorCheck("io_uring", "ok", "Available.")
+    return Diagnosis("io_uring", "ok", "Available.")
 
 
-def _c_module() -> DoctorCheck:
+def _c_module() -> Diagnosis:
     if native.MODULE is None:
         fix = "Install a C compiler and Python's headers, then install kvtier again with `--force-reinstall`."
-        return DoctorCheck("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
-    return DoctorCheck("C module", "ok", "Built.")
+        return Diagnosis("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
+    return Diagnosis("C module", "ok", "Built.")
 
 
-def _huge_pages() -> DoctorCheck:
+def _huge_pages() -> Diagnosis:
     mode = machine.huge_page_mode()
     if mode == "never":
         fix = "Run `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled` as root."
-        return DoctorCheck("huge pages", "warn", "Transparent huge pages are off, which slows large transfers.", fix)
-    return DoctorCheck("huge pages", "ok", f"Transparent huge pages are on ({mode}).")
+        return Diagnosis("huge pages", "warn", "Transparent huge pages are off, which slows large transfers.", fix)
+    return Diagnosis("huge pages", "ok", f"Transparent huge pages are on ({mode}).")
 
 
-def _memlock(host_bytes: int) -> DoctorCheck:
+def _memlock(host_bytes: int) -> Diagnosis:
     limit_bytes = machine.memlock_limit_bytes()
     if limit_bytes is None:
-        return DoctorCheck("memlock", "ok", "This process may lock any amount.")
+        return Diagnosis("memlock", "ok", "This process may lock any amount.")
     if host_bytes <= limit_bytes:
-        return DoctorCheck("memlock", "ok", f"The limit of {format_size(limit_bytes)} covers the host tier.")
-    return DoctorCheck(
+        return Diagnosis("memlock", "ok", f"The limit of {format_size(limit_bytes)} covers the host tier.")
+    return Diagnosis(
         "memlock",
         "warn",
         f"The limit is {format_size(limit_bytes)}, below host.capacity ({format_size(host_bytes)}). "
@@ -94,22 +94,22 @@ def _memlock(host_bytes: int) -> DoctorCheck:
     )
 
 
-def _ram(footprint: Footprint) -> DoctorCheck:
+def _ram(footprint: Footprint) -> Diagnosis:
     available_bytes = machine.available_ram_bytes()
     if available_bytes is None:
-        return DoctorCheck("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
+        return Diagnosis("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
     found = f"The cache takes {footprint}. {format_size(available_bytes)} is available."
-    if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * available_bytes:
-        return DoctorCheck("RAM", "ok", found)
-    status: Status = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
-    return DoctorCheck("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
+    if footprint.host_ram_bytes <= _SAFE_RAM_SHARE * available_bytes:
+        return Diagnosis("RAM", "ok", found)
+    status: Severity = "fail" if footprint.host_ram_bytes > available_bytes else "warn"
+    return Diagnosis("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
 
 
-def _swap(footprint: Footprint) -> DoctorCheck:
+def _swap(footprint: Footprint) -> Diagnosis:
     if (room := machine.ram_before_swap()) is None:
-        return DoctorCheck("swap", "warn", "Whether the cache would be swapped out cannot be told.", "Mount /proc.")
-    if footprint.host_ram_bytes <= _COMFORTABLE_SHARE * room.size_bytes:
-        return DoctorCheck(
+        return Diagnosis("swap", "warn", "Whether the cache would be swapped out cannot be told.", "Mount /proc.")
+    if footprint.host_ram_bytes <= _SAFE_RAM_SHARE * room.size_bytes:
+        return Diagnosis(
             "swap", "ok", "The cache fits without it." if room.swaps else "There is none, and none is needed."
         )
     verb = "would" if footprint.host_ram_bytes > room.size_bytes else "may"
@@ -119,22 +119,22 @@ def _swap(footprint: Footprint) -> DoctorCheck:
         found += f"That {verb} push {room.bound} into swap, which is slow, and leaves KV bytes where no purge reaches."
     else:
         found += f"There is no swap to use, so the kernel {verb} stall or kill a process."
-    max_bytes = int(_COMFORTABLE_SHARE * room.size_bytes) // footprint.processes
+    max_bytes = int(_SAFE_RAM_SHARE * room.size_bytes) // footprint.processes
     fix = f"Lower host.capacity until each process takes {format_size(max_bytes)} or less, or give {room.bound} more."
-    return DoctorCheck("swap", "warn", found, fix)
+    return Diagnosis("swap", "warn", found, fix)
 
 
-def _trace(trace: TraceSettings, chunk_tokens: int) -> DoctorCheck:
+def _trace(trace: TraceSettings, chunk_tokens: int) -> Diagnosis:
     try:
         TraceFile(trace, chunk_tokens).check()
     except KVTierError as error:
-        return DoctorCheck("trace", "fail", str(error))
-    return DoctorCheck("trace", "ok", f"Requests are recorded in {trace.path}, up to {format_size(trace.max_size)}.")
+        return Diagnosis("trace", "fail", str(error))
+    return Diagnosis("trace", "ok", f"Requests are recorded in {trace.path}, up to {format_size(trace.max_size)}.")
 
 
-def _hbm(hbm: HbmSettings) -> DoctorCheck:
+def _hbm(hbm: HbmSettings) -> Diagnosis:
     if hbm.device == "cpu":
-        return DoctorCheck("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
+        return Diagnosis("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
     import torch
 
     from kvtier.memory.hbm_pool import resolve_device
@@ -142,12 +142,12 @@ def _hbm(hbm: HbmSettings) -> DoctorCheck:
     try:
         device = resolve_device(hbm.device)
     except KVTierError as error:
-        return DoctorCheck("HBM", "fail", str(error))
+        return Diagnosis("HBM", "fail", str(error))
     free_bytes = torch.cuda.mem_get_info(device)[0]
     found = f"hbm.capacity is {format_size(hbm.capacity)}, and {device} has {format_size(free_bytes)} free."
     if hbm.capacity > free_bytes:
-        return DoctorCheck("HBM", "fail", found, "Lower hbm.capacity.")
-    return DoctorCheck("HBM", "ok", found)
+        return Diagnosis("HBM", "fail", found, "Lower hbm.capacity.")
+    return Diagnosis("HBM", "ok", found)
 
 
 @click.command()
@@ -161,22 +161,22 @@ def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
     """
     settings = Settings.from_file(path) if path else Settings()
     footprint = Footprint.of(settings, processes)
-    checks = examine(settings, footprint)
-    sound = all(check.status != "fail" for check in checks)
+    checks = run_checks(settings, footprint)
+    ok = all(check.status != "fail" for check in checks)
     if as_json:
-        report = {"ok": sound, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
-        click.echo(json.dumps(report | {"settings": printable(settings)}, indent=2))
+        report = {"ok": ok, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
+        click.echo(json.dumps(report | {"settings": _redacted(settings)}, indent=2))
     else:
         for check in checks:
             status = click.style(f"{check.status:4}", fg={"ok": "green", "warn": "yellow"}.get(check.status, "red"))
             click.echo(f"{status}  {check.name:10}  {check.found}")
             if check.fix:
                 click.echo(f"{'':18}Fix: {check.fix}")
-    if not sound:
+    if not ok:
         raise SystemExit(1)
 
 
-def printable(settings: Settings) -> dict[str, Any]:
+def _redacted(settings: Settings) -> dict[str, Any]:
     """A `key_file` that names no file may be the key itself, given by mistake."""
     values = settings.model_dump(mode="json")
     for section in filter(None, (values["ssd"], values["shared"])):

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from kvtier.cli.doctor.check import DoctorCheck
+from kvtier.cli.doctor.check import Diagnosis
 from kvtier.errors import KVTierError
 from kvtier.runtime import clock
 from kvtier.settings import Settings
@@ -15,27 +15,27 @@ from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
 _MIN_TIMEOUT_S = 3.0
 
 
-def examine_shared(settings: Settings) -> list[DoctorCheck]:
+def check_shared(settings: Settings) -> list[Diagnosis]:
     try:
         require_client()
-        return asyncio.run(_examine(settings))
+        return asyncio.run(_check_servers(settings))
     except KVTierError as error:
-        return [DoctorCheck("shared", "fail", str(error))]
+        return [Diagnosis("shared", "fail", str(error))]
 
 
-async def _examine(settings: Settings) -> list[DoctorCheck]:
+async def _check_servers(settings: Settings) -> list[Diagnosis]:
     from kvtier.tiers.shared.purge.log import check_header
     from kvtier.tiers.shared.tier import credentials
     from kvtier.tiers.shared.valkey.client import ValkeyClient
 
     assert settings.shared is not None
     (address, secret), log = credentials(settings), KeyNames(settings.shared.prefix).log
-    patience_s, why = max(settings.shared.timeout, _MIN_TIMEOUT_S), ""
+    timeout_s, why = max(settings.shared.timeout, _MIN_TIMEOUT_S), ""
     for seed in address.seeds:
         client = None
         try:
-            async with asyncio.timeout(patience_s):
-                client = await ValkeyClient.connect(address, seed, patience_s)
+            async with asyncio.timeout(timeout_s):
+                client = await ValkeyClient.connect(address, seed, timeout_s)
                 infos, began_s = await client.info(), clock.now_s()
                 (first,) = await client.run([("LRANGE", log, 0, 0)])
         except (Unavailable, TimeoutError) as error:
@@ -46,34 +46,34 @@ async def _examine(settings: Settings) -> list[DoctorCheck]:
             if client is not None:
                 await client.close()
         if isinstance(first, Refusal):
-            return [DoctorCheck("shared", "fail", f"{address} cannot be used: {first.cause}.", first.advice)]
+            return [Diagnosis("shared", "fail", f"{address} cannot be used: {first.cause}.", first.advice)]
         if first:
             check_header(first[0], secret, f"{log.decode()} on {address}")
         kind = f"a cluster of {len(infos)} primaries" if client.is_cluster else "one server"
         found = f"{address} is {kind}, and answers in {format_duration(ended_s - began_s)}."
         if client.cluster is not None and (down := client.cluster.down):
             found += f" Its blocks on {', '.join(down)} are misses, because {Refusal.DOWN.cause}."
-            return [DoctorCheck("shared", "warn", found, Refusal.DOWN.advice)]
+            return [Diagnosis("shared", "warn", found, Refusal.DOWN.advice)]
         found += " Blocks are encrypted." * bool(secret)
-        return [DoctorCheck("shared", "ok", found), *_eviction(infos), *_persistence(infos)]
+        return [Diagnosis("shared", "ok", found), *_eviction(infos), *_persistence(infos)]
     fix = "Check shared.url, and whether the server wants TLS (valkeys://) or a client's certificate."
-    return [DoctorCheck("shared", "warn", f"{address} cannot be reached: {why}. A cache opens, and keeps trying.", fix)]
+    return [Diagnosis("shared", "warn", f"{address} cannot be reached: {why}. A cache opens, and keeps trying.", fix)]
 
 
-def _persistence(primaries: list[dict[str, Any]]) -> list[DoctorCheck]:
+def _persistence(primaries: list[dict[str, Any]]) -> list[Diagnosis]:
     if all(info.get("aof_enabled", 1) for info in primaries):
         return []
     found = "A server loses its purge log when it restarts. Nodes that may have missed a purge then drop their blocks."
-    return [DoctorCheck("purge log", "warn", found, "Set appendonly to yes on each server.")]
+    return [Diagnosis("purge log", "warn", found, "Set appendonly to yes on each server.")]
 
 
-def _eviction(primaries: list[dict[str, Any]]) -> list[DoctorCheck]:
+def _eviction(primaries: list[dict[str, Any]]) -> list[Diagnosis]:
     if not all(primaries):
         return []
     fix = "Set maxmemory on each server, and maxmemory-policy to volatile-lru."
     if not all(memory.get("maxmemory") for memory in primaries):
         return [
-            DoctorCheck(
+            Diagnosis(
                 "eviction", "warn", "A server has no maxmemory, so it grows until its machine is out of RAM.", fix
             )
         ]
@@ -81,7 +81,7 @@ def _eviction(primaries: list[dict[str, Any]]) -> list[DoctorCheck]:
     size_bytes = sum(memory["maxmemory"] for memory in primaries)
     found = f"The shared tier holds {format_size(size_bytes)}, under {' and '.join(policies)}."
     if "noeviction" in policies:
-        return [DoctorCheck("eviction", "warn", f"{found} Once it is full, it takes no new block.", fix)]
+        return [Diagnosis("eviction", "warn", f"{found} Once it is full, it takes no new block.", fix)]
     if not all(policy.startswith("volatile") for policy in policies):
-        return [DoctorCheck("eviction", "warn", f"{found} That may evict the purge log, and every block with it.", fix)]
-    return [DoctorCheck("eviction", "ok", found)]
+        return [Diagnosis("eviction", "warn", f"{found} That may evict the purge log, and every block with it.", fix)]
+    return [Diagnosis("eviction", "ok", found)]

@@ -7,7 +7,7 @@ import stat
 from contextlib import closing, suppress
 from pathlib import Path
 
-from kvtier.cli.doctor.check import DoctorCheck, Status
+from kvtier.cli.doctor.check import Diagnosis, Severity
 from kvtier.errors import KVTierError
 from kvtier.io.block import BlockDevice, is_device
 from kvtier.placement.base import Streams
@@ -23,38 +23,38 @@ from kvtier.tiers.ssd.store.device import Device
 
 _STREAMS_WANTED = {"lifetime": 3, "phase": 2}
 
-_PLACES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}  # the first that is set counts
+_HUB_VARIABLES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}  # the first that is set counts
 
 
-def examine_store(ssd: SsdSettings | None, worker: WorkerSettings, on_lack: Status) -> list[DoctorCheck]:
+def check_store(ssd: SsdSettings | None, worker: WorkerSettings, if_missing: Severity) -> list[Diagnosis]:
     if ssd is None:
-        none = DoctorCheck("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
-        return [_direct_io(Path.cwd(), on_lack), none]
+        none = Diagnosis("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
+        return [_direct_io(Path.cwd(), if_missing), none]
     if is_device(ssd.path):
         return _device(ssd, worker)
     if directory.is_missing_device(ssd.path):
         return [_disk(ssd)]
-    checks = [_direct_io(machine.nearest_directory(ssd.path), on_lack), _disk(ssd)]
+    checks = [_direct_io(machine.nearest_directory(ssd.path), if_missing), _disk(ssd)]
     if ssd.io == "passthru":
         checks.append(
-            DoctorCheck("I/O", "fail", "Passthru needs an NVMe namespace, not a file.", "Set ssd.io to 'auto'.")
+            Diagnosis("I/O", "fail", "Passthru needs an NVMe namespace, not a file.", "Set ssd.io to 'auto'.")
         )
     return [*checks, _file_hints(ssd)]
 
 
-def _direct_io(path: Path, on_lack: Status) -> DoctorCheck:
+def _direct_io(path: Path, if_missing: Severity) -> Diagnosis:
     try:
         file, why_buffered = access.open_file(path, os.O_RDWR | os.O_TMPFILE)
     except OSError as error:
-        return DoctorCheck("O_DIRECT", "warn", f"Cannot try it in {path}: {error.strerror}.", "Check ssd.path.")
+        return Diagnosis("O_DIRECT", "warn", f"Cannot try it in {path}: {error.strerror}.", "Check ssd.path.")
     file.close()
     if why_buffered:
         found = f"Not at {path}: {why_buffered}, so I/O there is buffered, on threads."
-        return DoctorCheck("O_DIRECT", on_lack, found, "Put ssd.path on a local NVMe drive with ext4 or XFS.")
-    return DoctorCheck("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
+        return Diagnosis("O_DIRECT", if_missing, found, "Put ssd.path on a local NVMe drive with ext4 or XFS.")
+    return Diagnosis("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
 
 
-def _disk(ssd: SsdSettings) -> DoctorCheck:
+def _disk(ssd: SsdSettings) -> Diagnosis:
     try:
         if store := directory.inspect(ssd):
             target, needed_bytes = ssd.path / directory.STORE_NAME, 0
@@ -63,53 +63,49 @@ def _disk(ssd: SsdSettings) -> DoctorCheck:
             target, needed_bytes = machine.nearest_directory(ssd.path), directory.capacity_for_new_store(ssd)
             found = f"A store of {format_size(needed_bytes)} will be made at {ssd.path}."
     except KVTierError as error:
-        return DoctorCheck("disk", "fail", str(error))
+        return Diagnosis("disk", "fail", str(error))
     if not os.access(target, os.R_OK | os.W_OK):
-        return DoctorCheck("disk", "fail", f"This user cannot write to {target}.", "Change its owner, or ssd.path.")
+        return Diagnosis("disk", "fail", f"This user cannot write to {target}.", "Change its owner, or ssd.path.")
     free_bytes = shutil.disk_usage(target).free
     found += f" {format_size(free_bytes)} is free."
     if needed_bytes > free_bytes:
-        return DoctorCheck("disk", "fail", found, "Lower ssd.capacity, or free some space.")
-    return DoctorCheck("disk", "ok", found)
+        return Diagnosis("disk", "fail", found, "Lower ssd.capacity, or free some space.")
+    return Diagnosis("disk", "ok", found)
 
 
-def _file_hints(ssd: SsdSettings) -> DoctorCheck:
-    given, under = hints.on_file(ssd), BlockDevice.under(ssd.path)
-    if given.kind == "write_life":
-        return DoctorCheck(
+def _file_hints(ssd: SsdSettings) -> Diagnosis:
+    support, under = hints.on_file(ssd), BlockDevice.under(ssd.path)
+    if support.kind == "write_life":
+        return Diagnosis(
             "hints", "ok", "Write-life hints reach the drive, if the filesystem passes them on, as ext4 does."
         )
-    found = f"None reach the drive: {given.why_none}."
+    found = f"None reach the drive: {support.why_none}."
     if under and under.disk.write_streams and ssd.placement != "none":
-        return DoctorCheck(
+        return Diagnosis(
             "hints", "warn", found, "This drive has FDP. Give kvtier a whole namespace: `kvtier store init`."
         )
-    return DoctorCheck("hints", "ok", found)
+    return Diagnosis("hints", "ok", found)
 
 
-def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[DoctorCheck]:
+def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Diagnosis]:
     checks = []
     try:
         with header.explaining_errors(ssd.path), closing(Device(ssd.path)) as device:
             layout = device.enter(ssd)
-            checks.append(
-                DoctorCheck("disk", "ok", f"{ssd.path} holds a store of {format_size(layout.capacity_bytes)}.")
-            )
+            checks.append(Diagnosis("disk", "ok", f"{ssd.path} holds a store of {format_size(layout.capacity_bytes)}."))
             how = asyncio.run(_try_drive(ssd, device))
             time_limit = _unit_time_limit(ssd, device, layout, how.io)
     except KVTierError as error:
-        return [*checks, DoctorCheck("I/O" if checks else "disk", "fail", str(error))]
+        return [*checks, Diagnosis("I/O" if checks else "disk", "fail", str(error))]
     found = f"Commands go by {how.io}"
     found += f", {format_size(how.command_bytes)} at most in each" if how.command_bytes else ""
     checks.append(
-        DoctorCheck("I/O", "warn", f"{found}: {how.fallback}.")
-        if how.fallback
-        else DoctorCheck("I/O", "ok", f"{found}.")
+        Diagnosis("I/O", "warn", f"{found}: {how.fallback}.") if how.fallback else Diagnosis("I/O", "ok", f"{found}.")
     )
     return [*checks, _device_hints(ssd, worker, device, layout, how.io), *time_limit]
 
 
-def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: str) -> list[DoctorCheck]:
+def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: str) -> list[Diagnosis]:
     if device.namespace is None or not hints.on_device(ssd, how, layout, device).names_handles:
         return []
     if not (limit_s := device.namespace.unit_time_limit_s(device.file.fileno())):
@@ -119,7 +115,7 @@ def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: 
         f"{format_size(layout.unit_bytes)} in that time has segments that span units, which adds wear."
     )
     fix = "Use fewer streams (ssd.placement 'worker'), or an FDP configuration without a time limit."
-    return [DoctorCheck("reclaim units", "warn", found, fix)]
+    return [Diagnosis("reclaim units", "warn", found, fix)]
 
 
 async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:
@@ -128,22 +124,18 @@ async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:
     return how
 
 
-def _device_hints(
-    ssd: SsdSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str
-) -> DoctorCheck:
-    given = hints.on_device(ssd, how, layout, device)
-    if not given.names_handles or device.namespace is None:
-        found = f"None reach the drive: {given.why_none}."
+def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str) -> Diagnosis:
+    support = hints.on_device(ssd, how, layout, device)
+    if not support.names_handles or device.namespace is None:
+        found = f"None reach the drive: {support.why_none}."
         if ssd.placement == "none" or not (layout.unit_bytes or not device.why_no_fdp):
-            return DoctorCheck("hints", "ok", found)
+            return Diagnosis("hints", "ok", found)
         fix = "Set ssd.io to 'auto'." if ssd.io != "auto" else "See to what keeps passthru or FDP from this process."
-        return DoctorCheck(
-            "hints", "warn", found, fix if layout.unit_bytes else "Run `kvtier store init --erase` again."
-        )
+        return Diagnosis("hints", "warn", found, fix if layout.unit_bytes else "Run `kvtier store init --erase` again.")
     handles = len(device.namespace.hints)
     streams = Streams(Roles.of(handles).streams(layout.segments), worker.rank, worker.count)
     found = (
-        f"FDP placement reaches the drive by {'passthru' if given.kind == 'fdp' else 'write streams'}. It has "
+        f"FDP placement reaches the drive by {'passthru' if support.kind == 'fdp' else 'write streams'}. It has "
         f"{handles} handles and units of {format_size(layout.unit_bytes)}, which leaves this store {streams.count} "
         + ("stream." if streams.count == 1 else "streams.")
     )
@@ -151,11 +143,11 @@ def _device_hints(
         found += f" `{ssd.placement}` with worker.count {worker.count} could use {wanted}, so some are shared."
         short_of_handles = streams.count == len(Roles.of(handles).stream_handles)
         fix = "Give the namespace more handles." if short_of_handles else "Give the store more capacity."
-        return DoctorCheck("hints", "warn", found, fix)
-    return DoctorCheck("hints", "ok", found)
+        return Diagnosis("hints", "warn", found, fix)
+    return Diagnosis("hints", "ok", found)
 
 
-def examine_key(ssd: SsdSettings) -> DoctorCheck | None:
+def check_key(ssd: SsdSettings) -> Diagnosis | None:
     """Return None where no key is given or needed."""
     layout = None
     with suppress(KVTierError), survey.opened(ssd.path) as opened:  # the disk's check tells why there is no store
@@ -165,32 +157,32 @@ def examine_key(ssd: SsdSettings) -> DoctorCheck | None:
         if layout is not None:
             secret.check(layout, key, ssd.path)
     except KVTierError as error:
-        return DoctorCheck("key", "fail", str(error))
+        return Diagnosis("key", "fail", str(error))
     if key is None:
         return None
     found = f"{key.source} holds " + ("the store's key." if layout else "a key, so a new store will be encrypted.")
     if ssd.key_file and ssd.key_file.stat().st_mode & stat.S_IROTH:
-        return DoctorCheck("key", "warn", f"{found} Its mode lets any user read it.", "Run `chmod o-r` on it.")
-    return DoctorCheck("key", "ok", found)
+        return Diagnosis("key", "warn", f"{found} Its mode lets any user read it.", "Run `chmod o-r` on it.")
+    return Diagnosis("key", "ok", found)
 
 
-def examine_volume(ssd: SsdSettings) -> DoctorCheck | None:
+def check_volume(ssd: SsdSettings) -> Diagnosis | None:
     """Return None for a device, which a store has to itself."""
     if is_device(ssd.path) or directory.is_missing_device(ssd.path):
         return None
-    variable = next((name for name in _PLACES if os.environ.get(name)), None)
+    variable = next((name for name in _HUB_VARIABLES if os.environ.get(name)), None)
     if variable:
-        models = _expanded(os.environ[variable]) / _PLACES[variable]
+        models = _expanded(os.environ[variable]) / _HUB_VARIABLES[variable]
     else:
         models = _expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface/hub"
         if not os.path.isdir(models):
-            return DoctorCheck("volume", "ok", "There is no model cache to share one with.")
+            return Diagnosis("volume", "ok", "There is no model cache to share one with.")
     ours, theirs = machine.mount_of(ssd.path), machine.mount_of(models)
     if ours is None or theirs is None:
-        return DoctorCheck("volume", "warn", "Which volume holds the store cannot be told.", "Mount /proc.")
+        return Diagnosis("volume", "warn", "Which volume holds the store cannot be told.", "Mount /proc.")
     if ours.device != theirs.device:
-        return DoctorCheck("volume", "ok", f"The model cache at {models} is on another.")
-    return DoctorCheck(
+        return Diagnosis("volume", "ok", f"The model cache at {models} is on another.")
+    return Diagnosis(
         "volume",
         "warn",
         f"The store shares {ours.path} with the model cache at {models}. It takes all of its capacity at once, which "

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from kvtier.cli.common.options import Listing, json_option
-from kvtier.cli.store.options import key_as_an_option, key_file_option, ssd_settings
+from kvtier.cli.common.options import CommandGroup, json_option
+from kvtier.cli.store.options import key_errors_name_the_option, key_file_option, ssd_settings
 from kvtier.cli.store.purge import purge
 from kvtier.errors import KVTierError
 from kvtier.io.block import is_device
@@ -23,7 +23,7 @@ from kvtier.tiers.ssd.store.device import Device
 _MAX_LINES = 10
 
 
-@click.group(cls=Listing)
+@click.group(cls=CommandGroup)
 def store() -> None:
     """Look after an SSD store: a directory, a block device or an NVMe namespace."""
 
@@ -43,7 +43,7 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
     A device that is mounted, held, partitioned or carries another signature is refused, even with --erase.
     """
     settings = ssd_settings(path, capacity=capacity, key_file=key_file)
-    with key_as_an_option():
+    with key_errors_name_the_option():
         key = Secret.find(settings)
     if is_device(settings.path):
         with header.explaining_errors(settings.path), closing(Device(settings.path)) as device:

@@ -10,7 +10,7 @@ from kvtier.errors import KVTierError
 from kvtier.settings import SsdSettings
 from kvtier.settings.variables import one_value
 
-_GIVEN_AS = {"path": "PATH", "capacity": "--capacity", "key_file": "--key-file", "erase": "--erase"}
+_OPTION_OF_SETTING = {"path": "PATH", "capacity": "--capacity", "key_file": "--key-file", "erase": "--erase"}
 
 
 def variables(setting: str) -> list[str]:
@@ -39,12 +39,12 @@ def ssd_settings(path: str, **given: str | None) -> SsdSettings:
         return SsdSettings.model_validate({"path": path, **given})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        hint = _GIVEN_AS[str(problem["loc"][0])]
+        hint = _OPTION_OF_SETTING[str(problem["loc"][0])]
         raise click.BadParameter(problem["msg"].removeprefix("Value error, "), param_hint=hint) from None
 
 
 @contextmanager
-def key_as_an_option() -> Iterator[None]:
+def key_errors_name_the_option() -> Iterator[None]:
     """Have errors name the option, and not the setting that it stands for."""
     try:
         yield

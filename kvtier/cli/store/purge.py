@@ -9,7 +9,13 @@ import click
 
 from kvtier.api.block_cache import namespace_digest
 from kvtier.cli.common.options import json_option
-from kvtier.cli.store.options import key_as_an_option, key_file_option, no_blank_variable, ssd_settings, variables
+from kvtier.cli.store.options import (
+    key_errors_name_the_option,
+    key_file_option,
+    no_blank_variable,
+    ssd_settings,
+    variables,
+)
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
 from kvtier.keys import KEY_BYTES, Chain, block_keys, tenant_digest
@@ -97,7 +103,7 @@ def purge(
                 f"The store at {ssd.path} is not encrypted, but a key was given. Nothing was purged. "
                 "Leave out --key-file, and unset KVTIER_SSD_KEY and KVTIER_SSD__KEY_FILE."
             )
-    with key_as_an_option():
+    with key_errors_name_the_option():
         blocks, _ = asyncio.run(_purge(ssd, None, targets, chains))
     if as_json:
         click.echo(json.dumps({"path": str(ssd.path), "purged_blocks": blocks, "erase": ssd.erase}, indent=2))

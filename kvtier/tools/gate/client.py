@@ -17,7 +17,7 @@ _TIERS = ("device", "host", "storage")
 _MAX_BODY_BYTES = 1 << 20
 _MAX_EVENT_BYTES_PER_TOKEN = 1 << 14
 _MAX_ERROR_CHARS = 300
-_NO_CHANCE = -1e4
+_MIN_LOGPROB = -1e4
 _LISTING_TIMEOUT_S = 30.0
 # Servers close idle connections after as little as 5 s, and a request sent just then would count as failed.
 _KEEPALIVE_S = 2.0
@@ -35,11 +35,11 @@ class Reply:
     cached_by_tier: dict[str, int] = field(default_factory=dict)
 
 
-class _Refused(Exception):
+class _RequestFailed(Exception):
     pass
 
 
-_FAILURES = (_Refused, TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_FAILURES = (_RequestFailed, TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError, OverflowError)
 
 
@@ -51,12 +51,12 @@ def base_url(url: str) -> str:
     """Return the URL without the API's own part, which people may or may not include."""
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
-        sound = False
+        valid = False
     if any(mark in url for mark in "@?#"):  # not echoed, since that is where secrets go
         raise KVTierError("A server's URL may have no user, password or query. Pass a key with --api-key-env.")
-    if not sound or not url.isprintable():
+    if not valid or not url.isprintable():
         raise KVTierError(f"{url!r} is not a server's URL, such as http://127.0.0.1:30000.")
     return url.rstrip("/").removesuffix("/v1/completions").removesuffix("/v1")
 
@@ -80,16 +80,16 @@ class OpenAIClient:
 
     async def models(self) -> list[dict[str, Any]]:
         """Return what the server lists, which is nothing if it has no such page."""
-        url, patience_s = f"{self.url}/v1/models", min(self._timeout_s, _LISTING_TIMEOUT_S)
+        url, timeout_s = f"{self.url}/v1/models", min(self._timeout_s, _LISTING_TIMEOUT_S)
         try:
-            timeout = aiohttp.ClientTimeout(total=patience_s)
+            timeout = aiohttp.ClientTimeout(total=timeout_s)
             async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
                 if response.status in (404, 405):
                     return []
                 await _check_status(response)
                 return [card for card in json.loads(await _body(response))["data"] if isinstance(card["id"], str)]
         except _FAILURES as error:
-            raise KVTierError(f"Cannot use {url}: {self._explain(error, patience_s)}") from None
+            raise KVTierError(f"Cannot use {url}: {self._explain(error, timeout_s)}") from None
         except _MALFORMED:
             raise KVTierError(f"{url} does not list models as an OpenAI-compatible server does.") from None
 
@@ -104,7 +104,7 @@ class OpenAIClient:
                 status = got.status
                 await _check_status(got)
                 if got.content_type != "text/event-stream":
-                    raise _Refused(f"the answer is {got.content_type}, not a stream of events")
+                    raise _RequestFailed(f"the answer is {got.content_type}, not a stream of events")
                 async for line in got.content:
                     stream.take(line)
             return stream.finish()
@@ -113,16 +113,16 @@ class OpenAIClient:
         except _MALFORMED:
             return Reply("the stream has an event that is not an OpenAI completion", status)
 
-    def shown(self, text: str) -> str:
+    def sanitize(self, text: str) -> str:
         """Make a server's text fit to print: it may echo the key, or hold a terminal's escapes."""
         if self._api_key:
             text = text.replace(self._api_key, "[key]")
         return "".join(char if char.isprintable() else " " for char in text[:_MAX_ERROR_CHARS]).strip()
 
-    def _explain(self, error: Exception, patience_s: float) -> str:
+    def _explain(self, error: Exception, timeout_s: float) -> str:
         if isinstance(error, TimeoutError):
-            return f"no complete answer within {patience_s:g} s (--timeout)"
-        return self.shown(str(error) or type(error).__name__)
+            return f"no complete answer within {timeout_s:g} s (--timeout)"
+        return self.sanitize(str(error) or type(error).__name__)
 
 
 class _EventStream:
@@ -136,7 +136,7 @@ class _EventStream:
     def take(self, line: bytes) -> None:
         self._room_bytes -= len(line)
         if self._room_bytes < 0:
-            raise _Refused("the stream goes on far beyond max_tokens")
+            raise _RequestFailed("the stream goes on far beyond max_tokens")
         if not line.startswith(b"data:"):
             return
         if (data := line[5:].strip()) == b"[DONE]":
@@ -144,21 +144,21 @@ class _EventStream:
             return
         event = json.loads(data)
         if event.get("error") or event.get("object") == "error":
-            raise _Refused(f"error in the stream: {_message(event)}")
+            raise _RequestFailed(f"error in the stream: {_message(event)}")
         for choice in event.get("choices") or []:
             self._take_choice(choice)
         self._take_counts(event.get("usage") or {}, (event.get("sglext") or {}).get("cached_tokens_details") or {})
 
     def finish(self) -> Reply:
         if not self._ended or not self._pieces:
-            raise _Refused("the stream ended before the answer did")
+            raise _RequestFailed("the stream ended before the answer did")
         self._reply.output_tokens = self._reply.output_tokens or self._pieces
         return self._reply
 
     def _take_choice(self, choice: dict[str, Any]) -> None:
         answer, text, reason = self._reply.answer, choice["text"] or "", choice.get("finish_reason")
         if reason in ("abort", "error"):
-            raise _Refused("the server aborted the request")
+            raise _RequestFailed("the server aborted the request")
         # Some servers send an empty event ahead of the prefill. It counts only if no text ever follows.
         if not self._pieces or (text and not answer.text):
             self._reply.ttft_s = now_s() - self._began_s
@@ -192,7 +192,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
     except _MALFORMED:
         text = " ".join(text.split())
     advice = " (is --api-key-env right?)" if response.status in (401, 403) else ""
-    raise _Refused(f"HTTP {response.status}{advice}: {text or response.reason}")
+    raise _RequestFailed(f"HTTP {response.status}{advice}: {text or response.reason}")
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
@@ -214,4 +214,4 @@ def _encodable(text: str) -> str:
 
 def _finite(logprob: float | None) -> float:
     """Damaged KV gives NaN, which arrives as null or as itself, and would compare as close to anything."""
-    return max(logprob, _NO_CHANCE) if logprob is not None and math.isfinite(logprob) else _NO_CHANCE
+    return max(logprob, _MIN_LOGPROB) if logprob is not None and math.isfinite(logprob) else _MIN_LOGPROB

@@ -13,11 +13,11 @@ Mix = Literal["short", "long", "reuse"]
 MIXES: tuple[Mix, ...] = get_args(Mix)
 
 
-class ServedModel(BaseModel):
+class JsonModel(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Workload(ServedModel):
+class Workload(JsonModel):
     """All that two sides must share to be compared. Requests are counted per client and round."""
 
     concurrency: tuple[int, ...] = (1, 4, 16)
@@ -40,13 +40,13 @@ class Workload(ServedModel):
 
     def differences(self, saved: "Workload") -> list[str]:
         return [
-            f"{option(name)} was {_spelled(was)} and is now {_spelled(now)}"
+            f"{flag_of(name)} was {_as_typed(was)} and is now {_as_typed(now)}"
             for (name, was), (_, now) in zip(saved, self, strict=True)
             if was != now
         ]
 
 
-class Limits(ServedModel):
+class Limits(JsonModel):
     """What the measurements are held against. A number without a unit is a share: 0.25 is 25%."""
 
     read_bandwidth_bytes_per_s: int | None = None
@@ -62,12 +62,12 @@ class Limits(ServedModel):
     confidence: float = 0.95
 
     @property
-    def states_the_drive(self) -> bool:
+    def has_drive_specs(self) -> bool:
         return bool(self.read_bandwidth_bytes_per_s or self.write_bandwidth_bytes_per_s or self.read_latency_s)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GatePlan:
+class GateConfig:
     out: Path
     url: str | None = None
     baseline: str | None = None
@@ -100,9 +100,9 @@ class GatePlan:
         return Path(self.baseline) if self.baseline and not self.baseline_url else None
 
 
-def option(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + re.sub(r"_(bytes_per_s|bytes|s)$", "", name).replace("_", "-")
 
 
-def _spelled(value: object) -> str:
+def _as_typed(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

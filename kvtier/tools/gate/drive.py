@@ -76,7 +76,7 @@ async def written_ranges(drive: Drive, layout: Superblock, enough_bytes: int) ->
 async def _on_device(path: Path, sample_bytes: int) -> DriveSamples:
     with closing(Device(path, os.O_RDONLY)) as device:
         layout = device.recognise()
-        with closing(_Bench(device.file)) as bench:
+        with closing(_DriveBenchmark(device.file)) as bench:
             ranges = await written_ranges(bench.drive, layout, sample_bytes)
             doubt = None
             if (written_bytes := sum(size for _, size in ranges)) < min(sample_bytes, _MIN_WRITTEN_BYTES):
@@ -102,7 +102,7 @@ async def _in_directory(path: Path, sample_bytes: int) -> DriveSamples:
         if why_buffered:
             raise KVTierError(f"Cannot measure the drive at {path}: {why_buffered}, so RAM would answer.")
         os.posix_fallocate(file.fileno(), 0, sample_bytes)
-        with closing(_Bench(file)) as bench:
+        with closing(_DriveBenchmark(file)) as bench:
             written = await bench.bandwidth([(0, sample_bytes)], sample_bytes, write=True)
             found = await bench.read(path, [(0, sample_bytes)], sample_bytes)
             return found.model_copy(update={"write_bandwidth_bytes_per_s": written, "in_use": in_use})
@@ -121,7 +121,7 @@ def _open_unnamed(path: Path) -> tuple[io.FileIO, str | None]:
         name.unlink(missing_ok=True)
 
 
-class _Bench:
+class _DriveBenchmark:
     def __init__(self, file: io.FileIO) -> None:
         self._file, self._errors = file, Counter[str]()
         self._arena = Arena(_DEPTH * _COMMAND_BYTES)
@@ -155,18 +155,18 @@ class _Bench:
         samples = []
         for _ in range(_SAMPLES):
             queue, began_s = islice(pieces, total_bytes // _SAMPLES // _COMMAND_BYTES), time.perf_counter()
-            moved = await asyncio.gather(*(self._lane(lane, queue, write) for lane in range(_DEPTH)))
+            moved = await asyncio.gather(*(self._worker(worker, queue, write) for worker in range(_DEPTH)))
             if write and (code := await wait_uninterrupted(self.drive.sync())):
                 self._errors[errno.errorcode[code]] += 1
             samples.append(sum(moved) / (time.perf_counter() - began_s))
         return samples
 
-    async def _lane(self, lane: int, queue: Iterator[Run], write: bool) -> int:
+    async def _worker(self, worker: int, queue: Iterator[Run], write: bool) -> int:
         moved_bytes = 0
         for offset, size_bytes in queue:
-            command = Command.over(offset, self._memory[lane * _COMMAND_BYTES :][:size_bytes])
+            command = Command.over(offset, self._memory[worker * _COMMAND_BYTES :][:size_bytes])
             if write:
-                self._words[lane, :: PAGE_BYTES // 8] += 1  # and some deduplicate
+                self._words[worker, :: PAGE_BYTES // 8] += 1  # and some deduplicate
             await wait_uninterrupted((self.drive.write if write else self.drive.read)([command], self._arena))
             moved_bytes += command.done_bytes
             if not command.complete:
@@ -175,9 +175,9 @@ class _Bench:
 
     def _latency(self, ranges: list[Run]) -> list[float]:
         """One page at a time, by a plain call: a trip through the event loop takes as long as a fast drive does."""
-        chance, page, times = random.Random(0), self._memory[:PAGE_BYTES], []
-        for offset, size in chance.choices(ranges, [size for _, size in ranges], k=_SAMPLES * _READS_PER_SAMPLE):
-            at, began_s = offset + chance.randrange(0, size, PAGE_BYTES), time.perf_counter()
+        rng, page, times = random.Random(0), self._memory[:PAGE_BYTES], []
+        for offset, size in rng.choices(ranges, [size for _, size in ranges], k=_SAMPLES * _READS_PER_SAMPLE):
+            at, began_s = offset + rng.randrange(0, size, PAGE_BYTES), time.perf_counter()
             try:
                 os.preadv(self._file.fileno(), [page], at)
             except OSError as error:

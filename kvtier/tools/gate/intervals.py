@@ -16,12 +16,12 @@ from kvtier.tools.gate.results import Interval
 _MAX_LOG_WIDTH = 50.0  # says "unknown" as well as any more would, and stays finite
 
 
-def t_quantile(confidence: float, freedom: float) -> float:
+def t_quantile(confidence: float, degrees: float) -> float:
     """Return the t that a two-sided interval reaches to."""
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1), over a finite range.
     edges = np.linspace(0, math.pi / 2, 4097)
-    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
-    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges))
+    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1)))
+    return math.sqrt(degrees) * math.tan(np.interp(confidence * mass[-1], mass, edges))
 
 
 def mean(samples: Sequence[float], confidence: float) -> Interval | None:
@@ -41,14 +41,14 @@ def ratio(after: Sequence[float], before: Sequence[float], confidence: float) ->
         return None
     of_new, of_old = variance(new) / len(new), variance(old) / len(old)
     spread = of_new**2 / (len(new) - 1) + of_old**2 / (len(old) - 1)
-    freedom = (of_new + of_old) ** 2 / spread if spread else 1
-    return _around(fmean(new) - fmean(old), of_new + of_old, freedom, confidence)
+    degrees = (of_new + of_old) ** 2 / spread if spread else 1
+    return _around(fmean(new) - fmean(old), of_new + of_old, degrees, confidence)
 
 
 def _logs(samples: Sequence[float]) -> list[float]:
     return [math.log(sample) for sample in samples] if len(samples) > 1 and min(samples) > 0 else []
 
 
-def _around(centre: float, squared_error: float, freedom: float, confidence: float) -> Interval:
-    width = min(t_quantile(confidence, freedom) * math.sqrt(squared_error), _MAX_LOG_WIDTH)
+def _around(centre: float, squared_error: float, degrees: float, confidence: float) -> Interval:
+    width = min(t_quantile(confidence, degrees) * math.sqrt(squared_error), _MAX_LOG_WIDTH)
     return Interval(value=math.exp(centre), low=math.exp(centre - width), high=math.exp(centre + width))

@@ -12,22 +12,22 @@ import numpy as np
 from kvtier.tools.gate.client import OpenAIClient, Reply, now_s
 from kvtier.tools.gate.config import MIXES, Mix, Workload
 from kvtier.tools.gate.prompts import Prompts
-from kvtier.tools.gate.results import Round, Side, quantity
+from kvtier.tools.gate.results import Round, Side, format_value
 
 T = TypeVar("T")
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 """Shows a line of progress."""
 
 
 @dataclass(frozen=True, slots=True)
-class Contender:
+class LoadTarget:
     name: str
     client: OpenAIClient
     prompts: Prompts
     side: Side
 
 
-async def each(items: Iterable[T], clients: int, work: Callable[[T], Awaitable[None]]) -> None:
+async def closed_loop(items: Iterable[T], clients: int, work: Callable[[T], Awaitable[None]]) -> None:
     """A closed loop: every client takes the next item as soon as it is done with its last."""
     queue = iter(items)
 
@@ -40,25 +40,25 @@ async def each(items: Iterable[T], clients: int, work: Callable[[T], Awaitable[N
             group.create_task(client())
 
 
-async def measure(contenders: list[Contender], workload: Workload, max_errors: float, say: Say) -> None:
+async def measure(targets: list[LoadTarget], workload: Workload, max_errors: float, log: Log) -> None:
     """Add the rounds to each side as they end. Stop early if a side has stopped answering."""
-    steps, total = count(1), len(MIXES) * workload.rounds * len(workload.concurrency) * len(contenders)
+    steps, total = count(1), len(MIXES) * workload.rounds * len(workload.concurrency) * len(targets)
     for mix in MIXES:
-        for contender in contenders:
-            await _warm_up(contender, mix, workload, say)
+        for target in targets:
+            await _warm_up(target, mix, workload, log)
         serial = 0
         for number, clients in product(range(workload.rounds), workload.concurrency):
             numbers = range(serial, serial := serial + clients * workload.requests(mix))
             # Going first in turn cancels a steady drift of the machine.
-            for contender in contenders[:: -1 if number % 2 else 1]:
-                prompts = list(_prompts(contender.prompts, mix, workload, numbers))
+            for target in targets[:: -1 if number % 2 else 1]:
+                prompts = list(_prompts(target.prompts, mix, workload, numbers))
                 began_s = now_s()
-                replies = await _send(contender, prompts, clients, workload.output_tokens)
+                replies = await _send(target, prompts, clients, workload.output_tokens)
                 result = summarise(mix, clients, replies, now_s() - began_s, workload.timeout_s)
-                contender.side.rounds.append(result)
-                say(f"[{next(steps)}/{total}] {mix} x{clients}, round {number + 1}, {contender.name}: {_brief(result)}")
-                if result.failed == result.requests and contender.side.failed_share > max_errors:
-                    say(f"The {contender.name} answered nothing in that round ({replies[-1].error}). Stopping there.")
+                target.side.rounds.append(result)
+                log(f"[{next(steps)}/{total}] {mix} x{clients}, round {number + 1}, {target.name}: {_brief(result)}")
+                if result.failed == result.requests and target.side.failed_share > max_errors:
+                    log(f"The {target.name} answered nothing in that round ({replies[-1].error}). Stopping there.")
                     return
 
 
@@ -89,32 +89,32 @@ def _prompts(prompts: Prompts, mix: Mix, workload: Workload, numbers: Iterable[i
             yield prompts.text(f"{mix} {number}", workload.tokens(mix))
 
 
-async def _warm_up(contender: Contender, mix: Mix, workload: Workload, say: Say) -> None:
+async def _warm_up(target: LoadTarget, mix: Mix, workload: Workload, log: Log) -> None:
     """Not timed, but its failures count. The long mix has had its own, in the check of the longest prompt."""
     clients = max(workload.concurrency)
     total = {"short": clients, "long": 0, "reuse": workload.documents}[mix]
-    prompts, step = _prompts(contender.prompts, mix, workload, range(-total, 0)), max(clients, total // 4)
+    prompts, step = _prompts(target.prompts, mix, workload, range(-total, 0)), max(clients, total // 4)
     for done in range(0, total, step):
-        say(f"Warming up the {mix} mix on the {contender.name}: {done} of {total}")
-        replies = await _send(contender, islice(prompts, step), clients, workload.output_tokens)
+        log(f"Warming up the {mix} mix on the {target.name}: {done} of {total}")
+        replies = await _send(target, islice(prompts, step), clients, workload.output_tokens)
         if all(reply.error is not None for reply in replies):
             return
 
 
-async def _send(contender: Contender, prompts: Iterable[str], clients: int, output_tokens: int) -> list[Reply]:
+async def _send(target: LoadTarget, prompts: Iterable[str], clients: int, output_tokens: int) -> list[Reply]:
     replies = []
 
     async def ask(prompt: str) -> None:
-        reply = await contender.client.complete(prompt, output_tokens)
-        contender.side.count(reply.error)
+        reply = await target.client.complete(prompt, output_tokens)
+        target.side.count(reply.error)
         replies.append(reply)
 
-    await each(prompts, clients, ask)
+    await closed_loop(prompts, clients, ask)
     return replies
 
 
 def _brief(result: Round) -> str:
-    text = f"TTFT {quantity(result.ttft_p50_s, 's')}, {result.output_tokens_per_s:.1f} tokens/s"
+    text = f"TTFT {format_value(result.ttft_p50_s, 's')}, {result.output_tokens_per_s:.1f} tokens/s"
     if result.cached_tokens is not None and result.prompt_tokens:
         text += f", {result.cached_tokens / result.prompt_tokens:.0%} cached"
     return text + (f", {result.failed} of {result.requests} FAILED" if result.failed else "")

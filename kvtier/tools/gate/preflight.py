@@ -6,7 +6,7 @@ from kvtier.errors import KVTierError
 from kvtier.tools.gate.client import OpenAIClient, Reply
 from kvtier.tools.gate.config import Mix, Workload
 from kvtier.tools.gate.prompts import Prompts
-from kvtier.tools.gate.results import GateRun, Side, Sizing
+from kvtier.tools.gate.results import GateRun, Side, TokenSizing
 
 _PROBE_WORDS = 192
 _SIZE_OPTIONS: dict[Mix, str] = {"short": "--short-tokens", "long": "--long-tokens", "reuse": "--document-tokens"}
@@ -14,20 +14,20 @@ _TOKENIZER_SLACK = 0.05
 _MIN_SHARE_KEPT = 0.8
 
 
-async def meet(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
+async def probe(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
     """Set the client up for this server, and learn how the server counts tokens."""
-    card = _choose(client, await client.models(), model)
+    card = _choose_model(client, await client.models(), model)
     client.model = card["id"]
     mix, tokens = _longest(run.workload)
-    if isinstance(most := card.get("max_model_len"), int) and tokens + run.workload.output_tokens >= most:
+    if isinstance(limit := card.get("max_model_len"), int) and tokens + run.workload.output_tokens >= limit:
         raise KVTierError(
             f"{_SIZE_OPTIONS[mix]} {tokens} and --output-tokens {run.workload.output_tokens} do not fit the context of "
-            f"{most} tokens at {client.url}. Lower them."
+            f"{limit} tokens at {client.url}. Lower them."
         )
     client.extras = {"ignore_eos": True}
     if card.get("owned_by") == "sglang":
         client.extras["return_cached_tokens_details"] = True
-    prompts = Prompts(0, Sizing())
+    prompts = Prompts(0, TokenSizing())
     small = await client.complete(prompts.of_words("small", 1), 1)
     if small.status in (400, 422):
         client.extras = {}
@@ -40,10 +40,10 @@ async def meet(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
     sizing = None
     if small.prompt_tokens and (large.prompt_tokens or 0) - small.prompt_tokens > count / 10:
         per_word = ((large.prompt_tokens or 0) - small.prompt_tokens) / count
-        sizing = Sizing(tokens_per_word=per_word, fixed_tokens=small.prompt_tokens - per_word)
+        sizing = TokenSizing(tokens_per_word=per_word, fixed_tokens=small.prompt_tokens - per_word)
     else:
         run.note(f"{client.url} does not count tokens, so a word is taken for a token.")
-    return Side(url=client.url, model=client.shown(client.model), sizing=sizing)
+    return Side(url=client.url, model=client.sanitize(client.model), sizing=sizing)
 
 
 async def try_longest(client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
@@ -57,7 +57,7 @@ async def try_longest(client: OpenAIClient, prompts: Prompts, workload: Workload
         )
 
 
-def check_alike(baseline: Side, candidate: Side, run: GateRun) -> None:
+def check_comparable(baseline: Side, candidate: Side, run: GateRun) -> None:
     if baseline.model != candidate.model:
         if baseline.saved:
             raise KVTierError(f"The saved baseline's model is {baseline.model!r}, not {candidate.model!r}.")
@@ -72,12 +72,12 @@ def check_alike(baseline: Side, candidate: Side, run: GateRun) -> None:
         run.note("The baseline and the candidate are one server, so any difference between them is noise.")
 
 
-def _choose(client: OpenAIClient, cards: list[dict[str, Any]], model: str | None) -> dict[str, Any]:
+def _choose_model(client: OpenAIClient, cards: list[dict[str, Any]], model: str | None) -> dict[str, Any]:
     if model is not None:  # a gateway may serve names that it does not list
         return next((card for card in cards if card["id"] == model), {"id": model})
     bases = [card for card in cards if not card.get("parent")]  # the others are adapters
     if len(bases) != 1:
-        listed = client.shown(", ".join(card["id"] for card in cards)) or "no model"
+        listed = client.sanitize(", ".join(card["id"] for card in cards)) or "no model"
         raise KVTierError(f"{client.url}/v1/models lists {listed}. Name one with --model.")
     return bases[0]
 

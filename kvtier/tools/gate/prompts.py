@@ -9,7 +9,7 @@ import random
 import secrets
 from dataclasses import dataclass, field
 
-from kvtier.tools.gate.results import Sizing
+from kvtier.tools.gate.results import TokenSizing
 
 _VOCABULARY = """
 air animal answer area arm art baby back ball bank bed bird black blue boat body book box boy bread bridge brother
@@ -37,7 +37,7 @@ def new_tag() -> str:
 @dataclass(frozen=True, slots=True)
 class Prompts:
     seed: int
-    sizing: Sizing
+    sizing: TokenSizing
     tag: str = field(default_factory=new_tag)
 
     def of_words(self, name: str, count: int) -> str:

@@ -6,8 +6,8 @@ from statistics import fmean, median
 
 from kvtier.settings.units import MIB
 from kvtier.tools.gate import intervals
-from kvtier.tools.gate.config import MIXES, Mix, option
-from kvtier.tools.gate.results import Check, DriveSamples, GateRun, Round, Soak, cached_share, quantity
+from kvtier.tools.gate.config import MIXES, Mix, flag_of
+from kvtier.tools.gate.results import DriveSamples, GateCheck, GateRun, Round, SoakState, cached_share, format_value
 from kvtier.tools.gate.verdict import METRICS, change
 from kvtier.tools.reports import plots
 from kvtier.tools.reports.page import Badge, Page, Tone
@@ -22,7 +22,7 @@ def describe(run: GateRun) -> str:
     for name, gate in run.gates.items():
         lines.append(f"{name}  {gate.status:12}  {gate.title}")
         for check in gate.checks:
-            facts = "; ".join(filter(None, (found(check), wanted(check), check.detail)))
+            facts = "; ".join(filter(None, (_measured(check), _limit(check), check.detail)))
             lines.append(f"    {check.status:12}    {check.name}: {facts}")
         lines += [f"{'':20}{note}" for note in gate.notes]
     return "\n".join([*lines, *(f"Note: {note}" for note in run.notes), "", f"{run.verdict.upper()}: {run.summary}"])
@@ -37,7 +37,9 @@ def render(run: GateRun) -> str:
         page.paragraph(note)
     for name, gate in run.gates.items():
         page.heading(f"{name}. {gate.title}", _badge(gate.status))
-        rows = [(check.name, _badge(check.status), found(check), wanted(check), check.detail) for check in gate.checks]
+        rows = [
+            (check.name, _badge(check.status), _measured(check), _limit(check), check.detail) for check in gate.checks
+        ]
         page.table(["Check", "Status", "Found", "Wanted", ""], rows)
         for note in gate.notes:
             page.paragraph(note)
@@ -49,7 +51,7 @@ def render(run: GateRun) -> str:
             _soak(page, run.soak)
     page.heading("Workload")
     settings = [*run.workload, ("seed", run.seed)]
-    page.table(["Option", "Value"], [(option(name), str(value).strip("(,)")) for name, value in settings])
+    page.table(["Option", "Value"], [(flag_of(name), str(value).strip("(,)")) for name, value in settings])
     return page.html()
 
 
@@ -91,7 +93,7 @@ def _load(page: Page, run: GateRun) -> None:
 def _mix_panel(run: GateRun, mix: Mix, metric: str, y_label: str, scale: float) -> Panel:
     series = []
     for name, side in run.sides.items():
-        cells = [[getattr(one, metric) * scale for one in side.cell(mix, n)] for n in run.workload.concurrency]
+        cells = [[getattr(result, metric) * scale for result in side.cell(mix, n)] for n in run.workload.concurrency]
         means = {at: mean for at, cell in enumerate(cells) if (mean := intervals.mean(cell, run.limits.confidence))}
         # The interval of two or three rounds can be so wide that it would flatten everything else.
         spans = [(mean.low, min(mean.high, 3 * mean.value)) for mean in means.values()]
@@ -108,27 +110,27 @@ def _cells(run: GateRun) -> Iterator[list[str]]:
 
 
 def _numbers(rounds: list[Round]) -> list[str]:
-    requests, failed = sum(one.requests for one in rounds), sum(one.failed for one in rounds)
-    tokens = sum(one.prompt_tokens for one in rounds)
+    requests, failed = sum(result.requests for result in rounds), sum(result.failed for result in rounds)
+    tokens = sum(result.prompt_tokens for result in rounds)
     cached = "not reported" if (share := cached_share(rounds)) is None else f"{share:.0%}"
-    if tokens and (tiers := sum((Counter(one.cached_by_tier) for one in rounds), Counter[str]())):
+    if tokens and (tiers := sum((Counter(result.cached_by_tier) for result in rounds), Counter[str]())):
         cached += f" ({', '.join(f'{tier} {count / tokens:.0%}' for tier, count in tiers.items())})"
     return [
         f"{tokens / max(requests - failed, 1):.0f}" if tokens else "not reported",
-        quantity(median(one.ttft_p50_s for one in rounds), "s"),
-        quantity(median(one.ttft_p95_s for one in rounds), "s"),
-        f"{fmean(one.output_tokens_per_s for one in rounds):.1f}",
+        format_value(median(result.ttft_p50_s for result in rounds), "s"),
+        format_value(median(result.ttft_p95_s for result in rounds), "s"),
+        f"{fmean(result.output_tokens_per_s for result in rounds):.1f}",
         cached,
         f"{failed} of {requests}",
     ]
 
 
-def _soak(page: Page, soak: Soak) -> None:
+def _soak(page: Page, soak: SoakState) -> None:
     unit, unit_s = ("hours", 3600) if soak.elapsed_s > 7200 else ("minutes", 60)
     times = [(number + 0.5) * soak.window_s / unit_s for number in range(len(soak.windows))]
     latencies = []
     for mix in MIXES:
-        points = {at: s * 1e3 for at, one in zip(times, soak.windows, strict=True) if (s := one.ttft_s(mix))}
+        points = {at: s * 1e3 for at, result in zip(times, soak.windows, strict=True) if (s := result.ttft_s(mix))}
         latencies.append(Series(mix, list(points), list(points.values())))
     requests, *faults = (
         Series(name, times, [getattr(window, name) for window in soak.windows])
@@ -139,23 +141,30 @@ def _soak(page: Page, soak: Soak) -> None:
         Panel("Load", unit, "in a window", [requests]),
         Panel("Faults", unit, "in a window", faults),
     ]
-    page.figure(plots.svg(panels), f"At concurrency {soak.concurrency}, in windows of {quantity(soak.window_s, 's')}.")
+    page.figure(
+        plots.svg(panels), f"At concurrency {soak.concurrency}, in windows of {format_value(soak.window_s, 's')}."
+    )
     rows = [
-        (quantity(one.at_s, "s"), one.expected, one.got, "" if one.logprob_gap is None else f"{one.logprob_gap:.2g}")
-        for one in soak.wrong_examples
+        (
+            format_value(result.at_s, "s"),
+            result.expected,
+            result.got,
+            "" if result.logprob_gap is None else f"{result.logprob_gap:.2g}",
+        )
+        for result in soak.wrong_examples
     ]
     page.table(["Wrong at", "By recompute", "On reuse", "Logprob gap"], rows)
 
 
-def found(check: Check) -> str:
+def _measured(check: GateCheck) -> str:
     if check.value is None:
         return ""
     if check.low is None or check.high is None:
-        return quantity(check.value, check.unit)
-    return "{} ({} to {})".format(*(quantity(value, check.unit) for value in (check.value, check.low, check.high)))
+        return format_value(check.value, check.unit)
+    return "{} ({} to {})".format(*(format_value(value, check.unit) for value in (check.value, check.low, check.high)))
 
 
-def wanted(check: Check) -> str:
+def _limit(check: GateCheck) -> str:
     if check.at_least is not None:
-        return f"at least {quantity(check.at_least, check.unit)}"
-    return "" if check.at_most is None else f"at most {quantity(check.at_most, check.unit)}"
+        return f"at least {format_value(check.at_least, check.unit)}"
+    return "" if check.at_most is None else f"at most {format_value(check.at_most, check.unit)}"

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from kvtier.settings.units import format_duration, format_size
-from kvtier.tools.gate.config import MIXES, Limits, Mix, ServedModel, Workload
+from kvtier.tools.gate.config import MIXES, JsonModel, Limits, Mix, Workload
 
 FORMAT = "kvtier-gate/1"
 MAX_EXAMPLES = 8
@@ -15,17 +15,17 @@ PLANNED_WINDOWS = 96
 MAX_WINDOWS = 2 * PLANNED_WINDOWS
 
 Status = Literal["pass", "fail", "inconclusive", "skipped"]
-Verdict = Literal["pass", "fail", "inconclusive", "incomplete"]
+RunVerdict = Literal["pass", "fail", "inconclusive", "incomplete"]
 Unit = Literal["change", "share", "bytes_per_s", "s"]
 
 
-class Interval(ServedModel):
+class Interval(JsonModel):
     value: float
     low: float
     high: float
 
 
-class Check(ServedModel):
+class GateCheck(JsonModel):
     name: str
     status: Status
     unit: Unit | None = None
@@ -37,14 +37,14 @@ class Check(ServedModel):
     detail: str = ""
 
 
-class Gate(ServedModel):
+class GateResult(JsonModel):
     title: str
     status: Status
-    checks: list[Check] = Field(default_factory=list)
+    checks: list[GateCheck] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
 
 
-class DriveSamples(ServedModel):
+class DriveSamples(JsonModel):
     path: str
     io: str
     in_use: bool
@@ -56,7 +56,7 @@ class DriveSamples(ServedModel):
     errors: dict[str, int] = Field(default_factory=dict)
 
 
-class Tally(ServedModel):
+class RequestCounts(JsonModel):
     """Requests, and how they failed."""
 
     requests: int = Field(default=0, ge=0)
@@ -75,7 +75,7 @@ class Tally(ServedModel):
         return self.failed / max(self.requests, 1)
 
 
-class Round(ServedModel):
+class Round(JsonModel):
     mix: Mix
     concurrency: int
     requests: int
@@ -88,41 +88,41 @@ class Round(ServedModel):
     cached_by_tier: dict[str, int]
 
 
-class Sizing(ServedModel):
+class TokenSizing(JsonModel):
     """How a server's tokenizer counts generated text."""
 
     tokens_per_word: float = Field(default=1.0, gt=0.01)
     fixed_tokens: float = 0.0
 
 
-class Side(Tally):
+class Side(RequestCounts):
     url: str
     model: str
-    sizing: Sizing | None = None
+    sizing: TokenSizing | None = None
     saved: str | None = None
     """When it was measured, if that was in another run."""
     rounds: list[Round] = Field(default_factory=list)
 
     def cell(self, mix: Mix, concurrency: int) -> list[Round]:
-        return [one for one in self.rounds if (one.mix, one.concurrency) == (mix, concurrency)]
+        return [result for result in self.rounds if (result.mix, result.concurrency) == (mix, concurrency)]
 
     def is_complete(self, workload: Workload) -> bool:
         return all(len(self.cell(mix, clients)) == workload.rounds for mix in MIXES for clients in workload.concurrency)
 
 
-class Token(ServedModel):
+class Token(JsonModel):
     text: str
     logprob: float
     top: dict[str, float]
 
 
-class Answer(ServedModel):
+class Answer(JsonModel):
     text: str = ""
     tokens: list[Token] = Field(default_factory=list)
     """Empty where the server gives no logprobs."""
 
 
-class Reference(ServedModel):
+class ReferenceAnswer(JsonModel):
     """The answer to a document's question when the server first saw the document."""
 
     tag: str
@@ -130,23 +130,23 @@ class Reference(ServedModel):
     uses_left: int
 
 
-class WrongAnswer(ServedModel):
+class WrongAnswer(JsonModel):
     at_s: float
     expected: str
     got: str
     logprob_gap: float | None
 
 
-class Latency(ServedModel):
+class TtftSum(JsonModel):
     requests: int = 0
     sum_log_s: float = 0.0
 
 
-class SoakWindow(ServedModel):
+class SoakWindow(JsonModel):
     requests: int = 0
     failed: int = 0
     wrong: int = 0
-    ttft: dict[Mix, Latency] = Field(default_factory=dict)
+    ttft: dict[Mix, TtftSum] = Field(default_factory=dict)
 
     @classmethod
     def merged(cls, windows: Sequence[Self]) -> Self:
@@ -156,7 +156,7 @@ class SoakWindow(ServedModel):
             whole.failed += window.failed
             whole.wrong += window.wrong
             for mix, part in window.ttft.items():
-                latency = whole.ttft.setdefault(mix, Latency())
+                latency = whole.ttft.setdefault(mix, TtftSum())
                 latency.requests += part.requests
                 latency.sum_log_s += part.sum_log_s
         return whole
@@ -167,7 +167,7 @@ class SoakWindow(ServedModel):
         return math.exp(latency.sum_log_s / latency.requests) if latency and latency.requests else None
 
 
-class Soak(Tally):
+class SoakState(RequestCounts):
     planned_s: float
     concurrency: int
     logprob_tolerance: float
@@ -182,7 +182,7 @@ class Soak(Tally):
     wrong_examples: list[WrongAnswer] = Field(default_factory=list)
     largest_logprob_gap: float | None = None
     next_document: int = 0
-    references: dict[int, Reference] = Field(default_factory=dict)
+    references: dict[int, ReferenceAnswer] = Field(default_factory=dict)
 
     def window_at(self, at_s: float) -> SoakWindow:
         """A soak that is resumed with more time gets wider windows, not more of them."""
@@ -196,12 +196,12 @@ class Soak(Tally):
         return self.windows[number]
 
 
-class GateRun(ServedModel):
+class GateRun(JsonModel):
     format: str = FORMAT
-    verdict: Verdict = "inconclusive"
+    verdict: RunVerdict = "inconclusive"
     summary: str = ""
     interrupted: bool = False
-    gates: dict[str, Gate] = Field(default_factory=dict)
+    gates: dict[str, GateResult] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     started: str
     seed: int
@@ -210,7 +210,7 @@ class GateRun(ServedModel):
     drive: DriveSamples | None = None
     baseline: Side | None = None
     candidate: Side | None = None
-    soak: Soak | None = None
+    soak: SoakState | None = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -223,12 +223,12 @@ class GateRun(ServedModel):
 
 def cached_share(rounds: list[Round]) -> float | None:
     """Some servers leave out a count of 0, so one round that has a count speaks for all."""
-    if all(one.cached_tokens is None for one in rounds):
+    if all(result.cached_tokens is None for result in rounds):
         return None
-    return sum(one.cached_tokens or 0 for one in rounds) / max(sum(one.prompt_tokens for one in rounds), 1)
+    return sum(result.cached_tokens or 0 for result in rounds) / max(sum(result.prompt_tokens for result in rounds), 1)
 
 
-def quantity(value: float, unit: Unit | None) -> str:
+def format_value(value: float, unit: Unit | None) -> str:
     if unit == "bytes_per_s":
         return f"{format_size(round(value))}/s"
     if unit == "s":

@@ -8,34 +8,43 @@ from itertools import count
 
 from kvtier.tools.gate.client import OpenAIClient, Reply, now_s
 from kvtier.tools.gate.config import Mix, Workload
-from kvtier.tools.gate.load import Say, each
+from kvtier.tools.gate.load import Log, closed_loop
 from kvtier.tools.gate.prompts import Prompts, new_tag
-from kvtier.tools.gate.results import MAX_EXAMPLES, Answer, Latency, Reference, Soak, Token, WrongAnswer, quantity
+from kvtier.tools.gate.results import (
+    MAX_EXAMPLES,
+    Answer,
+    ReferenceAnswer,
+    SoakState,
+    Token,
+    TtftSum,
+    WrongAnswer,
+    format_value,
+)
 
-_CYCLE: tuple[Mix, ...] = (*(("reuse", "short", "reuse") * 5), "long")
-_USES = 16  # and then a document is replaced, so that what is written late in a soak is read back too
-_LONGEST_UNSAVED_S = 30.0
-_LONGEST_PAUSE_S = 1.0
+_MIX_CYCLE: tuple[Mix, ...] = (*(("reuse", "short", "reuse") * 5), "long")
+_USES_PER_DOCUMENT = 16  # and then a document is replaced, so that what is written late in a soak is read back too
+_SAVE_INTERVAL_S = 30.0
+_FAILURE_PAUSE_S = 1.0
 
 
-class Soaker:
-    def __init__(self, soak: Soak, client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
+class SoakRunner:
+    def __init__(self, soak: SoakState, client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
         self._soak, self._client, self._prompts, self._workload = soak, client, prompts, workload
         self._logprobs = False
         self._began_s: float | None = None
         """When the soak would have begun, had it never stopped."""
 
-    async def run(self, save: Callable[[], Awaitable[None]], say: Say) -> None:
+    async def run(self, save: Callable[[], Awaitable[None]], log: Log) -> None:
         soak = self._soak
         probe = await self._client.complete(self._prompts.of_words("logprobs", 8), 1, logprobs=True)
         self._logprobs = bool(probe.answer.tokens) or any(known.answer.tokens for known in soak.references.values())
-        reporter = asyncio.create_task(self._report(save, say))
+        reporter = asyncio.create_task(self._report(save, log))
         try:
             missing = [number for number in range(self._workload.documents) if number not in soak.references]
-            say(f"Soak: recording {len(missing)} reference answers by recompute")
-            await each(missing, soak.concurrency, self._prime)
+            log(f"Soak: recording {len(missing)} reference answers by recompute")
+            await closed_loop(missing, soak.concurrency, self._record_first)
             self._began_s = now_s() - soak.elapsed_s
-            await each(self._steps(), soak.concurrency, self._step)
+            await closed_loop(self._steps(), soak.concurrency, self._step)
         finally:
             self._elapsed_s()
             reporter.cancel()
@@ -52,11 +61,11 @@ class Soaker:
                 return
             yield step
 
-    async def _prime(self, document: int) -> None:
+    async def _record_first(self, document: int) -> None:
         self._soak.count((await self._record(document)).error)
 
     async def _step(self, step: int) -> None:
-        soak, mix = self._soak, _CYCLE[step % len(_CYCLE)]
+        soak, mix = self._soak, _MIX_CYCLE[step % len(_MIX_CYCLE)]
         timed, wrong = True, False
         if mix == "reuse":
             document, soak.next_document = soak.next_document, (soak.next_document + 1) % self._workload.documents
@@ -75,9 +84,9 @@ class Soaker:
         window.wrong += wrong
         if reply.error is not None:
             window.failed += 1
-            await asyncio.sleep(min(_LONGEST_PAUSE_S, soak.window_s))  # a server that is down refuses at once
+            await asyncio.sleep(min(_FAILURE_PAUSE_S, soak.window_s))  # a server that is down refuses at once
         elif timed:
-            latency = window.ttft.setdefault(mix, Latency())
+            latency = window.ttft.setdefault(mix, TtftSum())
             latency.requests += 1
             latency.sum_log_s += math.log(reply.ttft_s)
 
@@ -90,11 +99,15 @@ class Soaker:
         reply = await self._ask(document, tag := new_tag())
         if reply.error is None:
             # The first ones end at different times, or all would be replaced in the same pass.
-            uses = _USES if document in self._soak.references else 1 + document * _USES // self._workload.documents
-            self._soak.references[document] = Reference(tag=tag, answer=reply.answer, uses_left=uses)
+            uses = (
+                _USES_PER_DOCUMENT
+                if document in self._soak.references
+                else 1 + document * _USES_PER_DOCUMENT // self._workload.documents
+            )
+            self._soak.references[document] = ReferenceAnswer(tag=tag, answer=reply.answer, uses_left=uses)
         return reply
 
-    def _check(self, reference: Reference, reply: Reply) -> bool:
+    def _check(self, reference: ReferenceAnswer, reply: Reply) -> bool:
         soak = self._soak
         soak.checked += 1
         if reply.cached_tokens is not None:
@@ -104,21 +117,21 @@ class Soaker:
             soak.cached_by_tier[tier] = soak.cached_by_tier.get(tier, 0) + tokens
         if (gap := logprob_gap(reference.answer, reply.answer)) is not None:
             soak.largest_logprob_gap = max(soak.largest_logprob_gap or 0.0, gap)
-        if is_right(reference.answer, reply.answer, soak.logprob_tolerance):
+        if answers_match(reference.answer, reply.answer, soak.logprob_tolerance):
             return True
         soak.wrong += 1
         if len(soak.wrong_examples) < MAX_EXAMPLES:
-            expected, got = self._client.shown(reference.answer.text), self._client.shown(reply.answer.text)
+            expected, got = self._client.sanitize(reference.answer.text), self._client.sanitize(reply.answer.text)
             soak.wrong_examples.append(WrongAnswer(at_s=self._elapsed_s(), expected=expected, got=got, logprob_gap=gap))
         return False
 
-    async def _report(self, save: Callable[[], Awaitable[None]], say: Say) -> None:
+    async def _report(self, save: Callable[[], Awaitable[None]], log: Log) -> None:
         soak = self._soak
         while True:
-            await asyncio.sleep(min(_LONGEST_UNSAVED_S, soak.planned_s / 10))
-            progress = f"{quantity(self._elapsed_s(), 's')} of {quantity(soak.planned_s, 's')}"
+            await asyncio.sleep(min(_SAVE_INTERVAL_S, soak.planned_s / 10))
+            progress = f"{format_value(self._elapsed_s(), 's')} of {format_value(soak.planned_s, 's')}"
             await save()
-            say(
+            log(
                 f"Soak: {progress}, {soak.requests} requests, {soak.failed} failed, "
                 f"{soak.checked} answers checked, {soak.wrong} wrong"
             )
@@ -138,7 +151,7 @@ def logprob_gap(reference: Answer, answer: Answer) -> float | None:
     return gap if len(reference.tokens) == len(answer.tokens) else None
 
 
-def is_right(reference: Answer, answer: Answer, tolerance: float) -> bool:
+def answers_match(reference: Answer, answer: Answer, tolerance: float) -> bool:
     gap = logprob_gap(reference, answer)
     return answer.text == reference.text if gap is None else gap <= tolerance
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pydantic
 
 from kvtier.errors import KVTierError, explained
-from kvtier.tools.gate.config import GatePlan
+from kvtier.tools.gate.config import GateConfig
 from kvtier.tools.gate.results import FORMAT, GateRun
 
 RESULT, REPORT, STATE = "result.json", "report.html", "state.json"
@@ -21,7 +21,7 @@ _MAX_BYTES = 256 << 20
 
 
 @contextmanager
-def claimed(out: Path) -> Iterator[None]:
+def locked_directory(out: Path) -> Iterator[None]:
     """Make the directory, and keep other runs out of it. One that was made for nothing is removed again."""
     made = not os.path.exists(out)
     with explained(f"Cannot write to --out {out}"):
@@ -89,65 +89,65 @@ def read(path: Path) -> GateRun:
         raise KVTierError(f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
 
 
-def skipped_gates(plan: GatePlan) -> dict[str, str]:
+def skipped_gates(config: GateConfig) -> dict[str, str]:
     """Return the gates that lack their inputs, and what those are."""
     skipped = {}
-    if plan.store is None or not plan.limits.states_the_drive:
+    if config.store is None or not config.limits.has_drive_specs:
         skipped["G1"] = "It needs --store, --read-bandwidth and --read-latency."
-    if not (plan.baseline or plan.save_baseline):
+    if not (config.baseline or config.save_baseline):
         skipped["G2"] = skipped["G3"] = "It needs --baseline."
-    if not plan.soak_s:
+    if not config.soak_s:
         skipped["G4"] = "--soak is 0."
-    if not plan.candidate_url:
-        why = "This run only saves a baseline." if plan.save_baseline else "It needs the candidate's URL."
+    if not config.candidate_url:
+        why = "This run only saves a baseline." if config.save_baseline else "It needs the candidate's URL."
         skipped["G3"] = skipped["G4"] = why
     return skipped
 
 
-def first_state(plan: GatePlan) -> GateRun:
-    if os.path.exists(state := plan.out / STATE) and plan.resume:
-        run = _resumed(plan, state)
-    elif any(os.path.lexists(plan.out / name) for name in (STATE, RESULT, REPORT)):
-        advice = f"It has no {STATE} to resume from, so choose" if plan.resume else "Add --resume, or choose"
-        raise KVTierError(f"{plan.out} holds an earlier run. {advice} another --out.")
+def initial_run(config: GateConfig) -> GateRun:
+    if os.path.exists(state := config.out / STATE) and config.resume:
+        run = _resumed(config, state)
+    elif any(os.path.lexists(config.out / name) for name in (STATE, RESULT, REPORT)):
+        advice = f"It has no {STATE} to resume from, so choose" if config.resume else "Add --resume, or choose"
+        raise KVTierError(f"{config.out} holds an earlier run. {advice} another --out.")
     else:
-        seed = secrets.randbits(32) if plan.seed is None else plan.seed
+        seed = secrets.randbits(32) if config.seed is None else config.seed
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        run = GateRun(started=started, seed=seed, workload=plan.workload, limits=plan.limits)
-    if plan.baseline_file and run.baseline is None and run.soak is None:
-        _adopt_baseline(run, plan, plan.baseline_file)
+        run = GateRun(started=started, seed=seed, workload=config.workload, limits=config.limits)
+    if config.baseline_file and run.baseline is None and run.soak is None:
+        _adopt_baseline(run, config, config.baseline_file)
     return run
 
 
-def _adopt_baseline(run: GateRun, plan: GatePlan, path: Path) -> None:
+def _adopt_baseline(run: GateRun, config: GateConfig, path: Path) -> None:
     if not os.path.exists(path):
         raise KVTierError(f"--baseline {path} is neither a file nor a URL that starts with http:// or https://.")
     saved = read(path)
     if saved.baseline is None or not saved.baseline.is_complete(saved.workload):
         raise KVTierError(f"{path} holds no complete baseline. Make one with --save-baseline.")
-    _check_same(plan, saved, f"The baseline in {path} ran another workload")
+    _check_same(config, saved, f"The baseline in {path} ran another workload")
     run.baseline = saved.baseline.model_copy(update={"saved": saved.baseline.saved or saved.started})
     run.seed = saved.seed
 
 
-def _resumed(plan: GatePlan, state: Path) -> GateRun:
+def _resumed(config: GateConfig, state: Path) -> GateRun:
     """Limits and the soak's length may change, since they alter no measurement."""
     run, more = read(state), []
     if soak := run.soak:
-        soak.planned_s = plan.soak_s or soak.planned_s
+        soak.planned_s = config.soak_s or soak.planned_s
         for name, was, now in (
-            ("--soak-concurrency", soak.concurrency, plan.soak_concurrency),
-            ("--logprob-tolerance", soak.logprob_tolerance, plan.logprob_tolerance),
+            ("--soak-concurrency", soak.concurrency, config.soak_concurrency),
+            ("--logprob-tolerance", soak.logprob_tolerance, config.logprob_tolerance),
         ):
             more += [f"{name} was {was} and is now {now}"] if was != now else []
-    _check_same(plan, run, f"Cannot resume the run in {plan.out}", *more)
-    run.limits, run.interrupted = plan.limits, False
+    _check_same(config, run, f"Cannot resume the run in {config.out}", *more)
+    run.limits, run.interrupted = config.limits, False
     return run
 
 
-def _check_same(plan: GatePlan, saved: GateRun, what: str, *more: str) -> None:
-    differences = [*plan.workload.differences(saved.workload), *more]
-    if plan.seed not in (None, saved.seed):
-        differences.append(f"--seed was {saved.seed} and is now {plan.seed}")
+def _check_same(config: GateConfig, saved: GateRun, what: str, *more: str) -> None:
+    differences = [*config.workload.differences(saved.workload), *more]
+    if config.seed not in (None, saved.seed):
+        differences.append(f"--seed was {saved.seed} and is now {config.seed}")
     if differences:
         raise KVTierError(f"{what}: {'; '.join(differences)}.")

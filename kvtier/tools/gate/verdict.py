@@ -3,28 +3,28 @@
 from collections.abc import Iterable
 
 from kvtier.tools.gate import intervals
-from kvtier.tools.gate.config import Limits, Mix, option
+from kvtier.tools.gate.config import Limits, Mix, flag_of
 from kvtier.tools.gate.results import (
-    Check,
-    Gate,
+    GateCheck,
+    GateResult,
     GateRun,
     Interval,
+    RequestCounts,
+    RunVerdict,
     Side,
-    Soak,
+    SoakState,
     SoakWindow,
     Status,
-    Tally,
     Unit,
-    Verdict,
     cached_share,
-    quantity,
+    format_value,
 )
 
 TITLES = {"G1": "The drive", "G2": "The baseline", "G3": "The gain", "G4": "The soak"}
 METRICS = {"TTFT": "ttft_p50_s", "throughput": "output_tokens_per_s"}
 
 _WORST_FIRST: tuple[Status, ...] = ("fail", "inconclusive", "skipped", "pass")
-_VERDICTS: dict[Status, Verdict] = {
+_VERDICTS: dict[Status, RunVerdict] = {
     "fail": "fail",
     "inconclusive": "inconclusive",
     "skipped": "incomplete",
@@ -32,19 +32,19 @@ _VERDICTS: dict[Status, Verdict] = {
 }
 _PAST = {"fail": "failed", "inconclusive": "inconclusive", "skipped": "skipped", "pass": "passed"}
 _DRIFTING: tuple[Mix, ...] = ("short", "reuse")  # long requests are too few
-_STRETCHES = 15
+_DRIFT_SAMPLES = 15
 
-_Findings = tuple[list[Check], list[str]]
+_Findings = tuple[list[GateCheck], list[str]]
 
 
 def judge(run: GateRun, skipped: dict[str, str]) -> None:
     """Fill in the run's gates and verdict. `skipped` says why, for each gate that lacks its inputs."""
     for name, find in {"G1": _drive, "G2": _baseline, "G3": _gain, "G4": _soak}.items():
         if name in skipped:
-            run.gates[name] = Gate(title=TITLES[name], status="skipped", notes=[skipped[name]])
+            run.gates[name] = GateResult(title=TITLES[name], status="skipped", notes=[skipped[name]])
         else:
             checks, notes = find(run)
-            run.gates[name] = Gate(title=TITLES[name], status=_worst(checks), checks=checks, notes=notes)
+            run.gates[name] = GateResult(title=TITLES[name], status=_worst(checks), checks=checks, notes=notes)
     run.verdict = _VERDICTS[_worst(run.gates.values())]
     groups = {status: [name for name, gate in run.gates.items() if gate.status == status] for status in _WORST_FIRST}
     run.summary = "; ".join(f"{', '.join(names)} {_PAST[status]}" for status, names in groups.items() if names) + "."
@@ -56,9 +56,11 @@ def change(run: GateRun, mix: Mix, clients: int, metric: str) -> Interval | None
     """Return the candidate's change from the baseline: -0.25 is a quarter less."""
     if run.baseline is None or run.candidate is None:
         return None
-    new, old = ([getattr(one, metric) for one in side.cell(mix, clients)] for side in (run.candidate, run.baseline))
+    new, old = (
+        [getattr(result, metric) for result in side.cell(mix, clients)] for side in (run.candidate, run.baseline)
+    )
     compare = intervals.ratio if run.baseline.saved else intervals.paired_ratio
-    return _less_one(compare(new, old, run.limits.confidence))
+    return _as_change(compare(new, old, run.limits.confidence))
 
 
 def _drive(run: GateRun) -> _Findings:
@@ -66,25 +68,25 @@ def _drive(run: GateRun) -> _Findings:
         return [_unfinished("it was not measured")], []
     limits, checks, notes = run.limits, [], []
     for name in ("read_bandwidth_bytes_per_s", "read_latency_s", "write_bandwidth_bytes_per_s"):
-        label, stated, samples = option(name)[2:].replace("-", " "), getattr(limits, name), getattr(drive, name)
+        label, stated, samples = flag_of(name)[2:].replace("-", " "), getattr(limits, name), getattr(drive, name)
         found, unit = intervals.mean(samples, limits.confidence), _drive_unit(name)
         if not samples:
             notes.append("Write bandwidth was not measured: on a device, nothing is written.")
             if stated:
-                checks.append(Check(name=label, status="inconclusive", detail=f"leave {option(name)} out"))
+                checks.append(GateCheck(name=label, status="inconclusive", detail=f"leave {flag_of(name)} out"))
         elif stated is None and name.startswith("write"):
-            notes += [f"Write bandwidth, not stated, is {quantity(found.value, unit)}."] if found else []
+            notes += [f"Write bandwidth, not stated, is {format_value(found.value, unit)}."] if found else []
         elif stated is None:
             numbers = found.model_dump() if found else {}
-            checks.append(Check(name=label, status="skipped", unit=unit, detail=f"no {option(name)}", **numbers))
+            checks.append(GateCheck(name=label, status="skipped", unit=unit, detail=f"no {flag_of(name)}", **numbers))
         elif unit == "s":
             checks.append(_bounded(label, found, unit, at_most=stated * (1 + limits.drive_tolerance)))
         else:
             checks.append(_bounded(label, found, unit, at_least=stated * (1 - limits.drive_tolerance)))
     if drive.errors:
-        checks.append(Check(name="I/O errors", status="fail", detail=_causes(drive.errors)))
+        checks.append(GateCheck(name="I/O errors", status="fail", detail=_causes(drive.errors)))
     if drive.doubt:
-        checks.append(Check(name="written data", status="inconclusive", detail=drive.doubt))
+        checks.append(GateCheck(name="written data", status="inconclusive", detail=drive.doubt))
     if drive.in_use:
         notes.append("The store was open in another process, whose traffic counts against the drive.")
     return checks, notes
@@ -98,7 +100,7 @@ def _baseline(run: GateRun) -> _Findings:
     if (side := run.baseline) is None:
         return [_unfinished("it was not measured")], []
     notes = [f"From a run of {side.saved}. Whatever has changed since is not in the intervals."] if side.saved else []
-    if (share := cached_share([one for one in side.rounds if one.mix == "reuse"]) or 0) > 0.5:
+    if (share := cached_share([result for result in side.rounds if result.mix == "reuse"]) or 0) > 0.5:
         notes.append(
             f"The baseline had {share:.0%} of the reuse mix cached, so it is not a recompute. "
             "Raise --documents until they outgrow the GPU's cache."
@@ -112,16 +114,16 @@ def _gain(run: GateRun) -> _Findings:
     limits, checks = run.limits, _side(run.candidate, run)
     if _worst(_side(run.baseline, run)) != "pass":
         # Its failures count as slow requests, which would pass for a gain.
-        return [*checks, Check(name="baseline", status="inconclusive", detail="G2 did not pass")], []
+        return [*checks, GateCheck(name="baseline", status="inconclusive", detail="G2 did not pass")], []
     bounds: dict[Mix, tuple[float, float]] = {
         "reuse": (-limits.min_ttft_drop, limits.min_throughput_gain),
         "short": (limits.max_harm, -limits.max_harm),
     }
-    for mix, (most_ttft, least_throughput) in bounds.items():
+    for mix, (max_ttft, min_throughput) in bounds.items():
         for clients in run.workload.concurrency:
             ttft, throughput = (change(run, mix, clients, metric) for metric in METRICS.values())
-            checks.append(_bounded(f"{mix} x{clients} TTFT", ttft, "change", at_most=most_ttft))
-            checks.append(_bounded(f"{mix} x{clients} throughput", throughput, "change", at_least=least_throughput))
+            checks.append(_bounded(f"{mix} x{clients} TTFT", ttft, "change", at_most=max_ttft))
+            checks.append(_bounded(f"{mix} x{clients} throughput", throughput, "change", at_least=min_throughput))
     noisy = any(check.status == "inconclusive" and check.low is not None for check in checks)
     return checks, ["More --rounds, or more requests in each, narrow the intervals."] if noisy else []
 
@@ -131,11 +133,11 @@ def _soak(run: GateRun) -> _Findings:
         return [_unfinished("it did not begin")], []
     limits, notes = run.limits, []
     done = soak.elapsed_s >= soak.planned_s
-    detail = f"{quantity(soak.elapsed_s, 's')} of {quantity(soak.planned_s, 's')}"
-    checks = [Check(name="duration", status="pass" if done else "inconclusive", detail=detail)]
+    detail = f"{format_value(soak.elapsed_s, 's')} of {format_value(soak.planned_s, 's')}"
+    checks = [GateCheck(name="duration", status="pass" if done else "inconclusive", detail=detail)]
     checks += [_errors(soak, limits), _answers(soak, limits)]
     for mix in _DRIFTING:
-        drift = _less_one(_drift(soak, mix, limits.confidence))
+        drift = _as_change(_drift(soak, mix, limits.confidence))
         checks.append(_bounded(f"{mix} TTFT drift", drift, "change", at_most=limits.max_drift))
     if soak.checked and soak.largest_logprob_gap is None:
         notes.append("The server gives no logprobs, so an answer is right only if its text is the same.")
@@ -148,7 +150,7 @@ def _soak(run: GateRun) -> _Findings:
     return checks, notes
 
 
-def _answers(soak: Soak, limits: Limits) -> Check:
+def _answers(soak: SoakState, limits: Limits) -> GateCheck:
     share = soak.wrong / max(soak.checked, 1)
     detail = f"{soak.wrong} of {soak.checked}"
     if soak.checked_from_cache is not None:
@@ -161,28 +163,28 @@ def _answers(soak: Soak, limits: Limits) -> Check:
         "pass" if soak.checked and soak.checked_from_cache != 0 and not never_read_storage else "inconclusive"
     )
     status = "fail" if share > limits.max_wrong else status
-    return Check(
+    return GateCheck(
         name="wrong answers", status=status, unit="share", value=share, at_most=limits.max_wrong, detail=detail
     )
 
 
-def _side(side: Side, run: GateRun) -> list[Check]:
+def _side(side: Side, run: GateRun) -> list[GateCheck]:
     checks = [_errors(side, run.limits)]
     return checks if side.is_complete(run.workload) else [*checks, _unfinished("not all rounds were run")]
 
 
-def _errors(tally: Tally, limits: Limits) -> Check:
-    share, most = tally.failed_share, limits.max_errors
+def _errors(tally: RequestCounts, limits: Limits) -> GateCheck:
+    share, limit = tally.failed_share, limits.max_errors
     detail = f"{tally.failed} of {tally.requests}" + (f": {_causes(tally.errors)}" if tally.errors else "")
-    status: Status = "fail" if share > most else "pass"
-    return Check(name="failed requests", status=status, unit="share", value=share, at_most=most, detail=detail)
+    status: Status = "fail" if share > limit else "pass"
+    return GateCheck(name="failed requests", status=status, unit="share", value=share, at_most=limit, detail=detail)
 
 
 def _bounded(
     name: str, found: Interval | None, unit: Unit, *, at_least: float | None = None, at_most: float | None = None
-) -> Check:
+) -> GateCheck:
     """A check passes or fails only if all of its interval does."""
-    check = Check(name=name, status="inconclusive", unit=unit, at_least=at_least, at_most=at_most)
+    check = GateCheck(name=name, status="inconclusive", unit=unit, at_least=at_least, at_most=at_most)
     if found is None:
         return check.model_copy(update={"detail": "too few samples"})
     ends = [
@@ -192,15 +194,15 @@ def _bounded(
     return check.model_copy(update={"status": status, **found.model_dump()})
 
 
-def _unfinished(why: str) -> Check:
-    return Check(name="finished", status="inconclusive", detail=why)
+def _unfinished(why: str) -> GateCheck:
+    return GateCheck(name="finished", status="inconclusive", detail=why)
 
 
-def _worst(parts: Iterable[Check | Gate]) -> Status:
+def _worst(parts: Iterable[GateCheck | GateResult]) -> Status:
     return min((part.status for part in parts), key=_WORST_FIRST.index)
 
 
-def _less_one(ratio: Interval | None) -> Interval | None:
+def _as_change(ratio: Interval | None) -> Interval | None:
     return ratio and Interval(value=ratio.value - 1, low=ratio.low - 1, high=ratio.high - 1)
 
 
@@ -208,11 +210,12 @@ def _causes(counts: dict[str, int]) -> str:
     return ", ".join(f"{cause} ({count})" for cause, count in counts.items())
 
 
-def _drift(soak: Soak, mix: Mix, confidence: float) -> Interval | None:
+def _drift(soak: SoakState, mix: Mix, confidence: float) -> Interval | None:
     """Return TTFT in the last third over that in the first. Neighbouring windows are alike, so a sample is several."""
-    edges = [len(soak.windows) * number // _STRETCHES for number in range(_STRETCHES + 1)]
+    edges = [len(soak.windows) * number // _DRIFT_SAMPLES for number in range(_DRIFT_SAMPLES + 1)]
     means = [
-        SoakWindow.merged(soak.windows[edges[number] : edges[number + 1]]).ttft_s(mix) for number in range(_STRETCHES)
+        SoakWindow.merged(soak.windows[edges[number] : edges[number + 1]]).ttft_s(mix)
+        for number in range(_DRIFT_SAMPLES)
     ]
-    third = _STRETCHES // 3
+    third = _DRIFT_SAMPLES // 3
     return intervals.ratio(list(filter(None, means[-third:])), list(filter(None, means[:third])), confidence)

@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, TIB, exact_size
 
-Kind = Literal["count", "spares", "number", "share", "price", "size", "rate", "time", "policy"]
+ValueKind = Literal["count", "spares", "number", "share", "price", "size", "rate", "time", "policy"]
 
 
-class Option(NamedTuple):
+class OptionSpec(NamedTuple):
     flag: str
-    kind: Kind
+    kind: ValueKind
     meaning: str
 
-    def spell(self, value: Any) -> str:
+    def format(self, value: Any) -> str:
         """Write a value as the command line takes it."""
         if self.kind in ("size", "rate"):
             units = {"TB": 10**12, "GB": 10**9}.items()
@@ -27,8 +27,8 @@ class Option(NamedTuple):
         return f"{value:g}" if self.kind in ("number", "share", "price") else str(value)
 
 
-def _option(default: Any, flag: str, kind: Kind, meaning: str) -> Any:
-    return field(default=default, metadata={"option": Option(flag, kind, meaning)})
+def _option(default: Any, flag: str, kind: ValueKind, meaning: str) -> Any:
+    return field(default=default, metadata={"option": OptionSpec(flag, kind, meaning)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +68,14 @@ class Assumptions:
         if self.gpus % self.tensor_parallel:
             raise KVTierError(f"--gpus is {self.gpus}, but must be a multiple of --tensor-parallel.")
         for each in fields(self):
-            if self.nodes == 1 and each.name in _OF_A_FLEET and getattr(self, each.name) != each.default:
+            if self.nodes == 1 and each.name in _FLEET_ONLY and getattr(self, each.name) != each.default:
                 raise KVTierError(f"{OPTIONS[each.name].flag} describes a fleet. Give --nodes too, with 2 or more.")
 
-    def spelt(self) -> Iterator[tuple[Option, str]]:
+    def formatted(self) -> Iterator[tuple[OptionSpec, str]]:
         for name, option in OPTIONS.items():
-            if self.nodes > 1 or name not in _OF_A_FLEET:
-                yield option, option.spell(getattr(self, name))
+            if self.nodes > 1 or name not in _FLEET_ONLY:
+                yield option, option.format(getattr(self, name))
 
 
-_OF_A_FLEET = ("affinity", "network_bytes_per_s", "primary_bytes_per_s", "shared_replicas")
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Assumptions)}
+_FLEET_ONLY = ("affinity", "network_bytes_per_s", "primary_bytes_per_s", "shared_replicas")
+OPTIONS: dict[str, OptionSpec] = {each.name: each.metadata["option"] for each in fields(Assumptions)}

@@ -36,12 +36,12 @@ def common_blocks(trace: Trace) -> NDArray[np.bool_]:
     return common
 
 
-class Fleet:
+class FleetModel:
     def __init__(self, trace: Trace, node: NodeSpec) -> None:
         assert node.shared
         self._trace, self._node, self._kind = trace, node, node.shared
         self._common = common_blocks(trace)
-        self._copies = np.where(self._common, 1, node.given.nodes)
+        self._copies = np.where(self._common, 1, node.assumed.nodes)
         min_tokens = node.break_even_tokens(self._kind)
         self._admitted = trace.lengths * trace.block_tokens >= (min_tokens or np.inf)
 
@@ -62,31 +62,31 @@ class Fleet:
 
     def routed(self) -> Trace:
         """Return what one node is asked: requests of its own copy, and in place of those that stray, any copy's."""
-        trace, given, chance = self._trace, self._node.given, np.random.default_rng(0)
-        copies = chance.integers(given.nodes, size=len(trace)) * (chance.random(len(trace)) >= given.affinity)
+        trace, assumed, rng = self._trace, self._node.assumed, np.random.default_rng(0)
+        copies = rng.integers(assumed.nodes, size=len(trace)) * (rng.random(len(trace)) >= assumed.affinity)
         names = np.repeat(copies, trace.lengths) * ~self._common[trace.blocks] * len(self._common) + trace.blocks
         _, ranks = np.unique(names, return_inverse=True)
         return replace(trace, blocks=by_first_use((ranks + 1).astype(np.uint32)))
 
-    def share(self, local: ReplayResult, size_bytes: int) -> ReplayResult:
+    def add_shared_tier(self, local: ReplayResult, size_bytes: int) -> ReplayResult:
         """Add a shared tier under a node's replay. That stays as it is: a node keeps a block however it came by it."""
-        trace, nodes = self._trace, self._node.given.nodes
-        servers = _Servers(size_bytes // self._node.block_bytes, self._copies, len(trace))
+        trace, nodes = self._trace, self._node.assumed.nodes
+        servers = _SharedLru(size_bytes // self._node.block_bytes, self._copies, len(trace))
         # Of the nodes that are about to ask for a popular prefix, one comes first and computes it for the others.
         first = np.random.default_rng(1).integers(nodes, size=len(trace)) == 0
         served, put, filled_s = np.zeros(len(trace), np.int64), np.zeros(len(trace), np.int64), None
         requests = zip(pairwise(trace.starts.tolist()), local.served.sum(axis=1).tolist(), strict=True)
         for number, ((start, stop), had) in enumerate(requests):
             blocks = trace.blocks[start:stop]
-            found = servers.holds(blocks) | self._common[blocks] & (self._admitted[number] and not first[number])
-            served[number] = self._loaded(had, had + int(np.argmin(np.append(found[had:], False))))
+            result = servers.holds(blocks) | self._common[blocks] & (self._admitted[number] and not first[number])
+            served[number] = self._loaded(had, had + int(np.argmin(np.append(result[had:], False))))
             # A put touches the blocks that the servers have already.
             used = blocks if self._admitted[number] else blocks[had : had + served[number]]
-            put[number] = np.count_nonzero(~found) * self._admitted[number]
+            put[number] = np.count_nonzero(~result) * self._admitted[number]
             if servers.use(used, number) and filled_s is None:
                 filled_s = float(trace.arrival_s[number])
         return ReplayResult(
-            [*local.kinds, self._kind],
+            [*local.specs, self._kind],
             np.column_stack((local.served, served)),
             np.column_stack((local.put, put)),
             local.rewritten,
@@ -99,7 +99,7 @@ class Fleet:
         return worth_loading(start, stretches, node.prefill, node.chunk_tokens, node.link_s).stop - start
 
 
-class _Servers:
+class _SharedLru:
     """LRU that knows nothing of prefixes. What one request was the last to use is evicted together."""
 
     def __init__(self, capacity_blocks: int, copies: NDArray[np.int64], requests: int) -> None:

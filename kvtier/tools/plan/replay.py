@@ -10,7 +10,7 @@ from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.policy.admission import Spending, WriteBudget, min_blocks
 from kvtier.policy.recompute import Stretch, worth_loading
-from kvtier.tools.plan.node import NodeSpec, TierKind
+from kvtier.tools.plan.node import NodeSpec, TierSpec
 from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import Progress, SimCache, chains
 from kvtier.tools.traces.trace import Trace
@@ -21,7 +21,7 @@ Sizes = dict[str, int]
 
 @dataclass(frozen=True, slots=True)
 class ReplayResult:
-    kinds: Sequence[TierKind]
+    specs: Sequence[TierSpec]
     served: Numbers
     """Blocks, as [request, tier]."""
     put: Numbers
@@ -31,41 +31,41 @@ class ReplayResult:
     """When each tier first had to evict."""
 
 
-def record(
+def replay_node(
     trace: Trace, node: NodeSpec, sizes: Sizes, budget_bytes: int | None = None, progress: Progress | None = None
 ) -> ReplayResult:
-    kinds = [kind for kind in node.tiers if kind.name in sizes]
-    tiers = [node.build(kind, sizes[kind.name], POLICIES[node.given.policy]) for kind in kinds]
+    specs = [spec for spec in node.tiers if spec.name in sizes]
+    tiers = [node.build(spec, sizes[spec.name], POLICIES[node.assumed.policy]) for spec in specs]
     cache, counters = SimCache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
     log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
-    admission = log and _FlashAdmission(node, cache, log, node.break_even_tokens(kinds[-1]) or 0, budget_bytes)
+    admission = log and _FlashAdmission(node, cache, log, node.break_even_tokens(specs[-1]) or 0, budget_bytes)
     served, before, after, moved_bytes = [], [], [], [0]
     filled_s: list[float | None] = [None] * len(tiers)
     for chain, now_s in zip(chains(trace, progress), trace.arrival_s.tolist(), strict=True):
-        served.append(cache.get(_trimmed(chain, node, kinds, cache)))
-        before.append([each.writes for each in counters])
+        served.append(cache.get(_trimmed(chain, node, specs, cache)))
+        before.append([counts.writes for counts in counters])
         if admission:
             admission.put(chain, now_s)
         else:
             cache.put(chain)
-        after.append([each.writes for each in counters])
+        after.append([counts.writes for counts in counters])
         moved_bytes.append(log.rewritten_bytes if log else 0)
-        for level, each in enumerate(counters):
-            if filled_s[level] is None and any(each.evictions.values()):
+        for level, counts in enumerate(counters):
+            if filled_s[level] is None and any(counts.evictions.values()):
                 filled_s[level] = now_s
     put = np.array(after, np.int64) - np.array(before, np.int64)
-    return ReplayResult(kinds, np.array(served, np.int64), put, np.diff(moved_bytes) // node.block_bytes, filled_s)
+    return ReplayResult(specs, np.array(served, np.int64), put, np.diff(moved_bytes) // node.block_bytes, filled_s)
 
 
-def _trimmed(chain: Chain, node: NodeSpec, kinds: Sequence[TierKind], cache: SimCache) -> Chain:
+def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: SimCache) -> Chain:
     """Leave out the end that is quicker to recompute, as the engine does. Sizes are in tokens here."""
     stretches, first, held = [], 0, 0
-    for kind, tier in zip(kinds, cache.tiers, strict=True):
+    for spec, tier in zip(specs, cache.tiers, strict=True):
         start, held = held, tier.blocks.held_until(chain.keys, held)
-        if not kind.reads:
+        if not spec.reads:
             first = held
         elif held > start:
-            stretches.append(Stretch(held, (held - start) * node.chunk_tokens, kind.reads))
+            stretches.append(Stretch(held, (held - start) * node.chunk_tokens, spec.reads))
     stop = worth_loading(first, stretches, node.prefill, node.chunk_tokens, node.link_s).stop
     return chain if stop == held else replace(chain, keys=chain.keys[:stop])
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from kvtier.policy.admission import DAY_S
 from kvtier.settings.units import MIB
-from kvtier.tools.plan import trial
-from kvtier.tools.plan.fleet import Fleet
-from kvtier.tools.plan.node import NodeSpec, TierKind
-from kvtier.tools.plan.replay import ReplayResult, Sizes, record
+from kvtier.tools.plan.fleet import FleetModel
+from kvtier.tools.plan.node import NodeSpec, TierSpec
+from kvtier.tools.plan.replay import ReplayResult, Sizes, replay_node
 from kvtier.tools.plan.traffic import distinct_tokens
-from kvtier.tools.plan.trial import Trial
+from kvtier.tools.plan.trial import Trial, evaluate
 from kvtier.tools.sim.replay import Progress
 from kvtier.tools.traces.trace import Trace
 
@@ -34,13 +33,13 @@ _SHARED_SIZES = 10
 MAX_SHARED_REPLAYS = 3 * _SHARED_SIZES
 
 
-class Search:
+class SizeSearch:
     def __init__(self, trace: Trace, node: NodeSpec, progress: Progress | None = None) -> None:
         self._trace, self._node, self._progress = trace, node, progress
         self._unlimited_token_hit_rate = trace.token_share(trace.reusable())
         self.trials: list[Trial] = []
         """The first is the node as it is."""
-        self._records: list[ReplayResult] = []
+        self._replays: list[ReplayResult] = []
 
     def run(self) -> None:
         own, *added = self._node.tiers
@@ -49,121 +48,121 @@ class Search:
             fillable = fillable_bytes(self._trace, self._node, own)
             if 0 < times * own.max_bytes <= fillable and not self._hits_all(self.trials[-1]):
                 self._try({own.name: times * own.max_bytes})
-        for kind in added:
-            self._sweep(kind)
+        for spec in added:
+            self._sweep(spec)
         self._shrink()
 
-    def share(self, fleet: Fleet) -> None:
+    def add_shared_tier(self, fleet: FleetModel) -> None:
         """Try a shared tier under the best local tiers and under fewer, since it may take their place."""
         best = recommend(self.trials) or self.trials[0]
         bases = [dict(list(best.sizes.items())[:count]) for count in range(len(self.trials[0].tiers), 4)]
-        for above, local in zip(self.trials.copy(), self._records, strict=True):
+        for above, local in zip(self.trials.copy(), self._replays, strict=True):
             if above is best or (above.sizes in bases and not above.wear):
                 self.trials += self._sweep_shared(fleet, above, local)[::-1]
 
-    def _sweep_shared(self, fleet: Fleet, above: Trial, local: ReplayResult) -> list[Trial]:
+    def _sweep_shared(self, fleet: FleetModel, above: Trial, local: ReplayResult) -> list[Trial]:
         """Halve the largest size until that costs more than it saves, or the tier costs next to nothing."""
         tried: list[Trial] = []
         size_bytes = _round(int(FILLABLE_SHARE * fleet.admitted_bytes))
         while len(tried) < _SHARED_SIZES and size_bytes >= _MIN_BLOCKS * self._node.block_bytes:
-            found, sizes = fleet.share(local, size_bytes), above.sizes | {"shared": size_bytes}
-            tried.append(last := trial.assess(self._trace, self._node, found, sizes, above.budget_bytes))
+            result, sizes = fleet.add_shared_tier(local, size_bytes), above.sizes | {"shared": size_bytes}
+            tried.append(last := evaluate(self._trace, self._node, result, sizes, above.budget_bytes))
             if self._progress:
                 self._progress(len(self._trace))
             price = last.cost.hardware_per_hour - above.cost.hardware_per_hour
-            if price < TIE * last.cost.prefill_gpus * self._node.given.gpu_price_per_hour:
+            if price < TIE * last.cost.prefill_gpus * self._node.assumed.gpu_price_per_hour:
                 break
-            if last.cost.per_million_tokens > (1 + TIE) * min(each.cost.per_million_tokens for each in tried):
+            if last.cost.per_million_tokens > (1 + TIE) * min(trial.cost.per_million_tokens for trial in tried):
                 break
             size_bytes //= 2
         return tried
 
     def _try(self, sizes: Sizes, budget_bytes: int | None = None) -> Trial:
-        self._records.append(found := record(self._trace, self._node, sizes, budget_bytes, self._progress))
-        self.trials.append(trial.assess(self._trace, self._node, found, sizes, budget_bytes))
+        self._replays.append(result := replay_node(self._trace, self._node, sizes, budget_bytes, self._progress))
+        self.trials.append(evaluate(self._trace, self._node, result, sizes, budget_bytes))
         return self.trials[-1]
 
-    def _hits_all(self, found: Trial) -> bool:
+    def _hits_all(self, result: Trial) -> bool:
         """Whether no larger cache could save even half a percent of its misses."""
-        return self._unlimited_token_hit_rate - found.token_hit_rate <= TIE / 2 * (1 - found.token_hit_rate)
+        return self._unlimited_token_hit_rate - result.token_hit_rate <= TIE / 2 * (1 - result.token_hit_rate)
 
-    def _sweep(self, kind: TierKind) -> None:
-        earlier, fillable = self.trials.copy(), fillable_bytes(self._trace, self._node, kind)
+    def _sweep(self, spec: TierSpec) -> None:
+        earlier, fillable = self.trials.copy(), fillable_bytes(self._trace, self._node, spec)
 
         def under_the_best(size_bytes: int, budget_bytes: int | None = None) -> Trial:
             # Tiers are inclusive, so one adds little unless it is well over the size of those above.
-            smaller = [each for each in earlier if 2 * max(each.sizes.values(), default=0) <= size_bytes]
+            smaller = [trial for trial in earlier if 2 * max(trial.sizes.values(), default=0) <= size_bytes]
             above = choose(smaller) or earlier[0]
-            return self._try(above.sizes | {kind.name: size_bytes}, budget_bytes)
+            return self._try(above.sizes | {spec.name: size_bytes}, budget_bytes)
 
         wear = None
-        for size_bytes in self._sizes(kind, fillable):
-            found = under_the_best(size_bytes)
+        for size_bytes in self._sizes(spec, fillable):
+            result = under_the_best(size_bytes)
             if self._hits_all(choose(self.trials) or self.trials[0]):
                 return
-            wear = found.wear
+            wear = result.wear
         if wear and wear.bytes_per_day > (rated := wear.rated_bytes_per_day) >= MIB:
             allowed_bytes = int(FILLABLE_SHARE * rated * self._trace.arrival_s[-1] / DAY_S)
-            for size_bytes in self._sizes(kind, min(fillable, allowed_bytes))[::-1][:_BUDGETED_SIZES]:
-                if under_the_best(size_bytes, rated).tiers[kind.name].filled_after_s is not None:
+            for size_bytes in self._sizes(spec, min(fillable, allowed_bytes))[::-1][:_BUDGETED_SIZES]:
+                if under_the_best(size_bytes, rated).tiers[spec.name].filled_after_s is not None:
                     break
 
     def _shrink(self) -> None:
         for _ in range(_SHRINKS):
             best = choose(self.trials)
-            if best is None or len(added := [kind for kind in self._node.tiers[1:] if kind.name in best.tiers]) < 2:
+            if best is None or len(added := [spec for spec in self._node.tiers[1:] if spec.name in best.tiers]) < 2:
                 return
             name, price = added[-2].name, added[-2].price_per_hour
-            smaller = [size for each in self.trials if (size := each.sizes.get(name, 0)) < best.sizes[name]]
+            smaller = [size for trial in self.trials if (size := trial.sizes.get(name, 0)) < best.sizes[name]]
             sizes = {tier: size for tier, size in (best.sizes | {name: max(smaller)}).items() if size}
             saving = price(best.sizes[name]) - price(max(smaller))
-            if saving < TIE * best.cost.prefill_gpus * self._node.given.gpu_price_per_hour:
+            if saving < TIE * best.cost.prefill_gpus * self._node.assumed.gpu_price_per_hour:
                 return
-            if any((each.sizes, each.budget_bytes) == (sizes, best.budget_bytes) for each in self.trials):
+            if any((trial.sizes, trial.budget_bytes) == (sizes, best.budget_bytes) for trial in self.trials):
                 return
             self._try(sizes, best.budget_bytes)
 
-    def _sizes(self, kind: TierKind, fillable: int) -> list[int]:
+    def _sizes(self, spec: TierSpec, fillable: int) -> list[int]:
         """Return sizes in even ratios, rising to the largest that is allowed and that the trace can fill."""
-        count, span = (_FLASH_SIZES, _FLASH_SPAN) if kind.rated_bytes_per_day else (_RAM_SIZES, _RAM_SPAN)
-        own_bytes, most = self._node.tiers[0].max_bytes, min(kind.max_bytes, fillable)
-        floor = max(own_bytes + 1, _MIN_BLOCKS * kind.token_bytes * self._node.chunk_tokens, kind.processes * MIB)
-        if most < floor:
+        count, span = (_FLASH_SIZES, _FLASH_SPAN) if spec.rated_bytes_per_day else (_RAM_SIZES, _RAM_SPAN)
+        own_bytes, largest = self._node.tiers[0].max_bytes, min(spec.max_bytes, fillable)
+        floor = max(own_bytes + 1, _MIN_BLOCKS * spec.token_bytes * self._node.chunk_tokens, spec.processes * MIB)
+        if largest < floor:
             return []
-        least = min(max(floor, 2 * own_bytes, most / span), most)
-        parts = np.geomspace(least, most, count) / kind.processes
-        return sorted(size for size in {_round(round(part)) * kind.processes for part in parts} if size >= floor)
+        smallest = min(max(floor, 2 * own_bytes, largest / span), largest)
+        parts = np.geomspace(smallest, largest, count) / spec.processes
+        return sorted(size for size in {_round(round(part)) * spec.processes for part in parts} if size >= floor)
 
 
-def fillable_bytes(trace: Trace, node: NodeSpec, kind: TierKind) -> int:
+def fillable_bytes(trace: Trace, node: NodeSpec, spec: TierSpec) -> int:
     """Return the largest tier that this trace fills with something to spare."""
-    min_tokens = node.break_even_tokens(kind) if kind.rated_bytes_per_day else 0
+    min_tokens = node.break_even_tokens(spec) if spec.rated_bytes_per_day else 0
     if min_tokens is None:
         return 0
-    return int(FILLABLE_SHARE * distinct_tokens(trace, min_tokens) * kind.token_bytes)
+    return int(FILLABLE_SHARE * distinct_tokens(trace, min_tokens) * spec.token_bytes)
 
 
 def choose(trials: Iterable[Trial]) -> Trial | None:
     """Of those that nothing speaks against and that are about the cheapest, take the one that buys least."""
-    if not (sound := [each for each in trials if not each.objections]):
+    if not (eligible := [trial for trial in trials if not trial.objections]):
         return None
-    limit = (1 + TIE) * min(each.cost.per_million_tokens for each in sound)
-    tied = [each for each in sound if each.cost.per_million_tokens <= limit]
-    return min(tied, key=lambda each: (each.cost.hardware_per_hour, each.cost.per_million_tokens))
+    limit = (1 + TIE) * min(trial.cost.per_million_tokens for trial in eligible)
+    tied = [trial for trial in eligible if trial.cost.per_million_tokens <= limit]
+    return min(tied, key=lambda trial: (trial.cost.hardware_per_hour, trial.cost.per_million_tokens))
 
 
 def recommend(trials: list[Trial]) -> Trial | None:
     """A cluster is one more thing to run, so a shared tier must beat the best local tiers as they beat HBM alone."""
-    local = _better(trials[0], [each for each in trials if not each.valkey])
-    return _better(local or trials[0], [each for each in trials if each.valkey]) or local
+    local = _better(trials[0], [trial for trial in trials if not trial.valkey])
+    return _better(local or trials[0], [trial for trial in trials if trial.valkey]) or local
 
 
 def _better(now: Trial, trials: list[Trial]) -> Trial | None:
     return choose(
-        each
-        for each in trials
-        if each.cost.per_million_tokens <= (1 - MIN_SAVING) * now.cost.per_million_tokens
-        and each.ttft_s["mean"] <= now.ttft_s["mean"]
+        trial
+        for trial in trials
+        if trial.cost.per_million_tokens <= (1 - MIN_SAVING) * now.cost.per_million_tokens
+        and trial.ttft_s["mean"] <= now.ttft_s["mean"]
     )
 
 

@@ -12,7 +12,7 @@ from kvtier.tools.traces.trace import Trace
 
 PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
 
-Spread = dict[str, float]
+Percentiles = dict[str, float]
 """Percentiles, by names such as p50. Empty if there was nothing to count."""
 
 
@@ -29,10 +29,10 @@ class TraceTraffic:
     """Of a cache without a limit."""
     reusing_share: float
     """Of the requests, those that start with a prefix that was seen before."""
-    prompt_tokens: Spread
-    prefix_tokens: Spread
+    prompt_tokens: Percentiles
+    prefix_tokens: Percentiles
     """The length of that prefix, where there is one."""
-    reuse_gap_s: Spread
+    reuse_gap_s: Percentiles
     """From one use of a chunk to the next."""
     uses: dict[str, float]
     """The share of the distinct chunks that are used so many times."""
@@ -49,9 +49,9 @@ def describe(trace: Trace) -> TraceTraffic:
         distinct_tokens=trace.unique_blocks * trace.block_tokens,
         unlimited_token_hit_rate=trace.token_share(reusable),
         reusing_share=float(np.mean(reusable > 0)),
-        prompt_tokens=_spread(trace.input_tokens),
-        prefix_tokens=_spread(reusable[reusable > 0] * trace.block_tokens),
-        reuse_gap_s=_spread(_gaps_s(trace)),
+        prompt_tokens=_percentiles(trace.input_tokens),
+        prefix_tokens=_percentiles(reusable[reusable > 0] * trace.block_tokens),
+        reuse_gap_s=_percentiles(_gaps_s(trace)),
         uses=_uses(trace),
     )
 
@@ -74,7 +74,7 @@ def distinct_tokens(trace: Trace, min_tokens: int) -> int:
     return int(np.count_nonzero(np.bincount(trace.blocks[long_enough]))) * trace.block_tokens
 
 
-def _spread(values: NDArray[Any]) -> Spread:
+def _percentiles(values: NDArray[Any]) -> Percentiles:
     found = np.percentile(values, PERCENTILES, method="inverted_cdf").tolist() if len(values) else []
     return {f"p{percent}": value for percent, value in zip(PERCENTILES, found, strict=False)}
 
@@ -89,7 +89,7 @@ def _gaps_s(trace: Trace) -> NDArray[np.float64]:
 
 
 def _uses(trace: Trace) -> dict[str, float]:
-    most = {"1": 1, "2": 2, "3-4": 4, "5-8": 8, "9-32": 32, "33+": len(trace) + 33}
-    classes = np.searchsorted(list(most.values()), np.bincount(trace.blocks)[1:])
-    shares = np.bincount(classes, minlength=len(most)) / max(trace.unique_blocks, 1)
-    return dict(zip(most, shares.tolist(), strict=True))
+    upper_bounds = {"1": 1, "2": 2, "3-4": 4, "5-8": 8, "9-32": 32, "33+": len(trace) + 33}
+    classes = np.searchsorted(list(upper_bounds.values()), np.bincount(trace.blocks)[1:])
+    shares = np.bincount(classes, minlength=len(upper_bounds)) / max(trace.unique_blocks, 1)
+    return dict(zip(upper_bounds, shares.tolist(), strict=True))

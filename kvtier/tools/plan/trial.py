@@ -78,27 +78,29 @@ class Trial:
         return self.wear.budget_bytes_per_day if self.wear else None
 
 
-def assess(trace: Trace, node: NodeSpec, found: ReplayResult, sizes: Sizes, budget_bytes: int | None = None) -> Trial:
+def evaluate(
+    trace: Trace, node: NodeSpec, result: ReplayResult, sizes: Sizes, budget_bytes: int | None = None
+) -> Trial:
     tiers = {
-        kind.name: TierResult(sizes[kind.name], trace.token_share(found.served[:, level]), found.filled_s[level])
-        for level, kind in enumerate(found.kinds)
+        spec.name: TierResult(sizes[spec.name], trace.token_share(result.served[:, level]), result.filled_s[level])
+        for level, spec in enumerate(result.specs)
     }
-    prefill_s = node.prefill.estimate_s(found.served.sum(axis=1) * trace.block_tokens, trace.input_tokens)
-    loaded, stored = _link_tokens(trace, found)
+    prefill_s = node.prefill.estimate_s(result.served.sum(axis=1) * trace.block_tokens, trace.input_tokens)
+    loaded, stored = _link_tokens(trace, result)
     load_s = np.zeros(len(trace))
     for name, tokens in loaded.items():
         load_s = np.maximum(load_s, [node.link_s(name, count) for count in tokens.tolist()])
     ttft_s = load_s + prefill_s
-    links = _link_loads(trace, node, found, loaded | stored)
-    wear = _wear(trace, node, found, budget_bytes)
+    links = _link_loads(trace, node, result, loaded | stored)
+    wear = _wear(trace, node, result, budget_bytes)
     return Trial(
         tiers=tiers,
-        token_hit_rate=trace.token_share(found.served),
+        token_hit_rate=trace.token_share(result.served),
         ttft_s={"mean": float(ttft_s.mean())} | {f"p{at}": float(np.percentile(ttft_s, at)) for at in (50, 99)},
         links=links,
         wear=wear,
         valkey=_cluster(trace, node, sizes["shared"], links) if "shared" in sizes else None,
-        cost=_cost(trace, node, found, sizes, wear, float(prefill_s.sum())),
+        cost=_cost(trace, node, result, sizes, wear, float(prefill_s.sum())),
         objections=_objections(node, tiers, links, wear),
     )
 
@@ -111,45 +113,45 @@ def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> 
     return float((totals[np.searchsorted(arrival_s, arrival_s + PEAK_S)] - totals[:-1]).max() / PEAK_S)
 
 
-def _link_tokens(trace: Trace, found: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+def _link_tokens(trace: Trace, result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
     """Return what each request loads over each link, and what it stores. A block leaves the GPU once for all tiers."""
     loaded: dict[str, Numbers] = {}
     stored: dict[str, Numbers] = {}
-    for level, kind in enumerate(found.kinds):
-        for name in kind.reads:
-            loaded[name] = loaded.get(name, 0) + found.served[:, level] * trace.block_tokens
-        for name in kind.writes:
-            stored[name] = np.maximum(stored.get(name, 0), found.put[:, level] * trace.block_tokens)
+    for level, spec in enumerate(result.specs):
+        for name in spec.reads:
+            loaded[name] = loaded.get(name, 0) + result.served[:, level] * trace.block_tokens
+        for name in spec.writes:
+            stored[name] = np.maximum(stored.get(name, 0), result.put[:, level] * trace.block_tokens)
     return loaded, stored
 
 
-def _link_loads(trace: Trace, node: NodeSpec, found: ReplayResult, tokens: dict[str, Numbers]) -> dict[str, LinkLoad]:
+def _link_loads(trace: Trace, node: NodeSpec, result: ReplayResult, tokens: dict[str, Numbers]) -> dict[str, LinkLoad]:
     loads = {}
     for name, link in node.links.items():
         if name in tokens:
             moved_bytes = tokens[name] * float(link.token_bytes)
             if link.carries_reclaim:
-                moved_bytes += found.rewritten * float(node.block_bytes)
+                moved_bytes += result.rewritten * float(node.block_bytes)
             mean = float(moved_bytes.sum() / trace.arrival_s[-1])
             loads[name] = LinkLoad(link.bytes_per_s, mean, max(mean, peak_rate(trace.arrival_s, moved_bytes)))
     return loads
 
 
-def _wear(trace: Trace, node: NodeSpec, found: ReplayResult, budget_bytes: int | None) -> WearEstimate | None:
-    for level, kind in enumerate(found.kinds):
-        if rated := kind.rated_bytes_per_day:
-            blocks = int(found.put[:, level].sum() + found.rewritten.sum())
+def _wear(trace: Trace, node: NodeSpec, result: ReplayResult, budget_bytes: int | None) -> WearEstimate | None:
+    for level, spec in enumerate(result.specs):
+        if rated := spec.rated_bytes_per_day:
+            blocks = int(result.put[:, level].sum() + result.rewritten.sum())
             per_day = blocks * node.block_bytes * DAY_S / float(trace.arrival_s[-1])
-            return WearEstimate(per_day, rated, budget_bytes, node.given.years * rated / per_day if blocks else None)
+            return WearEstimate(per_day, rated, budget_bytes, node.assumed.years * rated / per_day if blocks else None)
     return None
 
 
 def _cluster(trace: Trace, node: NodeSpec, size_bytes: int, links: dict[str, LinkLoad]) -> ClusterSize:
-    given, read, write = node.given, links["shared_read"], links["shared_write"]
-    copies, memory_bytes = 1 + given.shared_replicas, node.maxmemory_bytes(size_bytes)
+    assumed, read, write = node.assumed, links["shared_read"], links["shared_write"]
+    copies, memory_bytes = 1 + assumed.shared_replicas, node.maxmemory_bytes(size_bytes)
     # A primary sends each write on to its replicas.
-    load = given.nodes * (read.peak_bytes_per_s + copies * write.peak_bytes_per_s)
-    for_bandwidth = math.ceil(load / (SATURATED_SHARE * given.primary_bytes_per_s))
+    load = assumed.nodes * (read.peak_bytes_per_s + copies * write.peak_bytes_per_s)
+    for_bandwidth = math.ceil(load / (SATURATED_SHARE * assumed.primary_bytes_per_s))
     primaries = valkey.primaries(for_bandwidth, memory_bytes)
     each_bytes = -(-memory_bytes // (primaries * MIB)) * MIB
     return ClusterSize(
@@ -158,25 +160,26 @@ def _cluster(trace: Trace, node: NodeSpec, size_bytes: int, links: dict[str, Lin
         servers=primaries * copies,
         maxmemory_bytes=each_bytes,
         ram_bytes=each_bytes * primaries * copies,
-        mean_bytes_per_s=given.nodes * (read.mean_bytes_per_s + write.mean_bytes_per_s),
-        peak_bytes_per_s=given.nodes * (read.peak_bytes_per_s + write.peak_bytes_per_s),
-        purge_reads_per_s=given.nodes * (given.gpus + given.tensor_parallel * len(trace) / float(trace.arrival_s[-1])),
+        mean_bytes_per_s=assumed.nodes * (read.mean_bytes_per_s + write.mean_bytes_per_s),
+        peak_bytes_per_s=assumed.nodes * (read.peak_bytes_per_s + write.peak_bytes_per_s),
+        purge_reads_per_s=assumed.nodes
+        * (assumed.gpus + assumed.tensor_parallel * len(trace) / float(trace.arrival_s[-1])),
     )
 
 
 def _cost(
-    trace: Trace, node: NodeSpec, found: ReplayResult, sizes: Sizes, wear: WearEstimate | None, prefill_s: float
+    trace: Trace, node: NodeSpec, result: ReplayResult, sizes: Sizes, wear: WearEstimate | None, prefill_s: float
 ) -> Cost:
-    given, duration_s = node.given, float(trace.arrival_s[-1])
+    assumed, duration_s = node.assumed, float(trace.arrival_s[-1])
     drives = max(wear.bytes_per_day / wear.rated_bytes_per_day, 1) if wear else 1  # that are worn out over the term
     prices = {
-        kind.name: kind.price_per_hour(sizes[kind.name]) * (drives if kind.rated_bytes_per_day else 1)
-        for kind in found.kinds
+        spec.name: spec.price_per_hour(sizes[spec.name]) * (drives if spec.rated_bytes_per_day else 1)
+        for spec in result.specs
     }
     added_gpus_price, hardware = prices.pop(node.tiers[0].name, 0.0), sum(prices.values())
-    gpus = prefill_s * given.tensor_parallel / duration_s
+    gpus = prefill_s * assumed.tensor_parallel / duration_s
     # GPUs that are added for their memory do the prefill too, so they cost extra only while they have none.
-    total = (max(gpus * given.gpu_price_per_hour, added_gpus_price) + hardware) * duration_s / 3600
+    total = (max(gpus * assumed.gpu_price_per_hour, added_gpus_price) + hardware) * duration_s / 3600
     return Cost(gpus, hardware, total / int(trace.input_tokens.sum()) * 1e6)
 
 
@@ -184,15 +187,15 @@ def _objections(
     node: NodeSpec, tiers: dict[str, TierResult], links: dict[str, LinkLoad], wear: WearEstimate | None
 ) -> list[str]:
     own, *added = node.all_tiers
-    found = [f"saturates {name}" for name, load in links.items() if load.peak_share >= SATURATED_SHARE]
-    found += [
-        f"never fills {kind.name}" for kind in added if kind.name in tiers and tiers[kind.name].filled_after_s is None
+    result = [f"saturates {name}" for name, load in links.items() if load.peak_share >= SATURATED_SHARE]
+    result += [
+        f"never fills {spec.name}" for spec in added if spec.name in tiers and tiers[spec.name].filled_after_s is None
     ]
     moved = sum(links[name].peak_bytes_per_s for name in ("shared_read", "shared_write") if name in links)
-    if moved >= SATURATED_SHARE * node.given.gpus * valkey.CLIENT_BYTES_PER_S:
-        found.append("saturates the clients")
+    if moved >= SATURATED_SHARE * node.assumed.gpus * valkey.CLIENT_BYTES_PER_S:
+        result.append("saturates the clients")
     if wear and wear.bytes_per_day > wear.rated_bytes_per_day:
-        found.append("wears the drive out")
+        result.append("wears the drive out")
     if own.name in tiers and tiers[own.name].size_bytes > own.max_bytes:
-        found.append(f"takes {node.given.gpus * tiers[own.name].size_bytes // own.max_bytes} GPUs")
-    return found
+        result.append(f"takes {node.assumed.gpus * tiers[own.name].size_bytes // own.max_bytes} GPUs")
+    return result

@@ -15,17 +15,17 @@ from kvtier.tensors.spec import KVSpec
 DEFAULT_DTYPE = "bfloat16"
 
 _MAX_CONFIG_BYTES = 16 * MIB
-_NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
+_NESTED_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
 _WINDOWED = {"sliding_attention", "chunked_attention", "local"}
 _PLAIN = {"full_attention", "attention", "global", *_WINDOWED}
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types", "attention_layers")
-_UNLIKE_LAYERS = (
+_HYBRID_KEYS = (
     *("mamba_", "ssm_", "linear_attn", "linear_num_", "state_size", "hybrid_override_pattern", "attn_layer_"),
     *("attn_type_list", "full_attention_interval", "full_attn_idxs", "num_kv_shared_layers", "cross_attention_layers"),
     *("global_head_dim", "compress_ratios", "block_configs", "is_encoder_decoder"),
 )
 """How the keys start that show layers without KV for each token, or with KV of another shape."""
-_BY_HAND = "Give --layers, with --kv-heads and --head-dim or with --latent-dim"
+_GIVE_DIMENSIONS = "Give --layers, with --kv-heads and --head-dim or with --latent-dim"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ def from_dimensions(
 ) -> ModelSize:
     sizes = {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim, "latent_dim": latent_dim}
     if not layers or (kv_heads or head_dim if latent_dim else not (kv_heads and head_dim)):
-        raise KVTierError(f"Those dimensions are not a model's. {_BY_HAND}.")
+        raise KVTierError(f"Those dimensions are not a model's. {_GIVE_DIMENSIONS}.")
     try:
         spec = KVSpec.model_validate({"model": "any", "dtype": dtype or DEFAULT_DTYPE, **sizes})
     except ValidationError as error:
@@ -77,13 +77,13 @@ def from_config(path: Path, dtype: str | None = None) -> ModelSize:
     config, stated = _read(path), None
     while True:
         stated = config.get("dtype") or config.get("torch_dtype") or stated
-        if (inner := next((config[key] for key in _NESTS if isinstance(config.get(key), dict)), None)) is None:
+        if (inner := next((config[key] for key in _NESTED_CONFIGS if isinstance(config.get(key), dict)), None)) is None:
             break
         config = inner
-    if sign := _hybrid_sign(config):
+    if sign := _hybrid_evidence(config):
         raise KVTierError(
             f"{path} has {sign}: its layers do not all keep the same KV for each token, so no one size fits them. "
-            f"{_BY_HAND}, for the attention layers alone. The other layers' state then comes on top."
+            f"{_GIVE_DIMENSIONS}, for the attention layers alone. The other layers' state then comes on top."
         )
     notes = _caveats(config)
     if not (dtype or stated):
@@ -114,13 +114,13 @@ def _dimensions(config: dict[str, Any], path: Path) -> dict[str, int]:
         for key in keys:
             if (value := config.get(key)) is not None:
                 if type(value) is not int or value < 0:
-                    raise KVTierError(f"In {path}, {key} is {value!r:.60}, which is not a count. {_BY_HAND}.")
+                    raise KVTierError(f"In {path}, {key} is {value!r:.60}, which is not a count. {_GIVE_DIMENSIONS}.")
                 return value
         return 0
 
     def needed(*keys: str) -> int:
         if not (value := stated(*keys)):
-            raise KVTierError(f"{path} does not give {keys[0]}. {_BY_HAND}.")
+            raise KVTierError(f"{path} does not give {keys[0]}. {_GIVE_DIMENSIONS}.")
         return value
 
     layers = needed("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -139,10 +139,10 @@ def _layer_kinds(config: dict[str, Any]) -> set[str]:
     return {str(kind) for key in _LAYER_LISTS if isinstance(config.get(key), list) for kind in config[key]}
 
 
-def _hybrid_sign(config: dict[str, Any]) -> str | None:
+def _hybrid_evidence(config: dict[str, Any]) -> str | None:
     if others := sorted(_layer_kinds(config) - _PLAIN):
         return f"layers of the kind {others[0]}"
-    return next((key for key, value in config.items() if value and key.startswith(_UNLIKE_LAYERS)), None)
+    return next((key for key, value in config.items() if value and key.startswith(_HYBRID_KEYS)), None)
 
 
 def _caveats(config: dict[str, Any]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ def optimum(trace: Trace, capacity_blocks: int) -> Numbers:
     A block is needed no later than its children, so what is kept for a request is always a prefix of it, and a
     count says all. The blocks kept for the furthest request go first.
     """
-    owners, users, counts = (column.tolist() for column in _handovers(trace))
+    owners, users, counts = (column.tolist() for column in _next_uses(trace))
     kept, furthest, total, at = [0] * len(trace), list[int](), 0, 0
     for request in range(len(trace)):
         total -= kept[request]
@@ -25,14 +25,14 @@ def optimum(trace: Trace, capacity_blocks: int) -> Numbers:
             total, at = total + counts[at], at + 1
         while total > capacity_blocks:
             user = -furthest[0]
-            given = min(total - capacity_blocks, kept[user])
-            kept[user], total = kept[user] - given, total - given
+            dropped = min(total - capacity_blocks, kept[user])
+            kept[user], total = kept[user] - dropped, total - dropped
             if not kept[user]:
                 heapq.heappop(furthest)
     return np.array(kept, np.int64)
 
 
-def _handovers(trace: Trace) -> tuple[Numbers, Numbers, Numbers]:
+def _next_uses(trace: Trace) -> tuple[Numbers, Numbers, Numbers]:
     """Return, in order, a request, a later one, and how many of the first's blocks the later is the next to use."""
     requests = np.repeat(np.arange(len(trace)), trace.lengths)
     order = np.argsort(trace.blocks, kind="stable")

@@ -16,7 +16,7 @@ from kvtier.tools.traces.trace import Trace
 Progress = Callable[[int], object]
 """Called with how many more requests are done."""
 
-REQUESTS_A_REPORT = 256
+PROGRESS_STEP = 256
 
 
 class SimTier(Protocol):
@@ -31,7 +31,7 @@ class SimTier(Protocol):
         """Give these pending blocks their place, and commit or drop them."""
 
 
-class Memory(SimTier):
+class SimMemory(SimTier):
     """HBM or host RAM. It is its own `Space`, in which blocks need no place."""
 
     traits = Traits(addressable=True)
@@ -96,8 +96,8 @@ class SimCache:
 def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
     for number, keys in enumerate(trace.chains(), 1):
         yield Chain(keys, b"", b"")
-        if progress and not (number % REQUESTS_A_REPORT and number < len(trace)):
-            progress((number - 1) % REQUESTS_A_REPORT + 1)
+        if progress and not (number % PROGRESS_STEP and number < len(trace)):
+            progress((number - 1) % PROGRESS_STEP + 1)
 
 
 def serve(cache: SimCache, requests: Iterable[Chain], batch: int = 1) -> Iterator[list[int]]:

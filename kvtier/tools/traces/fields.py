@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kvtier.tools.traces.ids import Ids, pack
-from kvtier.tools.traces.records import shown
+from kvtier.tools.traces.records import brief_json
 
 MAX_TOKENS = 1 << 24
 
@@ -35,21 +35,21 @@ def seconds(record: dict[str, Any], name: str, ticks_per_s: int) -> float:
     return _number(record, name, _LATEST_S * ticks_per_s) / ticks_per_s
 
 
-def tokens(record: dict[str, Any], name: str, least: int = 0) -> int:
-    if not (value := _number(record, name, MAX_TOKENS, least)).is_integer():
-        raise BadField(f"{name} must be a whole number, not {shown(record[name])}")
+def tokens(record: dict[str, Any], name: str, minimum: int = 0) -> int:
+    if not (value := _number(record, name, MAX_TOKENS, minimum)).is_integer():
+        raise BadField(f"{name} must be a whole number, not {brief_json(record[name])}")
     return int(value)
 
 
 def items(record: dict[str, Any], name: str) -> list[Any]:
     if not isinstance(found := _field(record, name), list):
-        raise BadField(f"{name} must be a list, not {shown(found)}")
+        raise BadField(f"{name} must be a list, not {brief_json(found)}")
     return found
 
 
 def ids(record: dict[str, Any], name: str) -> Ids:
-    given = items(record, name)
-    return pack(given if set(map(type, given)) <= {int} else [_id(value, name) for value in given])
+    raw = items(record, name)
+    return pack(raw if set(map(type, raw)) <= {int} else [_id(value, name) for value in raw])
 
 
 def _field(record: dict[str, Any], name: str) -> Any:
@@ -58,13 +58,13 @@ def _field(record: dict[str, Any], name: str) -> Any:
     return record[name]
 
 
-def _number(record: dict[str, Any], name: str, most: int, least: int = 0) -> float:
-    given = value = _field(record, name)
+def _number(record: dict[str, Any], name: str, maximum: int, minimum: int = 0) -> float:
+    raw = value = _field(record, name)
     if isinstance(value, str):
         with suppress(ValueError):
             value = float(value)
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise BadField(f"{name} must be a number from {least} to {most:,}, not {shown(given)}")
+    if type(value) not in (int, float) or not minimum <= value <= maximum:
+        raise BadField(f"{name} must be a number from {minimum} to {maximum:,}, not {brief_json(raw)}")
     return float(value)
 
 
@@ -75,7 +75,7 @@ def _id(value: object, name: str) -> int | str:
     if type(value) is int:
         return value
     if not (isinstance(value, float) and value.is_integer()):
-        raise BadField(f"{name} must hold whole numbers or text, not {shown(value)}")
+        raise BadField(f"{name} must hold whole numbers or text, not {brief_json(value)}")
     if abs(value) >= _EXACT_FLOATS:
-        raise BadField(f"{name} has {shown(value)}, which has lost digits. Save ids as integers or as text")
+        raise BadField(f"{name} has {brief_json(value)}, which has lost digits. Save ids as integers or as text")
     return int(value)

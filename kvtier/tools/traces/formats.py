@@ -7,10 +7,10 @@ from itertools import compress
 from typing import Any
 
 from kvtier.tools.traces import fields
-from kvtier.tools.traces.conversations import Conversations
+from kvtier.tools.traces.conversations import ConversationParser
 from kvtier.tools.traces.fields import BadField, ParsedRequest, has
 from kvtier.tools.traces.ids import merged, pack
-from kvtier.tools.traces.records import WHAT_TO_BRING, JsonObjects
+from kvtier.tools.traces.records import FORMAT_HELP, JsonObjects
 
 Record = dict[str, Any]
 Parser = Callable[[Record], Iterable[ParsedRequest]]
@@ -43,8 +43,8 @@ class RequestParser:
         self.block_tokens, self.has_token_ids = block_tokens or 0, False
         self.notes: list[str] = []
         """What had to be assumed."""
-        self._records, self._conversations = records, Conversations(check_size)
-        records.shrink = self._conversations.parse
+        self._records, self._conversations = records, ConversationParser(check_size)
+        records.compact = self._conversations.parse
 
     def __iter__(self) -> Iterator[ParsedRequest]:
         parse = None
@@ -59,8 +59,8 @@ class RequestParser:
 
     def _parser(self, first: Record) -> Parser:
         if "hash_ids" in first:
-            usual_tokens, ticks_per_s = _BAILIAN if "parent_chat_id" in first else _MOONCAKE
-            self.block_tokens = self.block_tokens or _stated_size(first) or usual_tokens
+            default_tokens, ticks_per_s = _BAILIAN if "parent_chat_id" in first else _MOONCAKE
+            self.block_tokens = self.block_tokens or _stated_size(first) or default_tokens
             if "timestamp" not in first:
                 return partial(self._of_blocks, None)
             if (unix_ticks := _unix_ticks(first["timestamp"])) not in (None, ticks_per_s):
@@ -73,8 +73,8 @@ class RequestParser:
             self.block_tokens, self.has_token_ids = self.block_tokens or _TOKEN_BLOCK_TOKENS, True
             return partial(self._of_tokens, name, *self._clock(first))
         if any(name in first for name in _TEXTS):
-            raise BadField(f"the request has text, but no ids. Tokenize each whole prompt. {WHAT_TO_BRING}")
-        raise BadField(f"the request has no hash_ids and no token ids. {WHAT_TO_BRING}")
+            raise BadField(f"the request has text, but no ids. Tokenize each whole prompt. {FORMAT_HELP}")
+        raise BadField(f"the request has no hash_ids and no token ids. {FORMAT_HELP}")
 
     def _of_blocks(self, ticks_per_s: int | None, record: Record) -> Iterator[ParsedRequest]:
         stated = _stated_size(record)

@@ -21,11 +21,11 @@ def pack(ids: Iterable[Hashable]) -> Ids:
     """An integer that fits stands for itself, and any other id for its hash."""
     if isinstance(ids, array):
         return ids
-    given = list(ids)
+    raw = list(ids)
     with suppress(TypeError, OverflowError):
-        return array("q", given)  # type: ignore[arg-type]
-    numbers = {name: name if type(name) is int and -_SIGN <= name < _SIGN else digest(name) for name in set(given)}
-    return array("q", map(numbers.__getitem__, given))
+        return array("q", raw)  # type: ignore[arg-type]
+    numbers = {name: name if type(name) is int and -_SIGN <= name < _SIGN else digest(name) for name in set(raw)}
+    return array("q", map(numbers.__getitem__, raw))
 
 
 def digest(name: Hashable) -> int:
@@ -40,19 +40,19 @@ def merged(ids: Ids, count: int) -> Ids:
     return array("q", (xxh3_64_intdigest(view[end - count : end]) - _SIGN for end in range(count, len(ids) + 1, count)))
 
 
-def prefix_hashes(ids: Ids, given_starts: Numbers, starts: Numbers) -> NDArray[np.uint64]:
+def prefix_hashes(ids: Ids, id_starts: Numbers, starts: Numbers) -> NDArray[np.uint64]:
     """Return a hash of each block's whole prefix: the sum of a hash of each id in it with its position.
 
-    Request `n` has its ids from `given_starts[n]` on, and gets `hashes[starts[n]:starts[n + 1]]`.
+    Request `n` has its ids from `id_starts[n]` on, and gets `hashes[starts[n]:starts[n + 1]]`.
     """
-    given, hashes = np.frombuffer(ids, np.uint64), np.empty(len(ids), np.uint64)
+    raw, hashes = np.frombuffer(ids, np.uint64), np.empty(len(ids), np.uint64)
     first = 0
-    while first < len(given_starts):
+    while first < len(id_starts):
         last = max(int(np.searchsorted(starts, starts[first] + _BLOCKS_AT_ONCE, "right")) - 1, first + 1)
         lengths = np.diff(starts[first : last + 1])
         own_start = np.repeat(starts[first:last] - starts[first], lengths)
         positions = np.arange(len(own_start)) - own_start
-        terms = _mix(_mix(given[np.repeat(given_starts[first:last], lengths) + positions]) + positions.view(np.uint64))
+        terms = _mix(_mix(raw[np.repeat(id_starts[first:last], lengths) + positions]) + positions.view(np.uint64))
         sums = np.cumsum(terms)
         hashes[starts[first] : starts[last]] = sums - (sums - terms)[own_start]
         first = last

@@ -18,12 +18,12 @@ from kvtier.tools.traces.formats import RequestParser
 from kvtier.tools.traces.generators import GENERATORS, generate
 from kvtier.tools.traces.ids import Ids
 from kvtier.tools.traces.records import JsonObjects
-from kvtier.tools.traces.trace import Builder, Trace
+from kvtier.tools.traces.trace import Trace, TraceBuilder
 
 MAX_REQUESTS, MAX_BLOCKS = 10_000_000, 50_000_000
 
 # A trace that was typed by hand may fit another block size by chance, but not at so many lengths or by so many ids.
-_TELLING_LENGTHS, _TELLING_SURPLUS, _TELLING_SHARE = 8, 16, 0.9
+_SURE_LENGTHS, _SURE_SURPLUS_IDS, _MIN_FITTING_SHARE = 8, 16, 0.9
 
 log = logging.getLogger("kvtier")
 
@@ -32,13 +32,13 @@ _GENERATED_BLOCK_TOKENS = 256
 _SAMPLE_REQUESTS = 200
 
 
-class _Chained(NamedTuple):
+class _TrimmedRequest(NamedTuple):
     """A request, with only the ids that count."""
 
     arrival_s: float
     input_tokens: int
     output_tokens: int
-    given_ids: int
+    id_count: int
     chain: Ids
 
 
@@ -66,11 +66,11 @@ def load(
 
 def read(file: IO[bytes], name: str, block_tokens: int | None, requests: int | None) -> Trace:
     """With `requests`, keep only so many of the earliest."""
-    source, builder = RequestParser(JsonObjects(file, name), block_tokens, partial(check_size, name)), Builder()
-    kept = _earliest(name, _chained(source), requests) if requests else _chained(source)
+    source, builder = RequestParser(JsonObjects(file, name), block_tokens, partial(check_size, name)), TraceBuilder()
+    kept = _earliest(name, _trimmed(source), requests) if requests else _trimmed(source)
     counts, blocks = array("q"), 0
-    for arrival_s, input_tokens, output_tokens, given_ids, chain in kept:
-        counts.extend((input_tokens, given_ids))
+    for arrival_s, input_tokens, output_tokens, id_count, chain in kept:
+        counts.extend((input_tokens, id_count))
         check_size(name, len(builder) + 1, blocks := blocks + len(chain))
         builder.add(arrival_s, input_tokens, output_tokens, chain)
     if not builder:
@@ -91,16 +91,16 @@ def check_size(name: str, requests: int, blocks: int) -> None:
         )
 
 
-def _chained(source: RequestParser) -> Iterator[_Chained]:
+def _trimmed(source: RequestParser) -> Iterator[_TrimmedRequest]:
     for arrival_s, input_tokens, output_tokens, ids, output_ids in source:
         whole = input_tokens // source.block_tokens
         chain = ids[:whole] + output_ids if len(ids) >= whole else ids
-        yield _Chained(arrival_s, input_tokens, output_tokens, len(ids), chain)
+        yield _TrimmedRequest(arrival_s, input_tokens, output_tokens, len(ids), chain)
 
 
-def _earliest(name: str, requests: Iterable[_Chained], count: int) -> list[_Chained]:
+def _earliest(name: str, requests: Iterable[_TrimmedRequest], count: int) -> list[_TrimmedRequest]:
     """The limits hold for what is kept on the way, too."""
-    latest_first: list[tuple[float, int, _Chained]] = []
+    latest_first: list[tuple[float, int, _TrimmedRequest]] = []
     blocks = 0
     for number, request in enumerate(requests):
         heapq.heappush(latest_first, (-request.arrival_s, -number, request))
@@ -123,9 +123,9 @@ def _check_block_size(name: str, block_tokens: int, tokens: Numbers, ids: Number
     roundest_first = (((mean >> bits) + up) << bits for bits in reversed(range(mean.bit_length())) for up in (0, 1))
     better = max(roundest_first, key=fitting)
     found = f"In {name}, most requests do not have one id for each {block_tokens} tokens."
-    if fitting(better) >= _TELLING_SHARE * len(ids):
+    if fitting(better) >= _MIN_FITTING_SHARE * len(ids):
         found += f" They fit --block-tokens {better}."
-        if len(np.unique(ids)) >= _TELLING_LENGTHS or (ids - tokens // block_tokens).max() >= _TELLING_SURPLUS:
+        if len(np.unique(ids)) >= _SURE_LENGTHS or (ids - tokens // block_tokens).max() >= _SURE_SURPLUS_IDS:
             raise KVTierError(found)
     log.warning("%s Ids beyond input_length are left out, and tokens without an id never hit.", found)
 
@@ -135,7 +135,7 @@ def _without_repeated_answers(trace: Trace) -> Trace:
     prompts = trace.input_tokens // trace.block_tokens
     if not (repeated := trace.reusable() > prompts).any():
         return trace
-    builder, stops = Builder(), trace.starts[:-1] + np.where(repeated, prompts, trace.lengths)
+    builder, stops = TraceBuilder(), trace.starts[:-1] + np.where(repeated, prompts, trace.lengths)
     for at, (start, stop) in enumerate(zip(trace.starts, stops, strict=False)):
         ids = trace.blocks[start:stop].tolist()
         builder.add(trace.arrival_s[at], trace.input_tokens[at], trace.output_tokens[at], ids)

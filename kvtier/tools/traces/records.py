@@ -13,22 +13,22 @@ from kvtier.errors import KVTierError
 MAX_RECORD_CHARACTERS = 1 << 24
 MAX_NESTING = 16
 """Of sub-agents in a conversation."""
-WHAT_TO_BRING = (
+FORMAT_HELP = (
     "A trace must show which prompts share a prefix: JSON Lines with hash_ids, as in Mooncake's traces, or with "
     "input_token_ids. To record one from your own traffic, set trace.path. docs/traces.md has the formats"
 )
 
 _READ_CHARACTERS = 1 << 16
 _GZIP = b"\x1f\x8b"
-_OTHER_PACKERS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh9": "bzip2", b"PK\x03\x04": "zip"}
+_OTHER_COMPRESSORS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh9": "bzip2", b"PK\x03\x04": "zip"}
 _OTHER_FORMATS = {
     r"version https://git-lfs": "this is a Git LFS pointer, not the trace. Fetch that with `git lfs pull`",
     r"(?i)<(!doctype|html)": "this is a web page, not the trace. Download the raw file",
-    r"PAR1|ARROW1": f"this is Parquet or Arrow. Export it as JSON Lines. {WHAT_TO_BRING}",
-    r'(?:"?[A-Za-z][\w ()-]*+"?[,;\t]){2}': f"this is a table, such as CSV. {WHAT_TO_BRING}",
+    r"PAR1|ARROW1": f"this is Parquet or Arrow. Export it as JSON Lines. {FORMAT_HELP}",
+    r'(?:"?[A-Za-z][\w ()-]*+"?[,;\t]){2}': f"this is a table, such as CSV. {FORMAT_HELP}",
 }
 _CONVERSATION = re.compile(r'\{.*?"requests"\s*+:\s*+\[', re.DOTALL)
-_READ_HEAD_CHARACTERS, _MAX_MEMBERS, _LONGEST_NAME = 1 << 16, 1000, 1000
+_READ_HEAD_CHARACTERS, _MAX_MEMBERS, _MAX_FIELD_CHARACTERS = 1 << 16, 1000, 1000
 _GAP = re.compile("[ \t\n,\ufeff]*")  # files that were joined keep their byte order marks
 _decode = json.JSONDecoder().raw_decode
 
@@ -45,7 +45,7 @@ class JsonObjects:
         self._text, self._at, self._line = "", 0, 1
         self._item: int | None = None  # within an array, which may lie on one line
         self._has_yielded = False
-        self.shrink: Callable[[Any], Any] = lambda item: item
+        self.compact: Callable[[Any], Any] = lambda item: item
         """A conversation may be too long to parse at once. Each of its `requests` is then passed through this."""
 
     def error(self, cause: str, kind: type[KVTierError] = KVTierError) -> KVTierError:
@@ -61,7 +61,7 @@ class JsonObjects:
                     continue
                 record, end = self._record()
                 if not isinstance(record, dict):
-                    raise self._not_a_request(f"a request must be a JSON object, not {shown(record)}")
+                    raise self._not_a_request(f"a request must be a JSON object, not {brief_json(record)}")
                 yield record
                 self._has_yielded = True
                 self._advance(end)
@@ -77,8 +77,10 @@ class JsonObjects:
         head, file = _peek(self._file)
         if head.startswith(_GZIP):
             head, file = _peek(gzip.GzipFile(fileobj=file))
-        if packer := _OTHER_PACKERS.get(head):
-            raise KVTierError(f"{self._name} is packed with {packer}. Unpack it, or pipe it in and name the trace -.")
+        if compressor := _OTHER_COMPRESSORS.get(head):
+            raise KVTierError(
+                f"{self._name} is packed with {compressor}. Unpack it, or pipe it in and name the trace -."
+            )
         # Stray bytes do no harm in a field that is not read.
         return io.TextIOWrapper(file, json.detect_encoding(head), "surrogateescape")
 
@@ -97,7 +99,7 @@ class JsonObjects:
             return self.error(cause)
         head = self._text[self._at : self._at + 200]
         known = (words for pattern, words in _OTHER_FORMATS.items() if re.match(pattern, head))
-        return self.error(next(known, f"{cause}. {WHAT_TO_BRING}"))
+        return self.error(next(known, f"{cause}. {FORMAT_HELP}"))
 
     def _record(self, depth: int = 0) -> tuple[Any, int]:
         """Return the next value, and where it ends. A long conversation is read one member at a time."""
@@ -111,7 +113,7 @@ class JsonObjects:
         while self._skip_gap() != "}":
             name, end = self._value()
             self._advance(end)
-            if self._skip_gap() != ":" or not isinstance(name, str) or len(name) > _LONGEST_NAME:
+            if self._skip_gap() != ":" or not isinstance(name, str) or len(name) > _MAX_FIELD_CHARACTERS:
                 raise self.error("this is not valid JSON (a name and a colon are missing)")
             if len(record) >= _MAX_MEMBERS:
                 raise self.error("a conversation has too many fields")
@@ -121,14 +123,14 @@ class JsonObjects:
             else:
                 value, end = self._value()
                 self._advance(end)
-                record[name] = value if len(json.dumps(value)) <= _LONGEST_NAME else None  # no long one is used
+                record[name] = value if len(json.dumps(value)) <= _MAX_FIELD_CHARACTERS else None  # no long one is used
         return record, self._at + 1
 
     def _requests(self, depth: int) -> Iterator[Any]:
         self._at += 1
         while self._skip_gap() != "]":
             item, end = self._record(depth)
-            yield self.shrink(item)
+            yield self.compact(item)
             self._advance(end)
         self._at += 1
 
@@ -153,7 +155,7 @@ class JsonObjects:
         if error.pos >= len(self._text.rstrip()) or error.msg.startswith("Unterminated"):
             return "the file ends in the middle of this request"
         line = self._line + self._text.count("\n", self._at, error.pos)
-        found = shown(self._text[error.pos : error.pos + 24].partition("\n")[0])
+        found = brief_json(self._text[error.pos : error.pos + 24].partition("\n")[0])
         where = found if line == self._line else f"{found}, on line {line}"
         return f"this is not valid JSON ({error.msg.removesuffix(' at')} at {where})"
 
@@ -173,7 +175,7 @@ class JsonObjects:
         self._at = to
 
 
-def shown(value: object) -> str:
+def brief_json(value: object) -> str:
     """Spell a value for a message: briefly, and with nothing that a terminal would obey."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
@@ -181,7 +183,7 @@ def shown(value: object) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-class _Rejoined(io.RawIOBase):
+class _PrefixedReader(io.RawIOBase):
     def __init__(self, head: bytes, rest: IO[bytes] | gzip.GzipFile) -> None:
         self._head, self._rest = io.BytesIO(head), rest
 
@@ -197,4 +199,4 @@ class _Rejoined(io.RawIOBase):
 def _peek(file: IO[bytes] | gzip.GzipFile) -> tuple[bytes, IO[bytes]]:
     """Return the first four bytes, and the whole file. A pipe cannot seek, and its own `peek` may give just one."""
     head = file.read(4)
-    return head, io.BufferedReader(_Rejoined(head, file))
+    return head, io.BufferedReader(_PrefixedReader(head, file))

@@ -13,7 +13,7 @@ from kvtier.keys import KEY_BYTES, Key
 from kvtier.settings.units import format_duration
 from kvtier.tools.traces.ids import pack, prefix_hashes
 
-_TELLING_PAUSE_SHARE = 0.25
+_MAX_PAUSE_SHARE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Trace:
     def notes(self) -> list[str]:
         """Return a warning if its pace is likely not its traffic's, as when two recordings share a file."""
         pause_s, span_s = float(np.diff(self.arrival_s).max(initial=0)), float(self.arrival_s[-1])
-        if pause_s <= _TELLING_PAUSE_SHARE * span_s:
+        if pause_s <= _MAX_PAUSE_SHARE * span_s:
             return []
         return [
             f"One pause takes {format_duration(pause_s)} of the trace's {format_duration(span_s)}. Rates are averaged "
@@ -74,7 +74,7 @@ def keys_of(numbers: NDArray[np.uint32]) -> list[Key]:
     return keys
 
 
-class Builder:
+class TraceBuilder:
     """Takes requests in any order. Those that arrive at the same time stay in the order given.
 
     It keeps 8 bytes for each block, and tells prefixes apart by a 64-bit hash.
@@ -97,8 +97,8 @@ class Builder:
         arrival_s, lengths = np.array(self._arrival_s), np.array(self._lengths)
         order = np.argsort(arrival_s, kind="stable")
         starts = np.concatenate(([0], np.cumsum(lengths[order])))
-        given_starts = (np.cumsum(lengths) - lengths)[order]
-        blocks = by_first_use(prefix_hashes(self._ids, given_starts, starts))
+        id_starts = (np.cumsum(lengths) - lengths)[order]
+        blocks = by_first_use(prefix_hashes(self._ids, id_starts, starts))
         input_tokens, output_tokens = np.array(self._tokens).reshape(-1, 2)[order].T
         arrival_s = arrival_s[order]
         return Trace(name, block_tokens, arrival_s - arrival_s[:1], input_tokens, output_tokens, starts, blocks)

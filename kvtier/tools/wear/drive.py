@@ -9,7 +9,7 @@ from kvtier.settings.units import GIB, format_size
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.flash import Flash
 
-_USUAL_UNIT_BYTES, _USUAL_UNITS, _USUAL_SHARE = 6 * GIB, 128, 0.1
+_DEFAULT_UNIT_BYTES, _MIN_UNITS, _DEFAULT_SHARE = 6 * GIB, 128, 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +30,10 @@ class SimDrive:
     ) -> Self:
         """By default the store has room for a tenth of the trace's blocks, and a small drive has small units."""
         if capacity_bytes is None:
-            blocks = math.ceil(_USUAL_SHARE * trace.unique_blocks / fill)
-            capacity_bytes = max(blocks * block_bytes, _USUAL_UNITS * (unit_bytes or block_bytes))
+            blocks = math.ceil(_DEFAULT_SHARE * trace.unique_blocks / fill)
+            capacity_bytes = max(blocks * block_bytes, _MIN_UNITS * (unit_bytes or block_bytes))
         if unit_bytes is None:
-            unit_bytes = max(min(_USUAL_UNIT_BYTES, capacity_bytes // _USUAL_UNITS) // block_bytes, 1) * block_bytes
+            unit_bytes = max(min(_DEFAULT_UNIT_BYTES, capacity_bytes // _MIN_UNITS) // block_bytes, 1) * block_bytes
         if unit_bytes < block_bytes:
             raise KVTierError(
                 f"A reclaim unit of {format_size(unit_bytes)} is less than a block of {format_size(block_bytes)}, "

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from kvtier.errors import KVTierError
 
-Pages = NDArray[np.int64]
+PageNumbers = NDArray[np.int64]
 
 _COLLECTOR = -1  # the handle that takes what collection copies, whichever handle wrote it first
 _NOWHERE = -1
@@ -30,13 +30,13 @@ class Flash:
     def amplification(self) -> float:
         return 1 + self.copied_pages / max(self.written_pages, 1)
 
-    def write(self, pages: Pages, handle: int = 0) -> None:
+    def write(self, pages: PageNumbers, handle: int = 0) -> None:
         """`pages` are distinct."""
         self.deallocate(pages)
         self.written_pages += len(pages)
         self._program(pages, handle)
 
-    def deallocate(self, pages: Pages) -> None:
+    def deallocate(self, pages: PageNumbers) -> None:
         places = self._places[pages]
         if (places := places[places != _NOWHERE]).size:
             self._owners[places] = self._places[pages] = _NOWHERE
@@ -47,7 +47,7 @@ class Flash:
         if (place := self._next.pop(handle, None)) is not None:
             self._exempt[place // self._unit_pages] = 0
 
-    def _program(self, pages: Pages, handle: int) -> None:
+    def _program(self, pages: PageNumbers, handle: int) -> None:
         while len(pages):
             if handle not in self._next:
                 if handle != _COLLECTOR:
@@ -86,7 +86,7 @@ class Flash:
         self.stalls += self.copied_pages > copied_before
 
 
-class Addressed:
+class FlashMedium:
     """Flash by byte offset, as the log's `Medium`. A page is written with its first byte."""
 
     def __init__(self, flash: Flash, unit_bytes: int, unit_pages: int) -> None:
@@ -100,6 +100,6 @@ class Addressed:
         if handle:
             self._flash.close_unit(handle)
 
-    def _pages(self, offset_bytes: int, size_bytes: int) -> Pages:
+    def _pages(self, offset_bytes: int, size_bytes: int) -> PageNumbers:
         first = -(-offset_bytes * self._unit_pages // self._unit_bytes)
         return np.arange(first, -(-(offset_bytes + size_bytes) * self._unit_pages // self._unit_bytes))

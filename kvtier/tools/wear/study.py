@@ -14,18 +14,18 @@ from kvtier.placement.handles import Roles
 from kvtier.settings.units import YEAR_S, format_size
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT, LogTier, require_segments
-from kvtier.tools.sim.replay import REQUESTS_A_REPORT, Progress, SimCache
+from kvtier.tools.sim.replay import PROGRESS_STEP, Progress, SimCache
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
-from kvtier.tools.wear.flash import Addressed, Flash
+from kvtier.tools.wear.flash import Flash, FlashMedium
 from kvtier.tools.wear.slots import SlotTier
-from kvtier.tools.wear.workload import Load
+from kvtier.tools.wear.workload import LoopedTrace
 
-Store = Literal["fdp", "no-fdp", "slots"]
+StoreKind = Literal["fdp", "no-fdp", "slots"]
 
 
-class Case(NamedTuple):
-    store: Store
+class WearCase(NamedTuple):
+    store: StoreKind
     """The log on a drive with FDP or without, or a store that reuses slots on a drive with FDP."""
     placement: str
     workers: int
@@ -48,7 +48,7 @@ class WearResult:
     """None if the trace takes no time, or nothing is written."""
 
 
-class _Replay(NamedTuple):
+class _ReplayCounts(NamedTuple):
     hit_blocks: int
     put_bytes: int
     rewritten_bytes: int
@@ -56,38 +56,42 @@ class _Replay(NamedTuple):
     """By strategy, the drive's amplification and each worker's stalls."""
 
 
-class Study:
-    def __init__(self, trace: Trace, block_bytes: int, policy: Policy, drive: SimDrive, cases: Iterable[Case]) -> None:
+class WearStudy:
+    def __init__(
+        self, trace: Trace, block_bytes: int, policy: Policy, drive: SimDrive, cases: Iterable[WearCase]
+    ) -> None:
         if block_bytes > MAX_BLOCK_BYTES:
             raise KVTierError(f"A block of this model and trace is {format_size(block_bytes)}, and 1 GiB is the most.")
         self._trace, self._block_bytes, self._policy, self._drive = trace, block_bytes, policy, drive
         self.layout = Superblock.plan_device(b"", drive.store_bytes, 0, drive.unit_bytes)
         require_segments(self.layout)
-        self.load = Load(trace, drive.capacity_bytes // block_bytes)
-        self._alike = {case: self._simplest(case) for case in cases}
+        self.load = LoopedTrace(trace, drive.capacity_bytes // block_bytes)
+        self._equivalent = {case: self._simplest(case) for case in cases}
         # A replay with slots serves all of its strategies, and is also the reference.
         self._slots: dict[tuple[int, bool], set[str]] = {}
-        for case in self._alike.values():
+        for case in self._equivalent.values():
             if case.store == "slots":
                 self._slots.setdefault((case.workers, case.decode), set()).add(case.placement)
-        for decode in {case.decode for case in self._alike} - {decode for _, decode in self._slots}:
+        for decode in {case.decode for case in self._equivalent} - {decode for _, decode in self._slots}:
             self._slots[1, decode] = set()
-        self._logs = [case for case in dict.fromkeys(self._alike.values()) if case.store != "slots"]
+        self._logs = [case for case in dict.fromkeys(self._equivalent.values()) if case.store != "slots"]
 
     def __len__(self) -> int:
         """How many requests `run` replays."""
         return len(self.load) * (len(self._slots) + len(self._logs))
 
-    def run(self, progress: Progress = lambda _: None) -> dict[Case, WearResult]:
+    def run(self, progress: Progress = lambda _: None) -> dict[WearCase, WearResult]:
         slots = {key: self._with_slots(*key, placements, progress) for key, placements in self._slots.items()}
         logs = {case: self._with_log(case, progress) for case in self._logs}
         references = {decode: replay.hit_blocks for (_, decode), replay in slots.items()}
         return {
-            case: self._wear(logs.get(alike) or slots[case.workers, case.decode], alike, references[case.decode])
-            for case, alike in self._alike.items()
+            case: self._wear(
+                logs.get(equivalent) or slots[case.workers, case.decode], equivalent, references[case.decode]
+            )
+            for case, equivalent in self._equivalent.items()
         }
 
-    def _simplest(self, case: Case) -> Case:
+    def _simplest(self, case: WearCase) -> WearCase:
         """Return a case that is bound to come out the same, so that it is replayed once."""
         count = (
             self._drive.handles
@@ -99,7 +103,7 @@ class Study:
             return case._replace(placement="worker")
         return case
 
-    def _with_log(self, case: Case, progress: Progress) -> _Replay:
+    def _with_log(self, case: WearCase, progress: Progress) -> _ReplayCounts:
         drive, block_bytes, has_fdp = self._drive, self._block_bytes, case.store == "fdp"
         flash = drive.flash(block_bytes)
         tier = LogTier(
@@ -110,7 +114,7 @@ class Study:
             workers=case.workers,
             unit_bytes=drive.unit_bytes * has_fdp,
             handles=drive.handles * has_fdp,
-            medium=Addressed(flash, drive.unit_bytes, drive.unit_pages(block_bytes)),
+            medium=FlashMedium(flash, drive.unit_bytes, drive.unit_pages(block_bytes)),
         )
         caches = [SimCache([tier.worker(rank)], block_bytes) for rank in range(case.workers)]
 
@@ -119,7 +123,7 @@ class Study:
 
         return self._replay(caches.__getitem__, case.workers, case.decode, written, {case.placement: flash}, progress)
 
-    def _with_slots(self, workers: int, decode: bool, placements: set[str], progress: Progress) -> _Replay:
+    def _with_slots(self, workers: int, decode: bool, placements: set[str], progress: Progress) -> _ReplayCounts:
         drive, block_bytes = self._drive, self._block_bytes
         flashes = {placement: drive.flash(block_bytes) for placement in placements}
         tier = SlotTier(drive.store_bytes // block_bytes, block_bytes, self._policy, flashes)
@@ -144,7 +148,7 @@ class Study:
         written: Callable[[], tuple[int, int]],
         flashes: Mapping[str, Flash],
         progress: Progress,
-    ) -> _Replay:
+    ) -> _ReplayCounts:
         """Workers are replicas, and a conversation stays with one."""
         stalls = {placement: [0] * workers for placement in flashes}
         hit_blocks, before = 0, (0, 0)
@@ -165,19 +169,19 @@ class Study:
             for placement, flash in flashes.items():
                 stalls[placement][rank] += flash.stalls
                 flash.stalls = 0
-            if not (number + 1) % REQUESTS_A_REPORT:
-                progress(REQUESTS_A_REPORT)
-        progress(len(self.load) % REQUESTS_A_REPORT)
+            if not (number + 1) % PROGRESS_STEP:
+                progress(PROGRESS_STEP)
+        progress(len(self.load) % PROGRESS_STEP)
         put_bytes, rewritten_bytes = (now - then for now, then in zip(written(), before, strict=True))
         drives = {placement: (flash.amplification, stalls[placement]) for placement, flash in flashes.items()}
-        return _Replay(hit_blocks, put_bytes, rewritten_bytes, drives)
+        return _ReplayCounts(hit_blocks, put_bytes, rewritten_bytes, drives)
 
-    def _wear(self, replay: _Replay, case: Case, reference_blocks: int) -> WearResult:
-        trace, laps = self._trace, self.load.laps
+    def _wear(self, replay: _ReplayCounts, case: WearCase, reference_blocks: int) -> WearResult:
+        trace, passes = self._trace, self.load.passes
         device, stalls = replay.drives[case.placement]
         host = 1 + replay.rewritten_bytes / max(replay.put_bytes, 1)
-        nand_bytes, years = replay.put_bytes * host * device, laps * float(trace.arrival_s[-1]) / YEAR_S
-        tokens = laps * max(int(trace.input_tokens.sum()), 1)
+        nand_bytes, years = replay.put_bytes * host * device, passes * float(trace.arrival_s[-1]) / YEAR_S
+        tokens = passes * max(int(trace.input_tokens.sum()), 1)
         return WearResult(
             host,
             device,
@@ -191,13 +195,13 @@ class Study:
 
 
 def cases(
-    stores: Sequence[Store], placements: Sequence[str], workers: Sequence[int], decode: bool | None
-) -> Iterator[Case]:
+    stores: Sequence[StoreKind], placements: Sequence[str], workers: Sequence[int], decode: bool | None
+) -> Iterator[WearCase]:
     """Yield the cases to compare. What is left empty gets its usual range."""
     loads = list(product(workers or (1, 4), (False, True) if decode is None else (decode,)))
     if not workers and decode is None:
         loads.remove((4, False))
-    for (count, decoding), store in product(loads, stores or get_args(Store)):
-        usual = [DEFAULT_PLACEMENT] if store == "no-fdp" and not stores else sorted(STRATEGIES)
-        for placement in placements or usual:
-            yield Case(store, placement, count, decoding)
+    for (count, decoding), store in product(loads, stores or get_args(StoreKind)):
+        defaults = [DEFAULT_PLACEMENT] if store == "no-fdp" and not stores else sorted(STRATEGIES)
+        for placement in placements or defaults:
+            yield WearCase(store, placement, count, decoding)

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from kvtier.tools.gate.results import MAX_WINDOWS, Answer, Soak, SoakWindow, Token
-from kvtier.tools.gate.soak import is_right
+from kvtier.tools.gate.results import MAX_WINDOWS, Answer, SoakState, SoakWindow, Token
+from kvtier.tools.gate.soak import answers_match
 from tests.tools.gate.conftest import SMALL
 from tests.tools.gate.server import Server
 
@@ -109,7 +109,7 @@ async def test_a_killed_process_resumes_from_its_state(tmp_path):
 
 
 def test_history_stays_bounded_and_loses_no_request():
-    soak = Soak(planned_s=1, concurrency=1, logprob_tolerance=0, window_s=1)
+    soak = SoakState(planned_s=1, concurrency=1, logprob_tolerance=0, window_s=1)
     for at_s in range(0, 72 * 3600, 100):
         soak.window_at(at_s).requests += 1
     assert len(soak.windows) <= MAX_WINDOWS
@@ -135,4 +135,4 @@ def answer(*tops):
 )
 def test_answers_may_part_only_at_a_near_tie(got, right):
     reference = answer({"a": -0.1, "b": -5}, {"c": -0.7, "d": -0.8}, {"e": -0.1})
-    assert is_right(reference, got, 0.5) == right
+    assert answers_match(reference, got, 0.5) == right

@@ -13,14 +13,14 @@ from kvtier.keys import Chain
 from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tools.plan import trial, valkey
 from kvtier.tools.plan.assumptions import Assumptions
-from kvtier.tools.plan.fleet import Fleet, common_blocks
+from kvtier.tools.plan.fleet import FleetModel, common_blocks
 from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.output import summary
 from kvtier.tools.plan.planner import make_plan
-from kvtier.tools.plan.replay import record
-from kvtier.tools.sim.replay import Memory, SimCache
+from kvtier.tools.plan.replay import replay_node
+from kvtier.tools.sim.replay import SimCache, SimMemory
 from kvtier.tools.traces.generators import generate
-from kvtier.tools.traces.trace import Builder, keys_of
+from kvtier.tools.traces.trace import TraceBuilder, keys_of
 from tests.tools.plan.test_plan import BLOCK, MODEL, SLOW, trace_of
 
 CHUNK = 256 * KIB
@@ -28,17 +28,17 @@ CHAT = generate("chat", requests=800)
 QUICK = Assumptions(gpus=1, prefill_tokens_per_s=2000, hbm_bytes=100 * CHUNK, max_host_bytes=0, drive_bytes=0)
 
 
-def scaled(trace, given, shared_bytes):
-    node = NodeSpec(MODEL, given, trace.block_tokens)
-    fleet, sizes = Fleet(trace, node), {"hbm": given.hbm_bytes}
-    found = fleet.share(record(fleet.routed(), node, sizes), shared_bytes)
-    return trial.assess(trace, node, found, sizes | {"shared": shared_bytes})
+def scaled(trace, assumed, shared_bytes):
+    node = NodeSpec(MODEL, assumed, trace.block_tokens)
+    fleet, sizes = FleetModel(trace, node), {"hbm": assumed.hbm_bytes}
+    found = fleet.add_shared_tier(replay_node(fleet.routed(), node, sizes), shared_bytes)
+    return trial.evaluate(trace, node, found, sizes | {"shared": shared_bytes})
 
 
-def in_full(trace, given, shared_blocks):
+def in_full(trace, assumed, shared_blocks):
     """Replay every request of every copy, each at a time and a node of its own. Return shares of the input tokens."""
     chance, own = Random(7), ~common_blocks(trace)
-    nodes = [SimCache([Memory(given.hbm_bytes // CHUNK, POLICIES[given.policy])]) for _ in range(given.nodes)]
+    nodes = [SimCache([SimMemory(assumed.hbm_bytes // CHUNK, POLICIES[assumed.policy])]) for _ in range(assumed.nodes)]
     lags_s = [chance.uniform(0, 10) for _ in nodes]
     order = sorted(
         (at_s + lag_s, n, copy) for n, at_s in enumerate(trace.arrival_s) for copy, lag_s in enumerate(lags_s)
@@ -47,7 +47,7 @@ def in_full(trace, given, shared_blocks):
     for _, number, copy in order:
         blocks = trace.blocks[trace.starts[number] : trace.starts[number + 1]]
         keys = keys_of(blocks + own[blocks] * copy * len(own))
-        node = nodes[copy] if chance.random() < given.affinity else chance.choice(nodes)
+        node = nodes[copy] if chance.random() < assumed.affinity else chance.choice(nodes)
         stop = (had := node.get(chain := Chain(keys, b"", b""))[0])
         while stop < len(keys) and keys[stop] in shared:
             stop += 1
@@ -58,7 +58,7 @@ def in_full(trace, given, shared_blocks):
         while len(shared) > shared_blocks:
             shared.popitem(last=False)
         totals += had, stop - had, len(new)
-    return totals * trace.block_tokens / trace.input_tokens.sum() / given.nodes
+    return totals * trace.block_tokens / trace.input_tokens.sum() / assumed.nodes
 
 
 @pytest.mark.parametrize(
@@ -72,16 +72,16 @@ def in_full(trace, given, shared_blocks):
     ],
 )
 def test_one_nodes_replay_predicts_the_whole_fleets(name, nodes, affinity, blocks_a_node):
-    trace, given = generate(name, requests=800), replace(QUICK, nodes=nodes, affinity=affinity)
-    found = scaled(trace, given, nodes * blocks_a_node * CHUNK)
+    trace, assumed = generate(name, requests=800), replace(QUICK, nodes=nodes, affinity=affinity)
+    found = scaled(trace, assumed, nodes * blocks_a_node * CHUNK)
     written = found.links["shared_write"].mean_bytes_per_s * trace.arrival_s[-1] / KIB / trace.input_tokens.sum()
     shares = [found.tiers["hbm"].token_hit_rate, found.tiers["shared"].token_hit_rate, written]
-    assert shares == approx(in_full(trace, given, nodes * blocks_a_node), abs=0.01)
-    assert shares != approx(in_full(trace, given, nodes * blocks_a_node // 2), abs=0.02), "size must matter here"
+    assert shares == approx(in_full(trace, assumed, nodes * blocks_a_node), abs=0.01)
+    assert shares != approx(in_full(trace, assumed, nodes * blocks_a_node // 2), abs=0.02), "size must matter here"
 
 
 def test_a_prefix_that_goes_on_in_many_ways_is_common_and_a_long_conversation_is_not():
-    builder = Builder()
+    builder = TraceBuilder()
     for turn in range(1, 21):
         builder.add(turn, 16 * (2 + turn), 1, ["system", "system", *["talk"] * turn])
     for user in range(4):
@@ -93,16 +93,16 @@ def test_a_prefix_that_goes_on_in_many_ways_is_common_and_a_long_conversation_is
 
 
 def test_sticky_routing_leaves_a_node_its_own_trace():
-    fleet = Fleet(CHAT, NodeSpec(MODEL, replace(QUICK, nodes=1000, affinity=1), 256))
+    fleet = FleetModel(CHAT, NodeSpec(MODEL, replace(QUICK, nodes=1000, affinity=1), 256))
     assert np.array_equal(fleet.routed().blocks, CHAT.blocks)
 
 
 def test_traffic_memory_and_primaries_by_hand():
     trace = trace_of((0, "a", 4), (50, "b", 4), (120, "a", 4))
-    given = replace(SLOW, nodes=1000, affinity=1, shared_replicas=2, primary_bytes_per_s=100 * KIB)
-    found = scaled(trace, given, 8000 * BLOCK)
+    assumed = replace(SLOW, nodes=1000, affinity=1, shared_replicas=2, primary_bytes_per_s=100 * KIB)
+    found = scaled(trace, assumed, 8000 * BLOCK)
     assert [tier.token_hit_rate for tier in found.tiers.values()] == [0, approx(1 / 3)]
-    assert scaled(trace, given, 7999 * BLOCK).token_hit_rate == 0
+    assert scaled(trace, assumed, 7999 * BLOCK).token_hit_rate == 0
     cluster = found.valkey
     assert (cluster.mean_bytes_per_s, cluster.peak_bytes_per_s) == approx((1000 * 12 * BLOCK / 120, 200 * BLOCK))
     # In the busiest minutes a node reads 64 KiB and writes 128, which go to three servers: 7,467 KiB/s at 90 each.
@@ -119,8 +119,8 @@ def test_primaries_cover_memory_too_and_a_cluster_has_three():
 
 
 def test_a_thousand_nodes_need_a_hundred_times_the_servers_of_ten():
-    given = replace(QUICK, nodes=2, affinity=0.5, primary_bytes_per_s=MIB)
-    few, many = (make_plan(CHAT, MODEL, replace(given, nodes=nodes)).recommended for nodes in (10, 1000))
+    assumed = replace(QUICK, nodes=2, affinity=0.5, primary_bytes_per_s=MIB)
+    few, many = (make_plan(CHAT, MODEL, replace(assumed, nodes=nodes)).recommended for nodes in (10, 1000))
     assert many.token_hit_rate == approx(few.token_hit_rate, abs=0.02)
     assert many.valkey.primaries == approx(100 * few.valkey.primaries, rel=0.15)
     assert many.valkey.ram_bytes == approx(100 * few.valkey.ram_bytes, rel=0.15)
@@ -150,6 +150,6 @@ def test_the_verdict_says_what_rules_a_shared_tier_out(changes, words):
 
 def test_the_python_client_limits_a_fast_network():
     trace = replace(CHAT, arrival_s=CHAT.arrival_s / 1000)
-    given = replace(QUICK, nodes=50, affinity=0, network_bytes_per_s=1000 * GIB)
-    assert scaled(trace, given, 10 * GIB).objections == ["saturates the clients"]
-    assert scaled(trace, replace(given, gpus=8), 10 * GIB).objections == []
+    assumed = replace(QUICK, nodes=50, affinity=0, network_bytes_per_s=1000 * GIB)
+    assert scaled(trace, assumed, 10 * GIB).objections == ["saturates the clients"]
+    assert scaled(trace, replace(assumed, gpus=8), 10 * GIB).objections == []

@@ -14,10 +14,10 @@ from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.output import summary
 from kvtier.tools.plan.planner import make_plan
-from kvtier.tools.plan.replay import record
+from kvtier.tools.plan.replay import replay_node
 from kvtier.tools.sim.model import from_dimensions
 from kvtier.tools.traces.generators import generate
-from kvtier.tools.traces.trace import Builder
+from kvtier.tools.traces.trace import TraceBuilder
 
 MODEL = from_dimensions("1 KiB a token", 1, 1, 256)
 BLOCK = 16 * KIB
@@ -35,7 +35,7 @@ SLOW = Assumptions(  # 64 tokens take 2 s to prefill and 0.5 s to cross the bus,
 
 def trace_of(*requests):
     """Each is a time, a document's name and its count of 16-token blocks."""
-    builder = Builder()
+    builder = TraceBuilder()
     for arrival_s, name, blocks in requests:
         builder.add(arrival_s, 16 * blocks, 1, [name] * blocks)
     return builder.build("by hand", 16)
@@ -46,7 +46,7 @@ ABA = trace_of((0, "a", 4), (50, "b", 4), (100, "a", 4))
 
 def run(trace, sizes, budget_bytes=None, **changes):
     node = NodeSpec(MODEL, replace(SLOW, **changes), 16)
-    return trial.assess(trace, node, record(trace, node, sizes, budget_bytes), sizes, budget_bytes)
+    return trial.evaluate(trace, node, replay_node(trace, node, sizes, budget_bytes), sizes, budget_bytes)
 
 
 def test_a_hit_in_ram_costs_the_copy_instead_of_the_prefill():
@@ -114,13 +114,13 @@ def test_the_peak_is_the_busiest_minute_wherever_it_starts():
 
 
 def test_ranks_that_share_a_head_each_hold_a_copy_in_ram():
-    given = Assumptions(tensor_parallel=4)
+    assumed = Assumptions(tensor_parallel=4)
     for model, copies in (
         (from_dimensions("", 1, 8, 64), [1, 1, 1]),
         (from_dimensions("", 1, 2, 64), [2, 2, 2]),
         (from_dimensions("", 1, latent_dim=576), [4, 4, 1]),
     ):
-        assert [kind.token_bytes / model.bytes_per_token for kind in NodeSpec(model, given, 16).tiers] == copies
+        assert [kind.token_bytes / model.bytes_per_token for kind in NodeSpec(model, assumed, 16).tiers] == copies
 
 
 def test_the_distributions_count_prefixes_gaps_and_uses():

@@ -14,7 +14,7 @@ from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import SimCache, replay
 from kvtier.tools.traces.generators import generate
-from kvtier.tools.traces.trace import Builder
+from kvtier.tools.traces.trace import TraceBuilder
 from tests.support.blocks import KIB, MIB, open_cache, tier
 
 
@@ -102,7 +102,7 @@ async def test_the_model_hits_and_rewrites_as_a_real_store_does(tmpfs, name, sto
 
 @pytest.mark.slow
 async def test_the_model_gives_up_idle_blocks_as_a_real_store_does(tmpfs):
-    builder = Builder()
+    builder = TraceBuilder()
     for number in range(1200):
         for _ in range(1 if number % 3 else 2):
             builder.add(number, 4, 0, [number] * 4)

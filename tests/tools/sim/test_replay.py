@@ -11,15 +11,15 @@ import kvtier
 from kvtier.eviction import POLICIES
 from kvtier.tools.sim import compare
 from kvtier.tools.sim.log import LogTier
-from kvtier.tools.sim.replay import Memory, SimCache, replay
+from kvtier.tools.sim.replay import SimCache, SimMemory, replay
 from kvtier.tools.traces.generators import GENERATORS, generate
-from kvtier.tools.traces.trace import Builder
+from kvtier.tools.traces.trace import TraceBuilder
 
 BLOCK_BYTES = 4096
 
 
 def trace_of(requests):
-    builder = Builder()
+    builder = TraceBuilder()
     for at, ids in enumerate(requests):
         builder.add(at, len(ids), 0, ids)
     return builder.build("test", 1)
@@ -58,7 +58,7 @@ async def test_each_tiers_hit_rate_is_within_a_point_of_the_real_caches(store, e
     real = await served_by_the_cache(trace, settings)
 
     def tiers(host_blocks):
-        ram = [Memory(blocks, policy, BLOCK_BYTES) for blocks in (30, host_blocks)]
+        ram = [SimMemory(blocks, policy, BLOCK_BYTES) for blocks in (30, host_blocks)]
         return [*ram, LogTier(settings.ssd.capacity, BLOCK_BYTES, policy)]
 
     assert min(real) > 5

@@ -8,7 +8,7 @@ import pytest
 
 from kvtier import KVTierError
 from kvtier.tools.traces import ids, reader, records
-from kvtier.tools.traces.trace import Builder
+from kvtier.tools.traces.trace import TraceBuilder
 from tests.tools.traces.test_readers import contents, lines
 
 
@@ -109,7 +109,7 @@ def test_another_format_is_told_briefly_what_to_bring(content, advice):
 
 def test_blocks_are_the_same_exactly_if_their_prefixes_are(monkeypatch):
     monkeypatch.setattr(ids, "_BLOCKS_AT_ONCE", 7)
-    choose, builder, numbers = random.Random(0), Builder(), {}
+    choose, builder, numbers = random.Random(0), TraceBuilder(), {}
     chains = [choose.choices([0, 1, -1, 2**64, "a"], k=choose.randrange(10)) for _ in range(500)]
     for at in choose.sample(range(500), 500):
         builder.add(at, 0, 0, chains[at])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvtier import KVTierError
-from kvtier.tools.wear.flash import Addressed, Flash
+from kvtier.tools.wear.flash import Flash, FlashMedium
 
 UNIT_PAGES, UNITS = 512, 256
 
@@ -77,7 +77,7 @@ def test_more_open_units_than_spare_flash_is_an_error():
 
 def test_writes_that_split_pages_write_each_once():
     flash = Flash(70, 7, 12)
-    medium = Addressed(flash, 1000, 7)
+    medium = FlashMedium(flash, 1000, 7)
     for offset in range(0, 9000, 90):
         medium.write(offset, 90, 0)
     assert flash.written_pages == 63

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvtier.settings.units import exact_size
 from kvtier.tools.plan.output import summary
-from kvtier.tools.plan.planner import Plan
+from kvtier.tools.plan.planner import CapacityPlan
 
 _REMARKS = {
     "worker": "Give each process its own rank too, as in KVTIER_WORKER_RANK.",
@@ -18,7 +18,7 @@ _REMARKS = {
 }
 
 
-def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
+def result(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any]:
     return {
         "simulated": True,
         "gains": plan.recommended is not None,
@@ -26,7 +26,7 @@ def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
         "verdict": summary.verdict(plan),
         "notes": list(summary.notes(plan)),
         "model": asdict(plan.model),
-        "assumptions": asdict(plan.node.given),
+        "assumptions": asdict(plan.node.assumed),
         "traffic": asdict(plan.traffic),
         "break_even_tokens": plan.break_even_tokens,
         "fillable_bytes": plan.fillable_bytes,
@@ -35,25 +35,25 @@ def result(plan: Plan, ssd_path: Path) -> dict[str, Any]:
         "recommended": plan.recommended and asdict(plan.recommended),
         "fleet": _fleet(plan),
         "settings": settings(plan, ssd_path),
-        "runs": [asdict(each) for each in plan.trials],
+        "runs": [asdict(trial) for trial in plan.trials],
     }
 
 
-def settings(plan: Plan, ssd_path: Path) -> dict[str, Any] | None:
+def settings(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any] | None:
     """Return what was replayed for the recommended trial."""
     if (best := plan.recommended) is None:
         return None
     node = plan.node
     values: dict[str, Any] = {
         "chunk_tokens": node.chunk_tokens,
-        "eviction": node.given.policy,
-        "worker": {"count": node.given.gpus},
+        "eviction": node.assumed.policy,
+        "worker": {"count": node.assumed.gpus},
     }
-    for kind in node.tiers:
-        if kind.name in best.tiers:
-            values[kind.name] = section = dict[str, Any](capacity=exact_size(best.sizes[kind.name] // kind.processes))
-            if kind.rated_bytes_per_day:
-                section |= {"path": str(ssd_path), "min_prefix_tokens": node.break_even_tokens(kind)}
+    for spec in node.tiers:
+        if spec.name in best.tiers:
+            values[spec.name] = section = dict[str, Any](capacity=exact_size(best.sizes[spec.name] // spec.processes))
+            if spec.rated_bytes_per_day:
+                section |= {"path": str(ssd_path), "min_prefix_tokens": node.break_even_tokens(spec)}
                 if best.budget_bytes:
                     section["write_budget_per_day"] = exact_size(best.budget_bytes)
     if best.valkey:
@@ -61,7 +61,7 @@ def settings(plan: Plan, ssd_path: Path) -> dict[str, Any] | None:
     return values
 
 
-def _fleet(plan: Plan) -> dict[str, Any] | None:
+def _fleet(plan: CapacityPlan) -> dict[str, Any] | None:
     if not plan.fleet:
         return None
     return {

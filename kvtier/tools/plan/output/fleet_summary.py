@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from kvtier.settings.units import TIB, format_duration, format_size
 from kvtier.tools.plan import valkey
-from kvtier.tools.plan.planner import Plan
+from kvtier.tools.plan.planner import CapacityPlan
 from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import LinkLoad, Trial
 
 COLUMNS = ("Shared hits", "RAM", "Primaries", "For bandwidth", "A node, in + out", "All nodes")
 
 
-def verdict(plan: Plan) -> Iterator[str]:
+def verdict(plan: CapacityPlan) -> Iterator[str]:
     if not plan.fleet:
         return
     local, shared = plan.without_shared, plan.best_shared
@@ -28,15 +28,15 @@ def verdict(plan: Plan) -> Iterator[str]:
         yield f"A shared tier would be cheaper, but it {' and '.join(shared.objections) or 'delays the first token'}."
 
 
-def findings(plan: Plan) -> Iterator[tuple[str, str]]:
+def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
     if not plan.fleet:
         return
-    given, tokens, shared = plan.node.given, plan.shared_break_even_tokens, plan.best_shared
+    assumed, tokens, shared = plan.node.assumed, plan.shared_break_even_tokens, plan.best_shared
     speed = plan.node.links["shared_read"].request_bytes_per_s
-    limit = "network's" if speed == given.network_bytes_per_s else "Python client's"
+    limit = "network's" if speed == assumed.network_bytes_per_s else "Python client's"
     text = (
-        f"{given.nodes:,} nodes, each with a copy of the trace. Popular prefixes, {plan.fleet.common_share:.1%} of the "
-        f"input tokens, are the same in all copies. One node is replayed, and scaled. At the {limit} "
+        f"{assumed.nodes:,} nodes, each with a copy of the trace. Popular prefixes, {plan.fleet.common_share:.1%} of "
+        f"the input tokens, are the same in all copies. One node is replayed, and scaled. At the {limit} "
         f"{rate(speed)} for one copy of the model, a prefix loads from the shared tier sooner than it is recomputed "
         + (f"from {tokens:,} tokens on." if tokens else "at no length.")
     )
@@ -44,7 +44,7 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
     if not (shared and (cluster := shared.valkey)):
         return
     tier = shared.tiers["shared"]
-    above = ", ".join(f"{name} {size(each)}" for name, each in shared.sizes.items() if name != "shared")
+    above = ", ".join(f"{name} {size(size_bytes)}" for name, size_bytes in shared.sizes.items() if name != "shared")
     text = f"{size(tier.size_bytes)} of KV adds hits for {tier.token_hit_rate:.1%} of the input tokens"
     yield (
         "Shared",
@@ -63,10 +63,10 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Network", text
 
 
-def notes(plan: Plan) -> Iterator[str]:
+def notes(plan: CapacityPlan) -> Iterator[str]:
     if not (plan.recommended and (cluster := plan.recommended.valkey)):
         return
-    given, shared = plan.node.given, [each.sizes["shared"] for each in plan.trials if each.valkey]
+    assumed, shared = plan.node.assumed, [trial.sizes["shared"] for trial in plan.trials if trial.valkey]
     if plan.recommended.sizes["shared"] == max(shared):
         yield f"{format_duration(plan.traffic.duration_s)} of traffic fill no larger shared tier. One may pay."
     if (cells := math.ceil(cluster.servers / valkey.MAX_SERVERS)) > 1:
@@ -74,7 +74,7 @@ def notes(plan: Plan) -> Iterator[str]:
             f"{cluster.servers:,} servers are over the {valkey.MAX_SERVERS:,} that Valkey suggests for a cluster. "
             f"Split the fleet into {cells:,} cells or more, with a cluster each, and plan one of those."
         )
-    if 2 * (processes := given.nodes * given.gpus) > valkey.DEFAULT_MAXCLIENTS:
+    if 2 * (processes := assumed.nodes * assumed.gpus) > valkey.DEFAULT_MAXCLIENTS:
         yield (
             f"{processes:,} processes each keep a few connections to every primary, so raise maxclients from its "
             f"{valkey.DEFAULT_MAXCLIENTS:,}. One primary answers their {cluster.purge_reads_per_s:,.0f} reads of the "

@@ -7,8 +7,8 @@ import numpy as np
 
 from kvtier.settings.units import GIB, format_size
 from kvtier.tools.plan.output import fleet_summary, summary
-from kvtier.tools.plan.planner import Plan
-from kvtier.tools.plan.traffic import PERCENTILES, Spread
+from kvtier.tools.plan.planner import CapacityPlan
+from kvtier.tools.plan.traffic import PERCENTILES, Percentiles
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.reports import plots
 from kvtier.tools.reports.page import Badge, Page, Text
@@ -21,7 +21,7 @@ _LIMITS = (
 )
 
 
-def render(plan: Plan) -> str:
+def render(plan: CapacityPlan) -> str:
     page = Page("kvtier plan")
     page.paragraph(
         Badge("gains", "good") if plan.recommended else Badge("no gain" if plan.conclusive else "too short", "muted"),
@@ -33,58 +33,58 @@ def render(plan: Plan) -> str:
     for section in (_sizes, _servers, _traffic, _break_even, _links, _wear):
         section(page, plan)
     page.heading("Assumptions")
-    rows = [(option.flag, value, option.meaning) for option, value in plan.node.given.spelt()]
+    rows = [(option.flag, value, option.meaning) for option, value in plan.node.assumed.formatted()]
     page.table(["Option", "Value", "Meaning"], rows)
     page.paragraph(_LIMITS)
     return page.html()
 
 
-def _sizes(page: Page, plan: Plan) -> None:
+def _sizes(page: Page, plan: CapacityPlan) -> None:
     def panel(title: str, unit: str, value: Callable[[Trial], float], marks: dict[str, float]) -> Panel:
         curves: dict[str, dict[float, float]] = {}
-        for each in plan.trials:
-            for name, size_bytes in list(each.sizes.items())[-1:]:
-                label, gib = f"{name}, budget" if each.budget_bytes else name, size_bytes / GIB
-                if each.valkey:
-                    label, gib = " + ".join(each.tiers), gib / plan.node.given.nodes
+        for trial in plan.trials:
+            for name, size_bytes in list(trial.sizes.items())[-1:]:
+                label, gib = f"{name}, budget" if trial.budget_bytes else name, size_bytes / GIB
+                if trial.valkey:
+                    label, gib = " + ".join(trial.tiers), gib / plan.node.assumed.nodes
                 curve = curves.setdefault(label, {})
-                if gib not in curve or each is plan.recommended:
-                    curve[gib] = value(each)
+                if gib not in curve or trial is plan.recommended:
+                    curve[gib] = value(trial)
         series = [Series(name, sorted(ys), [ys[x] for x in sorted(ys)]) for name, ys in curves.items()]
         return Panel(title, "size of the lowest tier, GiB a node", unit, series, marks, log_x=True)
 
     page.heading("Sizes")
     ceiling, now = {"no limit": plan.traffic.unlimited_token_hit_rate * 100}, plan.baseline.cost.per_million_tokens
     panels = [
-        panel("Hit rate", "% of input tokens", lambda each: each.token_hit_rate * 100, ceiling),
-        panel("Mean time to the first token", "seconds", lambda each: each.ttft_s["mean"], {}),
+        panel("Hit rate", "% of input tokens", lambda trial: trial.token_hit_rate * 100, ceiling),
+        panel("Mean time to the first token", "seconds", lambda trial: trial.ttft_s["mean"], {}),
     ]
     page.figure(plots.svg(panels), "Each point is one replay. The table gives the tiers above the lowest.")
     (columns, rows), best = summary.table(plan), plan.recommended
     table: list[list[Text]] = []
-    for each, (*cells, remark) in zip(plan.trials, rows, strict=True):
-        by_tier = " + ".join(f"{tier.token_hit_rate * 100:.1f}" for tier in each.tiers.values())
-        table.append([*map(_unbroken, (*cells, by_tier)), Badge(remark, "good") if each is best else remark])
+    for trial, (*cells, remark) in zip(plan.trials, rows, strict=True):
+        by_tier = " + ".join(f"{tier.token_hit_rate * 100:.1f}" for tier in trial.tiers.values())
+        table.append([*map(_unbroken, (*cells, by_tier)), Badge(remark, "good") if trial is best else remark])
     page.table([*columns[:-1], "hits by tier, %", ""], table)
-    cost = panel("Cost", "$ per million input tokens", lambda each: each.cost.per_million_tokens, {"as it is": now})
+    cost = panel("Cost", "$ per million input tokens", lambda trial: trial.cost.per_million_tokens, {"as it is": now})
     panels = [
         replace(cost, log_y=True),
-        panel("GPUs that prefill keeps busy", "GPUs", lambda each: each.cost.prefill_gpus, {}),
+        panel("GPUs that prefill keeps busy", "GPUs", lambda trial: trial.cost.prefill_gpus, {}),
     ]
     caption = "More HBM means more GPUs. Those are paid for in full, whether or not prefill keeps them busy."
     page.figure(plots.svg(panels), caption)
 
 
-def _servers(page: Page, plan: Plan) -> None:
-    if trials := [each for each in plan.trials if each.valkey]:
+def _servers(page: Page, plan: CapacityPlan) -> None:
+    if trials := [trial for trial in plan.trials if trial.valkey]:
         page.heading("Valkey")
-        rows = [[_label(plan, each), *map(_unbroken, fleet_summary.row(each))] for each in trials]
+        rows = [[_label(plan, trial), *map(_unbroken, fleet_summary.row(trial))] for trial in trials]
         page.table(["Added", *fleet_summary.COLUMNS], rows)
 
 
-def _traffic(page: Page, plan: Plan) -> None:
-    def curve(label: str, spread: Spread) -> list[Series]:
-        return [Series(label, list(spread.values()), PERCENTILES)] if spread else []
+def _traffic(page: Page, plan: CapacityPlan) -> None:
+    def curve(label: str, percentiles: Percentiles) -> list[Series]:
+        return [Series(label, list(percentiles.values()), PERCENTILES)] if percentiles else []
 
     traffic = plan.traffic
     page.heading("Traffic")
@@ -103,43 +103,43 @@ def _traffic(page: Page, plan: Plan) -> None:
     page.figure(plots.svg(panels), "A tier earns a hit only if it keeps a chunk from one use to the next.")
 
 
-def _break_even(page: Page, plan: Plan) -> None:
+def _break_even(page: Page, plan: CapacityPlan) -> None:
     node, break_even_tokens = plan.node, max(plan.break_even_tokens or 0, plan.shared_break_even_tokens or 0)
     longest = max(plan.traffic.prompt_tokens["p99"], 2 * break_even_tokens, 16 * node.chunk_tokens)
     lengths = np.geomspace(node.chunk_tokens, longest, 12).round().astype(int).tolist()
     series = [Series("recompute", lengths, [node.prefill.estimate_s(0, tokens) * 1e3 for tokens in lengths])]
-    for kind in node.all_tiers[1:]:
-        series.append(Series(kind.name, lengths, [node.load_s(kind.reads, tokens) * 1e3 for tokens in lengths]))
+    for spec in node.all_tiers[1:]:
+        series.append(Series(spec.name, lengths, [node.load_s(spec.reads, tokens) * 1e3 for tokens in lengths]))
     page.heading("Load or recompute")
     panel = Panel("Time to have a prefix on the GPU", "tokens", "ms", series, log_x=True, log_y=True)
     page.figure(plots.svg([panel]), dict(summary.findings(plan))["Break-even"])
 
 
-def _links(page: Page, plan: Plan) -> None:
-    if not (trials := [each for each in plan.trials if each.links]):
+def _links(page: Page, plan: CapacityPlan) -> None:
+    if not (trials := [trial for trial in plan.trials if trial.links]):
         return
     page.heading("Links")
     speeds = ", ".join(f"{name} {link.bytes_per_s / 1e9:g} GB/s" for name, link in plan.node.links.items())
     page.paragraph(f"Cells give the mean and the busiest minute in GB/s, and its share of the link's speed: {speeds}.")
     rows = []
-    for each in trials:
+    for trial in trials:
         cells: dict[str, Text] = dict.fromkeys(plan.node.links, "-")
-        for name, load in each.links.items():
+        for name, load in trial.links.items():
             mean, peak = load.mean_bytes_per_s / 1e9, load.peak_bytes_per_s / 1e9
             text = _unbroken(f"{mean:.1f} / {peak:.1f} ({load.peak_share:.0%})")
-            cells[name] = Badge(text, "bad") if f"saturates {name}" in each.objections else text
-        rows.append([_label(plan, each), *cells.values()])
+            cells[name] = Badge(text, "bad") if f"saturates {name}" in trial.objections else text
+        rows.append([_label(plan, trial), *cells.values()])
     page.table(["Added", *plan.node.links], rows)
 
 
-def _wear(page: Page, plan: Plan) -> None:
+def _wear(page: Page, plan: CapacityPlan) -> None:
     rows: list[list[Text]] = []
-    for each in plan.trials:
-        if wear := each.wear:
+    for trial in plan.trials:
+        if wear := trial.wear:
             life = f"{wear.life_years:,.1f}" if wear.life_years else "-"
             worn = wear.bytes_per_day > wear.rated_bytes_per_day
             written = map(summary.terabytes, (wear.bytes_per_day, wear.rated_bytes_per_day))
-            rows.append([_label(plan, each), *written, Badge(life, "bad") if worn else life])
+            rows.append([_label(plan, trial), *written, Badge(life, "bad") if worn else life])
     if rows:
         page.heading("Wear")
         page.paragraph(
@@ -149,7 +149,7 @@ def _wear(page: Page, plan: Plan) -> None:
         page.table(["Added", "Written a day", "Rated for", "Life, years"], rows)
 
 
-def _label(plan: Plan, trial: Trial) -> Text:
+def _label(plan: CapacityPlan, trial: Trial) -> Text:
     text = summary.added(plan, trial).replace(" with a write budget", ", budget").replace(" of ", " ")
     text = text.replace(" to each node", "")
     return Badge(text, "good") if trial is plan.recommended else text

@@ -6,7 +6,7 @@ from textwrap import fill
 from kvtier.settings.units import YEAR_S, format_duration, format_size
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.plan.output import fleet_summary
-from kvtier.tools.plan.planner import Plan
+from kvtier.tools.plan.planner import CapacityPlan
 from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.sim.model import default_model
@@ -15,11 +15,11 @@ _WIDTH = 110
 _HARDWARE = {"hbm": "HBM", "host": "host RAM", "ssd": "flash", "shared": "shared tier"}
 
 
-def verdict(plan: Plan) -> str:
+def verdict(plan: CapacityPlan) -> str:
     return " ".join((_verdict(plan), *fleet_summary.verdict(plan)))
 
 
-def _verdict(plan: Plan) -> str:
+def _verdict(plan: CapacityPlan) -> str:
     now, best = plan.baseline, plan.recommended
     length = format_duration(plan.traffic.duration_s)
     if not plan.conclusive:
@@ -30,14 +30,14 @@ def _verdict(plan: Plan) -> str:
     if best is None:
         return f"This traffic gains nothing from tiering, as far as {length} of it can show. {_why_not(plan)}"
     saving = 1 - best.cost.per_million_tokens / now.cost.per_million_tokens
-    before, after = (format_duration(each.ttft_s["mean"]) for each in (now, best))
+    before, after = (format_duration(trial.ttft_s["mean"]) for trial in (now, best))
     return (
         f"Add {added(plan, best)}. The hit rate goes from {now.token_hit_rate:.1%} to {best.token_hit_rate:.1%}, the "
         f"mean time to the first token from {before} to {after}, and the cost of prefill falls by {saving:.0%}."
     )
 
 
-def findings(plan: Plan) -> Iterator[tuple[str, str]]:
+def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
     """Yield topics, each with what there is to say of it."""
     traffic, best, tokens = plan.traffic, plan.recommended, plan.break_even_tokens
     yield "Model", str(plan.model)
@@ -58,11 +58,15 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
             for name, load in shown.links.items()
         )
         yield "Links", f"{which} mean load, and the busiest minute's: {', '.join(loads)}."
-    if flash := best if best and best.wear else next((each for each in plan.trials[::-1] if _unbudgeted(each)), None):
+    if (
+        flash := best
+        if best and best.wear
+        else next((trial for trial in plan.trials[::-1] if _unbudgeted(trial)), None)
+    ):
         yield "Wear", _wear(flash) + " It is not recommended." * (flash is not best)
     if best:
-        gpus, price = plan.by_gpus.cost.prefill_gpus - best.cost.prefill_gpus, plan.node.given.gpu_price_per_hour
-        costs = [dollars(each.cost.per_million_tokens) for each in (best, plan.by_gpus)]
+        gpus, price = plan.by_gpus.cost.prefill_gpus - best.cost.prefill_gpus, plan.node.assumed.gpu_price_per_hour
+        costs = [dollars(trial.cost.per_million_tokens) for trial in (best, plan.by_gpus)]
         text = (
             f"{costs[0]} for a million input tokens, against {costs[1]} by adding GPUs. The tiers cost "
             f"{dollars(best.cost.hardware_per_hour)} an hour{' for each node' if plan.fleet else ''}."
@@ -73,21 +77,21 @@ def findings(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from fleet_summary.findings(plan)
 
 
-def notes(plan: Plan) -> Iterator[str]:
+def notes(plan: CapacityPlan) -> Iterator[str]:
     """Yield what limits the trust that the plan deserves."""
-    given, traffic, best = plan.node.given, plan.traffic, plan.recommended
+    assumed, traffic, best = plan.node.assumed, plan.traffic, plan.recommended
     yield from plan.trace_notes
     yield from plan.model.notes
     other_model = plan.model.bytes_per_token != default_model(plan.model.dtype).bytes_per_token
-    if other_model and given.prefill_tokens_per_s == Assumptions().prefill_tokens_per_s:
+    if other_model and assumed.prefill_tokens_per_s == Assumptions().prefill_tokens_per_s:
         yield "The prefill speed is the default, which is meant for Llama-3-8B. Give this model's with --prefill-speed."
-    if (gpus := plan.baseline.cost.prefill_gpus) > given.gpus:
+    if (gpus := plan.baseline.cost.prefill_gpus) > assumed.gpus:
         then = f", or {best.cost.prefill_gpus:.1f} with the tiers" if best else ""
         yield (
-            f"Prefill alone keeps {gpus:.1f} GPUs busy{then}, and the node has {given.gpus}. The times leave out "
+            f"Prefill alone keeps {gpus:.1f} GPUs busy{then}, and the node has {assumed.gpus}. The times leave out "
             "the queue that too few would have."
         )
-    short = [kind.name for kind in plan.node.tiers[1:] if 0 < plan.fillable_bytes[kind.name] < kind.max_bytes]
+    short = [spec.name for spec in plan.node.tiers[1:] if 0 < plan.fillable_bytes[spec.name] < spec.max_bytes]
     if short:
         limits = " or ".join(f"{name} above {format_size(plan.fillable_bytes[name])}" for name in short)
         yield (
@@ -100,10 +104,10 @@ def notes(plan: Plan) -> Iterator[str]:
                 f"The {name} tier fills only after {format_duration(tier.filled_after_s or 0)}, so most of the "
                 "replay is warm-up. In steady state it may hit more, and a log rewrites more."
             )
-    if best and best.wear and given.gpus > 1:
+    if best and best.wear and assumed.gpus > 1:
         yield (
-            f"Flash is replayed with one writer. With {given.gpus} it hits less and rewrites more, and "
-            f"`kvtier wear --workers 1 --workers {given.gpus}` shows by how much."
+            f"Flash is replayed with one writer. With {assumed.gpus} it hits less and rewrites more, and "
+            f"`kvtier wear --workers 1 --workers {assumed.gpus}` shows by how much."
         )
     yield from fleet_summary.notes(plan)
     cheapest = cheapest_added(plan)
@@ -115,38 +119,38 @@ def notes(plan: Plan) -> Iterator[str]:
         )
 
 
-def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
+def table(plan: CapacityPlan) -> tuple[list[str], list[list[str]]]:
     """Return the columns, and a row for each trial. The last cell is what became of it."""
-    names = [kind.name for kind in plan.node.all_tiers]
+    names = [spec.name for spec in plan.node.all_tiers]
     rows = [
         [
-            *(fleet_summary.size(each.sizes[name]) if name in each.tiers else "-" for name in names),
-            f"{each.token_hit_rate:.1%}",
-            format_duration(each.ttft_s["mean"]),
-            format_duration(each.ttft_s["p99"]),
-            dollars(each.cost.per_million_tokens),
-            _remark(plan, each),
+            *(fleet_summary.size(trial.sizes[name]) if name in trial.tiers else "-" for name in names),
+            f"{trial.token_hit_rate:.1%}",
+            format_duration(trial.ttft_s["mean"]),
+            format_duration(trial.ttft_s["p99"]),
+            dollars(trial.cost.per_million_tokens),
+            _remark(plan, trial),
         ]
-        for each in plan.trials
+        for trial in plan.trials
     ]
     return [*names, "hit rate", "mean TTFT", "p99 TTFT", "per M tokens", ""], rows
 
 
-def render(plan: Plan) -> str:
+def render(plan: CapacityPlan) -> str:
     columns, rows = table(plan)
     widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
     grid = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in (columns, *rows)]
-    assumed = " ".join(f"{option.flag}={value}" for option, value in plan.node.given.spelt())
+    assumed = " ".join(f"{option.flag}={value}" for option, value in plan.node.assumed.formatted())
     topics = [*findings(plan), *(("Note", note) for note in notes(plan)), ("Assumed", assumed)]
     lines = [_wrapped(text, f"{topic:12}") for topic, text in topics]
     title = "Simulated, with sizes for the whole node" + (", and shared for the whole fleet:" if plan.fleet else ":")
     return "\n".join([title, *grid, "", *lines, "", _wrapped(verdict(plan), "")])
 
 
-def cheapest_added(plan: Plan) -> Trial | None:
+def cheapest_added(plan: CapacityPlan) -> Trial | None:
     """Of the trials that add a tier, whatever speaks against them."""
-    adding = [each for each in plan.trials if each.links]
-    return min(adding, key=lambda each: each.cost.per_million_tokens, default=None)
+    adding = [trial for trial in plan.trials if trial.links]
+    return min(adding, key=lambda trial: trial.cost.per_million_tokens, default=None)
 
 
 def dollars(amount: float) -> str:
@@ -165,7 +169,7 @@ def _wrapped(text: str, label: str) -> str:
     )
 
 
-def added(plan: Plan, trial: Trial) -> str:
+def added(plan: CapacityPlan, trial: Trial) -> str:
     sizes = {name: size for name, size in trial.sizes.items() if name not in plan.baseline.tiers}
     tiers = [f"{fleet_summary.size(size)} of {_HARDWARE[name]}" for name, size in sizes.items()]
     shared = [tiers.pop()] if trial.valkey else []
@@ -173,7 +177,7 @@ def added(plan: Plan, trial: Trial) -> str:
     return ", and ".join(([local + " to each node" * bool(plan.fleet)] if tiers else []) + shared)
 
 
-def _remark(plan: Plan, trial: Trial) -> str:
+def _remark(plan: CapacityPlan, trial: Trial) -> str:
     remarks = {
         "as it is": trial is plan.baseline,
         "recommended": trial is plan.recommended,
@@ -196,13 +200,13 @@ def _wear(trial: Trial) -> str:
     return text + (f" It lasts {format_duration(wear.life_years * YEAR_S)}." if wear.life_years else "")
 
 
-def _why_not(plan: Plan) -> str:
+def _why_not(plan: CapacityPlan) -> str:
     now, traffic, cheapest = plan.baseline, plan.traffic, cheapest_added(plan)
-    if not (most := traffic.unlimited_token_hit_rate):
+    if not (ceiling := traffic.unlimited_token_hit_rate):
         return f"No two of its prompts start with the same {traffic.chunk_tokens} tokens."
-    if most - now.token_hit_rate < MIN_SAVING * (1 - now.token_hit_rate):
-        return f"HBM alone hits {now.token_hit_rate:.1%} of its tokens, and no cache could pass {most:.1%}."
-    if cheapest is None and plan.node.given.drive_bytes and not plan.fillable_bytes["ssd"]:
+    if ceiling - now.token_hit_rate < MIN_SAVING * (1 - now.token_hit_rate):
+        return f"HBM alone hits {now.token_hit_rate:.1%} of its tokens, and no cache could pass {ceiling:.1%}."
+    if cheapest is None and plan.node.assumed.drive_bytes and not plan.fillable_bytes["ssd"]:
         return "None of its prompts is long enough to load from flash sooner than it is recomputed."
     if cheapest is None:
         return "No tier that --max-host and --drive allow is both larger than HBM and filled by the trace."
