@@ -1,4 +1,9 @@
-"""Taking a drive that hangs or keeps failing out of service, and putting it back."""
+"""The SSD's circuit breaker: taking a drive that hangs or keeps failing out of service, and putting it back.
+
+- While the drive is out of service, every command fails at once with ENODEV.
+- The drive is probed at growing intervals. It comes back when no command is stuck and a write, a read and a sync work.
+- A hang is measured in ticks of a timer, and not by the clock, so a stalled event loop is not blamed on the drive.
+"""
 
 import asyncio
 import errno
@@ -13,31 +18,32 @@ from kvtier.runtime import clock
 from kvtier.runtime.waiting import Tasks, wait_uninterrupted
 
 MAX_FAILURES = 8
-"""In a row, of reads, of writes or of flushes."""
+"""So many failures in a row of one kind of command (read, write or flush) take the drive out of service."""
 MIN_TIMEOUT_S = 2.0
 
-_LOOKS = 4  # counted, not timed, so that a loop which stalls does not blame the drive
+_TICKS = 4  # in one timeout
 _FIRST_PROBE_S, _LAST_PROBE_S = 1.0, 30.0
-_FORGIVEN_S = 60.0
+_STABLE_S = 60.0  # after so long in service, the next outage starts again with the shortest interval
 _NO_FAULT = (0, errno.ENOSPC, errno.EDQUOT, errno.ECANCELED)
 
 log = logging.getLogger("kvtier")
 
 
 class MonitoredDrive:
-    """A drive. While it is out of service, its commands fail at once."""
+    """A `Drive` behind a circuit breaker."""
 
-    def __init__(self, drive: Drive, probe_offset: int, timeout_s: float, tasks: Tasks) -> None:
-        """The page at `probe_offset` is there to be written over."""
+    def __init__(
+        self, drive: Drive, probe_offset: int, timeout_s: float, tasks: Tasks, on_change: Callable[[], None]
+    ) -> None:
+        """Probes write to the page at `probe_offset`. `on_change` is called when `in_service` has changed."""
         self.in_service = True
         self.outages = self.failed_syncs = 0
-        self.on_change: list[Callable[[], None]] = []
-        self._drive, self._probe_offset, self._tasks = drive, probe_offset, tasks
+        self._drive, self._probe_offset, self._tasks, self._on_change = drive, probe_offset, tasks, on_change
         self._timeout_s = max(timeout_s, MIN_TIMEOUT_S)
         self._loop = asyncio.get_running_loop()
         self._failures = {"read": 0, "write": 0, "flush": 0}
-        self._running: dict[asyncio.Future[Any], int] = {}  # with the look at which each was issued
-        self._looks = 0
+        self._running: dict[asyncio.Future[Any], int] = {}  # each with the tick at which it was issued
+        self._ticks = 0
         self._gone: asyncio.Future[None] = self._loop.create_future()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._probe_s, self._back_s = _FIRST_PROBE_S, 0.0
@@ -52,7 +58,7 @@ class MonitoredDrive:
         return self._watch("write", commands, self._drive.write(commands, keep))
 
     def discard(self, commands: list[Command]) -> asyncio.Future[None]:
-        """A sound drive may take long over one, or refuse it."""
+        """Discards are not monitored, since a healthy drive may take long over one, or refuse it."""
         return self._drive.discard(commands) if self.in_service else _refuse(commands)
 
     def sync(self) -> asyncio.Future[int]:
@@ -60,26 +66,22 @@ class MonitoredDrive:
 
     def retire(self, why: str) -> None:
         """Go out of service for good."""
-        self._take_out(why, "The other tiers go on")
-        self._closed = True
-        for timer in self._timers.values():
-            timer.cancel()
+        self._trip(why, "The other tiers go on")
+        self._stop_timers()
 
     def close(self) -> None:
-        self._closed = True
-        for timer in self._timers.values():
-            timer.cancel()
+        self._stop_timers()
         self._drive.close()
 
     async def unless_hung(self, work: asyncio.Future[Any]) -> None:
-        """Wait for commands whose memory nobody will use again, but not beyond the drive's time in service."""
+        """Wait for work, but only while the drive is in service. The caller must never reuse the work's memory."""
         await asyncio.wait([work, self._gone], return_when=asyncio.FIRST_COMPLETED)
 
     def _watch(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> asyncio.Future[Any]:
-        self._running[work] = self._looks
+        self._running[work] = self._ticks
         work.add_done_callback(partial(self._ended, kind, commands))
-        if "look" not in self._timers:
-            self._later("look", self._timeout_s / _LOOKS, self._look)
+        if "tick" not in self._timers:
+            self._later("tick", self._timeout_s / _TICKS, self._tick)
         return work
 
     def _ended(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> None:
@@ -93,27 +95,26 @@ class MonitoredDrive:
             return
         self._failures[kind] += 1
         if self._failures[kind] >= MAX_FAILURES:
-            self._take_out(f"it failed {MAX_FAILURES} times in a row to {kind}, with {errno.errorcode.get(error)}")
+            self._trip(f"it failed {MAX_FAILURES} times in a row to {kind}, with {errno.errorcode.get(error)}")
 
-    def _look(self) -> None:
-        del self._timers["look"]
-        self._looks += 1
+    def _tick(self) -> None:
+        del self._timers["tick"]
+        self._ticks += 1
         if self._running:
-            if self._looks - next(iter(self._running.values())) > _LOOKS:
-                self._take_out(f"it has left a command unanswered for {self._timeout_s:g} s")
-            self._later("look", self._timeout_s / _LOOKS, self._look)
+            if self._ticks - next(iter(self._running.values())) > _TICKS:
+                self._trip(f"it has left a command unanswered for {self._timeout_s:g} s")
+            self._later("tick", self._timeout_s / _TICKS, self._tick)
 
-    def _take_out(self, why: str, then: str = "The other tiers go on, and it is probed until it answers") -> None:
+    def _trip(self, why: str, then: str = "The other tiers go on, and it is probed until it answers") -> None:
         if not self.in_service or self._closed:
             return
         self.in_service, self.outages = False, self.outages + 1
         self._gone.set_result(None)
         log.warning("The SSD is out of service: %s. %s.", why, then)
-        if clock.now_s() - self._back_s > _FORGIVEN_S:
+        if clock.now_s() - self._back_s > _STABLE_S:
             self._probe_s = _FIRST_PROBE_S
         self._probe_later()
-        for tell in self.on_change:
-            tell()
+        self._on_change()
 
     def _probe_later(self) -> None:
         self._later("probe", self._probe_s, lambda: self._tasks.spawn(self._probe()))
@@ -128,8 +129,7 @@ class MonitoredDrive:
         self.in_service, self._back_s, self._gone = True, clock.now_s(), self._loop.create_future()
         self._failures = dict.fromkeys(self._failures, 0)
         log.warning("The SSD is back in service.")
-        for tell in self.on_change:
-            tell()
+        self._on_change()
 
     async def _answers(self) -> bool:
         page = aligned(PAGE_BYTES)
@@ -138,6 +138,11 @@ class MonitoredDrive:
             if command.errno not in _NO_FAULT:
                 return False
         return await wait_uninterrupted(self._drive.sync()) in _NO_FAULT
+
+    def _stop_timers(self) -> None:
+        self._closed = True
+        for timer in self._timers.values():
+            timer.cancel()
 
     def _later(self, name: str, delay_s: float, work: Callable[[], object]) -> None:
         if not self._closed:

@@ -129,6 +129,7 @@ class Tier(Protocol):
 
     async def look_up(self, keys: Sequence[Key], purpose: Purpose, timeout_s: float | None, *, linked: bool) -> None:
         """For a remote tier: bring the index up to date for these keys. If they are `linked`, a miss ends the rest."""
+        return
 
     def add_namespace(self, namespace: bytes) -> None:
         """Learn that the cache now serves one more namespace, to whose blocks its time to live applies."""

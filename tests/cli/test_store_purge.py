@@ -155,7 +155,7 @@ async def test_a_purge_that_cannot_erase_fails_and_the_next_one_finishes_it(stor
 
     await fill(store)
     with monkeypatch.context() as patch:
-        patch.setattr(SegmentEraser, "_remove", fail)
+        patch.setattr(SegmentEraser, "_apply", fail)
         failed = await store_command("purge", store, "--tenant=other")
         assert failed.exit_code == 1 and "bytes may still be in the store" in failed.stderr
         assert await served(store) == "abdef" and "c" in in_the_file(store)

@@ -241,7 +241,7 @@ async def test_a_purge_that_was_killed_before_erasing_holds_and_is_finished_by_t
         await put(cache, A)
     killed = """
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
-EraseScheduler.erase_purged = lambda keeper: os._exit(0)
+EraseScheduler.erase_purged = lambda _: os._exit(0)
 with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={'path': sys.argv[1]})) as cache:
     cache.purge(everything=True)
 """

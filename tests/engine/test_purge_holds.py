@@ -125,7 +125,9 @@ async def test_a_purge_by_the_cache_whose_board_was_removed_reaches_the_others(s
 
 async def test_a_writer_on_a_new_board_keeps_what_one_on_the_removed_board_has_flushed(store, monkeypatch):
     await (old := ssd_cache(store)).open()
-    monkeypatch.setattr(open_tier(old, "ssd").paths, "has_changed", lambda now=False: False)  # it is slow to notice
+    monkeypatch.setattr(
+        open_tier(old, "ssd").store.paths, "has_changed", lambda now=False: False
+    )  # it is slow to notice
     remove_board(store)
     async with ssd_cache(store, ssd={"placement": "none"}) as new:
         await put(old, A, MIB)
@@ -190,9 +192,9 @@ async def test_a_put_writes_a_block_whose_record_has_no_payload(store, host, cha
 async def test_a_torn_copy_does_not_hide_another_processs_flushed_one(store, monkeypatch, torn):
     async with ssd_cache(store) as one, ssd_cache(store) as other:
         monkeypatch.setattr(
-            "kvtier.tiers.ssd.index.tailer.LogTailer._changed", lambda *_: []
+            "kvtier.tiers.ssd.index.board_view.BoardView.changes", lambda *_: {}
         )  # neither hears of the other
-        monkeypatch.setattr("kvtier.tiers.ssd.index.tailer.LogTailer.is_current", lambda *_: True)
+        monkeypatch.setattr("kvtier.tiers.ssd.index.board_view.BoardView.is_current", lambda *_: True)
         for cache in one, other:
             await put(cache, A[:1])
             assert await cache.flush()

@@ -120,7 +120,7 @@ async def test_it_holds_and_spares_the_siblings_if_it_is_killed_before_erasing(s
                 await put(cache, keys[:count])
     killed = f"""
         from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
-        EraseScheduler.erase_purged = lambda keeper: os._exit(0)
+        EraseScheduler.erase_purged = lambda _: os._exit(0)
         with kvtier.BlockingBlockCache('test', kvtier.Settings(ssd={{'path': sys.argv[1]}})) as cache:
             cache.purge(prefix={CHAT}, start=2)
     """

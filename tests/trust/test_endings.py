@@ -10,6 +10,7 @@ import uvloop
 from kvtier import KVTierError
 from kvtier.engine.purges import Purges
 from kvtier.memory.arena import Arena
+from kvtier.tiers.ssd.index.board_view import BoardView
 from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from tests.support.blocks import MIB, chain, open_cache, put, ssd_cache
@@ -58,7 +59,7 @@ def test_a_cache_whose_loop_ends_in_a_write_holds_up_no_purge(store, monkeypatch
     async def forget():
         await (cache := ssd_cache(store, 8 * MIB)).open()
         await put(cache, chain("first", 1))
-        monkeypatch.setattr(LogTailer, "announce", lambda *_: asyncio.Event().wait())
+        monkeypatch.setattr(BoardView, "announce", lambda *_: asyncio.Event().wait())
         await put(cache, chain("second", 1))
         return cache
 

@@ -133,7 +133,7 @@ async def test_a_child_that_outlives_its_killed_parent_keeps_no_lock(store, cont
             await (cache := kvtier.BlockCache("test", settings)).open()
             await put(cache, KEYS)
             await cache.flush()
-            file = open_tier(cache, "ssd")._files.store
+            file = open_tier(cache, "ssd").store._files.store
             run_on_descriptor(lambda fd: time.sleep(60), file)  # as a discard does, on a slow device
             if {control}:
                 os.dup(file.fileno())

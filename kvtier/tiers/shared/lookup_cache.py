@@ -1,4 +1,7 @@
-"""What this process knows the fleet to hold: the heads that it has lately read or written."""
+"""What this process knows the fleet to hold: the heads that it has lately read or written.
+
+The server evicts without telling, so an entry here is only a hint. A read finds out whether the block is still there.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -20,18 +23,18 @@ _TRUST_S = 10.0
 _TAGGED = attrgetter("scope", "root", "depth", "born_wall_ns", "ttl_cs")
 
 StoredHead = tuple[bytes, Head]
-"""A head as it is stored, and read."""
+"""A head's bytes on the server, and the same decoded."""
 
 
 class _Entries:
-    """The directory's `Space`. The room that it counts is its own, since the server's is for the server to manage."""
+    """The lookup cache's `Space`. It counts entries and not bytes, since the server manages its own memory."""
 
     keeps_evicted = False
 
     def __init__(self) -> None:
         self.heads = [b""] * len(column("B"))
         self.whole_at_ms = column("Q")
-        """When all of a block's pieces were last seen, or 0."""
+        """When all of a block's pieces were last seen on the server, or 0."""
 
     def cost(self, size_bytes: int) -> int:
         return 1
@@ -49,7 +52,7 @@ class _Entries:
 
 
 class LookupCache(BlockIndex):
-    """It has no tree: the server evicts as it likes, and a node may hold the rest of a prefix itself."""
+    """The shared tier's block index. It has no prefix tree, since the server may evict any part of a prefix."""
 
     def __init__(self, ages: AgeClock, life_cs: int) -> None:
         self._entries, self._ages, self.life_cs = _Entries(), ages, life_cs
@@ -58,7 +61,7 @@ class LookupCache(BlockIndex):
 
     @property
     def version(self) -> tuple[int, ...]:
-        """A server evicts without telling, and keeps what it is asked for, so the version also changes with time."""
+        """The version also changes with time, since the server keeps only the blocks that it is asked for."""
         return *super().version, int(clock.now_s() // _TRUST_S)
 
     def allocate(
@@ -83,7 +86,7 @@ class LookupCache(BlockIndex):
         return all(self.parent_key(slot) == NO_KEY for slot in slots)
 
     def unsure(self, keys: Sequence[Key], within_s: float) -> list[Key]:
-        """Return the keys that have not been seen whole so lately, and that no write is under way for."""
+        """Return the keys that were not seen with all their pieces within this time, and are not being written."""
         slots, since_ms = self.table.find_all(keys), _now_ms() - int(within_s * 1000)
         known = zip(keys, pick(self.state, slots), pick(self._entries.whole_at_ms, slots), strict=True)
         return [
@@ -95,7 +98,7 @@ class LookupCache(BlockIndex):
         return not ttl_cs or wall_ns < head.born_wall_ns + ttl_cs * CENTISECOND_NS
 
     def learn(self, asked: Sequence[Key], found: Mapping[Key, StoredHead], *, whole: bool) -> None:
-        """Take in the answer to a question. `whole` says that the pieces were seen too."""
+        """Record the result of a lookup. With `whole`, the pieces were checked too."""
         new, same, gone = [], [], []
         for key, slot in zip(asked, self.table.find_all(asked), strict=True):
             if self.state[slot] == STORED and key in found and found[key][0] == self.heads[slot]:
@@ -115,7 +118,7 @@ class LookupCache(BlockIndex):
             self.unpin(slots)
 
     def set_heads(self, slots: Sequence[int], found: Sequence[StoredHead], *, whole: bool = True) -> None:
-        """Give pending slots their heads, and the stamps that those have."""
+        """Give pending slots their heads, and the tags that those carry."""
         for slot, (raw, _) in zip(slots, found, strict=True):
             self.heads[slot] = raw
         if not found:
@@ -133,7 +136,7 @@ class LookupCache(BlockIndex):
         evict(self, [slot for slot, head in enumerate(self.heads) if head and self.tags.scope[slot]], MissCause.EVICTED)
 
     def _note_evicted(self, victims: list[int], reason: str, cause: MissCause) -> None:
-        """To forget a head evicts nothing."""
+        """Forgetting a head does not count as an eviction, since the block stays on the server."""
         self._clear(victims)
 
 

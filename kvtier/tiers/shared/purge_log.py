@@ -36,8 +36,8 @@ class LocalTiers:
         self._ssd_log = next((log for log in stack.purge_logs.values() if isinstance(log, SsdPurgeLog)), None)
 
     @property
-    def store(self) -> SsdTier | None:
-        """This node's store, unless it has none or its files have been removed."""
+    def ssd(self) -> SsdTier | None:
+        """This node's SSD tier, unless it has none or its files have been removed."""
         return self._ssd_log.tier if self._ssd_log and not self._ssd_log.tier.is_removed else None
 
     def indexes(self) -> list[BlockIndex]:
@@ -47,7 +47,7 @@ class LocalTiers:
         return any(tier.blocks.stored_count or tier.blocks.pending_bytes for tier in self._stack.roles.local)
 
     def stored_position(self, salt: bytes) -> LogPosition | None:
-        """The servers may be named in another way than before, so the log's salt and then the prefix count too."""
+        """Find the store's position by the log's salt, the fleet's id or its prefix. Servers may have been renamed."""
         positions = self._rule_pages().positions
         alike = [at for fleet_id, at in positions.items() if fleet_id[:4] == self.fleet_id[:4]]
         return _position_in(self._rule_pages(), salt) or positions.get(self.fleet_id) or next(reversed(alike), None)
@@ -56,7 +56,7 @@ class LocalTiers:
         return self._rule_pages().rules
 
     def _rule_pages(self) -> RulePages:
-        return self._ssd_log.tier.rule_store.pages if self._ssd_log else RulePages()
+        return self._ssd_log.tier.store.rule_store.pages if self._ssd_log else RulePages()
 
 
 class SharedPurgeLog(PurgeLog):
@@ -65,12 +65,13 @@ class SharedPurgeLog(PurgeLog):
     def __init__(self, log: ServerLog, eraser: ServerEraser, local: LocalTiers, context: TierContext) -> None:
         self._log, self._eraser, self._local, self._fleet_id = log, eraser, local, local.fleet_id
         self._purger, self._tasks = context.purger, context.tasks
-        self._ssd = local.store
+        self._ssd = local.ssd
         self._purging: Counter[Target] = Counter()
         self._unrecorded: dict[Target, PurgeEntry] = {}
-        self._unjudged: dict[Target, PurgeEntry] = {}  # rules from the past, to try on the store's newest records too
+        # Old rules that have yet to be tried on the store's newest blocks.
+        self._unchecked: dict[Target, PurgeEntry] = {}
         self._recording_now: dict[Target, PurgeEntry] = {}
-        self._noted: LogPosition | None = None
+        self._stored_position: LogPosition | None = None
         self._recording: asyncio.Task[None] | None = None
 
     @property
@@ -97,29 +98,29 @@ class SharedPurgeLog(PurgeLog):
 
     def _follow_store(self) -> None:
         """Notice that the node's store was removed or replaced. Any known purge may cover a new one's blocks."""
-        if (ssd := self._local.store) is not self._ssd:
-            self._ssd, self._noted = ssd, None
-            self._unrecorded, self._unjudged = {}, {}
+        if (ssd := self._local.ssd) is not self._ssd:
+            self._ssd, self._stored_position = ssd, None
+            self._unrecorded, self._unchecked = {}, {}
             if ssd is not None:
                 self._log.past += filter(None, map(PurgeEntry.decode, self._log.window.entries))
 
-    async def _purge(self, targets: Collection[Target], here: Callable[[bool], Awaitable[None]]) -> str | None:
+    async def _purge(self, targets: Collection[Target], purge_node: Callable[[bool], Awaitable[None]]) -> str | None:
         """Return what is left undone, or None. The fleet is told first, so that no process here fetches a block back.
 
-        `here` purges this node. Its argument says whether the fleet has failed to hear of the purge.
+        `purge_node` purges this node. Its argument says whether the fleet has failed to hear of the purge.
         """
         self._follow_store()
         ssd, problems = self._ssd, []
-        store = (ssd.store_id, ssd.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
+        store = (ssd.store.layout.store_id, ssd.store.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
         self._purging.update(targets)
         try:
             announcing = self._tasks.spawn(self._eraser.announce(targets, store))
             await asyncio.wait([announcing], timeout=_ANNOUNCE_TIMEOUT_S)
             if not announcing.done():  # this node must not wait for a slow server, so it is purged before and after
                 with suppress(KVTierError):
-                    await here(False)
+                    await purge_node(False)
             unannounced = await announcing
-            await here(unannounced is not None)
+            await purge_node(unannounced is not None)
         except KVTierError as error:
             problems.append(str(error))
             self._unrecorded |= {target: PurgeEntry(target, 0) for target in targets if ssd}
@@ -142,16 +143,16 @@ class SharedPurgeLog(PurgeLog):
         return " ".join(problems) or None
 
     async def _take_news(self) -> set[Target]:
-        """Return what is to be dropped here. The store's own rules must have been read and carried out."""
+        """Return the targets to remove here. The store's own rules must have been read and applied."""
         log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
         # A rule that the store has may still cover a block that only this process has, but no later one.
-        past += [rule for rule in news if ssd and self._is_in(ssd.rule_store.pages, rule)]
-        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rule_store.pages, rule))}
+        past += [rule for rule in news if ssd and self._is_in(ssd.store.rule_store.pages, rule)]
+        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.store.rule_store.pages, rule))}
         by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
         rules = self._covering_older_blocks(by_time, self._local.indexes()) | rules
         if ssd is not None:
-            self._unjudged |= by_time
+            self._unchecked |= by_time
             self._unrecorded |= {target: rule for target, rule in rules.items() if target not in self._purging}
             if self._unrecorded and (recording := self.record_in_store()) is not None:
                 await asyncio.wait([recording], timeout=_RECORD_TIMEOUT_S)
@@ -160,7 +161,7 @@ class SharedPurgeLog(PurgeLog):
     def record_in_store(self) -> asyncio.Task[None] | None:
         """Start to record in the store what it lacks: rules, and then how far into the log it has got."""
         self._follow_store()
-        is_behind = self._unrecorded or self._unjudged or self._settled_position() not in (None, self._noted)
+        is_behind = self._unrecorded or self._unchecked or self._settled_position() not in (None, self._stored_position)
         if is_behind and self._ssd is not None and (self._recording is None or self._recording.done()):
             self._recording = self._tasks.spawn(self._record(self._ssd))
         return self._recording
@@ -171,33 +172,33 @@ class SharedPurgeLog(PurgeLog):
     def after(self, pages: RulePages, recorded: Sequence[Target]) -> RulePages:
         """Rules are recorded in the log's order, so the last gives the position, unless others are outstanding."""
         rule = self._recording_now[recorded[-1]]
-        if rule.position is None or self._purging or self._unjudged or self._has_passed(pages, rule.position):
+        if rule.position is None or self._purging or self._unchecked or self._has_passed(pages, rule.position):
             return pages
         return pages.with_position(self._fleet_id, rule.position)
 
     def _covering_older_blocks(
         self, rules: Mapping[Target, PurgeEntry], indexes: Sequence[BlockIndex]
     ) -> dict[Target, PurgeEntry]:
-        """Return those that cover a block from before their time. They are due whatever the store has recorded."""
+        """Return the rules that cover a block older than themselves. They apply even if the store has them."""
         times_ns, lineage = {t: rule.wall_ns for t, rule in rules.items()}, Lineage(self._local.indexes())
         found = (born_before(blocks, times_ns, lineage) for blocks in indexes if times_ns)
         return {target: PurgeEntry(target, times_ns[target]) for targets in found for target in targets}
 
     def _settled_position(self) -> LogPosition | None:
         """Return the end of the log, if the store has every rule before that."""
-        return None if self.has_news or self._purging or self._unrecorded or self._unjudged else self._log.position
+        return None if self.has_news or self._purging or self._unrecorded or self._unchecked else self._log.position
 
     def _is_in(self, pages: RulePages, rule: PurgeEntry) -> bool:
-        """Whether another process on this node's store has recorded a rule there, as its maker or when it heard it."""
+        """Whether the store has this rule: from the process that made the purge, or from one that read it first."""
         if rule.position is not None and self._has_passed(pages, rule.position):
             return True
         ssd = self._ssd
-        if ssd is None or rule.store_id != ssd.store_id:
+        if ssd is None or rule.store_id != ssd.store.layout.store_id:
             return False
-        return pages.rules.numbers.get(ssd.rule_store.expressible(rule.target), 0) > rule.store_epoch
+        return pages.rules.numbers.get(ssd.store.rule_store.expressible(rule.target), 0) > rule.store_epoch
 
     def _has_passed(self, pages: RulePages, position: LogPosition) -> bool:
-        """After a failover the same number may stand for another entry, so the store's own must still be in the log."""
+        """Whether the store is at or beyond a position. A failover may reuse numbers, so its entry is checked too."""
         stored = _position_in(pages, position.salt)
         if stored is None or stored.number < position.number:
             return False
@@ -206,23 +207,27 @@ class SharedPurgeLog(PurgeLog):
     async def _record(self, ssd: SsdTier) -> None:
         if not ssd.in_service or (self._unrecorded and not await self._record_rules(ssd)):
             return
-        if self._unjudged:
+        if self._unchecked:
             await ssd.refresh()
-            unjudged, self._unjudged = self._unjudged, {}
-            self._unrecorded |= self._covering_older_blocks(unjudged, [ssd.blocks])
+            unchecked, self._unchecked = self._unchecked, {}
+            self._unrecorded |= self._covering_older_blocks(unchecked, [ssd.blocks])
             if not await self._record_rules(ssd):
                 return
         position = self._settled_position()
-        if position not in (None, self._noted) and await ssd.rule_store.note_position(self._fleet_id, position):
-            self._noted = position
+        if position not in (None, self._stored_position) and await ssd.store.rule_store.note_position(
+            self._fleet_id, position
+        ):
+            self._stored_position = position
 
     async def _record_rules(self, ssd: SsdTier) -> bool:
         while self._unrecorded:
             in_order = sorted(self._unrecorded.values(), key=lambda rule: rule.position.number if rule.position else 0)
-            for start in range(0, len(in_order), ssd.rule_store.max_rules):
-                self._recording_now = {rule.target: rule for rule in in_order[start : start + ssd.rule_store.max_rules]}
+            for start in range(0, len(in_order), ssd.store.rule_store.max_rules):
+                self._recording_now = {
+                    rule.target: rule for rule in in_order[start : start + ssd.store.rule_store.max_rules]
+                }
                 while left := list(self._recording_now):
-                    count = await ssd.erase_scheduler.record(left, is_local=False, fleet=self)
+                    count = await ssd.store.erase_scheduler.record(left, is_local=False, fleet=self)
                     if isinstance(count, str):
                         return False
                     for target in left[:count]:

@@ -1,4 +1,9 @@
-"""The shared tier behind the Tier protocol: asking the fleet, and reading and writing its blocks."""
+"""The shared tier behind the `Tier` protocol: looking up, reading and writing blocks on a Valkey server or cluster.
+
+- Every lookup and every write also reads the fleet's purge log, and new purges are applied before its result counts.
+- No block is read unless the purge log was read in the last `_LOG_FRESH_S`.
+- An outage of the server is a miss or a dropped write, and never an exception.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
@@ -58,29 +63,30 @@ class SharedTier(Tier):
         self._stack, self._purger = context.stack, context.purger
         self._tasks, self._released, self._timeout_s = context.tasks, context.released, settings.transfer.timeout
         self.staging = Staging(REMOTE_SHARES)
-        host = LocalTiers(context.stack, fleet_id(settings))
+        local = LocalTiers(context.stack, fleet_id(settings))
         self._names, self._cipher = KeyNames(settings.shared.prefix), None
         if secret is not None:
             from kvtier.tiers.cipher import Cipher
 
             self._cipher = Cipher(secret.derive(b"shared payloads", settings.shared.prefix.encode()))
         self.blocks = LookupCache(ages, life_cs(settings))
-        self.server = Server(address, settings.shared.timeout, lambda: self.log.load())
-        self.log: ServerLog = ServerLog(self.server, self._names.log, secret, host, self.blocks.forget_all)
-        purge_filter = PurgeFilter(self.log, host)
+        self.server = Server(address, settings.shared.timeout, self._load_log, context.on_service_change)
+        self.log = ServerLog(self.server, self._names.log, secret, local, self.blocks.forget_all)
+        purge_filter = PurgeFilter(self.log, local)
         self.eraser = ServerEraser(self.server, self._names, self.log, purge_filter)
         self._payloads = SharedPayloads(self.server, cpu, settings.transfer, self._cipher)
         self._finder = HeadFinder(self.server, self._names, self.log, purge_filter, self.blocks)
-        self._writer = SharedWriter(self._finder, self._payloads, ages)
+        self._writer = SharedWriter(
+            self.server, self._names, self.log, purge_filter, self.blocks, self._finder, self._payloads, ages
+        )
         self.links = Links(self._payloads.reads, self._payloads.writes)
-        self.purge_log = SharedPurgeLog(self.log, self.eraser, host, context)
-        self.server.on_change.append(context.on_service_change)
+        self.purge_log = SharedPurgeLog(self.log, self.eraser, local, context)
         rate = settings.transfer.shared_read_rate
         self.batch_bytes = min(_BATCH_BYTES, int(rate * _BATCH_S)) if rate else _BATCH_BYTES
         self._unsent = LinkQueue.of(_UNSENT_BYTES)
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._retry_s = 0.0
-        self._log_read_s = 0.0  # when the latest read of the purge log that has been obeyed was sent
+        self._log_read_s = 0.0  # when the latest read of the purge log was sent whose rules have been applied
 
     @classmethod
     async def open(cls, context: TierContext) -> Self:
@@ -151,7 +157,7 @@ class SharedTier(Tier):
                 return
 
     async def _ask(self, keys: Sequence[Key], *, whole: bool, until_miss: bool) -> None:
-        """Learn which of these keys the fleet holds, and of any purge, which ends the asking."""
+        """Find out which of these keys the fleet holds. A purge that arrives with an answer ends the lookup."""
         keys, removals = list(dict.fromkeys(keys)), self._purger.removals
         with suppress(Unavailable):
             for start in range(0, len(keys) or 1, KEYS_AT_ONCE):
@@ -184,7 +190,8 @@ class SharedTier(Tier):
         keys, found = list(map(blocks.table.key, slots)), [blocks.heads[slot] for slot in slots]
         names = list(map(self._names.pieces, keys, found, dest.sizes))
         try:
-            if clock.now_s() - self._log_read_s > _LOG_FRESH_S:  # other primaries answer while the log's one hangs
+            # In a cluster, blocks may be readable while the log's primary hangs.
+            if clock.now_s() - self._log_read_s > _LOG_FRESH_S:
                 await self._read_log()
             faults = await self._payloads.fetch(keys, found, names, dest, flow)
         except Unavailable:
@@ -195,7 +202,7 @@ class SharedTier(Tier):
             blocks.counters.damaged += len(damaged)
             self.remove([slots[position] for position in damaged], MissCause.DAMAGED)
             self.remove([slots[position] for position in faulty if faults[position] is Reason.MISS], MissCause.EVICTED)
-            # Or every put would take it for stored.
+            # A damaged block is deleted, since every put would otherwise take it for stored.
             with suppress(Unavailable):
                 await self.server.unlink([name for at in damaged for name in (self._names.head(keys[at]), *names[at])])
         for position in faults:
@@ -242,6 +249,9 @@ class SharedTier(Tier):
         if name not in self._jobs or self._jobs[name].done():
             self._jobs[name] = self.server.tasks.spawn(job())
 
+    async def _load_log(self) -> None:
+        await self.log.load()
+
     async def _poll(self) -> None:
         with suppress(Unavailable):
             await self._read_log()
@@ -268,7 +278,10 @@ def fleet_id(settings: Settings) -> bytes:
 
 
 def credentials(settings: Settings) -> tuple[Address, Secret | None]:
-    """This blocks. The SSD's key stands in, so that to encrypt a store never leaves its blocks readable here."""
+    """Return the address and the key. This blocks.
+
+    Without a key of its own, the tier uses the SSD's, so the blocks of an encrypted store are never sent in the clear.
+    """
     assert settings.shared is not None
     address = parse_url(settings.shared.url.get_secret_value())
     return address, Secret.find(settings.shared) or (Secret.find(settings.ssd) if settings.ssd else None)

@@ -16,10 +16,13 @@ from kvtier.keys import Key, Origin
 from kvtier.runtime import clock
 from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.shared.finder import HeadFinder
-from kvtier.tiers.shared.format import MAX_KEY_TTL_MS, SALT_PREFIX_BYTES, Head, short_digests
-from kvtier.tiers.shared.lookup_cache import StoredHead
+from kvtier.tiers.shared.format import MAX_KEY_TTL_MS, SALT_PREFIX_BYTES, Head, KeyNames, short_digests
+from kvtier.tiers.shared.lookup_cache import LookupCache, StoredHead
 from kvtier.tiers.shared.payloads import Packed, SharedPayloads
+from kvtier.tiers.shared.purge.filter import PurgeFilter
+from kvtier.tiers.shared.purge.log import ServerLog
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
+from kvtier.tiers.shared.valkey.server import Server
 from kvtier.transfer.flow import Flow
 
 
@@ -36,13 +39,18 @@ class _Block(NamedTuple):
 class SharedWriter:
     """Writes blocks to the server, and records their heads in the lookup cache."""
 
-    def __init__(self, finder: HeadFinder, payloads: SharedPayloads, ages: AgeClock) -> None:
-        self._server, self._names, self._log, self._cache = (
-            finder.server,
-            finder.names,
-            finder.log,
-            finder.cache,
-        )
+    def __init__(
+        self,
+        server: Server,
+        names: KeyNames,
+        log: ServerLog,
+        purge_filter: PurgeFilter,
+        cache: LookupCache,
+        finder: HeadFinder,
+        payloads: SharedPayloads,
+        ages: AgeClock,
+    ) -> None:
+        self._server, self._names, self._log, self._filter, self._cache = server, names, log, purge_filter, cache
         self._finder, self._payloads, self._ages = finder, payloads, ages
 
     async def write(self, slots: list[int], packed: Packed, origin: Origin, flow: Flow) -> Faults:
@@ -57,7 +65,7 @@ class SharedWriter:
         await self._log.follow()
         tags = self._cache.tags
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
-        purged = set(self._finder.purge_filter.purged_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
+        purged = set(self._filter.purged_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
         kept = {at: found for at, found in current.items() if tags.scope[slots[at]] and keys[at] not in purged}
         self._cache.set_heads([slots[position] for position in kept], list(kept.values()))
         is_same_log = self._log.window.has(epoch, entry_checksum, salt)

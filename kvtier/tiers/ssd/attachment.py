@@ -31,15 +31,15 @@ class Reattacher:
 
     async def follow(self, ssd: SsdTier) -> SsdTier:
         """Deal with a change of the tier's `paths`, while no call can start. Return the tier to use from now on."""
-        assert ssd.paths is not None
-        if not ssd.paths.store_has_changed and await ssd.reopen_board():
+        assert ssd.store.paths is not None
+        if not ssd.store.paths.store_has_changed and await ssd.store.reopen_board():
             return ssd
-        exists = ssd.paths.store_exists
+        exists = ssd.store.paths.store_exists
         await self._purger.remove([EVERYTHING])
         if not ssd.is_removed:
             await self._detach(ssd)
         current = await self._attach(ssd) if exists and clock.now_s() >= self._retry_s else ssd
-        ssd.paths.expect_nothing()
+        ssd.store.paths.expect_nothing()
         return current
 
     async def _detach(self, ssd: SsdTier) -> None:
@@ -52,8 +52,8 @@ class Reattacher:
 
     async def _attach(self, old: SsdTier) -> SsdTier:
         settings, known_namespaces = self._settings, len(self._namespaces)
-        assert settings.ssd is not None and old.paths is not None
-        as_it_is = settings.ssd.model_copy(update={"path": old.paths.store_path.parent, "capacity": None})
+        assert settings.ssd is not None and old.store.paths is not None
+        as_it_is = settings.ssd.model_copy(update={"path": old.store.paths.store_path.parent, "capacity": None})
         try:
             new = await self._open_store(settings.model_copy(update={"ssd": as_it_is}))
         except KVTierError as error:

@@ -24,6 +24,7 @@ from kvtier.settings import Settings
 from kvtier.tiers.context import TierContext
 from kvtier.tiers.purge_log import CALLS_TIMEOUT_S, Purge, PurgeLog
 from kvtier.tiers.ssd.attachment import Reattacher
+from kvtier.tiers.ssd.open_store import OpenStore
 from kvtier.tiers.ssd.tier import SsdTier
 
 _BULK_TARGETS, _BULK_POLL_S = 32, 0.01
@@ -62,8 +63,10 @@ class SsdPurgeLog(PurgeLog):
 
     @property
     def has_news(self) -> bool:
-        ssd, rules = self.tier, self.tier.rule_store
-        if ssd.paths is not None and (ssd.paths.has_changed() or (rules.was_overwritten and not ssd.is_removed)):
+        ssd, rules = self.tier, self.tier.store.rule_store
+        if ssd.store.paths is not None and (
+            ssd.store.paths.has_changed() or (rules.was_overwritten and not ssd.is_removed)
+        ):
             return True
         return not ssd.is_removed and (
             rules.rules.epoch != self.epoch or rules.missed != self._missed or rules.has_changed
@@ -71,15 +74,19 @@ class SsdPurgeLog(PurgeLog):
 
     async def catch_up(self) -> None:
         ssd = self.tier
-        if ssd.paths and ssd.paths.has_changed() and (current := await self._reattacher.follow(ssd)) is not ssd:
+        if (
+            ssd.store.paths
+            and ssd.store.paths.has_changed()
+            and (current := await self._reattacher.follow(ssd)) is not ssd
+        ):
             self._use(ssd := current)
         if ssd.is_removed:
             return
-        await ssd.rule_store.follow()
-        if ssd.rule_store.was_overwritten and ssd.paths is not None:
-            ssd.paths.note_overwritten()  # so there is news again at once, and the store counts as replaced
+        await ssd.store.rule_store.follow()
+        if ssd.store.rule_store.was_overwritten and ssd.store.paths is not None:
+            ssd.store.paths.note_overwritten()  # so there is news again at once, and the store counts as replaced
             return
-        rules, missed = ssd.rule_store.rules, ssd.rule_store.missed
+        rules, missed = ssd.store.rule_store.rules, ssd.store.rule_store.missed
         targets = set(rules.since(self.epoch))
         if missed != self._missed:  # the store itself is out of service until its rules can be read
             await self._purger.remove([EVERYTHING], spare=ssd.blocks)
@@ -88,13 +95,13 @@ class SsdPurgeLog(PurgeLog):
         if targets:
             await self._purger.remove(targets)
         self.epoch, self._missed = rules.epoch, missed
-        ssd.rule_store.note_applied(rules.epoch)
+        ssd.store.rule_store.note_applied(rules.epoch)
         if len(targets) >= _BULK_TARGETS and (self._polling is None or self._polling.done()):
             self._polling = self._tasks.spawn(self._poll_during_bulk_purge(ssd))
 
     def check(self, targets: Sequence[Target]) -> None:
         """Refuse a purge that would take more than it names, because the store is still in format 1."""
-        rule_store, indexes = self.tier.rule_store, self._context.stack.indexes()
+        rule_store, indexes = self.tier.store.rule_store, self._context.stack.indexes()
         if (wider := list(map(rule_store.expressible, targets))) == list(targets):
             return
 
@@ -111,7 +118,7 @@ class SsdPurgeLog(PurgeLog):
 
     async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
         """The work goes on in the background if the caller leaves."""
-        scheduler, steps = self.tier.erase_scheduler, None
+        scheduler, steps = self.tier.store.erase_scheduler, None
         stall_s = 3 * self._context.settings.transfer.timeout if purge.timeout_s is None else purge.timeout_s
         work = self._recordings.submit(queued := [_QueuedTarget(target, purge.is_local) for target in purge.targets])
         while not work.done() and steps != scheduler.steps and (steps is None or purge.timeout_s is None):
@@ -136,10 +143,10 @@ class SsdPurgeLog(PurgeLog):
             )
 
     async def _open_store(self, settings: Settings) -> SsdTier:
-        return await SsdTier.open(settings, self._context, self._staging, self, self._apply_up_to)
+        return SsdTier(await OpenStore.open(settings, self._context, self._apply_up_to), self._staging, self)
 
     def _use(self, ssd: SsdTier) -> None:
-        self.tier, self.epoch, self._missed = ssd, ssd.rule_store.applied, 0
+        self.tier, self.epoch, self._missed = ssd, ssd.store.rule_store.applied, 0
 
     async def _apply_up_to(self, epoch: int) -> None:
         if epoch > self.epoch:
@@ -148,12 +155,14 @@ class SsdPurgeLog(PurgeLog):
     async def _record_and_erase(self, queued: list[_QueuedTarget]) -> str | None:
         """Record and erase as many targets at a time as the store has rules. Return why that failed, or None."""
         ssd, done = await self._current_store(), 0
-        with ssd.erase_scheduler.purging():
+        with ssd.store.erase_scheduler.purging():
             while done < len(queued):
                 if ssd.is_removed:
                     return _FILES_GONE
-                is_local, batch = next(groupby(queued[done : done + ssd.rule_store.max_rules], attrgetter("is_local")))
-                count = await ssd.erase_scheduler.record([each.target for each in batch], is_local=is_local)
+                is_local, batch = next(
+                    groupby(queued[done : done + ssd.store.rule_store.max_rules], attrgetter("is_local"))
+                )
+                count = await ssd.store.erase_scheduler.record([each.target for each in batch], is_local=is_local)
                 if isinstance(count, str):
                     return count
                 if await self._current_store() is not ssd or ssd.is_removed:
@@ -161,21 +170,21 @@ class SsdPurgeLog(PurgeLog):
                 for each in queued[done : done + count]:
                     each.is_recorded = True
                 done += count
-                if problem := await ssd.erase_scheduler.erase_purged():
+                if problem := await ssd.store.erase_scheduler.erase_purged():
                     return problem
         await self._purger.apply()
         return None
 
     async def _current_store(self) -> SsdTier:
         """Check the store's paths afresh and apply all that is due. Return the tier that is in use then."""
-        if self.tier.paths is not None:
-            self.tier.paths.has_changed(now=True)
+        if self.tier.store.paths is not None:
+            self.tier.store.paths.has_changed(now=True)
         await self._purger.apply()
         return self.tier
 
     async def _poll_during_bulk_purge(self, ssd: SsdTier) -> None:
         """Another process's purge of many targets waits for this one after each batch, so poll often while it lasts."""
-        while ssd.erase_scheduler.is_purging_elsewhere:
+        while ssd.store.erase_scheduler.is_purging_elsewhere:
             await asyncio.sleep(_BULK_POLL_S)
             self._purger.tick()
 
@@ -185,7 +194,7 @@ class SsdPurgeLog(PurgeLog):
         Their blocks have been erased, so the store's records tell what is left. Other tiers keep only copies of that.
         """
         await self._purger.stop_all_calls()
-        if not await ssd.recheck():
+        if not await ssd.store.recheck():
             return await self._purger.remove([EVERYTHING])
         stored = ssd.blocks
 

@@ -105,7 +105,7 @@ async def test_with_three_handles_the_index_and_the_streams_give_way():
 
 
 async def test_a_handle_is_leased_to_one_process_at_a_time(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.writer.IDLE_S", 3600)
+    monkeypatch.setattr("kvtier.tiers.ssd.log.streams.IDLE_S", 3600)
     path = guest.store_on("fdp")
 
     async def hold_four(say):

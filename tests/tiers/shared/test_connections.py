@@ -139,17 +139,17 @@ async def test_a_hung_primary_is_waited_for_once_and_a_purge_erases_it_later(pri
 
 async def test_no_block_is_fetched_while_the_purge_log_cannot_be_read(primaries, monkeypatch):
     await publish(primaries, KEYS, KIB)
-    erase_scheduler, readable = primaries.owner(LOG), []
+    log_primary, readable = primaries.owner(LOG), []
     async with node(primaries, host=0) as cache:
         for key in KEYS:  # the keeper's own blocks would hang a get by themselves
-            erase_scheduler("CONFIG", "RESETSTAT")
+            log_primary("CONFIG", "RESETSTAT")
             assert await cache.find([key]) == 1
-            readable += [key] * ("cmdstat_get" not in erase_scheduler.info("INFO", "commandstats"))
+            readable += [key] * ("cmdstat_get" not in log_primary.info("INFO", "commandstats"))
         assert await hits(cache, readable) == len(readable) > 0
         monkeypatch.setattr(shared_tier, "_LOG_FRESH_S", 0)
-        with erase_scheduler.hung():
+        with log_primary.hung():
             assert await hits(cache, readable, timeout=0.3) == 0
-        erase_scheduler.kill()
+        log_primary.kill()
         await in_service(cache, False)
         assert await hits(cache, KEYS) == 0
 

@@ -6,26 +6,26 @@ import pytest
 
 from kvtier.runtime import clock
 from kvtier.tiers.ssd.format.records import is_later, next_move
+from kvtier.tiers.ssd.index.board_view import BoardView
 from kvtier.tiers.ssd.index.tailer import LogTailer
-from kvtier.tiers.ssd.log.leases import candidates
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from tests.support.blocks import KIB, MIB, chain, get, open_tier, put, settled, ssd_cache, until
 
 
 def home(cache, keys):
-    index = open_tier(cache, "ssd")._store.index
-    slot = index.blocks.table.find(cache._chain(keys, None).keys[0])
-    return index.segment_at(index.extents([slot])[0][0])
+    extents = open_tier(cache, "ssd").store.extents
+    slot = extents.blocks.table.find(cache._chain(keys, None).keys[0])
+    return extents.segment_at(extents.runs_of([slot])[0][0])
 
 
 async def move(cache, keys):
     """Have reclaim empty the block's segment, whatever that is worth."""
     ssd, number = open_tier(cache, "ssd"), home(cache, keys).number
     await cache.flush()
-    ssd._log.close()
+    ssd.store._log.pause()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_reclaim", lambda *_: number)
-        assert await ssd._reclaimer.clean()
+        assert await ssd.store._reclaimer.reclaim()
     assert home(cache, keys).number != number
 
 
@@ -37,7 +37,7 @@ async def fill_a_segment(cache, name):
 
 async def test_a_copy_counts_though_reclaim_put_it_in_an_older_lease(store):
     first, second = chain("first", 1), chain("second", 1)
-    async with ssd_cache(store, 8 * MIB) as cache, ssd_cache(store, None) as tailer:
+    async with ssd_cache(store, 8 * MIB) as cache, ssd_cache(store, None) as follower:
         await put(cache, first)
         await move(cache, first)
         await fill_a_segment(cache, "filler")
@@ -47,7 +47,7 @@ async def test_a_copy_counts_though_reclaim_put_it_in_an_older_lease(store):
         new = home(cache, second)
         assert new.lease < old.lease
         async with ssd_cache(store, None) as newcomer:
-            for other in (tailer, newcomer):
+            for other in (follower, newcomer):
                 assert (await get(other, second)).blocks == 1
                 assert home(other, second).number == new.number
 
@@ -58,22 +58,22 @@ async def test_a_move_that_its_killed_writer_did_not_announce_is_passed_on(store
         return True
 
     first, second = chain("first", 1), chain("second", 1)
-    async with ssd_cache(store, 8 * MIB) as tailer:
+    async with ssd_cache(store, 8 * MIB) as follower:
         async with ssd_cache(store, None) as cache:
             await put(cache, first)
             await move(cache, first)
             await put(cache, second)
             await cache.flush()
-            assert await tailer.find(second) == 1
+            assert await follower.find(second) == 1
             with monkeypatch.context() as patch:
-                patch.setattr(LogTailer, "announce", killed_first)
+                patch.setattr(BoardView, "announce", killed_first)
                 await move(cache, second)
             new = home(cache, second)
-        await tailer.find(chain("absent", 1))
-        assert home(tailer, second).number != new.number
+        await follower.find(chain("absent", 1))
+        assert home(follower, second).number != new.number
         async with ssd_cache(store, None):
-            await tailer.find(chain("absent", 1))
-        assert home(tailer, second).number == new.number
+            await follower.find(chain("absent", 1))
+        assert home(follower, second).number == new.number
 
 
 async def test_two_processes_choose_the_same_of_two_copies_whose_times_and_leases_tie(store, monkeypatch):
@@ -82,8 +82,8 @@ async def test_two_processes_choose_the_same_of_two_copies_whose_times_and_lease
     monkeypatch.setattr(clock.AgeClock, "now_ns", lambda _: now_ns)
     async with ssd_cache(store, 8 * MIB) as one, ssd_cache(store, None) as other:
         with monkeypatch.context() as patch:
-            patch.setattr(LogTailer, "_changed", lambda *_: [])  # both write before either hears of the other
-            patch.setattr(LogTailer, "is_current", lambda *_: True)
+            patch.setattr(BoardView, "changes", lambda *_: {})  # both write before either hears of the other
+            patch.setattr(BoardView, "is_current", lambda *_: True)
             for cache in (one, other):
                 await put(cache, keys)
                 await cache.flush()
@@ -114,7 +114,7 @@ async def test_a_copy_that_arrives_while_the_same_block_is_being_put_still_count
         await asyncio.wait([putting])
         await settled(slow)
         for cache in (slow, quick):  # as before it takes any segment for empty
-            await open_tier(cache, "ssd").tailer.follow()
+            await open_tier(cache, "ssd").store.tailer.follow()
         assert (await get(slow, keys, size_bytes)).blocks == 1
         assert home(slow, keys).number == home(quick, keys).number
 
@@ -123,10 +123,10 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
     keys = chain("both", 1)
     async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
         ssd, refuse = open_tier(second, "ssd"), asyncio.Event()
-        index, write = ssd._store.index, ssd._store.pages.write
+        extents, write = ssd.store.extents, ssd.store._pages.write
 
         async def refused_late(number, page, records):
-            if not any(index.unrecorded.values()):  # a lease
+            if not any(extents.unrecorded.values()):  # a lease
                 return await write(number, page, records)
             await refuse.wait()
             return False
@@ -134,59 +134,59 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
         await put(first, keys)
         assert await first.flush()
         with monkeypatch.context() as patch:
-            patch.setattr(ssd._store.pages, "write", refused_late)
+            patch.setattr(ssd.store._pages, "write", refused_late)
             with monkeypatch.context() as deaf:
-                deaf.setattr(LogTailer, "_changed", lambda *_: [])
-                deaf.setattr(LogTailer, "is_current", lambda *_: True)
+                deaf.setattr(BoardView, "changes", lambda *_: {})
+                deaf.setattr(BoardView, "is_current", lambda *_: True)
                 deaf.setattr(LogTailer, "catch_up", lambda *_: asyncio.sleep(0))
                 await put(second, keys)
-            open_tier(first, "ssd")._log.close()
+            open_tier(first, "ssd").store._log.pause()
             assert await ssd.refresh()
             earlier = home(first, keys).number
             assert home(second, keys).number != earlier
-            assert earlier not in [facts.number for facts in candidates(ssd._store)]
+            assert earlier not in [facts.number for facts in ssd.store._pool.candidates()]
             refuse.set()
-            await until(lambda: not index.unrecorded)
-        await ssd.tailer.follow()
+            await until(lambda: not extents.unrecorded)
+        await ssd.store.tailer.follow()
         assert (await get(second, keys)).blocks == 1
-        assert home(second, keys).number == earlier and not index.stand_ins
+        assert home(second, keys).number == earlier and not extents.fallback_segments
 
 
 async def test_a_writer_learns_of_a_record_that_landed_although_it_was_refused(store, monkeypatch):
     """Another process may count on it, so the writer must not take its segment for empty."""
     async with ssd_cache(store, 8 * MIB) as cache:
-        store_parts = open_tier(cache, "ssd")._store
-        write = store_parts.pages.write
+        ssd = open_tier(cache, "ssd")
+        write = ssd.store._pages.write
 
         async def lands_and_fails(number, page, records):
-            return await write(number, page, records) and not any(store_parts.index.unrecorded.values())
+            return await write(number, page, records) and not any(ssd.store.extents.unrecorded.values())
 
-        monkeypatch.setattr(store_parts.pages, "write", lands_and_fails)
+        monkeypatch.setattr(ssd.store._pages, "write", lands_and_fails)
         await put(cache, keys := chain("landed", 1))
         assert not await cache.flush()
-        open_tier(cache, "ssd")._log.close()
+        open_tier(cache, "ssd").store._log.pause()
         assert (await get(cache, keys)).blocks == 1
 
 
 async def test_a_flushed_copy_is_not_written_over_while_another_process_has_the_block_pending(store, monkeypatch):
     async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
         ssd, waiting, go_on = open_tier(second, "ssd"), asyncio.Event(), asyncio.Event()
-        append = ssd._log.append
+        append = ssd.store._log.append
 
         async def append_late(*arguments):
             waiting.set()
             await go_on.wait()
             return await append(*arguments)
 
-        monkeypatch.setattr(ssd._log, "append", append_late)
+        monkeypatch.setattr(ssd.store._log, "append", append_late)
         putting = asyncio.ensure_future(put(second, keys := chain("both", 1)))
         await waiting.wait()
         await put(first, keys)
         assert await first.flush()
-        open_tier(first, "ssd")._log.close()
-        await until(lambda: ssd._store.locks.is_free(home(first, keys).number))
+        open_tier(first, "ssd").store._log.pause()
+        await until(lambda: ssd.store._locks.is_free(home(first, keys).number))
         await ssd.refresh()
-        reusable = [facts.number for facts in candidates(ssd._store)]
+        reusable = [facts.number for facts in ssd.store._pool.candidates()]
         go_on.set()
         await putting
         assert reusable and home(first, keys).number not in reusable
@@ -197,15 +197,15 @@ async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(s
         await put(cache, keys := chain("moved", 3))
         assert await cache.flush()
         ssd, old = open_tier(cache, "ssd"), home(cache, keys)
-        write = ssd._store.pages.write
+        write = ssd.store._pages.write
 
         async def leases_only(number, page, records):
             return len(records) == 1 and await write(number, page, records)
 
-        monkeypatch.setattr(ssd._store.pages, "write", leases_only)
+        monkeypatch.setattr(ssd.store._pages, "write", leases_only)
         monkeypatch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_reclaim", lambda *_: old.number)
-        ssd._log.close()
-        await ssd._reclaimer.clean()
+        ssd.store._log.pause()
+        await ssd.store._reclaimer.reclaim()
         assert cache.stats()["tiers"]["ssd"]["io_errors"] == 1
         assert (await get(cache, keys)).blocks == 3 and home(cache, keys) is old and old.live_bytes
 

@@ -192,7 +192,7 @@ async def test_the_key_is_in_no_log_repr_statistic_or_file(store, keyed, caplog)
         await put(cache, KEYS)
         settings, layout = cache.settings, image_of(store).layout
         secret, ssd = Secret.find(settings.ssd), open_tier(cache, "ssd")
-        shown = [cache, settings, settings.model_dump(), secret, vars(ssd), await cache.explain(KEYS)]
+        shown = [cache, settings, settings.model_dump(), secret, vars(ssd), vars(ssd.store), await cache.explain(KEYS)]
         text = repr(shown) + json.dumps(cache.stats())
     text += caplog.text + b"".join(files(store).values()).decode("latin-1")
     for key in (KEY, secret.derive(b"payloads", layout.store_id)):

@@ -111,7 +111,7 @@ async def test_a_segment_whose_records_could_not_be_read_at_open_is_not_passed_o
     faults = Faults(monkeypatch)
     async with ssd_cache(store) as cache:
         await put(cache, A)
-        first = open_tier(cache, "ssd")._store.layout.index_offset(0)
+        first = open_tier(cache, "ssd").store.layout.index_offset(0)
     faults.errno, faults.only = {"read": errno.EIO}, lambda commands: any(c.offset == first for c in commands)
     async with ssd_cache(store) as cache:
         faults.errno = {}

@@ -82,7 +82,7 @@ async def test_under_churn_no_block_is_stranded_or_wrong(store, placement):
 
 @pytest.mark.parametrize(("placement", "segments"), [("none", 1), ("phase", 2), ("prompt", 3)])
 async def test_each_stream_fills_a_segment_of_its_own(store, monkeypatch, placement, segments):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.writer.IDLE_S", 3600)
+    monkeypatch.setattr("kvtier.tiers.ssd.log.streams.IDLE_S", 3600)
     async with open_cache(ssd={"path": store, "capacity": 16 * MIB, "placement": placement}) as cache:
         for number, phase in enumerate(["prefill", "decode", "prefill"]):
             await put(cache, chain(number, 1), phase=phase, prompt_id=number)
@@ -90,6 +90,6 @@ async def test_each_stream_fills_a_segment_of_its_own(store, monkeypatch, placem
 
 
 async def test_the_idle_timer_never_takes_a_segment_from_a_writer_who_waits_for_it(store, monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.writer.IDLE_S", 0)
+    monkeypatch.setattr("kvtier.tiers.ssd.log.streams.IDLE_S", 0)
     async with ssd_cache(store, 8 * MIB) as cache:
         assert [(await put(cache, chain(number, 8))).blocks for number in range(5)] == [8] * 5

@@ -8,7 +8,6 @@ import pytest
 from kvtier import KVTierError
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
-from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.leases import Leases
 from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from kvtier.tools.sim.log import LogTier
@@ -60,25 +59,25 @@ def assert_alike(model, found):
 
 @pytest.fixture(autouse=True)
 def _streams_keep_their_segments(monkeypatch):
-    monkeypatch.setattr("kvtier.tiers.ssd.log.writer.IDLE_S", 3600)
+    monkeypatch.setattr("kvtier.tiers.ssd.log.streams.IDLE_S", 3600)
 
 
 @pytest.fixture(autouse=True)
 def _reclaim_ends_before_the_put_goes_on(monkeypatch):
     """As in the model. When the two race, which blocks are given up differs from run to run, and so does the rest."""
-    clean, acquire, cleanings = Reclaimer.clean, Leases.acquire, []
+    start, acquire, running = Reclaimer.reclaim, Leases.acquire, []
 
-    def noted(cleaner):
-        cleanings.append(clean(cleaner))
-        return cleanings[-1]
+    def noted(reclaimer):
+        running.append(start(reclaimer))
+        return running[-1]
 
-    async def in_step(leases, stream):
-        segment = await acquire(leases, stream)
-        while stream != RECLAIM_STREAM and cleanings:
-            await cleanings.pop()
+    async def in_step(leases, stream, reclaim):
+        segment = await acquire(leases, stream, reclaim)
+        while running:
+            await running.pop()
         return segment
 
-    monkeypatch.setattr(Reclaimer, "clean", noted)
+    monkeypatch.setattr(Reclaimer, "reclaim", noted)
     monkeypatch.setattr(Leases, "acquire", in_step)
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from kvtier.engine.expiry import Expiry
 from kvtier.io.slices import Slices
-from kvtier.tiers.ssd.erase.eraser import SegmentEraser
+from kvtier.tiers.ssd.erase.wiper import Wiper
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing import retention
 from kvtier.tiers.ssd.sharing.clean import CleanTracker
@@ -34,7 +34,7 @@ def purge_rules_ignored(monkeypatch):
 
 
 def no_erasure(monkeypatch):
-    monkeypatch.setattr(SegmentEraser, "_zero", lambda *_: asyncio.sleep(0, True))
+    monkeypatch.setattr(Wiper, "_zero", lambda *_: asyncio.sleep(0, True))
 
 
 def no_expiry(monkeypatch):

@@ -4,7 +4,7 @@ from kvtier.index.block_index import STORED
 from kvtier.policy.aging import LogBlockIndex
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.index.extents import ExtentMap
-from kvtier.tiers.ssd.log.leases import Leases
+from kvtier.tiers.ssd.log.pool import SegmentPool
 from kvtier.tiers.ssd.log.writer import LogWriter
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from tests.trust.simulation.machine import PROCESS
@@ -16,7 +16,7 @@ class Excuses:
         mark_evicted, drop, lock_victim, append, dropping = (
             ExtentMap.mark_evicted,
             ExtentMap.drop,
-            Leases._lock_victim,
+            SegmentPool.lock_victim,
             LogWriter.append,
             [],
         )
@@ -25,8 +25,8 @@ class Excuses:
         def evicted(blocks, slots):
             model.excuse(names.get(blocks.table.key(slot)) for slot in slots if blocks.state[slot] == STORED)
 
-        def watched_unwant(index, slots, sizes):
-            """A stored block that stops being wanted, and was not dropped, has been evicted."""
+        def watched_evicted(index, slots, sizes):
+            """A stored block that stops being live, and was not dropped, has been evicted."""
             evicted(index.blocks, () if dropping else slots)
             mark_evicted(index, slots, sizes)
 
@@ -35,8 +35,8 @@ class Excuses:
             drop(index, slots, cause, **options)
             dropping.pop()
 
-        def watched_victim(leases):
-            if victim := lock_victim(leases):
+        def watched_victim(pool):
+            if victim := lock_victim(pool):
                 model.excuse_all()
             return victim
 
@@ -57,9 +57,9 @@ class Excuses:
                 self._written.append((drive.landed, [names[key] for key in batch.keys], PROCESS.get()))
             return faults
 
-        monkeypatch.setattr(ExtentMap, "mark_evicted", watched_unwant)
+        monkeypatch.setattr(ExtentMap, "mark_evicted", watched_evicted)
         monkeypatch.setattr(ExtentMap, "drop", watched_drop)
-        monkeypatch.setattr(Leases, "_lock_victim", watched_victim)
+        monkeypatch.setattr(SegmentPool, "lock_victim", watched_victim)
         monkeypatch.setattr(LogBlockIndex, "_admit", watched_admit)
         monkeypatch.setattr(BudgetLedger, "secure", watched_secure)
         monkeypatch.setattr(LogWriter, "append", watched_append)

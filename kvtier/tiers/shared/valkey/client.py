@@ -1,6 +1,6 @@
 """The shared tier's commands, for one server or a cluster. valkey-py's errors stop here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -35,7 +35,9 @@ class ValkeyClient:
         self._node = node
 
     @classmethod
-    async def connect(cls, address: Address, seed: Seed, timeout_s: float) -> Self:
+    async def connect(
+        cls, address: Address, seed: Seed, timeout_s: float, on_primaries_change: Callable[[], None] = lambda: None
+    ) -> Self:
         """Raises `KVTierError` for a mistake in the settings, and `Unavailable` if trying again may help."""
         tls = await run_alone(tls_context, address) if address.tls else None
         client = cls(node := Endpoint(address, seed, tls, timeout_s))
@@ -45,7 +47,7 @@ class ValkeyClient:
                     raise KVTierError(
                         "shared.url names a database, and a cluster is used with the first alone. Set shared.prefix."
                     )
-                client.cluster = Cluster(node)
+                client.cluster = Cluster(node, on_primaries_change)
                 await client.cluster.open()
             elif b"replica" in facts:
                 raise Unavailable("it is a replica, and shared.url must lead to the primary")

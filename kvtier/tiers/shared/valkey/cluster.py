@@ -29,13 +29,12 @@ _SLOTS: Command = ("CLUSTER", "SLOTS")
 class Cluster:
     """The nodes of a cluster and their slots. A command gets `Refusal.DOWN` at once while its primary is down."""
 
-    def __init__(self, seed: Endpoint) -> None:
+    def __init__(self, seed: Endpoint, on_change: Callable[[], None]) -> None:
+        """`on_change` is called whenever `down` may have changed."""
         self.primaries: list[Endpoint] = []
         self.members: list[Endpoint] = []
         """The primaries and their replicas."""
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when `down` may have changed."""
-        self._seed, self._nodes = seed, {seed.where: seed}
+        self._seed, self._nodes, self._on_change = seed, {seed.where: seed}, on_change
         self._owners: list[Endpoint | None] = [None] * VALKEY_CLUSTER_HASH_SLOTS
         self._failures: dict[Endpoint, str] = {}
         self._waiting: dict[asyncio.Timeout, tuple[Endpoint, float]] = {}  # with the tick at which each began
@@ -168,7 +167,7 @@ class Cluster:
         self._owners, self.primaries = owners, list(dict.fromkeys(primaries))
         self.members = list(dict.fromkeys([*primaries, *replicas]))
         self._follow_slots()
-        self.on_change()
+        self._on_change()
 
     def _listed_node(self, entry: list[Any], asked: Endpoint) -> Endpoint:
         """Return the node of a CLUSTER SLOTS entry. No host means the one asked; the last field has other names."""
@@ -197,7 +196,7 @@ class Cluster:
                 limit.reschedule(0)
         self._tasks.spawn(self._probe(node, probe))
         self._follow_slots()
-        self.on_change()
+        self._on_change()
 
     async def _probe(self, node: Endpoint, probe: Command) -> None:
         """Probe a node that is down until it answers, or is no longer a primary."""
@@ -211,7 +210,7 @@ class Cluster:
             if node not in self.primaries:
                 break
         del self._failures[node]
-        self.on_change()
+        self._on_change()
 
     def _follow_slots(self) -> None:
         """Poll the slot map while some slots have no working primary, since nobody answers MOVED for those."""

@@ -1,4 +1,9 @@
-"""When a store is erased: for a purge, after a purge that was cut short, and as its blocks expire."""
+"""When a store is erased: for a purge, after a purge that was interrupted, and as its blocks expire.
+
+- A rule is marked as erased only after every segment that may hold its blocks has been erased.
+- A process holds a lock while it purges. Unerased rules with no such lock were abandoned, and any process erases them.
+- A payload without a record has no age, so it is erased within half of the shortest time to live.
+"""
 
 import asyncio
 import logging
@@ -6,43 +11,56 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvtier.index.tags import CENTISECOND_NS, shorter_life
-from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.policy.purge.coverage import covered_by
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 from kvtier.runtime import clock
-from kvtier.runtime.waiting import wait_uninterrupted
-from kvtier.tiers.ssd.erase.eraser import SegmentEraser
-from kvtier.tiers.ssd.log.segment import Store
+from kvtier.runtime.waiting import Tasks
+from kvtier.tiers.ssd.erase.eraser import DRIVE_FAILED, SegmentEraser
+from kvtier.tiers.ssd.index.board_view import BoardView
+from kvtier.tiers.ssd.index.extents import ExtentMap
+from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.erase_lock import PURGING_LOCK
-from kvtier.tiers.ssd.sharing.path_watch import CHECK_EVERY_S
+from kvtier.tiers.ssd.sharing.locks import Locks
+from kvtier.tiers.ssd.sharing.retention import Retention
 from kvtier.tiers.ssd.sharing.rule_store import FleetRules
 
 _ROUNDS_PER_LIFE, _SHORTEST_ROUND_S, _LONGEST_ROUND_S = 10, 1.0, 60.0
 _RETRY_S = 10.0
-_DRIFT_NS = 10**8
-_UNRECORDED = "its drive failed"
+_MAX_DRIFT_NS = 10**8
 
 log = logging.getLogger("kvtier")
 
 
 class EraseScheduler:
-    def __init__(self, store: Store, eraser: SegmentEraser) -> None:
+    """Records purges in the store, and decides which segments to erase and when."""
+
+    def __init__(
+        self,
+        eraser: SegmentEraser,
+        retention: Retention,
+        extents: ExtentMap,
+        tailer: LogTailer,
+        board: BoardView,
+        locks: Locks,
+        tasks: Tasks,
+    ) -> None:
         self.failures = 0
-        self._store, self._eraser, self._retention = store, eraser, store.retention
-        self._rule_store = store.retention.rule_store
-        self._turn = asyncio.Lock()
-        self._purging = 0
+        self._eraser, self._retention, self._rule_store = eraser, retention, retention.rule_store
+        self._extents, self._tailer, self._board, self._locks, self._tasks = extents, tailer, board, locks, tasks
+        self._erasing = asyncio.Lock()
+        self._purging = self._recordings = 0
+        self._namespaces: set[bytes] = set()  # those in which this process's time to live erases blocks
         self._spared: set[bytes] = set()  # namespaces whose blocks may have outlived this process's time to live
         self._ticking: asyncio.Task[None] | None = None
         self._round_s = self._retry_s = 0.0
 
     @property
     def steps(self) -> int:
-        """Grows for as long as erasing gets on."""
-        return self._eraser.steps
+        """A count that grows for as long as recording or erasing makes progress."""
+        return self._recordings + self._eraser.steps
 
-    async def open(self) -> bool:
-        """Tell the others of this process's time to live, and of its time. Return whether that could be stored."""
+    async def store_time(self) -> bool:
+        """Store this process's time to live and its clock, if the store lacks them. Return False if that failed."""
         pages, own_cs = self._rule_store.pages, self._own_life_cs
         is_news = bool(own_cs) and not pages.shortest_cs <= own_cs <= pages.longest_cs
         if is_news or (pages.longest_cs and (pages.anchor.boot != clock.boot_id() or self._has_drifted())):
@@ -50,77 +68,75 @@ class EraseScheduler:
         return True
 
     async def close(self) -> None:
-        """So that a clock which is set back before the next boot revives nothing that has expired by now."""
+        """Store the time, so that a clock which is set back before the next boot revives no expired block."""
         if self._rule_store.pages.longest_cs:
             await self._rule_store.note_time(self._retention.ttl_cs)
 
     def add_namespace(self, namespace: bytes) -> None:
-        """Apply this process's time to live to one more namespace, and to the blocks of it that the store has."""
+        """Apply this process's time to live to one more namespace, including the blocks of it that the store has."""
         self._retention.add_namespace(namespace)
         if ttl_cs := self._retention.ttl_cs:
-            index = self._store.index
-            slots = covered_by(index.blocks, TargetIndex.of([Target(Kind.NAMESPACE, namespace)]), index.lineage())
-            index.blocks.tags.shorten_lives(slots, ttl_cs)
-            if not self._retention.opening:
-                self._spared.add(namespace)
+            blocks, targets = self._extents.blocks, TargetIndex.of([Target(Kind.NAMESPACE, namespace)])
+            blocks.tags.shorten_lives(covered_by(blocks, targets, self._extents.lineage()), ttl_cs)
+            self._spared.add(namespace)
 
     @contextmanager
     def purging(self) -> Iterator[None]:
-        """Surround a purge from before its rules are added, so that no other process takes it for a broken one."""
+        """Surround a purge from before its rules are recorded, so that no other process takes it for abandoned."""
         self._purging += 1
-        self._store.locks.share(PURGING_LOCK, True)
+        self._locks.share(PURGING_LOCK, True)
         try:
             yield
         finally:
             self._purging -= 1
-            self._store.locks.share(PURGING_LOCK, self._purging > 0)
+            self._locks.share(PURGING_LOCK, self._purging > 0)
 
     @property
     def is_purging_elsewhere(self) -> bool:
-        return not self._store.locks.is_free(PURGING_LOCK)
+        return not self._locks.is_free(PURGING_LOCK)
 
     async def record(self, targets: Sequence[Target], *, is_local: bool, fleet: FleetRules | None = None) -> int | str:
         """Record as many of the leading targets as fit, one at least. Return how many, or why that failed."""
         while (count := await self._rule_store.add(targets, is_local=is_local, fleet=fleet)) == 0:
             if problem := await self.erase_purged():
                 return f"it has no room until earlier purges are erased, and {problem}"
-        self._eraser.steps += 1
-        return _UNRECORDED if count is None else count
+        self._recordings += 1
+        return DRIVE_FAILED if count is None else count
 
     async def erase_purged(self) -> str | None:
         """Erase what the rules cover. Return why that failed, or None."""
-        store, rule_store = self._store, self._rule_store
-        async with self._turn:
+        rule_store = self._rule_store
+        async with self._erasing:
             await rule_store.follow()
             if not rule_store.is_known:
-                return _UNRECORDED
+                return DRIVE_FAILED
             if (rules := rule_store.rules).erased == rules.epoch:
                 return None
             # Writers that began before the rules were added finish first. Later ones leave out what the rules cover.
             await self._refresh()
-            active = [number for number in self._unfilled() if store.erase_lock.is_active(number)]
-            stuck = [problem for number in active if (problem := await self._eraser.wait_for_writer(number))]
+            stuck = await self._eraser.wait_for_writers()
             await self._refresh()
             self._choose_namespaces()
-            numbers = store.index.segments_with(TargetIndex.of(rules.since(rules.erased))) | self._dirty()
+            numbers = self._extents.segments_with(TargetIndex.of(rules.since(rules.erased))) | self._eraser.dirty()
             if problem := await self._erase(sorted(numbers), stuck):
                 return problem
-            return None if await rule_store.note_erased(rules.epoch) else _UNRECORDED
+            return None if await rule_store.note_erased(rules.epoch) else DRIVE_FAILED
 
     def tick(self) -> None:
         """Start whatever is due. Call it every second or so."""
         is_idle, pages = self._ticking is None or self._ticking.done(), self._rule_store.pages
         if is_idle and clock.now_s() >= self._retry_s and (pages.longest_cs or self._life_cs or self._is_abandoned()):
-            self._ticking = self._store.tasks.spawn(self._tick())
+            self._ticking = self._tasks.spawn(self._tick())
 
     @property
     def _life_cs(self) -> int:
+        """The shortest time to live of any process on the store, or 0."""
         return shorter_life(self._rule_store.pages.shortest_cs, self._own_life_cs)
 
     @property
     def _own_life_cs(self) -> int:
-        """Blocks from a shared tier bring their writers' times to live, whether or not this process has one."""
-        return shorter_life(self._retention.ttl_cs, self._store.index.blocks.tags.shortest_cs)
+        """This process's time to live, or a shorter one that blocks from the shared tier have brought with them."""
+        return shorter_life(self._retention.ttl_cs, self._extents.blocks.tags.shortest_cs)
 
     def _is_abandoned(self) -> bool:
         rules = self._rule_store.rules
@@ -128,70 +144,51 @@ class EraseScheduler:
 
     def _has_drifted(self) -> bool:
         anchor = self._rule_store.pages.anchor
-        return anchor.boot == clock.boot_id() and self._retention.ages.drift_ns(anchor) > _DRIFT_NS
+        return anchor.boot == clock.boot_id() and self._retention.ages.drift_ns(anchor) > _MAX_DRIFT_NS
 
     async def _tick(self) -> None:
         pages, problem = self._rule_store.pages, None
-        untold = self._life_cs != pages.shortest_cs
-        if (untold or (pages.longest_cs and self._has_drifted())) and not await self.open():
-            problem = _UNRECORDED
+        is_outdated = self._life_cs != pages.shortest_cs or (pages.longest_cs and self._has_drifted())
+        if is_outdated and not await self.store_time():
+            problem = DRIVE_FAILED
         if self._is_abandoned():
             with self.purging():
                 problem = await self.erase_purged() or problem
         if self._life_cs and clock.now_s() >= self._round_s:
             round_s = min(max(self._life_cs / 100 / _ROUNDS_PER_LIFE, _SHORTEST_ROUND_S), _LONGEST_ROUND_S)
-            self._round_s = clock.now_s() + round_s - _SHORTEST_ROUND_S / 2  # the ticks are not exact
+            self._round_s = clock.now_s() + round_s - _SHORTEST_ROUND_S / 2  # a little early, since ticks are not exact
             problem = await self._erase_expired() or problem
         if problem:
             self._retry_s = clock.now_s() + _RETRY_S
             log.warning("Purged or expired bytes are still in the store, because %s. Erasing is tried again.", problem)
 
     async def _erase_expired(self) -> str | None:
-        """What has no record has no age either, so it goes before the shortest life is half over."""
-        await self._store.tailer.refresh()
-        async with self._turn:
+        await self._tailer.refresh()
+        async with self._erasing:
             self._choose_namespaces()
-            now_ns, dirty = self._retention.ages.now_ns(), self._dirty()
-            stale_ns = now_ns - self._life_cs * CENTISECOND_NS // 2
-            segments = self._store.index.segments
+            now_ns, dirty = self._retention.ages.now_ns(), self._eraser.dirty()
+            half_a_life_ago_ns = now_ns - self._life_cs * CENTISECOND_NS // 2
             due = [
-                s.number for s in segments if s.expires_ns <= now_ns or (s.number in dirty and s.tidied_ns <= stale_ns)
+                segment.number
+                for segment in self._extents.segments
+                if segment.expires_ns <= now_ns
+                or (segment.number in dirty and segment.cleaned_ns <= half_a_life_ago_ns)
             ]
             return await self._erase(due) if due else None
 
     async def _refresh(self) -> None:
-        """A process whose board was removed announces its records there, until it notices."""
-        store = self._store
-        if store.paths is not None:
-            await asyncio.sleep(store.paths.opened_s + CHECK_EVERY_S - clock.now_s())
-            if store.paths.is_another_board_in_use():
-                store.tailer.invalidate()
-        await store.tailer.refresh()
+        await self._board.check_before_purge()
+        await self._tailer.refresh()
 
     def _choose_namespaces(self) -> None:
-        """Tell the eraser where this process's time to live applies. A namespace that is new to it gets a look soon."""
-        before, self._eraser.namespaces = self._eraser.namespaces, self._retention.namespaces_to_erase()
-        if spared := (self._eraser.namespaces - before) & self._spared:
-            index = self._store.index
-            for number in index.segments_with(TargetIndex.of([Target(Kind.NAMESPACE, name) for name in spared])):
-                index.segments[number].expires_ns = 0
-        self._spared = self._retention.namespaces - self._eraser.namespaces if self._retention.ttl_cs else set()
+        """Decide where this process's time to live erases. The segments of a namespace that was spared become due."""
+        before, self._namespaces = self._namespaces, self._retention.namespaces_to_erase()
+        if spared := (self._namespaces - before) & self._spared:
+            for number in self._extents.segments_with(TargetIndex.of([Target(Kind.NAMESPACE, n) for n in spared])):
+                self._extents.segments[number].expires_ns = 0
+        self._spared = self._retention.namespaces - self._namespaces if self._retention.ttl_cs else set()
 
-    def _unfilled(self) -> list[int]:
-        """Return the segments that have been written, and have pages that no known record covers."""
-        pages = self._store.layout.segment_bytes // PAGE_BYTES
-        return [s.number for s in self._store.index.segments if s.lease and s.covered_pages < pages]
-
-    def _dirty(self) -> set[int]:
-        """Return the segments that may hold payloads without a known record."""
-        segments, is_clean = self._store.index.segments, self._store.tidiness.is_clean
-        dirty = {n for n in self._unfilled() if not is_clean(n, segments[n].lease, segments[n].covered_pages)}
-        return dirty | self._store.pages.doubtful
-
-    async def _erase(self, numbers: Sequence[int], problems: Sequence[str] = ()) -> str | None:
-        """A segment that fails does not keep the others from being erased."""
-        problems = [*problems, *[problem for number in numbers if (problem := await self._eraser.erase(number))]]
-        if numbers and await wait_uninterrupted(self._store.drive.sync()) != 0:
-            problems.append(_UNRECORDED)
-        self.failures += bool(problems)
-        return next(iter(problems), None)
+    async def _erase(self, numbers: Sequence[int], earlier_problem: str | None = None) -> str | None:
+        problem = await self._eraser.erase_all(numbers, self._namespaces)
+        self.failures += bool(earlier_problem or problem)
+        return earlier_problem or problem

@@ -1,8 +1,8 @@
-"""Remembering whose payloads lie in a segment although the index does not lead to them.
+"""Notes on *stale* payloads: those that still lie in a segment, although the index no longer leads to them.
 
-They are old copies of moved blocks, and blocks that were dropped. A purge has to erase those too, and finds them by
-these notes without reading every segment's records. A note is the first four bytes of a namespace, a tenant and a
-root. One that matches by chance only costs a look at the segment.
+They are old copies of moved blocks, and blocks that were dropped. A purge has to erase them too, and finds them by
+these notes without reading every segment's records. A note is the first four bytes of a namespace, a tenant and a root.
+One that matches by chance only costs a read of the segment's index pages.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def of_slots(tags: TagColumns, slots: Sequence[int]) -> bytes:
 
 
 def matching(notes: Sequence[bytes | bytearray], targets: TargetIndex) -> set[int]:
-    """Return the positions of the lists of notes that have one which a purge may cover."""
+    """Given each segment's notes, return the numbers of the segments with a note that the targets may cover."""
     namespaces, tenants, roots = np.frombuffer(b"".join(notes), "<u4").reshape(-1, 3).T
     purged_roots = [*targets.heads(Kind.ROOT), *(head(branch.root) for branch in targets.branches)]
     matches = (namespaces == 0) | bool(targets.everything) | np.isin(roots, np.array(purged_roots, np.uint32))

@@ -1,8 +1,8 @@
-"""Leasing an FDP drive's placement handles, and keeping its reclaim units in step with segments.
+"""Leasing an FDP drive's placement handles, and keeping its reclaim units aligned with segments.
 
-A handle fills one reclaim unit at a time. So it serves one segment at a time, in one process, and a segment's
-first payload waits until the last one's have landed and the handle stands at the start of a unit. However a
-segment ended (full, out of records, with failed writes or by a kill), no unit then holds parts of two.
+A handle fills one reclaim unit at a time. So it serves one segment at a time, in one process. A segment's first payload
+waits until the previous segment's have landed, and the handle is at the start of a unit. So no unit holds parts of two
+segments, however the first ended: full, out of records, with failed writes or by a kill.
 """
 
 import io
@@ -26,9 +26,9 @@ log = logging.getLogger("kvtier")
 
 @dataclass(eq=False, slots=True)
 class HandleLease:
-    """This process's hold on a handle. It lasts while any of the segments on it is in use."""
+    """This process's hold on a placement handle. It lasts while any segment on the handle is in use."""
 
-    handle: int
+    number: int
     stream: int
     on_release: Callable[[], object] = lambda: None
     latest: OpenSegment | None = None
@@ -41,19 +41,19 @@ class HandleLease:
 
 
 class HandleAllocator(Protocol):
-    """Where a store's segments go on its drive."""
+    """Gives out placement handles, and the hints that steer a segment's writes on the drive."""
 
     roles: Roles
     streams: int
 
     def take(self, stream: int) -> HandleLease | None:
-        """Return a handle for a stream's next segment. Only reclaim may have to wait for one."""
+        """Return a handle for a stream's next segment. Only reclaim can get None, and then has to wait."""
 
     def borrow(self, segment: Segment) -> HandleLease | None:
-        """Return the handle on which another stream began this segment, if it can be had."""
+        """Return the handle on which another stream began this segment, unless another process has it."""
 
     def hint(self, segment: Segment) -> int:
-        """Return what goes with a segment's payloads."""
+        """Return the placement hint for a segment's payloads."""
 
     def index_hint(self, segment: int) -> int: ...
 
@@ -61,11 +61,11 @@ class HandleAllocator(Protocol):
         """Bring a new segment's handle to the start of a unit."""
 
     async def catch_up(self, segment: Segment) -> None:
-        """Skip what a killed writer put into the unit and never recorded, so that both end together."""
+        """Skip what a killed writer wrote to the unit and never recorded, so that segment and unit end together."""
 
 
 class NoHandles:
-    """For a drive without handles. Any number of segments may be open, for each stream too."""
+    """The allocator for a drive without handles. Any number of segments may be open, even for one stream."""
 
     def __init__(self, layout: Superblock, life_of: Callable[[int], int] | None) -> None:
         self.roles = Roles.of(0)
@@ -85,13 +85,15 @@ class NoHandles:
         return 0
 
     async def start_unit(self, segment: Segment) -> None:
-        """There are no units."""
+        """The drive has no reclaim units to align."""
 
     async def catch_up(self, segment: Segment) -> None:
-        """Nor is there any position but the records' own."""
+        """Without reclaim units, the records alone tell how full a segment is."""
 
 
 class FdpHandles:
+    """The allocator for an FDP drive. A byte lock keeps each handle to one process."""
+
     def __init__(self, layout: Superblock, namespace: Namespace, file: io.FileIO, locks: Locks) -> None:
         self.roles = Roles.of(len(namespace.hints))
         self.streams = self.roles.streams(layout.segments)
@@ -102,7 +104,7 @@ class FdpHandles:
 
     def take(self, stream: int) -> HandleLease | None:
         if stream == RECLAIM_STREAM:
-            # It never shares a stream's segment, since that stream may be waiting for it.
+            # Reclaim never shares a stream's segment, since that stream may be waiting for reclaim.
             handle = self.roles.reclaim_handle
             return self._lease(handle, stream) if handle else HandleLease(handle, stream, users=1)
         for handle in self.roles.choices(stream, self.streams):
@@ -131,7 +133,8 @@ class FdpHandles:
                 await wait_uninterrupted(run_on_descriptor(self._namespace.start_unit, self._file, self.hint(segment)))
             except OSError as error:
                 return self._warn(error)
-            # A unit with defects is smaller than the drive says, and what spilt over would take a whole new one.
+            # A unit with defects is smaller than the drive says. The segment is shortened to match, since its overflow
+            # would take a whole new unit.
             short_bytes = await self._filled_bytes(segment)
             segment.used_bytes = min(segment.used_bytes + short_bytes, self._segment_bytes)
         return None
@@ -154,7 +157,7 @@ class FdpHandles:
             self._locks.unlock(FIRST_HANDLE_LOCK + handle)
 
     def _hint(self, handle: int, segment: int) -> int:
-        """Reclaim groups divide the media, so each gets a fixed and equal share of the segments."""
+        """Return a handle's hint in one reclaim group. Groups divide the flash, so each gets an equal share."""
         groups = self._namespace.hints[handle]
         return groups[segment % len(groups)] if handle else 0
 

@@ -1,4 +1,4 @@
-"""The way from a process to its store's drive: the kind of I/O, and the placement hints that travel with it."""
+"""The path from a process to its store's drive: the kind of I/O, and the placement hints that go with each write."""
 
 import logging
 from typing import Any
@@ -16,6 +16,8 @@ log = logging.getLogger("kvtier")
 
 
 class IoPath:
+    """A store's drive, opened in the best way that works here, with the handles and the streams that this allows."""
+
     def __init__(self, settings: SsdSettings, worker: WorkerSettings, files: StoreFiles, locks: Locks) -> None:
         self._settings, self._files = settings, files
         self.drive, self.access = access.open_drive(files.store, files.why_buffered, settings.io, files.device)
@@ -24,7 +26,7 @@ class IoPath:
             self._hints = hints.on_device(settings, self.access.io, files.layout, files.device)
         else:
             self._hints = hints.on_file(settings)
-        self.handles = self._take_hints(locks)
+        self.handles = self._choose_handles(locks)
         self.streams = Streams(self.handles.streams, worker.rank, worker.count)
 
     def warn_of_fallbacks(self) -> None:
@@ -46,14 +48,14 @@ class IoPath:
             "streams": self.streams.count,
         }
 
-    def _take_hints(self, locks: Locks) -> HandleAllocator:
+    def _choose_handles(self, locks: Locks) -> HandleAllocator:
         layout, store, device = self._files.layout, self._files.store, self._files.device
         if self._hints.names_handles:
             assert device and device.namespace
             return FdpHandles(layout, device.namespace, store, locks)
         if device or self._settings.placement == "none":
             return NoHandles(layout, None)
-        # Even where they stop short of the drive, since some filesystems place by them.
+        # Write-life hints are set even if they never reach the drive, since some filesystems place by them.
         self.drive = hints.LifeHinted(self.drive, store)
         return NoHandles(layout, self._life_of)
 

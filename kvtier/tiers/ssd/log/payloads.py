@@ -20,8 +20,10 @@ from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, merge, padded_s
 from kvtier.runtime import clock
 from kvtier.runtime.libc import MAX_RUNS
 from kvtier.runtime.link_queue import LinkQueue
+from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
+from kvtier.tiers.base import Links
 from kvtier.tiers.checksums import payload_checksums
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.store.meter import WriteMeter
@@ -43,11 +45,18 @@ _COMMANDS_PER_WINDOW = 8
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
 
+def drive_links(settings: TransferSettings) -> Links:
+    """Return the queues of a drive's reads and writes. They share one window, and writes give way to reads."""
+    window = InFlightWindow(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
+    reads = LinkQueue(Link(window, settings.ssd_read_rate))
+    return Links(reads, LinkQueue(Link(window, settings.ssd_write_rate, yields_to=reads.link)))
+
+
 class PayloadWrite:
     """The commands of one batch, sent a segment at a time. Checksums are computed while the drive writes."""
 
     def __init__(
-        self, payloads: "SsdPayloads", keys: Sequence[Key], extents: Sequence[Runs], source: HostBuffers, flow: Flow
+        self, payloads: "SsdPayloads", keys: Sequence[Key], places: Sequence[Runs], source: HostBuffers, flow: Flow
     ) -> None:
         padded = _padded(source)
         for runs, whole in zip(source.runs, padded, strict=True) if padded is not source.runs else ():
@@ -56,7 +65,7 @@ class PayloadWrite:
         self.checksums: list[int] = []
         self._payloads, self._source, self._flow = payloads, source, flow
         self._seeds = fold_keys(keys)
-        self._commands = payloads.plan(extents, padded, payloads.writes)
+        self._commands = payloads.plan(places, padded, payloads.writes)
 
     async def send(self, chosen: Callable[[int], bool], hint: int, handle: int) -> None:
         """Write the commands whose offsets are `chosen`."""
@@ -85,33 +94,31 @@ class SsdPayloads:
     def __init__(
         self,
         drive: MonitoredDrive,
-        index: ExtentMap,
+        extents: ExtentMap,
         cpu: Workers,
-        settings: TransferSettings,
+        links: Links,
         meter: WriteMeter,
         max_bytes: int | None,
     ) -> None:
         """`max_bytes` is the drive's limit on a command. Keeping to it lets the parts of a large one run at once."""
-        window = InFlightWindow(WIDEST_BYTES, narrowest_bytes=NARROWEST_BYTES, spare_bytes=NARROWEST_BYTES)
-        self.reads = LinkQueue(Link(window, settings.ssd_read_rate))
-        self.writes = LinkQueue(Link(window, settings.ssd_write_rate, yields_to=self.reads.link))
+        self.reads, self.writes = links
         self.commands = 0
         self.drive, self.meter = drive, meter
-        self._index, self._cpu, self._max_bytes = index, cpu, max_bytes or WIDEST_BYTES
+        self._extents, self._cpu, self._max_bytes = extents, cpu, max_bytes or WIDEST_BYTES
 
     async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None") -> Faults:
         """Read, verify and decrypt pinned blocks. The buffer of one that fails or has left is zeroed."""
-        index, asked = self._index, dest
-        sizes, placed, present = index.blocks.sizes(slots), index.placed(slots), list(range(len(slots)))
+        extents, asked = self._extents, dest
+        sizes, placed, present = extents.blocks.sizes(slots), extents.placed(slots), list(range(len(slots)))
         if not all(placed) or sizes != list(dest.sizes):
             present = [position for position in present if placed[position] and sizes[position] == dest.sizes[position]]
             slots, dest = [slots[position] for position in present], dest.pick(present)
-        expected = pick(index.checksum, slots)
-        seals = [index.seals[slot] for slot in slots] if index.seals else []
-        commands = self.plan([index.extents(slots)], _padded(dest), self.reads)
+        expected = pick(extents.checksum, slots)
+        seals = [extents.seals[slot] for slot in slots] if extents.seals else []
+        commands = self.plan([extents.runs_of(slots)], _padded(dest), self.reads)
         try:
             await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
-            checksums = await self.checksums(index.blocks.table.folded(slots), dest, flow)
+            checksums = await self.checksums(extents.blocks.table.folded(slots), dest, flow)
         except (asyncio.CancelledError, Exception):
             if not dest.padded and any(command.done_bytes for command in commands):
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
@@ -119,7 +126,7 @@ class SsdPayloads:
         self.meter.note_errors(commands)
         failed = _faults(commands, dest.sizes, Reason.DAMAGED)
         if cipher is not None:
-            keys = list(map(index.blocks.table.key, slots))
+            keys = list(map(extents.blocks.table.key, slots))
             forged = await self.compute(cipher.decrypt, keys, seals, dest.runs, over=dest, flow=flow)
             failed = dict.fromkeys(forged, Reason.DAMAGED) | failed
         if checksums == expected and not failed and dest is asked:
@@ -148,6 +155,14 @@ class SsdPayloads:
         # If the drive has gone out of service, the blocks may be intact when it comes back, so they only miss.
         return again if self.drive.in_service else dict.fromkeys(again, Reason.MISS)
 
+    async def sync(self) -> bool:
+        """Make all finished writes durable. Return whether that worked."""
+        return await wait_uninterrupted(self.drive.sync()) == 0
+
+    async def discard(self, command: Command) -> None:
+        await wait_uninterrupted(self.drive.discard([command]))
+        self.meter.note_errors([command])
+
     async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
         return await self.compute(payload_checksums, seeds, blocks.runs, over=blocks, flow=flow)
 
@@ -157,13 +172,13 @@ class SsdPayloads:
             return function(*arguments)
         return await self._cpu.run_uninterrupted(function, *arguments, keep=over)
 
-    def plan(self, extents: Sequence[Runs], memory: Sequence[Runs], queue: LinkQueue) -> list[Command]:
+    def plan(self, places: Sequence[Runs], memory: Sequence[Runs], queue: LinkQueue) -> list[Command]:
         """Cut a transfer into commands. Each costs the loop about 50 µs, so they are large unless others wait."""
         share_bytes = max(queue.link.window.width_bytes(clock.now_s()) // _COMMANDS_PER_WINDOW, _MIN_COMMAND_BYTES)
         if queue is self.writes and self.reads.link.in_flight_bytes:
             share_bytes = _MIN_COMMAND_BYTES
         max_bytes = round_up(queue.link.slice_bytes(min(share_bytes, self._max_bytes)))
-        commands = [Command(*command) for command in cut_commands(extents, memory, max_bytes, MAX_RUNS)]
+        commands = [Command(*command) for command in cut_commands(places, memory, max_bytes, MAX_RUNS)]
         self.commands += len(commands)
         return commands
 

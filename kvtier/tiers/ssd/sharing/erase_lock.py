@@ -21,8 +21,9 @@ _POLL_S, _WRITERS_TIMEOUT_S = 0.002, 1.0
 class SegmentEraseLock:
     """For each segment, a lock that any number of writers share and that an eraser takes alone."""
 
-    def __init__(self, locks: Locks) -> None:
-        self._locks = locks
+    def __init__(self, locks: Locks, timeout_s: float) -> None:
+        """`timeout_s` is how long an eraser waits for another eraser, and then for the writers."""
+        self._locks, self._timeout_s = locks, timeout_s
         self._writers: Counter[int] = Counter()
         self._slow: set[int] = set()
 
@@ -74,13 +75,13 @@ class SegmentEraseLock:
 
     @asynccontextmanager
     @hidden_generator
-    async def exclusive(self, number: int, timeout_s: float) -> AsyncIterator[bool]:
+    async def exclusive(self, number: int) -> AsyncIterator[bool]:
         """Keep writers and other erasers out. Yield whether they have left in time."""
-        if not await _until(lambda: self._locks.try_lock(erasing_lock(number)), timeout_s):
+        if not await _until(lambda: self._locks.try_lock(erasing_lock(number)), self._timeout_s):
             yield False
             return
         try:
-            yield await _until(lambda: not self._writers[number] and self._locks.is_free(_writing(number)), timeout_s)
+            yield await _until(lambda: not self.is_active(number), self._timeout_s)
         finally:
             self._locks.unlock(erasing_lock(number))
 

@@ -32,7 +32,6 @@ class Retention:
 
     def __init__(self, rule_store: RuleStore, locks: Locks, ages: AgeClock, ttl_cs: int) -> None:
         self.rule_store, self.ages, self.ttl_cs = rule_store, ages, ttl_cs
-        self.opening = True
         self.namespaces: set[bytes] = set()
         """The namespaces that this process serves."""
         self._locks = locks
@@ -71,7 +70,7 @@ class Retention:
         dead = (self.expires_ns(found, namespaces) <= self.ages.now_ns()) | purged_by_digest(found, rules)
         return dead if lineage is None else dead | on_branches(found, branches_since(rules, rules.erased), lineage)
 
-    def learn_time(self, found: Records) -> None:
+    def learn_time(self, found: Records, *, at_open: bool) -> None:
         """Advance the age clock past the newest of these records.
 
         A record from the future shows that the clock has stepped back. A process that is just opening the store cannot
@@ -79,7 +78,7 @@ class Retention:
         """
         if (ttls_cs := self.ttls_cs(found, self.namespaces)).any():
             born_ns = int(found["born_ns"][ttls_cs > 0].max())
-            if self.opening and born_ns > self.ages.now_ns() + _SKEW_NS:
+            if at_open and born_ns > self.ages.now_ns() + _SKEW_NS:
                 born_ns += max(int(ttls_cs.max()), self.rule_store.pages.longest_cs) * CENTISECOND_NS
             self.ages.reach(born_ns)
 

@@ -67,7 +67,6 @@ class RuleStore:
         self._seen = b""
         self._retry_s: float | None = None  # when to read again, or None while the latest rules are known
         self._loading: asyncio.Task[None] | None = None
-        drive.on_change.append(self._retry_once_back)
 
     @property
     def rules(self) -> Rules:
@@ -122,6 +121,11 @@ class RuleStore:
         """Make the next `follow` read the rules, whatever the board says."""
         self._seen = b""
 
+    def note_service_change(self) -> None:
+        """Have unknown rules read as soon as the drive is back, since the tier is of no use until they are known."""
+        if self._drive.in_service and not self.is_known:
+            self._retry_s = -math.inf
+
     async def note_erased(self, epoch: int) -> bool:
         def change(pages: RulePages) -> RulePages:
             return pages._replace(rules=replace(pages.rules, erased=max(pages.rules.erased, epoch)))
@@ -157,11 +161,6 @@ class RuleStore:
             self._seen, self._retry_s = token, clock.now_s() + _RETRY_S if found is None else None
         finally:
             self._loading = None
-
-    def _retry_once_back(self) -> None:
-        """Read unknown rules as soon as the drive is back, since the tier is of no use until they are known."""
-        if self._drive.in_service and not self.is_known:
-            self._retry_s = -math.inf
 
     async def _update(self, change: Callable[[RulePages], RulePages]) -> bool:
         while not self._locks.try_lock(RULES_LOCK):

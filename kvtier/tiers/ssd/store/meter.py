@@ -4,7 +4,7 @@ import asyncio
 import errno
 import io
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,10 @@ from kvtier.io.drive import Command
 from kvtier.io.namespace import Namespace
 from kvtier.io.nvme import WearCounters
 from kvtier.placement.handles import DEFAULT_HANDLE
+from kvtier.runtime import clock
 from kvtier.runtime.workers import run_on_descriptor
+from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
+from kvtier.transfer.link import Link
 
 WEAR_EVERY_S = 10.0
 
@@ -20,12 +23,13 @@ log = logging.getLogger("kvtier")
 
 
 class WriteMeter:
-    """Its dicts are replaced to grow, so any thread may read them."""
+    """Counts written bytes and failed commands. Any thread may read its dicts, since a new key replaces the dict."""
 
-    def __init__(self, index_handle: int = DEFAULT_HANDLE) -> None:
-        self.on_write: Callable[[int], None] = lambda _: None
-        self.on_index_write: Callable[[int], None] = lambda _: None
-        self._index_handle = index_handle
+    def __init__(
+        self, index_handle: int = DEFAULT_HANDLE, link: Link[Any] | None = None, ledger: BudgetLedger | None = None
+    ) -> None:
+        """Every write is charged to the `ledger`. Index pages bypass the write `link`, so it is charged here."""
+        self._index_handle, self._link, self._ledger = index_handle, link, ledger
         self._handle_bytes: dict[int, int] = {}
         self._errors: dict[str, int] = {}
         self._wear: WearCounters | None = None
@@ -34,10 +38,12 @@ class WriteMeter:
         if handle not in self._handle_bytes:
             self._handle_bytes = self._handle_bytes | {handle: 0}
         self._handle_bytes[handle] += size_bytes
-        self.on_write(size_bytes)
+        if self._ledger is not None:
+            self._ledger.charge(size_bytes)
 
     def count_index(self, size_bytes: int) -> None:
-        self.on_index_write(size_bytes)
+        if self._link is not None:
+            self._link.charge(size_bytes, clock.now_s())
         self.count(size_bytes, self._index_handle)
 
     def note_errors(self, commands: Iterable[Command]) -> None:
