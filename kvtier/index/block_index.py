@@ -76,6 +76,8 @@ class BlockIndex:
         self.finished = Finished(self._refs, self.tree.parent, lambda slot: space.cost(self.size[slot]))
         self._space = space
         self.cost = space.cost
+        self.listeners: Sequence[Callable[[list[Key]], None]] = ()
+        """Each is told the keys of blocks that become stored or absent. It must not change the index."""
 
     def set_quotas(self, shares: Shares) -> None:
         """Turn quotas on. Call it while the index is empty."""
@@ -197,6 +199,7 @@ class BlockIndex:
     def commit(self, slots: Sequence[int]) -> None:
         """Make pending blocks stored, now that their bytes have arrived."""
         fill(self.state, slots, STORED)
+        self._tell_listeners(slots)
         self.stored_count += len(slots)
         self.counters.writes += len(slots)
         size_bytes = sum(self.sizes(slots))
@@ -207,6 +210,7 @@ class BlockIndex:
         """Record absent blocks that turned out to be stored, in any order. The caller must then `revive` them."""
         slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
         fill(self.state, slots, STORED)
+        self._tell_listeners(slots)
         scatter(self.size, slots, sizes)
         parents = self.table.intern(list(compress(parent_keys, has_parent)))
         self.tree.attach(list(compress(slots, has_parent)), parents)
@@ -260,6 +264,15 @@ class BlockIndex:
         if leaving := having(self.live, slots):
             self._remove(leaving)
         self._clear(slots)
+
+    def hide(self, slots: Sequence[int]) -> None:
+        """Take these blocks' keys away, so that no lookup finds them. Their slots and their room stay in use."""
+        self._tell_listeners(slots)
+        self.table.hide(slots)
+
+    def _tell_listeners(self, slots: Sequence[int]) -> None:
+        for listener in self.listeners:
+            listener(list(map(self.table.key, slots)))
 
     def _admit(self, slots: Sequence[int], preempt: Callable[[], bool] | None = None) -> int:
         """Make the leading slots live, and evict to make room for them. Return how many fit."""
@@ -356,6 +369,7 @@ class BlockIndex:
         if PENDING in states:
             self.pending_bytes -= sum(compress(self.sizes(slots), map(PENDING.__eq__, states)))
         fill(self.state, slots, ABSENT)
+        self._tell_listeners(slots)
         self.damper.reset(slots)
         parents = self.tree.detach(slots)
         self.gap_count += bool(having(self.tree.child, slots))

@@ -1,6 +1,6 @@
 """The tiers of an open cache, and the questions that are asked of them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kvtier.columns import having, pick
 from kvtier.errors import KVTierError
@@ -13,9 +13,11 @@ from kvtier.tiers.purge_log import PurgeLog
 
 
 class TierStack:
-    """A cache's tiers, fastest first. Its lists are replaced and never changed, so any thread may read them."""
+    """A cache's tiers, fastest first. Lists of tiers are replaced, never changed, so any thread may read them."""
 
     def __init__(self) -> None:
+        self.listeners: list[Callable[[list[Key] | None], None]] = []
+        """Each is told the keys of the blocks that may have come to or left a local tier. None means any block."""
         self._set([])
 
     def __iter__(self) -> Iterator[Tier]:
@@ -32,6 +34,8 @@ class TierStack:
     def replace(self, old: Tier, new: Tier) -> None:
         """Put a tier that was opened anew in the place of its former self, which must be empty."""
         self._set([new if tier is old else tier for tier in self.all])
+        for listener in self.listeners:
+            listener(None)
 
     def indexes(self) -> list[BlockIndex]:
         return [tier.blocks for tier in self.all]
@@ -93,6 +97,8 @@ class TierStack:
 
     def _set(self, tiers: list[Tier]) -> None:
         self.all, self.roles = tiers, TierRoles(tiers)
+        for tier in self.roles.local:
+            tier.blocks.listeners = self.listeners
         self.purge_logs: dict[str, PurgeLog] = {tier.name: tier.purge_log for tier in tiers if tier.purge_log}
 
 

@@ -99,7 +99,7 @@ def evict(blocks: BlockIndex, slots: Sequence[int], cause: MissCause) -> None:
 def disown(blocks: BlockIndex, slots: Sequence[int], cause: MissCause) -> None:
     """Remove blocks that are pinned. They lose their keys now, and are the first to be evicted once they are free."""
     blocks.history.note(blocks.table.fingerprints(slots), cause)
-    blocks.table.hide(slots)
+    blocks.hide(slots)
     if blocks.quotas is not None:
         blocks.quotas.count(having(blocks.live, slots), -1)
     fill(blocks.tags.scope, slots, 0)
