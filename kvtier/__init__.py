@@ -7,6 +7,7 @@ from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
 from kvtier.api.regions import Regions
 from kvtier.api.results import BlockHit, Hit, Stored, StoredBlocks
+from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError, Overloaded, Reason
 from kvtier.keys import digest
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockCache",
+    "BlockEvent",
     "BlockHit",
     "BlockRequest",
     "BlockingBlockCache",

@@ -150,13 +150,19 @@ def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) 
 
 def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes], before: int = 0) -> list[Key]:
     """Hash a caller's own keys with a namespace and a tenant. `before` earlier keys count towards the chain's limit."""
+    return scoped_keys(b"kvtier block" + namespace + tenant, checked_names(names, before))
+
+
+def checked_names(names: Iterable[bytes], before: int = 0) -> list[bytes]:
+    """Return a caller's own keys as a list of bytes, which is `names` itself if it is one already."""
     check_key_count(before + length(names))
+    # Lists of bytes are the hot path. Other keys are checked as they come, since an iterator may be endless.
+    if type(names) is list and not [1 for name in names if type(name) is not bytes or len(name) > MAX_KEY_BYTES]:
+        return names
     with suppress(TypeError):
-        # Lists of bytes are the hot path. Other keys are checked as they come, since an iterator may be endless.
-        if type(names) is not list or [1 for name in names if type(name) is not bytes or len(name) > MAX_KEY_BYTES]:
-            names = list(map(_checked_key, islice(names, MAX_KEYS + 1)))
-            check_key_count(before + len(names))
-        return scoped_keys(b"kvtier block" + namespace + tenant, names)
+        checked = list(map(_checked_key, islice(names, MAX_KEYS + 1)))
+        check_key_count(before + len(checked))
+        return checked
     raise KVTierError("keys must be a list of bytes objects. Encode text keys first, with key.encode().")
 
 
@@ -257,7 +263,7 @@ def pack_list(tokens: Sequence[Any], /) -> bytes:
     return np.frombuffer(array("I", tokens), np.uint32).astype("<u4", copy=False).tobytes()
 
 
-def _checked_key(name: Any) -> Any:
+def _checked_key(name: Any) -> bytes:
     if type(name) is bytes and len(name) <= MAX_KEY_BYTES:
         return name
     # Other buffers may hold pointers, which would stand for another key once they are reused.
@@ -265,7 +271,7 @@ def _checked_key(name: Any) -> Any:
         raise TypeError
     if (size_bytes := memoryview(name).nbytes) > MAX_KEY_BYTES:
         raise KVTierError(f"A key has {size_bytes:,} bytes, more than the limit of {MAX_KEY_BYTES:,}. Hash it first.")
-    return name
+    return bytes(name)
 
 
 def _bad_token(tokens: Sequence[Any]) -> KVTierError:

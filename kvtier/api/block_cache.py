@@ -1,7 +1,7 @@
 """`BlockCache`: the cache for engines that compute their own keys, and store bytes under them."""
 
 import copy
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from kvtier.api.base_cache import BaseCache
@@ -10,10 +10,12 @@ from kvtier.api.block_request import BlockRequest
 from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.options import call_timeout_s, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
+from kvtier.api.subscriptions import Subscriptions, announcing
 from kvtier.engine.calls.args import CallArgs
+from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError
-from kvtier.keys import KEY_BYTES, Chain, Phase, digest, tenant_digest
+from kvtier.keys import KEY_BYTES, Phase, digest, tenant_digest
 from kvtier.limits import check_key_count, check_name, length, whole_number
 from kvtier.settings import Settings
 
@@ -26,7 +28,8 @@ class BlockCache(BaseCache):
         self._is_view = False
         super().__init__(settings)
         self._serve(named)
-        self._calls = BlockCalls(self._engine, named)
+        self._subscriptions = Subscriptions(self._engine)
+        self._calls = BlockCalls(self._engine, self._subscriptions, (named, None))
 
     def namespace(self, name: str) -> "BlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
@@ -52,16 +55,15 @@ class BlockCache(BaseCache):
 
     async def find(self, keys: Sequence[bytes], *, tenant: str | None = None, timeout: float | None = None) -> int:
         """Return the same as `lookup`, after learning what other processes have stored."""
-        return await self._engine.find(
-            self._calls.keys(keys, tenant_digest(tenant)), call_timeout_s(self.settings, timeout)
-        )
+        with announcing(self._engine, chain := self._calls.chain(keys, tenant)):
+            return await self._engine.find(chain.keys, call_timeout_s(self.settings, timeout))
 
     async def sizes(
         self, keys: Sequence[bytes], *, tenant: str | None = None, timeout: float | None = None
     ) -> list[int | None]:
         """Return the size of each key's block, or None if it is not cached. Like `find`, but each key is on its own."""
-        hashed = self._calls.keys(keys, tenant_digest(tenant))
-        return await self._engine.sizes(hashed, call_timeout_s(self.settings, timeout))
+        with announcing(self._engine, chain := self._calls.chain(keys, tenant, linked=False)):
+            return await self._engine.sizes(chain.keys, call_timeout_s(self.settings, timeout))
 
     def report_lookup(
         self, keys: Sequence[bytes], hit_blocks: int, *, tenant: str | None = None, prefix: Sequence[bytes] = ()
@@ -75,7 +77,7 @@ class BlockCache(BaseCache):
         check_key_count(length(prefix) + length(keys))
         if (missed := length(keys) - whole_number(hit_blocks, "hit_blocks")) < 0:
             raise KVTierError(f"hit_blocks is {hit_blocks}, but keys is a list of only {length(keys)}.")
-        self._calls.report_lookup(prefix, keys, missed, tenant_digest(tenant))
+        self._calls.report_lookup(prefix, keys, missed, tenant)
 
     def put(
         self,
@@ -137,13 +139,13 @@ class BlockCache(BaseCache):
         timeout: float | None = None,
     ) -> BlockRequest:
         """Announce a request for this chain. `timeout` is how long it may wait for a slot."""
-        chain = self._chain(keys, tenant)
+        chain = self._calls.chain(keys, tenant)
         check_distinct(chain.keys)
         return BlockRequest(self._engine, self._calls, chain, kind, prompt_id, slot_timeout_s(self.settings, timeout))
 
     def done(self, keys: Sequence[bytes], *, tenant: str | None = None) -> None:
         """Say that this conversation is over, so that the blocks that no other shares are evicted first."""
-        self._engine.done(self._chain(keys, tenant))
+        self._engine.done(self._calls.chain(keys, tenant))
 
     async def discard(self, keys: Sequence[bytes], *, tenant: str | None = None) -> None:
         """Evict these blocks and all that follow them from this process's tiers, with no I/O.
@@ -152,9 +154,17 @@ class BlockCache(BaseCache):
         """
         await self._engine.discard(self._calls.keys(keys, tenant_digest(tenant)))
 
+    def subscribe(self, callback: Callable[[BlockEvent], object]) -> Callable[[], None]:
+        """Call `callback` when blocks of this view are stored in a local tier or removed from one.
+
+        It runs on the cache's event loop, so it must be quick. A block is first announced after a put, get, `find`,
+        `sizes` or request has named it. Return a function that ends the subscription.
+        """
+        return self._subscriptions.add(self._calls.view, callback)
+
     async def explain(self, keys: Sequence[bytes], *, tenant: str | None = None) -> Explanation:
         """Say why a get of this chain stops where it does."""
-        return await self._engine.explain(self._chain(keys, tenant))
+        return await self._engine.explain(self._calls.chain(keys, tenant))
 
     async def purge(
         self,
@@ -172,13 +182,13 @@ class BlockCache(BaseCache):
         With `start`, only the prefix's block at that position is removed, with all that follow it in any chain.
         Once this returns, no process on the store serves them again, after a crash either, and their bytes are erased.
         """
-        chain = None if prefix is None else self._chain(prefix, prefix_tenant, linked=chained)
+        chain = None if prefix is None else self._calls.chain(prefix, prefix_tenant, linked=chained)
         first = whole_number(start, "start")
         await self._purge(tenant, chain, first, everything, timeout, prefix_tenant=prefix_tenant, start=first or None)
 
     def _view(self, namespace: bytes, scope: bytes | None) -> "BlockCache":
         view = copy.copy(self)
-        view._is_view, view._calls = True, BlockCalls(self._engine, namespace, scope)
+        view._is_view, view._calls = True, BlockCalls(self._engine, self._subscriptions, (namespace, scope))
         view._serve(namespace)
         return view
 
@@ -195,12 +205,9 @@ class BlockCache(BaseCache):
         writable: bool,
     ) -> CallArgs:
         self._engine.check()
-        chain, first = self._calls.chain_behind(prefix, names, tenant_digest(tenant), chained, is_put=not writable)
+        chain, first = self._calls.chain_behind(prefix, names, tenant, chained, is_put=not writable)
         blocks = describe(buffers, len(chain.keys) - first, writable=writable)
         return CallArgs(chain, first, blocks, call_timeout_s(self.settings, timeout), zero_copy)
-
-    def _chain(self, names: Iterable[bytes], tenant: str | None, *, linked: bool = True) -> Chain:
-        return self._calls.chain(names, tenant_digest(tenant), linked=linked)
 
 
 def _prompt_blocks(value: int) -> int:

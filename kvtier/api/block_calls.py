@@ -11,11 +11,12 @@ from dataclasses import replace
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.options import slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.engine.calls.args import CallArgs, PutHints, RequestUsage
+from kvtier.api.subscriptions import NamedChain, Subscriptions, ViewId, announcing
+from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
-from kvtier.keys import NO_KEY, Chain, Key, block_keys, lazy_block_keys
+from kvtier.keys import NO_KEY, Chain, Key, LazyKeys, block_keys, checked_names, lazy_block_keys, tenant_digest
 from kvtier.limits import check_key_count, length
 from kvtier.runtime import clock
 
@@ -23,39 +24,32 @@ from kvtier.runtime import clock
 class BlockCalls:
     """The calls of one view of an engine. With a `scope`, names are hashed with it, not with namespace and tenant."""
 
-    def __init__(self, engine: Engine, namespace: bytes, scope: bytes | None = None) -> None:
-        self._engine, self._namespace, self._scope = engine, namespace, scope
+    def __init__(self, engine: Engine, subscriptions: Subscriptions, view: ViewId) -> None:
+        self._engine, self._subscriptions, self.view = engine, subscriptions, view
+        self._namespace, self._scope = view
         self._chunk_tokens = engine.settings.chunk_tokens
 
     def keys(self, names: Iterable[bytes], owner: bytes, before: int = 0) -> list[Key]:
         return block_keys(*self._hashed_with(owner), names, before)
 
-    def chain(self, names: Iterable[bytes], owner: bytes, *, linked: bool = True) -> Chain:
-        return Chain(self.keys(names, owner), self._namespace, owner, linked)
+    def chain(self, names: Sequence[bytes], tenant: str | None, *, linked: bool = True) -> Chain:
+        return self.chain_behind((), names, tenant, linked, is_put=False)[0]
 
     def chain_behind(
-        self, prefix: Sequence[bytes], names: Sequence[bytes], owner: bytes, linked: bool, *, is_put: bool
+        self, prefix: Sequence[bytes], names: Sequence[bytes], tenant: str | None, linked: bool, *, is_put: bool
     ) -> tuple[Chain, int]:
-        """Return the chain of a prefix and a batch, and where the batch begins in it. A put may not repeat a key.
-
-        A put does not hash again a long prefix that an earlier put has checked, unless a key of its batch is cached
-        already. Such a key might repeat a key of the prefix, which only hashing all of the prefix can show.
-        """
+        """Return the chain of a prefix and a batch, and where the batch begins in it."""
+        owner = tenant_digest(tenant)
         check_key_count(length(prefix) + length(names))
-        engine, own = self._engine, None
-        if is_put and linked and isinstance(prefix, list | tuple) and (first := len(prefix)) >= MIN_NOTED_BLOCKS:
-            own = self.keys(names, owner, first)
-            root, last = self.keys([prefix[0], prefix[-1]], owner)
-            if engine.prefixes.knows(root, last, first) and not engine.tiers.holds_any(own):
-                check_distinct(own)
-                return Chain(lazy_block_keys(*self._hashed_with(owner), prefix, own), self._namespace, owner), first
-        before = [] if isinstance(prefix, tuple) and not prefix else self.keys(prefix, owner)
-        whole = before + (self.keys(names, owner, len(before)) if own is None else own)
-        if before and not linked:
+        if feeds := self._subscriptions.feeds.get(self.view):  # an iterator can be read only once
+            prefix, names = checked_names(prefix), checked_names(names)
+        keys, first = self._keys_behind(prefix, names, owner, distinct=is_put and linked)
+        if first and not linked:
             raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
-        if is_put and linked:
-            check_distinct(whole)
-        return Chain(whole, self._namespace, owner, linked), len(before)
+        if feeds:
+            whole = [*prefix, *names]
+            return NamedChain(keys, self._namespace, owner, linked, names=whole, tenant_name=tenant, feeds=feeds), first
+        return Chain(keys, self._namespace, owner, linked), first
 
     async def put(
         self, args: CallArgs, hints: PutHints, *, record: bool = True, allow_gap: bool = False
@@ -63,9 +57,10 @@ class BlockCalls:
         if record and (journal := self._engine.journal(args.use)):
             stop = len(args.chain.keys)
             journal.put(args.chain, stop * self._chunk_tokens, args.first, stop, hints.decode_from)
-        if allow_gap and args.first:
-            args, hints = await self._after_gap(args, hints)
-        outcome = await self._engine.put(args, hints)
+        with announcing(self._engine, args.chain, args.first, is_put=True):
+            if allow_gap and args.first:
+                args, hints = await self._after_gap(args, hints)
+            outcome = await self._engine.put(args, hints)
         return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
 
     async def get(self, args: CallArgs, *, record: bool = True, prompt_blocks: int = 0) -> BlockHit:
@@ -73,30 +68,49 @@ class BlockCalls:
         engine, prompt_tokens = self._engine, prompt_blocks * self._chunk_tokens
         if record:
             self._record_get(args.chain, args.first, args.use)
-        if engine.is_long(prompt_tokens):
-            no_keys, timeout_s = replace(args.chain, keys=[]), slot_timeout_s(engine.settings, None)
-            async with BaseRequest(engine, no_keys, prompt_tokens, "", None, timeout_s) as request:
-                outcome = await engine.get(replace(args, use=request._context.use))
-        else:
-            outcome = await engine.get(args)
+        with announcing(engine, args.chain, args.first):
+            outcome = await (
+                self._get_in_slot(args, prompt_tokens) if engine.is_long(prompt_tokens) else engine.get(args)
+            )
         by_tier: Counter[str] = Counter()
         for tier, _, count in outcome.sources:
             by_tier[tier] += count
         each = outcome.each + [False] * (len(args.chain.keys) - args.first - len(outcome.each))
         return BlockHit(by_tier.total(), dict(by_tier), outcome.reason, each)
 
-    def report_lookup(self, prefix: Sequence[bytes], names: Sequence[bytes], missed: int, owner: bytes) -> None:
-        """Count a lookup's misses, and record its prompt. Without either to do, the event loop is not troubled."""
+    def report_lookup(self, prefix: Sequence[bytes], names: Sequence[bytes], missed: int, tenant: str | None) -> None:
+        """Count a lookup's misses, and record its prompt. With neither to do, skip the trip to the event loop."""
         engine = self._engine
-        chain = self.chain([*prefix, *names], owner) if engine.settings.trace else None
+        chain = self.chain_behind(prefix, names, tenant, True, is_put=False)[0] if engine.settings.trace else None
 
         def report() -> None:
             engine.statistics.gets.asked_blocks += missed
             if chain is not None:
-                self._record_get(chain, len(prefix), None)
+                self._record_get(chain, len(chain.keys) - len(names), None)
 
         if missed or chain is not None:
             engine.on_loop(report)
+
+    def _keys_behind(
+        self, prefix: Sequence[bytes], names: Sequence[bytes], owner: bytes, *, distinct: bool
+    ) -> tuple[list[Key] | LazyKeys, int]:
+        """Return the keys of a prefix and a batch, and the prefix's length. A put's chain must be `distinct`.
+
+        A put does not hash again a long prefix that an earlier put has checked, unless a key of its batch is cached
+        already. Such a key might repeat a key of the prefix, which only hashing all of the prefix can show.
+        """
+        engine, own = self._engine, None
+        if distinct and isinstance(prefix, list | tuple) and (first := len(prefix)) >= MIN_NOTED_BLOCKS:
+            own = self.keys(names, owner, first)
+            root, last = self.keys([prefix[0], prefix[-1]], owner)
+            if engine.prefixes.knows(root, last, first) and not engine.tiers.holds_any(own):
+                check_distinct(own)
+                return lazy_block_keys(*self._hashed_with(owner), prefix, own), first
+        before = [] if isinstance(prefix, tuple) and not prefix else self.keys(prefix, owner)
+        whole = before + (self.keys(names, owner, len(before)) if own is None else own)
+        if distinct:
+            check_distinct(whole)
+        return whole, len(before)
 
     def _hashed_with(self, owner: bytes) -> tuple[bytes, bytes]:
         return (self._namespace, owner) if self._scope is None else (self._scope, NO_KEY)
@@ -104,6 +118,14 @@ class BlockCalls:
     def _record_get(self, chain: Chain, first: int, usage: RequestUsage | None) -> None:
         if journal := self._engine.journal(usage):
             journal.get(chain, len(chain.keys) * self._chunk_tokens, first, len(chain.keys))
+
+    async def _get_in_slot(self, args: CallArgs, prompt_tokens: int) -> Outcome:
+        """Run a get as part of a request that has the prompt's length and no keys, and so only takes a slot."""
+        engine, no_keys = self._engine, replace(args.chain, keys=[])
+        async with BaseRequest(
+            engine, no_keys, prompt_tokens, "", None, slot_timeout_s(engine.settings, None)
+        ) as request:
+            return await engine.get(replace(args, use=request._context.use))
 
     async def _after_gap(self, args: CallArgs, hints: PutHints) -> tuple[CallArgs, PutHints]:
         """Make a put's chain begin after the last block of its prefix that is not cached, if there is one."""

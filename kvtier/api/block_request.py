@@ -9,12 +9,13 @@ from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.options import call_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
+from kvtier.api.subscriptions import NamedChain, announcing
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, LazyKeys
+from kvtier.keys import Chain, LazyKeys, checked_names
 from kvtier.limits import length, whole_number
 
 
@@ -27,6 +28,7 @@ class BlockRequest(BaseRequest):
         self._calls, self._chunk_tokens = calls, engine.settings.chunk_tokens
         super().__init__(engine, chain, len(chain.keys) * self._chunk_tokens, kind, prompt_id, timeout_s)
         self._distinct = set(chain.keys)
+        self._announce()
 
     def get(
         self, buffers: Blocks, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
@@ -51,7 +53,8 @@ class BlockRequest(BaseRequest):
         args = self._pages_args(chain, call_timeout_s(self._engine.settings, timeout))
 
         async def load() -> list[list[Any]]:
-            count = sum((await self._load_pages(args)).each)
+            with announcing(self._engine, chain):
+                count = sum((await self._load_pages(args)).each)
             self._ready_tokens = count * self._chunk_tokens
             return self._hbm().pieces(chain.keys[:count])
 
@@ -60,10 +63,23 @@ class BlockRequest(BaseRequest):
     def extend(self, keys: Sequence[bytes]) -> Ready:
         """Add the keys of newly decoded blocks. Return `ready`, a new one if the request is now long."""
         self._check()
-        added = self._calls.keys(keys, self._chain.tenant, len(self._chain.keys))
+        chain = self._chain
+        added = self._calls.keys(names := checked_names(keys, len(chain.keys)), chain.tenant)
         check_distinct(added, self._distinct)
         self._distinct.update(added)
+        if isinstance(chain, NamedChain):
+            chain.names.extend(names)
         return self._grow(added, len(self._distinct) * self._chunk_tokens)
+
+    def close(self, *, done: bool = False) -> Ready:
+        """Release everything. `done` says that the conversation is over too. Safe to repeat."""
+        if self._engine.is_open:
+            self._announce()  # a prefetch may have brought blocks that no call has named yet
+        return super().close(done=done)
+
+    def _announce(self) -> None:
+        if isinstance(self._chain, NamedChain):
+            self._engine.on_loop(self._chain.announce)
 
     def _args(self, buffers: Blocks, start: int, timeout: float | None, zero_copy: bool, *, writable: bool) -> CallArgs:
         self._check()

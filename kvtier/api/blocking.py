@@ -190,7 +190,7 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
         return view
 
     lookup, done = _direct(BlockCache.lookup), _direct(BlockCache.done)
-    report_lookup = _direct(BlockCache.report_lookup)
+    report_lookup, subscribe = _direct(BlockCache.report_lookup), _direct(BlockCache.subscribe)
     request = _request_form(BlockCache.request, BlockingBlockRequest)
     explain, submit_explain = _blocking_forms(BlockCache.explain)
     find, submit_find = _blocking_forms(BlockCache.find)

@@ -81,7 +81,7 @@ async def test_a_long_prefix_that_has_lost_a_block_is_missing_and_a_repeated_key
             await put(cache, keys[150:151], SIZE, prefix=keys[:300])
         assert (await put(cache, keys[300:301], SIZE, prefix=keys[:300])).blocks == 1
         (host,) = cache._engine.tiers.all
-        host.remove(host.blocks.stored(cache._chain(keys[150:151], None).keys), MissCause.DAMAGED)
+        host.remove(host.blocks.stored(cache._calls.chain(keys[150:151], None).keys), MissCause.DAMAGED)
         assert (await put(cache, keys[301:], SIZE, prefix=keys[:301])).reason == "missing_prefix"
 
 
@@ -115,7 +115,7 @@ async def test_remembering_prefixes_changes_no_answer(fake, tmpfs, monkeypatch, 
                 chains[at] = keys + added if stored.reason is None else keys[: cache.lookup(keys)]
                 if choose.random() < 0.1:
                     place = choose.choice(cache._engine.tiers.all)
-                    place.remove(place.blocks.stored(cache._chain(keys[2:3], None).keys), MissCause.DAMAGED)
+                    place.remove(place.blocks.stored(cache._calls.chain(keys[2:3], None).keys), MissCause.DAMAGED)
                 await asyncio.sleep(1)
                 told.append((stored.blocks, stored.reason, [cache.lookup(keys) for keys in chains]))
         return told

@@ -90,7 +90,7 @@ async def on_flash_only(cache, keys):
     await put(cache, keys)
     assert await cache.flush()
     for ram in cache._engine.tiers.all[:-1]:
-        ram.remove(ram.blocks.stored(cache._chain(keys, None).keys), MissCause.EVICTED)
+        ram.remove(ram.blocks.stored(cache._calls.chain(keys, None).keys), MissCause.EVICTED)
 
 
 # An operation calls `arm` when it is ready. It returns True if its blocks must then reach flash, or a flush fail.
@@ -173,7 +173,9 @@ async def try_everywhere(fake, cache, operation, injector, caplog):
             assert not held_resources(cache), where
 
             if await cache.flush() and is_promised:
-                assert len(cache._engine.tiers.all[-1].blocks.stored(cache._chain(keys, None).keys)) == COUNT, where
+                assert len(cache._engine.tiers.all[-1].blocks.stored(cache._calls.chain(keys, None).keys)) == COUNT, (
+                    where
+                )
             assert (await put(cache, keys)).blocks == (await get(cache, keys)).blocks == COUNT, where
             assert await cache.flush(), where
             if not has_fired:

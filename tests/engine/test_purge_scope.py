@@ -56,7 +56,7 @@ async def test_so_it_does_a_namespace_or_a_prefix(store, what):
             return (cache.namespace(str(number)), [b"key"]) if what == "namespace" else (cache, [b"%d" % number])
 
         def first_bytes(view, keys):
-            return (view._namespace if what == "namespace" else view._chain(keys, None).keys[0])[:4]
+            return (view._namespace if what == "namespace" else view._calls.chain(keys, None).keys[0])[:4]
 
         one, other = map(place, COLLIDING[what])
         assert first_bytes(*one) == first_bytes(*other)
@@ -136,7 +136,7 @@ async def test_it_erases_what_follows_a_block_that_the_store_has_lost(store):
         await put(cache, FORK)
     raw = (file := store / "kvtier.store").read_bytes()
     async with ssd_cache(store, None) as cache:
-        at = raw.index(cache._chain(FORK, None).keys[3])
+        at = raw.index(cache._calls.chain(FORK, None).keys[3])
     file.write_bytes(raw[:at] + bytes(16) + raw[at + 16 :])
     async with ssd_cache(store, None) as cache:
         await cache.purge(prefix=CHAT[:3], start=2)

@@ -83,6 +83,28 @@ def open_tier(cache, name):
     return next((each for each in cache._engine.tiers if each.name == name), None)
 
 
+class Replica:
+    """A subscriber that keeps what each tier holds, as a router would."""
+
+    def __init__(self):
+        self.blocks, self.parents = {}, {}
+        self.errors = []
+        """Events that stored a block twice or removed one that was not stored. Raising would only be logged."""
+
+    def __call__(self, event):
+        for parent, key, size in zip([event.parent, *event.keys], event.keys, event.sizes, strict=False):
+            if self.blocks.pop(block := (event.tier, event.tenant, key), None) != (
+                size if event.kind == "removed" else None
+            ):
+                self.errors.append(event)
+            if event.kind == "stored":
+                self.blocks[block], self.parents[event.tenant, key] = size, parent
+
+    def keys(self, tier):
+        assert not self.errors
+        return {key for own, _, key in self.blocks if own == tier}
+
+
 def held_resources(cache):
     stats = cache.stats()
     held = {f"{name} pins": found["pins"] for name, found in stats["tiers"].items()}

@@ -13,6 +13,7 @@ from tests.support.blocks import (
     BLOCK,
     KIB,
     MIB,
+    Replica,
     chain,
     check,
     empties,
@@ -22,6 +23,7 @@ from tests.support.blocks import (
     payloads,
     put,
     settled,
+    until,
 )
 
 CAPACITY = 8 * MIB
@@ -132,6 +134,21 @@ async def test_a_discard_takes_all_under_a_block_from_the_local_tiers_only(cache
     assert [(found["blocks"], found["evictions"]["discarded"]) for found in local] == [(2, 4)] * len(local)
     assert (await get(cache, keys)).blocks == (6 if "shared" in tiers else 2)
     assert (await put(cache, keys)).blocks == (await get(cache, keys)).blocks == 6
+
+
+async def test_a_subscriber_knows_what_each_local_tier_holds(cache):
+    def agrees():
+        local = {name: found["blocks"] for name, found in cache.stats()["tiers"].items() if name != "shared"}
+        return not replica.keys("shared") and local == {name: len(replica.keys(name)) for name in local}
+
+    cache.subscribe(replica := Replica())
+    for number in range(12):  # more than fits
+        await put(cache, keys := chain(number, 4), 256 * KIB)
+    await settled(cache)
+    await cache.discard(keys[2:])
+    await until(agrees)
+    await cache.purge(everything=True)
+    await until(lambda: not replica.blocks)
 
 
 async def test_nothing_is_asked_and_nothing_is_done(cache):

@@ -14,7 +14,7 @@ from tests.support.blocks import KIB, MIB, chain, get, open_tier, put, settled, 
 
 def home(cache, keys):
     extents = open_tier(cache, "ssd").store.extents
-    slot = extents.blocks.table.find(cache._chain(keys, None).keys[0])
+    slot = extents.blocks.table.find(cache._calls.chain(keys, None).keys[0])
     return extents.segment_at(extents.runs_of([slot])[0][0])
 
 

@@ -1,0 +1,155 @@
+"""Telling a subscriber, in its own keys, of the blocks that are stored in and removed from each local tier.
+
+An index reports only which keys may have changed. In a later turn of the event loop, a feed compares the state of each
+such key in each tier with what it last announced. So these hold however a block comes or goes:
+
+- For one block in one tier, events alternate between stored and removed, and the first is stored.
+- Replaying the events gives exactly the named blocks that each tier holds.
+- A feed keeps a block's name only while some local tier has or is getting the block.
+
+Hashing loses the caller's keys, here called *names*. A feed learns them from each call, when the call ends.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from operator import not_
+from typing import Literal
+
+from kvtier.columns import pick
+from kvtier.index.block_index import ABSENT, STORED
+from kvtier.keys import Key
+from kvtier.tiers.stack import TierStack
+
+log = logging.getLogger("kvtier")
+
+
+@dataclass(frozen=True, slots=True)
+class BlockEvent:
+    """Consecutive blocks of one chain have been stored in one tier, or removed from it."""
+
+    kind: Literal["stored", "removed"]
+    tier: str
+    keys: list[bytes]
+    """The caller's own keys, in chain order."""
+    parent: bytes | None
+    """The key before `keys[0]`. None for the start of a chain, and for a parent that no call has named."""
+    tenant: str | None
+    """As given by the call that first named the blocks."""
+    sizes: list[int]
+    """Of each block, in bytes."""
+
+
+@dataclass(slots=True)
+class _NamedBlock:
+    """A block whose name a feed knows."""
+
+    name: bytes
+    parent: bytes | None
+    tenant: str | None
+    depth: int
+    announced: list[int]
+    """For each local tier, the size with which the block was announced as stored, or 0."""
+
+
+class EventFeed:
+    """One subscription. Its methods run on the cache's event loop."""
+
+    def __init__(self, tiers: TierStack, callback: Callable[[BlockEvent], object]) -> None:
+        self._tiers, self._callback, self._loop = tiers, callback, asyncio.get_running_loop()
+        self._blocks: dict[Key, _NamedBlock] = {}
+        self._changed: dict[Key, None] = {}
+        self._logged: set[type] = set()
+        self._is_open = True
+        tiers.listeners.append(self._note_changed)
+
+    def stop(self) -> None:
+        """Make no more callbacks. Any thread may call this, and `close` must follow unless the cache is closed."""
+        self._is_open = False
+
+    def close(self) -> None:
+        self._tiers.listeners.remove(self._note_changed)
+        self._blocks, self._changed = {}, {}
+
+    def learn(
+        self, keys: Sequence[Key], names: Sequence[bytes], tenant: str | None, first: int, *, is_chain: bool
+    ) -> None:
+        """Learn the names of those of a call's keys that some local tier has or is getting.
+
+        The keys before `first` are a prefix, which is skipped if both of its ends are known. `is_chain` says that each
+        key is the parent of the next. Without it the indexes are asked, since a read may begin anywhere in a chain.
+        """
+        known = self._blocks
+        start = first if first and keys[0] in known and keys[first - 1] in known else 0
+        positions = {key: at for at, key in enumerate(keys[start:], start)}
+        lacking, tiers = [key for key in positions if key not in known], self._tiers.roles.local
+        for blocks in (tier.blocks for tier in tiers):
+            slots = blocks.table.find_all(lacking)
+            for key, slot in compress(zip(lacking, slots, strict=True), pick(blocks.state, slots)):
+                at, parent_key = positions[key], blocks.parent_key(slot)
+                parent: bytes | None = None
+                if is_chain and at:
+                    parent = names[at - 1]
+                elif parent_key in positions:
+                    parent = names[positions[parent_key]]
+                elif parent_key in known:
+                    parent = known[parent_key].name
+                known[key] = _NamedBlock(names[at], parent, tenant, blocks.tags.depth[slot], [0] * len(tiers))
+            self._note_changed(lacking)
+            lacking = [key for key in lacking if key not in known]
+
+    def _note_changed(self, keys: Iterable[Key] | None) -> None:
+        """None stands for every key."""
+        was_idle = not self._changed
+        self._changed.update(dict.fromkeys(self._blocks if keys is None else filter(self._blocks.__contains__, keys)))
+        if was_idle and self._changed:
+            self._loop.call_soon(self._publish)
+
+    def _publish(self) -> None:
+        keys, self._changed = sorted(self._changed, key=lambda key: self._blocks[key].depth), {}
+        named, is_held = [self._blocks[key] for key in keys], [False] * len(keys)
+        removed: list[BlockEvent] = []
+        stored: list[BlockEvent] = []
+        for level, tier in enumerate(self._tiers.roles.local):
+            index, left, came = tier.blocks, [], []
+            for at, (block, slot) in enumerate(zip(named, index.table.find_all(keys), strict=True)):
+                is_held[at] |= index.state[slot] != ABSENT
+                before, now = block.announced[level], index.size[slot] if index.state[slot] == STORED else 0
+                if before != now:
+                    block.announced[level] = now
+                    left += [(block, before)] if before else []
+                    came += [(block, now)] if now else []
+            removed += _as_events("removed", tier.name, left)
+            stored += _as_events("stored", tier.name, came)
+        for key in compress(keys, map(not_, is_held)):
+            del self._blocks[key]
+        for event in removed + stored:  # in this order, because a block may have come back with another size
+            self._deliver(event)
+
+    def _deliver(self, event: BlockEvent) -> None:
+        try:
+            if self._is_open:
+                self._callback(event)
+        except Exception as error:
+            if type(error) not in self._logged:
+                self._logged.add(type(error))
+                log.exception(
+                    "A subscriber's callback failed, and may have missed an event. More like it are not logged."
+                )
+
+
+def _as_events(
+    kind: Literal["stored", "removed"], tier: str, blocks: Iterable[tuple[_NamedBlock, int]]
+) -> list[BlockEvent]:
+    """Group blocks and their sizes, which come parents first, into runs of one chain."""
+    events: list[BlockEvent] = []
+    by_last: dict[tuple[bytes | None, str | None], BlockEvent] = {}
+    for block, size_bytes in blocks:
+        if (event := by_last.pop((block.parent, block.tenant), None)) is None:
+            events.append(event := BlockEvent(kind, tier, [], block.parent, block.tenant, []))
+        event.keys.append(block.name)
+        event.sizes.append(size_bytes)
+        by_last[block.name, block.tenant] = event
+    return events
