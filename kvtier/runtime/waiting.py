@@ -25,7 +25,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class UncancellableFuture(asyncio.Future[T]):
-    """A future for work that cannot be recalled. It needs no shield, which would cost each wait one more turn of the loop."""
+    """A future for work that cannot be recalled. It needs no shield, which would cost one more turn of the loop."""
 
     def cancel(self, msg: Any = None) -> bool:
         return is_inherited(self.get_loop()) and super().cancel(msg)
