@@ -15,7 +15,7 @@ from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError
-from kvtier.keys import KEY_BYTES, Phase, digest, tenant_digest
+from kvtier.keys import KEY_BYTES, Phase, checked_names, digest, tenant_digest
 from kvtier.limits import check_key_count, check_name, length, whole_number
 from kvtier.settings import Settings
 
@@ -74,9 +74,9 @@ class BlockCache(BaseCache):
         `record=False`, or each is recorded as a request too.
         """
         self._engine.check_thread()
-        check_key_count(length(prefix) + length(keys))
-        if (missed := length(keys) - whole_number(hit_blocks, "hit_blocks")) < 0:
-            raise KVTierError(f"hit_blocks is {hit_blocks}, but keys is a list of only {length(keys)}.")
+        keys = checked_names(keys, length(prefix))
+        if (missed := len(keys) - whole_number(hit_blocks, "hit_blocks")) < 0:
+            raise KVTierError(f"hit_blocks is {hit_blocks}, but there are only {len(keys)} keys.")
         self._calls.report_lookup(prefix, keys, missed, tenant)
 
     def put(
@@ -106,6 +106,8 @@ class BlockCache(BaseCache):
         args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=False)
         whole = _prompt_blocks(prompt_blocks)
         hints = put_hints(phase, prompt_id, args.first, more=more, prompt_blocks=whole, decode_from=decode_from)
+        if (hints.decode_from or 0) > len(args.chain.keys):
+            raise KVTierError(f"decode_from is {decode_from}, which is beyond the batch. Count from keys[0].")
         return self._calls.put(args, hints, record=record, allow_gap=allow_gap)
 
     def get(

@@ -68,10 +68,9 @@ class BlockCalls:
         engine, prompt_tokens = self._engine, prompt_blocks * self._chunk_tokens
         if record:
             self._record_get(args.chain, args.first, args.use)
+        is_long = engine.is_long(prompt_tokens)
         with announcing(engine, args.chain, args.first):
-            outcome = await (
-                self._get_in_slot(args, prompt_tokens) if engine.is_long(prompt_tokens) else engine.get(args)
-            )
+            outcome = await (self._get_in_slot(args, prompt_tokens) if is_long else engine.get(args))
         by_tier: Counter[str] = Counter()
         for tier, _, count in outcome.sources:
             by_tier[tier] += count
@@ -122,9 +121,8 @@ class BlockCalls:
     async def _get_in_slot(self, args: CallArgs, prompt_tokens: int) -> Outcome:
         """Run a get as part of a request that has the prompt's length and no keys, and so only takes a slot."""
         engine, no_keys = self._engine, replace(args.chain, keys=[])
-        async with BaseRequest(
-            engine, no_keys, prompt_tokens, "", None, slot_timeout_s(engine.settings, None)
-        ) as request:
+        timeout_s = slot_timeout_s(engine.settings, None)
+        async with BaseRequest(engine, no_keys, prompt_tokens, "", None, timeout_s) as request:
             return await engine.get(replace(args, use=request._context.use))
 
     async def _after_gap(self, args: CallArgs, hints: PutHints) -> tuple[CallArgs, PutHints]:

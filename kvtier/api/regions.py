@@ -9,6 +9,7 @@ from kvtier.errors import KVTierError
 from kvtier.limits import MAX_BLOCK_BYTES, check_key_count
 from kvtier.memory.pieces import Pieces
 
+_MAX_PIECES = 1 << 26
 _MAX_ADDRESS = 1 << 57  # the most that five levels of page tables can map
 
 
@@ -27,6 +28,8 @@ class Regions:
         if starts.ndim not in (1, 2):
             raise KVTierError(f"addresses must have the shape [blocks] or [blocks, pieces], not {list(starts.shape)}.")
         check_key_count(len(starts))
+        if starts.size > _MAX_PIECES:
+            raise KVTierError(f"There are more pieces than the limit of {_MAX_PIECES:,}. Pass a smaller batch.")
         vectors = np.empty((*starts.shape, 2), np.int64)
         try:
             vectors[..., 0], vectors[..., 1] = starts, np.broadcast_to(spans, starts.shape)

@@ -15,7 +15,7 @@ class Paged:
 
     Token `t` lies in page `block_table[t // page_tokens]`. Entries of -1 at the end of the table are ignored.
 
-    `pool` is a tensor, or lists of tensors. `axes` names its axes in order, those that are lists first.
+    `pool` is a tensor, or lists of tensors. `axes` names its axes in order, beginning with the lists.
     An axis of size 1, such as MLA's `kv` and `head`, may be left out. So may `page`, for a pool that is
     one row of token slots: `page_tokens` then says how many make a page.
     """

@@ -100,6 +100,8 @@ async def test_a_reported_lookup_counts_its_misses_and_is_the_only_line_of_its_p
         (lambda cache: kvtier.digest({"scale": 1.5}), "'scale' must be"),
         (lambda cache: cache.report_lookup(KEYS, 9), "hit_blocks is 9"),
         (lambda cache: cache.report_lookup(KEYS, -1), "hit_blocks must be"),
+        (lambda cache: cache.report_lookup(["text"], 0), "list of bytes"),
+        (lambda cache: cache.put(KEYS[4:], empties(4), prefix=KEYS[:4], decode_from=6), "beyond the batch"),
         (lambda cache: cache.put(KEYS, empties(8), decode_from=-1), "decode_from must be"),
         (lambda cache: cache.put(KEYS, empties(8), decode_from=1, phase="decode"), "cannot go with decode_from"),
         (lambda cache: cache.get(KEYS, empties(8), prompt_blocks=1.0), "prompt_blocks must be"),

@@ -74,6 +74,7 @@ async def test_the_drive_uses_whole_pages_in_place(store, offset, fallbacks):
         ([4096, 8192], [8, 0], "Block 1 has 0 bytes"),
         ([[4096, 8192]], 2**30, "from 1 byte to 1 GiB"),
         (np.broadcast_to(4096, 2**40), 8, "more keys than the limit"),
+        (np.broadcast_to(4096, (1, 2**40)), 8, "more pieces than the limit"),
     ],
 )
 def test_bad_regions_are_refused_with_the_cause(addresses, lengths, cause):
