@@ -42,7 +42,7 @@ def rule_bodies(draw):
     fields = [1, 5, 0, 5, len(rules), *draw(st.sampled_from([(0, 0), (360_000, 360_000)])), 0, 0, 0]
     for at in draw(st.lists(st.integers(0, len(fields) - 1), max_size=3)):
         fields[at] = draw(unsigned(32 if 1 <= at <= 6 else 64))
-    head = rule_pages._HEAD.pack(*fields, draw(st.sampled_from([bytes(16), clock.boot_id()])))
+    head = rule_pages._HEADER.pack(*fields, draw(st.sampled_from([bytes(16), clock.boot_id()])))
     if is_short:
         return b"1" + head + b"".join(rule_pages._SHORT_RULE.pack(*rule) for rule in rules)
     fleets = rule_pages._FLEETS.pack(draw(st.binary(max_size=70)), draw(st.just(0) | unsigned(64)), b"bits")

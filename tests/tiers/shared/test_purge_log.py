@@ -190,7 +190,7 @@ async def test_a_process_that_hears_of_a_purge_late_spares_what_its_sibling_has_
 
 @pytest.mark.parametrize("is_told", [True, False])
 async def test_a_purge_of_many_keys_keeps_a_node_from_fetching_no_others(valkey, store, monkeypatch, is_told):
-    monkeypatch.setattr("kvtier.tiers.shared.purge_log._TELL_TIMEOUT_S", 0)  # as with a slow server
+    monkeypatch.setattr("kvtier.tiers.shared.purge_log._ANNOUNCE_TIMEOUT_S", 0)  # as with a slow server
     many = chain("many", 500)
     for keys in KEYS, many[:1]:
         await publish(valkey, keys)
