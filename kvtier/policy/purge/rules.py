@@ -54,7 +54,7 @@ class LogPosition(NamedTuple):
     salt: bytes
     """The random number that identifies the log."""
     number: int
-    mark: int
+    checksum: int
     """A hash of the entry of that number."""
 
 

@@ -28,8 +28,8 @@ class HeadFinder:
 
         With `whole`, all of a block's pieces must be there too, and the server counts that check as a use of each.
         """
-        names, (start, poll_command) = list(map(self._names.head, keys)), self._log.poll_command()
-        *values, news = await self._server.call("lookup", lambda client: client.get(names, poll_command))
+        names, (start, poll) = list(map(self._names.head, keys)), self._log.poll_command()
+        *values, news = await self._server.call("lookup", lambda client: client.get(names, poll))
         await self._log.take_reply(start, news)
         found, wall_ns, has_life = {}, clock.wall_ns(), self._cache.life_cs > 0
         for key, raw in zip(keys, values, strict=True):

@@ -111,13 +111,13 @@ class LookupCache(BlockIndex):
         fill(self._entries.whole_at_ms, same if whole else (), _now_ms())
         sizes = [found[key][1].size_bytes for key in new]
         if slots := new and self.allocate(new, sizes, NO_KEY, False):
-            self.set_heads(slots, [found[key] for key in new[: len(slots)]], whole=whole)
+            self.record_heads(slots, [found[key] for key in new[: len(slots)]], whole=whole)
             fill(self.state, slots, STORED)  # not `commit`, which counts them as written
             self.stored_count += len(slots)
             self.pending_bytes -= sum(sizes[: len(slots)])
             self.unpin(slots)
 
-    def set_heads(self, slots: Sequence[int], found: Sequence[StoredHead], *, whole: bool = True) -> None:
+    def record_heads(self, slots: Sequence[int], found: Sequence[StoredHead], *, whole: bool = True) -> None:
         """Give pending slots their heads, and the tags that those carry."""
         for slot, (raw, _) in zip(slots, found, strict=True):
             self.heads[slot] = raw

@@ -202,7 +202,9 @@ class SharedPurgeLog(PurgeLog):
         stored = _position_in(pages, position.salt)
         if stored is None or stored.number < position.number:
             return False
-        return stored.number >= self._log.window.end or self._log.window.has(stored.number, stored.mark, stored.salt)
+        return stored.number >= self._log.window.end or self._log.window.has(
+            stored.number, stored.checksum, stored.salt
+        )
 
     async def _record(self, ssd: SsdTier) -> None:
         if not ssd.in_service or (self._unrecorded and not await self._record_rules(ssd)):

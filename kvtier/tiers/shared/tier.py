@@ -224,7 +224,7 @@ class SharedTier(Tier):
             self._start("poll", self._poll)
             if self.eraser.has_pending and clock.now_s() >= self._retry_s:
                 self._retry_s = clock.now_s() + _RETRY_EVERY_S
-                self._start("settle", self.eraser.retry_pending)
+                self._start("retry", self.eraser.retry_pending)
 
     async def close(self, *, idle: bool) -> None:
         await self.server.close()

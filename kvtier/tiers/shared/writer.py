@@ -67,7 +67,7 @@ class SharedWriter:
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
         purged = set(self._filter.purged_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
         kept = {at: found for at, found in current.items() if tags.scope[slots[at]] and keys[at] not in purged}
-        self._cache.set_heads([slots[position] for position in kept], list(kept.values()))
+        self._cache.record_heads([slots[position] for position in kept], list(kept.values()))
         is_same_log = self._log.window.has(epoch, entry_checksum, salt)
         faults = dict.fromkeys(range(len(slots)), Reason.PURGED if is_same_log else Reason.IO_ERROR)
         for position, refusal in refusals.items():

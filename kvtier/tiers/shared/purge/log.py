@@ -239,7 +239,7 @@ class ServerLog:
         if position.salt != self._header.salt or self._was_trimmed(position):
             return False
         found = self._or_raise(await self._run(self._range(position.number, 1)))
-        return list(map(checksum_of, found)) == [position.mark]
+        return list(map(checksum_of, found)) == [position.checksum]
 
     async def _window_start(self) -> int:
         """Return the number from which there are enough entries for a window, and not many more."""

@@ -7,8 +7,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from kvtier.index.tags import CENTISECOND_NS, shorter_life
 from kvtier.policy.purge.coverage import covered_by
@@ -48,7 +48,7 @@ class EraseScheduler:
         self._eraser, self._retention, self._rule_store = eraser, retention, retention.rule_store
         self._extents, self._tailer, self._board, self._locks, self._tasks = extents, tailer, board, locks, tasks
         self._erasing = asyncio.Lock()
-        self._purging = self._recordings = 0
+        self._recordings = 0
         self._namespaces: set[bytes] = set()  # those in which this process's time to live erases blocks
         self._spared: set[bytes] = set()  # namespaces whose blocks may have outlived this process's time to live
         self._ticking: asyncio.Task[None] | None = None
@@ -80,16 +80,9 @@ class EraseScheduler:
             blocks.tags.shorten_lives(covered_by(blocks, targets, self._extents.lineage()), ttl_cs)
             self._spared.add(namespace)
 
-    @contextmanager
-    def purging(self) -> Iterator[None]:
+    def purging(self) -> AbstractContextManager[None]:
         """Surround a purge from before its rules are recorded, so that no other process takes it for abandoned."""
-        self._purging += 1
-        self._locks.share(PURGING_LOCK, True)
-        try:
-            yield
-        finally:
-            self._purging -= 1
-            self._locks.share(PURGING_LOCK, self._purging > 0)
+        return self._locks.shared(PURGING_LOCK)
 
     @property
     def is_purging_elsewhere(self) -> bool:
@@ -140,7 +133,7 @@ class EraseScheduler:
 
     def _is_abandoned(self) -> bool:
         rules = self._rule_store.rules
-        return rules.erased < rules.epoch and not self._purging and not self.is_purging_elsewhere
+        return rules.erased < rules.epoch and not self._locks.is_shared_anywhere(PURGING_LOCK)
 
     def _has_drifted(self) -> bool:
         anchor = self._rule_store.pages.anchor

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.policy.reclaim import SegmentFacts, reclaim_order, victims
@@ -31,7 +31,6 @@ class SegmentPool:
         """Each of these tasks marks a segment as clean, and then unlocks it."""
         self._extents, self._board, self._clean, self._erase_lock = extents, board, clean, erase_lock
         self._locks, self._tasks = locks, tasks
-        self._waiting = 0
 
     @property
     def locked_count(self) -> int:
@@ -41,18 +40,11 @@ class SegmentPool:
     @property
     def is_contended(self) -> bool:
         """Whether a writer in any process is waiting for a segment that another has open."""
-        return self._waiting > 0 or not self._locks.is_free(WAITING_LOCK)
+        return self._locks.is_shared_anywhere(WAITING_LOCK)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self) -> AbstractContextManager[None]:
         """Show all writers that this one is waiting for a segment, so that they take turns."""
-        self._waiting += 1
-        self._locks.share(WAITING_LOCK, True)
-        try:
-            yield
-        finally:
-            self._waiting -= 1
-            self._locks.share(WAITING_LOCK, self._waiting > 0)
+        return self._locks.shared(WAITING_LOCK)
 
     def candidates(self) -> Iterator[SegmentFacts]:
         """Yield the segments that nobody is using, the cheapest to reclaim first."""

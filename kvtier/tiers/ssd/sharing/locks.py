@@ -8,6 +8,7 @@ import io
 import os
 import struct
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -67,6 +68,7 @@ class Locks:
     def __init__(self, *files: io.FileIO) -> None:
         self._files = tuple(map(keep_private, files))
         self.held: set[int] = set()
+        self._sharers: Counter[int] = Counter()
 
     def is_free(self, byte: int) -> bool:
         return byte not in self.held and not any(file.closed or is_locked_elsewhere(file, byte) for file in self._files)
@@ -89,11 +91,26 @@ class Locks:
             if not file.closed:
                 _call(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
 
-    def share(self, byte: int, shown: bool) -> None:
+    def share(self, byte: int, is_held: bool) -> None:
         """Take or drop a shared lock, which any number of processes may hold. To the others the byte is not free."""
         for file in self._files:
             if not file.closed:
-                _call(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK if shown else fcntl.F_UNLCK, byte)
+                _call(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK if is_held else fcntl.F_UNLCK, byte)
+
+    @contextmanager
+    def shared(self, byte: int) -> Iterator[None]:
+        """Hold a shared lock for as long as any task of this process is in such a block."""
+        self._sharers[byte] += 1
+        self.share(byte, True)
+        try:
+            yield
+        finally:
+            self._sharers[byte] -= 1
+            self.share(byte, self._sharers[byte] > 0)
+
+    def is_shared_anywhere(self, byte: int) -> bool:
+        """Whether any process, this one too, is in a `shared` block for the byte."""
+        return self._sharers[byte] > 0 or not self.is_free(byte)
 
     def abandon(self) -> None:
         """Leave the remaining locks to the kernel, which drops them when the last command has ended."""
