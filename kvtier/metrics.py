@@ -60,6 +60,8 @@ class TierCounters:
 
 @dataclass(slots=True)
 class Histogram:
+    """How many durations fell into each bucket, and their sum."""
+
     counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS_S) + 1))
     """Up to each of `LATENCY_BOUNDS_S` from the one before, and then above the last."""
     sum_s: float = 0.0

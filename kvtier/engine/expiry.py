@@ -24,7 +24,7 @@ class Expiry:
         """The time to live of a new block, or 0 for no limit."""
         self.now_ns = ages.now_ns
         self.namespaces: list[bytes] = []
-        """Those that the cache serves. Its time to live applies to their stored blocks, whoever put them."""
+        """The namespaces that the cache serves. Its time to live applies to their blocks, whoever put them."""
         self._tiers, self._tasks = tiers, tasks
         self._known: set[bytes] = set()
         self._told = 0  # how many of the namespaces the tiers know of

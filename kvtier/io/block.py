@@ -38,6 +38,8 @@ def is_device(path: Path) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class BlockDevice:
+    """A block device, as sysfs describes it."""
+
     entry: Path
     """Its directory in sysfs."""
 
@@ -51,8 +53,8 @@ class BlockDevice:
                 raise KVTierError(f"{path} is not in /sys, so it cannot be checked. Is /sys mounted?")
             return cls(entry)
         # The numbers in the two names need not match, but they have one parent.
-        if (generic := re.fullmatch(r"ng\d+(n\d+)", entry.name)) and (twins := _twins(entry, "nvme", generic[1])):
-            return cls(twins[0])
+        if (generic := re.fullmatch(r"ng\d+(n\d+)", entry.name)) and (siblings := _siblings(entry, "nvme", generic[1])):
+            return cls(siblings[0])
         advice = f" It is a controller: name a namespace, such as {path}n1." if entry.parent.name == "nvme" else ""
         raise KVTierError(f"{path} is not a directory, a block device or an NVMe namespace.{advice}")
 
@@ -95,12 +97,12 @@ class BlockDevice:
 
     @property
     def write_streams(self) -> int:
-        """0 on a kernel without them, which would ignore a write's stream and say nothing."""
+        """The number of write streams. It is 0 on a kernel that lacks them, and would silently ignore a stream."""
         return 0 if self.is_partition else self._limit("max_write_streams")
 
     @property
     def takes_write_life(self) -> bool:
-        """Only the SCSI driver passes write-life hints on, and only to a drive that has this bit in this page."""
+        """Whether write-life hints reach the drive. Only the SCSI driver sends them, if the drive asks for them."""
         with suppress(OSError, IndexError):
             return bool((self.disk.entry / "device/vpd_pgb7").read_bytes()[5] & 1)
         return False
@@ -116,7 +118,7 @@ class BlockDevice:
 
     def awaits_path(self) -> bool:
         """Whether an NVMe namespace has no usable path now, but has one that may become so."""
-        # With multipath, its parent is a subsystem, and each controller there has a hidden disk for its path.
+        # With multipath, the device's parent is a subsystem, and each controller there has a hidden disk for its path.
         suffix = self.entry.name[self.entry.name.rfind("n") :]
         paths = list(self.entry.parent.glob(f"nvme*/nvme*c*{suffix}")) or [self.entry]
         states = {(read_text(path.parent / "state").strip(), read_text(path / "ana_state").strip()) for path in paths}
@@ -130,15 +132,15 @@ class BlockDevice:
     def generic_node(self, near: Path) -> Path | None:
         """Return an NVMe namespace's character node, if it is here."""
         whole = re.fullmatch(r"nvme\d+(n\d+)", self.entry.name)
-        twins = _twins(self.entry, "ng", whole[1]) if whole else []
-        return _node(twins[0], stat.S_IFCHR, near) if twins else None
+        siblings = _siblings(self.entry, "ng", whole[1]) if whole else []
+        return _node(siblings[0], stat.S_IFCHR, near) if siblings else None
 
     def _limit(self, name: str) -> int:
         return _number(self.disk.entry / "queue" / name)
 
 
 def discard(fd: int, commands: list[Command]) -> None:
-    """A file keeps the space, which reads as zeros from then on."""
+    """Deallocate ranges. A file keeps their space, which reads as zeros from then on."""
     is_file = stat.S_ISREG(os.fstat(fd).st_mode)
     for command in commands:
         try:
@@ -162,7 +164,7 @@ def _entry(kind: str, number: int) -> Path:
     return (_SYS_DEV / kind / f"{os.major(number)}:{os.minor(number)}").resolve()
 
 
-def _twins(entry: Path, prefix: str, suffix: str) -> list[Path]:
+def _siblings(entry: Path, prefix: str, suffix: str) -> list[Path]:
     return [twin for twin in entry.parent.iterdir() if re.fullmatch(rf"{prefix}\d+{suffix}", twin.name)]
 
 

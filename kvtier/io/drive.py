@@ -20,7 +20,7 @@ class Command:
     size_bytes: int
     done_bytes: int = 0
     errno: int = 0
-    """0 with bytes left undone means that the file ended early."""
+    """If it is 0 and bytes are left undone, the file ended early."""
     status: int = 0
     """The NVMe status behind the errno, where passthru shows one."""
     hint: int = 0
@@ -76,8 +76,9 @@ def cut_commands(
 
 
 class Drive(Protocol):
-    """A future ends when the drive is done with the memory, so wait with `run_uninterrupted`. I/O errors never raise.
+    """Runs commands on a file or a device. An I/O error is set in its command, and never raised.
 
+    A future ends when the drive is done with the memory, so wait for it with `wait_uninterrupted`.
     `keep` is whatever owns the commands' memory: the drive holds on to it for as long as it may be touched.
     """
 
@@ -92,4 +93,4 @@ class Drive(Protocol):
         """Make completed writes durable. The result is an errno, or 0."""
 
     def close(self) -> None:
-        """Commands still in flight end as failed, and their memory is never given back."""
+        """Close the drive. Commands still in flight end as failed, and their memory is never given back."""

@@ -21,12 +21,12 @@ _DIRECTIVES = PAGE_BYTES // 4 - 1, 1
 
 @dataclass(frozen=True, slots=True)
 class Namespace:
-    """Calls take the descriptor of either of its nodes, and raise OSError."""
+    """An NVMe namespace. Its methods take the descriptor of its block or character node, and raise OSError."""
 
     nsid: int
     format: nvme.Format
     placement_ids: tuple[int, ...] = ()
-    """As the drive lists them. A write's hint is a position here, from 1, as the kernel's write streams are."""
+    """The drive's placement ids. A write's hint is a position in them, from 1, as the kernel's write streams are."""
     hints: tuple[tuple[int, ...], ...] = ()
     """For each handle, its hint in each reclaim group."""
     why_no_fdp: str | None = None
@@ -82,7 +82,7 @@ class Namespace:
         return limit_s or max((status.time_left_s for status in _handle_status(fd, self.nsid)), default=0)
 
     def may_read(self, fd: int) -> bool:
-        """Without CAP_SYS_ADMIN, the kernel passes on only those commands that the drive's effects log lists."""
+        """Whether reads pass. Without CAP_SYS_ADMIN the kernel passes only commands that the effects log lists."""
         try:
             _receive(fd, _IO, nvme.READ, self.nsid, self.format.lba_bytes, *nvme.transfer_dwords(0, 1, None))
         except OSError as error:
@@ -90,7 +90,7 @@ class Namespace:
         return True
 
     def wear(self, fd: int) -> nvme.WearCounters:
-        """This needs CAP_SYS_ADMIN."""
+        """Return the drive's counters of bytes written. This needs CAP_SYS_ADMIN."""
         return nvme.WearCounters.parse(self._log(fd, _STATISTICS, 64))
 
     def _configuration(self, fd: int) -> nvme.Configuration:
@@ -126,7 +126,7 @@ def _receive(fd: int, queue: int, opcode: int, nsid: int, size_bytes: int, *dwor
 
 
 def _send(fd: int, queue: int, command: bytes) -> int:
-    """Return the command's result. The ioctl's own is the drive's status."""
+    """Return the command's result. The ioctl's own return value is the drive's status."""
     exchanged = bytearray(command)
     if status := fcntl.ioctl(fd, queue, exchanged):
         raise nvme.NvmeError(status)

@@ -133,9 +133,9 @@ class HandleStatus(NamedTuple):
     placement_id: int
     handle_id: int
     time_left_s: int
-    """Until the drive may leave its present reclaim unit unfilled, or 0 if it reports no such limit."""
+    """The time until the drive may leave the handle's reclaim unit unfilled, or 0 if there is no such limit."""
     room_blocks: int
-    """What its present reclaim unit still takes."""
+    """The room left in the handle's present reclaim unit."""
 
 
 def handle_status_bytes(header: bytes) -> int:

@@ -10,34 +10,34 @@ from kvtier.io import nvme
 from kvtier.io.block import BlockDevice
 from kvtier.io.drive import Command
 from kvtier.io.namespace import Namespace
-from kvtier.io.uring import Job, Next, UringDrive
+from kvtier.io.uring import Next, Operation, UringDrive
 from kvtier.memory.buffers import address_of, aligned
 
 _IO, _IO_VECTORED = 0xC0484E80, 0xC0484E81
-_OPCODES = {Job.READ: nvme.READ, Job.WRITE: nvme.WRITE}
+_OPCODES = {Operation.READ: nvme.READ, Operation.WRITE: nvme.WRITE}
 _MAX_RETRIES = 5  # the default of nvme_core.max_retries
 
 
 class PassthruDrive(UringDrive):
-    """The block layer is not in the way, so what it would do is done here: splitting and retries."""
+    """A drive reached past the block layer, so it splits and retries commands itself."""
 
     def __init__(self, file: io.FileIO, namespace: Namespace, device: BlockDevice) -> None:
         super().__init__(file, wide=True)
         self._namespace, self._lba_bytes = namespace, namespace.format.lba_bytes
         self._awaits_path = device.awaits_path
         self.command_bytes = min(device.command_bytes, nvme.MAX_COMMAND_BLOCKS * self._lba_bytes)
-        self._max_bytes = dict.fromkeys(Job, self.command_bytes) | {Job.DISCARD: device.discard_bytes}
+        self._max_bytes = dict.fromkeys(Operation, self.command_bytes) | {Operation.DISCARD: device.discard_bytes}
 
     def discard(self, commands: list[Command]) -> asyncio.Future[None]:
-        return self._start(Job.DISCARD, commands if self._max_bytes[Job.DISCARD] else [], None)
+        return self._start(Operation.DISCARD, commands if self._max_bytes[Operation.DISCARD] else [], None)
 
-    def _push(self, tag: int, job: Job, command: Command) -> object:
+    def _push(self, tag: int, job: Operation, command: Command) -> object:
         nsid, size_bytes = self._namespace.nsid, self._step_bytes(job, command)
         lba, blocks = (command.offset + command.done_bytes) // self._lba_bytes, size_bytes // self._lba_bytes
-        if job is Job.SYNC:
+        if job is Operation.SYNC:
             self._ring.push_command(tag, self._fd, _IO, nvme.command(nvme.FLUSH, nsid))
             return None
-        if job is Job.DISCARD:
+        if job is Operation.DISCARD:
             ranges, dwords = nvme.deallocation(lba, blocks)
             data = aligned(len(ranges))
             data[:] = ranges
@@ -54,8 +54,8 @@ class PassthruDrive(UringDrive):
         self._ring.push_command(tag, self._fd, _IO_VECTORED, encoded)
         return vectors
 
-    def _take(self, job: Job, command: Command, result: int) -> Next:
-        """A result is no count of bytes: 0 is success, and above 0 is the drive's status."""
+    def _take(self, job: Operation, command: Command, result: int) -> Next:
+        """Take in a completion. Its result is not a count of bytes: 0 is success, and above 0 is the drive's status."""
         command.errno, command.status = (errno.EIO, result) if result > 0 else (-result, 0)
         if not result:
             command.done_bytes += self._step_bytes(job, command)
@@ -73,5 +73,5 @@ class PassthruDrive(UringDrive):
         command.retries += 1
         return Next.LATER if maybe_no_path or nvme.asks_for_delay(command.status) else Next.NOW
 
-    def _step_bytes(self, job: Job, command: Command) -> int:
+    def _step_bytes(self, job: Operation, command: Command) -> int:
         return min(command.size_bytes - command.done_bytes, self._max_bytes[job])

@@ -65,7 +65,7 @@ def _setup(depth: int, flags: int) -> tuple[int, tuple[int, ...]]:
 
 
 class Ring:
-    """The caller keeps at most `depth` operations outstanding, so neither queue can overflow."""
+    """One io_uring. Its user keeps at most `depth` operations outstanding, so neither queue can overflow."""
 
     def __init__(self, depth: int, *, wide: bool = False) -> None:
         """Only a `wide` ring can carry a driver's own commands."""
@@ -80,7 +80,7 @@ class Ring:
         self.eventfd = -1
         """Readable when there may be completions."""
         self.thread = threading.current_thread()
-        """The only one that may use it."""
+        """The only thread that may use the ring."""
         self._freed: io.FileIO | None = None
         try:
             self._map(*parameters)
@@ -174,7 +174,7 @@ class Ring:
             _quick_syscall(_ENTER, self._fd, 0, 0, _GETEVENTS, 0, 0)
             head, tail = words[self._cq_head], words[self._cq_tail]
             if head == tail:
-                # Nor does work that another CPU was still linking into the queue, or any that follows it.
+                # Work that another CPU was still linking into the queue does not signal either, nor does any after it.
                 if words[self._sq_flags] & _SQ_TASKRUN:
                     quick_libc.eventfd_write(self.eventfd, ctypes.c_uint64(1))
                 return found

@@ -13,7 +13,10 @@ Issue = Callable[[list[Command], object], asyncio.Future[None]]
 
 
 class Slices:
-    """A completion starts the next commands from its own callback, so the drive never waits for bookkeeping."""
+    """The commands of one batch, each issued when its link lets it.
+
+    A completion starts the next commands from its own callback, so the drive never waits for bookkeeping.
+    """
 
     def __init__(self, queue: LinkQueue, issue: Issue, commands: list[Command], keep: object, flow: Flow) -> None:
         self._queue, self._issue, self._commands, self._keep = queue, issue, commands, keep
@@ -27,12 +30,12 @@ class Slices:
     async def wait(self) -> None:
         """Return when the drive is done with the memory. A cancel recalls the commands that it does not have yet.
 
-        So does an unexpected exception from the drive, which is raised here.
+        An unexpected exception from the drive recalls them too, and is raised here.
         """
         try:
             await self._ended
         except asyncio.CancelledError:
-            # In place of a shield, which would cost every transfer one more turn of the loop.
+            # A new future stands in for a shield, which would cost every transfer one more turn of the loop.
             self._ended = asyncio.get_running_loop().create_future()
             unissued = self._recall()
             self._end_if_idle()

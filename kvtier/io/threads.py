@@ -23,7 +23,7 @@ _Call = Callable[[int, list[memoryview], int], int]
 
 @wrap
 def _transfer(call: _Call, file: io.FileIO, command: Command, keep: object) -> None:
-    """The job holds `file` and `keep`, so neither is reused under a call that is stuck."""
+    """Run one command. Its job refers to `file` and `keep`, so neither is reused under a call that is stuck."""
     try:
         while not command.complete:
             views = [MEMORY[address : address + length] for address, length in command.remainder()]
@@ -45,6 +45,8 @@ def _sync(file: io.FileIO) -> int:
 
 
 class ThreadDrive:
+    """A `Drive` that makes blocking calls on a pool of threads."""
+
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._workers = Workers("io", _THREADS)
@@ -80,7 +82,7 @@ class ThreadDrive:
         return task
 
     async def _transfer(self, call: _Call, commands: list[Command], keep: object) -> None:
-        """An exception is raised only when every command is done with its memory."""
+        """Run commands side by side. An exception is raised only when all are done with their memory."""
 
         async def one(command: Command) -> None:
             await _transfer(call, self._file, command, keep, executor=self._workers)

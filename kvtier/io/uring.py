@@ -20,14 +20,16 @@ from kvtier.io.ring import FSYNC_DATASYNC, OP_FSYNC, OP_READV, OP_WRITEV, Ring
 
 _DEPTH = 256
 _RETRY_S = 0.001
-_LOOK_AGAIN_S = 0.1
+_POLL_S = 0.1
 _TIMEOUT_S = 600.0  # as long as the kernel tries to reconnect a fabric, unless it is told otherwise
 
 # The kernel may use a command's memory until it completes, even if the loop and the cache are gone by then.
 _IN_FLIGHT: set["_Submission"] = set()
 
 
-class Job(Enum):
+class Operation(Enum):
+    """What a submission asks of the drive."""
+
     READ = auto()
     WRITE = auto()
     SYNC = auto()
@@ -44,13 +46,15 @@ class Next(Enum):
 
 @dataclass(eq=False, slots=True)
 class _Submission:
-    job: Job
+    """The commands of one read, write or sync, and the future that ends when they have."""
+
+    job: Operation
     future: asyncio.Future[Any]
     left: int
     keep: object
     give_up_s: float | None = None
     error: Exception | None = None
-    """An unexpected one. It is raised when the kernel is done with all of the batch's commands."""
+    """An unexpected exception. It is raised when the kernel is done with all of the commands."""
 
     def settle(self, command: Command) -> None:
         if self.future.done():
@@ -58,10 +62,12 @@ class _Submission:
         if self.error is not None:
             self.future.set_exception(self.error)
         else:
-            self.future.set_result(command.errno if self.job is Job.SYNC else None)
+            self.future.set_result(command.errno if self.job is Operation.SYNC else None)
 
 
 class UringDrive:
+    """A `Drive` on an io_uring."""
+
     def __init__(self, file: io.FileIO, *, wide: bool = False) -> None:
         self._file, self._fd = file, file.fileno()
         self._ring, self._wide = Ring(_DEPTH, wide=wide), wide
@@ -76,16 +82,16 @@ class UringDrive:
         self._loop.add_reader(self._ring.eventfd, self._complete)
 
     def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
-        return self._start(Job.READ, commands, keep)
+        return self._start(Operation.READ, commands, keep)
 
     def write(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
-        return self._start(Job.WRITE, commands, keep)
+        return self._start(Operation.WRITE, commands, keep)
 
     def discard(self, commands: list[Command]) -> asyncio.Future[None]:
         return block.discard_soon(self._file, commands)
 
     def sync(self) -> asyncio.Future[int]:
-        return self._start(Job.SYNC, [Command(0, [], 0)], None)
+        return self._start(Operation.SYNC, [Command(0, [], 0)], None)
 
     def close(self) -> None:
         if self._closed:
@@ -99,18 +105,18 @@ class UringDrive:
             command.errno = errno.ECANCELED
             batch.settle(command)
 
-    def _push(self, tag: int, job: Job, command: Command) -> object:
+    def _push(self, tag: int, job: Operation, command: Command) -> object:
         """Queue what is left of a command. Return what must live until it completes."""
-        if job is Job.SYNC:
+        if job is Operation.SYNC:
             self._ring.push(tag, OP_FSYNC, self._fd, 0, 0, 0, FSYNC_DATASYNC, 0)
             return None
         vectors = array("Q", chain.from_iterable(command.remainder()))
         address, words = vectors.buffer_info()
-        opcode, offset = OP_READV if job is Job.READ else OP_WRITEV, command.offset + command.done_bytes
+        opcode, offset = OP_READV if job is Operation.READ else OP_WRITEV, command.offset + command.done_bytes
         self._ring.push(tag, opcode, self._fd, offset, address, words // 2, 0, command.hint)
         return vectors
 
-    def _take(self, job: Job, command: Command, result: int) -> Next:
+    def _take(self, job: Operation, command: Command, result: int) -> Next:
         if result > 0:
             command.done_bytes += result
         # Direct I/O can stop short at an extent's edge. Only a result of 0 is the end of the file.
@@ -119,12 +125,12 @@ class UringDrive:
         command.errno = max(-result, 0)
         return Next.DONE
 
-    def _start(self, job: Job, commands: list[Command], keep: object) -> asyncio.Future[Any]:
+    def _start(self, job: Operation, commands: list[Command], keep: object) -> asyncio.Future[Any]:
         batch = _Submission(job, self._loop.create_future(), len(commands), keep)
         if self._closed or not commands:
             for command in commands:
                 command.errno = errno.EBADF
-            batch.future.set_result(errno.EBADF if job is Job.SYNC else None)
+            batch.future.set_result(errno.EBADF if job is Operation.SYNC else None)
         else:
             _IN_FLIGHT.add(batch)
             self._queued.extend((batch, command) for command in commands)
@@ -134,7 +140,7 @@ class UringDrive:
     def _issue(self) -> None:
         if self._ring.closed:  # with the drive, or by a fork
             return
-        self._watchdog = self._watchdog or self._loop.call_later(_LOOK_AGAIN_S, self._look_again)
+        self._watchdog = self._watchdog or self._loop.call_later(_POLL_S, self._poll_again)
         if self._ring.thread is not threading.current_thread() and not self._change_ring():
             return
         while self._queued and len(self._issued) < self._ring.depth:
@@ -179,8 +185,8 @@ class UringDrive:
         self._queued += (issued[:2] for issued in self._abandoned.pop(freed, ()))
         self._issue()
 
-    def _look_again(self) -> None:
-        """Kernels differ in when they signal the eventfd, and one missed signal would stop the tier for good."""
+    def _poll_again(self) -> None:
+        """Poll for completions. Kernels differ in when they signal, and one missed signal would hang the tier."""
         self._watchdog = None
         if (self._issued or self._put_off or self._queued) and not self._closed:
             self._queued += self._put_off

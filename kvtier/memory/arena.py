@@ -20,7 +20,7 @@ Register = Callable[[int, int], Callable[[], None] | None]
 
 
 class Arena:
-    """Pages are untouched, and so take no RAM, until they are used or `populate` is called."""
+    """One private mapping. Its pages take no RAM until they are used or `populate` is called."""
 
     def __init__(self, size_bytes: int) -> None:
         size_bytes -= size_bytes % PAGE_BYTES

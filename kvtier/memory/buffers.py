@@ -30,7 +30,7 @@ class Buffers(Protocol):
     """A batch of blocks, in host memory, in the HBM pool or in a caller's tensors."""
 
     rank: ClassVar[int]
-    """Each kind copies to and from its own rank and those below."""
+    """Picks who does a copy: each kind of buffers can copy to and from its own rank and the lower ones."""
 
     @property
     def sizes(self) -> Sequence[int]: ...
@@ -62,6 +62,8 @@ def copy(source: Buffers, dest: Buffers) -> None:
 
 @dataclass(slots=True)
 class HostBuffers:
+    """A batch of blocks in host memory. `keep` is the owner of that memory."""
+
     runs: Sequence[Runs]
     sizes: Sequence[int]
     keep: object

@@ -16,19 +16,21 @@ from kvtier.transfer.window import InFlightWindow
 COPY_BYTES = 16 << 20
 """The most in one copy, unless it is a single block."""
 GPU_COPY_BYTES = 64 << 20
-"""Likewise for a GPU, whose bus would move a smaller copy in less time than Python takes to prepare the next."""
+"""The same for a GPU, whose bus would move a smaller copy in less time than Python takes to prepare the next."""
 GPU_THREADS = 2
-"""Each way. One prepares its batch while another's is on the bus."""
+"""The threads for each direction. One prepares its batch while another's is on the bus."""
 
 _MAX_THREADS = 4
 _HBM_RANK = 1
 
 
 class Copier:
+    """A cache's threads and links for copies in host memory, to a GPU and from one."""
+
     def __init__(self, settings: TransferSettings) -> None:
         threads = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)) - 1))  # the event loop keeps a core
         self.cpu = NativePool("cpu", threads)
-        """Host copies, and the SSD's checksums."""
+        """The threads for host copies and checksums."""
         self._workers = {
             "host_copy": self.cpu,
             "hbm_write": Workers("to-gpu", GPU_THREADS),
@@ -44,7 +46,7 @@ class Copier:
         }
 
     async def copy(self, source: Buffers, dest: Buffers, flow: Flow) -> None:
-        """A cancel stops a copy that has not begun, and waits for one that has."""
+        """Copy a batch. A cancel stops a copy that has not begun, and waits for one that has."""
         await source.ready()
         await dest.ready()
         name, size_bytes = link_between(source, dest), sum(source.sizes)

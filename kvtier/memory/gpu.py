@@ -18,7 +18,7 @@ from kvtier.runtime.workers import run_alone
 REGISTRATION_BYTES = 1 << 30
 """Host memory is registered in pieces that end at multiples of this. Drivers refuse one huge range."""
 
-_AHEAD_OF_COMPUTE = -1  # or a gather of microseconds would wait for every block of a long kernel to start
+_AHEAD_OF_COMPUTE = -1  # a stream priority, so that a short gather does not queue behind a long kernel
 _REGISTER_PORTABLE = 1  # pinned for every device, not only the current one
 
 log = logging.getLogger("kvtier")
@@ -33,14 +33,14 @@ class GpuFence:
     _watcher: asyncio.Future[None] | None = None
 
     async def passed(self) -> None:
-        """Wait here, where a deadline can still end the call. A copy on a stream cannot be recalled."""
+        """Wait for the fence on the loop, where a deadline can end the wait. A queued copy cannot be recalled."""
         if not self.event.query():
             self._watcher = self._watcher or asyncio.ensure_future(run_alone(self.event.synchronize))
             await asyncio.shield(self._watcher)
 
 
 class Gpu:
-    """One device. `api` is `torch.cuda`."""
+    """One GPU's side streams and registrations. `api` is `torch.cuda`."""
 
     def __init__(self, api: Any, device: torch.device) -> None:
         self.api, self._device = api, device
@@ -60,7 +60,7 @@ class Gpu:
         Whatever the caller queues after that, on any stream, therefore follows the copies.
         """
         if not hasattr(self._threads, "stream"):
-            self.api.set_device(self._device)  # or this thread would make a context on device 0
+            self.api.set_device(self._device)  # a new thread would otherwise make a context on device 0
             self._threads.stream = self.api.Stream(self._device, priority=_AHEAD_OF_COMPUTE)
         stream = self._threads.stream
         if after is not None:
@@ -99,7 +99,7 @@ class Gpu:
 
 
 def split_at_registrations(runs: Runs) -> Iterator[Run]:
-    """The driver refuses a copy that spans two registrations."""
+    """Cut runs where registrations meet, since the driver refuses a copy that spans two."""
     for address, length in runs:
         while length:
             step = min(length, REGISTRATION_BYTES - address % REGISTRATION_BYTES)

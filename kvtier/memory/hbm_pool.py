@@ -36,12 +36,14 @@ def block_stride(block_bytes: int) -> int:
 
 
 def whole_blocks(capacity_bytes: int, block_bytes: int | None) -> int:
-    """A pool of equal blocks with no remainder keeps each in one piece, at a multiple of their stride."""
+    """Round a capacity down to whole blocks, so that each lies in one piece at a multiple of their size."""
     stride = block_stride(block_bytes or 1)
     return capacity_bytes - capacity_bytes % stride or capacity_bytes
 
 
 class HbmPool:
+    """The HBM tier's region: one byte tensor."""
+
     def __init__(self, size_bytes: int, device: torch.device) -> None:
         self.device = device
         self.gpu = gpu.gpu_for(device)
@@ -70,6 +72,8 @@ class HbmPool:
 
 @dataclass(slots=True)
 class PoolBuffers:
+    """A batch of blocks in an `HbmPool`. Its runs are offsets in the pool."""
+
     runs: Sequence[Runs]
     sizes: Sequence[int]
     pool: HbmPool
@@ -84,7 +88,7 @@ class PoolBuffers:
         return PoolBuffers(self.runs[start:stop], self.sizes[start:stop], self.pool)
 
     def on_host(self) -> HostBuffers:
-        """For a pool on the CPU."""
+        """Return the same blocks by address. The pool must be on the CPU."""
         base = self.pool.tensor.data_ptr()
         return HostBuffers([[(base + at, length) for at, length in runs] for runs in self.runs], self.sizes, self.pool)
 

@@ -10,7 +10,7 @@ _SCRUB_BYTES = 4 << 20  # between two turns of the event loop
 
 
 class Pages:
-    """A block gets a list of runs, so any free page serves and mixed sizes cannot fragment the region.
+    """A page allocator. A block gets a list of runs, so mixed sizes cannot fragment the region.
 
     Freed runs join their neighbours, and the latest freed is used first, while it is still in the CPU's cache. Pages
     that hold only zeros are kept apart and used last, so that a scrub costs only what has been freed since the last.
@@ -62,7 +62,7 @@ class Pages:
         return blocks
 
     def give(self, runs: Iterable[Run]) -> None:
-        """Neighbours usually come together, in either direction, and are then freed as one."""
+        """Free runs. Neighbours usually come together, in either direction, and are then freed as one."""
         low = high = 0
         for start, length in runs:
             end = start + length + -length % self.page_bytes
@@ -83,7 +83,7 @@ class Pages:
             await asyncio.sleep(0)
 
     def _scrub_some(self, max_bytes: int) -> bool:
-        """Return whether any are left."""
+        """Zero some freed pages. Return whether any are left."""
         if runs := _cut(self._to_scrub, max_bytes):
             self._clear(runs)
             self._clean += runs

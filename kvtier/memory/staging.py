@@ -9,27 +9,29 @@ from kvtier.runtime.link_queue import LinkQueue, Permit
 from kvtier.transfer.flow import Flow
 
 SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
-"""Apart, so that writes which wait for their rate cannot hold up reads, nor long reads short ones.
+"""The shares of staging. Writes that wait for their rate cannot hold up reads, nor long reads short ones.
 
-The large ones are the drive's window and two steps, so that the drive stays busy while those are checked and copied.
+A large share is the drive's window and two batches, so the drive stays busy while those are checked and copied.
 """
 
 REMOTE_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
-"""The shared tier's own, so that a slow server holds up nothing on its way to or from the drive."""
+"""A remote tier's. It has its own, so that a slow server holds up nothing on its way to or from the drive."""
 
 _SHORT_BYTES = 4 << 20
 
 
 class Staged(NamedTuple):
+    """Buffers that were taken from a `Staging`, and what it needs to take them back."""
+
     buffers: HostBuffers
     queue: LinkQueue
     turn: Permit
     scrubs: int
-    """How many had begun when the buffers were taken."""
+    """How many scrubs had begun when the buffers were taken."""
 
 
 class Staging:
-    """A batch larger than its share waits until it is alone there, and gets memory of its own for the while."""
+    """An arena in shares. A batch larger than its share waits until it is alone there, and gets memory of its own."""
 
     def __init__(self, shares: Mapping[str, int] | None = None) -> None:
         shares = shares or SHARES

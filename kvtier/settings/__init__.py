@@ -125,6 +125,8 @@ class SharedSettings(PersistentTierSettings):
 
 
 class TransferSettings(Section):
+    """Deadlines and rates."""
+
     timeout: Seconds = Field(default=10.0, gt=0)
     """The deadline of a call that names none."""
     when_busy: Annotated[Literal["wait", "drop"], Folded] = "wait"
@@ -141,6 +143,8 @@ class TransferSettings(Section):
 
 
 class LongContextSettings(Section):
+    """Which requests are long, and how many of them may run at once."""
+
     threshold_tokens: Count = Field(default=32768, ge=0)
     """A request with more tokens than this is long."""
     slots: Annotated[Count, Field(ge=1)] | None = None
@@ -150,7 +154,7 @@ class LongContextSettings(Section):
 
 
 class OverloadSettings(Section):
-    """A link's saturation is the share of the time in which some caller has to queue for it."""
+    """When to hold work back. A link's saturation is the share of the time in which a caller has to queue for it."""
 
     enter_share: Number = Field(default=0.9, gt=0, le=1)
     enter_after: Seconds = Field(default=10.0, gt=0)
@@ -176,6 +180,8 @@ class QuotaSettings(Section):
 
 
 class WorkerSettings(Section):
+    """Which of the processes on one store this is."""
+
     rank: Count = Field(default=0, ge=0)
     count: Count = Field(default=1, ge=1)
 
@@ -189,6 +195,8 @@ class WorkerSettings(Section):
 
 
 class TraceSettings(Section):
+    """The recording of a cache's requests."""
+
     path: Annotated[Path, path_of("a file")]
     """A line is appended for each request. Its salt is kept beside it, in the same name with `.salt` added."""
     max_size: Annotated[Size, at_least(4 * KIB)] = GIB

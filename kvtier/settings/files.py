@@ -41,7 +41,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """JSON parsers let the last of two equal keys win, which would hide half a section."""
+    """Refuse a repeated key. JSON parsers let the last one win, which would hide half a section."""
     values = {}
     for name, value in pairs:
         if name in values:

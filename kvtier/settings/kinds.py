@@ -117,6 +117,8 @@ KeyPrefix = Annotated[str, AfterValidator(_key_prefix)]
 
 
 class Section(BaseModel):
+    """A group of settings. It is frozen, and refuses unknown names."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")

@@ -13,6 +13,8 @@ def quoted(value: object) -> str:
     return shortened(_SHALLOW.repr(value), _MAX_CHARACTERS)
 
 
-def shortened(text: str, most: int = 240) -> str:
+def shortened(text: str, max_characters: int = 240) -> str:
     """Leave out the middle, since a message often ends with a line number or the way out."""
-    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 + 3 :]}"
+    return (
+        text if len(text) <= max_characters else f"{text[: max_characters // 2]}...{text[-max_characters // 2 + 3 :]}"
+    )

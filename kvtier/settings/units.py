@@ -86,7 +86,7 @@ def parse_rate(value: object) -> int:
 def parse_seconds(value: object) -> float:
     """Return seconds. A bare number is seconds already."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        if not abs(value) <= sys.float_info.max:  # nor is NaN, and an integer may be too large to convert
+        if not abs(value) <= sys.float_info.max:  # this also catches NaN, and an integer too large for a float
             raise ValueError(f"{quoted(value)} is not a finite duration")
         return float(value)
     number, unit = _split(value, "a duration, such as '500ms' or '10s'")

@@ -16,6 +16,8 @@ Seed = tuple[str, int]
 
 
 class Tls(NamedTuple):
+    """The files for a TLS connection."""
+
     ca_certs: str | None
     certfile: str | None
     keyfile: str | None
@@ -24,6 +26,8 @@ class Tls(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A parsed `shared.url`."""
+
     seeds: tuple[Seed, ...]
     """One server, or some nodes of a cluster."""
     database: int

@@ -8,7 +8,7 @@ import yaml
 from kvtier.settings.quoting import shortened
 
 _MAX_DEPTH = _MAX_DIRECTIVES = 16
-_VALUE_BYTES = 16  # what a value counts for besides its text, or aliases of empty ones would be free
+_VALUE_BYTES = 16  # what a value counts for besides its text, so that aliases of empty ones are not free
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 _NULL_TAG, _TEXT_TAG, _MERGE_TAG = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge"))
 _DIRECTIVE = re.compile(r"%TAG\s")
@@ -34,7 +34,7 @@ def parse_yaml(text: str, max_bytes: int) -> Any:
 
 
 def _check_size(text: str, max_bytes: int) -> None:
-    """Stop early: parsing takes time by the square of the depth, and a few aliases can stand for gigabytes."""
+    """Refuse a huge document early: parsing is quadratic in depth, and a few aliases can stand for gigabytes."""
     if len(_DIRECTIVE.findall(text)) > _MAX_DIRECTIVES:  # each is compared with all the others
         raise ValueError("it has too many % directives")
     size_bytes = 0

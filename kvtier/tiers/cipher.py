@@ -22,7 +22,7 @@ _SLACK_BYTES = 15  # older releases of cryptography want this much more room, an
 
 
 class Cipher:
-    """A block's *seal* is its nonce and then its tag. Both calls block."""
+    """Encrypts and decrypts batches. A block's *seal* is its nonce and then its tag. Both methods block."""
 
     __slots__ = ("_key",)
 

@@ -19,6 +19,8 @@ _MAKE_ONE = "`openssl rand -hex 32` makes one."
 
 
 class Secret:
+    """A key, and the name of the file or variable that it came from."""
+
     __slots__ = ("_key", "source")
 
     def __init__(self, key: bytes, source: str) -> None:

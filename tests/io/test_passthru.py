@@ -32,7 +32,7 @@ def multipath_disk(sysfs, *paths):
 @pytest.fixture
 def scripted(monkeypatch, tmp_path, needs_uring):
     """Return a maker of a drive whose commands get these results in turn and then succeed, and of what it sent."""
-    monkeypatch.setattr(uring, "_LOOK_AGAIN_S", 0.001)
+    monkeypatch.setattr(uring, "_POLL_S", 0.001)
 
     def make(file, results, paths=(("live", 1, "optimized"),)):
         drive = PassthruDrive(file, Namespace(1, nvme.Format(4096, 0, 0)), multipath_disk(tmp_path, *paths))

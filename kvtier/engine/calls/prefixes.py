@@ -23,7 +23,7 @@ _MAX_NOTES = 4096
 _SCAN_BLOCKS = 1024
 
 
-class _Runs(NamedTuple):
+class _NotedRuns(NamedTuple):
     """The runs of a chain that one tier had at some version of its index."""
 
     version: tuple[int, ...]
@@ -35,19 +35,19 @@ class PrefixNotes:
     """The latest notes, each under a chain's first key, last key and length."""
 
     def __init__(self) -> None:
-        self._notes: OrderedDict[tuple[Key, Key, int], dict[Tier, _Runs]] = OrderedDict()
+        self._notes: OrderedDict[tuple[Key, Key, int], dict[Tier, _NotedRuns]] = OrderedDict()
 
     def knows(self, root: Key, last: Key, count: int) -> bool:
         """Whether a recent put has seen this prefix. Any thread may ask."""
         return (root, last, count) in self._notes
 
-    def read(self, keys: Sequence[Key], count: int) -> dict[Tier, _Runs]:
+    def read(self, keys: Sequence[Key], count: int) -> dict[Tier, _NotedRuns]:
         return dict(self._notes.get((keys[0], keys[count - 1], count), ())) if count else {}
 
-    def write(self, keys: Sequence[Key], count: int, runs: dict[Tier, _Runs]) -> None:
+    def write(self, keys: Sequence[Key], count: int, runs: dict[Tier, _NotedRuns]) -> None:
         name = keys[0], keys[count - 1], count
         self._notes[name] = {
-            tier: _Runs(version, [(start, min(stop, count)) for start, stop in spans if start < count])
+            tier: _NotedRuns(version, [(start, min(stop, count)) for start, stop in spans if start < count])
             for tier, (version, spans) in runs.items()
         }
         self._notes.move_to_end(name)
@@ -108,7 +108,7 @@ class HeldPrefix:
                     stop = bisect_left(range(stop), True, start, key=is_gone)
                 if stop > start:
                     spans.append((start, stop))
-        self._runs[tier] = _Runs(version, spans)
+        self._runs[tier] = _NotedRuns(version, spans)
         return spans
 
     def _scan(self, tier: Tier, position: int, limit: int, held: int) -> int:

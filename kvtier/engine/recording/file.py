@@ -21,7 +21,7 @@ _LOCK_TIMEOUT_S, _LOCK_POLL_S = 5.0, 0.005
 
 
 class TraceFile:
-    """It is opened anew for each batch, so it can be moved away while caches run."""
+    """A trace on disk. It is opened anew for each batch, so it can be moved away while caches run."""
 
     def __init__(self, settings: TraceSettings, block_tokens: int) -> None:
         self.path, self._max_bytes, self._block_tokens = settings.path.absolute(), settings.max_size, block_tokens

@@ -127,7 +127,7 @@ class RequestManager:
 
     def close(self) -> None:
         requests = list(self._open)
-        # Those that wait leave first, so that none is given the slot of one that runs.
+        # Waiting requests leave first, so that none is given the slot of one that runs.
         for request in sorted(requests, key=lambda request: request.ready.done()):
             self._slots.leave(request, "The cache is closed.")
         for request in requests:
