@@ -101,7 +101,7 @@ def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[_Wra
     return functools.update_wrapper(direct, method)
 
 
-class _BlockingRequest(_Wrapper[R]):
+class _RequestWrapper(_Wrapper[R]):
     """What the two blocking requests have in common."""
 
     def __init__(self, request: R, cache: _BlockingCache[Any]) -> None:
@@ -125,7 +125,7 @@ class _BlockingRequest(_Wrapper[R]):
         self._inner.close()
 
 
-class BlockingRequest(_BlockingRequest[Request]):
+class BlockingRequest(_RequestWrapper[Request]):
     """A `Request` without asyncio, made by `BlockingKVCache.request`. Use it in `with`."""
 
     get, submit_get = _blocking_forms(Request.get)
@@ -135,7 +135,7 @@ class BlockingRequest(_BlockingRequest[Request]):
     report_prefill, close = _direct(Request.report_prefill), _direct(Request.close)
 
 
-class BlockingBlockRequest(_BlockingRequest[BlockRequest]):
+class BlockingBlockRequest(_RequestWrapper[BlockRequest]):
     """A `BlockRequest` without asyncio, made by `BlockingBlockCache.request`. Use it in `with`."""
 
     get, submit_get = _blocking_forms(BlockRequest.get)
