@@ -1,16 +1,13 @@
 """The `kvtier` command."""
 
 import importlib.util
-import json
 import logging
 import shlex
 from pathlib import Path
-from typing import Any
 
 import click
-import pydantic
 
-from kvtier.cli.common.options import CommandGroup, PathOption, json_option
+from kvtier.cli.common.options import CommandGroup, PathOption, echo_result, json_option
 from kvtier.cli.doctor.command import doctor
 from kvtier.cli.gate import gate
 from kvtier.cli.plan import plan
@@ -19,24 +16,11 @@ from kvtier.cli.store.command import store
 from kvtier.cli.wear import wear
 from kvtier.errors import KVTierError
 from kvtier.integrations.sglang.config import flags
-from kvtier.settings import problems
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class _MainGroup(CommandGroup):
-    """Shows misuse as a line that names the cause, without a traceback."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except KVTierError as error:
-            raise click.ClickException(str(error)) from None
-        except pydantic.ValidationError as error:
-            raise click.ClickException(problems(error)) from None
-
-
-@click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="kvtier")
 def main() -> None:
     """An LLM's KV cache in GPU memory, pinned host RAM and NVMe flash."""
@@ -69,7 +53,7 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
     from kvtier.cli.demo.command import describe, run
 
     result = run(model, tokens, directory, lambda line: click.echo(line, err=True))
-    click.echo(json.dumps(result, indent=2) if as_json else describe(result))
+    echo_result(as_json, result, describe(result))
     if not result["identical"]:
         raise SystemExit(1)
 
@@ -80,4 +64,4 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
 def sglang_flags(settings: Path, as_json: bool) -> None:
     """Print the flags that make kvtier, with this SETTINGS file, SGLang's storage backend."""
     found = flags(settings)
-    click.echo(json.dumps({"flags": found}, indent=2) if as_json else shlex.join(found))
+    echo_result(as_json, {"flags": found}, shlex.join(found))

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +101,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Li
 
 
 def _options(command: Callable[..., None]) -> Callable[..., None]:
-    config = GateConfig(out=Path())
-    defaults = {field.name: getattr(config, field.name) for field in fields(config) if field.name != "out"}
-    defaults |= dict(config.workload) | dict(config.limits)
+    defaults = asdict(GateConfig(out=Path())) | dict(Workload()) | dict(Limits()) | {"out": None}
     for name, (kind, text) in reversed(_OPTIONS.items()):
         default = defaults.get(name)
         if default is not None and isinstance(kind, Quantity):
@@ -137,7 +135,7 @@ def gate(as_json: bool, **values: Any) -> None:
     from kvtier.tools.gate.run import run_gates
 
     try:
-        run = run_gates(config, _log)
+        run = asyncio.run(run_gates(config, _log))
     except KVTierError as error:
         raise _BadInput(str(error)) from None
     except (asyncio.CancelledError, KeyboardInterrupt):
@@ -169,11 +167,9 @@ def _config(values: dict[str, Any]) -> GateConfig:
     config = GateConfig(api_key=_api_key(values.pop("api_key_env")), workload=workload, limits=limits, **values)
     if config.save_baseline and (config.baseline or not config.url):
         raise click.UsageError("--save-baseline measures URL as the baseline, so it needs URL and no --baseline.")
-    if not config.url and (config.baseline or not (config.store and limits.has_drive_specs)):
+    if not config.url and (config.baseline or not config.measures_drive):
         raise click.UsageError("Give the server's URL. G1 alone needs --store, --read-bandwidth and --read-latency.")
-    if config.url and not (
-        config.baseline or config.save_baseline or config.soak_s or (config.store and limits.has_drive_specs)
-    ):
+    if config.url and not (config.baseline or config.save_baseline or config.soak_s or config.measures_drive):
         raise click.UsageError("With --soak 0 and no --baseline, every gate would be skipped.")
     if (config.baseline or config.save_baseline) and workload.documents < max(workload.concurrency):
         raise click.UsageError("--documents must be at least the highest --concurrency, or clients would share one.")

@@ -2,10 +2,8 @@
 
 import json
 import os
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from kvtier.tools.plan.output import export, report, summary
 from kvtier.tools.plan.planner import make_plan
 from kvtier.tools.plan.search import MAX_REPLAYS, MAX_SHARED_REPLAYS
 from kvtier.tools.plan.traffic import in_chunks
+from kvtier.tools.reports.directory import output_directory
 from kvtier.tools.reports.plots import require_plots
 from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.traces.trace import Trace
@@ -107,7 +106,9 @@ def plan(
     if not str(ssd_path).isprintable():
         raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
     trace = in_chunks(trace, chunk_tokens) if chunk_tokens else trace
-    with _claimed(out):
+    if taken := [name for name in _NAMES.values() if os.path.lexists(out / name)]:
+        raise KVTierError(f"{out / taken[0]} exists, and a plan replaces nothing. Remove it, or choose another --out.")
+    with output_directory(out):
         max_replays = MAX_REPLAYS + MAX_SHARED_REPLAYS * (assumed.nodes > 1)
         with progress(max_replays * len(trace), "Replaying") as advance:
             capacity_plan = make_plan(trace, model, assumed, advance)
@@ -123,9 +124,10 @@ def plan(
         result["files"] = {kind: str(out / _NAMES[kind]) for kind in (*texts, "result")}
         texts["result"] = json.dumps(result, indent=2, allow_nan=False) + "\n"
         click.echo(texts["result"] if as_json else _printable(summary.render(capacity_plan)) + "\n", nl=False)
-        for kind, text in texts.items():
-            with _writing(out), (out / _NAMES[kind]).open("x", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
+        with explained(f"Cannot write to --out {out}"):
+            for kind, text in texts.items():
+                with (out / _NAMES[kind]).open("x", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(text)
     click.echo(_printable(f"Wrote {', '.join(result['files'].values())}"), err=True)
 
 
@@ -137,24 +139,3 @@ def _new_name() -> Path:
 def _printable(text: str) -> str:
     """A file's name need not be UTF-8."""
     return text.encode(errors="backslashreplace").decode()
-
-
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    """Fail before the replays rather than after. A directory that was made for nothing is removed again."""
-    if taken := [name for name in _NAMES.values() if os.path.lexists(out / name)]:
-        raise KVTierError(f"{out / taken[0]} exists, and a plan replaces nothing. Remove it, or choose another --out.")
-    made = not os.path.lexists(out)
-    with _writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    try:
-        yield
-    finally:
-        if made:
-            with suppress(OSError):
-                out.rmdir()
-
-
-def _writing(out: Path) -> AbstractContextManager[None]:
-    return explained(f"Cannot write to --out {out}")

@@ -1,15 +1,15 @@
 """`kvtier simulate`: eviction policies on one tier, over a trace."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kvtier.cli.common.options import PathOption, json_option
+from kvtier.cli.common.options import PathOption, echo_result, json_option
 from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
-from kvtier.tools.reports.plots import require_plots
+from kvtier.tools.reports.page import Page
+from kvtier.tools.reports.plots import Panel, Series, require_plots, svg
 from kvtier.tools.sim import compare
 from kvtier.tools.sim.compare import DEFAULT_SHARES, POLICIES, PolicyRun
 from kvtier.tools.traces.trace import Trace
@@ -48,7 +48,7 @@ def simulate(
     names = [name for name in POLICIES if name in policies or not policies]
     with progress(len(trace) * len(sizes) * len(names), "Simulating") as advance:
         runs = [compare.simulate(trace, name, size, advance, batch) for name in names for size in sizes]
-    click.echo(json.dumps(_result(trace, runs, batch), indent=2) if as_json else _describe(trace, runs))
+    echo_result(as_json, _result(trace, runs, batch), _describe(trace, runs))
     if report is not None:
         try:
             report.write_text(_page(trace, runs), encoding="utf-8", errors="replace")
@@ -100,9 +100,6 @@ def _describe(trace: Trace, runs: list[PolicyRun]) -> str:
 
 
 def _page(trace: Trace, runs: list[PolicyRun]) -> str:
-    from kvtier.tools.reports.page import Page
-    from kvtier.tools.reports.plots import Panel, Series, svg
-
     page = Page("Eviction policies, simulated")
     page.paragraph(_summary(trace))
     columns, *rows = _table(runs)
@@ -118,8 +115,6 @@ def _page(trace: Trace, runs: list[PolicyRun]) -> str:
         parts = {"Used once (T1)": "t1", "Used again (T2)": "t2", "T1's target": "t1_target"}
         series = [Series(label, minutes, [getattr(s, name) for s in run.arc_split]) for label, name in parts.items()]
         title = f"ARC's split of {run.capacity_blocks:,} blocks"
-        page.figure(
-            svg([Panel(title, "Minutes", "Blocks", series)]),
-            f"{title}. Evicted keys that come back move the target.",
-        )
+        caption = f"{title}. Evicted keys that come back move the target."
+        page.figure(svg([Panel(title, "Minutes", "Blocks", series)]), caption)
     return page.html()

@@ -1,13 +1,12 @@
 """`kvtier wear`: how fast a trace wears a drive, by placement strategy."""
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any, get_args
 
 import click
 
-from kvtier.cli.common.options import Quantity, json_option
+from kvtier.cli.common.options import Quantity, echo_result, json_option
 from kvtier.cli.common.replay import TRACE_HELP, progress, takes_model, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
@@ -25,12 +24,12 @@ _SIZE = Quantity("size", parse_size, lambda size: size >= MIB, "no less than 1 M
 
 
 def _percent(minimum: int) -> Quantity:
-    return Quantity(
-        "percent",
-        lambda text: float(str(text).removesuffix("%")),
-        lambda n: minimum <= n <= 100,
-        f"from {minimum} to 100",
-    )
+    """Return the type of an option that is typed as a percentage, and passed on as a share."""
+    return Quantity("percent", _parse_percent, lambda share: minimum / 100 <= share <= 1, f"from {minimum} to 100")
+
+
+def _parse_percent(text: str) -> float:
+    return float(str(text).removesuffix("%")) / 100
 
 
 @click.command(epilog=TRACE_HELP)
@@ -50,7 +49,9 @@ def _percent(minimum: int) -> Quantity:
     help="The drive's reclaim unit.  [default: 6GiB, or 1/128 of a smaller drive]",
 )
 @click.option("--handles", type=click.IntRange(2, 256), default=8, show_default=True, help="The drive's, for FDP.")
-@click.option("--spare", type=_percent(1), default=7, show_default=True, help="Over-provisioning, in %.")
+@click.option(
+    "--spare", "over_provisioning", type=_percent(1), default=7, show_default=True, help="Over-provisioning, in %."
+)
 @click.option("--fill", type=_percent(10), default=90, show_default=True, help="The store's % of the drive.")
 @click.option(
     "--cycles", type=click.IntRange(1, 10**7), default=3000, show_default=True, help="Erases that flash lasts."
@@ -60,39 +61,24 @@ def _percent(minimum: int) -> Quantity:
 @click.option("--workers", type=click.IntRange(1, 64), multiple=True, help="Replicas on the store.  [default: 1 and 4]")
 @click.option("--decode/--no-decode", default=None, help="Whether decode blocks are put.  [default: each in turn]")
 @json_option
-def wear(
-    trace: Trace,
-    model: ModelSize,
-    policy: str,
-    capacity_bytes: int | None,
-    unit_bytes: int | None,
-    handles: int,
-    spare: float,
-    fill: float,
-    cycles: int,
-    stores: tuple[StoreKind, ...],
-    placements: tuple[str, ...],
-    workers: tuple[int, ...],
-    decode: bool | None,
-    as_json: bool,
-) -> None:
+def wear(trace: Trace, model: ModelSize, policy: str, as_json: bool, **options: Any) -> None:
     """Simulate how TRACE wears a drive, once it has been written over three times.
 
     It compares kvtier's log with FDP (fdp) and without (no-fdp), and a store that writes each block over an evicted
     one (slots). --store, --placement and --workers may each be given more than once.
     """
-    requests = len(trace)
-    if capacity_bytes is None and click.get_current_context().params["requests"] is None:
+    selected = cases(*(options.pop(name) for name in ("stores", "placements", "workers", "decode")))
+    requests, sized_to_trace = len(trace), options["capacity_bytes"] is None
+    if sized_to_trace and click.get_current_context().params["requests"] is None:
         trace = truncated(trace)
     block_bytes = model.bytes_per_token * trace.block_tokens
-    drive = SimDrive.sized(trace, block_bytes, capacity_bytes, unit_bytes, fill / 100)
-    drive = replace(drive, handles=handles, over_provisioning=spare / 100, cycles=cycles)
-    study = WearStudy(trace, block_bytes, POLICIES[policy], drive, cases(stores, placements, workers, decode))
+    drive = SimDrive.sized(trace, block_bytes, **options)
+    study = WearStudy(trace, block_bytes, POLICIES[policy], drive, selected)
     with progress(len(study), "Replaying") as advance:
         rows = study.run(advance)
     share = drive.store_bytes / block_bytes / trace.unique_blocks
     notes = [*trace.notes(), *model.notes]
-    if capacity_bytes is None:
+    if sized_to_trace:
         notes.append("This drive is sized to the trace. For the life of yours, give --drive and --unit.")
     if share > 1:
         notes.append("The store holds more than the whole trace, so a longer one may hit more, and write less.")
@@ -111,11 +97,7 @@ def wear(
         "notes": notes,
         "runs": [case._asdict() | asdict(found) for case, found in rows.items()],
     }
-    click.echo(
-        json.dumps(report, indent=2)
-        if as_json
-        else "\n".join(_heading(report, drive, model) + _table(report) + _ending(report))
-    )
+    echo_result(as_json, report, "\n".join(_heading(report, drive, model) + _table(report) + _ending(report)))
 
 
 def _heading(report: dict[str, Any], drive: SimDrive, model: ModelSize) -> list[str]:

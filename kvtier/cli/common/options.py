@@ -1,19 +1,37 @@
 """What several commands share: options, the types of paths and quantities, and their list in the help."""
 
+import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
+import pydantic
 
+from kvtier.errors import KVTierError
+from kvtier.settings import problems
 from kvtier.settings.paths import parse_path
 from kvtier.settings.quoting import quoted, shortened
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
+def echo_result(as_json: bool, result: dict[str, Any], text: str) -> None:
+    """Print `result` if --json was given, and otherwise `text`, which says the same for a person."""
+    click.echo(json.dumps(result, indent=2) if as_json else text)
+
+
 class CommandGroup(click.Group):
     """Gives each command's first sentence whole, where click would cut it at the end of the line."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KVTierError as error:
+            raise click.ClickException(str(error)) from None
+        except pydantic.ValidationError as error:
+            raise click.ClickException(problems(error)) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -33,24 +51,21 @@ class PathOption(click.Path):
             self.fail(f"it {error}.", param, ctx)
 
 
+@dataclass(eq=False)
 class Quantity(click.ParamType):  # type: ignore[type-arg]  # older versions of click take no type argument
     """`bound` says in words what `fits`. `format` writes a default as a user would."""
 
-    def __init__(
-        self,
-        name: str,
-        parse: Callable[[str], Any],
-        fits: Callable[[Any], bool],
-        bound: str,
-        format: Callable[[Any], str] = str,
-    ) -> None:
-        self.name, self.format, self._parse, self._fits, self._bound = name, format, parse, fits, bound
+    name: str
+    parse: Callable[[str], Any]
+    fits: Callable[[Any], bool]
+    bound: str
+    format: Callable[[Any], str] = str
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            parsed = self._parse(value)
+            parsed = self.parse(value)
         except ValueError as error:
             self.fail(f"{shortened(str(error))}.", param, ctx)
-        if not self._fits(parsed):
-            self.fail(f"{quoted(value)} must be {self._bound}.", param, ctx)
+        if not self.fits(parsed):
+            self.fail(f"{quoted(value)} must be {self.bound}.", param, ctx)
         return parsed

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from itertools import count
 
 _FACTS = (
     "The lighthouse on the island is painted red.",
@@ -23,14 +24,12 @@ _WEATHER = ("calm", "foggy", "windy", "clear", "wet", "cold")
 _FINDS = ("seals", "fallen trees", "broken fences", "rock pools", "stray sheep", "new springs")
 
 
-def introduction() -> str:
-    return "Survey of the island.\n\n" + "\n".join(_FACTS) + "\n\nDaily log.\n"
+INTRODUCTION = "Survey of the island.\n\n" + "\n".join(_FACTS) + "\n\nDaily log.\n"
 
 
 def log_lines() -> Iterator[str]:
     """Yield the same endless log every time."""
-    rng, day = random.Random(0), 0
-    while True:
-        day += 1
+    rng = random.Random(0)
+    for day in count(1):
         weather, place, found = rng.choice(_WEATHER), rng.choice(_PLACES), rng.choice(_FINDS)
         yield f"Day {day} was {weather}. At the {place}, the survey counted {rng.randint(2, 40)} {found}.\n"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from kvtier.cli.demo.document import introduction, log_lines
+from kvtier.cli.demo.document import INTRODUCTION, log_lines
 from kvtier.errors import KVTierError
 
 _ANSWER_TOKENS = 24
@@ -52,7 +52,7 @@ class DemoModel:
         self.model = model.to(self.device)
         if limit := getattr(model.config, "max_position_embeddings", None):
             document_tokens = min(document_tokens, limit - _QUESTION_ROOM_TOKENS)
-        self._document = introduction()
+        self._document = INTRODUCTION
         self.document_tokens = self._count(self._document)
         for line in log_lines():
             if self.document_tokens >= document_tokens:

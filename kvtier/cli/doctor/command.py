@@ -1,7 +1,6 @@
 """`kvtier doctor`: what this host and these settings will really get. It leaves nothing behind."""
 
 import errno
-import json
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import click
 
 from kvtier import native
-from kvtier.cli.common.options import PathOption, json_option
+from kvtier.cli.common.options import PathOption, echo_result, json_option
 from kvtier.cli.doctor.check import Diagnosis, Severity
 from kvtier.cli.doctor.shared import check_shared
 from kvtier.cli.doctor.store import check_key, check_store, check_volume
@@ -23,6 +22,25 @@ from kvtier.settings import HbmSettings, Settings, TraceSettings
 from kvtier.settings.units import format_size
 
 _SAFE_RAM_SHARE = 0.8
+
+
+@click.command()
+@click.option("--settings", "path", type=PathOption(), help="A TOML, YAML or JSON settings file.")
+@click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
+@json_option
+def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
+    """Say what this host and these settings will really get, and what to change.
+
+    Exits with 1 if a cache with these settings would not open or not fit.
+    """
+    settings = Settings.from_file(path) if path else Settings()
+    footprint = Footprint.of(settings, processes)
+    checks = run_checks(settings, footprint)
+    ok = all(check.status != "fail" for check in checks)
+    report = {"ok": ok, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
+    echo_result(as_json, report | {"settings": _redacted(settings)}, "\n".join(map(_describe, checks)))
+    if not ok:
+        raise SystemExit(1)
 
 
 def run_checks(settings: Settings, footprint: Footprint) -> list[Diagnosis]:
@@ -150,32 +168,6 @@ def _hbm(hbm: HbmSettings) -> Diagnosis:
     return Diagnosis("HBM", "ok", found)
 
 
-@click.command()
-@click.option("--settings", "path", type=PathOption(), help="A TOML, YAML or JSON settings file.")
-@click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
-@json_option
-def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
-    """Say what this host and these settings will really get, and what to change.
-
-    Exits with 1 if a cache with these settings would not open or not fit.
-    """
-    settings = Settings.from_file(path) if path else Settings()
-    footprint = Footprint.of(settings, processes)
-    checks = run_checks(settings, footprint)
-    ok = all(check.status != "fail" for check in checks)
-    if as_json:
-        report = {"ok": ok, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
-        click.echo(json.dumps(report | {"settings": _redacted(settings)}, indent=2))
-    else:
-        for check in checks:
-            status = click.style(f"{check.status:4}", fg={"ok": "green", "warn": "yellow"}.get(check.status, "red"))
-            click.echo(f"{status}  {check.name:10}  {check.found}")
-            if check.fix:
-                click.echo(f"{'':18}Fix: {check.fix}")
-    if not ok:
-        raise SystemExit(1)
-
-
 def _redacted(settings: Settings) -> dict[str, Any]:
     """A `key_file` that names no file may be the key itself, given by mistake."""
     values = settings.model_dump(mode="json")
@@ -183,3 +175,8 @@ def _redacted(settings: Settings) -> dict[str, Any]:
         if section["key_file"] and not os.path.exists(section["key_file"]):
             section["key_file"] = "(no such file)"
     return values
+
+
+def _describe(check: Diagnosis) -> str:
+    status = click.style(f"{check.status:4}", fg={"ok": "green", "warn": "yellow"}.get(check.status, "red"))
+    return f"{status}  {check.name:10}  {check.found}" + (f"\n{'':18}Fix: {check.fix}" if check.fix else "")

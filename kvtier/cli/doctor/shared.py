@@ -72,11 +72,8 @@ def _eviction(primaries: list[dict[str, Any]]) -> list[Diagnosis]:
         return []
     fix = "Set maxmemory on each server, and maxmemory-policy to volatile-lru."
     if not all(memory.get("maxmemory") for memory in primaries):
-        return [
-            Diagnosis(
-                "eviction", "warn", "A server has no maxmemory, so it grows until its machine is out of RAM.", fix
-            )
-        ]
+        found = "A server has no maxmemory, so it grows until its machine is out of RAM."
+        return [Diagnosis("eviction", "warn", found, fix)]
     policies = sorted({str(memory.get("maxmemory_policy")) for memory in primaries})
     size_bytes = sum(memory["maxmemory"] for memory in primaries)
     found = f"The shared tier holds {format_size(size_bytes)}, under {' and '.join(policies)}."

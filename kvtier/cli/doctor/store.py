@@ -99,9 +99,8 @@ def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Diagnosis]:
         return [*checks, Diagnosis("I/O" if checks else "disk", "fail", str(error))]
     found = f"Commands go by {how.io}"
     found += f", {format_size(how.command_bytes)} at most in each" if how.command_bytes else ""
-    checks.append(
-        Diagnosis("I/O", "warn", f"{found}: {how.fallback}.") if how.fallback else Diagnosis("I/O", "ok", f"{found}.")
-    )
+    found += f": {how.fallback}." if how.fallback else "."
+    checks.append(Diagnosis("I/O", "warn" if how.fallback else "ok", found))
     return [*checks, _device_hints(ssd, worker, device, layout, how.io), *time_limit]
 
 

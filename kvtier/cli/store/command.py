@@ -1,13 +1,12 @@
 """`kvtier store`: looking after an SSD store."""
 
-import json
 import sys
 from contextlib import closing
 from typing import Any
 
 import click
 
-from kvtier.cli.common.options import CommandGroup, json_option
+from kvtier.cli.common.options import CommandGroup, echo_result, json_option
 from kvtier.cli.store.options import key_errors_name_the_option, key_file_option, ssd_settings
 from kvtier.cli.store.purge import purge
 from kvtier.errors import KVTierError
@@ -53,7 +52,7 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
             raise click.UsageError("A store in a directory needs --capacity.")
         layout, why_no_fdp = directory.make_store(settings, erase=erase, key=key), "the store is a file"
     made = survey.describe(settings.path, layout) | {"fdp": not why_no_fdp, "why_no_fdp": why_no_fdp}
-    click.echo(json.dumps(made, indent=2) if as_json else f"Made a store at {settings.path}.\n{_table(_shape(made))}")
+    echo_result(as_json, made, f"Made a store at {settings.path}.\n{_table(_shape(made))}")
 
 
 @store.command()
@@ -62,9 +61,6 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
 def inspect(path: str, as_json: bool) -> None:
     """Show what the store at PATH holds, and how its drive wears. It may be in use."""
     found = survey.survey(ssd_settings(path).path)
-    if as_json:
-        click.echo(json.dumps(found, indent=2))
-        return
     rows = {"Store": f"{found['path']}, format {found['format']}, made {found['created']}", **_shape(found)}
     rows["In use"] = "yes" if found["in_use"] else "not through this path"
     if found["missing_bytes"]:
@@ -79,7 +75,7 @@ def inspect(path: str, as_json: bool) -> None:
         listed[_MAX_LINES:] = [f"and {len(listed) - _MAX_LINES} more, which --json lists"]
     rows["Namespaces"] = f"\n{'':12}".join(listed) or "none"
     rows["Drive"] = _wear(found["drive"]) if found["drive"] else f"no counters: {found['why_no_drive_counters']}"
-    click.echo(_table(rows))
+    echo_result(as_json, found, _table(rows))
 
 
 @store.command()
@@ -101,16 +97,15 @@ def resize(path: str, capacity: str, yes: bool, as_json: bool) -> None:
         click.confirm(f"{loss} Go ahead?", abort=True, err=True)
         done = resize_store(settings, may_empty=True)
     was_bytes, found = done.before.capacity_bytes, survey.describe(settings.path, done.after)
-    if as_json:
-        click.echo(json.dumps(found | {"previous_capacity_bytes": was_bytes, "emptied": done.emptied}, indent=2))
-    elif done.before == done.after:
-        click.echo(f"The store at {settings.path} has {exact_size(was_bytes)} already.")
+    if done.before == done.after:
+        text = f"The store at {settings.path} has {exact_size(was_bytes)} already."
     else:
-        click.echo(
+        text = (
             f"Resized the store at {settings.path} from {exact_size(was_bytes)} to "
             f"{exact_size(done.after.capacity_bytes)}, of which {format_size(found['usable_bytes'])} is usable. "
             + ("It is empty." if done.emptied else "It has all its blocks.")
         )
+    echo_result(as_json, found | {"previous_capacity_bytes": was_bytes, "emptied": done.emptied}, text)
 
 
 @store.command()
@@ -122,7 +117,7 @@ def verify(path: str, as_json: bool) -> None:
     It changes nothing and needs no key, and the store may be in use. Exits with 1 if there is damage.
     """
     found = verify_store(ssd_settings(path).path)
-    click.echo(json.dumps(found, indent=2) if as_json else _verdict(found))
+    echo_result(as_json, found, _verdict(found))
     if not found["ok"]:
         raise SystemExit(1)
 
@@ -150,14 +145,13 @@ def _has_terminal() -> bool:
 
 def _shape(found: dict[str, Any]) -> dict[str, str]:
     segments = f"{found['segments']} segments of {format_size(found['segment_bytes'])}"
-    usable = f"{format_size(found['usable_bytes'])}; the rest keeps reclaim cheap"
     fdp = f"{'made with it, but ' if found['unit_bytes'] else 'no: '}{found['why_no_fdp']}"
     if found["fdp"]:
         unit_bytes = found["unit_bytes"]
         fdp = f"reclaim units of {format_size(unit_bytes)}" if unit_bytes else "on, but the store was made without it"
     return {
         "Capacity": f"{format_size(found['capacity_bytes'])}, as {segments}",
-        "Usable": usable,
+        "Usable": f"{format_size(found['usable_bytes'])}; the rest keeps reclaim cheap",
         "Encrypted": "yes" if found["encrypted"] else "no",
         "FDP": fdp,
     }

@@ -1,14 +1,13 @@
 """`kvtier store purge`: joins a store as one more of its users, and purges as any of them would."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 import click
 
 from kvtier.api.block_cache import namespace_digest
-from kvtier.cli.common.options import json_option
+from kvtier.cli.common.options import echo_result, json_option
 from kvtier.cli.store.options import (
     key_errors_name_the_option,
     key_file_option,
@@ -95,8 +94,12 @@ def purge(
         source = click.get_current_context().get_parameter_source
         if click.core.ParameterSource.COMMANDLINE in (source("erase"), source("key_file")):
             raise click.UsageError("With --settings, --erase and --key-file come from the file.")
-        return _purge_fleet(Settings.from_file(str(file)), targets, chains, as_json)
-    ssd = ssd_settings(path, erase=erase, key_file=key_file)
+        _purge_fleet(Settings.from_file(str(file)), targets, chains, as_json)
+    else:
+        _purge_store(ssd_settings(path, erase=erase, key_file=key_file), targets, chains, as_json)
+
+
+def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
     with survey.opened(ssd.path) as (layout, _, _):
         if secret.is_given(ssd) and not layout.features & ENCRYPTED:
             raise KVTierError(
@@ -105,14 +108,12 @@ def purge(
             )
     with key_errors_name_the_option():
         blocks, _ = asyncio.run(_purge(ssd, None, targets, chains))
-    if as_json:
-        click.echo(json.dumps({"path": str(ssd.path), "purged_blocks": blocks, "erase": ssd.erase}, indent=2))
-    elif blocks:
-        click.echo(f"Purged and erased {blocks} of the blocks at {ssd.path}. No process serves them again.")
+    if blocks:
+        text = f"Purged and erased {blocks} of the blocks at {ssd.path}. No process serves them again."
     else:
-        advice = "" if everything else " If you expected some, check the spelling."
-        click.echo(f"No block at {ssd.path} matched. Any that were only in a process's RAM are purged.{advice}")
-    return None
+        advice = "" if EVERYTHING in targets else " If you expected some, check the spelling."
+        text = f"No block at {ssd.path} matched. Any that were only in a process's RAM are purged.{advice}"
+    echo_result(as_json, {"path": str(ssd.path), "purged_blocks": blocks, "erase": ssd.erase}, text)
 
 
 def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
@@ -124,15 +125,12 @@ def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain],
             pass
     blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains))
     servers = shared and str(parse_url(shared.url.get_secret_value()))
-    if as_json:
-        local = {"path": ssd and str(ssd.path), "purged_blocks": blocks, "erase": ssd and ssd.erase}
-        click.echo(json.dumps(local | {"shared": servers, "deleted_keys": keys}, indent=2))
-        return
-    if ssd is not None:
-        click.echo(f"Purged and erased {blocks} of the blocks at {ssd.path}.")
+    local = {"path": ssd and str(ssd.path), "purged_blocks": blocks, "erase": ssd and ssd.erase}
+    lines = [f"Purged and erased {blocks} of the blocks at {ssd.path}."] if ssd else []
     if shared is not None:
         advice = "" if keys else " If you expected some, check the spelling, and shared.prefix."
-        click.echo(f"Deleted {keys} keys at {servers}. Other nodes drop their copies as they hear of it.{advice}")
+        lines.append(f"Deleted {keys} keys at {servers}. Other nodes drop their copies as they hear of it.{advice}")
+    echo_result(as_json, local | {"shared": servers, "deleted_keys": keys}, "\n".join(lines))
 
 
 async def _purge(

@@ -61,10 +61,6 @@ class Limits(JsonModel):
     max_wrong: float = 0.0
     confidence: float = 0.95
 
-    @property
-    def has_drive_specs(self) -> bool:
-        return bool(self.read_bandwidth_bytes_per_s or self.write_bandwidth_bytes_per_s or self.read_latency_s)
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GateConfig:
@@ -84,6 +80,13 @@ class GateConfig:
     resume: bool = False
     workload: Workload = field(default_factory=Workload)
     limits: Limits = field(default_factory=Limits)
+
+    @property
+    def measures_drive(self) -> bool:
+        """Whether G1 has its inputs: a store, and at least one figure from the drive's data sheet."""
+        limits = self.limits
+        stated = limits.read_bandwidth_bytes_per_s or limits.write_bandwidth_bytes_per_s or limits.read_latency_s
+        return bool(self.store and stated)
 
     @property
     def candidate_url(self) -> str | None:

@@ -15,7 +15,6 @@ PLANNED_WINDOWS = 96
 MAX_WINDOWS = 2 * PLANNED_WINDOWS
 
 Status = Literal["pass", "fail", "inconclusive", "skipped"]
-RunVerdict = Literal["pass", "fail", "inconclusive", "incomplete"]
 Unit = Literal["change", "share", "bytes_per_s", "s"]
 
 
@@ -198,7 +197,7 @@ class SoakState(RequestCounts):
 
 class GateRun(JsonModel):
     format: str = FORMAT
-    verdict: RunVerdict = "inconclusive"
+    verdict: Literal["pass", "fail", "inconclusive", "incomplete"] = "inconclusive"
     summary: str = ""
     interrupted: bool = False
     gates: dict[str, GateResult] = Field(default_factory=dict)

@@ -14,23 +14,16 @@ from kvtier.tools.gate.load import Log
 from kvtier.tools.gate.prompts import Prompts
 from kvtier.tools.gate.results import PLANNED_WINDOWS, GateRun, Side, SoakState, TokenSizing
 from kvtier.tools.gate.soak import SoakRunner
+from kvtier.tools.reports.directory import output_directory
 
 
-def run_gates(config: GateConfig, log: Log) -> GateRun:
-    """Run on the main thread. SIGINT and SIGTERM end the run early, with what it has."""
-
-    async def main() -> GateRun:
-        task, loop = asyncio.create_task(_run(config, log)), asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, task.cancel)
-        return await task
-
-    return asyncio.run(main())
-
-
-async def _run(config: GateConfig, log: Log) -> GateRun:
+async def run_gates(config: GateConfig, log: Log) -> GateRun:
     """A cancel returns the run so far, once there is something to keep."""
-    with state.locked_directory(config.out):
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with output_directory(config.out), state.locked(config.out):
         runner = _GateRunner(config, log)
         async with AsyncExitStack() as stack:
             await runner.prepare(stack)
@@ -123,9 +116,8 @@ class _GateRunner:
     async def _save(self) -> None:
         path = self._config.out / state.STATE
         try:
-            await wait_uninterrupted(
-                asyncio.ensure_future(asyncio.to_thread(state.write, path, self.run.model_dump_json()))
-            )
+            write = asyncio.to_thread(state.write, path, self.run.model_dump_json())
+            await wait_uninterrupted(asyncio.ensure_future(write))
         except KVTierError as error:  # a disk that is full for a while should not end days of work
             self._log(str(error))
 

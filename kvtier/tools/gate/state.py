@@ -21,12 +21,9 @@ _MAX_BYTES = 256 << 20
 
 
 @contextmanager
-def locked_directory(out: Path) -> Iterator[None]:
-    """Make the directory, and keep other runs out of it. One that was made for nothing is removed again."""
-    made = not os.path.exists(out)
+def locked(out: Path) -> Iterator[None]:
+    """Keep other runs out of the output directory."""
     with explained(f"Cannot write to --out {out}"):
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
         fd = os.open(out, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
@@ -38,8 +35,6 @@ def locked_directory(out: Path) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
-        if made and os.path.isdir(out) and not os.listdir(out):
-            out.rmdir()
 
 
 def check_replaceable(path: Path) -> None:
@@ -92,7 +87,7 @@ def read(path: Path) -> GateRun:
 def skipped_gates(config: GateConfig) -> dict[str, str]:
     """Return the gates that lack their inputs, and what those are."""
     skipped = {}
-    if config.store is None or not config.limits.has_drive_specs:
+    if not config.measures_drive:
         skipped["G1"] = "It needs --store, --read-bandwidth and --read-latency."
     if not (config.baseline or config.save_baseline):
         skipped["G2"] = skipped["G3"] = "It needs --baseline."

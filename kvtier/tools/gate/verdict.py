@@ -10,7 +10,6 @@ from kvtier.tools.gate.results import (
     GateRun,
     Interval,
     RequestCounts,
-    RunVerdict,
     Side,
     SoakState,
     SoakWindow,
@@ -24,12 +23,6 @@ TITLES = {"G1": "The drive", "G2": "The baseline", "G3": "The gain", "G4": "The 
 METRICS = {"TTFT": "ttft_p50_s", "throughput": "output_tokens_per_s"}
 
 _WORST_FIRST: tuple[Status, ...] = ("fail", "inconclusive", "skipped", "pass")
-_VERDICTS: dict[Status, RunVerdict] = {
-    "fail": "fail",
-    "inconclusive": "inconclusive",
-    "skipped": "incomplete",
-    "pass": "pass",
-}
 _PAST = {"fail": "failed", "inconclusive": "inconclusive", "skipped": "skipped", "pass": "passed"}
 _DRIFTING: tuple[Mix, ...] = ("short", "reuse")  # long requests are too few
 _DRIFT_SAMPLES = 15
@@ -45,7 +38,8 @@ def judge(run: GateRun, skipped: dict[str, str]) -> None:
         else:
             checks, notes = find(run)
             run.gates[name] = GateResult(title=TITLES[name], status=_worst(checks), checks=checks, notes=notes)
-    run.verdict = _VERDICTS[_worst(run.gates.values())]
+    worst = _worst(run.gates.values())
+    run.verdict = "incomplete" if worst == "skipped" else worst
     groups = {status: [name for name, gate in run.gates.items() if gate.status == status] for status in _WORST_FIRST}
     run.summary = "; ".join(f"{', '.join(names)} {_PAST[status]}" for status, names in groups.items() if names) + "."
     if run.interrupted:
@@ -68,8 +62,9 @@ def _drive(run: GateRun) -> _Findings:
         return [_unfinished("it was not measured")], []
     limits, checks, notes = run.limits, [], []
     for name in ("read_bandwidth_bytes_per_s", "read_latency_s", "write_bandwidth_bytes_per_s"):
+        unit: Unit = "bytes_per_s" if "bandwidth" in name else "s"
         label, stated, samples = flag_of(name)[2:].replace("-", " "), getattr(limits, name), getattr(drive, name)
-        found, unit = intervals.mean(samples, limits.confidence), _drive_unit(name)
+        found = intervals.mean(samples, limits.confidence)
         if not samples:
             notes.append("Write bandwidth was not measured: on a device, nothing is written.")
             if stated:
@@ -90,10 +85,6 @@ def _drive(run: GateRun) -> _Findings:
     if drive.in_use:
         notes.append("The store was open in another process, whose traffic counts against the drive.")
     return checks, notes
-
-
-def _drive_unit(name: str) -> Unit:
-    return "bytes_per_s" if "bandwidth" in name else "s"
 
 
 def _baseline(run: GateRun) -> _Findings:

@@ -6,7 +6,6 @@ own blocks takes the room of one for every node.
 """
 
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,21 +43,10 @@ class FleetModel:
         self._copies = np.where(self._common, 1, node.assumed.nodes)
         min_tokens = node.break_even_tokens(self._kind)
         self._admitted = trace.lengths * trace.block_tokens >= (min_tokens or np.inf)
-
-    @property
-    def common_tokens(self) -> int:
-        return int(self._common.sum()) * self._trace.block_tokens
-
-    @property
-    def common_share(self) -> float:
-        """Of the input tokens."""
-        return self._trace.token_share(self._common[self._trace.blocks].astype(np.int64))
-
-    @property
-    def admitted_bytes(self) -> int:
-        """What a shared tier without a limit would come to hold."""
-        blocks = np.unique(self._trace.blocks[np.repeat(self._admitted, self._trace.lengths)])
-        return int(self._copies[blocks].sum()) * self._node.block_bytes
+        self.common_tokens = int(self._common.sum()) * trace.block_tokens
+        self.common_share = trace.token_share(self._common[trace.blocks].astype(np.int64))
+        admitted_blocks = np.unique(trace.blocks[np.repeat(self._admitted, trace.lengths)])
+        self.admitted_bytes = int(self._copies[admitted_blocks].sum()) * node.block_bytes
 
     def routed(self) -> Trace:
         """Return what one node is asked: requests of its own copy, and in place of those that stray, any copy's."""
@@ -75,9 +63,8 @@ class FleetModel:
         # Of the nodes that are about to ask for a popular prefix, one comes first and computes it for the others.
         first = np.random.default_rng(1).integers(nodes, size=len(trace)) == 0
         served, put, filled_s = np.zeros(len(trace), np.int64), np.zeros(len(trace), np.int64), None
-        requests = zip(pairwise(trace.starts.tolist()), local.served.sum(axis=1).tolist(), strict=True)
-        for number, ((start, stop), had) in enumerate(requests):
-            blocks = trace.blocks[start:stop]
+        requests = zip(trace.requests(), local.served.sum(axis=1).tolist(), strict=True)
+        for number, (blocks, had) in enumerate(requests):
             result = servers.holds(blocks) | self._common[blocks] & (self._admitted[number] and not first[number])
             served[number] = self._loaded(had, had + int(np.argmin(np.append(result[had:], False))))
             # A put touches the blocks that the servers have already.

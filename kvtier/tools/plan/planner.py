@@ -67,7 +67,7 @@ class CapacityPlan:
 
 
 def make_plan(trace: Trace, model: ModelSize, assumed: Assumptions, progress: Progress | None = None) -> CapacityPlan:
-    if not trace.arrival_s[-1] > 0:
+    if not trace.duration_s > 0:
         raise KVTierError(f"All requests of {trace.name} arrive at once, so it gives no rate to plan for.")
     if not trace.input_tokens.any():
         raise KVTierError(f"The requests of {trace.name} have no input tokens, so there is nothing to plan for.")

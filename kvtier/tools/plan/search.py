@@ -102,7 +102,7 @@ class SizeSearch:
                 return
             wear = result.wear
         if wear and wear.bytes_per_day > (rated := wear.rated_bytes_per_day) >= MIB:
-            allowed_bytes = int(FILLABLE_SHARE * rated * self._trace.arrival_s[-1] / DAY_S)
+            allowed_bytes = int(FILLABLE_SHARE * rated * self._trace.duration_s / DAY_S)
             for size_bytes in self._sizes(spec, min(fillable, allowed_bytes))[::-1][:_BUDGETED_SIZES]:
                 if under_the_best(size_bytes, rated).tiers[spec.name].filled_after_s is not None:
                     break

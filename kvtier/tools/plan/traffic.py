@@ -43,7 +43,7 @@ def describe(trace: Trace) -> TraceTraffic:
     return TraceTraffic(
         name=trace.name,
         requests=len(trace),
-        duration_s=float(trace.arrival_s[-1]),
+        duration_s=trace.duration_s,
         chunk_tokens=trace.block_tokens,
         input_tokens=int(trace.input_tokens.sum()),
         distinct_tokens=trace.unique_blocks * trace.block_tokens,

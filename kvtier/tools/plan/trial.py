@@ -132,7 +132,7 @@ def _link_loads(trace: Trace, node: NodeSpec, result: ReplayResult, tokens: dict
             moved_bytes = tokens[name] * float(link.token_bytes)
             if link.carries_reclaim:
                 moved_bytes += result.rewritten * float(node.block_bytes)
-            mean = float(moved_bytes.sum() / trace.arrival_s[-1])
+            mean = float(moved_bytes.sum() / trace.duration_s)
             loads[name] = LinkLoad(link.bytes_per_s, mean, max(mean, peak_rate(trace.arrival_s, moved_bytes)))
     return loads
 
@@ -141,7 +141,7 @@ def _wear(trace: Trace, node: NodeSpec, result: ReplayResult, budget_bytes: int 
     for level, spec in enumerate(result.specs):
         if rated := spec.rated_bytes_per_day:
             blocks = int(result.put[:, level].sum() + result.rewritten.sum())
-            per_day = blocks * node.block_bytes * DAY_S / float(trace.arrival_s[-1])
+            per_day = blocks * node.block_bytes * DAY_S / trace.duration_s
             return WearEstimate(per_day, rated, budget_bytes, node.assumed.years * rated / per_day if blocks else None)
     return None
 
@@ -162,15 +162,14 @@ def _cluster(trace: Trace, node: NodeSpec, size_bytes: int, links: dict[str, Lin
         ram_bytes=each_bytes * primaries * copies,
         mean_bytes_per_s=assumed.nodes * (read.mean_bytes_per_s + write.mean_bytes_per_s),
         peak_bytes_per_s=assumed.nodes * (read.peak_bytes_per_s + write.peak_bytes_per_s),
-        purge_reads_per_s=assumed.nodes
-        * (assumed.gpus + assumed.tensor_parallel * len(trace) / float(trace.arrival_s[-1])),
+        purge_reads_per_s=assumed.nodes * (assumed.gpus + assumed.tensor_parallel * len(trace) / trace.duration_s),
     )
 
 
 def _cost(
     trace: Trace, node: NodeSpec, result: ReplayResult, sizes: Sizes, wear: WearEstimate | None, prefill_s: float
 ) -> Cost:
-    assumed, duration_s = node.assumed, float(trace.arrival_s[-1])
+    assumed, duration_s = node.assumed, trace.duration_s
     drives = max(wear.bytes_per_day / wear.rated_bytes_per_day, 1) if wear else 1  # that are worn out over the term
     prices = {
         spec.name: spec.price_per_hour(sizes[spec.name]) * (drives if spec.rated_bytes_per_day else 1)

@@ -38,14 +38,21 @@ class Trace:
         return int(self.blocks.max(initial=0))
 
     @property
+    def duration_s(self) -> float:
+        return float(self.arrival_s[-1])
+
+    @property
     def lengths(self) -> Numbers:
         """Each request's count of blocks."""
         return np.diff(self.starts)
 
+    def requests(self) -> Iterator[NDArray[np.uint32]]:
+        """Yield each request's block numbers."""
+        return (self.blocks[start:stop] for start, stop in pairwise(self.starts.tolist()))
+
     def chains(self) -> Iterator[list[Key]]:
-        """Yield each request's keys."""
-        for start, stop in pairwise(self.starts.tolist()):
-            yield keys_of(self.blocks[start:stop])
+        """Yield each request's cache keys."""
+        return map(keys_of, self.requests())
 
     def token_share(self, blocks: Numbers) -> float:
         """Return the share of all input tokens that so many blocks are."""
@@ -53,7 +60,7 @@ class Trace:
 
     def notes(self) -> list[str]:
         """Return a warning if its pace is likely not its traffic's, as when two recordings share a file."""
-        pause_s, span_s = float(np.diff(self.arrival_s).max(initial=0)), float(self.arrival_s[-1])
+        pause_s, span_s = float(np.diff(self.arrival_s).max(initial=0)), self.duration_s
         if pause_s <= _MAX_PAUSE_SHARE * span_s:
             return []
         return [

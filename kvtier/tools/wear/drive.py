@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, format_size
@@ -26,7 +26,13 @@ class SimDrive:
 
     @classmethod
     def sized(
-        cls, trace: Trace, block_bytes: int, capacity_bytes: int | None, unit_bytes: int | None, fill: float = 0.9
+        cls,
+        trace: Trace,
+        block_bytes: int,
+        capacity_bytes: int | None,
+        unit_bytes: int | None,
+        fill: float = 0.9,
+        **others: Any,
     ) -> Self:
         """By default the store has room for a tenth of the trace's blocks, and a small drive has small units."""
         if capacity_bytes is None:
@@ -39,7 +45,7 @@ class SimDrive:
                 f"A reclaim unit of {format_size(unit_bytes)} is less than a block of {format_size(block_bytes)}, "
                 "which is the least that the model of the flash counts. Choose a larger --unit."
             )
-        return cls(capacity_bytes, unit_bytes, fill=fill)
+        return cls(capacity_bytes, unit_bytes, fill=fill, **others)
 
     @property
     def store_bytes(self) -> int:

@@ -6,18 +6,17 @@ import numpy as np
 
 from kvtier.columns import Column, column, extend, pick, scatter
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import BlockIndex
 from kvtier.keys import Origin
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
-from kvtier.tools.sim.replay import SimTier
+from kvtier.tools.sim.replay import SimMemory, SimTier
 from kvtier.tools.wear.flash import Flash
 
 
-class SlotTier(SimTier):
+class SlotTier(SimMemory):
     """Its policy has every slot. Hints do not change what it holds, so one replay serves a drive for each strategy."""
 
-    keeps_evicted = False
+    traits = SimTier.traits
 
     def __init__(self, capacity_blocks: int, block_bytes: int, policy: Policy, drives: Mapping[str, Flash]) -> None:
         self.streams = Streams(1)
@@ -25,7 +24,7 @@ class SlotTier(SimTier):
         self._drives = drives
         self._free = list(range(capacity_blocks))[::-1]
         self._page = column("I")
-        self.blocks = BlockIndex(capacity_blocks * block_bytes, policy, self)
+        super().__init__(capacity_blocks, policy, block_bytes)
 
     def write(self, slots: list[int], origin: Origin) -> None:
         if self._drives:
@@ -35,9 +34,6 @@ class SlotTier(SimTier):
                 for stream, positions in by_stream.items():
                     flash.write(pages if len(by_stream) == 1 else pages[list(positions)], stream)
         self.blocks.commit(slots)
-
-    def cost(self, size_bytes: int) -> int:
-        return size_bytes
 
     def grow(self, extra: int) -> None:
         extend(extra, self._page)

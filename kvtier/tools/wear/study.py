@@ -85,19 +85,14 @@ class WearStudy:
         logs = {case: self._with_log(case, progress) for case in self._logs}
         references = {decode: replay.hit_blocks for (_, decode), replay in slots.items()}
         return {
-            case: self._wear(
-                logs.get(equivalent) or slots[case.workers, case.decode], equivalent, references[case.decode]
-            )
-            for case, equivalent in self._equivalent.items()
+            case: self._wear(logs.get(twin) or slots[case.workers, case.decode], twin, references[case.decode])
+            for case, twin in self._equivalent.items()
         }
 
     def _simplest(self, case: WearCase) -> WearCase:
         """Return a case that is bound to come out the same, so that it is replayed once."""
-        count = (
-            self._drive.handles
-            if case.store == "slots"
-            else Roles.of(self._drive.handles).streams(self.layout.segments)
-        )
+        handles = self._drive.handles
+        count = handles if case.store == "slots" else Roles.of(handles).streams(self.layout.segments)
         one_stream = case.store != "no-fdp" and len(Streams(count, 0, case.workers).group) == 1
         if (one_stream and case.placement != "none") or (case.placement == "phase" and not case.decode):
             return case._replace(placement="worker")
@@ -127,10 +122,8 @@ class WearStudy:
         drive, block_bytes = self._drive, self._block_bytes
         flashes = {placement: drive.flash(block_bytes) for placement in placements}
         tier = SlotTier(drive.store_bytes // block_bytes, block_bytes, self._policy, flashes)
-        cache, streams = (
-            SimCache([tier], block_bytes),
-            [Streams(drive.handles, rank, workers) for rank in range(workers)],
-        )
+        cache = SimCache([tier], block_bytes)
+        streams = [Streams(drive.handles, rank, workers) for rank in range(workers)]
 
         def cache_of(rank: int) -> SimCache:
             tier.streams = streams[rank]
@@ -180,7 +173,7 @@ class WearStudy:
         trace, passes = self._trace, self.load.passes
         device, stalls = replay.drives[case.placement]
         host = 1 + replay.rewritten_bytes / max(replay.put_bytes, 1)
-        nand_bytes, years = replay.put_bytes * host * device, passes * float(trace.arrival_s[-1]) / YEAR_S
+        nand_bytes, years = replay.put_bytes * host * device, passes * trace.duration_s / YEAR_S
         tokens = passes * max(int(trace.input_tokens.sum()), 1)
         return WearResult(
             host,

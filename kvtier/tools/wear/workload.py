@@ -56,9 +56,9 @@ class LoopedTrace:
     def _pass(self, pass_number: int, decode: bool) -> Iterator[WearRequest]:
         """Only a recording says which later prompts have an answer's tokens. Other decode blocks are made up."""
         trace, first = self._trace, np.uint32(pass_number * self._pass_blocks)
-        starts, unused = trace.starts.tolist(), int(first) + trace.unique_blocks + 1
-        for number, made_up in enumerate(self._decode_blocks.tolist()):
-            keys = keys_of(trace.blocks[starts[number] : starts[number + 1]] + first)
+        unused = int(first) + trace.unique_blocks + 1
+        for number, (blocks, made_up) in enumerate(zip(trace.requests(), self._decode_blocks.tolist(), strict=True)):
+            keys = keys_of(blocks + first)
             prompt = keys[: self._prompt_blocks[number]]
             if decode and made_up:
                 keys += keys_of(np.arange(unused, unused + made_up, dtype=np.uint32))

@@ -104,7 +104,8 @@ def test_bad_options_and_outputs_are_refused_before_any_request(gate, serve, tmp
         refused(gate(server.url, "--soak=1s", option), cause)
     (file := tmp_path / "file").touch()
     refused(gate(server.url, "--soak=1s", out=file / "out"), "Cannot write to --out")
-    with state.locked_directory(tmp_path / "busy"):
+    (tmp_path / "busy").mkdir()
+    with state.locked(tmp_path / "busy"):
         refused(gate(server.url, "--soak=1s", out=tmp_path / "busy"), "Another run is using")
     assert not server.seen
 

@@ -46,10 +46,8 @@ def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
     tier = shared.tiers["shared"]
     above = ", ".join(f"{name} {size(size_bytes)}" for name, size_bytes in shared.sizes.items() if name != "shared")
     text = f"{size(tier.size_bytes)} of KV adds hits for {tier.token_hit_rate:.1%} of the input tokens"
-    yield (
-        "Shared",
-        text + f", under {above}" * bool(above) + "." + " It is not recommended." * (shared is not plan.recommended),
-    )
+    text += f", under {above}." if above else "."
+    yield "Shared", text if shared is plan.recommended else f"{text} It is not recommended."
     text = (
         f"Primaries: {cluster.primaries:,}, of which bandwidth needs {cluster.primaries_for_bandwidth:,}. Replicas: "
         f"{cluster.servers - cluster.primaries:,}. Each has a maxmemory of {size(cluster.maxmemory_bytes)}, which is "
