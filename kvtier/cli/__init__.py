@@ -1,4 +1,4 @@
-"""The `kvtier` command."""
+"""The `kvtier` command. Optional packages, such as torch, are imported only by the commands that use them."""
 
 import importlib.util
 import logging

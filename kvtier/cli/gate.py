@@ -1,4 +1,7 @@
-"""`kvtier gate`: the acceptance test of a deployment. What needs the `gate` extra is imported only once it runs."""
+"""`kvtier gate`: the acceptance test of a deployment.
+
+The modules that need the `gate` extra are imported only when the command runs.
+"""
 
 import asyncio
 import importlib.util
@@ -24,18 +27,20 @@ INTERRUPTED = 130
 
 
 class _BadInput(click.ClickException):
-    exit_code = 2  # as for a bad option: 1 is a deployment that failed
+    """An error in the command's input, as opposed to a deployment that fails a gate."""
+
+    exit_code = 2  # as for a bad option, since 1 means that the deployment failed
 
 
 def _share(text: str) -> float:
-    """A bare 0.25 could mean a quarter, or a quarter of a percent."""
+    """Parse a percentage. The % is required, since a bare 0.25 could mean a quarter or a quarter of a percent."""
     if not re.fullmatch(r"0|(\d{1,6}(\.\d+)?|\.\d+) ?%", text):
         raise ValueError(f"{text!r} is not a percentage, such as '25%'")
     return float(text.removesuffix("%")) / 100
 
 
 def _seconds(text: str) -> float:
-    """A bare 80 from a data sheet, or 72 for a soak, is not meant as seconds."""
+    """Parse a time. The unit is required, since a bare 80 from a data sheet, or 72 for a soak, is not in seconds."""
     if re.fullmatch(r"[\d._ ]+", text) and parse_seconds(text):
         raise ValueError(f"{text!r} has no unit. Use us, ms, s, m, h or d")
     number = re.fullmatch(r"([\d.]+) ?[u\u00b5\u03bc]s", text)
@@ -64,7 +69,7 @@ _NATS = Quantity("nats", float, lambda nats: 0 <= nats < math.inf, "0 or more")
 _CLIENTS = Quantity("n,n,...", _counts, lambda counts: counts[0] >= 1 and counts[-1] <= 4096, "1 to 4096", _commas)
 _COUNT, _TOKENS, _PATH = click.IntRange(1, 1 << 16), click.IntRange(32, 1 << 24), PathOption()
 
-_OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Limits that each sets
+_OPTIONS: dict[str, tuple[Any, str]] = {  # type and help, by the field of GateConfig, Workload or Limits
     "baseline": (str, "The URL of the same model served without kvtier, or a saved run."),
     "save_baseline": (_PATH, "Measure URL as the baseline, and save it here for a later --baseline."),
     "model": (str, "The model's name.  [default: the one that /v1/models lists]"),
@@ -101,6 +106,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {  # by the field of Plan, Workload or Li
 
 
 def _options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add every option in `_OPTIONS` to the command, with the default of the field that it sets."""
     defaults = asdict(GateConfig(out=Path())) | dict(Workload()) | dict(Limits()) | {"out": None}
     for name, (kind, text) in reversed(_OPTIONS.items()):
         default = defaults.get(name)
@@ -148,7 +154,7 @@ def gate(as_json: bool, **values: Any) -> None:
     if config.save_baseline:
         saved = run.gates["G2"].status == "pass"
         _log(f"Saved the baseline as {config.save_baseline}" if saved else "No baseline was saved, as G2 did not pass.")
-        if run.verdict == "incomplete":  # which is all that was asked for
+        if run.verdict == "incomplete":  # the skipped gates were not asked for, so this is a success
             return
     raise SystemExit(EXIT_STATUS[run.verdict])
 
@@ -159,6 +165,7 @@ def _log(line: str) -> None:
 
 
 def _config(values: dict[str, Any]) -> GateConfig:
+    """Build the run's configuration from the options, and refuse combinations that make no sense."""
     workload = Workload(**{name: values.pop(name) for name in Workload.model_fields})
     limits = Limits(**{name: values.pop(name) for name in Limits.model_fields})
     if values["resume"] and values["out"] is None:
@@ -177,7 +184,7 @@ def _config(values: dict[str, Any]) -> GateConfig:
 
 
 def _api_key(variable: str | None) -> str | None:
-    """Neither the value nor the name is shown: people pass the key itself by mistake."""
+    """Read the API key from a variable. Errors do not show its name, since users may pass the key itself by mistake."""
     if variable is None:
         return None
     if not (key := os.environ.get(variable, "").strip()):

@@ -57,6 +57,7 @@ _TYPES: dict[str, Any] = {
 
 
 def _assumption_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add an option to the command for each field of `Assumptions`."""
     defaults = Assumptions()
     for name, option in reversed(OPTIONS.items()):
         default, kind = option.format(getattr(defaults, name)), _TYPES[option.kind]
@@ -132,10 +133,11 @@ def plan(
 
 
 def _new_name() -> Path:
+    """Return a name for the output directory that is not taken yet."""
     stem = time.strftime("plan-%Y%m%d-%H%M%S")
     return next(path for n in count(1) if not os.path.lexists(path := Path(stem if n == 1 else f"{stem}-{n}")))
 
 
 def _printable(text: str) -> str:
-    """A file's name need not be UTF-8."""
+    """Escape the bytes of a file name that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""`kvtier simulate`: eviction policies on one tier, over a trace."""
+"""`kvtier simulate`: compares eviction policies by replaying a trace on one tier."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -57,7 +57,7 @@ def simulate(
 
 
 def _result(trace: Trace, runs: list[PolicyRun], batch: int) -> dict[str, Any]:
-    """The figures of a single run stand at the top too."""
+    """Return the JSON result. If there is only one run, its figures are repeated at the top level."""
     alone = {name: value for name, value in asdict(runs[0]).items() if name != "arc_split"}
     return {
         "simulated": True,

@@ -1,4 +1,4 @@
-"""`kvtier wear`: how fast a trace wears a drive, by placement strategy."""
+"""`kvtier wear`: simulates how fast a trace wears a drive, for each placement strategy."""
 
 from dataclasses import asdict
 from itertools import groupby

@@ -1,1 +1,1 @@
-"""Programs that run beside a cache and not in it: the simulators, the planner and the acceptance test."""
+"""Offline tools: the simulators, the capacity planner and the acceptance test. A running cache never imports them."""

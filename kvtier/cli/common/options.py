@@ -1,4 +1,4 @@
-"""What several commands share: options, the types of paths and quantities, and their list in the help."""
+"""What all commands share: the command group, --json, and the option types for paths and quantities."""
 
 import json
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def echo_result(as_json: bool, result: dict[str, Any], text: str) -> None:
 
 
 class CommandGroup(click.Group):
-    """Gives each command's first sentence whole, where click would cut it at the end of the line."""
+    """A group of commands that reports a user's mistake in one line, without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -34,12 +34,16 @@ class CommandGroup(click.Group):
             raise click.ClickException(problems(error)) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List each command with its whole first sentence, which click would cut at the end of the line."""
         with formatter.section("Commands"):
             formatter.write_dl([(name, self.commands[name].get_short_help_str(999)) for name in sorted(self.commands)])
 
 
 class PathOption(click.Path):
-    """A path that is read as the settings' paths are, so that nothing is made in a place that was not meant."""
+    """An option type for paths, which are expanded and validated as those in the settings are.
+
+    That keeps a command from creating files in a place that the user did not mean.
+    """
 
     def __init__(self, **checks: Any) -> None:
         super().__init__(path_type=Path, **checks)
@@ -53,13 +57,15 @@ class PathOption(click.Path):
 
 @dataclass(eq=False)
 class Quantity(click.ParamType):  # type: ignore[type-arg]  # older versions of click take no type argument
-    """`bound` says in words what `fits`. `format` writes a default as a user would."""
+    """An option type for a value with a unit and a range, such as a size or a time."""
 
     name: str
     parse: Callable[[str], Any]
     fits: Callable[[Any], bool]
     bound: str
+    """The range that `fits` accepts, in words, for the error message."""
     format: Callable[[Any], str] = str
+    """Formats a default as a user would type it."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:

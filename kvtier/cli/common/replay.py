@@ -1,4 +1,4 @@
-"""What the commands that replay a trace share."""
+"""The options and the progress bar of the commands that replay a trace: simulate, plan and wear."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ _COUNT = click.IntRange(1, 1 << 20)
 
 
 def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
-    """Add TRACE and its options. The command gets a `trace`."""
+    """Add the TRACE argument and its options to a command, which receives the loaded `trace`."""
 
     @click.argument("source", metavar="TRACE")
     @click.option(
@@ -49,14 +49,14 @@ def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def progress(requests: int, label: str) -> Iterator[Progress]:
-    """Show a bar on standard error, if that is a terminal."""
+    """Show a progress bar on standard error, if that is a terminal."""
     bar: Any
     with click.progressbar(length=requests, label=label, file=sys.stderr) as bar:
         yield bar.update
 
 
 def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --model and the dimensions that can stand for it. The command gets a `model`."""
+    """Add --model and the dimensions that can replace it to a command, which receives the `model`."""
 
     @click.option(
         "--model",

@@ -1,4 +1,7 @@
-"""`kvtier demo`: one document's KV goes down the tiers, and comes back from each."""
+"""`kvtier demo`: pushes one document's KV down through the tiers, and answers a question from each of them.
+
+Every answer is compared, logit for logit, with one from KV that never left the model's memory.
+"""
 
 import multiprocessing
 import os
@@ -109,7 +112,7 @@ def _ask_in_new_process(name: str, document_tokens: int, settings: Settings) -> 
 
 
 def _evict_document(cache: BlockingKVCache, tokens: int, tenant: str) -> None:
-    """Put another tenant's prefix, all zeros, to take the room that the document has."""
+    """Put `tokens` of zeros for another tenant, to push the document out of the faster tiers."""
     cache.flush()
     zeros = torch.zeros((), dtype=getattr(torch, cache.spec.dtype)).expand(cache.spec.shape(tokens))
     cache.put(torch.zeros(tokens, dtype=torch.int64), zeros, tenant=tenant)
@@ -129,6 +132,6 @@ def _row(source: str, question: str, answer: DemoAnswer, by_tier: dict[str, int]
 
 
 def _directory_on_disk() -> Path | None:
-    """Many systems keep /tmp in RAM, which would show nothing of the SSD path."""
+    """Return /var/tmp if the usual temporary directory is in RAM, where it would not exercise the SSD path."""
     in_ram = filesystem_type(Path(tempfile.gettempdir())) == "tmpfs"
     return Path("/var/tmp") if in_ram and os.access("/var/tmp", os.W_OK) else None

@@ -1,4 +1,4 @@
-"""The demo's model: loading it, prompting it, and timing and fingerprinting its answers."""
+"""Loads and prompts the demo's model, and times and fingerprints its answers."""
 
 import time
 from collections.abc import Callable
@@ -18,16 +18,18 @@ _QUESTION_ROOM_TOKENS = 160
 
 @dataclass(frozen=True, slots=True)
 class DemoAnswer:
+    """One generated answer, with its timings."""
+
     text: str
     load_ms: float
-    """Until the model began on the prompt."""
+    """The time until the model began on the prompt, which is spent loading the cached prefix."""
     ttft_ms: float
     digest: str
-    """Of every token and every logit."""
+    """A hash of every token and every logit."""
 
 
 class _Stopwatch:
-    """A streamer. `generate` hands it the prompt, and then each token."""
+    """A transformers streamer that notes the time when `generate` passes it the prompt, and then each token."""
 
     def __init__(self) -> None:
         self.times_s = [time.perf_counter()]
@@ -40,6 +42,8 @@ class _Stopwatch:
 
 
 class DemoModel:
+    """A Hugging Face model with its tokenizer, and a document of the wanted length to ask about."""
+
     def __init__(self, name: str, document_tokens: int) -> None:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -97,7 +101,7 @@ class DemoModel:
         return DemoAnswer(text, load_ms, ttft_ms, digest.hexdigest()), output.cache
 
     def answer_from_memory(self, prompt: torch.Tensor, computed: Any, tokens: int) -> DemoAnswer:
-        """Answer from the first tokens of a cache that never left the model's memory."""
+        """Answer from the first `tokens` of `computed`, a KV cache that never left the model's memory."""
         past = transformers.DynamicCache(config=self.model.config)
         for number, layer in enumerate(computed.layers if tokens else ()):
             past.update(layer.keys[:, :, :tokens], layer.values[:, :, :tokens], number)

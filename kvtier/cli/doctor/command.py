@@ -1,4 +1,7 @@
-"""`kvtier doctor`: what this host and these settings will really get. It leaves nothing behind."""
+"""`kvtier doctor`: checks what a cache with these settings would get from this host. It leaves nothing behind.
+
+This module has the command and the checks of the host. A check fails only if the cache would not open or not fit.
+"""
 
 import errno
 import os
@@ -44,6 +47,7 @@ def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
 
 
 def run_checks(settings: Settings, footprint: Footprint) -> list[Diagnosis]:
+    """Run every check that applies to these settings."""
     ssd = settings.ssd
     if_missing: Severity = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
     checks = [
@@ -169,7 +173,7 @@ def _hbm(hbm: HbmSettings) -> Diagnosis:
 
 
 def _redacted(settings: Settings) -> dict[str, Any]:
-    """A `key_file` that names no file may be the key itself, given by mistake."""
+    """Return the settings for printing. A `key_file` that names no file is hidden, as it may be the key itself."""
     values = settings.model_dump(mode="json")
     for section in filter(None, (values["ssd"], values["shared"])):
         if section["key_file"] and not os.path.exists(section["key_file"]):

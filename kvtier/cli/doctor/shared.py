@@ -1,4 +1,4 @@
-"""`kvtier doctor`'s checks of the shared tier. They only read, and show no password."""
+"""`kvtier doctor`'s checks of the shared tier. They only read from the servers, and never show a password."""
 
 import asyncio
 from typing import Any

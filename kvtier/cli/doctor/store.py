@@ -1,4 +1,4 @@
-"""`kvtier doctor`'s checks of the SSD store: whether it opens, how it is reached, and which hints get there."""
+"""`kvtier doctor`'s checks of the SSD store: whether it opens, its I/O path, placement hints, key and volume."""
 
 import asyncio
 import os
@@ -23,10 +23,11 @@ from kvtier.tiers.ssd.store.device import Device
 
 _STREAMS_WANTED = {"lifetime": 3, "phase": 2}
 
-_HUB_VARIABLES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}  # the first that is set counts
+_HUB_VARIABLES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}  # the first one set wins
 
 
 def check_store(ssd: SsdSettings | None, worker: WorkerSettings, if_missing: Severity) -> list[Diagnosis]:
+    """Check the store and its drive. `if_missing` is the severity to report if direct I/O is not available."""
     if ssd is None:
         none = Diagnosis("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
         return [_direct_io(Path.cwd(), if_missing), none]
@@ -147,9 +148,9 @@ def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layo
 
 
 def check_key(ssd: SsdSettings) -> Diagnosis | None:
-    """Return None where no key is given or needed."""
+    """Check the encryption key, without ever showing it. Return None if no key is given or needed."""
     layout = None
-    with suppress(KVTierError), survey.opened(ssd.path) as opened:  # the disk's check tells why there is no store
+    with suppress(KVTierError), survey.opened(ssd.path) as opened:  # the disk check reports a missing store
         layout = opened[0]
     try:
         key = Secret.find(ssd)
@@ -166,7 +167,7 @@ def check_key(ssd: SsdSettings) -> Diagnosis | None:
 
 
 def check_volume(ssd: SsdSettings) -> Diagnosis | None:
-    """Return None for a device, which a store has to itself."""
+    """Warn if the store shares a volume with Hugging Face's model cache. Return None for a store on a device."""
     if is_device(ssd.path) or directory.is_missing_device(ssd.path):
         return None
     variable = next((name for name in _HUB_VARIABLES if os.environ.get(name)), None)

@@ -1,4 +1,4 @@
-"""`kvtier store`: looking after an SSD store."""
+"""`kvtier store`: the commands that create, inspect, resize and verify an SSD store."""
 
 import sys
 from contextlib import closing
@@ -144,6 +144,7 @@ def _has_terminal() -> bool:
 
 
 def _shape(found: dict[str, Any]) -> dict[str, str]:
+    """Return the rows that both `init` and `inspect` print."""
     segments = f"{found['segments']} segments of {format_size(found['segment_bytes'])}"
     fdp = f"{'made with it, but ' if found['unit_bytes'] else 'no: '}{found['why_no_fdp']}"
     if found["fdp"]:

@@ -1,4 +1,4 @@
-"""What the `kvtier store` commands share: their settings, and how they are given a key."""
+"""What the `kvtier store` commands share: turning their options into settings, and finding the key."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ _OPTION_OF_SETTING = {"path": "PATH", "capacity": "--capacity", "key_file": "--k
 
 
 def variables(setting: str) -> list[str]:
-    """Return the names under which a cache in this environment would find one of the SSD tier's settings."""
+    """Return the environment variables from which a cache would read this setting of the SSD tier."""
     return [f"KVTIER_SSD__{setting.upper()}", f"KVTIER_SSD_{setting.upper()}"]
 
 
 def no_blank_variable(ctx: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    """click takes a blank variable for none, and a store would be made without its key."""
+    """Refuse a blank environment variable. click takes it as unset, so a store would be made without its key."""
     if ctx.get_parameter_source(str(option.name)) is not click.core.ParameterSource.COMMANDLINE:
         one_value(option.envvar or ())
     return value
@@ -35,6 +35,7 @@ key_file_option = click.option(
 
 
 def ssd_settings(path: str, **given: str | None) -> SsdSettings:
+    """Validate the options as SSD settings. An error names the option that is at fault."""
     try:
         return SsdSettings.model_validate({"path": path, **given})
     except pydantic.ValidationError as error:
@@ -45,7 +46,7 @@ def ssd_settings(path: str, **given: str | None) -> SsdSettings:
 
 @contextmanager
 def key_errors_name_the_option() -> Iterator[None]:
-    """Have errors name the option, and not the setting that it stands for."""
+    """Reword errors about the setting ssd.key_file to name the option --key-file."""
     try:
         yield
     except KVTierError as error:

@@ -1,4 +1,4 @@
-"""`kvtier store purge`: joins a store as one more of its users, and purges as any of them would."""
+"""`kvtier store purge`: opens the store as one more cache process, and purges in the same way as any other."""
 
 import asyncio
 from collections.abc import Sequence
@@ -100,6 +100,7 @@ def purge(
 
 
 def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
+    """Purge the store that PATH names."""
     with survey.opened(ssd.path) as (layout, _, _):
         if secret.is_given(ssd) and not layout.features & ENCRYPTED:
             raise KVTierError(
@@ -117,11 +118,12 @@ def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], a
 
 
 def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
+    """Purge the store and the shared tier that a settings file names."""
     ssd, shared = settings.ssd, settings.shared
     if ssd is None and shared is None:
         raise KVTierError("The settings name no store and no shared tier, so nothing can be purged from outside.")
     if ssd is not None:
-        with survey.opened(ssd.path):  # or opening would make one
+        with survey.opened(ssd.path):  # raises if there is no store, where the engine would create one
             pass
     blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains))
     servers = shared and str(parse_url(shared.url.get_secret_value()))
@@ -136,8 +138,9 @@ def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain],
 async def _purge(
     ssd: SsdSettings | None, shared: SharedSettings | None, targets: list[Target], chains: list[Chain]
 ) -> tuple[int, int]:
-    """Return how many of the store's blocks it covered, and how many of the server's keys."""
-    # Not `Settings(...)`: where a server's variables are set, that would take its RAM and write to its trace.
+    """Run the purge. Return the number of blocks that it covered in the store, and of keys deleted on the servers."""
+    # `Settings(...)` would read the environment. On a serving host, this command would then allocate that server's
+    # RAM tiers and write to its trace.
     engine = Engine(Settings.model_construct(ssd=ssd, shared=shared))
     await engine.open()
     try:

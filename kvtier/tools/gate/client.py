@@ -1,4 +1,8 @@
-"""One OpenAI-compatible server. A request that fails is a reply with an error, never an exception."""
+"""A streaming client for one OpenAI-compatible server.
+
+A completion that fails returns a `Reply` with an error, and never raises. What is read from the server is bounded, and
+its text is sanitized before it is shown.
+"""
 
 import asyncio
 import json
@@ -25,6 +29,8 @@ _KEEPALIVE_S = 2.0
 
 @dataclass(slots=True)
 class Reply:
+    """The outcome of one completion request. `error` is None if it succeeded."""
+
     error: str | None = None
     status: int = 0
     ttft_s: float = 0.0
@@ -36,7 +42,7 @@ class Reply:
 
 
 class _RequestFailed(Exception):
-    pass
+    """The server returned an error, or an unusable response."""
 
 
 _FAILURES = (_RequestFailed, TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -48,13 +54,13 @@ def now_s() -> float:
 
 
 def base_url(url: str) -> str:
-    """Return the URL without the API's own part, which people may or may not include."""
+    """Validate a server's URL, and strip the /v1 or /v1/completions that users may have included."""
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         valid = False
-    if any(mark in url for mark in "@?#"):  # not echoed, since that is where secrets go
+    if any(mark in url for mark in "@?#"):  # these parts may hold secrets, so the error does not echo the URL
         raise KVTierError("A server's URL may have no user, password or query. Pass a key with --api-key-env.")
     if not valid or not url.isprintable():
         raise KVTierError(f"{url!r} is not a server's URL, such as http://127.0.0.1:30000.")
@@ -62,10 +68,12 @@ def base_url(url: str) -> str:
 
 
 class OpenAIClient:
+    """A connection pool to one server, for one model."""
+
     def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
         self.url, self.model = base_url(url), ""
         self.extras: dict[str, object] = {}
-        """Fields of a request that are not OpenAI's, and that this server takes."""
+        """Request fields beyond OpenAI's that this server accepts."""
         self._api_key, self._timeout_s = api_key, timeout_s
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
@@ -79,7 +87,7 @@ class OpenAIClient:
         await self._session.close()
 
     async def models(self) -> list[dict[str, Any]]:
-        """Return what the server lists, which is nothing if it has no such page."""
+        """Return the models that the server lists, or none if it has no such endpoint."""
         url, timeout_s = f"{self.url}/v1/models", min(self._timeout_s, _LISTING_TIMEOUT_S)
         try:
             timeout = aiohttp.ClientTimeout(total=timeout_s)
@@ -114,7 +122,7 @@ class OpenAIClient:
             return Reply("the stream has an event that is not an OpenAI completion", status)
 
     def sanitize(self, text: str) -> str:
-        """Make a server's text fit to print: it may echo the key, or hold a terminal's escapes."""
+        """Make a server's text safe to print. It may echo the API key, or contain terminal escapes."""
         if self._api_key:
             text = text.replace(self._api_key, "[key]")
         return "".join(char if char.isprintable() else " " for char in text[:_MAX_ERROR_CHARS]).strip()
@@ -126,7 +134,7 @@ class OpenAIClient:
 
 
 class _EventStream:
-    """Gathers server-sent events into a reply, timed from its own making."""
+    """Assembles server-sent events into a `Reply`. TTFT is counted from this object's creation."""
 
     def __init__(self, output_tokens: int) -> None:
         self._reply, self._began_s = Reply(status=200), now_s()
@@ -159,7 +167,8 @@ class _EventStream:
         answer, text, reason = self._reply.answer, choice["text"] or "", choice.get("finish_reason")
         if reason in ("abort", "error"):
             raise _RequestFailed("the server aborted the request")
-        # Some servers send an empty event ahead of the prefill. It counts only if no text ever follows.
+        # TTFT is the time of the first text, since some servers send an empty event before the prefill.
+        # If no text ever comes, it is the time of the first event.
         if not self._pieces or (text and not answer.text):
             self._reply.ttft_s = now_s() - self._began_s
         self._pieces, self._ended = self._pieces + 1, self._ended or bool(reason)
@@ -208,10 +217,13 @@ def _message(body: dict[str, Any]) -> str:
 
 
 def _encodable(text: str) -> str:
-    """JSON can carry half a surrogate pair, which no file can."""
+    """Escape lone surrogates, which JSON can carry but a UTF-8 file cannot."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def _finite(logprob: float | None) -> float:
-    """Damaged KV gives NaN, which arrives as null or as itself, and would compare as close to anything."""
+    """Replace a null or NaN logprob with a very low one.
+
+    Corrupt KV gives NaN, which would otherwise compare as close to any value.
+    """
     return max(logprob, _MIN_LOGPROB) if logprob is not None and math.isfinite(logprob) else _MIN_LOGPROB

@@ -1,4 +1,4 @@
-"""What a run is asked to do. A field is named as its option is, with its unit after it."""
+"""The options of a gate run. A field has the name of its option, followed by its unit."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,15 +10,21 @@ from pydantic import BaseModel, ConfigDict
 from kvtier.settings.units import GIB
 
 Mix = Literal["short", "long", "reuse"]
+"""A kind of traffic: short prompts, long prompts, or questions about documents that come back."""
 MIXES: tuple[Mix, ...] = get_args(Mix)
 
 
 class JsonModel(BaseModel):
+    """The base of all that a run saves. It refuses NaN and infinity, which JSON cannot hold."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Workload(JsonModel):
-    """All that two sides must share to be compared. Requests are counted per client and round."""
+    """The traffic of a run. Two servers can be compared only if they ran the same workload.
+
+    The request counts are per client and round.
+    """
 
     concurrency: tuple[int, ...] = (1, 4, 16)
     rounds: int = 6
@@ -39,6 +45,7 @@ class Workload(JsonModel):
         return {"short": self.short_requests, "long": self.long_requests, "reuse": self.reuse_requests}[mix]
 
     def differences(self, saved: "Workload") -> list[str]:
+        """Describe each option that differs from a saved run's."""
         return [
             f"{flag_of(name)} was {_as_typed(was)} and is now {_as_typed(now)}"
             for (name, was), (_, now) in zip(saved, self, strict=True)
@@ -47,7 +54,7 @@ class Workload(JsonModel):
 
 
 class Limits(JsonModel):
-    """What the measurements are held against. A number without a unit is a share: 0.25 is 25%."""
+    """The thresholds that the measurements must meet. A field without a unit is a share: 0.25 is 25%."""
 
     read_bandwidth_bytes_per_s: int | None = None
     write_bandwidth_bytes_per_s: int | None = None
@@ -64,10 +71,12 @@ class Limits(JsonModel):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GateConfig:
+    """All options of one run of `kvtier gate`."""
+
     out: Path
     url: str | None = None
     baseline: str | None = None
-    """A URL, or the path of a saved run."""
+    """The baseline server's URL, or the path of a saved run."""
     save_baseline: Path | None = None
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -104,6 +113,7 @@ class GateConfig:
 
 
 def flag_of(name: str) -> str:
+    """Return the command-line flag that sets a field."""
     return "--" + re.sub(r"_(bytes_per_s|bytes|s)$", "", name).replace("_", "-")
 
 

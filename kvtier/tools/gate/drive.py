@@ -1,4 +1,8 @@
-"""G1: the speed of the drive under a store. The store is never written or locked, so it may be in use."""
+"""Gate G1: measures the bandwidth and latency of the drive under a store.
+
+The store is never written or locked, so it may be in use. On a device, only the store's own data is read. In a
+directory, a temporary file is written and read back.
+"""
 
 import asyncio
 import errno
@@ -37,7 +41,7 @@ _SAMPLES = 8
 _COMMAND_BYTES = MIB
 _DEPTH = 32
 _READS_PER_SAMPLE = 64
-_MIN_WRITTEN_BYTES = 256 * MIB  # less may be answered from the drive's own RAM
+_MIN_WRITTEN_BYTES = 256 * MIB  # reads of less data may be served from the drive's own RAM
 
 
 def locate(store: Path) -> Path:
@@ -62,8 +66,11 @@ async def measure(path: Path, sample_bytes: int) -> DriveSamples:
 
 
 async def written_ranges(drive: Drive, layout: Superblock, enough_bytes: int) -> list[Run]:
-    """Return where the store's payloads lie. A drive answers for unwritten blocks without touching its media."""
-    ends: dict[int, int] = {}  # a segment is filled from its start
+    """Return the ranges of the drive that hold the store's payloads, until they add up to `enough_bytes`.
+
+    Only these are worth reading, since a drive answers a read of unwritten blocks without touching its flash.
+    """
+    ends: dict[int, int] = {}  # the bytes written in each segment, which fills from its start
     found_bytes = 0
     async for segment, _, found in IndexPages(drive, layout, WriteMeter()).scan_all():
         if (more_bytes := found.end_bytes() - ends.get(segment, 0)) > 0:
@@ -87,7 +94,7 @@ async def _on_device(path: Path, sample_bytes: int) -> DriveSamples:
 
 
 async def _in_directory(path: Path, sample_bytes: int) -> DriveSamples:
-    # As much again stays free, for whoever else writes to this filesystem.
+    # Leave as much space free as the sample takes, for other writers to this filesystem.
     if 2 * sample_bytes > (free_bytes := shutil.disk_usage(path).free):
         raise KVTierError(
             f"--drive-sample is {format_size(sample_bytes)} and needs twice that free, but {path} has "
@@ -109,6 +116,7 @@ async def _in_directory(path: Path, sample_bytes: int) -> DriveSamples:
 
 
 def _open_unnamed(path: Path) -> tuple[io.FileIO, str | None]:
+    """Open a temporary file in this directory. Also return why it has no direct I/O, if it has none."""
     try:
         return access.open_file(path, os.O_RDWR | os.O_TMPFILE)
     except OSError as error:
@@ -122,12 +130,14 @@ def _open_unnamed(path: Path) -> tuple[io.FileIO, str | None]:
 
 
 class _DriveBenchmark:
+    """Timed direct I/O on one file or device, through the I/O backend that the cache would choose."""
+
     def __init__(self, file: io.FileIO) -> None:
         self._file, self._errors = file, Counter[str]()
         self._arena = Arena(_DEPTH * _COMMAND_BYTES)
         self._memory = MEMORY[self._arena.address : self._arena.address + _DEPTH * _COMMAND_BYTES]
         self._words = np.frombuffer(self._memory, np.uint64).reshape(_DEPTH, -1)
-        self._words[:] = np.random.PCG64(0).random_raw(self._words.shape)  # some drives compress
+        self._words[:] = np.random.PCG64(0).random_raw(self._words.shape)  # random, since some drives compress
         self.drive, self._access = access.open_drive(file, None, "auto", None)
 
     def close(self) -> None:
@@ -147,6 +157,7 @@ class _DriveBenchmark:
         )
 
     async def bandwidth(self, ranges: list[Run], total_bytes: int, *, write: bool) -> list[float]:
+        """Move `total_bytes` with `_DEPTH` commands in flight. Return `_SAMPLES` rates, in bytes per second."""
         pieces = cycle(
             (at, min(_COMMAND_BYTES, offset + size - at))
             for offset, size in ranges
@@ -166,7 +177,7 @@ class _DriveBenchmark:
         for offset, size_bytes in queue:
             command = Command.over(offset, self._memory[worker * _COMMAND_BYTES :][:size_bytes])
             if write:
-                self._words[worker, :: PAGE_BYTES // 8] += 1  # and some deduplicate
+                self._words[worker, :: PAGE_BYTES // 8] += 1  # new pages each time, since some drives deduplicate
             await wait_uninterrupted((self.drive.write if write else self.drive.read)([command], self._arena))
             moved_bytes += command.done_bytes
             if not command.complete:
@@ -174,7 +185,10 @@ class _DriveBenchmark:
         return moved_bytes
 
     def _latency(self, ranges: list[Run]) -> list[float]:
-        """One page at a time, by a plain call: a trip through the event loop takes as long as a fast drive does."""
+        """Return `_SAMPLES` medians of the time to read one random page.
+
+        The reads are plain system calls, because a trip through the event loop takes as long as a fast drive does.
+        """
         rng, page, times = random.Random(0), self._memory[:PAGE_BYTES], []
         for offset, size in rng.choices(ranges, [size for _, size in ranges], k=_SAMPLES * _READS_PER_SAMPLE):
             at, began_s = offset + rng.randrange(0, size, PAGE_BYTES), time.perf_counter()

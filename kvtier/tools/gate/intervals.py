@@ -1,8 +1,9 @@
 """Confidence intervals for geometric means and their ratios.
 
-Requests that run together wait for each other, so they are not independent. A sample here is always a whole round, or
-a long stretch of a soak. There are few of those, which calls for Student's t and rules out a bootstrap. Logarithms make
-a ratio a difference. Each function returns None where no interval can be had.
+Concurrent requests wait for each other, so they are not independent samples. A sample here is always a whole round, or
+a long stretch of a soak. There are few of those, which calls for Student's t and rules out a bootstrap. The work is
+done on logarithms, which turn a ratio into a difference. A function returns None if it has too few samples, or one that
+is not positive.
 """
 
 import math
@@ -13,11 +14,11 @@ import numpy as np
 
 from kvtier.tools.gate.results import Interval
 
-_MAX_LOG_WIDTH = 50.0  # says "unknown" as well as any more would, and stays finite
+_MAX_LOG_WIDTH = 50.0  # an interval this wide says nothing already, and the cap keeps exp() finite
 
 
 def t_quantile(confidence: float, degrees: float) -> float:
-    """Return the t that a two-sided interval reaches to."""
+    """Return the critical value of Student's t for a two-sided interval, with these degrees of freedom."""
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1), over a finite range.
     edges = np.linspace(0, math.pi / 2, 4097)
     mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1)))
@@ -31,12 +32,12 @@ def mean(samples: Sequence[float], confidence: float) -> Interval | None:
 
 
 def paired_ratio(after: Sequence[float], before: Sequence[float], confidence: float) -> Interval | None:
-    """For samples taken in pairs, so that whatever slowed both cancels."""
+    """Return the ratio of samples that were taken in pairs, so that whatever slowed both cancels out."""
     return mean([a / b if b else 0 for a, b in zip(after, before, strict=False)], confidence)
 
 
 def ratio(after: Sequence[float], before: Sequence[float], confidence: float) -> Interval | None:
-    """For samples taken apart: Welch's interval."""
+    """Return the ratio of two independent sets of samples, with Welch's interval."""
     if not (new := _logs(after)) or not (old := _logs(before)):
         return None
     of_new, of_old = variance(new) / len(new), variance(old) / len(old)

@@ -1,4 +1,7 @@
-"""The three mixes of G2 and G3, in rounds that alternate between the sides."""
+"""Gates G2 and G3: sends the three mixes to the baseline and the candidate, in alternating rounds.
+
+Both servers get the same words in the same order. A failed request counts as a slow one.
+"""
 
 import asyncio
 from collections import Counter
@@ -16,11 +19,13 @@ from kvtier.tools.gate.results import Round, Side, format_value
 
 T = TypeVar("T")
 Log = Callable[[str], None]
-"""Shows a line of progress."""
+"""A callback that shows a line of progress."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoadTarget:
+    """A server under load: its client, its prompts, and the `Side` that collects its results."""
+
     name: str
     client: OpenAIClient
     prompts: Prompts
@@ -28,7 +33,7 @@ class LoadTarget:
 
 
 async def closed_loop(items: Iterable[T], clients: int, work: Callable[[T], Awaitable[None]]) -> None:
-    """A closed loop: every client takes the next item as soon as it is done with its last."""
+    """Run `work` on every item with this many concurrent clients. Each takes the next item as soon as it is free."""
     queue = iter(items)
 
     async def client() -> None:
@@ -41,7 +46,7 @@ async def closed_loop(items: Iterable[T], clients: int, work: Callable[[T], Awai
 
 
 async def measure(targets: list[LoadTarget], workload: Workload, max_errors: float, log: Log) -> None:
-    """Add the rounds to each side as they end. Stop early if a side has stopped answering."""
+    """Run all rounds, and add each to its side as it ends. Stop early if a server has stopped answering."""
     steps, total = count(1), len(MIXES) * workload.rounds * len(workload.concurrency) * len(targets)
     for mix in MIXES:
         for target in targets:
@@ -49,7 +54,7 @@ async def measure(targets: list[LoadTarget], workload: Workload, max_errors: flo
         serial = 0
         for number, clients in product(range(workload.rounds), workload.concurrency):
             numbers = range(serial, serial := serial + clients * workload.requests(mix))
-            # Going first in turn cancels a steady drift of the machine.
+            # The sides take turns to go first, which cancels any steady drift in the machine's speed.
             for target in targets[:: -1 if number % 2 else 1]:
                 prompts = list(_prompts(target.prompts, mix, workload, numbers))
                 began_s = now_s()
@@ -63,7 +68,10 @@ async def measure(targets: list[LoadTarget], workload: Workload, max_errors: flo
 
 
 def summarise(mix: Mix, clients: int, replies: list[Reply], took_s: float, timeout_s: float) -> Round:
-    """A failed request has waited for the whole timeout and produced nothing, so that failing fast gains nothing."""
+    """Reduce a round's replies to its figures.
+
+    A failed request counts as having waited for the whole timeout and produced nothing, so failing fast gains nothing.
+    """
     p50_s, p95_s = np.percentile([reply.ttft_s if reply.error is None else timeout_s for reply in replies], [50, 95])
     cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
     return Round(
@@ -81,7 +89,7 @@ def summarise(mix: Mix, clients: int, replies: list[Reply], took_s: float, timeo
 
 
 def _prompts(prompts: Prompts, mix: Mix, workload: Workload, numbers: Iterable[int]) -> Iterator[str]:
-    """Documents come in turn, so the whole working set lies between two uses of one."""
+    """Yield the prompts with these numbers. Documents rotate, so all others come between two uses of one."""
     for number in numbers:
         if mix == "reuse":
             yield prompts.question(number % workload.documents, workload.document_tokens, str(number))
@@ -90,7 +98,7 @@ def _prompts(prompts: Prompts, mix: Mix, workload: Workload, numbers: Iterable[i
 
 
 async def _warm_up(target: LoadTarget, mix: Mix, workload: Workload, log: Log) -> None:
-    """Not timed, but its failures count. The long mix has had its own, in the check of the longest prompt."""
+    """Send untimed requests, whose failures still count. The long mix needs none after `preflight.try_longest`."""
     clients = max(workload.concurrency)
     total = {"short": clients, "long": 0, "reuse": workload.documents}[mix]
     prompts, step = _prompts(target.prompts, mix, workload, range(-total, 0)), max(clients, total // 4)

@@ -1,4 +1,4 @@
-"""Getting to know a server before anything is measured, so that what cannot work fails in the first minute."""
+"""Checks each server before anything is measured, so that a run that cannot work fails in its first minute."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _MIN_SHARE_KEPT = 0.8
 
 
 async def probe(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
-    """Set the client up for this server, and learn how the server counts tokens."""
+    """Set the client up for this server, and find out how the server counts tokens."""
     card = _choose_model(client, await client.models(), model)
     client.model = card["id"]
     mix, tokens = _longest(run.workload)
@@ -47,7 +47,10 @@ async def probe(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
 
 
 async def try_longest(client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
-    """Not every server states its context, and memory can allow less than the model does."""
+    """Send the workload's longest prompt, and raise if the server refuses or truncates it.
+
+    Not every server states its context length, and its memory may allow less than the model does.
+    """
     mix, tokens = _longest(workload)
     reply = await client.complete(prompts.text("longest", tokens), workload.output_tokens)
     _require(client, reply, f"a prompt of {tokens} tokens ({_SIZE_OPTIONS[mix]})")
@@ -58,6 +61,7 @@ async def try_longest(client: OpenAIClient, prompts: Prompts, workload: Workload
 
 
 def check_comparable(baseline: Side, candidate: Side, run: GateRun) -> None:
+    """Raise if the two servers run different models. Add a note to the run if the comparison is doubtful."""
     if baseline.model != candidate.model:
         if baseline.saved:
             raise KVTierError(f"The saved baseline's model is {baseline.model!r}, not {candidate.model!r}.")
@@ -75,7 +79,7 @@ def check_comparable(baseline: Side, candidate: Side, run: GateRun) -> None:
 def _choose_model(client: OpenAIClient, cards: list[dict[str, Any]], model: str | None) -> dict[str, Any]:
     if model is not None:  # a gateway may serve names that it does not list
         return next((card for card in cards if card["id"] == model), {"id": model})
-    bases = [card for card in cards if not card.get("parent")]  # the others are adapters
+    bases = [card for card in cards if not card.get("parent")]  # a model with a parent is an adapter
     if len(bases) != 1:
         listed = client.sanitize(", ".join(card["id"] for card in cards)) or "no model"
         raise KVTierError(f"{client.url}/v1/models lists {listed}. Name one with --model.")

@@ -1,7 +1,8 @@
-"""Generated prompts: a tag, and then words drawn from the seed.
+"""Generates prompts: a numeric tag, followed by words that are drawn from the seed.
 
-The words are the same for both sides. The tag is not, and is new in every run. As it comes first, no prefix cache can
-serve one side from the other's work or from an earlier run's, even where both URLs lead to one server or one store.
+Both servers get the same words, but each gets its own tag, which is new in every run. The tag comes first, so no prefix
+cache can serve one side from the other's work or from an earlier run's, even if both URLs lead to one server or one
+store.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ store storm story street sugar summer sun table teacher team test time tool towe
 voice wall water wave week west wheel white wind window winter woman wood word work world year yellow young
 """
 _WORDS = _VOCABULARY.split()
-_TAG_DIGITS = 12  # tokenizers split digits by their number, so every tag costs about the same
+_TAG_DIGITS = 12  # a fixed number of digits makes about the same number of tokens in every tag
 _QUOTED_WORDS = 10
 _QUESTION_TOKENS = 16
 
@@ -36,6 +37,8 @@ def new_tag() -> str:
 
 @dataclass(frozen=True, slots=True)
 class Prompts:
+    """A source of prompts of a wanted length. The same seed, tag and name always give the same prompt."""
+
     seed: int
     sizing: TokenSizing
     tag: str = field(default_factory=new_tag)
@@ -44,13 +47,13 @@ class Prompts:
         return f"{self._head(name)} {' '.join(self._words(name, count))}"
 
     def text(self, name: str, tokens: int) -> str:
-        """Return a prompt that shares no prefix with one of another name or tag."""
+        """Return a prompt of about `tokens` tokens, which shares no prefix with one of another name or tag."""
         return self.of_words(name, self._count(tokens))
 
     def question(self, document: int, tokens: int, name: str) -> str:
-        """Return a document with a question after it, in so many tokens together.
+        """Return a document followed by a question, of about `tokens` tokens together.
 
-        The question starts to quote the document, so that what follows depends on the document's KV.
+        The question is the start of a quotation from the document, so that the answer depends on the document's KV.
         """
         title = f"document {document}"
         words = self._words(title, self._count(tokens - _QUESTION_TOKENS))

@@ -1,4 +1,4 @@
-"""A run as one HTML page."""
+"""Renders a gate run as text for the terminal, and as one HTML page."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _AXES = {"TTFT": ("median TTFT, ms", 1e3), "throughput": ("output tokens/s", 1.0
 
 
 def describe(run: GateRun) -> str:
+    """Return the text that `kvtier gate` prints."""
     lines = []
     for name, gate in run.gates.items():
         lines.append(f"{name}  {gate.status:12}  {gate.title}")
@@ -29,6 +30,7 @@ def describe(run: GateRun) -> str:
 
 
 def render(run: GateRun) -> str:
+    """Return the HTML report."""
     page = Page("kvtier gate")
     page.paragraph(_badge(run.verdict), run.summary)
     page.table(["Side", "URL", "Model"], [(name, side.url, side.model) for name, side in run.sides.items()])

@@ -1,4 +1,7 @@
-"""What a run measured and what was made of it: the shape of result.json."""
+"""What a gate run measures and concludes.
+
+These models are the format of result.json, state.json and saved baselines, so their field names must not change.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,12 +22,16 @@ Unit = Literal["change", "share", "bytes_per_s", "s"]
 
 
 class Interval(JsonModel):
+    """An estimate with its confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 class GateCheck(JsonModel):
+    """One measurement, the limit that it must meet, and the outcome."""
+
     name: str
     status: Status
     unit: Unit | None = None
@@ -37,6 +44,8 @@ class GateCheck(JsonModel):
 
 
 class GateResult(JsonModel):
+    """The outcome of one of the four gates, which is the worst outcome among its checks."""
+
     title: str
     status: Status
     checks: list[GateCheck] = Field(default_factory=list)
@@ -44,11 +53,13 @@ class GateResult(JsonModel):
 
 
 class DriveSamples(JsonModel):
+    """G1's measurements of the drive."""
+
     path: str
     io: str
     in_use: bool
     doubt: str | None = None
-    """Why reads may not have reached the media."""
+    """A reason to suspect that reads did not reach the flash, if there is one."""
     read_bandwidth_bytes_per_s: list[float]
     write_bandwidth_bytes_per_s: list[float]
     read_latency_s: list[float]
@@ -56,7 +67,7 @@ class DriveSamples(JsonModel):
 
 
 class RequestCounts(JsonModel):
-    """Requests, and how they failed."""
+    """Counts of requests and failures, with the failures counted by their message."""
 
     requests: int = Field(default=0, ge=0)
     failed: int = Field(default=0, ge=0)
@@ -75,6 +86,8 @@ class RequestCounts(JsonModel):
 
 
 class Round(JsonModel):
+    """One timed burst of requests to one server, with one mix and one concurrency."""
+
     mix: Mix
     concurrency: int
     requests: int
@@ -88,21 +101,24 @@ class Round(JsonModel):
 
 
 class TokenSizing(JsonModel):
-    """How a server's tokenizer counts generated text."""
+    """How a server's tokenizer counts the generated prompts, as a linear function of their words."""
 
     tokens_per_word: float = Field(default=1.0, gt=0.01)
     fixed_tokens: float = 0.0
 
 
 class Side(RequestCounts):
+    """One side of the comparison, the baseline or the candidate: the server, and the rounds that it ran."""
+
     url: str
     model: str
     sizing: TokenSizing | None = None
     saved: str | None = None
-    """When it was measured, if that was in another run."""
+    """The start time of the run that measured this side, if it was loaded from a saved baseline."""
     rounds: list[Round] = Field(default_factory=list)
 
     def cell(self, mix: Mix, concurrency: int) -> list[Round]:
+        """Return the rounds that ran this mix at this concurrency."""
         return [result for result in self.rounds if (result.mix, result.concurrency) == (mix, concurrency)]
 
     def is_complete(self, workload: Workload) -> bool:
@@ -110,19 +126,23 @@ class Side(RequestCounts):
 
 
 class Token(JsonModel):
+    """One generated token with its logprob, and the logprobs of the likeliest tokens at its position."""
+
     text: str
     logprob: float
     top: dict[str, float]
 
 
 class Answer(JsonModel):
+    """The text that a server generated."""
+
     text: str = ""
     tokens: list[Token] = Field(default_factory=list)
-    """Empty where the server gives no logprobs."""
+    """The answer's tokens. Empty if the server gives no logprobs."""
 
 
 class ReferenceAnswer(JsonModel):
-    """The answer to a document's question when the server first saw the document."""
+    """The answer to a document's question when the server first saw the document, and so recomputed it."""
 
     tag: str
     answer: Answer
@@ -130,6 +150,8 @@ class ReferenceAnswer(JsonModel):
 
 
 class WrongAnswer(JsonModel):
+    """An answer from cached KV that did not match its reference."""
+
     at_s: float
     expected: str
     got: str
@@ -137,11 +159,15 @@ class WrongAnswer(JsonModel):
 
 
 class TtftSum(JsonModel):
+    """Running totals from which the geometric mean of the time to the first token (TTFT) is taken."""
+
     requests: int = 0
     sum_log_s: float = 0.0
 
 
 class SoakWindow(JsonModel):
+    """The counts of one time window of a soak."""
+
     requests: int = 0
     failed: int = 0
     wrong: int = 0
@@ -161,12 +187,14 @@ class SoakWindow(JsonModel):
         return whole
 
     def ttft_s(self, mix: Mix) -> float | None:
-        """Return the geometric mean, if there were any such requests."""
+        """Return the geometric mean of this mix's TTFT, or None if the window has no such request."""
         latency = self.ttft.get(mix)
         return math.exp(latency.sum_log_s / latency.requests) if latency and latency.requests else None
 
 
 class SoakState(RequestCounts):
+    """A soak's results so far, and all that is needed to resume it."""
+
     planned_s: float
     concurrency: int
     logprob_tolerance: float
@@ -184,7 +212,10 @@ class SoakState(RequestCounts):
     references: dict[int, ReferenceAnswer] = Field(default_factory=dict)
 
     def window_at(self, at_s: float) -> SoakWindow:
-        """A soak that is resumed with more time gets wider windows, not more of them."""
+        """Return the window that covers this time, adding windows as needed.
+
+        There are never more than `MAX_WINDOWS`. If a resumed soak runs for longer, pairs of windows are merged.
+        """
         while at_s >= self.window_s * MAX_WINDOWS:
             self.windows = [
                 SoakWindow.merged(self.windows[first : first + 2]) for first in range(0, len(self.windows), 2)
@@ -196,6 +227,8 @@ class SoakState(RequestCounts):
 
 
 class GateRun(JsonModel):
+    """A whole run: its options, its measurements and its verdict."""
+
     format: str = FORMAT
     verdict: Literal["pass", "fail", "inconclusive", "incomplete"] = "inconclusive"
     summary: str = ""
@@ -221,7 +254,10 @@ class GateRun(JsonModel):
 
 
 def cached_share(rounds: list[Round]) -> float | None:
-    """Some servers leave out a count of 0, so one round that has a count speaks for all."""
+    """Return the share of prompt tokens that were cached, or None if the server does not report it.
+
+    Some servers leave out a count of 0, so one round with a count shows that the others had 0.
+    """
     if all(result.cached_tokens is None for result in rounds):
         return None
     return sum(result.cached_tokens or 0 for result in rounds) / max(sum(result.prompt_tokens for result in rounds), 1)

@@ -1,4 +1,8 @@
-"""A whole run: every check of the input first, then the gates in order, saved as they end."""
+"""Runs the gates.
+
+All input and both servers are checked before anything is measured. The gates then run in order. The state is saved
+along the way, so that an interrupted run can be resumed.
+"""
 
 import asyncio
 import signal
@@ -18,7 +22,10 @@ from kvtier.tools.reports.directory import output_directory
 
 
 async def run_gates(config: GateConfig, log: Log) -> GateRun:
-    """A cancel returns the run so far, once there is something to keep."""
+    """Run all gates that have their inputs, and write the results. Call this on the main thread.
+
+    SIGINT and SIGTERM cancel the run. Once measuring has begun, it then returns the results so far.
+    """
     task = asyncio.current_task()
     assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -36,15 +43,18 @@ async def run_gates(config: GateConfig, log: Log) -> GateRun:
 
 
 class _GateRunner:
+    """The steps of one run, which skip whatever a resumed run has finished already."""
+
     def __init__(self, config: GateConfig, log: Log) -> None:
         self._config, self._log, self._skipped = config, log, state.skipped_gates(config)
         self.run = state.initial_run(config)
         self._store: Path | None = None
         self._clients: dict[str, OpenAIClient] = {}
         self._sides: dict[str, Side] = {}
-        """The servers that take part in this run, as they were just found."""
+        """The servers that take part in this run, as the preflight check has just found them."""
 
     async def prepare(self, stack: AsyncExitStack) -> None:
+        """Check the inputs, and connect to the servers that are still needed."""
         config, run = self._config, self.run
         if config.save_baseline:
             state.check_replaceable(config.save_baseline)
@@ -78,11 +88,12 @@ class _GateRunner:
         if self._needs_load():
             await self._load()
         if self._needs_soak():
-            self.write_results()  # three days are long to wait for the other gates
+            self.write_results()  # the other gates' results should not wait days for the soak
             self._log(", ".join(f"{name}: {gate.status}" for name, gate in run.gates.items() if name != "G4"))
             await self._soak()
 
     def write_results(self) -> None:
+        """Judge what has been measured so far, and write all of the run's files."""
         run, config = self.run, self._config
         verdict.judge(run, self._skipped)
         state.write(config.out / state.STATE, run.model_dump_json())
@@ -92,7 +103,10 @@ class _GateRunner:
         state.write(config.out / state.REPORT, report.render(run))
 
     async def _load(self) -> None:
-        """Rounds from before a resume are dropped, as the servers' caches have moved on. Their failures are not."""
+        """Run G2 and G3.
+
+        Rounds from before a resume are dropped, since the servers' caches have changed. Their failures still count.
+        """
         targets = []
         for name, client in self._clients.items():
             (side := self.run.sides[name]).rounds = []
@@ -122,13 +136,13 @@ class _GateRunner:
             self._log(str(error))
 
     def _prompts(self) -> Prompts:
-        """Both sides are sized alike, by the first that counts tokens."""
+        """Return prompts with a new tag. Both sides size theirs by the first server that reports token counts."""
         return Prompts(
             self.run.seed, next((side.sizing for side in self.run.sides.values() if side.sizing), TokenSizing())
         )
 
     def _needs_load(self) -> bool:
-        """Once a soak has begun, what came before it stands, finished or not."""
+        """Whether G2 and G3 have rounds to run. They are never rerun once a soak has begun, even if unfinished."""
         run, config = self.run, self._config
         if "G2" in self._skipped or run.soak is not None:
             return False

@@ -1,4 +1,8 @@
-"""G4: steady mixed traffic, in which every answer about a reused document is checked."""
+"""Gate G4: steady mixed traffic, in which every answer about a reused document is checked.
+
+A document's first answer is recomputed, and becomes the reference for the later answers, which may come from cached KV.
+All progress is kept in a `SoakState`, so that an interrupted soak can be resumed.
+"""
 
 import asyncio
 import math
@@ -23,16 +27,19 @@ from kvtier.tools.gate.results import (
 
 _MIX_CYCLE: tuple[Mix, ...] = (*(("reuse", "short", "reuse") * 5), "long")
 _USES_PER_DOCUMENT = 16  # and then a document is replaced, so that what is written late in a soak is read back too
+"""A document is replaced after this many uses, so that KV written late in a soak is read back too."""
 _SAVE_INTERVAL_S = 30.0
 _FAILURE_PAUSE_S = 1.0
 
 
 class SoakRunner:
+    """Sends a soak's traffic, and records the results in its `SoakState`."""
+
     def __init__(self, soak: SoakState, client: OpenAIClient, prompts: Prompts, workload: Workload) -> None:
         self._soak, self._client, self._prompts, self._workload = soak, client, prompts, workload
         self._logprobs = False
         self._began_s: float | None = None
-        """When the soak would have begun, had it never stopped."""
+        """The loop's time at which the soak would have begun, had it never been interrupted."""
 
     async def run(self, save: Callable[[], Awaitable[None]], log: Log) -> None:
         soak = self._soak
@@ -84,7 +91,7 @@ class SoakRunner:
         window.wrong += wrong
         if reply.error is not None:
             window.failed += 1
-            await asyncio.sleep(min(_FAILURE_PAUSE_S, soak.window_s))  # a server that is down refuses at once
+            await asyncio.sleep(min(_FAILURE_PAUSE_S, soak.window_s))  # do not spin on a server that is down
         elif timed:
             latency = window.ttft.setdefault(mix, TtftSum())
             latency.requests += 1
@@ -95,10 +102,13 @@ class SoakRunner:
         return await self._client.complete(prompt, self._workload.output_tokens, logprobs=self._logprobs)
 
     async def _record(self, document: int) -> Reply:
-        """Each try has a tag of its own, since even one that failed may have left KV behind."""
+        """Ask about a document under a new tag, and keep the answer as its reference.
+
+        Every attempt gets a new tag, since even one that failed may have left KV in the cache.
+        """
         reply = await self._ask(document, tag := new_tag())
         if reply.error is None:
-            # The first ones end at different times, or all would be replaced in the same pass.
+            # The first references get staggered lifetimes, so that they are not all replaced in the same pass.
             uses = (
                 _USES_PER_DOCUMENT
                 if document in self._soak.references
@@ -108,6 +118,7 @@ class SoakRunner:
         return reply
 
     def _check(self, reference: ReferenceAnswer, reply: Reply) -> bool:
+        """Compare a reply with its reference and count the outcome. Return whether they match."""
         soak = self._soak
         soak.checked += 1
         if reply.cached_tokens is not None:
@@ -126,6 +137,7 @@ class SoakRunner:
         return False
 
     async def _report(self, save: Callable[[], Awaitable[None]], log: Log) -> None:
+        """Save the state and show progress, at intervals, until cancelled."""
         soak = self._soak
         while True:
             await asyncio.sleep(min(_SAVE_INTERVAL_S, soak.planned_s / 10))
@@ -138,7 +150,14 @@ class SoakRunner:
 
 
 def logprob_gap(reference: Answer, answer: Answer) -> float | None:
-    """Return the least noise, in nats, that would explain the answer. None if there are no logprobs to go by."""
+    """Return the smallest logprob noise, in nats, that would explain the difference between two answers.
+
+    On a GPU, the same prompt gives slightly different logits in another batch, or when its prefill is split
+    differently. Where two tokens nearly tie, greedy decoding may then take the other one, and all later tokens rightly
+    differ. So answers are compared only up to and including the first token at which they differ.
+
+    Returns None if the logprobs are missing or cannot be compared.
+    """
     if not reference.tokens or not answer.tokens:
         return None
     gap = 0.0
@@ -152,12 +171,13 @@ def logprob_gap(reference: Answer, answer: Answer) -> float | None:
 
 
 def answers_match(reference: Answer, answer: Answer, tolerance: float) -> bool:
+    """Compare two answers by their logprobs if possible, and otherwise by their text."""
     gap = logprob_gap(reference, answer)
     return answer.text == reference.text if gap is None else gap <= tolerance
 
 
 def _shift(chosen: Token, other: Token) -> float:
-    """How far the chosen token's logprob is from what the other answer gave it."""
+    """Return how far the chosen token's logprob is from the logprob that the other answer gave that token."""
     if chosen.text in other.top:
         return abs(chosen.logprob - other.top[chosen.text])
-    return abs(chosen.logprob - min(other.top.values()))  # it was no likelier than the last one listed
+    return abs(chosen.logprob - min(other.top.values()))  # an unlisted token is at most this likely

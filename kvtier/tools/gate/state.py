@@ -1,4 +1,7 @@
-"""A run's files: each is replaced whole, so that a kill leaves the old one or the new."""
+"""A run's files, and the state that a run starts from: nothing, a saved baseline, or its own earlier state.
+
+Each file is replaced atomically, so a killed run leaves either the old version or the new one.
+"""
 
 import fcntl
 import json
@@ -38,7 +41,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def check_replaceable(path: Path) -> None:
-    """A baseline may replace an earlier one, and nothing else."""
+    """Raise unless a baseline can be saved at `path`. It may replace a saved run, but no other file."""
     with explained(f"Cannot write to --save-baseline {path}"):
         tempfile.TemporaryFile(dir=path.parent).close()
     if os.path.lexists(path):
@@ -49,6 +52,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def write(path: Path, text: str) -> None:
+    """Replace a file atomically."""
     draft = path.with_name(f".{path.name}.new")
     with explained(f"Cannot write {path}"):
         try:
@@ -62,10 +66,12 @@ def write(path: Path, text: str) -> None:
 
 
 def result_text(run: GateRun) -> str:
+    """Return result.json, which leaves out what is needed only to resume a soak."""
     return json.dumps(run.model_dump(mode="json", exclude={"soak": {"references", "next_document"}}), indent=2)
 
 
 def read(path: Path) -> GateRun:
+    """Read a saved run: a state.json, a result.json or a baseline."""
     with explained(f"Cannot read the saved run {path}"), path.open("rb") as file:
         raw = file.read(_MAX_BYTES)
     try:
@@ -85,7 +91,7 @@ def read(path: Path) -> GateRun:
 
 
 def skipped_gates(config: GateConfig) -> dict[str, str]:
-    """Return the gates that lack their inputs, and what those are."""
+    """Return the gates that lack their inputs, each with the reason."""
     skipped = {}
     if not config.measures_drive:
         skipped["G1"] = "It needs --store, --read-bandwidth and --read-latency."
@@ -100,6 +106,7 @@ def skipped_gates(config: GateConfig) -> dict[str, str]:
 
 
 def initial_run(config: GateConfig) -> GateRun:
+    """Return the run to go on with: the saved one if resuming, and otherwise a new one."""
     if os.path.exists(state := config.out / STATE) and config.resume:
         run = _resumed(config, state)
     elif any(os.path.lexists(config.out / name) for name in (STATE, RESULT, REPORT)):
@@ -126,7 +133,7 @@ def _adopt_baseline(run: GateRun, config: GateConfig, path: Path) -> None:
 
 
 def _resumed(config: GateConfig, state: Path) -> GateRun:
-    """Limits and the soak's length may change, since they alter no measurement."""
+    """Load the run to resume. Its limits and the soak's length may change, since they alter no measurement."""
     run, more = read(state), []
     if soak := run.soak:
         soak.planned_s = config.soak_s or soak.planned_s

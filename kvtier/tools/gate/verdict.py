@@ -1,4 +1,8 @@
-"""From measurements to checks, gates and a verdict. No I/O."""
+"""Judges a run's measurements against its limits. This module does no I/O.
+
+A measurement with a confidence interval passes or fails only if the whole interval does, and is inconclusive otherwise.
+A gate's status is the worst among its checks, and the verdict is the worst among the gates.
+"""
 
 from collections.abc import Iterable
 
@@ -24,14 +28,14 @@ METRICS = {"TTFT": "ttft_p50_s", "throughput": "output_tokens_per_s"}
 
 _WORST_FIRST: tuple[Status, ...] = ("fail", "inconclusive", "skipped", "pass")
 _PAST = {"fail": "failed", "inconclusive": "inconclusive", "skipped": "skipped", "pass": "passed"}
-_DRIFTING: tuple[Mix, ...] = ("short", "reuse")  # long requests are too few
+_DRIFTING: tuple[Mix, ...] = ("short", "reuse")  # the mixes checked for drift: long requests are too few
 _DRIFT_SAMPLES = 15
 
 _Findings = tuple[list[GateCheck], list[str]]
 
 
 def judge(run: GateRun, skipped: dict[str, str]) -> None:
-    """Fill in the run's gates and verdict. `skipped` says why, for each gate that lacks its inputs."""
+    """Fill in the run's gates and verdict. `skipped` gives the reason for each gate that lacks its inputs."""
     for name, find in {"G1": _drive, "G2": _baseline, "G3": _gain, "G4": _soak}.items():
         if name in skipped:
             run.gates[name] = GateResult(title=TITLES[name], status="skipped", notes=[skipped[name]])
@@ -104,7 +108,7 @@ def _gain(run: GateRun) -> _Findings:
         return [_unfinished("it was not measured")], []
     limits, checks = run.limits, _side(run.candidate, run)
     if _worst(_side(run.baseline, run)) != "pass":
-        # Its failures count as slow requests, which would pass for a gain.
+        # The baseline's failures count as slow requests, which would look like a gain for the candidate.
         return [*checks, GateCheck(name="baseline", status="inconclusive", detail="G2 did not pass")], []
     bounds: dict[Mix, tuple[float, float]] = {
         "reuse": (-limits.min_ttft_drop, limits.min_throughput_gain),
@@ -174,7 +178,7 @@ def _errors(tally: RequestCounts, limits: Limits) -> GateCheck:
 def _bounded(
     name: str, found: Interval | None, unit: Unit, *, at_least: float | None = None, at_most: float | None = None
 ) -> GateCheck:
-    """A check passes or fails only if all of its interval does."""
+    """Check an interval against its limit. The check is inconclusive if the interval straddles the limit."""
     check = GateCheck(name=name, status="inconclusive", unit=unit, at_least=at_least, at_most=at_most)
     if found is None:
         return check.model_copy(update={"detail": "too few samples"})
@@ -194,6 +198,7 @@ def _worst(parts: Iterable[GateCheck | GateResult]) -> Status:
 
 
 def _as_change(ratio: Interval | None) -> Interval | None:
+    """Turn a ratio into a relative change: 0.75 becomes -0.25."""
     return ratio and Interval(value=ratio.value - 1, low=ratio.low - 1, high=ratio.high - 1)
 
 
@@ -202,7 +207,10 @@ def _causes(counts: dict[str, int]) -> str:
 
 
 def _drift(soak: SoakState, mix: Mix, confidence: float) -> Interval | None:
-    """Return TTFT in the last third over that in the first. Neighbouring windows are alike, so a sample is several."""
+    """Return the ratio of TTFT in the soak's last third to TTFT in its first third.
+
+    Neighbouring windows are correlated, so each sample merges several of them.
+    """
     edges = [len(soak.windows) * number // _DRIFT_SAMPLES for number in range(_DRIFT_SAMPLES + 1)]
     means = [
         SoakWindow.merged(soak.windows[edges[number] : edges[number + 1]]).ttft_s(mix)

@@ -1,4 +1,7 @@
-"""What a plan takes as given. The defaults are round figures for Llama-3-8B on a node of H100s, and not measured."""
+"""The speeds, sizes and prices that a plan assumes, each with its command-line option.
+
+The defaults are round figures for Llama-3-8B on a node of H100s. They were not measured.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -11,12 +14,14 @@ ValueKind = Literal["count", "spares", "number", "share", "price", "size", "rate
 
 
 class OptionSpec(NamedTuple):
+    """The command-line option for one assumption: its flag, the kind of value that it takes, and its help."""
+
     flag: str
     kind: ValueKind
     meaning: str
 
     def format(self, value: Any) -> str:
-        """Write a value as the command line takes it."""
+        """Format a value as a user would type it."""
         if self.kind in ("size", "rate"):
             units = {"TB": 10**12, "GB": 10**9}.items()
             decimal = [f"{value / unit:.15g}{name}" for name, unit in units if not value % (unit // 100)]
@@ -33,6 +38,8 @@ def _option(default: Any, flag: str, kind: ValueKind, meaning: str) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Assumptions:
+    """The inputs of a plan, apart from the trace and the model."""
+
     gpus: int = _option(8, "--gpus", "count", "The GPUs of the node that serves the trace.")
     tensor_parallel: int = _option(1, "--tensor-parallel", "count", "The GPUs that one copy of the model runs on.")
     prefill_tokens_per_s: float = _option(
@@ -72,6 +79,7 @@ class Assumptions:
                 raise KVTierError(f"{OPTIONS[each.name].flag} describes a fleet. Give --nodes too, with 2 or more.")
 
     def formatted(self) -> Iterator[tuple[OptionSpec, str]]:
+        """Yield each option that applies, with its value as a user would type it."""
         for name, option in OPTIONS.items():
             if self.nodes > 1 or name not in _FLEET_ONLY:
                 yield option, option.format(getattr(self, name))

@@ -1,4 +1,4 @@
-"""A node's tiers and links as data, and how long it takes to load or to recompute."""
+"""The planner's model of one node: its tiers and links, and the time to load a prefix or to recompute it."""
 
 import math
 from bisect import bisect_left
@@ -24,50 +24,59 @@ _LARGEST_REPLAYED_BYTES = 4 * GIB - 1
 
 @dataclass(frozen=True, slots=True)
 class LinkSpec:
+    """One direction of a bus, a drive or a network, and the bytes that a token takes on it."""
+
     token_bytes: int
     bytes_per_s: int
-    """For the whole node."""
+    """The bandwidth that the whole node has."""
     request_bytes_per_s: int
+    """The bandwidth that a single request can use."""
     latency_s: float = 0.0
     carries_reclaim: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class TierSpec:
+    """A tier that the node has or could add: its limit, its price and the links that it uses."""
+
     name: str
-    """Its section of the settings."""
+    """The name of the tier's section in the settings."""
     token_bytes: int
     max_bytes: int
     processes: int
-    """How many have a part of their own. The settings give one part's size."""
+    """The number of processes among which the tier is split. The settings give the size of one part."""
     price_per_hour: Callable[[int], float]
-    """For so many bytes."""
+    """Gives the tier's hourly price from its size in bytes."""
     reads: Sequence[str] = ()
     """The links that a hit crosses."""
     writes: Sequence[str] = ()
-    """Those that a put crosses."""
+    """The links that a put crosses."""
     rated_bytes_per_day: int | None = None
-    """Flash has one, and with it a log and admission."""
+    """The drive's rated endurance. It is set only for flash, which is replayed with a log and admission."""
 
 
 class PrefillModel(Prefill):
-    """A token's cost grows in a line with its depth, as attention's does."""
+    """Prefill time from a formula. A token's cost grows linearly with its depth, as that of attention does."""
 
     def __init__(self, tokens_per_s: float, doubling_tokens: int) -> None:
         self._tokens_per_s, self._doubling_tokens = tokens_per_s, doubling_tokens
 
     def estimate_s(self, start: Any, stop: Any) -> Any:
-        """It takes arrays too."""
+        """Return the time to prefill the tokens from `start` to `stop`. Both may be arrays."""
         return (stop - start) / self._tokens_per_s * (1 + (start + stop) / 2 / self._doubling_tokens)
 
 
 class NodeSpec:
-    """The copies of the model pool their caches, as if each request went to the one that has its prefix."""
+    """One node's tiers, links and prefill speed, for one model.
+
+    The model's replicas on the node are taken to pool their caches, as if each request went to the replica that has its
+    prefix.
+    """
 
     def __init__(self, model: ModelSize, assumed: Assumptions, chunk_tokens: int) -> None:
         self.assumed, self.chunk_tokens = assumed, chunk_tokens
         self.prefill = PrefillModel(assumed.prefill_tokens_per_s, assumed.prefill_doubles_at_tokens)
-        # Ranks that outnumber the KV heads hold the same ones. Only MLA's ranks share what is on flash.
+        # With more ranks than KV heads, several ranks hold copies of one head. Only MLA stores a single copy on flash.
         ram_bytes = model.bytes_per_token * -(-assumed.tensor_parallel // (model.kv_heads or 1))
         flash_bytes = model.bytes_per_token if model.latent_dim else ram_bytes
         self.block_bytes = flash_bytes * chunk_tokens
@@ -110,7 +119,7 @@ class NodeSpec:
                 rated_bytes_per_day=max(round(assumed.drive_bytes * assumed.drive_writes_per_day), 1),
             ),
         )
-        """Fastest first. The first is the one that the node has already."""
+        """The local tiers, fastest first. The node has the first one already."""
         self._writers = 1 if model.latent_dim else assumed.tensor_parallel
         self.shared = None
         if assumed.nodes > 1:
@@ -128,26 +137,27 @@ class NodeSpec:
                 reads=("shared_read", "to_gpu"),
                 writes=("from_gpu", "shared_write"),
             )
-            """Its size is the whole fleet's, and its price is one node's part."""
+            """The shared tier. Its size is for the whole fleet, and its price is one node's part."""
         self.all_tiers = (*self.tiers, self.shared) if self.shared else self.tiers
 
     def maxmemory_bytes(self, size_bytes: int) -> int:
-        """Return what the primaries need together, to keep so many bytes of whole prefixes."""
+        """Return the `maxmemory` that the primaries need together, to hold `size_bytes` of unbroken prefixes."""
         part_bytes = -(-self.block_bytes // self._writers)
         return math.ceil(size_bytes * valkey.stored_bytes(part_bytes) / part_bytes / valkey.WHOLE_SHARE)
 
     def build(self, spec: TierSpec, size_bytes: int, policy: Policy) -> SimTier:
+        """Return a simulated tier of this size."""
         if spec.rated_bytes_per_day:
             return LogTier(size_bytes, self.block_bytes, policy)
         return SimMemory(size_bytes // (spec.token_bytes * self.chunk_tokens), policy, self.block_bytes)
 
     def link_s(self, name: str, tokens: int) -> float:
-        """How long one request has this link to itself for."""
+        """Return how long these tokens take to cross a link that nothing else is using."""
         link = self.links[name]
         return link.latency_s + tokens * link.token_bytes / link.request_bytes_per_s if tokens else 0.0
 
     def load_s(self, links: Iterable[str], tokens: int) -> float:
-        """Links work side by side, so the slowest decides."""
+        """Return how long these tokens take to cross all of `links`. Links overlap, so the slowest decides."""
         return max((self.link_s(name, tokens) for name in links), default=0.0)
 
     def break_even_tokens(self, spec: TierSpec) -> int | None:

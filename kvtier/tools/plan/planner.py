@@ -1,4 +1,8 @@
-"""From a trace, a model and prices: whether tiering pays, and how large each tier should be."""
+"""Makes a capacity plan from a trace, a model and prices: whether tiering pays, and how large each tier should be.
+
+Every figure comes from a simulated replay. `search` picks the sizes to try, `replay` replays them, `trial` prices each
+replay, and `fleet` extends the result from one node to many.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -16,37 +20,39 @@ from kvtier.tools.traces.trace import Trace
 
 @dataclass(frozen=True, slots=True)
 class CapacityPlan:
+    """The planner's result: every trial, and the one that it recommends."""
+
     model: ModelSize
     node: NodeSpec
     traffic: TraceTraffic
     fillable_bytes: dict[str, int]
-    """By tier, the largest that the trace says anything about."""
+    """For each tier, the largest size that the trace fills. Larger sizes cannot be judged from this trace."""
     trials: list[Trial]
     recommended: Trial | None
-    """None if this traffic gains nothing."""
+    """The trial to adopt, or None if this traffic gains nothing from tiering."""
     trace_notes: list[str]
     fleet: FleetModel | None = None
 
     @property
     def conclusive(self) -> bool:
-        """A trace with reuse that never fills the node's HBM may only be too short."""
+        """False if the trace may just be too short: it has reuse, but gains nothing and never fills the HBM."""
         tiers = self.baseline.tiers.values()
         never_full = bool(tiers) and all(tier.filled_after_s is None for tier in tiers)
         return not (never_full and self.traffic.unlimited_token_hit_rate and self.recommended is None)
 
     @property
     def baseline(self) -> Trial:
-        """The node as it is, with only its HBM."""
+        """The trial of the node as it is, with only its HBM."""
         return self.trials[0]
 
     @property
     def by_gpus(self) -> Trial:
-        """The cheapest way without tiers: recompute, with the HBM that more GPUs bring if that helps."""
+        """The cheapest trial that adds no tier. It may add GPUs for the sake of their HBM."""
         return min((trial for trial in self.trials if not trial.links), key=lambda trial: trial.cost.per_million_tokens)
 
     @property
     def without_shared(self) -> Trial:
-        """The best that the nodes do by themselves."""
+        """The best trial that has no shared tier."""
         return recommend([trial for trial in self.trials if not trial.valkey]) or self.baseline
 
     @property
@@ -59,10 +65,12 @@ class CapacityPlan:
 
     @property
     def shared_break_even_tokens(self) -> int | None:
+        """The shortest prefix that loads from the shared tier faster than it is recomputed."""
         return self.node.break_even_tokens(self.node.shared) if self.node.shared else None
 
     @property
     def break_even_tokens(self) -> int | None:
+        """The shortest prefix that loads from flash faster than it is recomputed."""
         return next(self.node.break_even_tokens(spec) for spec in self.node.tiers if spec.rated_bytes_per_day)
 
 

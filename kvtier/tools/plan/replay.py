@@ -1,4 +1,8 @@
-"""One replay: each request loads what is worth loading, and puts what admission lets in."""
+"""Replays a trace on one node with one set of tier sizes.
+
+As in the engine, a request loads only what is faster to load than to recompute, and flash takes only what its admission
+policy allows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,19 +20,22 @@ from kvtier.tools.sim.replay import Progress, SimCache, chains
 from kvtier.tools.traces.trace import Trace
 
 Sizes = dict[str, int]
-"""The bytes of each tier that is on, for the whole node."""
+"""The size in bytes of each tier that is in use, by name, for the whole node."""
 
 
 @dataclass(frozen=True, slots=True)
 class ReplayResult:
+    """What each tier did for each request of a replay."""
+
     specs: Sequence[TierSpec]
     served: Numbers
-    """Blocks, as [request, tier]."""
+    """The counts of blocks served, indexed by [request, tier]."""
     put: Numbers
+    """The counts of blocks stored, indexed in the same way."""
     rewritten: Numbers
-    """Blocks that reclaim moved during each request."""
+    """The blocks that the log's reclaim moved during each request."""
     filled_s: list[float | None]
-    """When each tier first had to evict."""
+    """When each tier first had to evict, or None if it never did."""
 
 
 def replay_node(
@@ -58,7 +65,10 @@ def replay_node(
 
 
 def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: SimCache) -> Chain:
-    """Leave out the end that is quicker to recompute, as the engine does. Sizes are in tokens here."""
+    """Cut off the end of the cached prefix where recomputing is faster than loading, as the engine does.
+
+    Each `Stretch` is sized in tokens and not in bytes, because `NodeSpec.link_s` takes tokens.
+    """
     stretches, first, held = [], 0, 0
     for spec, tier in zip(specs, cache.tiers, strict=True):
         start, held = held, tier.blocks.held_until(chain.keys, held)
@@ -71,7 +81,11 @@ def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: Sim
 
 
 class _FlashAdmission:
-    """Flash takes a chain from its root, as far as the budget goes. Traffic that needs one has spent its burst."""
+    """The SSD tier's admission policy: a minimum prefix length, and an optional write budget.
+
+    Flash takes a chain from its start, as far as the budget allows. The budget's burst starts out spent, as it would be
+    in steady state for any traffic that needs a budget.
+    """
 
     def __init__(
         self, node: NodeSpec, cache: SimCache, log: LogTier, min_tokens: int, budget_bytes: int | None

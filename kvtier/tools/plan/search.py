@@ -1,7 +1,8 @@
-"""Which sizes are replayed, and which of them is recommended.
+"""Chooses the tier sizes to replay, and the trial to recommend.
 
-A replay takes seconds, so tiers are sized one at a time, each under the best that was found above it. Then the tiers
-above are shrunk for as long as that pays. The number of replays is bounded, whatever the trace's length.
+A replay takes seconds, so tiers are sized one at a time, each beneath the best sizes found for the faster tiers. The
+faster tiers are then shrunk for as long as that saves money. Whatever the trace's length, there are at most
+`MAX_REPLAYS` replays, and `MAX_SHARED_REPLAYS` more for a fleet.
 """
 
 from collections.abc import Iterable
@@ -19,13 +20,15 @@ from kvtier.tools.sim.replay import Progress
 from kvtier.tools.traces.trace import Trace
 
 MIN_SAVING = 0.05
-"""A smaller one is within the error of the assumptions."""
+"""The smallest saving that is worth a recommendation. A smaller one is within the error of the assumptions."""
 TIE = 0.01
+"""Costs that differ by less than this share count as equal."""
 FILLABLE_SHARE = 0.9
+"""A tier is tried at no more than this share of what the trace could put in it, so that it does fill."""
 
 _MORE_GPUS = (2, 4)
 _RAM_SIZES, _RAM_SPAN = 5, 64
-_FLASH_SIZES, _FLASH_SPAN = 3, 4  # the drive costs the same however much is used, so only large stores are of interest
+_FLASH_SIZES, _FLASH_SPAN = 3, 4  # a drive costs the same however full, so only large stores are tried
 _BUDGETED_SIZES = _SHRINKS = 2
 _MIN_BLOCKS = 16
 MAX_REPLAYS = 1 + len(_MORE_GPUS) + _RAM_SIZES + _FLASH_SIZES + _BUDGETED_SIZES + _SHRINKS
@@ -34,14 +37,17 @@ MAX_SHARED_REPLAYS = 3 * _SHARED_SIZES
 
 
 class SizeSearch:
+    """Tries tier sizes on one node, and collects a `Trial` for each."""
+
     def __init__(self, trace: Trace, node: NodeSpec, progress: Progress | None = None) -> None:
         self._trace, self._node, self._progress = trace, node, progress
         self._unlimited_token_hit_rate = trace.token_share(trace.reusable())
         self.trials: list[Trial] = []
-        """The first is the node as it is."""
+        """Every trial so far. The first is the baseline: the node as it is."""
         self._replays: list[ReplayResult] = []
 
     def run(self) -> None:
+        """Try the baseline, then more GPUs, then each further local tier."""
         own, *added = self._node.tiers
         self._try({own.name: own.max_bytes} if own.max_bytes else {})
         for times in _MORE_GPUS:
@@ -53,7 +59,7 @@ class SizeSearch:
         self._shrink()
 
     def add_shared_tier(self, fleet: FleetModel) -> None:
-        """Try a shared tier under the best local tiers and under fewer, since it may take their place."""
+        """Try a shared tier beneath the best local tiers, and beneath fewer of them, since it may replace some."""
         best = recommend(self.trials) or self.trials[0]
         bases = [dict(list(best.sizes.items())[:count]) for count in range(len(self.trials[0].tiers), 4)]
         for above, local in zip(self.trials.copy(), self._replays, strict=True):
@@ -61,7 +67,7 @@ class SizeSearch:
                 self.trials += self._sweep_shared(fleet, above, local)[::-1]
 
     def _sweep_shared(self, fleet: FleetModel, above: Trial, local: ReplayResult) -> list[Trial]:
-        """Halve the largest size until that costs more than it saves, or the tier costs next to nothing."""
+        """Try the largest shared tier, and halve it until the total cost rises or the tier is nearly free."""
         tried: list[Trial] = []
         size_bytes = _round(int(FILLABLE_SHARE * fleet.admitted_bytes))
         while len(tried) < _SHARED_SIZES and size_bytes >= _MIN_BLOCKS * self._node.block_bytes:
@@ -83,14 +89,15 @@ class SizeSearch:
         return self.trials[-1]
 
     def _hits_all(self, result: Trial) -> bool:
-        """Whether no larger cache could save even half a percent of its misses."""
+        """Whether this trial is so near the unlimited hit rate that at most 0.5% of its misses are avoidable."""
         return self._unlimited_token_hit_rate - result.token_hit_rate <= TIE / 2 * (1 - result.token_hit_rate)
 
     def _sweep(self, spec: TierSpec) -> None:
+        """Try rising sizes of one tier. If the largest wears the drive out, try again with a write budget."""
         earlier, fillable = self.trials.copy(), fillable_bytes(self._trace, self._node, spec)
 
         def under_the_best(size_bytes: int, budget_bytes: int | None = None) -> Trial:
-            # Tiers are inclusive, so one adds little unless it is well over the size of those above.
+            # Tiers are inclusive, so a tier adds little unless it is much larger than the faster ones.
             smaller = [trial for trial in earlier if 2 * max(trial.sizes.values(), default=0) <= size_bytes]
             above = choose(smaller) or earlier[0]
             return self._try(above.sizes | {spec.name: size_bytes}, budget_bytes)
@@ -108,6 +115,7 @@ class SizeSearch:
                     break
 
     def _shrink(self) -> None:
+        """Try less of the second-slowest added tier, since the tier beneath it may now serve its hits."""
         for _ in range(_SHRINKS):
             best = choose(self.trials)
             if best is None or len(added := [spec for spec in self._node.tiers[1:] if spec.name in best.tiers]) < 2:
@@ -123,7 +131,7 @@ class SizeSearch:
             self._try(sizes, best.budget_bytes)
 
     def _sizes(self, spec: TierSpec, fillable: int) -> list[int]:
-        """Return sizes in even ratios, rising to the largest that is allowed and that the trace can fill."""
+        """Return a geometric series of sizes, up to the largest that is allowed and that the trace can fill."""
         count, span = (_FLASH_SIZES, _FLASH_SPAN) if spec.rated_bytes_per_day else (_RAM_SIZES, _RAM_SPAN)
         own_bytes, largest = self._node.tiers[0].max_bytes, min(spec.max_bytes, fillable)
         floor = max(own_bytes + 1, _MIN_BLOCKS * spec.token_bytes * self._node.chunk_tokens, spec.processes * MIB)
@@ -143,7 +151,7 @@ def fillable_bytes(trace: Trace, node: NodeSpec, spec: TierSpec) -> int:
 
 
 def choose(trials: Iterable[Trial]) -> Trial | None:
-    """Of those that nothing speaks against and that are about the cheapest, take the one that buys least."""
+    """Return the cheapest trial that has no objections. Among near ties, take the one that buys the least hardware."""
     if not (eligible := [trial for trial in trials if not trial.objections]):
         return None
     limit = (1 + TIE) * min(trial.cost.per_million_tokens for trial in eligible)
@@ -152,12 +160,17 @@ def choose(trials: Iterable[Trial]) -> Trial | None:
 
 
 def recommend(trials: list[Trial]) -> Trial | None:
-    """A cluster is one more thing to run, so a shared tier must beat the best local tiers as they beat HBM alone."""
+    """Return the trial to recommend, or None if none is clearly better than the baseline.
+
+    A cluster is one more service to run, so a shared tier must beat the best local tiers by the same margin as those
+    must beat the baseline.
+    """
     local = _better(trials[0], [trial for trial in trials if not trial.valkey])
     return _better(local or trials[0], [trial for trial in trials if trial.valkey]) or local
 
 
 def _better(now: Trial, trials: list[Trial]) -> Trial | None:
+    """Return the best trial that is at least `MIN_SAVING` cheaper than `now`, and no slower to the first token."""
     return choose(
         trial
         for trial in trials
@@ -167,6 +180,6 @@ def _better(now: Trial, trials: list[Trial]) -> Trial | None:
 
 
 def _round(size_bytes: int) -> int:
-    """Down, to four binary digits."""
+    """Round down to four significant bits."""
     shift = max(size_bytes.bit_length() - 4, 0)
     return size_bytes >> shift << shift

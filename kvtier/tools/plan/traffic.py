@@ -1,4 +1,4 @@
-"""What a trace asks for, before any cache is sized."""
+"""Statistics of a trace that do not depend on any cache's size."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,29 +13,31 @@ from kvtier.tools.traces.trace import Trace
 PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
 
 Percentiles = dict[str, float]
-"""Percentiles, by names such as p50. Empty if there was nothing to count."""
+"""Percentiles by name, such as "p50". Empty if there were no values."""
 
 
 @dataclass(frozen=True, slots=True)
 class TraceTraffic:
+    """A summary of a trace: its size, its lengths and how much of it is reused."""
+
     name: str
     requests: int
     duration_s: float
     chunk_tokens: int
     input_tokens: int
     distinct_tokens: int
-    """In whole chunks, each prefix counted once."""
+    """The tokens in whole chunks, with each prefix counted once."""
     unlimited_token_hit_rate: float
-    """Of a cache without a limit."""
+    """The hit rate of a cache that never evicts."""
     reusing_share: float
-    """Of the requests, those that start with a prefix that was seen before."""
+    """The share of the requests that start with a prefix that was seen before."""
     prompt_tokens: Percentiles
     prefix_tokens: Percentiles
-    """The length of that prefix, where there is one."""
+    """The lengths of the reused prefixes."""
     reuse_gap_s: Percentiles
-    """From one use of a chunk to the next."""
+    """The times from one use of a chunk to the next."""
     uses: dict[str, float]
-    """The share of the distinct chunks that are used so many times."""
+    """A histogram: the share of the distinct chunks that are used once, twice, 3 to 4 times, and so on."""
 
 
 def describe(trace: Trace) -> TraceTraffic:
@@ -69,7 +71,7 @@ def in_chunks(trace: Trace, chunk_tokens: int) -> Trace:
 
 
 def distinct_tokens(trace: Trace, min_tokens: int) -> int:
-    """Count only the prefixes of prompts that have so many tokens in whole chunks."""
+    """Count the distinct tokens in the prompts that have at least `min_tokens` in whole chunks."""
     long_enough = np.repeat(trace.lengths * trace.block_tokens >= min_tokens, trace.lengths)
     return int(np.count_nonzero(np.bincount(trace.blocks[long_enough]))) * trace.block_tokens
 

@@ -1,4 +1,7 @@
-"""What one set of sizes would mean: hits, waiting, link load, wear and cost."""
+"""Turns one replay into a `Trial`: hit rates, time to the first token, link load, wear and cost.
+
+The fields of these classes are keys in the JSON of `kvtier plan`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -21,6 +24,8 @@ SATURATED_SHARE = 0.9
 
 @dataclass(frozen=True, slots=True)
 class TierResult:
+    """One tier's size and hit rate, and when it first had to evict."""
+
     size_bytes: int
     token_hit_rate: float
     filled_after_s: float | None
@@ -28,6 +33,8 @@ class TierResult:
 
 @dataclass(frozen=True, slots=True)
 class LinkLoad:
+    """A link's bandwidth, its mean load, and its load in the busiest minute."""
+
     bytes_per_s: int
     mean_bytes_per_s: float
     peak_bytes_per_s: float
@@ -39,26 +46,30 @@ class LinkLoad:
 
 @dataclass(frozen=True, slots=True)
 class WearEstimate:
+    """The daily writes to the drive, beside its rating and any write budget."""
+
     bytes_per_day: float
     rated_bytes_per_day: int
     budget_bytes_per_day: int | None
     life_years: float | None
-    """None if nothing was written."""
+    """The drive's life at this rate, or None if nothing was written."""
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """Of prefill and of the hardware that is added. Decoding costs the same either way, and is left out."""
+    """The cost of prefill and of the added hardware. Decoding costs the same in every trial, and is left out."""
 
     prefill_gpus: float
-    """How many are kept busy, on average."""
+    """The mean number of GPUs that prefill keeps busy."""
     hardware_per_hour: float
-    """For RAM and flash."""
+    """The price of the added RAM and flash."""
     per_million_tokens: float
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """The predicted outcome of one set of tier sizes."""
+
     tiers: dict[str, TierResult]
     token_hit_rate: float
     ttft_s: dict[str, float]
@@ -67,7 +78,7 @@ class Trial:
     valkey: ClusterSize | None
     cost: Cost
     objections: list[str]
-    """Why it cannot be recommended, whatever it costs."""
+    """Reasons why this trial cannot be recommended at any price, such as a saturated link."""
 
     @property
     def sizes(self) -> Sizes:
@@ -106,7 +117,7 @@ def evaluate(
 
 
 def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> float:
-    """Return the most that arrives in any minute, a second. A shorter trace is one window."""
+    """Return the rate per second in the busiest minute. A trace of under a minute is averaged whole."""
     if arrival_s[-1] <= PEAK_S:
         return float(amounts.sum() / arrival_s[-1])
     totals = np.concatenate(([0], np.cumsum(amounts)))
@@ -114,7 +125,10 @@ def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> 
 
 
 def _link_tokens(trace: Trace, result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
-    """Return what each request loads over each link, and what it stores. A block leaves the GPU once for all tiers."""
+    """Return the tokens that each request loads over each link, and those that it stores.
+
+    A block that is stored in several tiers leaves the GPU only once.
+    """
     loaded: dict[str, Numbers] = {}
     stored: dict[str, Numbers] = {}
     for level, spec in enumerate(result.specs):
@@ -170,14 +184,14 @@ def _cost(
     trace: Trace, node: NodeSpec, result: ReplayResult, sizes: Sizes, wear: WearEstimate | None, prefill_s: float
 ) -> Cost:
     assumed, duration_s = node.assumed, trace.duration_s
-    drives = max(wear.bytes_per_day / wear.rated_bytes_per_day, 1) if wear else 1  # that are worn out over the term
+    drives = max(wear.bytes_per_day / wear.rated_bytes_per_day, 1) if wear else 1  # worn out over the term
     prices = {
         spec.name: spec.price_per_hour(sizes[spec.name]) * (drives if spec.rated_bytes_per_day else 1)
         for spec in result.specs
     }
     added_gpus_price, hardware = prices.pop(node.tiers[0].name, 0.0), sum(prices.values())
     gpus = prefill_s * assumed.tensor_parallel / duration_s
-    # GPUs that are added for their memory do the prefill too, so they cost extra only while they have none.
+    # GPUs that are added for their HBM also do the prefill, so only their idle time is an extra cost.
     total = (max(gpus * assumed.gpu_price_per_hour, added_gpus_price) + hardware) * duration_s / 3600
     return Cost(gpus, hardware, total / int(trace.input_tokens.sum()) * 1e6)
 

@@ -1,4 +1,4 @@
-"""What a shared tier takes of Valkey: memory, primaries and clusters."""
+"""Sizing rules for the Valkey servers behind a shared tier."""
 
 import math
 from dataclasses import dataclass
@@ -7,38 +7,43 @@ from kvtier.settings.units import GIB
 from kvtier.tiers.shared.format import piece_sizes
 
 CLIENT_BYTES_PER_S = GIB
-"""What one process moves before the Python client has used up a core."""
+"""The rate at which one process's Python client uses up a core."""
 LATENCY_S = 0.002
 MAX_SERVERS = 1000
-"""In one cluster, as Valkey's specification suggests."""
+"""The largest cluster that Valkey's specification suggests."""
 MAX_SERVER_BYTES = 256 * GIB
 MIN_PRIMARIES = 3
-"""Of a cluster. One server needs none."""
+"""The smallest cluster. A single server needs no cluster."""
 DEFAULT_MAXCLIENTS = 10_000
 WHOLE_SHARE = 0.7
-"""Of a full server's keys, those in prefixes that have lost none. It evicts the oldest of five that it samples."""
+"""The share of a full server's keys that belong to unbroken prefixes.
+
+Valkey evicts the oldest of five sampled keys, so it also takes blocks from the middle of a prefix.
+"""
 
 _HEAD_BYTES = 110
 _STRING_BYTES = 10  # a large value's header and terminator
-_KEY_BYTES = 200  # its name, its expiry and its place in the tables
+_KEY_BYTES = 200  # a key's name, its expiry and its entries in the hash tables
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterSize:
+    """The Valkey deployment that a shared tier needs, and its load."""
+
     primaries: int
     primaries_for_bandwidth: int
     servers: int
-    """With the replicas."""
+    """Primaries and replicas together."""
     maxmemory_bytes: int
-    """Of each server."""
+    """Each server's `maxmemory` setting."""
     ram_bytes: int
-    """Of all together."""
+    """The RAM of all servers together."""
     mean_bytes_per_s: float
-    """Between all nodes and all primaries, both ways together."""
+    """The traffic between all nodes and all primaries, in both directions together."""
     peak_bytes_per_s: float
-    """If every node has its busiest minute at once."""
+    """The same traffic if every node has its busiest minute at once."""
     purge_reads_per_s: float
-    """These all go to one primary."""
+    """Reads of the purge log, all of which go to one primary."""
 
 
 def stored_bytes(block_bytes: int) -> int:
@@ -47,12 +52,13 @@ def stored_bytes(block_bytes: int) -> int:
 
 
 def primaries(for_bandwidth: int, memory_bytes: int) -> int:
+    """Return how many primaries are needed for both the bandwidth and the memory."""
     count = max(for_bandwidth, math.ceil(memory_bytes / MAX_SERVER_BYTES), 1)
     return count if count == 1 else max(count, MIN_PRIMARIES)
 
 
 def _key_bytes(value_bytes: int) -> int:
-    """jemalloc has four sizes for each doubling."""
+    """Return the memory that one key takes. jemalloc rounds its value up to one of four sizes per doubling."""
     size_bytes = value_bytes + _STRING_BYTES
     step = 1 << max((size_bytes - 1).bit_length() - 3, 4)
     return -(-size_bytes // step) * step + _KEY_BYTES

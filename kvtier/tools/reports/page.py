@@ -1,4 +1,7 @@
-"""An HTML page that needs no other file and runs no script. Only this module writes markup, and all text is escaped."""
+"""Builds an HTML page that needs no other file and runs no script.
+
+No other module writes markup, and all text is escaped here.
+"""
 
 import base64
 from collections.abc import Iterable, Sequence
@@ -29,6 +32,8 @@ span { padding: .1em .5em; border-radius: .3em; font-weight: 600; white-space: n
 
 @dataclass(frozen=True, slots=True)
 class Badge:
+    """A short coloured label, such as "pass"."""
+
     text: str
     tone: Tone
 
@@ -37,6 +42,8 @@ Text = str | Badge
 
 
 class Page:
+    """An HTML page, built from top to bottom."""
+
     def __init__(self, title: str) -> None:
         self._title, self._parts = escape(title), list[str]()
 
@@ -47,7 +54,7 @@ class Page:
         self._parts.append(f"<p>{_inline(*text)}</p>")
 
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[Text]]) -> None:
-        """A table without rows is left out."""
+        """Add a table, unless it has no rows."""
         if body := "\n".join(_row("td", row) for row in rows):
             self._parts.append(f"<div><table>\n{_row('th', columns)}\n{body}\n</table></div>")
 

@@ -1,4 +1,4 @@
-"""Line plots as SVG, described by plain data. No display is needed, and no global state of matplotlib's is kept."""
+"""Draws line plots as SVG from plain data. No display is needed, and matplotlib's global state is left alone."""
 
 import importlib.util
 import io
@@ -12,13 +12,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
 
-# Told apart with any common colour blindness, and by their markers in grey.
+# The colours stay distinct under common colour blindness, and the markers do in greyscale.
 _STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"), ("#e69f00", "v"))
 _MAX_LARGE_MARKERS = 24
 
 
 @dataclass(frozen=True, slots=True)
 class Series:
+    """One labelled line of a plot."""
+
     label: str
     x: Sequence[float]
     y: Sequence[float]
@@ -28,12 +30,14 @@ class Series:
 
 @dataclass(frozen=True, slots=True)
 class Panel:
+    """One plot: its axes and its lines."""
+
     title: str
     x_label: str
     y_label: str
     series: Sequence[Series]
     marks: dict[str, float] = field(default_factory=dict)
-    """Levels to draw across the panel, such as a limit, by their labels."""
+    """Horizontal reference lines, such as a limit, by their labels."""
     x_names: Sequence[str] = ()
     """Names for x = 0, 1, ..., in place of numbers."""
     log_y: bool = False
@@ -41,7 +45,7 @@ class Panel:
 
 
 def svg(panels: Sequence[Panel]) -> bytes:
-    """Draw the panels side by side. Only this needs matplotlib."""
+    """Draw the panels side by side. matplotlib is imported only here, since it is optional."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -88,7 +92,10 @@ def _draw(axes: "Axes", panel: Panel) -> None:
 
 
 def _label_log(axis: "Axis", max_ratio: float) -> None:
-    """The usual labels of a log axis are math text, which is turned off so that a `$` in a label stays one."""
+    """Label a log axis in plain text.
+
+    matplotlib's own labels use math text, which `svg` turns off so that a `$` in a label is shown as it is.
+    """
     from matplotlib.ticker import LogLocator, NullLocator
 
     low, high = axis.get_view_interval()
@@ -103,6 +110,6 @@ def _short(value: float, _position: float) -> str:
 
 
 def require_plots() -> None:
-    """Call it before the work whose result is to be drawn."""
+    """Raise if matplotlib is missing. Call this before the long work whose result is to be drawn."""
     if importlib.util.find_spec("matplotlib") is None:
         raise KVTierError("Plots need matplotlib. Install kvtier with its extra: kvtier[plots].")

@@ -1,1 +1,1 @@
-"""The cache's own decisions, driven by a trace, with no bytes behind them."""
+"""The cache simulator: the cache's own policies, driven by a trace, with no data stored or moved."""

@@ -1,4 +1,4 @@
-"""Eviction policies side by side, on one tier."""
+"""Compares eviction policies by their hit rates on one tier. `kvtier simulate` prints the results."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -19,15 +19,15 @@ OPTIMUM = "optimum"
 _REPLAYED = eviction.POLICIES | {"dbl": Dbl}
 POLICIES = (*dict.fromkeys(("lru", "dbl", *_REPLAYED)), OPTIMUM)
 DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25)
-"""Of a trace's unique blocks."""
+"""The capacities that are tried by default, as shares of a trace's unique blocks."""
 
 _SPLIT_SAMPLES = 100
-_MIN_GAP = 0.005  # of the input tokens, at the mean capacity
+_MIN_GAP = 0.005  # a smaller gap in mean hit rate between LRU and the optimum counts as none
 
 
 @dataclass(frozen=True, slots=True)
 class ArcSplit:
-    """ARC at one moment, in blocks. T1 has those that one request used, and T2 those that several did."""
+    """The sizes of ARC's two queues at one moment, in blocks. T1 holds blocks used once, and T2 those used again."""
 
     at_s: float
     t1: int
@@ -37,6 +37,8 @@ class ArcSplit:
 
 @dataclass(frozen=True, slots=True)
 class PolicyRun:
+    """The result of replaying a trace with one policy at one capacity."""
+
     policy: str
     capacity_blocks: int
     hit_blocks: int
@@ -47,7 +49,7 @@ class PolicyRun:
 def simulate(
     trace: Trace, policy: str, capacity_blocks: int, progress: Progress | None = None, batch: int = 1
 ) -> PolicyRun:
-    """The optimum serves requests one by one, whatever the `batch`."""
+    """Replay a trace with one policy. The optimum ignores `batch`, and serves requests one at a time."""
     split: list[ArcSplit] = []
     if policy == OPTIMUM:
         hits = optimum(trace, capacity_blocks)
@@ -59,9 +61,10 @@ def simulate(
 
 
 def gaps_closed(runs: list[PolicyRun]) -> dict[str, float]:
-    """Return each policy's share of the way from LRU to the optimum, with hits summed over the capacities.
+    """Return how much of the gap between LRU's hit rate and the optimum's each policy closes.
 
-    A mean of each capacity's share would be ruled by those at which there is next to no gap. Without one, it is empty.
+    Hit rates are averaged over the capacities first. A mean of each capacity's own share would be dominated by the
+    capacities that have almost no gap. The result is empty if there is no gap to speak of.
     """
     rates = defaultdict[str, list[float]](list)
     for run in runs:
@@ -73,6 +76,7 @@ def gaps_closed(runs: list[PolicyRun]) -> dict[str, float]:
 
 
 def _replay(trace: Trace, tier: SimMemory, progress: Progress | None, batch: int, split: list[ArcSplit]) -> Numbers:
+    """Return each request's hits. If the policy is ARC, also append samples of its queue sizes to `split`."""
     served, hits = serve(SimCache([tier]), chains(trace, progress), batch), list[list[int]]()
     while stretch := list(islice(served, -(-len(trace) // _SPLIT_SAMPLES))):
         hits += stretch

@@ -1,4 +1,4 @@
-"""ARC's two queues with the split fixed at half, to show what adapting it is worth."""
+"""A baseline policy for `kvtier simulate`: ARC's two queues with a fixed split, to show what ARC's adapting gains."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,11 @@ _INSERTED, _USED = route({}, _ONCE), route({}, _AGAIN)
 
 
 class Dbl(Lru):
-    """Blocks that were used once give way while they have more than their half. No key is remembered."""
+    """Two LRU queues: one for blocks that were used once, and one for blocks that were used again.
+
+    The first queue is evicted from while it holds over half of the capacity. Unlike ARC, this policy does not remember
+    evicted keys.
+    """
 
     def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
         super().__init__(capacity_bytes, view)

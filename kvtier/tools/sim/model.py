@@ -1,4 +1,4 @@
-"""How much KV a model keeps for each token, from its Hugging Face config or its dimensions."""
+"""Works out a model's KV bytes per token, from its Hugging Face config or from its dimensions."""
 
 import json
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ _HYBRID_KEYS = (
     *("attn_type_list", "full_attention_interval", "full_attn_idxs", "num_kv_shared_layers", "cross_attention_layers"),
     *("global_head_dim", "compress_ratios", "block_configs", "is_encoder_decoder"),
 )
-"""How the keys start that show layers without KV for each token, or with KV of another shape."""
+"""Prefixes of config keys that mark a hybrid model: some layers keep no KV per token, or KV of another shape."""
 _GIVE_DIMENSIONS = "Give --layers, with --kv-heads and --head-dim or with --latent-dim"
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSize:
-    """Sizes are the whole model's, not one rank's."""
+    """The KV dimensions of a whole model, summed over its tensor-parallel ranks."""
 
     name: str
     bytes_per_token: int
@@ -40,7 +40,7 @@ class ModelSize:
     latent_dim: int | None
     dtype: str
     notes: tuple[str, ...] = ()
-    """Where `bytes_per_token` is not the whole truth."""
+    """Caveats for the user, where `bytes_per_token` is only an approximation."""
 
     def __str__(self) -> str:
         shape = f"a latent of {self.latent_dim}" if self.latent_dim else f"{self.kv_heads} KV heads of {self.head_dim}"
@@ -56,6 +56,7 @@ def from_dimensions(
     dtype: str | None = None,
     notes: tuple[str, ...] = (),
 ) -> ModelSize:
+    """Size a model from its layers, and either its KV heads and their width or its MLA latent."""
     sizes = {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim, "latent_dim": latent_dim}
     if not layers or (kv_heads or head_dim if latent_dim else not (kv_heads and head_dim)):
         raise KVTierError(f"Those dimensions are not a model's. {_GIVE_DIMENSIONS}.")
@@ -73,7 +74,7 @@ def default_model(dtype: str | None = None) -> ModelSize:
 
 
 def from_config(path: Path, dtype: str | None = None) -> ModelSize:
-    """`path` is a config.json or its folder. `dtype` is the KV's, where that is not the weights'."""
+    """Size a model from its config.json, or that file's folder. Give `dtype` if the KV's differs from the weights'."""
     config, stated = _read(path), None
     while True:
         stated = config.get("dtype") or config.get("torch_dtype") or stated
@@ -140,6 +141,7 @@ def _layer_kinds(config: dict[str, Any]) -> set[str]:
 
 
 def _hybrid_evidence(config: dict[str, Any]) -> str | None:
+    """Return what in the config shows that the layers do not all keep the same KV, if anything does."""
     if others := sorted(_layer_kinds(config) - _PLAIN):
         return f"layers of the kind {others[0]}"
     return next((key for key, value in config.items() if value and key.startswith(_HYBRID_KEYS)), None)

@@ -1,4 +1,4 @@
-"""The most hits that any eviction policy could have: Belady's rule, which knows the future."""
+"""The upper bound on any eviction policy's hits: Belady's algorithm, which knows the future."""
 
 import heapq
 
@@ -9,10 +9,10 @@ from kvtier.tools.traces.trace import Trace
 
 
 def optimum(trace: Trace, capacity_blocks: int) -> Numbers:
-    """Return each request's hits. Unlike the cache, it need not take in a block that it would rather not keep.
+    """Return each request's hits under the optimal policy. Unlike the cache, that policy may decline to store a block.
 
-    A block is needed no later than its children, so what is kept for a request is always a prefix of it, and a
-    count says all. The blocks kept for the furthest request go first.
+    A block is needed no later than its children, so the blocks kept for a future request are always a prefix of it, and
+    a count describes them. When room runs out, those kept for the furthest request are evicted first.
     """
     owners, users, counts = (column.tolist() for column in _next_uses(trace))
     kept, furthest, total, at = [0] * len(trace), list[int](), 0, 0
@@ -33,7 +33,7 @@ def optimum(trace: Trace, capacity_blocks: int) -> Numbers:
 
 
 def _next_uses(trace: Trace) -> tuple[Numbers, Numbers, Numbers]:
-    """Return, in order, a request, a later one, and how many of the first's blocks the later is the next to use."""
+    """Return three sorted columns: a request, a later one, and how many of the first's blocks the later uses next."""
     requests = np.repeat(np.arange(len(trace)), trace.lengths)
     order = np.argsort(trace.blocks, kind="stable")
     again = np.flatnonzero(np.diff(trace.blocks[order]) == 0)

@@ -1,4 +1,8 @@
-"""Replaying a trace on tiers whose transfers take no time. Every decision is the engine's own, from `kvtier.policy`."""
+"""Replays a trace on simulated tiers, whose transfers take no time.
+
+The simulator decides nothing itself. Which tier serves, takes or drops a block comes from `kvtier.policy`, as it does
+in the engine.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -14,13 +18,13 @@ from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, su
 from kvtier.tools.traces.trace import Trace
 
 Progress = Callable[[int], object]
-"""Called with how many more requests are done."""
+"""A callback that is told how many more requests have been replayed."""
 
 PROGRESS_STEP = 256
 
 
 class SimTier(Protocol):
-    """A tier without bytes. The defaults are those of a drive."""
+    """A simulated tier: an index of blocks with no data behind it. The defaults describe a persistent tier."""
 
     blocks: BlockIndex
     traits: Traits = Traits(persistent=True)
@@ -28,11 +32,14 @@ class SimTier(Protocol):
     in_service: bool = True
 
     def write(self, slots: list[int], origin: Origin) -> None:
-        """Give these pending blocks their place, and commit or drop them."""
+        """Store the newly allocated blocks in `slots`: commit those that find room, and drop the rest."""
 
 
 class SimMemory(SimTier):
-    """HBM or host RAM. It is its own `Space`, in which blocks need no place."""
+    """A simulated HBM or host RAM tier.
+
+    The tier also acts as its index's `Space`. Blocks have no address here, so those methods do nothing.
+    """
 
     traits = Traits(addressable=True)
     keeps_evicted = False
@@ -56,14 +63,17 @@ class SimMemory(SimTier):
 
 
 class SimCache:
-    """Carries out the plans of gets and puts at once. As for a request, promotions are never damped."""
+    """A simulated cache, which carries out the engine's get and put plans instantly.
+
+    Promotions are never damped, just as they are not for a request in the real cache.
+    """
 
     def __init__(self, tiers: Sequence[SimTier], block_bytes: int = 1) -> None:
-        """The tiers come fastest first."""
+        """`tiers` are in order, fastest first."""
         self.tiers, self._block_bytes = tiers, block_bytes
 
     def get(self, chain: Chain) -> list[int]:
-        """Return how many blocks each tier served."""
+        """Load the chain's cached prefix, and return how many blocks each tier served."""
         served, position, allocator = [0] * len(self.tiers), 0, ChainAllocator[SimTier](chain)
         while position < len(chain.keys) and (plan := plan_get(survey(self.tiers, chain.keys[position:]))):
             count = len(plan.serving.slots)
@@ -75,7 +85,7 @@ class SimCache:
         return served
 
     def put(self, chain: Chain, phase: Phase = "prefill", prompt_id: int | None = None, *, flash: bool = True) -> None:
-        """Without `flash`, the chain is one that admission keeps off the last tier."""
+        """Store a chain. With `flash=False`, skip the last tier, as when its admission policy refuses the chain."""
         tiers, position, allocator = self.tiers if flash else self.tiers[:-1], 0, ChainAllocator[SimTier](chain)
         while tiers and position < len(chain.keys):
             plan = plan_put(runs := survey(tiers, chain.keys[position:]))
@@ -94,6 +104,7 @@ class SimCache:
 
 
 def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
+    """Yield each request's chain, and report progress every `PROGRESS_STEP` requests and at the end."""
     for number, keys in enumerate(trace.chains(), 1):
         yield Chain(keys, b"", b"")
         if progress and not (number % PROGRESS_STEP and number < len(trace)):
@@ -101,7 +112,10 @@ def chains(trace: Trace, progress: Progress | None = None) -> Iterator[Chain]:
 
 
 def serve(cache: SimCache, requests: Iterable[Chain], batch: int = 1) -> Iterator[list[int]]:
-    """Yield what `SimCache.get` returns for each request. All in a batch get before any puts, and pin what they got."""
+    """Get and then put each request, and yield how many blocks each tier served it.
+
+    The requests of a batch all get before any of them puts, and their blocks stay pinned until the batch ends.
+    """
     waiting = iter(requests)
     while together := list(islice(waiting, batch)):
         served, pins = [], []
@@ -117,7 +131,7 @@ def serve(cache: SimCache, requests: Iterable[Chain], batch: int = 1) -> Iterato
 
 
 def replay(trace: Trace, cache: SimCache, progress: Progress | None = None, batch: int = 1) -> Numbers:
-    """Return the blocks that were served, as [request, tier]."""
+    """Replay the whole trace. Return the counts of blocks served, indexed by [request, tier]."""
     return np.array(list(serve(cache, chains(trace, progress), batch)), np.int64).reshape(-1, len(cache.tiers))
 
 

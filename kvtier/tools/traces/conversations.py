@@ -1,4 +1,4 @@
-"""kv-cache-tester's traces: a JSON object for each conversation, with its requests and those of its sub-agents."""
+"""Parses kv-cache-tester's traces: one JSON object for each conversation, with its own and its sub-agents' requests."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,17 +10,22 @@ from kvtier.tools.traces.records import MAX_NESTING, brief_json
 
 
 class _ParsedEntry(list[ParsedRequest]):
-    """What one of a conversation's `requests` stands for: itself, or all the requests of a sub-agent."""
+    """The requests of one entry in a conversation's `requests`: one request, or all those of a sub-agent.
+
+    The type marks an entry that `JsonObjects.compact` has parsed already.
+    """
 
 
 class ConversationParser:
+    """Flattens conversations into requests, and keeps the ids of different conversations apart."""
+
     def __init__(self, check_size: Callable[[int, int], None]) -> None:
         self.count = 0
         self._check_size = check_size
         self._held_requests = self._held_ids = 0
 
     def requests(self, record: dict[str, Any], block_tokens: int) -> Iterator[ParsedRequest]:
-        """`block_tokens` may be a multiple of the conversation's own."""
+        """Yield one conversation's requests. `block_tokens` may be a multiple of its `block_size`."""
         own_tokens, scope = fields.tokens(record, "block_size", 1), record.get("hash_id_scope") or "local"
         if block_tokens % own_tokens:
             raise BadField(f"block_size is {own_tokens}, so --block-tokens must be a multiple, not {block_tokens}")
@@ -28,13 +33,14 @@ class ConversationParser:
             raise BadField(f"hash_id_scope must be local or global, not {brief_json(scope)}")
         for request in self._inner(record, 0):
             ids = merged(request.ids, block_tokens // own_tokens)
-            if ids and scope == "local":  # ids are chained, so another first one makes them all differ
+            if ids and scope == "local":  # changing the first id changes every prefix of this conversation
                 ids[0] = digest((self.count, ids[0]))
             yield request._replace(ids=ids)
         self.count += 1
         self._held_requests = self._held_ids = 0
 
     def parse(self, entry: Any, depth: int = 0) -> list[ParsedRequest]:
+        """Parse one entry of a conversation's `requests`."""
         if isinstance(entry, _ParsedEntry):
             return entry
         if not isinstance(entry, dict):

@@ -1,4 +1,4 @@
-"""Reading one field of a request, in any format."""
+"""Reads and validates single fields of a request. All trace formats use these functions."""
 
 import re
 from contextlib import suppress
@@ -9,22 +9,24 @@ from kvtier.tools.traces.records import brief_json
 
 MAX_TOKENS = 1 << 24
 
-_LATEST_S = 10**11  # leaves room for Unix time, but not in a finer unit than the format's
+_LATEST_S = 10**11  # admits Unix times in the format's own unit, but not in a finer one
 _EXACT_FLOATS = 2**53
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,79}")
 
 
 class ParsedRequest(NamedTuple):
+    """One request as the file gives it, with its times in seconds and its ids packed."""
+
     arrival_s: float
     input_tokens: int
     output_tokens: int
     ids: Ids
     output_ids: Ids
-    """The decode blocks that were put, which only a recording has."""
+    """The ids of the decode blocks that were put. Only kvtier's own recordings have them."""
 
 
 class BadField(Exception):
-    pass
+    """A field is missing or invalid. `RequestParser` adds the file's name and the line to the message."""
 
 
 def has(record: dict[str, Any], name: str) -> bool:
@@ -32,6 +34,7 @@ def has(record: dict[str, Any], name: str) -> bool:
 
 
 def seconds(record: dict[str, Any], name: str, ticks_per_s: int) -> float:
+    """Read a time that the file counts in units of 1 / `ticks_per_s` seconds."""
     return _number(record, name, _LATEST_S * ticks_per_s) / ticks_per_s
 
 
@@ -69,7 +72,7 @@ def _number(record: dict[str, Any], name: str, maximum: int, minimum: int = 0) -
 
 
 def _id(value: object, name: str) -> int | str:
-    """12, 12.0 and "12" are one id."""
+    """Normalise an id, so that 12, 12.0 and "12" are the same."""
     if isinstance(value, str):
         return int(value) if _DECIMAL.fullmatch(value) else value
     if type(value) is int:

@@ -1,4 +1,4 @@
-"""Which format a trace has, and what the fields of its requests mean. docs/traces.md lists them."""
+"""Detects a trace's format, and maps its fields to requests. docs/traces.md lists the formats."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,10 +15,10 @@ from kvtier.tools.traces.records import FORMAT_HELP, JsonObjects
 Record = dict[str, Any]
 Parser = Callable[[Record], Iterable[ParsedRequest]]
 
-_MOONCAKE, _BAILIAN = (512, 1000), (16, 1)  # the tokens in a block, and the ticks in a second
+_MOONCAKE, _BAILIAN = (512, 1000), (16, 1)  # tokens per block, and timestamp ticks per second
 _TOKEN_BLOCK_TOKENS = 256
 
-# The names that traces of token ids use. The first one that the first request has counts.
+# Field names that traces of token ids use. The first of them that is in the first request is used for all.
 _TOKEN_IDS = (
     *("input_token_ids", "prompt_token_ids", "input_tok_ids", "input_ids", "prompt_ids"),
     *("input_tokens", "prompt_tokens", "token_ids", "tokens", "prompt"),
@@ -34,15 +34,16 @@ _TEXTS = ("messages", "conversations", "conversation", "body", "prompt", "text",
 
 
 class RequestParser:
-    """The first request settles the format, and with it `block_tokens` unless that is given.
+    """An iterator over the requests of a file, in any supported format.
 
-    `check_size` raises if so many requests and blocks are too many to hold.
+    The first request decides the format, and also `block_tokens` unless the caller gives it. `check_size` is called
+    with counts of requests and blocks, and raises if they are too many to hold.
     """
 
     def __init__(self, records: JsonObjects, block_tokens: int | None, check_size: Callable[[int, int], None]) -> None:
         self.block_tokens, self.has_token_ids = block_tokens or 0, False
         self.notes: list[str] = []
-        """What had to be assumed."""
+        """Warnings about what the parser had to guess."""
         self._records, self._conversations = records, ConversationParser(check_size)
         records.compact = self._conversations.parse
 
@@ -58,6 +59,7 @@ class RequestParser:
             self.notes.append(f"its {count:,} conversations have no start times, so they all start together.")
 
     def _parser(self, first: Record) -> Parser:
+        """Choose the parser for all records from the first record."""
         if "hash_ids" in first:
             default_tokens, ticks_per_s = _BAILIAN if "parent_chat_id" in first else _MOONCAKE
             self.block_tokens = self.block_tokens or _stated_size(first) or default_tokens
@@ -77,6 +79,7 @@ class RequestParser:
         raise BadField(f"the request has no hash_ids and no token ids. {FORMAT_HELP}")
 
     def _of_blocks(self, ticks_per_s: int | None, record: Record) -> Iterator[ParsedRequest]:
+        """Parse a request that has an id for each block: Mooncake, Qwen-Bailian or a kvtier recording."""
         stated = _stated_size(record)
         if stated and stated != self.block_tokens:
             raise BadField(f"block_tokens is {stated}, but the trace is being read with {self.block_tokens}")
@@ -89,6 +92,7 @@ class RequestParser:
         )
 
     def _of_tokens(self, name: str, clock: str, ticks_per_s: int | None, record: Record) -> Iterator[ParsedRequest]:
+        """Parse a request that has token ids in the field `name`."""
         tokens, output_tokens = fields.ids(record, name), 0
         if has(record, "attention_mask"):  # padding would count as a prefix that all prompts share
             if len(mask := fields.items(record, "attention_mask")) != len(tokens):
@@ -100,7 +104,7 @@ class RequestParser:
         yield ParsedRequest(arrival_s, len(tokens), output_tokens, merged(tokens, self.block_tokens), pack([]))
 
     def _clock(self, first: Record) -> tuple[str, int | None]:
-        """Return the field that has the time in a trace of token ids, and its ticks in a second."""
+        """Return the name of the time field in a trace of token ids, and that field's ticks per second."""
         if (name := next((name for name in _TIMES if name in first), None)) is None:
             self.notes.append("it has no field such as timestamp_ms, so all requests arrive at once.")
             return "timestamp", None
@@ -114,7 +118,7 @@ class RequestParser:
 
 
 def _unix_ticks(time: object) -> int | None:
-    """Return the ticks in a second at which this is a Unix time of this century or the next, if there are any."""
+    """If `time` is a Unix time of this century or the next in some unit, return that unit's ticks per second."""
     with suppress(TypeError, ValueError, OverflowError):
         value = float(time)  # type: ignore[arg-type]
         return next((ticks for ticks in _UNITS.values() if 10**9 <= value / ticks < 7 * 10**9), None)
@@ -122,7 +126,7 @@ def _unix_ticks(time: object) -> int | None:
 
 
 def _holds_tokens(record: Record, name: str) -> bool:
-    """Some of the names are also used for a count, or for the text."""
+    """Whether this field is a list of token ids. Some traces use the same names for a count or for text."""
     value = record.get(name)
     if not isinstance(value, list):
         return False

@@ -1,4 +1,4 @@
-"""Seeded traffic, for those who have no trace yet. It is made up: each generator's docstring says how."""
+"""Synthetic traffic from a seed, for users who have no trace yet. Each generator's docstring describes its model."""
 
 import heapq
 import math
@@ -10,12 +10,14 @@ from typing import NamedTuple
 from kvtier.tools.traces.trace import Trace, TraceBuilder
 
 TextPiece = tuple[str, int]
-"""Some text, by a name and its tokens. A name always comes after the same text."""
+"""A piece of text, as a name and a token count. A given name always follows the same preceding text."""
 
 _MAX_CHAT_TOKENS = 128 * 1024
 
 
 class GeneratedRequest(NamedTuple):
+    """One synthetic request, whose prompt is a list of named pieces of text."""
+
     arrival_s: float
     prompt: list[TextPiece]
     output_tokens: int
@@ -90,14 +92,14 @@ GENERATORS: dict[str, tuple[Callable[[Random], Iterator[GeneratedRequest]], int]
     "long": (long, 2000),
     "reuse": (reuse, 6000),
 }
-"""Each with its usual number of requests."""
+"""Each generator by name, with its default number of requests."""
 
 
 def generate(name: str, *, block_tokens: int = 256, requests: int | None = None, seed: int = 0) -> Trace:
     make, default_requests = GENERATORS[name]
     builder = TraceBuilder()
     for arrival_s, prompt, output_tokens in islice(make(Random(seed)), requests or default_requests):
-        ids: list[str] = []  # a block is known by the piece in which it ends
+        ids: list[str] = []  # a block's id is the name of the piece in which it ends
         for (piece, _), end in zip(prompt, accumulate(tokens for _, tokens in prompt), strict=True):
             ids += [piece] * (end // block_tokens - len(ids))
         builder.add(arrival_s, end, output_tokens, ids)
@@ -109,10 +111,12 @@ def _arrivals(rng: Random, per_s: float) -> Iterator[float]:
 
 
 def _zipf(ranks: int) -> list[float]:
+    """Return cumulative weights by Zipf's law."""
     return list(accumulate(1 / rank for rank in range(1, ranks + 1)))
 
 
 def _tokens(rng: Random, median: int) -> int:
+    """Draw a length from a log-normal distribution."""
     return math.ceil(rng.lognormvariate(math.log(median), 0.8))
 
 
@@ -123,6 +127,7 @@ def _texts(rng: Random, name: str, number: int, median_tokens: int) -> list[Text
 def _interleaved(
     session: Callable[[str, float], Iterator[GeneratedRequest]], starts_s: Iterator[float]
 ) -> Iterator[GeneratedRequest]:
+    """Start a session at each of `starts_s`, and yield the requests of all sessions in order of arrival."""
     due: list[GeneratedRequest] = []
     for number, start_s in enumerate(starts_s):
         while due and due[0].arrival_s <= start_s:

@@ -1,4 +1,4 @@
-"""Block ids as 64-bit numbers, so that a trace takes a few bytes for each block whatever its ids look like."""
+"""Packs a trace's block ids into 64-bit numbers, so that a block takes 8 bytes whatever its id looks like."""
 
 from array import array
 from collections.abc import Hashable, Iterable
@@ -18,7 +18,7 @@ _BLOCKS_AT_ONCE = 1 << 16
 
 
 def pack(ids: Iterable[Hashable]) -> Ids:
-    """An integer that fits stands for itself, and any other id for its hash."""
+    """Return the ids as 64-bit integers. An integer that fits is kept, and any other id is hashed."""
     if isinstance(ids, array):
         return ids
     raw = list(ids)
@@ -29,11 +29,12 @@ def pack(ids: Iterable[Hashable]) -> Ids:
 
 
 def digest(name: Hashable) -> int:
+    """Hash any id to a signed 64-bit integer."""
     return xxh3_64_intdigest(repr(name).encode()) - _SIGN
 
 
 def merged(ids: Ids, count: int) -> Ids:
-    """Return an id for each whole run of `count` ids."""
+    """Combine each run of `count` ids into one id. An incomplete run at the end is dropped."""
     if count == 1:
         return ids
     view = memoryview(ids)
@@ -41,7 +42,7 @@ def merged(ids: Ids, count: int) -> Ids:
 
 
 def prefix_hashes(ids: Ids, id_starts: Numbers, starts: Numbers) -> NDArray[np.uint64]:
-    """Return a hash of each block's whole prefix: the sum of a hash of each id in it with its position.
+    """Return a hash of each block's whole prefix: the sum of hash(id, position) over the prefix.
 
     Request `n` has its ids from `id_starts[n]` on, and gets `hashes[starts[n]:starts[n + 1]]`.
     """

@@ -1,4 +1,7 @@
-"""From a file to a `Trace`."""
+"""Loads a `Trace` from a file, standard input or a generator.
+
+A trace over `MAX_REQUESTS` or `MAX_BLOCKS` is refused while it is being read, before it can use up the memory.
+"""
 
 import heapq
 import logging
@@ -22,7 +25,8 @@ from kvtier.tools.traces.trace import Trace, TraceBuilder
 
 MAX_REQUESTS, MAX_BLOCKS = 10_000_000, 50_000_000
 
-# A trace that was typed by hand may fit another block size by chance, but not at so many lengths or by so many ids.
+# A small hand-written trace may fit another block size by chance. So the given size is refused only if the other
+# fits at this many different lengths, or if some request has this many ids too many.
 _SURE_LENGTHS, _SURE_SURPLUS_IDS, _MIN_FITTING_SHARE = 8, 16, 0.9
 
 log = logging.getLogger("kvtier")
@@ -33,7 +37,7 @@ _SAMPLE_REQUESTS = 200
 
 
 class _TrimmedRequest(NamedTuple):
-    """A request, with only the ids that count."""
+    """A request whose `chain` has only the ids of whole blocks. `id_count` is how many ids the file gave."""
 
     arrival_s: float
     input_tokens: int
@@ -45,7 +49,7 @@ class _TrimmedRequest(NamedTuple):
 def load(
     source: str | os.PathLike[str], *, block_tokens: int | None = None, requests: int | None = None, seed: int = 0
 ) -> Trace:
-    """`source` is a file, `-` for standard input, or `generated:NAME`."""
+    """Load `source`: a file, `-` for standard input, or `generated:NAME`."""
     for option, value in ("block_tokens", block_tokens), ("requests", requests):
         if value is not None and value < 1:
             raise KVTierError(f"{option} must be 1 or more, not {value}.")
@@ -65,7 +69,7 @@ def load(
 
 
 def read(file: IO[bytes], name: str, block_tokens: int | None, requests: int | None) -> Trace:
-    """With `requests`, keep only so many of the earliest."""
+    """Read a trace from an open file. If `requests` is given, keep only that many of the earliest."""
     source, builder = RequestParser(JsonObjects(file, name), block_tokens, partial(check_size, name)), TraceBuilder()
     kept = _earliest(name, _trimmed(source), requests) if requests else _trimmed(source)
     counts, blocks = array("q"), 0
@@ -99,7 +103,7 @@ def _trimmed(source: RequestParser) -> Iterator[_TrimmedRequest]:
 
 
 def _earliest(name: str, requests: Iterable[_TrimmedRequest], count: int) -> list[_TrimmedRequest]:
-    """The limits hold for what is kept on the way, too."""
+    """Return the `count` earliest requests in order. The size limits also apply to those that are held on the way."""
     latest_first: list[tuple[float, int, _TrimmedRequest]] = []
     blocks = 0
     for number, request in enumerate(requests):
@@ -112,7 +116,7 @@ def _earliest(name: str, requests: Iterable[_TrimmedRequest], count: int) -> lis
 
 
 def _check_block_size(name: str, block_tokens: int, tokens: Numbers, ids: Numbers) -> None:
-    """Refuse a size that is clearly wrong, and warn of one that most requests do not fit."""
+    """Warn if most requests do not have one id for each `block_tokens`. Raise if another size clearly fits."""
 
     def fitting(size: int) -> int:
         return int(np.count_nonzero((tokens // size <= ids) & (ids <= -(-tokens // size))))
@@ -131,7 +135,11 @@ def _check_block_size(name: str, block_tokens: int, tokens: Numbers, ids: Number
 
 
 def _without_repeated_answers(trace: Trace) -> Trace:
-    """A recording's decode blocks follow the prompt's, for later turns to hit. Their own request must not hit them."""
+    """Drop a request's decode blocks if an earlier request had the same ones.
+
+    In a recording, a request's decode blocks follow its prompt's, so that later turns can hit them. A request that
+    repeats an earlier prompt and answer would otherwise count hits on tokens that it has yet to generate.
+    """
     prompts = trace.input_tokens // trace.block_tokens
     if not (repeated := trace.reusable() > prompts).any():
         return trace

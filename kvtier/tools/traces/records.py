@@ -1,4 +1,8 @@
-"""The JSON objects of a file, one at a time, however it was saved: in lines or an array, gzipped, in any Unicode."""
+"""Streams the JSON objects of a trace file.
+
+The file may be JSON Lines or one array, gzipped or plain, in any Unicode encoding, and it may be a pipe. At most
+`MAX_RECORD_CHARACTERS` of text are held at once. An error names the line at fault.
+"""
 
 import gzip
 import io
@@ -12,7 +16,7 @@ from kvtier.errors import KVTierError
 
 MAX_RECORD_CHARACTERS = 1 << 24
 MAX_NESTING = 16
-"""Of sub-agents in a conversation."""
+"""How deeply sub-agents may be nested in a conversation."""
 FORMAT_HELP = (
     "A trace must show which prompts share a prefix: JSON Lines with hash_ids, as in Mooncake's traces, or with "
     "input_token_ids. To record one from your own traffic, set trace.path. docs/traces.md has the formats"
@@ -29,26 +33,27 @@ _OTHER_FORMATS = {
 }
 _CONVERSATION = re.compile(r'\{.*?"requests"\s*+:\s*+\[', re.DOTALL)
 _READ_HEAD_CHARACTERS, _MAX_MEMBERS, _MAX_FIELD_CHARACTERS = 1 << 16, 1000, 1000
-_GAP = re.compile("[ \t\n,\ufeff]*")  # files that were joined keep their byte order marks
+_GAP = re.compile("[ \t\n,\ufeff]*")  # concatenated files have byte order marks between records
 _decode = json.JSONDecoder().raw_decode
 
 
 class _TooLong(KVTierError):
-    pass
+    """A JSON value is longer than `MAX_RECORD_CHARACTERS`."""
 
 
 class JsonObjects:
-    """While they are iterated, `error` names the line on which the latest begins."""
+    """An iterator over the top-level JSON objects of a file."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
         self._text, self._at, self._line = "", 0, 1
-        self._item: int | None = None  # within an array, which may lie on one line
+        self._item: int | None = None  # the position in a top-level array, which may all be on one line
         self._has_yielded = False
         self.compact: Callable[[Any], Any] = lambda item: item
-        """A conversation may be too long to parse at once. Each of its `requests` is then passed through this."""
+        """Shrinks one entry of `requests`, when a conversation is too long to be parsed at once."""
 
     def error(self, cause: str, kind: type[KVTierError] = KVTierError) -> KVTierError:
+        """Return an error that names the line on which the current object begins."""
         item = f" (item {self._item} of the array)" if self._item else ""
         return kind(f"{self._name}, line {self._line}{item}: {cause}.")
 
@@ -81,11 +86,11 @@ class JsonObjects:
             raise KVTierError(
                 f"{self._name} is packed with {compressor}. Unpack it, or pipe it in and name the trace -."
             )
-        # Stray bytes do no harm in a field that is not read.
+        # Invalid bytes are let through, since they may be in a field that is never read.
         return io.TextIOWrapper(file, json.detect_encoding(head), "surrogateescape")
 
     def _skip_gap(self) -> str:
-        """Return the next character that matters, or nothing at the end."""
+        """Skip white space and commas. Return the next character, or "" at the end of the file."""
         while True:
             gap = _GAP.match(self._text, self._at)
             assert gap is not None
@@ -94,7 +99,10 @@ class JsonObjects:
                 return self._text[self._at : self._at + 1]
 
     def _not_a_request(self, cause: str) -> KVTierError:
-        """At the start of a file, the cause is more likely another format than damage."""
+        """Return the error for text that is no request.
+
+        At the very start of a file, another file format is a likelier cause than damage, so the error tries to name it.
+        """
         if self._has_yielded:
             return self.error(cause)
         head = self._text[self._at : self._at + 200]
@@ -102,7 +110,7 @@ class JsonObjects:
         return self.error(next(known, f"{cause}. {FORMAT_HELP}"))
 
     def _record(self, depth: int = 0) -> tuple[Any, int]:
-        """Return the next value, and where it ends. A long conversation is read one member at a time."""
+        """Return the next value and where it ends. An overlong conversation is read one field at a time."""
         try:
             return self._value()
         except _TooLong:
@@ -123,7 +131,9 @@ class JsonObjects:
             else:
                 value, end = self._value()
                 self._advance(end)
-                record[name] = value if len(json.dumps(value)) <= _MAX_FIELD_CHARACTERS else None  # no long one is used
+                record[name] = (
+                    value if len(json.dumps(value)) <= _MAX_FIELD_CHARACTERS else None
+                )  # no long field is needed
         return record, self._at + 1
 
     def _requests(self, depth: int) -> Iterator[Any]:
@@ -143,7 +153,7 @@ class JsonObjects:
                     raise self._not_a_request(
                         "there is binary data here or just after, and a trace is JSON text"
                     ) from None
-                # No JSON token spans lines, so more text can only mend an error on the last one.
+                # No JSON token spans lines, so reading more can only cure an error on the last line.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
                     raise self._not_a_request(self._syntax(error)) from None
             except RecursionError:
@@ -160,7 +170,7 @@ class JsonObjects:
         return f"this is not valid JSON ({error.msg.removesuffix(' at')} at {where})"
 
     def _read_more(self) -> bool:
-        """Double what is held, so that a long request is parsed only a few times."""
+        """Double the buffered text, so that a long request is parsed only a few times. Return False at the end."""
         held = len(self._text) - self._at
         if held >= MAX_RECORD_CHARACTERS:
             raise self.error(
@@ -176,7 +186,7 @@ class JsonObjects:
 
 
 def brief_json(value: object) -> str:
-    """Spell a value for a message: briefly, and with nothing that a terminal would obey."""
+    """Format a value for an error message: short, and with control characters escaped."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
     text = json.dumps(value)
@@ -184,6 +194,8 @@ def brief_json(value: object) -> str:
 
 
 class _PrefixedReader(io.RawIOBase):
+    """A stream that gives back the bytes that were already read from a file, and then the rest of the file."""
+
     def __init__(self, head: bytes, rest: IO[bytes] | gzip.GzipFile) -> None:
         self._head, self._rest = io.BytesIO(head), rest
 
@@ -197,6 +209,6 @@ class _PrefixedReader(io.RawIOBase):
 
 
 def _peek(file: IO[bytes] | gzip.GzipFile) -> tuple[bytes, IO[bytes]]:
-    """Return the first four bytes, and the whole file. A pipe cannot seek, and its own `peek` may give just one."""
+    """Return the first four bytes, and a stream of the whole file. A pipe cannot seek, and its `peek` may give less."""
     head = file.read(4)
     return head, io.BufferedReader(_PrefixedReader(head, file))

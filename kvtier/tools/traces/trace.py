@@ -1,4 +1,9 @@
-"""Requests as chains of block numbers, in order of arrival."""
+"""The in-memory form of a trace, which every tool replays.
+
+Requests are in order of arrival. Each is a list of block numbers, and a number stands for the block's whole prefix, so
+two requests share a number only if they agree up to the end of that block. Numbers count up from 1 in order of first
+use. A partial block at the end of a prompt has no number.
+"""
 
 from array import array
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,20 +19,21 @@ from kvtier.settings.units import format_duration
 from kvtier.tools.traces.ids import pack, prefix_hashes
 
 _MAX_PAUSE_SHARE = 0.25
+"""A single pause that takes more of the trace's duration than this gets a warning."""
 
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    """A block's number stands for its whole prefix. Numbers count up from 1, and only whole blocks have one."""
+    """A sequence of requests, stored as columns with one entry for each request."""
 
     name: str
     block_tokens: int
     arrival_s: NDArray[np.float64]
-    """From the first request."""
+    """Seconds since the first request."""
     input_tokens: Numbers
     output_tokens: Numbers
     starts: Numbers
-    """Request `n` has `blocks[starts[n]:starts[n + 1]]`."""
+    """Offsets into `blocks`: request `n` has `blocks[starts[n]:starts[n + 1]]`."""
     blocks: NDArray[np.uint32]
 
     def __len__(self) -> int:
@@ -43,7 +49,7 @@ class Trace:
 
     @property
     def lengths(self) -> Numbers:
-        """Each request's count of blocks."""
+        """The number of blocks in each request."""
         return np.diff(self.starts)
 
     def requests(self) -> Iterator[NDArray[np.uint32]]:
@@ -55,11 +61,11 @@ class Trace:
         return map(keys_of, self.requests())
 
     def token_share(self, blocks: Numbers) -> float:
-        """Return the share of all input tokens that so many blocks are."""
+        """Return the sum of these block counts as a share of the trace's input tokens."""
         return int(blocks.sum()) * self.block_tokens / max(int(self.input_tokens.sum()), 1)
 
     def notes(self) -> list[str]:
-        """Return a warning if its pace is likely not its traffic's, as when two recordings share a file."""
+        """Return a warning if one long pause distorts the trace's rate, as when two recordings share a file."""
         pause_s, span_s = float(np.diff(self.arrival_s).max(initial=0)), self.duration_s
         if pause_s <= _MAX_PAUSE_SHARE * span_s:
             return []
@@ -69,12 +75,13 @@ class Trace:
         ]
 
     def reusable(self) -> Numbers:
-        """Return how many of each request's blocks an earlier one had: the hits of a cache without a limit."""
+        """Return how many of each request's blocks an earlier request had: the hits of an unlimited cache."""
         newest = np.maximum.accumulate(np.concatenate(([0], self.blocks)))
         return self.lengths - np.diff(newest[self.starts])
 
 
 def keys_of(numbers: NDArray[np.uint32]) -> list[Key]:
+    """Turn block numbers into cache keys."""
     halves = np.zeros((len(numbers), 2), "<u8")
     halves[:, 0] = numbers
     keys: list[Key] = halves.view(f"V{KEY_BYTES}").ravel().tolist()
@@ -82,9 +89,10 @@ def keys_of(numbers: NDArray[np.uint32]) -> list[Key]:
 
 
 class TraceBuilder:
-    """Takes requests in any order. Those that arrive at the same time stay in the order given.
+    """Collects requests in any order, and builds a `Trace` from them.
 
-    It keeps 8 bytes for each block, and tells prefixes apart by a 64-bit hash.
+    Requests with the same arrival time keep the order in which they were added. The builder holds 8 bytes for each
+    block, and tells prefixes apart by a 64-bit hash.
     """
 
     def __init__(self) -> None:
@@ -94,7 +102,7 @@ class TraceBuilder:
         return len(self._arrival_s)
 
     def add(self, arrival_s: float, input_tokens: int, output_tokens: int, ids: Iterable[Hashable]) -> None:
-        """`ids` name the whole blocks. They are chained here, so one need only stand for its own block's tokens."""
+        """Add a request. `ids` has an id for each whole block, which need not depend on the blocks before it."""
         self._ids += (packed := pack(ids))
         self._arrival_s.append(arrival_s)
         self._tokens.extend((input_tokens, output_tokens))
@@ -120,7 +128,7 @@ def by_first_use(names: NDArray[np.uint32] | NDArray[np.uint64]) -> NDArray[np.u
     del names  # `np.unique` would hold several more arrays of this size
     is_first = np.empty_like(is_new)
     is_first[order] = is_new
-    numbers = np.cumsum(is_first, dtype=np.uint32)  # right at each name's first use
+    numbers = np.cumsum(is_first, dtype=np.uint32)  # correct so far only at each name's first use
     of_name = np.concatenate((np.zeros(1, np.uint32), numbers[order][is_new]))
     numbers[order] = of_name[np.cumsum(is_new, dtype=np.uint32)]
     return numbers

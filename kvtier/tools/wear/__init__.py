@@ -1,1 +1,1 @@
-"""Flash wear: the SSD log without its I/O, on a model of a drive."""
+"""The wear simulator behind `kvtier wear`: the SSD log, without its I/O, on a model of a flash drive."""

@@ -1,4 +1,4 @@
-"""The drive that is simulated."""
+"""The specification of the drive that is simulated."""
 
 import math
 from dataclasses import dataclass
@@ -14,15 +14,17 @@ _DEFAULT_UNIT_BYTES, _MIN_UNITS, _DEFAULT_SHARE = 6 * GIB, 128, 0.1
 
 @dataclass(frozen=True, slots=True)
 class SimDrive:
+    """A simulated drive: its capacity, FDP reclaim unit and placement handles, spare flash and endurance."""
+
     capacity_bytes: int
     unit_bytes: int
     handles: int = 8
     over_provisioning: float = 0.07
-    """Flash beyond the capacity, as a share of it."""
+    """The spare flash beyond the capacity, as a share of the capacity."""
     fill: float = 0.9
     """The share of the capacity that the store takes."""
     cycles: int = 3000
-    """How often its flash can be erased."""
+    """How many times the flash can be erased."""
 
     @classmethod
     def sized(
@@ -34,7 +36,10 @@ class SimDrive:
         fill: float = 0.9,
         **others: Any,
     ) -> Self:
-        """By default the store has room for a tenth of the trace's blocks, and a small drive has small units."""
+        """Return a drive for this trace, choosing the sizes that are None. `others` are further fields.
+
+        By default the store has room for a tenth of the trace's blocks, and a small drive gets small reclaim units.
+        """
         if capacity_bytes is None:
             blocks = math.ceil(_DEFAULT_SHARE * trace.unique_blocks / fill)
             capacity_bytes = max(blocks * block_bytes, _MIN_UNITS * (unit_bytes or block_bytes))
@@ -60,7 +65,7 @@ class SimDrive:
         return self.units * self.unit_bytes * self.cycles
 
     def unit_pages(self, block_bytes: int) -> int:
-        """A page of the model is a block, or as near as divides a unit."""
+        """Return the pages in a reclaim unit. A model page is one block, shrunk so that pages divide a unit."""
         return -(-self.unit_bytes // block_bytes)
 
     def flash(self, block_bytes: int) -> Flash:

@@ -1,4 +1,8 @@
-"""A drive's flash: pages that are written in reclaim units, and a greedy collector that frees whole units."""
+"""A model of a drive's flash translation layer, which measures device write amplification.
+
+Pages are appended to reclaim units, and only whole units can be erased. When free units run out, a greedy garbage
+collector picks the closed unit with the fewest valid pages, copies those pages out, and erases it.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,31 +11,32 @@ from kvtier.errors import KVTierError
 
 PageNumbers = NDArray[np.int64]
 
-_COLLECTOR = -1  # the handle that takes what collection copies, whichever handle wrote it first
+_COLLECTOR = -1  # the handle for pages that garbage collection copies, whichever handle first wrote them
 _NOWHERE = -1
 
 
 class Flash:
-    """Each handle fills a unit of its own. A page is whatever the caller counts in."""
+    """The flash of one drive. Each placement handle fills its own reclaim unit. The caller decides a page's size."""
 
     def __init__(self, logical_pages: int, unit_pages: int, units: int) -> None:
         self.written_pages = self.copied_pages = 0
         self.stalls = 0
-        """How often a write had to wait while the collector copied."""
+        """How many times a write had to wait for garbage collection to copy pages."""
         self._unit_pages = unit_pages
         self._places = np.full(logical_pages, _NOWHERE)
         self._owners = np.full(units * unit_pages, _NOWHERE)
         self._valid = np.zeros(units, np.int64)
-        self._exempt = np.full(units, unit_pages + 1)  # 0 for a closed unit, and too much for any other to be chosen
+        # Added to a unit's cost of collection: 0 once it is closed, and prohibitive while it is open or free.
+        self._exempt = np.full(units, unit_pages + 1)
         self._free = list(range(units))
-        self._next: dict[int, int] = {}  # by handle, the place of its next page
+        self._next: dict[int, int] = {}  # the physical page that each handle writes next
 
     @property
     def amplification(self) -> float:
         return 1 + self.copied_pages / max(self.written_pages, 1)
 
     def write(self, pages: PageNumbers, handle: int = 0) -> None:
-        """`pages` are distinct."""
+        """Write these logical pages, which must be distinct, through a placement handle."""
         self.deallocate(pages)
         self.written_pages += len(pages)
         self._program(pages, handle)
@@ -43,11 +48,12 @@ class Flash:
             np.subtract.at(self._valid, places // self._unit_pages, 1)
 
     def close_unit(self, handle: int) -> None:
-        """Have a handle leave its unit, however full that is."""
+        """Close the handle's current unit, even if it is not full. The handle's next write opens a new one."""
         if (place := self._next.pop(handle, None)) is not None:
             self._exempt[place // self._unit_pages] = 0
 
     def _program(self, pages: PageNumbers, handle: int) -> None:
+        """Append pages to the handle's unit, opening new units as needed."""
         while len(pages):
             if handle not in self._next:
                 if handle != _COLLECTOR:
@@ -66,7 +72,7 @@ class Flash:
             pages = pages[count:]
 
     def _make_room(self) -> None:
-        """The last free unit is the collector's."""
+        """Collect garbage until two units are free: one for the writer, and one reserved for the collector."""
         copied_before = self.copied_pages
         while len(self._free) < 2:
             costs = self._valid + self._exempt
@@ -87,7 +93,7 @@ class Flash:
 
 
 class FlashMedium:
-    """Flash by byte offset, as the log's `Medium`. A page is written with its first byte."""
+    """Lets the simulated log write to a `Flash` by byte offset. A page counts as written when its first byte is."""
 
     def __init__(self, flash: Flash, unit_bytes: int, unit_pages: int) -> None:
         self._flash, self._unit_bytes, self._unit_pages = flash, unit_bytes, unit_pages

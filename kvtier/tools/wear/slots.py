@@ -1,4 +1,4 @@
-"""A store that writes each block over an evicted one. It is for comparison: kvtier has none."""
+"""A baseline for `kvtier wear`: a store that overwrites evicted blocks in place. kvtier's own store is a log."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,13 +14,17 @@ from kvtier.tools.wear.flash import Flash
 
 
 class SlotTier(SimMemory):
-    """Its policy has every slot. Hints do not change what it holds, so one replay serves a drive for each strategy."""
+    """A simulated store of fixed slots, all of which the eviction policy may fill.
+
+    Placement does not change which blocks such a store holds. One replay can therefore feed several drives, one for
+    each placement strategy in `drives`.
+    """
 
     traits = SimTier.traits
 
     def __init__(self, capacity_blocks: int, block_bytes: int, policy: Policy, drives: Mapping[str, Flash]) -> None:
         self.streams = Streams(1)
-        """Those of the worker that writes next. Each is a handle."""
+        """The streams of the worker that writes next. A stream's number is its placement handle."""
         self._drives = drives
         self._free = list(range(capacity_blocks))[::-1]
         self._page = column("I")
@@ -42,5 +46,5 @@ class SlotTier(SimMemory):
         scatter(self._page, slots, [self._free.pop() for _ in slots])
 
     def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
-        """A slot is evicted only to be written at once, so deallocating it would tell the drive nothing."""
+        """Free the blocks' pages. They are overwritten at once, so deallocating them would tell the drive nothing."""
         self._free += pick(self._page, slots)

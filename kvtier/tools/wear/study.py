@@ -1,4 +1,7 @@
-"""Replaying a trace on a drive in several ways, to compare what each wears."""
+"""Replays a trace on a simulated drive with several stores and placement strategies, and compares their wear.
+
+Figures are taken only after the warm-up. Cases that must give the same result are replayed once.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,8 +28,10 @@ StoreKind = Literal["fdp", "no-fdp", "slots"]
 
 
 class WearCase(NamedTuple):
+    """One row of the comparison: a store, a placement strategy, a worker count, and whether decode blocks are put."""
+
     store: StoreKind
-    """The log on a drive with FDP or without, or a store that reuses slots on a drive with FDP."""
+    """kvtier's log on a drive with FDP or without it, or the slot store on a drive with FDP."""
     placement: str
     workers: int
     decode: bool
@@ -34,7 +39,7 @@ class WearCase(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class WearResult:
-    """What was measured in the steady state."""
+    """The steady-state figures of one case. Host amplification is the log's, and device amplification the drive's."""
 
     host_amplification: float
     device_amplification: float
@@ -42,21 +47,25 @@ class WearResult:
     nand_bytes_per_token: float
     token_hit_rate: float
     reference_hit_rate: float
-    """With unlimited rewriting: one policy that sees every hit, and has every byte of the store."""
+    """The hit rate if rewriting were free: one policy sees every hit and can use every byte of the store."""
     stalls_by_worker: list[int]
     life_years: float | None
-    """None if the trace takes no time, or nothing is written."""
+    """The drive's life at the trace's rate. None if the trace takes no time, or nothing is written."""
 
 
 class _ReplayCounts(NamedTuple):
+    """What one replay counted after its warm-up."""
+
     hit_blocks: int
     put_bytes: int
     rewritten_bytes: int
     drives: dict[str, tuple[float, list[int]]]
-    """By strategy, the drive's amplification and each worker's stalls."""
+    """For each placement strategy, the device's write amplification and each worker's stalls."""
 
 
 class WearStudy:
+    """The replays that a set of cases needs, on one trace and one drive."""
+
     def __init__(
         self, trace: Trace, block_bytes: int, policy: Policy, drive: SimDrive, cases: Iterable[WearCase]
     ) -> None:
@@ -67,7 +76,7 @@ class WearStudy:
         require_segments(self.layout)
         self.load = LoopedTrace(trace, drive.capacity_bytes // block_bytes)
         self._equivalent = {case: self._simplest(case) for case in cases}
-        # A replay with slots serves all of its strategies, and is also the reference.
+        # One replay of the slot store covers all placement strategies, and also gives the reference hit rate.
         self._slots: dict[tuple[int, bool], set[str]] = {}
         for case in self._equivalent.values():
             if case.store == "slots":
@@ -77,7 +86,7 @@ class WearStudy:
         self._logs = [case for case in dict.fromkeys(self._equivalent.values()) if case.store != "slots"]
 
     def __len__(self) -> int:
-        """How many requests `run` replays."""
+        """Return how many requests `run` replays."""
         return len(self.load) * (len(self._slots) + len(self._logs))
 
     def run(self, progress: Progress = lambda _: None) -> dict[WearCase, WearResult]:
@@ -90,7 +99,7 @@ class WearStudy:
         }
 
     def _simplest(self, case: WearCase) -> WearCase:
-        """Return a case that is bound to come out the same, so that it is replayed once."""
+        """Return the simplest case that must give the same result as this one."""
         handles = self._drive.handles
         count = handles if case.store == "slots" else Roles.of(handles).streams(self.layout.segments)
         one_stream = case.store != "no-fdp" and len(Streams(count, 0, case.workers).group) == 1
@@ -142,7 +151,10 @@ class WearStudy:
         flashes: Mapping[str, Flash],
         progress: Progress,
     ) -> _ReplayCounts:
-        """Workers are replicas, and a conversation stays with one."""
+        """Replay the looped trace. Workers are replicas of the model, and a conversation stays with one worker.
+
+        `cache_of` returns a worker's cache, and `written` the bytes that have been put and rewritten so far.
+        """
         stalls = {placement: [0] * workers for placement in flashes}
         hit_blocks, before = 0, (0, 0)
         for number, request in enumerate(self.load.requests(decode=decode)):
@@ -152,7 +164,7 @@ class WearStudy:
                     flash.written_pages = flash.copied_pages = 0
                     stalls[placement] = [0] * workers
             cache = cache_of(rank := request.prompt_id % workers)
-            # The rest of the id, or a worker's prompts would all fall to a few of its streams.
+            # Divide the rank out of the id. Otherwise a worker's prompts would all map to a few of its streams.
             prompt_id = request.prompt_id // workers
             hit_blocks += (hit := cache.get(request.prompt)[0])
             if hit < len(request.prompt.keys):
@@ -190,7 +202,7 @@ class WearStudy:
 def cases(
     stores: Sequence[StoreKind], placements: Sequence[str], workers: Sequence[int], decode: bool | None
 ) -> Iterator[WearCase]:
-    """Yield the cases to compare. What is left empty gets its usual range."""
+    """Yield the cases to compare. An argument that is empty or None gets its default range."""
     loads = list(product(workers or (1, 4), (False, True) if decode is None else (decode,)))
     if not workers and decode is None:
         loads.remove((4, False))

@@ -1,4 +1,7 @@
-"""A trace as endless traffic: when it runs out, it starts again under new keys."""
+"""Turns a trace into enough traffic to bring a drive to its steady state.
+
+When the trace runs out, it is replayed again under new keys, so that no pass hits the blocks of an earlier one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,14 +20,19 @@ _MAX_REQUESTS, _MAX_BLOCKS = 20_000_000, 100_000_000
 
 
 class WearRequest(NamedTuple):
+    """One request of the looped trace. `prompt_id` numbers its conversation."""
+
     prompt: Chain
     answered: Chain | None
-    """The prompt and its decode blocks, if there are any."""
+    """The prompt followed by its decode blocks, or None if there are no decode blocks."""
     prompt_id: int
 
 
 class LoopedTrace:
-    """The first `warm_up` requests write the drive over three times. The `passes` traces after them are measured."""
+    """A trace, repeated as often as the drive's size calls for.
+
+    The first `warm_up` requests overwrite the drive three times. The `passes` whole passes after them are measured.
+    """
 
     def __init__(self, trace: Trace, drive_blocks: int) -> None:
         if not trace.unique_blocks:
@@ -54,7 +62,11 @@ class LoopedTrace:
         return islice((request for pass_number in count() for request in self._pass(pass_number, decode)), len(self))
 
     def _pass(self, pass_number: int, decode: bool) -> Iterator[WearRequest]:
-        """Only a recording says which later prompts have an answer's tokens. Other decode blocks are made up."""
+        """Yield one pass over the trace.
+
+        Only a kvtier recording has real decode blocks, which later prompts can hit. For other traces, decode blocks are
+        made up from the output lengths, and are never hit.
+        """
         trace, first = self._trace, np.uint32(pass_number * self._pass_blocks)
         unused = int(first) + trace.unique_blocks + 1
         for number, (blocks, made_up) in enumerate(zip(trace.requests(), self._decode_blocks.tolist(), strict=True)):
@@ -68,7 +80,7 @@ class LoopedTrace:
 
 
 def truncated(trace: Trace) -> Trace:
-    """Return as much of the start of a trace as replays in a few seconds."""
+    """Return as much of the start of a trace as can be replayed in a few seconds."""
     by_uses = np.searchsorted(trace.starts[1:], _QUICK_USES, "right")
     by_blocks = np.searchsorted(np.cumsum(trace.lengths - trace.reusable()), _QUICK_BLOCKS, "right")
     kept = max(min(len(trace), _QUICK_REQUESTS, int(by_uses), int(by_blocks)), 1)
@@ -83,12 +95,13 @@ def truncated(trace: Trace) -> Trace:
 
 
 def conversations(trace: Trace) -> list[int]:
-    """Number each request's conversation. It carries on the one that wrote its last known block.
+    """Return a conversation number for each request.
 
-    But no more than half of that request is only a head that many share, such as a system prompt.
+    A request continues the conversation of the request that wrote its last reused block, provided that it reuses more
+    than half of that request. A shorter match is taken for a prefix that many share, such as a system prompt.
     """
     lengths, known = trace.lengths, trace.reusable()
-    writers = np.repeat(np.arange(len(trace)), lengths - known)  # by block, as their numbers count up
+    writers = np.repeat(np.arange(len(trace)), lengths - known)  # each block's first writer, by number - 1
     found: list[int] = []
     begun = count()
     for start, reused in zip(trace.starts.tolist(), known.tolist(), strict=False):

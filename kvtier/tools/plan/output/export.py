@@ -1,4 +1,4 @@
-"""A plan for programs: as JSON, and as the cache's settings."""
+"""A plan in machine-readable form: the JSON result, and a settings file for the cache."""
 
 import json
 from dataclasses import asdict
@@ -40,7 +40,7 @@ def result(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any]:
 
 
 def settings(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any] | None:
-    """Return what was replayed for the recommended trial."""
+    """Return the cache settings that match the recommended trial, or None if there is no such trial."""
     if (best := plan.recommended) is None:
         return None
     node = plan.node

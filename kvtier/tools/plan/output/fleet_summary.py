@@ -1,4 +1,4 @@
-"""What a plan says of a fleet and its shared tier. Of one node, it says nothing."""
+"""The sentences and table cells about a fleet and its shared tier. A plan for one node gets none."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def verdict(plan: CapacityPlan) -> Iterator[str]:
         yield f"That is {saving:.0%} less than the best without a shared tier, which hits {local.token_hit_rate:.1%}."
     elif saving < MIN_SAVING:
         yield f"A shared tier does not pay: none that the nodes can use makes prefill {MIN_SAVING:.0%} cheaper."
-    elif plan.recommended:  # or the plan's own verdict has said it
+    elif plan.recommended:  # with no recommendation, the plan's main verdict gives the reason
         yield f"A shared tier would be cheaper, but it {' and '.join(shared.objections) or 'delays the first token'}."
 
 
@@ -81,7 +81,7 @@ def notes(plan: CapacityPlan) -> Iterator[str]:
 
 
 def row(trial: Trial) -> list[str]:
-    """Return a cell for each of the `COLUMNS`. Traffic is the mean."""
+    """Return a cell for each of the `COLUMNS`. The rates are means."""
     assert trial.valkey
     return [
         f"{trial.tiers['shared'].token_hit_rate:.1%}",
@@ -94,6 +94,7 @@ def row(trial: Trial) -> list[str]:
 
 
 def size(size_bytes: int) -> str:
+    """Format a size, including those of 1000 TiB and more that a fleet can have."""
     return f"{size_bytes / TIB:,.0f} TiB" if size_bytes >= 1000 * TIB else format_size(size_bytes)
 
 
@@ -102,6 +103,6 @@ def _load(load: LinkLoad | valkey.ClusterSize) -> str:
 
 
 def rate(bytes_per_s: float) -> str:
-    """Networks are rated in decimal units."""
+    """Format a rate in decimal units, as networks are rated."""
     amount, unit = (bytes_per_s / 1e9, "GB/s") if bytes_per_s >= 1e9 else (bytes_per_s / 1e6, "MB/s")
     return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"

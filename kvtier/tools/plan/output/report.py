@@ -1,4 +1,4 @@
-"""A plan as one HTML page."""
+"""Renders a plan as one HTML page."""
 
 from collections.abc import Callable
 from dataclasses import replace

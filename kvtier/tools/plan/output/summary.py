@@ -1,4 +1,4 @@
-"""A plan in words, for the terminal and the report alike."""
+"""Describes a plan in sentences and a table. The terminal, the HTML report and the JSON all use this text."""
 
 from collections.abc import Iterator
 from textwrap import fill
@@ -16,6 +16,7 @@ _HARDWARE = {"hbm": "HBM", "host": "host RAM", "ssd": "flash", "shared": "shared
 
 
 def verdict(plan: CapacityPlan) -> str:
+    """Return the plan's conclusion: what to add, or why nothing is worth adding."""
     return " ".join((_verdict(plan), *fleet_summary.verdict(plan)))
 
 
@@ -38,7 +39,7 @@ def _verdict(plan: CapacityPlan) -> str:
 
 
 def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
-    """Yield topics, each with what there is to say of it."""
+    """Yield the plan's findings as (topic, text)."""
     traffic, best, tokens = plan.traffic, plan.recommended, plan.break_even_tokens
     yield "Model", str(plan.model)
     yield "Trace", f"{traffic.name}: {traffic.requests:,} requests in {format_duration(traffic.duration_s)}"
@@ -78,7 +79,7 @@ def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
 
 
 def notes(plan: CapacityPlan) -> Iterator[str]:
-    """Yield what limits the trust that the plan deserves."""
+    """Yield the caveats that limit how far the plan can be trusted."""
     assumed, traffic, best = plan.node.assumed, plan.traffic, plan.recommended
     yield from plan.trace_notes
     yield from plan.model.notes
@@ -120,7 +121,7 @@ def notes(plan: CapacityPlan) -> Iterator[str]:
 
 
 def table(plan: CapacityPlan) -> tuple[list[str], list[list[str]]]:
-    """Return the columns, and a row for each trial. The last cell is what became of it."""
+    """Return the column names, and a row for each trial. A row's last cell has remarks, such as "recommended"."""
     names = [spec.name for spec in plan.node.all_tiers]
     rows = [
         [
@@ -137,6 +138,7 @@ def table(plan: CapacityPlan) -> tuple[list[str], list[list[str]]]:
 
 
 def render(plan: CapacityPlan) -> str:
+    """Return the text that `kvtier plan` prints."""
     columns, rows = table(plan)
     widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
     grid = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in (columns, *rows)]
@@ -148,7 +150,7 @@ def render(plan: CapacityPlan) -> str:
 
 
 def cheapest_added(plan: CapacityPlan) -> Trial | None:
-    """Of the trials that add a tier, whatever speaks against them."""
+    """Return the cheapest trial that adds a tier, even if there are objections to it."""
     adding = [trial for trial in plan.trials if trial.links]
     return min(adding, key=lambda trial: trial.cost.per_million_tokens, default=None)
 
@@ -158,7 +160,7 @@ def dollars(amount: float) -> str:
 
 
 def terabytes(size_bytes: float) -> str:
-    """Drives are rated in decimal units."""
+    """Format a size in decimal terabytes, as drives are rated."""
     return f"{size_bytes / 1e12:,.0f} TB" if size_bytes >= 1e14 else f"{size_bytes / 1e12:.3g} TB"
 
 
@@ -170,6 +172,7 @@ def _wrapped(text: str, label: str) -> str:
 
 
 def added(plan: CapacityPlan, trial: Trial) -> str:
+    """Describe the hardware that a trial adds to the baseline."""
     sizes = {name: size for name, size in trial.sizes.items() if name not in plan.baseline.tiers}
     tiers = [f"{fleet_summary.size(size)} of {_HARDWARE[name]}" for name, size in sizes.items()]
     shared = [tiers.pop()] if trial.valkey else []
@@ -201,6 +204,7 @@ def _wear(trial: Trial) -> str:
 
 
 def _why_not(plan: CapacityPlan) -> str:
+    """Explain why nothing is recommended."""
     now, traffic, cheapest = plan.baseline, plan.traffic, cheapest_added(plan)
     if not (ceiling := traffic.unlimited_token_hit_rate):
         return f"No two of its prompts start with the same {traffic.chunk_tokens} tokens."
