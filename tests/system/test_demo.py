@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvtier.cli import main
-from kvtier.integrations.transformers.models import Layout
+from kvtier.integrations.transformers.models import KVLayout
 
 pytestmark = [pytest.mark.slow, pytest.mark.first, pytest.mark.timeout(900)]
 
@@ -38,14 +38,14 @@ def test_make_demo_brings_the_document_back_from_each_tier():
 
 
 def test_control_one_changed_value_is_not_identical(monkeypatch):
-    build = Layout.build
+    build = KVLayout.build
 
     def spoil(self, kv):
         if kv.shape[2] >= 256:
             kv[-1, 1, 0, 0, 0] += 8
         return build(self, kv)
 
-    monkeypatch.setattr(Layout, "build", spoil)
+    monkeypatch.setattr(KVLayout, "build", spoil)
     result = CliRunner().invoke(main, ["demo", "--tokens", "256"])
     assert result.exit_code == 1
     assert "NOT identical" in result.stdout
