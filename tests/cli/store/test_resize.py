@@ -61,7 +61,7 @@ async def test_the_command_in_the_refusal_of_a_changed_capacity_applies_it(tmp_p
     with pytest.raises(KVTierError, match="keeps its blocks") as refusal:
         await ssd_cache(store, 5 * MIB + 123).open()
     command = re.search("Run `(.*)`", str(refusal.value))[1]
-    variables = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(Path(__file__).parents[2])}
+    variables = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(Path(__file__).parents[3])}
     await asyncio.to_thread(subprocess.run, command, shell=True, cwd="/", env=variables, check=True)
     assert await hits(store, 5 * MIB + 123) == 23
     with pytest.raises(KVTierError, match="--capacity 1MiB`, which empties it"):
