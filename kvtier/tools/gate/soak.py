@@ -26,7 +26,7 @@ from kvtier.tools.gate.results import (
 )
 
 _MIX_CYCLE: tuple[Mix, ...] = (*(("reuse", "short", "reuse") * 5), "long")
-_USES_PER_DOCUMENT = 16  # and then a document is replaced, so that what is written late in a soak is read back too
+_USES_PER_DOCUMENT = 16
 """A document is replaced after this many uses, so that KV written late in a soak is read back too."""
 _SAVE_INTERVAL_S = 30.0
 _FAILURE_PAUSE_S = 1.0
