@@ -129,6 +129,8 @@ def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain],
     servers = shared and str(parse_url(shared.url.get_secret_value()))
     local = {"path": ssd and str(ssd.path), "purged_blocks": blocks, "erase": ssd and ssd.erase}
     lines = [f"Purged and erased {blocks} of the blocks at {ssd.path}."] if ssd else []
+    if shared is None and not blocks and EVERYTHING not in targets:
+        lines.append("If you expected some, check the spelling.")
     if shared is not None:
         advice = "" if keys else " If you expected some, check the spelling, and shared.prefix."
         lines.append(f"Deleted {keys} keys at {servers}. Other nodes drop their copies as they hear of it.{advice}")

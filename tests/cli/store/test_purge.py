@@ -68,6 +68,13 @@ async def test_what_is_purged_is_gone_from_the_file_and_the_rest_is_served(store
     assert (await store_json("verify", store))["checked_blocks"] == 3 * len(left)
 
 
+async def test_a_purge_by_a_settings_file_that_matches_nothing_suggests_a_typo(store, tmp_path):
+    await fill(store)
+    (file := tmp_path / "kv.toml").write_text(f'[ssd]\npath = "{store}"\n')
+    assert "check the spelling" in (await store_command("purge", "--settings", file, "--tenant", "typo")).stdout
+    assert "check the spelling" not in (await store_command("purge", "--settings", file, "--everything")).stdout
+
+
 async def test_a_namespace_is_purged_by_the_id_that_inspect_lists(store):
     await fill(store)
     larger, smaller = (await store_json("inspect", store))["namespaces"]
