@@ -74,18 +74,30 @@ class BlockLocations(ABC, Generic[S]):
     def segment_at(self, offset: int) -> S:
         return self.segments[(offset - self._header_bytes) // self._stride_bytes]
 
+    def within(self, number: int, slots: Iterable[int]) -> list[int]:
+        """Return those of the slots that have an extent in a segment, in the same order."""
+        start = self._header_bytes + number * self._stride_bytes
+        stop, offsets, split = start + self._stride_bytes, self._offset, self._split
+        return [
+            slot
+            for slot in slots
+            if start <= offsets[slot] < stop or (slot in split and any(start <= at < stop for at, _ in split[slot]))
+        ]
+
     def by_segment(self, slots: Sequence[int]) -> dict[int, list[int]]:
         """Return, by segment number, those of the slots that have an extent there."""
         lowest, highest = extremes(self._offset, slots)
         if not highest:
             return {}
-        header_bytes, stride_bytes, spanning = self._header_bytes, self._stride_bytes, self._spanning(slots)
+        header_bytes, stride_bytes = self._header_bytes, self._stride_bytes
+        spanning = self._split and self._spanning(slots)
         first, last = (lowest - header_bytes) // stride_bytes, (highest - header_bytes) // stride_bytes
         if lowest and first == last and not spanning:
             return {first: list(slots)}
         groups = defaultdict(list)
-        for slot, offset in zip(slots, pick(self._offset, slots), strict=True):
-            if offset:
+        offsets = self._offset
+        for slot in slots:
+            if offset := offsets[slot]:
                 groups[(offset - header_bytes) // stride_bytes].append(slot)
         for slot in spanning:
             for offset, _ in self._split[slot][1:]:
@@ -102,7 +114,8 @@ class BlockLocations(ABC, Generic[S]):
     def unplace(self, slots: Sequence[int]) -> None:
         """Forget where these blocks are."""
         if placed := having(self._offset, slots):
-            self._count(having(self.blocks.live, placed), -1)
+            if live := having(self.blocks.live, placed):
+                self._count(live, -1)
             fill(self._offset, placed, 0)
             for slot in self._spanning(placed):
                 del self._split[slot]
@@ -129,7 +142,7 @@ class BlockLocations(ABC, Generic[S]):
         return (np.frombuffer(self._offset, np.int64)[slots] - self._header_bytes) // self._stride_bytes
 
     def _count(self, slots: Sequence[int], sign: int) -> None:
-        for number, own in self.by_segment(slots).items() if slots else ():
+        for number, own in self.by_segment(slots).items():
             self._count_in(number, own, sign)
 
     def _count_in(self, number: int, slots: Sequence[int], sign: int) -> None:

@@ -54,3 +54,8 @@ def test_a_victim_takes_its_descendants_along_and_never_a_pinned_block(log, pinn
 @pytest.mark.parametrize(("even_live", "count"), [(True, 2), (False, 0)])
 def test_live_descendants_are_stranded_only_on_request(log, even_live, count):
     assert len(stranded(log.blocks, log.slots[:1], even_live=even_live)) == count
+
+
+@pytest.mark.parametrize(("number", "positions"), [(0, [0, 1]), (1, [1]), (2, [2]), (3, [])])
+def test_a_block_is_within_each_segment_that_it_has_an_extent_in(log, number, positions):
+    assert log.within(number, log.slots) == [log.slots[position] for position in positions]

@@ -51,8 +51,7 @@ class LogView(BlockLocations[SegmentUsage]):
 
     def residents(self, number: int) -> list[int]:
         """Return the blocks that have an extent in a segment, stored or pending, in the order of their writing."""
-        members = list(dict.fromkeys(self.segments[number].members))
-        return list(filter(set(self.by_segment(members).get(number, ())).__contains__, members))
+        return self.within(number, dict.fromkeys(self.segments[number].members))
 
     def tell(self, others: list["LogView"], written: list[int]) -> None:
         """Have other processes index the blocks that this one has written or moved."""
