@@ -13,7 +13,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, pick, scatter
+from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, scatter
 from kvtier.eviction.base import Policy
 from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.packing import Extent
