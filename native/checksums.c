@@ -10,7 +10,7 @@ static struct {
     int (*destroy)(void *state);
 } xxh3;
 
-TWIN(use_xxh3) {
+FUNCTION(use_xxh3) {
     uintptr_t at[6];
     ARGUMENTS("kkkkkk", &at[0], &at[1], &at[2], &at[3], &at[4], &at[5]);
     _Static_assert(sizeof at == sizeof xxh3, "an address for each function");
@@ -38,7 +38,7 @@ static void hash_blocks(Job *job) {
     }
 }
 
-TWIN(payload_checksums) {
+FUNCTION(payload_checksums) {
     PyObject *seeds, *blocks;
     ARGUMENTS("OO", &seeds, &blocks);
     JOB(job, hash_blocks);
@@ -50,7 +50,7 @@ TWIN(payload_checksums) {
     return Py_NewRef(job_object);
 }
 
-TWIN(intact_rows) {
+FUNCTION(intact_rows) {
     const char *rows;
     Py_ssize_t length, row_bytes;
     unsigned long long seed;

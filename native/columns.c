@@ -19,7 +19,7 @@ static bool store(Py_buffer *column, size_t slot, uint64_t value) {
     return true;
 }
 
-TWIN(pick) {
+FUNCTION(pick) {
     PyObject *array, *given;
     size_t limit = SIZE_MAX;
     ARGUMENTS("OO", &array, &given);
@@ -29,7 +29,7 @@ TWIN(pick) {
     return as_list(slots.at, slots.count);
 }
 
-TWIN(extremes) {
+FUNCTION(extremes) {
     PyObject *array, *given;
     size_t limit = SIZE_MAX;
     ARGUMENTS("OO", &array, &given);
@@ -44,7 +44,7 @@ TWIN(extremes) {
     return Py_BuildValue("kk", least, most);
 }
 
-TWIN(fill) {
+FUNCTION(fill) {
     PyObject *array, *given;
     unsigned long long value;
     size_t limit = SIZE_MAX;
@@ -56,7 +56,7 @@ TWIN(fill) {
     Py_RETURN_NONE;
 }
 
-TWIN(scatter) {
+FUNCTION(scatter) {
     PyObject *array, *given, *given_values;
     size_t limit = SIZE_MAX;
     ARGUMENTS("OOO", &array, &given, &given_values);
@@ -70,7 +70,7 @@ TWIN(scatter) {
     Py_RETURN_NONE;
 }
 
-TWIN(bump) {
+FUNCTION(bump) {
     PyObject *array, *given;
     Py_ssize_t change;
     size_t limit = SIZE_MAX, zeros = 0;
@@ -96,9 +96,9 @@ static PyObject *sifted(PyObject *args, bool set) {
     return as_list(slots.at, kept);
 }
 
-TWIN(having) { return sifted(args, true); }
+FUNCTION(having) { return sifted(args, true); }
 
-TWIN(lacking) { return sifted(args, false); }
+FUNCTION(lacking) { return sifted(args, false); }
 
 /* A column whose items are `width` bytes each. */
 #define WIDE_COLUMN(name, array, width)                                                \
@@ -107,7 +107,7 @@ TWIN(lacking) { return sifted(args, false); }
     if (width < 1 || (size_t)width > limit) return refuse("the width does not fit");   \
     limit /= width
 
-TWIN(pick_bytes) {
+FUNCTION(pick_bytes) {
     PyObject *array, *given;
     Py_ssize_t width;
     size_t limit = SIZE_MAX;
@@ -120,7 +120,7 @@ TWIN(pick_bytes) {
     return picked;
 }
 
-TWIN(scatter_bytes) {
+FUNCTION(scatter_bytes) {
     PyObject *array, *given;
     const char *values;
     Py_ssize_t width, length;

@@ -25,7 +25,7 @@ PyObject *new_job(Job **job, void (*run)(Job *)) {
 
 static int as_job(PyObject *capsule, Job **job) { return (*job = PyCapsule_GetPointer(capsule, "job")) != NULL; }
 
-TWIN(perform) {
+FUNCTION(perform) {
     Job *job;
     ARGUMENTS("O&", as_job, &job);
     PyThreadState *thread = job->size_bytes > KEEPS_GIL_BYTES ? PyEval_SaveThread() : NULL;
@@ -52,7 +52,7 @@ static void free_line(PyObject *capsule) {
 static int as_line(PyObject *capsule, Line **line) { return (*line = PyCapsule_GetPointer(capsule, "line")) != NULL; }
 
 /* Returns the line, and a descriptor that is readable while there is something to collect. */
-TWIN(open_line) {
+FUNCTION(open_line) {
     ARGUMENTS("");
     Line *line = PyMem_Malloc(sizeof *line);
     if (!line) return PyErr_NoMemory();
@@ -64,7 +64,7 @@ TWIN(open_line) {
 }
 
 /* The ticket comes back from `collect`. Until then it lives, and so must hold the job and all that it touches. */
-TWIN(post) {
+FUNCTION(post) {
     Line *line;
     Job *job;
     PyObject *ticket;
@@ -81,7 +81,7 @@ TWIN(post) {
 }
 
 /* Runs jobs until the line is stopped and empty. */
-TWIN(serve) {
+FUNCTION(serve) {
     Line *line;
     ARGUMENTS("O&", as_line, &line);
     PyThreadState *thread = PyEval_SaveThread();
@@ -104,7 +104,7 @@ TWIN(serve) {
 }
 
 /* Returns the ticket and the results of each finished job, the latest first. */
-TWIN(collect) {
+FUNCTION(collect) {
     Line *line;
     eventfd_t signals;
     ARGUMENTS("O&", as_line, &line);
@@ -123,7 +123,7 @@ TWIN(collect) {
     return Py_NewRef(all);
 }
 
-TWIN(stop) {
+FUNCTION(stop) {
     Line *line;
     ARGUMENTS("O&", as_line, &line);
     pthread_mutex_lock(&line->lock);

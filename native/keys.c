@@ -13,7 +13,7 @@ static struct {
     int (*finish)(unsigned char *digest, State *state);
 } sha256;
 
-TWIN(use_sha256) {
+FUNCTION(use_sha256) {
     uintptr_t at[3];
     ARGUMENTS("kkk", &at[0], &at[1], &at[2]);
     _Static_assert(sizeof at == sizeof sha256, "an address for each function");
@@ -34,7 +34,7 @@ static PyObject *key_of(State state) {
     return PyBytes_FromStringAndSize((char *)digest, KEY_BYTES);
 }
 
-TWIN(scoped_keys) {
+FUNCTION(scoped_keys) {
     const char *scope;
     Py_ssize_t length;
     PyObject *given;
@@ -54,7 +54,7 @@ TWIN(scoped_keys) {
     return Py_NewRef(keys);
 }
 
-TWIN(chained_keys) {
+FUNCTION(chained_keys) {
     const char *scope;
     Py_ssize_t length, step;
     State state;
@@ -70,7 +70,7 @@ TWIN(chained_keys) {
     return Py_NewRef(keys);
 }
 
-TWIN(pack_list) {
+FUNCTION(pack_list) {
     PyObject *tokens;
     ARGUMENTS("O", &tokens);
     bool listed = PyList_Check(tokens);

@@ -63,7 +63,7 @@ bool borrow(Py_buffer *view, PyObject *owner, const char *attribute, size_t item
 _Static_assert(sizeof(size_t) == sizeof(uint64_t), "kvtier needs a 64-bit machine");
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL},
-static PyMethodDef methods[] = {TWINS(METHOD){NULL, NULL, 0, NULL}};
+static PyMethodDef methods[] = {FUNCTIONS(METHOD){NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "kvtier._native", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

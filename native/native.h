@@ -22,7 +22,7 @@ PyAPI_FUNC(PyObject *) _Py_BuildValue_SizeT(const char *format, ...);
 #define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
 #define Py_BuildValue _Py_BuildValue_SizeT
 
-#define TWIN(name) PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
+#define FUNCTION(name) PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
 #define ARGUMENTS(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
 #define AT_EXIT(function) __attribute__((cleanup(function)))
 
@@ -57,7 +57,7 @@ bool append(PyObject *list, PyObject *fresh);
     NUMBERS(name);            \
     if (!read_numbers(&name, iterable, limit - 1)) return NULL
 
-#define TWINS(each)                                                                                       \
+#define FUNCTIONS(each)                                                                                   \
     each(pick) each(extremes) each(fill) each(scatter) each(bump) each(having) each(lacking)              \
     each(pick_bytes) each(scatter_bytes) each(zero_padding)                                               \
     each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
@@ -68,8 +68,8 @@ bool append(PyObject *list, PyObject *fresh);
     each(use_xxh3) each(payload_checksums) each(intact_rows) each(describe_blocks) each(encode_extents)   \
     each(perform) each(open_line) each(post) each(serve) each(collect) each(stop)
 
-#define DECLARE(name) TWIN(name);
-TWINS(DECLARE)
+#define DECLARE(name) FUNCTION(name);
+FUNCTIONS(DECLARE)
 
 /* Flatten blocks of (address, length) runs into pairs. `ends`, if given, gets the count of words after each block. */
 bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes);

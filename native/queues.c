@@ -59,7 +59,7 @@ static uint32_t oldest_free(Queues *q, uint8_t queue, const uint32_t *refs) {
     return slot == queue ? 0 : slot;
 }
 
-TWIN(Queues_push) {
+FUNCTION(Queues_push) {
     PyObject *self, *given, *given_costs;
     const uint8_t *route;
     Py_ssize_t route_length;
@@ -75,7 +75,7 @@ TWIN(Queues_push) {
     Py_RETURN_NONE;
 }
 
-TWIN(Queues_wake) {
+FUNCTION(Queues_wake) {
     PyObject *self, *given;
     ARGUMENTS("OO", &self, &given);
     QUEUES(queues, self);
@@ -84,7 +84,7 @@ TWIN(Queues_wake) {
     Py_RETURN_NONE;
 }
 
-TWIN(Queues_evict) {
+FUNCTION(Queues_evict) {
     PyObject *self, *given_refs, *given_parents;
     unsigned char first, second;
     long long need_bytes, keep_bytes;
@@ -114,7 +114,7 @@ TWIN(Queues_evict) {
     return as_list(victims.at, victims.count);
 }
 
-TWIN(Queues_forget) {
+FUNCTION(Queues_forget) {
     PyObject *self;
     unsigned char queue;
     long long excess_bytes;

@@ -30,7 +30,7 @@ static bool read_exactly(void *field, size_t length, PyObject *bytes) {
     return true;
 }
 
-TWIN(describe_blocks) {
+FUNCTION(describe_blocks) {
     PyObject *first, *keys, *given_sizes;
     int linked;
     Description block;
@@ -48,7 +48,7 @@ TWIN(describe_blocks) {
     return Py_NewRef(all);
 }
 
-TWIN(encode_extents) {
+FUNCTION(encode_extents) {
     PyObject *given, *head, *description;
     uint64_t data_offset, seed, checksum, offset, length, block_page, copy, seal;
     Record record;

@@ -44,7 +44,7 @@ static PyObject *as_run(uint64_t address, uint64_t length) {
     return first && second ? untracked(PyTuple_Pack(2, first, second)) : NULL;
 }
 
-TWIN(zero_padding) {
+FUNCTION(zero_padding) {
     PyObject *blocks;
     uint64_t total_bytes, page_bytes = 4096;
     ARGUMENTS("O", &blocks);
@@ -55,7 +55,7 @@ TWIN(zero_padding) {
     Py_RETURN_NONE;
 }
 
-TWIN(merge) {
+FUNCTION(merge) {
     PyObject *blocks;
     uint64_t total_bytes;
     ARGUMENTS("O", &blocks);
@@ -67,7 +67,7 @@ TWIN(merge) {
     return Py_NewRef(merged);
 }
 
-TWIN(on_whole_pages) {
+FUNCTION(on_whole_pages) {
     PyObject *blocks;
     uint64_t page_bytes, total_bytes, bits = 0;
     ARGUMENTS("Ok", &blocks, &page_bytes);
@@ -127,7 +127,7 @@ static void copy(Job *job) {
     SETTLE();
 }
 
-TWIN(copy_runs) {
+FUNCTION(copy_runs) {
     PyObject *from, *to;
     uint64_t to_bytes;
     ARGUMENTS("OO", &from, &to);
@@ -136,7 +136,7 @@ TWIN(copy_runs) {
     return job->size_bytes == to_bytes ? Py_NewRef(job_object) : refuse("the two sides of a copy differ in length");
 }
 
-TWIN(copy_vectors) {
+FUNCTION(copy_vectors) {
     PyObject *array, *blocks;
     int gather;
     uint64_t other_bytes;
@@ -151,7 +151,7 @@ TWIN(copy_vectors) {
     return job->size_bytes == other_bytes ? Py_NewRef(job_object) : refuse("the two sides of a copy differ in length");
 }
 
-TWIN(cut_commands) {
+FUNCTION(cut_commands) {
     PyObject *given_extents, *given_memory;
     Py_ssize_t most_bytes, most_runs;
     uint64_t left, memory_bytes;
@@ -177,7 +177,7 @@ TWIN(cut_commands) {
     return Py_NewRef(commands);
 }
 
-TWIN(plain_runs) {
+FUNCTION(plain_runs) {
     PyObject *blocks;
     int writable;
     ARGUMENTS("O!p", &PyTuple_Type, &blocks, &writable);

@@ -51,7 +51,7 @@ static bool read_keys(const Table *table, PyObject *keys, Numbers *halves) {
     return true;
 }
 
-TWIN(KeyTable_find_all) {
+FUNCTION(KeyTable_find_all) {
     PyObject *self, *keys;
     ARGUMENTS("OO", &self, &keys);
     TABLE(table, self);
@@ -61,7 +61,7 @@ TWIN(KeyTable_find_all) {
     return as_list(found.at, found.count / 2);
 }
 
-TWIN(KeyTable_alike) {
+FUNCTION(KeyTable_alike) {
     PyObject *self, *keys, *column;
     Py_ssize_t position;
     ARGUMENTS("OOnO", &self, &keys, &position, &column);
@@ -80,7 +80,7 @@ TWIN(KeyTable_alike) {
     return count < 0 ? NULL : as_list(slots.at, slots.count);
 }
 
-TWIN(KeyTable__intern) {
+FUNCTION(KeyTable__intern) {
     PyObject *self, *keys;
     ARGUMENTS("OO", &self, &keys);
     TABLE(table, self);
@@ -103,7 +103,7 @@ TWIN(KeyTable__intern) {
     return Py_BuildValue("Nn", as_list(found.at, found.count / 2), (Py_ssize_t)added);
 }
 
-TWIN(KeyTable__remove) {
+FUNCTION(KeyTable__remove) {
     PyObject *self, *given;
     ARGUMENTS("OO", &self, &given);
     TABLE(table, self);
@@ -120,7 +120,7 @@ TWIN(KeyTable__remove) {
     Py_RETURN_NONE;
 }
 
-TWIN(KeyTable__split) {
+FUNCTION(KeyTable__split) {
     PyObject *self;
     Py_ssize_t first;
     ARGUMENTS("On", &self, &first);

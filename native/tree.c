@@ -8,7 +8,7 @@
     COLUMN(uint32_t, next, self, "_next");     \
     COLUMN(uint32_t, previous, self, "_previous")
 
-TWIN(Tree_attach) {
+FUNCTION(Tree_attach) {
     PyObject *self, *given, *given_parents;
     ARGUMENTS("OOO", &self, &given, &given_parents);
     TREE(self);
@@ -26,7 +26,7 @@ TWIN(Tree_attach) {
     Py_RETURN_NONE;
 }
 
-TWIN(Tree_detach) {
+FUNCTION(Tree_detach) {
     PyObject *self, *given;
     ARGUMENTS("OO", &self, &given);
     TREE(self);
@@ -43,7 +43,7 @@ TWIN(Tree_detach) {
     return as_list(slots.at, count);
 }
 
-TWIN(Tree_paths) {
+FUNCTION(Tree_paths) {
     PyObject *self, *given, *given_states, *given_ends;
     unsigned char through;
     size_t limit = SIZE_MAX;

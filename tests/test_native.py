@@ -20,7 +20,7 @@ from kvtier.io import drive
 from kvtier.memory import buffers, pieces
 from kvtier.tiers import checksums
 from kvtier.tiers.ssd.format import records
-from tests.support.residency import key, put, residency
+from tests.support.index import key, new_index, put
 
 pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
@@ -62,7 +62,7 @@ def test_every_function_of_the_module_is_in_use():
 
 def churn(seed, eviction):
     """Return every array of a tier, after chains have come, been used, pinned, finished and dropped."""
-    choose, blocks, pinned = random.Random(seed), residency(4000, eviction), []
+    choose, blocks, pinned = random.Random(seed), new_index(4000, eviction), []
     blocks._space.keeps_evicted = seed % 2
     for _ in range(250):
         path = [choose.randrange(2 + 3 * depth) for depth in range(3)]

@@ -165,7 +165,7 @@ def _entry(kind: str, number: int) -> Path:
 
 
 def _siblings(entry: Path, prefix: str, suffix: str) -> list[Path]:
-    return [twin for twin in entry.parent.iterdir() if re.fullmatch(rf"{prefix}\d+{suffix}", twin.name)]
+    return [other for other in entry.parent.iterdir() if re.fullmatch(rf"{prefix}\d+{suffix}", other.name)]
 
 
 def _node(entry: Path, kind: int, near: Path) -> Path | None:

@@ -21,12 +21,14 @@ def blocks(**settings):
 
 
 @pytest.mark.parametrize(
-    ("twin", "original"), [(kvtier.BlockingKVCache, kvtier.KVCache), (kvtier.BlockingBlockCache, kvtier.BlockCache)]
+    ("blocking", "original"), [(kvtier.BlockingKVCache, kvtier.KVCache), (kvtier.BlockingBlockCache, kvtier.BlockCache)]
 )
-def test_a_twin_has_every_call_with_the_same_parameters(twin, original):
+def test_a_blocking_cache_has_every_call_with_the_same_parameters(blocking, original):
     for name, method in inspect.getmembers(original, inspect.isfunction):
         if not name.startswith("_") and name != "open":
-            assert list(inspect.signature(getattr(twin, name)).parameters) == list(inspect.signature(method).parameters)
+            assert list(inspect.signature(getattr(blocking, name)).parameters) == list(
+                inspect.signature(method).parameters
+            )
 
 
 def test_kv_round_trips_by_waiting_and_by_polling(store):

@@ -33,7 +33,7 @@ def kv():
 
 
 @pytest.mark.parametrize("names", ["hbm", "host", "ssd", "hbm host ssd"])
-async def test_calls_of_many_steps_move_every_form_at_once(kv, names, store):
+async def test_calls_of_many_batches_move_every_form_at_once(kv, names, store):
     settings = {"hbm": {"capacity": "2GiB"}, "host": {"capacity": "2GiB"}, "ssd": {"capacity": "4GiB", "path": store}}
     forms = ["dense", "pairs", "heads-first", "pages-of-1", "pool-per-layer", "separate-pools"]
     async with open_large(transfer={"timeout": 60}, **{name: settings[name] for name in names.split()}) as cache:

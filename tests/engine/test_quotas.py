@@ -11,7 +11,7 @@ from kvtier.index.quotas import Shares
 from kvtier.index.tags import BlockTags
 from kvtier.keys import NO_KEY, Chain, digest, tenant_digest
 from tests.support.blocks import BLOCK, MIB, chain, get, open_cache, put, settled, ssd_cache, tier
-from tests.support.residency import key, residency
+from tests.support.index import key, new_index
 from tests.support.work import lines_run
 
 HALF = {"tenant": {"tenant_share": 0.5}, "namespace": {"namespace_share": 0.5}}
@@ -217,7 +217,7 @@ async def test_puts_that_run_at_once_wait_for_room_in_their_share(tmpfs):
 @pytest.mark.parametrize("eviction", POLICIES)
 def test_under_any_calls_no_share_is_exceeded_and_no_bystander_loses_a_block(eviction):
     choose = random.Random(eviction)
-    blocks, pinned, known = residency(32, eviction), [], {}
+    blocks, pinned, known = new_index(32, eviction), [], {}
     blocks.set_quotas(Shares(0.25, {"z": 0.5}, 0.5))
 
     def held(matches):
@@ -267,7 +267,7 @@ async def test_a_put_that_its_share_refuses_does_no_work_for_other_tenants_reque
     assert await work(100) < 1.2 * await work(1)
 
 
-async def test_a_share_that_requests_have_claimed_refuses_at_once_and_is_free_when_they_close():
+async def test_a_share_that_requests_have_reserved_refuses_at_once_and_is_free_when_they_close():
     async with in_ram(16, tenant_share=0.25) as cache:
         requests = [cache.request(QUIET[0]) for _ in range(2)]
         await put(cache, QUIET[0])

@@ -244,7 +244,7 @@ async def test_bad_input_names_its_cause_and_leaves_the_request_as_it_was(call, 
 
 
 @on_fake_time
-async def test_a_put_that_cannot_fit_takes_nobodys_claim(fake):
+async def test_a_put_that_cannot_fit_takes_nobodys_reservation(fake):
     async with open_cache(hbm=hbm(4)) as cache, cache.request(A) as running:
         await running.put(payloads(A))
         waiting = cache.request(A[:2] + B)

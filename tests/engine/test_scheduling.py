@@ -184,7 +184,7 @@ async def test_promotions_that_are_never_used_are_damped_and_resume(fake, store)
 
 
 @on_fake_time
-async def test_a_saturated_link_takes_the_ladder_down_and_recovery_takes_it_up(fake, store, caplog):
+async def test_a_saturated_link_raises_the_overload_level_and_recovery_lowers_it(fake, store, caplog):
     await prefilled(store, 64 * MIB, [chain("a", 1024)])
     settings = {
         "host": {"capacity": MIB},

@@ -170,7 +170,7 @@ async def test_a_chain_that_has_filled_ram_keeps_its_head_there_as_it_grows(stor
         assert (await get(cache, keys[:4])).by_tier == {"host": 4}
 
 
-async def test_a_waiting_requests_claim_on_blocks_without_their_head_gives_way(store):
+async def test_a_waiting_requests_reservation_of_blocks_without_their_head_gives_way(store):
     keys = chain("a", 8)
     await prefilled(store, 16 * MIB, [keys])
     async with ssd_cache(store, host={"capacity": 4 * BLOCK}, transfer={"prefetch_share": 0}) as cache:

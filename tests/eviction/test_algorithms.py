@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.residency import key, put, residency
+from tests.support.index import key, new_index, put
 
 
 def textbook_arc(trace, size):
@@ -51,7 +51,7 @@ def textbook_lru(trace, size):
 
 
 def ours(trace, size, eviction):
-    blocks = residency(size, eviction)
+    blocks = new_index(size, eviction)
     for page in trace:
         slots = blocks.stored([key(page)])
         yield bool(slots)

@@ -14,7 +14,7 @@ from kvtier.tools.sim import compare
 from kvtier.tools.sim.replay import SimCache, SimMemory, chains
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import TraceBuilder
-from tests.support.residency import key, put, residency
+from tests.support.index import key, new_index, put
 
 
 def returning(sizes, comes_back, requests=1500, after=40):
@@ -71,7 +71,7 @@ def test_a_score_is_hits_for_the_room_and_time_that_they_take():
 
 
 def test_memory_stops_growing():
-    blocks, sizes = residency(50, "learned"), []
+    blocks, sizes = new_index(50, "learned"), []
     for number in range(3000):
         put(blocks, [key((number, at)) for at in range(3)], [1] * 3)
         if number in (1500, 2999):
@@ -84,7 +84,7 @@ def test_memory_stops_growing():
 def test_every_free_block_can_be_found_among_pinned_ones_and_past_one_window(seed, monkeypatch):
     for module in (runs, ranking):
         monkeypatch.setattr(module, "WINDOW", 4)
-    choose, blocks, pinned = Random(seed), residency(40, "learned"), []
+    choose, blocks, pinned = Random(seed), new_index(40, "learned"), []
     for number in range(300):
         room = 40 - len(set(pinned))
         keys = [key((number, at)) for at in range(choose.choice([1, 3, room]))]

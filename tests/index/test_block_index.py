@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from kvtier.eviction import POLICIES
 from kvtier.index.block_index import STORED
 from kvtier.keys import NO_KEY
-from tests.support.residency import key, put, residency
+from tests.support.index import key, new_index, put
 
 PATHS = st.lists(st.integers(0, 2), min_size=1, max_size=6)
 
@@ -22,7 +22,7 @@ def stranded(blocks, paths):
 @pytest.mark.parametrize("eviction", POLICIES)
 @given(st.lists(st.tuples(st.sampled_from(["put", "put", "get", "pin", "unpin"]), PATHS), min_size=20, max_size=80))
 def test_no_victim_strands_a_block_and_no_pinned_block_leaves(eviction, calls):
-    blocks, pinned = residency(20, eviction), []
+    blocks, pinned = new_index(20, eviction), []
     for call, path in calls:
         keys = chain(path)
         if call == "put":
@@ -43,7 +43,7 @@ def test_no_victim_strands_a_block_and_no_pinned_block_leaves(eviction, calls):
 
 
 def test_control_without_the_tree_a_block_is_stranded():
-    blocks = residency(3, "lru")
+    blocks = new_index(3, "lru")
     for name in [*chain([0, 0, 0]), key("other")]:
         put(blocks, [name], [1])
     assert stranded(blocks, [[0, 0, 0]])
@@ -51,7 +51,7 @@ def test_control_without_the_tree_a_block_is_stranded():
 
 @pytest.mark.parametrize("eviction", POLICIES)
 def test_the_index_does_not_grow_under_churn(eviction):
-    blocks = residency(50, eviction)
+    blocks = new_index(50, eviction)
     for number in range(3000):
         keys = [key((number, depth)) for depth in range(5)]
         put(blocks, keys, [1] * 5)
@@ -61,7 +61,7 @@ def test_the_index_does_not_grow_under_churn(eviction):
 
 
 def test_callers_keys_cannot_tie_the_tree_in_a_loop():
-    blocks, (a, b) = residency(2, "arc"), chain([0, 0])
+    blocks, (a, b) = new_index(2, "arc"), chain([0, 0])
     put(blocks, [a, b], [1, 1])
     blocks.drop(blocks.stored([a]))
     put(blocks, [b, a], [1, 1])

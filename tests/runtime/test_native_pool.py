@@ -22,13 +22,13 @@ def start_copy(threads, fill):
 
 
 def crew_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "kvtier-crew"]
+    return [thread for thread in threading.enumerate() if thread.name == "kvtier-pool"]
 
 
 @pytest.fixture
 async def threads():
     descriptors = len(os.listdir("/proc/self/fd"))
-    yield (threads := NativePool("crew", 2))
+    yield (threads := NativePool("pool", 2))
     threads.shutdown()
     assert not crew_threads()
     assert len(os.listdir("/proc/self/fd")) <= descriptors
@@ -76,7 +76,7 @@ async def test_jobs_are_done_in_place_where_no_thread_can_start(threads, monkeyp
 
 
 async def test_jobs_under_way_at_a_shutdown_still_end():
-    threads = NativePool("crew", 1)
+    threads = NativePool("pool", 1)
     copies = [start_copy(threads, 7) for _ in range(4)]
     threads.shutdown(wait=False)
     await asyncio.gather(*(wait for wait, _, _ in copies))
@@ -87,8 +87,8 @@ async def test_jobs_under_way_at_a_shutdown_still_end():
         thread.join()
 
 
-async def test_the_threads_of_a_forgotten_crew_end():
-    await start_copy(NativePool("crew", 2), 7)[0]
+async def test_the_threads_of_a_forgotten_pool_end():
+    await start_copy(NativePool("pool", 2), 7)[0]
     gc.collect()
     for thread in crew_threads():
         thread.join(10)
@@ -98,7 +98,7 @@ async def test_the_threads_of_a_forgotten_crew_end():
 @pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
 def test_a_loop_that_closes_on_a_job_leaves_no_thread_descriptor_or_buffer(new_loop):
     async def leave_a_job():
-        threads = NativePool("crew", 2)
+        threads = NativePool("pool", 2)
         wait, _, source = start_copy(threads, 7)
         wait.send(None).add_done_callback(lambda _: threads)  # as a task does, whose frames lead to the crew
         asyncio.get_running_loop().stop()

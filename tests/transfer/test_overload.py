@@ -5,7 +5,7 @@ def levels(controller, saturations):
     return [(controller.observe(saturation, 1), controller.level)[1] for saturation in saturations]
 
 
-def test_it_goes_down_and_up_one_rung_for_each_period():
+def test_it_goes_down_and_up_one_level_for_each_period():
     controller = OverloadController(0.9, 2, 0.5, 3)
     assert levels(controller, [1] * 8) == [0, 1, 1, 2, 2, 3, 3, 3]
     assert levels(controller, [0] * 10) == [3, 3, 2, 2, 2, 1, 1, 1, 0, 0]

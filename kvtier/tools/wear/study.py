@@ -94,8 +94,8 @@ class WearStudy:
         logs = {case: self._with_log(case, progress) for case in self._logs}
         references = {decode: replay.hit_blocks for (_, decode), replay in slots.items()}
         return {
-            case: self._wear(logs.get(twin) or slots[case.workers, case.decode], twin, references[case.decode])
-            for case, twin in self._equivalent.items()
+            case: self._wear(logs.get(replayed) or slots[case.workers, case.decode], replayed, references[case.decode])
+            for case, replayed in self._equivalent.items()
         }
 
     def _simplest(self, case: WearCase) -> WearCase:

@@ -96,7 +96,7 @@ async def test_after_a_kill_the_segment_skips_what_was_never_recorded(monkeypatc
 
 
 @pytest.mark.parametrize("io", ["passthru", "uring", "threads"])
-async def test_unwanted_blocks_are_readable_until_their_segment_is_deallocated(io):
+async def test_evicted_blocks_are_readable_until_their_segment_is_deallocated(io):
     path = guest.store_on("fdp", 9 * MIB)
     layout = Superblock.decode(header.read(path), path)
     async with open_cache(ssd={"path": path, "io": io}) as cache:

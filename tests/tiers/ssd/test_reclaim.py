@@ -19,7 +19,7 @@ async def test_a_reused_prefix_outlives_many_wraps_of_the_log(store):
         assert (await get(cache, hot)).blocks == (await get(cache, chain(299, 8))).blocks == 8
 
 
-async def test_reclaim_moves_wanted_blocks_out_of_a_segment(store):
+async def test_reclaim_moves_live_blocks_out_of_a_segment(store):
     async with ssd_cache(store, 8 * MIB) as cache:
         for number in range(1200):
             await put(cache, chain(number, 1))

@@ -11,7 +11,7 @@ def key(name):
     return sha256(repr(name).encode()).digest()[:16]
 
 
-def residency(capacity, eviction):
+def new_index(capacity, eviction):
     return SimMemory(capacity, POLICIES[eviction]).blocks
 
 
