@@ -43,6 +43,7 @@ def test_control_a_way_in_is_noticed(source):
     assert ways_in(source)
 
 
+@pytest.mark.slow
 def test_control_ruff_refuses_a_private_attribute_in_an_integration():
     command = [sys.executable, "-m", "ruff", "check", "--no-cache", "--stdin-filename", "kvtier/integrations/new.py"]
     source = "def peek(cache):\n    return cache._engine\n"
