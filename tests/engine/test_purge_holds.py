@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 
 import pytest
 import torch
@@ -99,6 +100,16 @@ async def test_a_purge_reaches_a_cache_whose_files_were_removed(store, lose):
             await cache.flush()  # which tells of any loss
             await put(cache, B)
             assert await cache.flush() and (await get(purger, B)).blocks == 4
+
+
+async def test_the_put_that_finds_a_new_store_is_subject_to_its_admission(store):
+    async with ssd_cache(store, host=HOST, ssd={"min_prefix_tokens": 100 * 256}) as cache:
+        shutil.rmtree(store)
+        with kvtier.BlockingBlockCache("test", cache.settings):  # the loop stands still, so only the put can notice
+            time.sleep(0.05)
+        assert (await put(cache, A)).blocks == 4
+        await cache.flush()
+        assert tier(cache, "ssd")["in_service"] and tier(cache, "ssd")["blocks"] == 0
 
 
 async def test_and_one_over_whose_store_a_backup_was_copied(store, tmp_path):

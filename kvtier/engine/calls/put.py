@@ -28,7 +28,7 @@ from kvtier.keys import Origin, Phase
 from kvtier.memory.buffers import Buffers
 from kvtier.policy.tiering import ChainAllocator, PutAction, PutPlan, TierRun, lacking_below, plan_put, shortened
 from kvtier.settings import Settings
-from kvtier.tiers.admission import PutInfo
+from kvtier.tiers.admission import Admission, PutInfo
 from kvtier.tiers.base import Pin, Purpose, Tier
 from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow, Priority
@@ -69,8 +69,8 @@ class Put(Call):
         self._hints, self._born_ns = hints, expiry.now_ns()
         known_blocks = max(len(chain.keys), hints.prompt_blocks) if chain.linked else hints.prompt_blocks or math.inf
         whole_blocks = math.inf if hints.more else known_blocks
-        info = PutInfo(settings, tiers.roles, chain.linked, whole_blocks, hints.decode_from, args.timeout_s)
-        self._admissions = {tier: tier.admission(info) for tier in tiers.roles.persistent}
+        self._info = PutInfo(settings, tiers.roles, chain.linked, whole_blocks, hints.decode_from, args.timeout_s)
+        self._admissions: dict[Tier, Admission] = {}
         self._prefix: HeldPrefix | None = None
         if chain.linked and len(chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
             self._prefix = HeldPrefix(tiers, notes, chain.keys, args.first)
@@ -84,7 +84,7 @@ class Put(Call):
     async def look_up(self, timeout_s: float | None) -> None:
         remote = [] if self._hints.ram_only else self.tiers.roles.remote
         for tier in remote:
-            if self._admissions[tier].refusal is None or self.first:
+            if self.first or not (admission := self._admission(tier)) or admission.refusal is None:
                 keys = self.chain.keys[self._prefix.noted_head(tier) if self._prefix else 0 :]
                 await tier.look_up(keys, Purpose.PUT, timeout_s and timeout_s / len(remote), linked=True)
 
@@ -148,6 +148,12 @@ class Put(Call):
                 each[batch.first + position] = False
         self.transfers.lost_puts += any(each[position] for dropped in self._dropped for position in dropped)
         return Outcome(each, None if all(each) else self.reason or Reason.FULL)
+
+    def _admission(self, tier: Tier) -> Admission | None:
+        """Return a persistent tier's admission policy. It is made late, since a purge may first replace the tier."""
+        if tier not in self._admissions and tier in self.tiers.roles.persistent:
+            self._admissions[tier] = tier.admission(self._info)
+        return self._admissions.get(tier)
 
     def _skip_held(self, prefix: HeldPrefix, start: int) -> int:
         """Return how many blocks of the prefix, from `start` on, are held and need no copy to a slower tier."""
@@ -226,9 +232,9 @@ class Put(Call):
 
     async def _allocate(self, batch: Batch, targets: list[Tier], sizes: Sequence[int]) -> _Refusals | None:
         """Allocate room for a batch in each target. Return why some refuse it, or None after a wait."""
-        admissions, refusals, is_short_of_room = self._admissions, _Refusals(), False
+        admissions, refusals, is_short_of_room = {tier: self._admission(tier) for tier in targets}, _Refusals(), False
         for tier in targets:
-            if tier in admissions and await admissions[tier].decide(batch.first, sizes):
+            if (admission := admissions[tier]) and await admission.decide(batch.first, sizes):
                 return None
         parent = self.chain.parent(batch.first)
         if batch.pins:  # a copy is as old as the block that it is made from
@@ -236,7 +242,7 @@ class Put(Call):
         else:
             block_tags = BlockTags.new(self.chain, batch.first, batch.count, self._born_ns, self.expiry.life_cs)
         for tier in targets:
-            if (admission := admissions.get(tier)) and admission.refusal is not None:
+            if (admission := admissions[tier]) and admission.refusal is not None:
                 refusals[tier] = admission.refusal
                 continue
             count = min(admission.affordable(sizes), batch.count) if admission else batch.count
@@ -252,12 +258,11 @@ class Put(Call):
         if is_short_of_room:
             if await self._wait_behind_write_backs(batch):
                 return None
-            if batch.pins and batch.pins[0].tier.staging:  # to write past RAM would be a wait for I/O after all
+            if batch.pins and batch.pins[0].tier.staging:  # with no RAM in front, the caller would wait for I/O
                 refusals[batch.pins[0].tier] = MissCause.BUSY
                 batch.release()
         for pin in batch.pins:
-            admission = admissions.get(pin.tier) if pin.tier in targets else None
-            if admission and (settle := admission.admit(sizes[: batch.count])):
+            if (admission := admissions.get(pin.tier)) and (settle := admission.admit(sizes[: batch.count])):
                 batch.cleanups.append(settle)
         return refusals
 
