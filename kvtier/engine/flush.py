@@ -20,15 +20,18 @@ class Flusher:
         self._losses_reported = 0
 
     async def flush(self) -> bool:
-        transfers, reported = self._transfers, self._losses_reported
-        if not all(tier.in_service for tier in self._tiers.roles.drives) or not await self._drain(transfers.writes):
+        transfers, reported, roles = self._transfers, self._losses_reported, self._tiers.roles
+        # During a drive's outage the flush fails, but it still saves what is on its way to the other tiers.
+        failed = [tier for tier in roles.persistent if tier in roles.drives and not tier.in_service]
+        persistent = [tier for tier in roles.persistent if tier not in failed]
+        writes = [task for task in transfers.writes if transfers.write_backs.get(task) not in failed]
+        if (failed and not persistent) or not await self._drain(writes):
             return False
-        persistent = self._tiers.roles.persistent
         syncs = [transfers.tasks.spawn(tier.flush()) for tier in persistent]
-        if not await self._drain(syncs) or any(sync.cancelled() for sync in syncs):
+        if not await self._drain(syncs) or any(sync.cancelled() for sync in syncs) or failed:
             return False
         synced = [sync.result() for sync in syncs]
-        # A refused block is a loss only if its put reported it as stored, and then it is among the lost puts.
+        # The tiers count refused blocks as losses, but their puts said so. Any that did not are among `lost_puts`.
         self._losses_reported = sum(tier.losses for tier in persistent) - transfers.refused_blocks + transfers.lost_puts
         return all(synced) and self._losses_reported == reported
 

@@ -137,3 +137,12 @@ async def test_mistakes_in_registering_are_named(archive, opened):
     registry.register(entry, before="host")
     with pytest.raises(kvtier.KVTierError, match="registered in the wrong place"):
         await opened(host=HOST).open()
+
+
+async def test_its_outage_fails_a_flush_but_costs_the_ssd_no_write(archive, opened, store, monkeypatch):
+    ssd, keys = {"path": store, "capacity": 16 * MIB}, chain("many", 100)
+    async with opened(host={"capacity": 8 * MIB}, ssd=ssd) as cache:
+        monkeypatch.setattr(archive.ArchiveTier, "in_service", False)
+        await put(cache, keys)
+        assert not await cache.flush()
+        assert tier(cache, "ssd")["blocks"] == 100
