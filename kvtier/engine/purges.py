@@ -109,11 +109,13 @@ class Purges(Purger):
 
     async def _apply(self) -> None:
         try:
-            queued, logs = self._queued[:], self._tiers.purge_logs.values()
-            for log in logs:
+            queued = self._queued[:]
+            for log in self._tiers.purge_logs.values():
                 await log.catch_up()
+                if log.has_news:  # a slower log builds on the faster ones, so `apply` starts over
+                    return
             # The queued targets come last, since to catch up may bring in a store that has blocks which they cover.
-            if queued and not any(log.has_news for log in logs):
+            if queued:
                 await self.remove(set(queued))
                 del self._queued[: len(queued)]
         finally:
