@@ -265,6 +265,7 @@ class Engine(Lifecycle):
         )
         for tier_type in registry.configured(settings):
             self.tiers.append(tier := await tier_type.open(context))
+            registry.check(self.tiers, settings)
             await tier.start()
         self._unregistered = [tier.arena for tier in self.tiers if tier.arena]
         if register is not None:

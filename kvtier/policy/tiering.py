@@ -3,7 +3,8 @@
 Tiers are listed fastest first: those in memory, then those on this node's drives, then the remote ones. They are
 inclusive: a block is in every tier that has had room for it, so evicting it from one tier moves nothing.
 
-- A get is served by the fastest tier that has the block, and copies it into the faster tiers.
+- A get is served by the fastest tier that has the block, and copies it into the faster tiers in memory, and
+  to the fastest drive that lacks it.
 - A put writes the caller's bytes only if no local tier has the block. Otherwise it copies the stored block to the
   slower tiers that lack it. So the first writer wins, and all local tiers agree on a block's bytes.
 - A local persistent tier takes a block only behind its parent, so its part of a chain is whole from the root.
@@ -57,14 +58,13 @@ T = TypeVar("T", bound=TierView)
 
 
 class TierRoles(Generic[T]):
-    """A cache's tiers, grouped by what they are used for. Each list is fastest first."""
+    """A cache's tiers, grouped by their use, fastest first. A *drive* is any tier behind I/O on this node."""
 
     def __init__(self, tiers: Sequence[T]) -> None:
         self.memory = [tier for tier in tiers if tier.traits.addressable]
         self.drives = [tier for tier in tiers if not (tier.traits.addressable or tier.traits.remote)]
         self.remote = [tier for tier in tiers if tier.traits.remote]
         self.local = self.memory + self.drives
-        self.behind_io = self.drives + self.remote
         self.persistent = [tier for tier in tiers if tier.traits.persistent]
         self.homes = {tier.traits.home: tier for tier in tiers if tier.traits.home}
         self.is_in_order = self.local + self.remote == list(tiers)
@@ -132,7 +132,7 @@ def plan_get(runs: Sequence[TierRun[T]]) -> GetPlan[T] | None:
             return GetPlan(run, others, promote_to[::-1], backfill, not traits.addressable, traits.remote)
         if run.state == ABSENT and traits.addressable:
             promote_to.append(run.tier)
-        elif run.state == ABSENT and not traits.remote and backfill is None:
+        elif run.state == ABSENT and not traits.remote and backfill is None and run.tier.in_service:
             backfill = run.tier
     return None
 
@@ -239,6 +239,8 @@ class ChainAllocator(Generic[T]):
     def _may_continue(self, tier: T, position: int, parent: Key, size_bytes: int) -> bool:
         """A tier in memory may take the later part of a chain whose head is only in a slower tier."""
         blocks, chain = tier.blocks, self._chain
+        if not tier.in_service:
+            return False
         if tier.traits.remote or not blocks.lacks(parent):
             return True
         if needs_parent(tier) or position > self._full_from.get(tier, position):

@@ -47,7 +47,7 @@ class Purpose(Enum):
 
 
 class Tier(Protocol):
-    """A place where blocks are kept. Inherit from it for the defaults, which suit a local tier behind I/O."""
+    """A place where blocks are kept. Inherit from it for the defaults, which suit a local tier that one process uses."""
 
     name: str
     """The name of its section in the settings. Results and metrics show it, and nothing compares it."""
@@ -55,13 +55,13 @@ class Tier(Protocol):
     batch_bytes: int = COPY_BYTES
     """The most that one `read` or `write` is given, unless a single block is larger."""
     links: Links | None = None
-    """None for a tier in memory, whose copies wait at the copier's links."""
+    """A tier behind I/O must set this. Copies in memory wait at the copier's links."""
     staging: Staging | None = None
-    """Buffers for a tier behind I/O, which never touches a caller's memory unasked. None for a tier in memory."""
+    """A tier behind I/O must set this. Its blocks pass through these buffers, and not a caller's."""
     reservations: Reservations | None = None
     """For a tier that is a home of requests."""
     purge_log: PurgeLog | None = None
-    """For a tier that other processes write to, and so may purge."""
+    """For a tier that can hold blocks which its index does not list: a remote one, or one that processes share."""
     blocks: BlockIndex
 
     @property
@@ -96,7 +96,7 @@ class Tier(Protocol):
         return None
 
     def accepts(self, source: Buffers) -> bool:
-        """Whether `write` may be given a caller's own buffers. It must then return them even if a device hangs."""
+        """Whether `write` can use a caller's buffers without staging. It can if no hung device could hold on to them."""
         return False
 
     def route(self, last_link: str) -> Sequence[str]:

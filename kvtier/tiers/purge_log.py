@@ -22,9 +22,9 @@ class Purge(NamedTuple):
     timeout_s: float | None
     """With None, it may take as long as it makes progress."""
     is_local: bool = True
-    """False if other nodes have been told of it."""
+    """False if a remote tier is carrying it to the other nodes."""
     is_applied: bool = False
-    """True once a log has seen to it that this process removes the blocks."""
+    """Set by a log whose `catch_up` removes the blocks from this process. If none does, the engine removes them."""
 
 
 class PurgeLog(Protocol):
@@ -44,7 +44,10 @@ class PurgeLog(Protocol):
 
     @abstractmethod
     async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
-        """Record a purge, `pass_on` to the faster tiers, and erase its bytes. Raise `KVTierError` if that fails."""
+        """Record a purge, and erase all that its targets cover. Raise `KVTierError` if that fails.
+
+        It must await `pass_on`, even if it fails, since that purges the faster tiers. It may get one purge twice.
+        """
 
     def check(self, targets: Sequence[Target]) -> None:
         """Raise `KVTierError` if the log cannot express these targets. No log has recorded them yet."""

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from kvtier.errors import KVTierError
 from kvtier.memory.staging import REMOTE_SHARES, SHARES
-from kvtier.settings import Settings
+from kvtier.settings import PersistentTierSettings, Settings
 from kvtier.tiers import secret
 from kvtier.tiers.base import Tier
 from kvtier.tiers.context import TierContext
 from kvtier.tiers.host import HostTier
 from kvtier.tiers.shared import require_client
 from kvtier.tiers.ssd.purge_log import open_ssd
+from kvtier.tiers.stack import TierStack
 
 Opener = Callable[[TierContext], Awaitable[Tier]]
 
@@ -53,6 +54,27 @@ def configured(settings: Settings) -> list[TierType]:
             f"The settings have a tier named {unknown[0]}, which is not registered. Call `register` first."
         )
     return [tier_type for tier_type in TIER_TYPES if tier_type.name in sections]
+
+
+def check(stack: TierStack, settings: Settings) -> None:
+    """Raise if the tier that was opened last breaks a rule of the protocol."""
+    *faster, tier = stack.all
+    traits, has_admission = tier.traits, isinstance(settings.tiers[tier.name], PersistentTierSettings)
+    problems = {
+        "is registered in the wrong place. Tiers in memory come first, then this node's drives, then the remote ones": (
+            not stack.roles.is_in_order
+        ),
+        "is not addressable, so it needs `staging` and `links`": not (
+            traits.addressable or (tier.staging and tier.links)
+        ),
+        "is persistent, so its settings must be a PersistentTierSettings": traits.persistent and not has_admission,
+        "is remote, so it needs a `purge_log`, or a purge would miss its blocks": traits.remote and not tier.purge_log,
+        "has the same `home` as a faster tier": traits.home
+        and any(other.traits.home is traits.home for other in faster),
+    }
+    for problem, is_there in problems.items():
+        if is_there:
+            raise KVTierError(f"The tier {tier.name} {problem}.")
 
 
 async def _open_hbm(context: TierContext) -> Tier:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from kvtier.columns import having, pick
-from kvtier.errors import KVTierError
 from kvtier.index.block_index import STORED, BlockIndex
 from kvtier.keys import Key
 from kvtier.policy.tiering import TierRoles, TierRun, may_preempt, survey
@@ -25,17 +24,15 @@ class TierStack:
 
     def append(self, tier: Tier) -> None:
         self._set([*self.all, tier])
-        if not self.roles.is_in_order:
-            raise KVTierError(
-                f"The tier {tier.name} is registered in the wrong place. "
-                "Tiers in memory come first, then those on this node's drives, then the remote ones."
-            )
 
     def replace(self, old: Tier, new: Tier) -> None:
         """Put a tier that was opened anew in the place of its former self, which must be empty."""
         self._set([new if tier is old else tier for tier in self.all])
         for listener in self.listeners:
             listener(None)
+
+    def below(self, tier: Tier) -> list[Tier]:
+        return self.all[self.all.index(tier) + 1 :]
 
     def indexes(self) -> list[BlockIndex]:
         return [tier.blocks for tier in self.all]

@@ -7,9 +7,14 @@ from pydantic import ValidationError
 
 import kvtier
 from kvtier.integrations.prometheus import Collector
+from kvtier.memory.arena import Arena
+from kvtier.policy.states import Home
+from kvtier.policy.tiering import Traits
 from kvtier.runtime import clock
+from kvtier.settings import TierSettings
 from kvtier.tiers import registry
-from tests.support.blocks import BLOCK, MIB, chain, get, payload, put, settled, tier
+from kvtier.tiers.memory import MemoryTier
+from tests.support.blocks import BLOCK, MIB, chain, get, payload, put, settled, tier, until
 
 A, B = chain("a", 6), chain("b", 6)
 HOST = {"capacity": MIB}
@@ -146,3 +151,44 @@ async def test_its_outage_fails_a_flush_but_costs_the_ssd_no_write(archive, open
         await put(cache, keys)
         assert not await cache.flush()
         assert tier(cache, "ssd")["blocks"] == 100
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"traits": Traits(persistent=True, remote=True)}, "needs a `purge_log`"),
+        ({"traits": Traits(addressable=True, home=Home.HOST)}, "same `home`"),
+        ({"staging": property(lambda _: None, lambda *_: None)}, "needs `staging`"),
+    ],
+)
+async def test_a_tier_that_lacks_what_its_traits_call_for_is_refused_at_open(
+    archive, opened, monkeypatch, change, words
+):
+    for name, value in change.items():
+        monkeypatch.setattr(archive.ArchiveTier, name, value)
+    with pytest.raises(kvtier.KVTierError, match=words):
+        await opened(host=HOST).open()
+
+
+async def test_a_request_prefetches_from_a_slower_tier_in_memory_and_its_outage_costs_only_its_own_copies(monkeypatch):
+    class FarTier(MemoryTier):
+        name, traits = "far", Traits(addressable=True)
+
+    class Settings(kvtier.Settings):
+        far: TierSettings | None = None
+
+    async def open_far(context):
+        return FarTier(Arena(8 * MIB), None, context)
+
+    monkeypatch.setattr(registry, "TIER_TYPES", [*registry.TIER_TYPES])
+    registry.register(registry.TierType("far", open_far), before="ssd")
+    async with kvtier.BlockCache("test", Settings(host=HOST, far={})) as cache:
+        for name in range(20):
+            await put(cache, chain(name, 6))
+        await settled(cache)
+        request = cache.request(chain(0, 6))
+        await until(lambda: cache.stats()["requests"]["prefetch"]["blocks"] == 6)
+        request.close()
+        monkeypatch.setattr(FarTier, "in_service", False)
+        assert (await put(cache, A)).blocks == 6 and await cache.flush()
+        assert tier(cache, "far")["writes"] == 120

@@ -44,9 +44,8 @@ class Prefetcher:
 
     def start(self, request: RequestContext) -> None:
         request.stop_prefetch()
-        roles = self._tiers.roles
-        if self._share_bytes and roles.behind_io:
-            request.prefetch = self._tasks.spawn(self._prefetch(request, roles.homes[Home.HOST]))
+        if self._share_bytes and self._tiers.below(host := self._tiers.roles.homes[Home.HOST]):
+            request.prefetch = self._tasks.spawn(self._prefetch(request, host))
 
     def hold_back(self, is_lean: bool) -> None:
         self._share.link.window.widest_bytes = self._share_bytes // (_LEAN_DIVISOR if is_lean else 1)
@@ -62,7 +61,7 @@ class Prefetcher:
             await tiers.refresh()
             await tiers.look_up(chain.keys, Purpose.FIND, self._timeout_s, linked=True)
         first = host.blocks.held_until(chain.keys, 0)
-        costs = list(map(host.blocks.cost, leading_sizes(tiers.roles.behind_io, chain.keys, first)))
+        costs = list(map(host.blocks.cost, leading_sizes(tiers.below(host), chain.keys, first)))
         # One request takes half of the share at most, so that a long one cannot keep all others from being prefetched.
         count = fitting(costs, self._share.link.window.widest_bytes // 2)
         stop, size_bytes = first + count, sum(costs[:count])

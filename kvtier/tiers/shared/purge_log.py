@@ -146,7 +146,7 @@ class SharedPurgeLog(PurgeLog):
         """Return the targets to remove here. The store's own rules must have been read and applied."""
         log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
-        # A rule that the store has may still cover a block that only this process has, but no later one.
+        # A purge that the store has recorded is applied only to blocks from before it. RAM may still have some.
         past += [rule for rule in news if ssd and self._is_in(ssd.store.rule_store.pages, rule)]
         rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.store.rule_store.pages, rule))}
         by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
