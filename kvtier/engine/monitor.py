@@ -90,7 +90,7 @@ class Monitor:
         if shares and (change := self._controller.observe(max(shares.values()), elapsed_s)):
             level = LEVELS[self._controller.level]
             for queue in queues.values():
-                queue.link.lean = level.lean
+                queue.link.throttled = level.throttled
             self._on_overload(level)
             why = f"{max(shares, key=shares.__getitem__)} stays saturated" if change > 0 else "The links have recovered"
             log.warning("%s. Overload level %d: %s.", why, self._controller.level, level.description)

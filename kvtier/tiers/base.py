@@ -47,7 +47,7 @@ class Purpose(Enum):
 
 
 class Tier(Protocol):
-    """A place where blocks are kept. Inherit from it for the defaults, which suit a local tier that one process uses."""
+    """A place where blocks are kept. Inherit from it for the defaults, which suit a local tier of one process."""
 
     name: str
     """The name of its section in the settings. Results and metrics show it, and nothing compares it."""
@@ -96,7 +96,7 @@ class Tier(Protocol):
         return None
 
     def accepts(self, source: Buffers) -> bool:
-        """Whether `write` can use a caller's buffers without staging. It can if no hung device could hold on to them."""
+        """Whether `write` can use the caller's buffers as they are: no hung device could hold on to them."""
         return False
 
     def route(self, last_link: str) -> Sequence[str]:

@@ -16,7 +16,7 @@ SLICE_S = 0.05
 """Under a rate, a move should take no longer than this. It is also how far a link may catch up after a pause."""
 
 _MAX_OVERTAKES = 8  # how many more urgent moves may overtake a waiting one
-_MAX_LEAN_OVERTAKES = 64
+_MAX_THROTTLED_OVERTAKES = 64
 
 
 class Link(Generic[T]):
@@ -27,7 +27,7 @@ class Link(Generic[T]):
     ) -> None:
         """`rate` is in bytes a second. While the link that this one `yields_to` is busy, its window is narrow."""
         self.window, self.rate = window, rate
-        self.lean = False
+        self.throttled = False
         """Set under overload. Moves that no caller waits for then get less."""
         self.meter = LinkMeter()
         self.in_flight_bytes = self.queued_bytes = 0
@@ -56,7 +56,7 @@ class Link(Generic[T]):
     def next_batch(self, now_s: float) -> list[Move[T]]:
         """Return the moves that may start now, most urgent first, within the link's budget."""
         batch, overtaken = [], self._overtaken
-        max_overtakes = _MAX_LEAN_OVERTAKES if self.lean else _MAX_OVERTAKES
+        max_overtakes = _MAX_THROTTLED_OVERTAKES if self.throttled else _MAX_OVERTAKES
         while self.queued_bytes:
             waiting = [priority for priority, queue in enumerate(self._queues) if queue]
             chosen = next((priority for priority in waiting if overtaken[priority] >= max_overtakes), waiting[0])
@@ -120,7 +120,7 @@ class Link(Generic[T]):
             return False
         limit_bytes = self.window.limit_bytes(move.flow, now_s)
         if self._yields_to is not None and self._yields_to.in_flight_bytes:
-            limit_bytes = 0 if self.lean else self.window.narrowest_bytes
+            limit_bytes = 0 if self.throttled else self.window.narrowest_bytes
         return not self.in_flight_bytes or self.in_flight_bytes + move.size_bytes <= limit_bytes
 
     def _start(self, move: Move[T], now_s: float) -> None:

@@ -7,7 +7,7 @@ class OverloadLevel(NamedTuple):
     """What is held back at one level."""
 
     description: str
-    lean: bool
+    throttled: bool
     """Background moves get less of a contended link, and prefetch less RAM."""
     fewer_long: bool
     fewer_short: bool

@@ -54,10 +54,10 @@ def test_the_bound_holds_and_a_larger_move_runs_alone():
             link.finish(move, 0)
 
 
-@pytest.mark.parametrize(("lean", "least", "most"), [(False, 60, 120), (True, 5, 20)])
-def test_no_priority_starves(lean, least, most):
+@pytest.mark.parametrize(("throttled", "least", "most"), [(False, 60, 120), (True, 5, 20)])
+def test_no_priority_starves(throttled, least, most):
     link = Link(InFlightWindow(1))
-    link.lean = lean
+    link.throttled = throttled
     for priority in Priority:
         queue(link, priority, 1000, priority=priority)
     shares = Counter(names(link, 1000))

@@ -123,7 +123,7 @@ class RequestManager:
     def hold_back(self, level: OverloadLevel) -> None:
         self._slots.hold_back(level)
         self._long_loads.hold_back(level.fewer_long)
-        self._prefetcher.hold_back(level.lean)
+        self._prefetcher.hold_back(level.throttled)
 
     def close(self) -> None:
         requests = list(self._open)

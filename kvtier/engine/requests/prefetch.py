@@ -19,7 +19,7 @@ from kvtier.tiers.base import Purpose, Tier
 from kvtier.tiers.stack import TierStack, leading_sizes
 from kvtier.transfer.flow import Flow, Priority
 
-_LEAN_DIVISOR = 4  # of the prefetch share, under overload
+_THROTTLED_DIVISOR = 4  # of the prefetch share, under overload
 
 
 class Prefetcher:
@@ -47,8 +47,8 @@ class Prefetcher:
         if self._share_bytes and self._tiers.below(host := self._tiers.roles.homes[Home.HOST]):
             request.prefetch = self._tasks.spawn(self._prefetch(request, host))
 
-    def hold_back(self, is_lean: bool) -> None:
-        self._share.link.window.widest_bytes = self._share_bytes // (_LEAN_DIVISOR if is_lean else 1)
+    def hold_back(self, is_throttled: bool) -> None:
+        self._share.link.window.widest_bytes = self._share_bytes // (_THROTTLED_DIVISOR if is_throttled else 1)
         self._share.start_next()
 
     def stats(self) -> dict[str, Any]:

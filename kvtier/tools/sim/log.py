@@ -46,7 +46,7 @@ def require_segments(layout: Superblock) -> None:
         )
 
 
-class SharedLog:
+class SimStore:
     """A store and the processes that write to it. Each sees the others' writes at once, and never their hits."""
 
     def __init__(
@@ -199,7 +199,7 @@ class LogTier(SimTier):
             layout = Superblock.plan(b"", store_bytes, 0)
         else:
             layout = Superblock.plan_device(b"", store_bytes, 0, unit_bytes)
-        self.log = SharedLog(layout, block_bytes, policy, workers, 0 if placement == "none" else handles, medium)
+        self.log = SimStore(layout, block_bytes, policy, workers, 0 if placement == "none" else handles, medium)
         self._place = STRATEGIES[placement]
         self._become(0)
 
