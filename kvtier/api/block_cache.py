@@ -16,7 +16,7 @@ from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError
 from kvtier.keys import KEY_BYTES, Phase, checked_names, digest, tenant_digest
-from kvtier.limits import check_key_count, check_name, length, whole_number
+from kvtier.limits import check_key_count, check_name, whole_number
 from kvtier.settings import Settings
 
 
@@ -74,7 +74,9 @@ class BlockCache(BaseCache):
         `record=False`, or each is recorded as a request too.
         """
         self._engine.check_thread()
-        keys = checked_names(keys, length(prefix))
+        tenant_digest(tenant)  # only to check it: without a recording, nothing else would
+        prefix = checked_names(prefix)
+        keys = checked_names(keys, len(prefix))
         if (missed := len(keys) - whole_number(hit_blocks, "hit_blocks")) < 0:
             raise KVTierError(f"hit_blocks is {hit_blocks}, but there are only {len(keys)} keys.")
         self._calls.report_lookup(prefix, keys, missed, tenant)

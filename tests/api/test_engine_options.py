@@ -112,3 +112,11 @@ async def test_misuse_is_refused_with_the_cause(misuse, cause):
     async with open_cache() as cache:
         with pytest.raises(KVTierError, match=cause):
             misuse(cache)
+
+
+@pytest.mark.parametrize("options", [{"tenant": 5}, {"prefix": "abc"}, {"prefix": None}], ids=str)
+async def test_report_lookup_checks_its_options_even_when_nothing_is_recorded(options):
+    async with open_cache() as cache:
+        with pytest.raises(kvtier.KVTierError, match="must be"):
+            cache.report_lookup(KEYS, 0, **options)
+        assert cache.stats()["get"]["asked_blocks"] == 0
