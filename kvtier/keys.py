@@ -105,8 +105,12 @@ def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:
 
     Each field is hashed with its type and length, so text cannot move between fields unnoticed.
     """
+    try:
+        named = sorted([(name.encode(), value) for name, value in fields.items()])
+    except (AttributeError, UnicodeEncodeError):
+        raise KVTierError("fields must be a mapping whose names are text, such as {'model': 'my-model'}.") from None
     state = sha256()
-    for name, value in sorted(fields.items()):
+    for name, value in named:
         if value is None:
             continue
         if isinstance(value, bytes):
@@ -116,8 +120,9 @@ def digest(fields: Mapping[str, str | bytes | int | None]) -> bytes:
         elif isinstance(value, int | np.integer):
             tagged = b"i%d" % value
         else:
-            raise KVTierError(f"The field {name!r} must be a str, bytes, an int or None, not {type(value).__name__}.")
-        for part in (name.encode(), tagged):
+            given = type(value).__name__
+            raise KVTierError(f"The field {name.decode()!r} must be a str, bytes, an int or None, not {given}.")
+        for part in (name, tagged):
             state.update(_LENGTH.pack(len(part)) + part)
     return state.digest()[:KEY_BYTES]
 

@@ -120,3 +120,9 @@ async def test_report_lookup_checks_its_options_even_when_nothing_is_recorded(op
         with pytest.raises(kvtier.KVTierError, match="must be"):
             cache.report_lookup(KEYS, 0, **options)
         assert cache.stats()["get"]["asked_blocks"] == 0
+
+
+@pytest.mark.parametrize("fields", [None, "x", {1: 2}, {"a": 1, b"b": 2}, {"\ud800": 1}], ids=ascii)
+def test_digest_refuses_anything_but_a_mapping_with_text_names(fields):
+    with pytest.raises(kvtier.KVTierError, match="must be a mapping"):
+        kvtier.digest(fields)
