@@ -50,9 +50,9 @@ class Subscriptions:
         feed = engine.on_loop(lambda: self._start(view, callback))
 
         def unsubscribe() -> None:
-            feed.stop()
             if engine.is_open:
                 engine.on_loop(lambda: self._end(view, feed))
+            feed.stop()
 
         return unsubscribe
 

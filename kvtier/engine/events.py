@@ -66,10 +66,11 @@ class EventFeed:
         tiers.listeners.append(self._note_changed)
 
     def stop(self) -> None:
-        """Make no more callbacks. Any thread may call this, and `close` must follow unless the cache is closed."""
+        """Make no more callbacks. Any thread may call this. Unless the cache is closed, `close` is needed too."""
         self._is_open = False
 
     def close(self) -> None:
+        self.stop()
         self._tiers.listeners.remove(self._note_changed)
         self._blocks, self._changed = {}, {}
 

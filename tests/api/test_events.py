@@ -261,3 +261,14 @@ async def test_replaying_the_events_gives_what_each_tier_holds(fake, tmpfs, capl
     parents = {keys[at]: keys[at - 1] if at else None for keys in story.chains for at in range(len(keys))}
     assert all(parents[name] == parent for (_, name), parent in replica.parents.items())
     caplog.clear()  # damage and the new store are logged
+
+
+async def test_an_unsubscribe_that_is_refused_on_another_thread_changes_nothing():
+    async with open_cache() as cache:
+        unsubscribe = cache.subscribe((events := []).append)
+        with pytest.raises(kvtier.KVTierError):
+            await asyncio.to_thread(unsubscribe)
+        await put(cache, chain("a", 2))
+        await asyncio.sleep(0)
+        unsubscribe()
+        assert len(events) == 1 and not cache._engine.tiers.listeners
