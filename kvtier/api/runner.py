@@ -81,7 +81,10 @@ class Runner:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         if threading.current_thread() is self._thread:
             work.close()
-            raise KVTierError("A future's callback runs on the cache's own thread, so it cannot wait for the cache.")
+            raise KVTierError(
+                "A subscriber or a future's callback runs on the cache's own thread, so it cannot wait for the cache. "
+                "Use the call's submit_ form, or hand the work to another thread."
+            )
         job: _Job[T] = _Job()
         try:
             return self._schedule(job, work).result()

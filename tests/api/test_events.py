@@ -272,3 +272,12 @@ async def test_an_unsubscribe_that_is_refused_on_another_thread_changes_nothing(
         await asyncio.sleep(0)
         unsubscribe()
         assert len(events) == 1 and not cache._engine.tiers.listeners
+
+
+def test_a_subscriber_that_waits_for_a_blocking_cache_is_told_why_it_cannot(caplog):
+    with kvtier.BlockingBlockCache("test") as cache:
+        cache.subscribe(lambda event: cache.find(event.keys))
+        cache.put([b"key"], [b"block"])
+        cache.flush()
+    assert "A subscriber or a future's callback runs on the cache's own thread" in caplog.text
+    caplog.clear()
