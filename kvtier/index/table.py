@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import xor
 
 from kvtier.columns import FIRST_SLOT, Column, column, extend, pick
-from kvtier.keys import Key
+from kvtier.keys import Key, fold_keys
 from kvtier.native import with_c_version
 
 _HALVES = struct.Struct("<QQ")
@@ -33,6 +33,8 @@ class KeyTable:
         self._buckets = array("I", [0] * _GROWTH)
         self._mask = 2 * _GROWTH - 1  # if that bucket does not exist yet, the top bit is left out
         self._count = 0
+        self.hidden: dict[int, Key] = {}
+        """The slots whose keys `hide` has taken away, each with that key."""
         self.hidden_count = 0
         """How many slots have ever had their keys taken away by `hide`."""
 
@@ -42,12 +44,18 @@ class KeyTable:
     def key(self, slot: int) -> Key:
         return _HALVES.pack(self._low[slot], self._high[slot])
 
+    def original_key(self, slot: int) -> Key:
+        """Return the key under which a slot was added, even if that is hidden now."""
+        return self.hidden.get(slot) or self.key(slot)
+
     def fingerprints(self, slots: Iterable[int]) -> list[int]:
         """Return the first half of each key."""
         return pick(self._low, slots)
 
     def folded(self, slots: Sequence[int]) -> list[int]:
-        """Return `fold_keys` of these slots' keys."""
+        """Return `fold_keys` of these slots' original keys."""
+        if self.hidden and not self.hidden.keys().isdisjoint(slots):
+            return fold_keys(list(map(self.original_key, slots)))
         return list(map(xor, pick(self._low, slots), pick(self._high, slots)))
 
     def find(self, key: Key) -> int:
@@ -91,6 +99,7 @@ class KeyTable:
         """Change these slots' keys so that no lookup finds them. The half that picks the bucket stays."""
         with self.lock:
             for slot in slots:
+                self.hidden.setdefault(slot, self.key(slot))
                 self._high[slot] = (self._high[slot] + 1) % 2**64
                 self.hidden_count += 1
 
@@ -98,6 +107,8 @@ class KeyTable:
         with self.lock:
             self._remove(slots)
             self._count -= len(slots)
+        for slot in slots if self.hidden else ():
+            self.hidden.pop(slot, None)
 
     @with_c_version
     def _intern(self, keys: Sequence[Key], /) -> tuple[list[int], int]:

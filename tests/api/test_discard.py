@@ -7,6 +7,7 @@ import torch
 
 import kvtier
 from kvtier.engine import discard
+from kvtier.index.history import MissCause
 from tests.engine.test_purge_holds import in_ram
 from tests.support.blocks import (
     BLOCK,
@@ -18,6 +19,7 @@ from tests.support.blocks import (
     get,
     on_disk,
     open_cache,
+    open_tier,
     payloads,
     put,
     settled,
@@ -26,6 +28,7 @@ from tests.support.blocks import (
     until,
 )
 from tests.support.drives import Faults, is_index
+from tests.tiers.shared.fleet import node
 
 A, B = chain("a", 4), chain("b", 4)
 HOST = {"capacity": MIB}
@@ -169,3 +172,47 @@ def test_a_blocking_cache_has_both_forms():
         cache.discard(A[3:])
         cache.submit_discard(A[2:]).result()
         assert cache.sizes(A) == cache.submit_sizes(A).result() == [BLOCK, BLOCK, None, None]
+
+
+@pytest.mark.valkey
+@pytest.mark.parametrize("encrypted", [False, True])
+@pytest.mark.parametrize("moment", ["discarded while written", "expired while written", "discarded while read"])
+async def test_a_write_back_from_flash_outlives_the_removal_of_its_source(
+    valkey, store, monkeypatch, moment, encrypted
+):
+    faults = Faults(monkeypatch)
+    if encrypted:
+        pytest.importorskip("cryptography")
+        monkeypatch.setenv("KVTIER_SSD_KEY", "ab" * 32)
+    async with ssd_cache(store, 32 * MIB) as cache:
+        await put(cache, A if moment.endswith("read") else B)
+    async with node(valkey, store, host=0) as cache:
+        await get(cache, A)
+        await put(cache, B)
+        await cache.flush()
+        faults.hung, faults.only = {"read", "write"}, lambda commands: not is_index(commands)
+        putting, ssd = asyncio.create_task(put(cache, A)), open_tier(cache, "ssd")
+        await until(lambda: ssd.blocks.pin_count)
+        if moment.endswith("written"):
+            await until(lambda: faults.waiting)
+        if moment.startswith("discarded"):
+            await cache.discard(A[:1])
+        else:  # as a sweep does, which removes blocks a little before their time
+            ssd.remove(ssd.blocks.table.find_all(cache._calls.chain(A, None).keys), MissCause.EXPIRED)
+        faults.release()
+        await putting
+        assert await cache.flush() and tier(cache, "ssd")["damaged"] == 0
+        assert (await get(cache, A)).by_tier == {"shared": 4}
+
+
+async def test_blocks_that_are_discarded_right_after_their_put_stay_missing_and_take_no_room(store):
+    async with ssd_cache(store, 2 * MIB, host=HOST) as cache:
+        await put(cache, B)
+        for number in range(2 * MIB // BLOCK):
+            await put(cache, keys := chain(number, 4))
+            await cache.discard(keys[:1])
+            assert await cache.flush() and await cache.sizes(keys) == [None] * 4
+        await until(lambda: tier(cache, "ssd")["blocks"] == 4)
+        assert tier(cache, "ssd")["damaged"] == 0
+    async with ssd_cache(store, 2 * MIB) as cache:
+        assert (await get(cache, B)).blocks == 4

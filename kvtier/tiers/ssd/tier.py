@@ -92,6 +92,7 @@ class SsdTier(Tier):
 
     def tick(self) -> None:
         if not self.is_removed:
+            self.store.extents.drop_disowned()
             self.store.erase_scheduler.tick()
 
     def note_removed(self) -> None:

@@ -7,7 +7,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, compress
+from itertools import accumulate, compress, filterfalse
 
 from kvtier.columns import column, extend, extremes, fill, having, pick, scatter
 from kvtier.eviction import POLICIES
@@ -145,11 +145,18 @@ class ExtentMap(BlockLocations[Segment]):
         self.unplace(stored, reused=reused)
 
     def remove(self, slots: Sequence[int], cause: MissCause) -> None:
-        """Make sure that no key leads to these blocks, stored or pending."""
-        self.drop(slots, cause)
-        pending = having(self.blocks.state, slots)
-        self._note_stale(having(self._offset, pending), None)
-        disown(self.blocks, pending, cause)
+        """Make sure that no key leads to these blocks, stored or pending.
+
+        A discarded block stays readable while it is pinned, since a write-back to a slower tier may depend on it.
+        """
+        self.drop(filterfalse(self.blocks.pinned, slots) if cause is MissCause.DISCARDED else slots, cause)
+        in_use = having(self.blocks.state, slots)
+        self._note_stale(having(self._offset, in_use), None)
+        disown(self.blocks, in_use, cause)
+
+    def drop_disowned(self) -> None:
+        """Forget the removed blocks whose transfers have ended. Reclaim could not move them out of a segment."""
+        self.drop(filterfalse(self.blocks.pinned, self.blocks.table.hidden), None)
 
     def segments_of(self, slots: Sequence[int]) -> list[Segment]:
         return [self.segments[number] for number in self.by_segment(slots)]

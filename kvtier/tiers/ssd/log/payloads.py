@@ -126,7 +126,7 @@ class SsdPayloads:
         self.meter.note_errors(commands)
         failed = _faults(commands, dest.sizes, Reason.DAMAGED)
         if cipher is not None:
-            keys = list(map(extents.blocks.table.key, slots))
+            keys = list(map(extents.blocks.table.original_key, slots))
             forged = await self.compute(cipher.decrypt, keys, seals, dest.runs, over=dest, flow=flow)
             failed = dict.fromkeys(forged, Reason.DAMAGED) | failed
         if checksums == expected and not failed and dest is asked:
@@ -134,7 +134,9 @@ class SsdPayloads:
         faults: Faults = dict.fromkeys(range(len(asked.sizes)), Reason.MISS)
         for at, position in enumerate(present):
             if at in failed or checksums[at] != expected[at]:
-                faults[position] = failed.get(at, Reason.DAMAGED)
+                # The index does not follow a removed block, which may have been moved or erased since.
+                if slots[at] not in extents.blocks.table.hidden:
+                    faults[position] = failed.get(at, Reason.DAMAGED)
             else:
                 del faults[position]
         for position in faults:

@@ -48,6 +48,7 @@ class Reclaimer:
         await pool.wait_for_releases()  # those segments are about to be candidates
         async with self._tailer.lock:
             await self._tailer.follow()
+            extents.drop_disowned()
             if extents.evict_idle(pool.candidates):
                 return True
             number = next_to_reclaim(pool.candidates(), extents.layout.segment_bytes)
