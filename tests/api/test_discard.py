@@ -28,7 +28,7 @@ from tests.support.blocks import (
     until,
 )
 from tests.support.drives import Faults, is_index
-from tests.tiers.shared.fleet import node
+from tests.tiers.shared.fleet import node, publish
 
 A, B = chain("a", 4), chain("b", 4)
 HOST = {"capacity": MIB}
@@ -216,3 +216,16 @@ async def test_blocks_that_are_discarded_right_after_their_put_stay_missing_and_
         assert tier(cache, "ssd")["damaged"] == 0
     async with ssd_cache(store, 2 * MIB) as cache:
         assert (await get(cache, B)).blocks == 4
+
+
+@pytest.mark.valkey
+async def test_a_put_that_goes_on_behind_a_discarded_block_does_not_fail_the_flush(valkey, store):
+    keys = chain("long", 1200)
+    await publish(valkey, keys, 4 * KIB)
+    async with node(valkey, store) as cache:
+        putting = asyncio.create_task(put(cache, keys, 4 * KIB))
+        while not tier(cache, "ssd")["pending_bytes"]:
+            await asyncio.sleep(0)
+        await cache.discard(keys[:1])
+        await putting
+        assert await cache.flush() and tier(cache, "ssd")["dropped_writes"]["full"] == 0

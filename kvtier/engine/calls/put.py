@@ -291,8 +291,12 @@ class Put(Call):
     def _count_refusals(self, batch: Batch, refusals: _Refusals, *, to_the_end: bool = False) -> None:
         """Record that these tiers go without a batch's blocks, or without all the rest of the chain."""
         for tier, cause in refusals.items():
-            # A block whose parent was refused finds no room either. The parent's cause is the real one.
+            # A block whose parent was discarded or refused finds no room either. The parent's cause is the real one.
+            if cause is MissCause.FULL and tier not in self._first_refusals and self._lost_parent(tier, batch.first):
+                cause = MissCause.DISCARDED
             cause = self._first_refusals.setdefault(tier, cause) if self.chain.linked else cause
+            if cause is MissCause.DISCARDED:  # the caller asked for that, so no write was lost
+                continue
             keys = self.chain.keys[batch.first : None if to_the_end else batch.first + batch.count]
             name, counters = cause.name.lower(), tier.blocks.counters
             counts = counters.dropped_writes if name in counters.dropped_writes else counters.declined_writes
@@ -301,6 +305,11 @@ class Put(Call):
                 self.transfers.refused_blocks += len(keys)
                 self._dropped.append(range(batch.first, batch.first + len(keys)))
             tier.blocks.history.note_keys(keys, cause)
+
+    def _lost_parent(self, tier: Tier, position: int) -> bool:
+        """Whether a discard has taken the block before this position out of a tier."""
+        parent = self.chain.parent(position)
+        return tier.blocks.lacks(parent) and tier.blocks.history.latest(parent) is MissCause.DISCARDED
 
     def _write_back(self, batch: Batch) -> WriteBack:
         decode_from = self._hints.decode_from
