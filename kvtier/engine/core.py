@@ -212,7 +212,9 @@ class Engine(Lifecycle):
     async def targets_of(self, chain: Chain, first: int) -> list[Target]:
         """Return the targets that cover a chain's key at `first`, and all that follow it in any chain."""
         await self.find(chain.keys, self.settings.transfer.timeout, linked=chain.linked)
-        return targets_of(chain, first, self.tiers.indexes())
+        keys = set(chain.keys[first:])
+        discarded = [place for tier in self.tiers for place in tier.discarded(keys)]
+        return targets_of(chain, first, self.tiers.indexes(), discarded)
 
     def stats(self) -> dict[str, Any]:
         own = {"requests": self.requests.stats(), "memory": asdict(Footprint.of(self.settings))}

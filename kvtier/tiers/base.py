@@ -24,6 +24,7 @@ from kvtier.memory.buffers import Buffers
 from kvtier.memory.copier import COPY_BYTES
 from kvtier.memory.staging import Staging
 from kvtier.policy.purge.coverage import evict
+from kvtier.policy.purge.lineage import Place
 from kvtier.policy.tiering import Traits
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.tiers.admission import Admission, PutInfo
@@ -110,6 +111,10 @@ class Tier(Protocol):
     def remove(self, slots: list[int], cause: MissCause) -> None:
         """Remove these stored or pending blocks, even if they are pinned. No key may lead to them afterwards."""
         evict(self.blocks, slots, cause)
+
+    def discarded(self, keys: set[Key]) -> list[Place]:
+        """For a tier in which a discarded block can come back: return the places of such blocks, for a purge."""
+        return []
 
     async def scrub(self) -> bool:
         """Erase the bytes of removed blocks. A purge waits for this. Return False to be called again later."""

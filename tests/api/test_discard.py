@@ -229,3 +229,55 @@ async def test_a_put_that_goes_on_behind_a_discarded_block_does_not_fail_the_flu
         await cache.discard(keys[:1])
         await putting
         assert await cache.flush() and tier(cache, "ssd")["dropped_writes"]["full"] == 0
+
+
+@pytest.mark.parametrize("moment", ["idle", "write-back", "after write-back", "put again elsewhere"])
+@pytest.mark.parametrize(("options", "left"), [({}, 0), ({"chained": False}, 0), ({"start": 1}, 2)], ids=str)
+async def test_a_purge_that_names_only_discarded_keys_still_finds_their_chain(
+    store, monkeypatch, moment, options, left
+):
+    faults = Faults(monkeypatch)
+    async with ssd_cache(store, host=HOST) as cache:
+        await put(cache, B)
+        await cache.flush()
+        faults.hung = {"write"} if "write-back" in moment else set()
+        await put(cache, A)
+        await (until(lambda: faults.waiting) if faults.hung else cache.flush())
+        await cache.discard(A[1:2])
+        if moment == "put again elsewhere":
+            await put(cache, A[1:])
+            await cache.flush()
+            await cache.discard(A[1:2])
+        if moment == "after write-back":
+            faults.release()
+            await cache.flush()
+        asyncio.get_running_loop().call_later(0.05, faults.release)
+        await cache.purge(prefix=A[1:], **options)
+        await cache.flush()
+        assert (on_disk(store, A), on_disk(store, B)) == (left, 4)
+    async with ssd_cache(store) as cache:
+        assert await cache.sizes(A) == [BLOCK] * left + [None] * (4 - left)
+
+
+async def test_a_purge_of_one_branch_spares_a_discarded_one_that_another_process_serves(store):
+    async with ssd_cache(store) as cache, ssd_cache(store) as other:
+        await put(cache, A)
+        await put(cache, A[:2] + B)
+        await cache.flush()
+        await cache.discard(B[:1])
+        await cache.purge(prefix=A, start=2)
+        assert (on_disk(store, A), (await get(other, A[:2] + B)).blocks) == (2, 6)
+
+
+async def test_a_discarded_block_is_forgotten_once_it_is_erased_or_written_over(store):
+    async with ssd_cache(store, 2 * MIB) as cache:
+        await put(cache, A)
+        await cache.discard(A[2:])
+        await cache.purge(prefix=A, start=2)
+        await cache.purge(prefix=A[2:])
+        assert cache.lookup(A) == 2
+        for number in range(2 * MIB // BLOCK):
+            await put(cache, keys := chain(number, 4))
+            await cache.discard(keys)
+        segments = open_tier(cache, "ssd").store.extents.segments
+        assert sum(len(segment.discarded) for segment in segments) <= 2 * MIB // BLOCK

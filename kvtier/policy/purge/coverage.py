@@ -1,6 +1,7 @@
 """Finding the blocks and the calls that a purge covers, and taking such blocks out of a tier."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +12,15 @@ from kvtier.index.digests import same_as
 from kvtier.index.history import MissCause
 from kvtier.index.tags import scope_of
 from kvtier.keys import Chain
-from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 
 
-def targets_of(chain: Chain, first: int, tiers: Sequence[BlockIndex]) -> list[Target]:
+def targets_of(chain: Chain, first: int, tiers: Sequence[BlockIndex], discarded: Sequence[Place]) -> list[Target]:
     """Return the targets that cover the chain's key at `first`, and all that follow it in any chain.
 
     If its keys are independent, they cover each key from `first` on. A key may have been put as part of a chain that
-    began elsewhere, so the places at which the tiers hold these keys count too.
+    began elsewhere, so the places at which the tiers hold these keys count too, and those of their `discarded` blocks.
     """
     keys = chain.keys[first:]
     if not chain.linked:
@@ -27,14 +28,14 @@ def targets_of(chain: Chain, first: int, tiers: Sequence[BlockIndex]) -> list[Ta
     else:
         targets = [Target(Kind.BRANCH, keys[0], chain.keys[0], first) if first else Target(Kind.ROOT, keys[0])]
     roots = {chain.keys[0]} if chain.linked else set(keys)
+    elsewhere = [place for place in discarded if place.root not in roots]
     for blocks in tiers:
-        for slot in having(blocks.state, blocks.table.find_all(keys)):
-            if (root := blocks.tags.root_at(slot)) not in roots:
-                roots.add(root)
-                depth = blocks.tags.depth[slot] if first else 0
-                targets.append(
-                    Target(Kind.BRANCH, blocks.table.key(slot), root, depth) if depth else Target(Kind.ROOT, root)
-                )
+        slots = having(blocks.state, blocks.table.find_all(keys))
+        elsewhere += [Place.of(blocks, slot) for slot in slots if blocks.tags.root_at(slot) not in roots]
+    for key, _, root, depth in sorted(elsewhere, key=attrgetter("depth")):
+        if root not in roots:
+            roots.add(root)
+            targets.append(Target(Kind.BRANCH, key, root, depth) if first and depth else Target(Kind.ROOT, root))
     return targets
 
 

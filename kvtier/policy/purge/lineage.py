@@ -1,6 +1,7 @@
 """Telling whether a block lies on a purged branch, by following its parents."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.digests import same
@@ -8,12 +9,32 @@ from kvtier.keys import NO_KEY, Key
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 
 
+class Place(NamedTuple):
+    """Where a block stands in its chain."""
+
+    key: Key
+    parent: Key
+    root: Key
+    depth: int
+
+    @classmethod
+    def of(cls, blocks: BlockIndex, slot: int) -> Self:
+        """The keys are those under which the block and its parent were put, even if they are hidden now."""
+        parent = blocks.table.hidden.get(blocks.tree.parent[slot]) or blocks.parent_key(slot)
+        return cls(blocks.table.original_key(slot), parent, blocks.tags.root_at(slot), blocks.tags.depth[slot])
+
+
 class Lineage:
     """The ancestors of blocks, as far as some tiers know them. It remembers its answers, so make one for each use."""
 
-    def __init__(self, tiers: Sequence[BlockIndex], parents: Mapping[Key, Key] | None = None) -> None:
-        """`parents` gives the parent of each block that is in none of the tiers."""
-        self._tiers, self._parents = tiers, parents or {}
+    def __init__(
+        self,
+        tiers: Sequence[BlockIndex],
+        parents: Mapping[Key, Key] | None = None,
+        discarded: Callable[[set[Key]], list[Place]] = lambda _: [],
+    ) -> None:
+        """`parents` gives the parent of each block that is in none of the tiers. `discarded` is asked last."""
+        self._tiers, self._parents, self._discarded = tiers, parents or {}, discarded
         self._highest: dict[TargetIndex, dict[Key, int]] = {}
         self._answers: dict[Target, dict[Key, bool]] = {}
 
@@ -55,4 +76,4 @@ class Lineage:
             slot = blocks.table.find(key)
             if blocks.state[slot] and (parent := blocks.parent_key(slot)) != NO_KEY:
                 return parent
-        return NO_KEY
+        return next((place.parent for place in self._discarded({key}) if place.parent != NO_KEY), NO_KEY)

@@ -15,9 +15,10 @@ from typing import Any
 from kvtier.columns import having
 from kvtier.errors import Faults
 from kvtier.index.history import MissCause
-from kvtier.keys import Origin
+from kvtier.keys import Key, Origin
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.memory.staging import Staging
+from kvtier.policy.purge.lineage import Place
 from kvtier.policy.tiering import Traits
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_alone
@@ -80,6 +81,9 @@ class SsdTier(Tier):
 
     def remove(self, slots: list[int], cause: MissCause) -> None:
         self.store.extents.remove(slots, cause)
+
+    def discarded(self, keys: set[Key]) -> list[Place]:
+        return self.store.extents.discarded(keys) + self.store.extents.removed_while_pending(keys)
 
     async def refresh(self) -> bool:
         return self.in_service and await self.store.tailer.refresh()

@@ -38,6 +38,7 @@ class _Scan(NamedTuple):
     was_clean: bool
     kept: Records
     """The extents that stay."""
+    gone: Records
     plan: ErasePlan
 
 
@@ -107,6 +108,7 @@ class SegmentEraser:
                 return DRIVE_FAILED
             expires_ns = int(self._retention.expires_ns(scan.kept, namespaces).min(initial=NEVER))
             notes = bytearray(stale.of_records(self._extents.unindexed(number, scan.kept)))
+            segment.forget_discarded(scan.gone, scan.kept)
             if (scan.lease, scan.records) == (segment.lease, segment.records):
                 segment.covered_pages = scan.covered_pages
             segment.cleaned_ns, is_done = began_ns, scan.lease == segment.lease
@@ -137,7 +139,8 @@ class SegmentEraser:
         kept, gone, covered_pages = found.pick(~dead), found.pick(dead), found.covered_pages()
         is_clean = self._clean.is_clean(number, lease, covered_pages)
         plan = await compute(lambda: ErasePlan.of(self._extents.layout, number, image, kept, gone, is_clean))
-        return _Scan(lease, int(found.positions.max(initial=-1)) + 1, covered_pages, is_clean, kept.extents(), plan)
+        records = int(found.positions.max(initial=-1)) + 1
+        return _Scan(lease, records, covered_pages, is_clean, kept.extents(), gone, plan)
 
     async def _apply(self, number: int, plan: ErasePlan) -> bool:
         if not await self._wiper.wipe(plan.ranges):

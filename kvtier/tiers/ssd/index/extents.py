@@ -3,6 +3,8 @@
 - A stored block has one valid copy, with the checksum that its bytes must match.
 - A payload that the index stops leading to stays on the drive, so its segment gets a note in `Segment.stale`. Purges
   rely on that to find every copy of a block.
+- A discarded block leaves its place in its chain in `Segment.discarded`, until it is erased or the segment is reused.
+  So a purge that names the block covers what it would have covered without the discard.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,14 +13,14 @@ from itertools import accumulate, compress, filterfalse
 
 from kvtier.columns import column, extend, extremes, fill, having, pick, scatter
 from kvtier.eviction import POLICIES
-from kvtier.index.block_index import STORED
+from kvtier.index.block_index import PENDING, STORED
 from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, Runs, merge, padded_sizes
 from kvtier.policy.locations import BlockLocations, SegmentUsage
 from kvtier.policy.purge.coverage import covered_by, disown
-from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import TargetIndex
 from kvtier.policy.reclaim import SegmentFacts
 from kvtier.tiers.ssd.format.records import Records
@@ -44,10 +46,22 @@ class Segment(SegmentUsage):
     """The copies of which only some extents are known, each with a note like those in `stale`."""
     stale: bytearray = field(default_factory=bytearray)
     """Notes on the payloads here that the index does not lead to."""
+    discarded: dict[Key, tuple[Place, ...]] = field(default_factory=dict)
+    """The discarded blocks that lie here. A key has several places if it was put again in another chain."""
     expires_ns: int = NEVER
     """When the first of its payloads expires, stale or not."""
     cleaned_ns: int = 0
     """When the pages that no record covers were last erased."""
+
+    def forget_discarded(self, erased: Records, kept: Records) -> None:
+        """Forget the places of the discarded blocks of which no copy is left here."""
+
+        def named(found: Records) -> set[tuple[Key, Key]]:
+            return set(zip(found["key"].tolist(), found["root"].tolist(), strict=True))
+
+        for key, root in named(erased) - named(kept) if self.discarded else ():
+            if left := tuple(place for place in self.discarded.pop(key, ()) if place.root != root):
+                self.discarded[key] = left
 
 
 class ExtentMap(BlockLocations[Segment]):
@@ -149,6 +163,8 @@ class ExtentMap(BlockLocations[Segment]):
 
         A discarded block stays readable while it is pinned, since a write-back to a slower tier may depend on it.
         """
+        if cause is MissCause.DISCARDED:
+            self._note_discarded(slots)
         self.drop(filterfalse(self.blocks.pinned, slots) if cause is MissCause.DISCARDED else slots, cause)
         in_use = having(self.blocks.state, slots)
         self._note_stale(having(self._offset, in_use), None)
@@ -177,8 +193,19 @@ class ExtentMap(BlockLocations[Segment]):
             [row for row, (slot, at, known) in places if at != known and at not in dict(self._split.get(slot, ()))]
         )
 
+    def discarded(self, keys: set[Key]) -> list[Place]:
+        """Return the places of the discarded blocks with these keys that still lie in the log."""
+        noted = (segment.discarded for segment in self.segments if segment.discarded)
+        return [place for own in noted for key in own.keys() & keys for place in own[key]]
+
+    def removed_while_pending(self, keys: set[Key]) -> list[Place]:
+        """Return the places of the removed blocks with these keys that are still on their way to the log."""
+        blocks = self.blocks
+        slots = [slot for slot, key in blocks.table.hidden.items() if key in keys and blocks.state[slot] == PENDING]
+        return [Place.of(blocks, slot) for slot in slots]
+
     def lineage(self) -> Lineage:
-        return Lineage([self.blocks])
+        return Lineage([self.blocks], discarded=self.discarded)
 
     def _offsets(self, number: int, found: Records) -> list[int]:
         offsets: list[int] = (self.layout.data_offset(number) + found.numbers("segment_page") * PAGE_BYTES).tolist()
@@ -188,6 +215,12 @@ class ExtentMap(BlockLocations[Segment]):
         for number, own in self.by_segment(slots).items() if slots else ():
             if (segment := self.segments[number]) is not reused:
                 segment.stale += stale.of_slots(self.blocks.tags, own)
+
+    def _note_discarded(self, slots: Sequence[int]) -> None:
+        for number, own in self.by_segment(slots).items() if slots else ():
+            noted = self.segments[number].discarded
+            for place in (Place.of(self.blocks, slot) for slot in own):
+                noted[place.key] = tuple({place, *noted.get(place.key, ())})
 
     def _describe(
         self, slots: Sequence[int], by_segment: dict[int, list[int]], checksums: Sequence[int], seals: Sequence[bytes]
@@ -199,8 +232,9 @@ class ExtentMap(BlockLocations[Segment]):
                 self.seals[slot] = seal
         for number, own in by_segment.items():
             segment = self.segments[number]
-            if not extremes(self.blocks.tags.scope, own)[0]:  # a block that was purged during its write has no tags
+            if not extremes(self.blocks.tags.scope, own)[0]:  # a block removed during its write has no owner
                 segment.stale += stale.ANYONE
+                self._note_discarded([slot for slot in own if slot in self.blocks.table.hidden])
             segment.expires_ns = min(segment.expires_ns, extremes(self.blocks.tags.until_ns, own)[0])
 
     def _stored(self, slots: Iterable[int]) -> list[int]:
