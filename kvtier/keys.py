@@ -80,12 +80,21 @@ class Chain:
     tenant: bytes
     linked: bool = True
     """False when the keys are independent, and each is its own root."""
+    gap: tuple[Key, int] | None = None
+    """For keys that begin behind blocks which are not cached: the root of the whole chain, and the depth of `keys[0]`.
+
+    The first key then has no parent, so that every tier takes it.
+    """
 
     def parent(self, position: int) -> Key:
         return self.keys[position - 1] if self.linked and position else NO_KEY
 
     def root(self, position: int) -> Key:
-        return self.keys[0 if self.linked else position]
+        return self.gap[0] if self.gap else self.keys[0 if self.linked else position]
+
+    def depth(self, position: int) -> int:
+        """Return how many blocks come before this one in its whole chain."""
+        return position + (self.gap[1] if self.gap else 0) if self.linked else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -132,7 +132,8 @@ class BlockCalls:
             start = args.first
             while start and self._engine.lookup(keys[start - 1 : start]):
                 start -= 1
-            args = replace(args, chain=replace(args.chain, keys=keys[start:]), first=args.first - start)
+            chain = replace(args.chain, keys=keys[start:], gap=(keys[0], start) if start else None)
+            args = replace(args, chain=chain, first=args.first - start)
         if args.timeout_s is not None:
             args = replace(args, timeout_s=args.timeout_s - (clock.now_s() - began_s))
         if start and hints.decode_from is not None:

@@ -20,7 +20,7 @@ from typing import Literal
 
 from kvtier.columns import pick
 from kvtier.index.block_index import ABSENT, STORED
-from kvtier.keys import Key
+from kvtier.keys import NO_KEY, Key
 from kvtier.tiers.stack import TierStack
 
 log = logging.getLogger("kvtier")
@@ -35,7 +35,7 @@ class BlockEvent:
     keys: list[bytes]
     """The caller's own keys, in chain order."""
     parent: bytes | None
-    """The key before `keys[0]`. None for the start of a chain, and for a parent that no call has named."""
+    """The key before `keys[0]`. None at the start of a chain, after a gap, and if no call has named the parent."""
     tenant: str | None
     """As given by the call that first named the blocks."""
     sizes: list[int]
@@ -91,7 +91,7 @@ class EventFeed:
             for key, slot in compress(zip(lacking, slots, strict=True), pick(blocks.state, slots)):
                 at, parent_key = positions[key], blocks.parent_key(slot)
                 parent: bytes | None = None
-                if is_chain and at:
+                if is_chain and at and parent_key != NO_KEY:
                     parent = names[at - 1]
                 elif parent_key in positions:
                     parent = names[positions[parent_key]]
@@ -120,6 +120,9 @@ class EventFeed:
                 before, now = block.announced[level], index.size[slot] if index.state[slot] == STORED else 0
                 if before != now:
                     block.announced[level] = now
+                    # A block that was put after a gap gets its parent when a call on the whole chain copies it here.
+                    if now and block.parent is None and (parent := self._blocks.get(index.parent_key(slot))):
+                        block.parent = parent.name
                     left += [(block, before)] if before else []
                     came += [(block, now)] if now else []
             removed += _as_events("removed", tier.name, left)

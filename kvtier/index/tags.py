@@ -51,8 +51,8 @@ class BlockTags(NamedTuple):
 
     @classmethod
     def new(cls, chain: Chain, first: int, count: int, now_ns: int, ttl_cs: int) -> Self:
-        roots = chain.keys[0] * count if chain.linked else b"".join(chain.keys[first : first + count])
-        depths = range(first, first + count) if chain.linked else [0] * count
+        roots = chain.root(0) * count if chain.linked else b"".join(chain.keys[first : first + count])
+        depths = range(chain.depth(first), chain.depth(first + count)) if chain.linked else [0] * count
         return cls([scope_of(chain)] * count, roots, depths, [now_ns] * count, [ttl_cs] * count, now_ns)
 
 

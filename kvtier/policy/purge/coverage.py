@@ -61,6 +61,11 @@ def covers_call(targets: TargetIndex, chain: Chain, tiers: Sequence[BlockIndex],
         return True
     if any(chain.keys[branch.depth : branch.depth + 1] == [branch.digest] for branch in targets.branches):
         return True
+    if chain.gap:  # the blocks in the gap are unknown, so the chain may be on any branch that begins there
+        root, depth = chain.gap
+        own = [branch for branch in targets.branches if branch.root == root]
+        if targets.covering(scope, root) or any(branch.depth < depth or branch.digest in chain.keys for branch in own):
+            return True
     # A caller may begin in the middle of a chain, and a get may name no tenant.
     for blocks in tiers:
         tags = blocks.tags

@@ -210,7 +210,7 @@ def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_c
         done = len(described)
         at, own = origin.first + done, sizes[done : done + len(list(same))]
         names = NO_KEY, chain.parent(at), chain.root(at), chain.namespace, chain.tenant
-        first = _DESCRIPTION.pack(*names, born, 0, at * chain.linked, origin.epoch, ttl, phase, b"", b"")
+        first = _DESCRIPTION.pack(*names, born, 0, chain.depth(at), origin.epoch, ttl, phase, b"", b"")
         described += describe_blocks(first, chain.keys[at : at + len(own)], own, chain.linked)
     return described
 
