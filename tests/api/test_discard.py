@@ -192,7 +192,8 @@ async def test_a_write_back_from_flash_outlives_the_removal_of_its_source(
         await cache.flush()
         faults.hung, faults.only = {"read", "write"}, lambda commands: not is_index(commands)
         putting, ssd = asyncio.create_task(put(cache, A)), open_tier(cache, "ssd")
-        await until(lambda: ssd.blocks.pin_count)
+        while not ssd.blocks.pin_count:
+            await asyncio.sleep(0)
         if moment.endswith("written"):
             await until(lambda: faults.waiting)
         if moment.startswith("discarded"):
@@ -262,11 +263,11 @@ async def test_a_purge_that_names_only_discarded_keys_still_finds_their_chain(
 async def test_a_purge_of_one_branch_spares_a_discarded_one_that_another_process_serves(store):
     async with ssd_cache(store) as cache, ssd_cache(store) as other:
         await put(cache, A)
-        await put(cache, A[:2] + B)
+        await put(cache, fork := A[:2] + chain("spans segments", 60))
         await cache.flush()
-        await cache.discard(B[:1])
+        await cache.discard(fork[2:3])
         await cache.purge(prefix=A, start=2)
-        assert (on_disk(store, A), (await get(other, A[:2] + B)).blocks) == (2, 6)
+        assert (on_disk(store, A), (await get(other, fork)).blocks) == (2, 62)
 
 
 async def test_a_discarded_block_is_forgotten_once_it_is_erased_or_written_over(store):
