@@ -8,13 +8,17 @@ PARALLEL := --numprocesses 4 --dist worksteal
 IN_PAIRS := --numprocesses 2 --dist worksteal
 ENVIRONMENT := $(PYTHON) -m tests.system.environments
 BY_FILE := --dist loadfile
-# The tools' studies check arithmetic at length. On other versions, the tests of the commands run the same code.
-NO_STUDIES := $(addprefix --ignore tests/tools/,sim/test_log.py sim/test_replay.py plan wear gate/test_gain.py)
+# These check arithmetic at length. On other versions of Python and the libraries, shorter tests run the same code.
+NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_replay.py tools/plan tools/wear \
+	tools/gate/test_gain.py engine/test_flash.py engine/test_purge_model.py tiers/ssd/test_purge_cost.py)
 # Tests start hundreds of Python processes. Without bytecode files, each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang
 .PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared
+
+# One thread for each model: torch's threads spin while they wait for a core that another test process has.
+test test-pure test-lowest test-slow: export OMP_NUM_THREADS := 1
 
 setup: $(READY)
 
@@ -36,10 +40,10 @@ all: lint test test-pure test-newest test-lowest test-slow valkey fdp-all sglang
 test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-# The parts that have C versions, on their Python.
+# The parts that have C versions, without the C module. Child processes would have it, so their tests are left out.
 test-pure: $(READY)
-	$(BIN)/pytest $(PARALLEL) --pure --no-skips tests/tiers/test_conformance.py tests/test_keys.py tests/io tests/memory tests/runtime tests/eviction \
-		tests/index tests/policy tests/tiers/ssd tests/api/test_tensors.py $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --pure --no-skips --ignore tests/tiers/ssd/test_processes.py tests/test_keys.py \
+		$(addprefix tests/,io memory runtime eviction index policy tiers/ssd tiers/test_conformance.py api/test_tensors.py) $(ARGS)
 
 # What `make test` runs, less what needs torch. It uses the C module that setup built, as a wheel's user would.
 test-newest: $(READY)
@@ -53,9 +57,8 @@ test-lowest: $(READY) $(SERVERS)
 		tests/tiers/shared/test_connections.py $(ARGS)
 	$(ENVIRONMENT) lowest-transformers -m pytest --no-skips tests/integrations/test_transformers*.py $(ARGS)
 
-# One thread for each model: torch's threads spin while they wait for a core that another process has.
 test-slow: $(READY) $(SERVERS)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 $(BY_FILE) --no-loadscope-reorder -m slow --no-skips $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(BY_FILE) --no-loadscope-reorder -m slow --no-skips $(ARGS)
 
 # The long forms of the tests that inject faults, as docs/guarantees.md describes them.
 test-long: $(READY)
