@@ -33,22 +33,26 @@ ABSENT, PENDING, STORED = 0, 1, 2
 
 
 class Space(Protocol):
-    """The tier's side of an index: it gives live blocks their room, and takes it back."""
+    """The tier's side of an index: it gives live blocks their room, and takes it back. Inherit for the defaults."""
 
-    keeps_evicted: bool
+    keeps_evicted: bool = False
     """Whether an evicted block stays readable, as in a log."""
 
     def cost(self, size_bytes: int) -> int:
         """Return what a block of this size takes from the capacity."""
+        return size_bytes
 
     def grow(self, extra: int) -> None:
         """Make room for `extra` more slots."""
+        return
 
     def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
         """Learn that these blocks now count against the capacity."""
+        return
 
     def mark_evicted(self, slots: Sequence[int], sizes: Column) -> None:
         """Learn that these blocks no longer count against the capacity."""
+        return
 
 
 class BlockIndex:

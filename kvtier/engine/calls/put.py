@@ -308,8 +308,10 @@ class Put(Call):
 
     def _lost_parent(self, tier: Tier, position: int) -> bool:
         """Whether a discard has taken the block before this position out of a tier."""
-        parent = self.chain.parent(position)
-        return tier.blocks.lacks(parent) and tier.blocks.history.latest(parent) is MissCause.DISCARDED
+        blocks, parent = tier.blocks, self.chain.parent(position)
+        if not (blocks.counters.evictions["discarded"] and blocks.lacks(parent)):
+            return False  # without a scan of the history
+        return blocks.history.latest(parent) is MissCause.DISCARDED
 
     def _write_back(self, batch: Batch) -> WriteBack:
         decode_from = self._hints.decode_from

@@ -10,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
-from kvtier.columns import Column, Numbers
+from kvtier.columns import Numbers
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import BlockIndex
+from kvtier.index.block_index import BlockIndex, Space
 from kvtier.keys import Chain, Origin, Phase
 from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, survey
 from kvtier.tools.traces.trace import Trace
@@ -35,31 +35,16 @@ class SimTier(Protocol):
         """Store the newly allocated blocks in `slots`: commit those that find room, and drop the rest."""
 
 
-class SimMemory(SimTier):
-    """A simulated HBM or host RAM tier.
-
-    The tier also acts as its index's `Space`. Blocks have no address here, so those methods do nothing.
-    """
+class SimMemory(SimTier, Space):
+    """A simulated HBM or host RAM tier. It is its own `Space`, in which blocks need no place."""
 
     traits = Traits(addressable=True)
-    keeps_evicted = False
 
     def __init__(self, capacity_blocks: int, policy: Policy, block_bytes: int = 1) -> None:
         self.blocks = BlockIndex(capacity_blocks * block_bytes, policy, self)
 
     def write(self, slots: list[int], origin: Origin) -> None:
         self.blocks.commit(slots)
-
-    def cost(self, size_bytes: int) -> int:
-        return size_bytes
-
-    def grow(self, extra: int) -> None:
-        pass
-
-    def mark_live(self, slots: Sequence[int], sizes: Column) -> None:
-        pass
-
-    mark_evicted = mark_live
 
 
 class SimCache:
