@@ -134,11 +134,9 @@ class BlockCalls:
                 start -= 1
             chain = replace(args.chain, keys=keys[start:], gap=(keys[0], start) if start else None)
             args = replace(args, chain=chain, first=args.first - start)
-        if args.timeout_s is not None:
-            args = replace(args, timeout_s=args.timeout_s - (clock.now_s() - began_s))
         if start and hints.decode_from is not None:
             hints = replace(hints, decode_from=hints.decode_from - start)
-        return args, hints
+        return args.after(clock.now_s() - began_s), hints
 
 
 def check_distinct(keys: Sequence[Key], earlier: Set[Key] = frozenset()) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -245,7 +245,7 @@ class Engine(Lifecycle):
             self._explainer.note_declined(keys[declined.stop], declined.load_s, declined.recompute_s)
             self.statistics.gets.declined_blocks += declined.blocks
             args = declined.applied_to(args)
-        return args if args.timeout_s is None else replace(args, timeout_s=args.timeout_s - (clock.now_s() - began_s))
+        return args.after(clock.now_s() - began_s)
 
     async def _open_tiers(self, register: Register | None) -> None:
         settings = self.settings

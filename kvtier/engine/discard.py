@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kvtier.index.history import MissCause
 from kvtier.keys import Key
-from kvtier.policy.purge.coverage import present
+from kvtier.policy.purge.coverage import only_present
 from kvtier.tiers.base import Tier
 from kvtier.tiers.stack import TierStack
 
@@ -42,7 +42,6 @@ def _with_descendants(tiers: Sequence[Tier], keys: Sequence[Key]) -> list[Key]:
 
 def _remove(tiers: Sequence[Tier], keys: Sequence[Key]) -> None:
     for tier in tiers:
-        slots = tier.blocks.table.find_all(keys)
-        slots = [slot for slot, is_there in zip(slots, present(tier.blocks, slots).tolist(), strict=True) if is_there]
+        slots = only_present(tier.blocks, tier.blocks.table.find_all(keys))
         tier.blocks.counters.evictions["discarded"] += len(slots)
         tier.remove(slots, MissCause.DISCARDED)

@@ -4,7 +4,7 @@ import asyncio
 
 from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
-from kvtier.policy.purge.coverage import present
+from kvtier.policy.purge.coverage import only_present, present
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.base import Tier
@@ -76,7 +76,6 @@ class Expiry:
 
     def _remove(self, tier: Tier, slots: list[int], by_ns: int) -> None:
         # Some slots may have been given to other blocks since they were chosen.
-        until_ns, still = tier.blocks.tags.until_ns, present(tier.blocks, slots).tolist()
-        slots = [slot for slot, there in zip(slots, still, strict=True) if there and until_ns[slot] <= by_ns]
+        slots = [slot for slot in only_present(tier.blocks, slots) if tier.blocks.tags.until_ns[slot] <= by_ns]
         tier.blocks.counters.evictions["expired"] += len(slots)
         tier.remove(slots, MissCause.EXPIRED)

@@ -54,8 +54,7 @@ class Lifecycle(ABC):
 
     def check(self) -> None:
         """Raise unless the cache is open. Any thread may call this."""
-        if self._pid != os.getpid():
-            raise KVTierError(forks.REFUSAL)
+        self.check_process()
         if self._closing is not None:
             raise KVTierError("The cache is closed.")
         if not self._has_opened:

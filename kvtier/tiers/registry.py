@@ -59,22 +59,23 @@ def configured(settings: Settings) -> list[TierType]:
 def check(stack: TierStack, settings: Settings) -> None:
     """Raise if the tier that was opened last breaks a rule of the protocol."""
     *faster, tier = stack.all
-    traits, has_admission = tier.traits, isinstance(settings.tiers[tier.name], PersistentTierSettings)
-    problems = {
-        "is registered in the wrong place. Tiers in memory come first, then this node's drives, then the remote ones": (
-            not stack.roles.is_in_order
-        ),
-        "is not addressable, so it needs `staging` and `links`": not (
-            traits.addressable or (tier.staging and tier.links)
-        ),
-        "is persistent, so its settings must be a PersistentTierSettings": traits.persistent and not has_admission,
-        "is remote, so it needs a `purge_log`, or a purge would miss its blocks": traits.remote and not tier.purge_log,
-        "has the same `home` as a faster tier": traits.home
-        and any(other.traits.home is traits.home for other in faster),
-    }
-    for problem, is_there in problems.items():
-        if is_there:
-            raise KVTierError(f"The tier {tier.name} {problem}.")
+    traits = tier.traits
+    if not stack.roles.is_in_order:
+        problem = (
+            "is registered in the wrong place. "
+            "Tiers in memory come first, then this node's drives, then the remote ones"
+        )
+    elif not traits.addressable and not (tier.staging and tier.links):
+        problem = "is not addressable, so it needs `staging` and `links`"
+    elif traits.persistent and not isinstance(settings.tiers[tier.name], PersistentTierSettings):
+        problem = "is persistent, so its settings must be a PersistentTierSettings"
+    elif traits.remote and not tier.purge_log:
+        problem = "is remote, so it needs a `purge_log`, or a purge would miss its blocks"
+    elif traits.home and any(other.traits.home is traits.home for other in faster):
+        problem = "has the same `home` as a faster tier"
+    else:
+        return
+    raise KVTierError(f"The tier {tier.name} {problem}.")
 
 
 async def _open_hbm(context: TierContext) -> Tier:

@@ -1,6 +1,6 @@
 """What the public classes pass to the engine, and what they get back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvtier.errors import Reason
 from kvtier.keys import Chain
@@ -33,6 +33,10 @@ class CallArgs:
     """Why the chain is shorter than the caller's was."""
     beyond_blocks: int = 0
     """By how much it is shorter."""
+
+    def after(self, spent_s: float) -> "CallArgs":
+        """Return the arguments for a call that has already spent some of its time."""
+        return self if self.timeout_s is None else replace(self, timeout_s=self.timeout_s - spent_s)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Finding the blocks and the calls that a purge covers, and taking such blocks out of a tier."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import compress
 from operator import attrgetter
 
 import numpy as np
@@ -44,6 +45,10 @@ def present(blocks: BlockIndex, among: list[int] | NDArray[np.intp] | slice = sl
     scopes, states = np.frombuffer(blocks.tags.scope, np.uint32), np.frombuffer(blocks.state, np.uint8)
     found: NDArray[np.bool_] = (scopes[among] != 0) & (states[among] != ABSENT)
     return found
+
+
+def only_present(blocks: BlockIndex, slots: list[int]) -> list[int]:
+    return list(compress(slots, present(blocks, slots).tolist()))
 
 
 def covered_by(blocks: BlockIndex, targets: TargetIndex, lineage: Lineage) -> list[int]:
