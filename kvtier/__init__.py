@@ -13,7 +13,7 @@ from kvtier.errors import KVTierError, Overloaded, Reason
 from kvtier.keys import digest
 from kvtier.settings import HostSettings, Settings
 from kvtier.tensors.paged import Paged
-from kvtier.tensors.spec import KVSpec
+from kvtier.tensors.spec import KVSpec, Part
 
 __version__ = "0.1.0"
 
@@ -34,6 +34,7 @@ __all__ = [
     "KVTierError",
     "Overloaded",
     "Paged",
+    "Part",
     "Reason",
     "Regions",
     "Request",

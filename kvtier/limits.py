@@ -14,6 +14,8 @@ MAX_TOKENS = 1 << 26
 MAX_NAME_LENGTH = 4096
 """In characters, or in bytes for a digest that is given as bytes."""
 MAX_MEDIA = 1 << 16
+MAX_PARTS = 256
+MAX_STATE_BYTES = 16 << 30
 
 
 def length(values: Any) -> int:

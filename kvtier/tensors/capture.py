@@ -43,7 +43,7 @@ class CallerStream:
         """
         streams, fence = self.streams, self.fence
         with streams.api.stream(fence.stream) if streams and fence else nullcontext():
-            tensor = torch.empty(spec.shape(tokens), dtype=getattr(torch, spec.dtype), device=self.device)
+            tensor = torch.empty(spec.shape(tokens), dtype=getattr(torch, str(spec.dtype)), device=self.device)
             if start:
                 head = tensor[:, :, :start].view(torch.uint8)
                 assign(head, torch.zeros((), dtype=torch.uint8, device=self.device), on_gpu=streams is not None)
@@ -60,7 +60,7 @@ def as_pages(hbm: HbmTier, keys: Sequence[Key], spec: KVSpec, chunk_tokens: int)
     """Show the HBM tier as a paged pool, in which a page is a chunk."""
     size_bytes = spec.bytes_per_token * chunk_tokens
     stride, pool = block_stride(size_bytes), hbm.pool.tensor
-    rows = pool[: len(pool) - len(pool) % stride].view(-1, stride)[:, :size_bytes].view(getattr(torch, spec.dtype))
+    rows = pool[: len(pool) - len(pool) % stride].view(-1, stride)[:, :size_bytes].view(getattr(torch, str(spec.dtype)))
     pages = torch.unflatten(rows, 1, spec.shape(chunk_tokens)).movedim(0, 2)
     return Paged(pages, [offset // stride for offset in hbm.offsets(keys)])
 

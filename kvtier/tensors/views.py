@@ -77,7 +77,7 @@ def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> KVView:
     for at, own_name, item in found:
         _check_storage(item, own_name)
         if (strides := kinds.get(kind := (item.shape, item.stride(), item.dtype, item.device))) is None:
-            _check_form(item, own_name, inner, sizes, getattr(torch, spec.dtype))
+            _check_form(item, own_name, inner, sizes, getattr(torch, str(spec.dtype)))
             if (item.device, item.shape) != (first.device, first.shape):
                 raise KVTierError(
                     f"The tensors of {name} must have one shape and be on one device, but {own_name} differs from "

@@ -94,7 +94,7 @@ async def test_tokens_are_a_list_an_array_or_a_tensor():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"dtype": "int8"}, "dtype"),
+        ({"dtype": "int4"}, "dtype"),
         ({"dtype": "fp8"}, "dtype"),
         ({"layers": 0}, "layers"),
         ({"model": ""}, "model"),

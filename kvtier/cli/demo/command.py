@@ -114,7 +114,7 @@ def _ask_in_new_process(name: str, document_tokens: int, settings: Settings) -> 
 def _evict_document(cache: BlockingKVCache, tokens: int, tenant: str) -> None:
     """Put `tokens` of zeros for another tenant, to push the document out of the faster tiers."""
     cache.flush()
-    zeros = torch.zeros((), dtype=getattr(torch, cache.spec.dtype)).expand(cache.spec.shape(tokens))
+    zeros = torch.zeros((), dtype=getattr(torch, str(cache.spec.dtype))).expand(cache.spec.shape(tokens))
     cache.put(torch.zeros(tokens, dtype=torch.int64), zeros, tenant=tenant)
     cache.flush()
 

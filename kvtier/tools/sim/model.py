@@ -66,7 +66,7 @@ def from_dimensions(
         raise KVTierError(f"{problems(error)}, not {dtype!r}. Choose one with --dtype.") from None
     if spec.bytes_per_token > GIB:
         raise KVTierError(f"{name} would keep over 1 GiB of KV for each token, so its dimensions must be wrong.")
-    return ModelSize(name, spec.bytes_per_token, layers, kv_heads, head_dim, latent_dim, spec.dtype, notes)
+    return ModelSize(name, spec.bytes_per_token, layers, kv_heads, head_dim, latent_dim, str(spec.dtype), notes)
 
 
 def default_model(dtype: str | None = None) -> ModelSize:
