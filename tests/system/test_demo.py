@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvtier.cli import main
-from kvtier.integrations.transformers.models import KVLayout
+from kvtier.integrations.transformers.layout import KVLayout
 
 pytestmark = [pytest.mark.slow, pytest.mark.first, pytest.mark.timeout(900)]
 

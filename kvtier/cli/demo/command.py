@@ -18,7 +18,7 @@ from kvtier.cli.demo.document import QUESTIONS
 from kvtier.cli.demo.model import DemoAnswer, DemoModel
 from kvtier.errors import KVTierError
 from kvtier.integrations.transformers import PrefixCache
-from kvtier.integrations.transformers.models import inspect_model
+from kvtier.integrations.transformers.probe import inspect_model
 from kvtier.memory.buffers import round_up
 from kvtier.runtime.machine import filesystem_type
 from kvtier.settings import Settings

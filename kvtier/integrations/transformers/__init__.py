@@ -9,11 +9,19 @@ from typing import Any, Self, SupportsIndex
 
 import torch
 
+try:
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError("This needs transformers. Install kvtier with its extra: kvtier[transformers].") from error
+
 from kvtier import BlockingKVCache, Hit, KVTierError, Reason, Settings, Stored
 from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
-from kvtier.integrations.transformers.models import KVLayout, WatchedCache, inspect_model, model_name
+from kvtier.integrations.transformers.layout import KVLayout
+from kvtier.integrations.transformers.models import model_name
 from kvtier.integrations.transformers.options import checked_options
+from kvtier.integrations.transformers.probe import inspect_model
 from kvtier.integrations.transformers.state import ModelState, StateReader
+from kvtier.integrations.transformers.watched_cache import WatchedCache
 
 __all__ = ["PrefixCache"]
 
