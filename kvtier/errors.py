@@ -43,5 +43,8 @@ class Reason(StrEnum):
         return repr(self.value)
 
 
+ENDS_A_CALL = (Reason.TIMEOUT, Reason.PURGED, Reason.CLOSED)
+"""After one of these, a call that has several steps takes no further one."""
+
 Faults = dict[int, Reason]
 """The blocks of a batch that failed, by position. Empty when all went well."""

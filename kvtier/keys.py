@@ -1,4 +1,4 @@
-"""Identity: how namespaces, tenants and tokens become 128-bit keys.
+"""Identity: how namespaces, tenants and blocks become 128-bit keys.
 
 Stores outlive releases, so nothing here may change what it returns. docs/format.md has the recipe.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.errors import KVTierError
-from kvtier.limits import MAX_KEY_BYTES, MAX_KEYS, MAX_MEDIA, MAX_TOKENS, check_key_count, check_name, length
+from kvtier.limits import MAX_KEY_BYTES, MAX_KEYS, MAX_TOKENS, check_key_count, check_name, length
 from kvtier.native import borrow, with_c_version, with_c_version_if
 
 Key = bytes
@@ -30,9 +30,12 @@ Phase = Literal["prefill", "decode"]
 Tokens = Any
 """Token ids: a list, a numpy array or a tensor. `Any`, because naming a tensor would import torch."""
 Digest = str | bytes
-Media = Digest | Sequence[Digest]
+Media = Digest | Sequence[Digest] | Mapping[int, Digest]
+"""Digests that count for a whole prompt, or each under the position of its medium's first token."""
 
-_CHUNK_TAG = b"kvtier chunk"
+SIDE_BLOCK = 1 << 31
+"""Set in the depth of a block that hangs off a chain and does not continue it."""
+
 _PAGE_KEYS = 8
 _LENGTH = struct.Struct("<Q")
 _HAS_SHA256 = borrow("use_sha256", "_hashlib", "SHA256_Init", "SHA256_Update", "SHA256_Final")
@@ -86,6 +89,11 @@ class Chain:
     The first key then has no parent, so that every tier takes it.
     """
 
+    @property
+    def reach(self) -> int:
+        """How many blocks long a prompt these keys show."""
+        return len(self.keys)
+
     def parent(self, position: int) -> Key:
         return self.keys[position - 1] if self.linked and position else NO_KEY
 
@@ -95,6 +103,38 @@ class Chain:
     def depth(self, position: int) -> int:
         """Return how many blocks come before this one in its whole chain."""
         return position + (self.gap[1] if self.gap else 0) if self.linked else 0
+
+    def places(self, first: int, count: int) -> tuple[bytes, Sequence[int]]:
+        """Return some blocks' roots, one after the other, and their depths."""
+        if not self.linked:
+            return b"".join(self.keys[first : first + count]), [0] * count
+        return self.root(0) * count, range(self.depth(first), self.depth(first + count))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SideChain(Chain):
+    """The keys of side blocks. They are independent of each other, and each hangs off a block of a chain."""
+
+    linked: bool = False
+    parents: Sequence[Key]
+    roots: Sequence[Key]
+    depths: Sequence[int]
+
+    @property
+    def reach(self) -> int:
+        return max(self.depths, default=0) & ~SIDE_BLOCK
+
+    def parent(self, position: int) -> Key:
+        return self.parents[position]
+
+    def root(self, position: int) -> Key:
+        return self.roots[position]
+
+    def depth(self, position: int) -> int:
+        return self.depths[position]
+
+    def places(self, first: int, count: int) -> tuple[bytes, Sequence[int]]:
+        return b"".join(self.roots[first : first + count]), self.depths[first : first + count]
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,23 +185,6 @@ def tenant_digest(tenant: str | None) -> bytes:
     return digest({"tenant": tenant})
 
 
-def chain_seed(namespace: bytes, tenant: bytes, adapter: object, media: object) -> bytes:
-    """Return the seed of a token chain's hash. `media` is one digest or a list of them."""
-    items = () if media is None else media if isinstance(media, list | tuple) else (media,)
-    if len(items) > MAX_MEDIA:
-        raise KVTierError(f"media has more digests than the limit of {MAX_MEDIA:,}. Pass one digest of them all.")
-    given = {f"media[{position}]": item for position, item in enumerate(items)}
-    if adapter is not None:
-        given["adapter"] = adapter
-    fields: dict[str, str | bytes] = {"namespace": namespace, "tenant": tenant}
-    for name, value in given.items():
-        if not isinstance(value, str | bytes):
-            raise KVTierError(f"{name} must be a digest, as str or bytes, not {type(value).__name__}.")
-        check_name(name, value)
-        fields[name] = value
-    return digest(fields)
-
-
 def block_keys(namespace: bytes, tenant: bytes, names: Iterable[bytes], before: int = 0) -> list[Key]:
     """Hash a caller's own keys with a namespace and a tenant. `before` earlier keys count towards the chain's limit."""
     return scoped_keys(b"kvtier block" + namespace + tenant, checked_names(names, before))
@@ -195,29 +218,9 @@ def lazy_block_keys(namespace: bytes, tenant: bytes, prefix: Sequence[bytes], ow
     return LazyKeys(len(names) + len(own), fetch)
 
 
-def token_keys(seed: bytes, packed: memoryview, chunk_tokens: int) -> list[Key]:
-    """Chain the whole chunks of `packed`: each key covers the seed and every token up to its end."""
-    return chained_keys(_CHUNK_TAG + seed, packed, chunk_tokens * TOKEN_BYTES)
-
-
-class TokenHasher:
-    """The hash state of a growing chain. It continues `token_keys` of the same arguments, hashing only new tokens."""
-
-    def __init__(self, seed: bytes, packed: memoryview, chunk_tokens: int) -> None:
-        self._chunk_bytes = chunk_tokens * TOKEN_BYTES
-        self._state, self._partial_bytes = sha256(_CHUNK_TAG + seed), len(packed) % self._chunk_bytes
-        self._state.update(packed)
-
-    def extend(self, packed: memoryview) -> list[Key]:
-        """Return the keys of the chunks that these tokens complete."""
-        keys, start = [], 0
-        for end in range(self._chunk_bytes - self._partial_bytes, len(packed) + 1, self._chunk_bytes):
-            self._state.update(packed[start:end])
-            keys.append(self._state.digest()[:KEY_BYTES])
-            start = end
-        self._state.update(packed[start:])
-        self._partial_bytes = (self._partial_bytes + len(packed)) % self._chunk_bytes
-        return keys
+def side_keys(name: bytes, keys: Sequence[Key], positions: Sequence[int]) -> list[Key]:
+    """Return the keys of the side blocks of one kind that hang off a chain at some positions."""
+    return scoped_keys(b"kvtier side" + name, [keys[position] for position in positions])
 
 
 @with_c_version_if(_HAS_SHA256)

@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier import KVTierError, keys
-from kvtier.tensors.spec import namespace_digest
+from kvtier.tensors.layout import BlockLayout
+from kvtier.tensors.sides import sides_along
+from kvtier.tensors.spec import KVSpec, Part, namespace_digest
+from kvtier.token_keys import ChainSeed, TokenHasher
 from tests.support import processes
 from tests.support.tensors import spec
 
@@ -33,26 +36,49 @@ def test_keys_follow_the_documented_recipe():
     tenant = documented_digest(tenant="acme")
     seed = documented_digest(namespace=namespace, tenant=tenant, adapter="lora", **{"media[0]": b"\1"})
     expected = [sha256(b"kvtier chunk" + seed + struct.pack(f"<{n}I", *range(n))).digest()[:16] for n in (2, 4)]
-    found = keys.chain_seed(namespace_digest(spec(), 2), keys.tenant_digest("acme"), "lora", b"\1")
-    assert keys.token_keys(found, keys.pack_tokens([0, 1, 2, 3, 4]), 2) == expected
+    found = ChainSeed.of(namespace_digest(spec(), 2), keys.tenant_digest("acme"), "lora", b"\1", 2)
+    assert found.keys(keys.pack_tokens([0, 1, 2, 3, 4])) == expected
     assert keys.block_keys(namespace, tenant, [b"k"]) == [
         sha256(b"kvtier block" + namespace + tenant + b"k").digest()[:16]
     ]
 
 
+def test_keys_of_parts_and_of_media_with_positions_follow_the_documented_recipe():
+    parts = [Part("b", 2, (3, 4), "uint8", window=8), Part("a", 1, (5,), "float32", state=True)]
+    described = [
+        documented_digest(name="b", layers=2, shape="3,4", dtype="uint8", every=1, window=8, state=0),
+        documented_digest(name="a", layers=1, shape="5", dtype="float32", every=1, state=1),
+    ]
+    ranks = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "dcp_rank": 1, "dcp_size": 2}
+    fields = {"model": "m", "revision": "", "layout": "", **ranks}
+    namespace = documented_digest(**fields, parts=b"".join(sorted(described)), chunk_tokens=2)
+    assert namespace_digest(KVSpec(**fields, parts=parts), 2) == namespace
+
+    seed = documented_digest(namespace=namespace, tenant=bytes(16))
+    first = sha256(b"kvtier chunk" + seed + struct.pack("<2I", 0, 1)).digest()[:16]
+    seed = documented_digest(before=first, media=documented_digest(**{"3": "cat"}))
+    rest = [sha256(b"kvtier chunk" + seed + struct.pack(f"<{n - 2}I", *range(2, n))).digest()[:16] for n in (4, 6)]
+    assert ChainSeed.of(namespace, bytes(16), None, {3: "cat"}, 2).keys(keys.pack_tokens(range(6))) == [first, *rest]
+
+    names = [documented_digest(state=0), documented_digest(window=8)]
+    found = [side.at([0]) for side in sides_along(BlockLayout(parts, 2).sides, [first])]
+    assert found == [[sha256(b"kvtier side" + name + first).digest()[:16]] for name in names]
+
+
 def test_keys_are_the_same_in_every_process():
     code = """
         from kvtier.keys import *
-        print(token_keys(digest({"a": "x", "b": 1}), pack_tokens([1, 2, 3, 4]), 2)[-1].hex())
+        from kvtier.token_keys import ChainSeed
+        print(ChainSeed(digest({"a": "x", "b": 1}), {}, 2).keys(pack_tokens([1, 2, 3, 4]))[-1].hex())
     """
-    here = keys.token_keys(keys.digest({"b": 1, "a": "x"}), keys.pack_tokens([1, 2, 3, 4]), 2)[-1]
+    here = ChainSeed(keys.digest({"b": 1, "a": "x"}), {}, 2).keys(keys.pack_tokens([1, 2, 3, 4]))[-1]
     assert {processes.run(code, PYTHONHASHSEED=seed).stdout.strip() for seed in ("1", "2")} == {here.hex()}
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=8, max_size=8), st.integers(0, 7), st.integers(0, 31))
 def test_a_key_covers_every_token_before_it(tokens, position, bit):
     changed = [token ^ (at == position) << bit for at, token in enumerate(tokens)]
-    before, after = (keys.token_keys(b"", keys.pack_tokens(ids), 2) for ids in (tokens, changed))
+    before, after = (ChainSeed(b"", {}, 2).keys(keys.pack_tokens(ids)) for ids in (tokens, changed))
     assert [left == right for left, right in zip(before, after, strict=True)] == [n < position // 2 for n in range(4)]
 
 
@@ -87,11 +113,12 @@ def test_bad_tokens_are_refused_with_the_cause(tokens, cause):
         keys.pack_tokens(tokens)
 
 
+@pytest.mark.parametrize("media", [None, {0: "a"}, {1: "a", 8: "b", 9: "c", 12: "d", 30: "e", 99: "f"}])
 @pytest.mark.parametrize("prompt", [0, 3, 8, 9])
-def test_extending_a_prompt_gives_the_keys_of_the_whole(prompt):
-    tokens, seed = list(range(40)), bytes(16)
-    begun = seed, keys.pack_tokens(tokens[:prompt]), 4
-    found, hasher = keys.token_keys(*begun), keys.TokenHasher(*begun)
+def test_extending_a_prompt_gives_the_keys_of_the_whole(prompt, media):
+    tokens, seed = list(range(40)), ChainSeed.of(bytes(16), bytes(16), None, media, 4)
+    found = seed.keys(begun := keys.pack_tokens(tokens[:prompt]))
+    hasher = TokenHasher(seed, begun, found)
     for start, stop in itertools.pairwise([prompt, 10, 10, 11, 12, 25, 40]):
         found += hasher.extend(keys.pack_tokens(tokens[start:stop]))
-    assert found == keys.token_keys(seed, keys.pack_tokens(tokens), 4)
+    assert found == seed.keys(keys.pack_tokens(tokens))

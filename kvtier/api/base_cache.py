@@ -17,11 +17,8 @@ class BaseCache:
 
     _namespace: bytes
 
-    def __init__(self, settings: Settings | None, token_bytes: int | None = None) -> None:
-        if not isinstance(settings, Settings | None):
-            raise KVTierError(f"settings must be a kvtier.Settings, not {type(settings).__name__}.")
-        settings = settings or Settings()
-        self._engine = Engine(settings, token_bytes and token_bytes * settings.chunk_tokens)
+    def __init__(self, settings: Settings | None, block_bytes: int | None = None) -> None:
+        self._engine = Engine(checked_settings(settings), block_bytes)
 
     @property
     def settings(self) -> Settings:
@@ -101,3 +98,9 @@ class BaseCache:
     def _serve(self, namespace: bytes) -> None:
         self._namespace = namespace
         self._engine.expiry.add_namespace(namespace)
+
+
+def checked_settings(settings: Settings | None) -> Settings:
+    if not isinstance(settings, Settings | None):
+        raise KVTierError(f"settings must be a kvtier.Settings, not {type(settings).__name__}.")
+    return settings or Settings()

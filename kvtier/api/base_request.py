@@ -5,7 +5,7 @@ changes, so each change is sent there.
 """
 
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,7 @@ from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Key
 from kvtier.limits import whole_number
 from kvtier.metrics import MAX_KIND_CHARACTERS
+from kvtier.policy.hits import SideKeys
 from kvtier.policy.states import OPEN_STATES, RULES, Event, Home, State
 
 if TYPE_CHECKING:
@@ -38,7 +39,14 @@ class BaseRequest:
     """
 
     def __init__(
-        self, engine: Engine, chain: Chain, tokens: int, kind: str, prompt_id: int | None, timeout_s: float | None
+        self,
+        engine: Engine,
+        chain: Chain,
+        tokens: int,
+        kind: str,
+        prompt_id: int | None,
+        timeout_s: float | None,
+        sides_of: Callable[[Sequence[Key]], Sequence[SideKeys]] = lambda _: (),
     ) -> None:
         if not isinstance(kind, str) or len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
             raise KVTierError(f"kind must be printable text of at most {MAX_KIND_CHARACTERS} characters.")
@@ -50,6 +58,7 @@ class BaseRequest:
         engine.check()
         usage, loop = RequestUsage(engine.label(tokens, kind)), engine.loop
         self._context = context = RequestContext(self._chain, keys, timeout_s, usage, Ready(loop), Ready(loop), tokens)
+        context.sides = sides_of(keys)
         engine.on_loop(partial(engine.requests.begin, context))
         self._abandon = weakref.finalize(self, _abandon, engine, context)
         self._abandon.atexit = False

@@ -128,7 +128,7 @@ class BlockCalls:
     async def _after_gap(self, args: CallArgs, hints: PutHints) -> tuple[CallArgs, PutHints]:
         """Make a put's chain begin after the last block of its prefix that is not cached, if there is one."""
         began_s, keys, start = clock.now_s(), args.chain.keys, 0
-        if await self._engine.look_ahead(keys[: args.first], args.timeout_s, 0) < args.first:
+        if (await self._engine.look_ahead(keys[: args.first], args.timeout_s, 0)).matched < args.first:
             start = args.first
             while start and self._engine.lookup(keys[start - 1 : start]):
                 start -= 1

@@ -165,6 +165,7 @@ class BlockingKVCache(_BlockingCache[KVCache]):
     request = _request_form(KVCache.request, BlockingRequest)
     explain, submit_explain = _blocking_forms(KVCache.explain)
     find, submit_find = _blocking_forms(KVCache.find)
+    positions, submit_positions = _blocking_forms(KVCache.positions)
     put, submit_put = _blocking_forms(KVCache.put)
     get, submit_get = _blocking_forms(KVCache.get)
     purge, submit_purge = _blocking_forms(KVCache.purge)

@@ -1,21 +1,25 @@
 """`KVCache`: the cache for callers who have tokens and torch tensors."""
 
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kvtier.api.base_cache import BaseCache
+from kvtier.api.base_cache import BaseCache, checked_settings
 from kvtier.api.kv_request import Request
 from kvtier.api.options import put_hints, slot_timeout_s
 from kvtier.api.results import Hit, Stored
 from kvtier.engine.explain import Explanation
+from kvtier.engine.hybrid.lookup import Reach
 from kvtier.engine.lifecycle import CallOnLoop
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, Digest, Media, Phase, Tokens, chain_seed
-from kvtier.limits import MAX_BLOCK_BYTES, whole_number
+from kvtier.keys import Chain, Digest, Media, Phase, Tokens, tenant_digest
+from kvtier.limits import whole_number
 from kvtier.settings import Settings
-from kvtier.settings.units import format_size
+from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import KV
-from kvtier.tensors.spec import KVSpec, namespace_digest
+from kvtier.tensors.spec import KVSpec, namespace_digest, parts_of
+
+if TYPE_CHECKING:
+    from kvtier.api.kv_calls import HashedPrompt  # imports torch
 
 
 class KVCache(BaseCache):
@@ -29,15 +33,12 @@ class KVCache(BaseCache):
 
         if not isinstance(spec, KVSpec):
             raise KVTierError(f"spec must be a kvtier.KVSpec, not {type(spec).__name__}.")
-        super().__init__(settings, spec.bytes_per_token)
-        self.spec = spec
-        self._chunk_tokens = self.settings.chunk_tokens
+        settings = checked_settings(settings)
+        self.spec, self._chunk_tokens = spec, settings.chunk_tokens
+        layout = BlockLayout(parts_of(spec), self._chunk_tokens, is_named=bool(spec.parts))
+        super().__init__(settings, None if layout.sides else layout.chunk_bytes)
         self._serve(namespace_digest(spec, self._chunk_tokens))
-        self._calls = KVCalls(self._engine, spec, self._namespace)
-        if (chunk_bytes := spec.bytes_per_token * self._chunk_tokens) > MAX_BLOCK_BYTES:
-            raise KVTierError(
-                f"A chunk would take {format_size(chunk_bytes)}, more than the limit of 1 GiB. Lower chunk_tokens."
-            )
+        self._calls = KVCalls(self._engine, layout, self._namespace)
 
     def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:
         from kvtier.tensors.capture import current_register
@@ -55,7 +56,10 @@ class KVCache(BaseCache):
     ) -> int:
         """Return how many leading tokens are cached, up to `stop`: a local hint, from any thread, without I/O."""
         span = self._calls.span(self._calls.prompt(tokens, tenant, adapter, media), None, 0, stop, None, False)
-        return self._engine.lookup(span.chain.keys) * self._chunk_tokens
+        held = self._engine.lookup(keys := span.chain.keys)
+        if sides := self._calls.sides(keys):
+            held = max(self._engine.sides.allowed(range(1, held + 1), sides), default=0)
+        return held * self._chunk_tokens
 
     async def find(
         self,
@@ -68,8 +72,25 @@ class KVCache(BaseCache):
         timeout: float | None = None,
     ) -> int:
         """Return the same as `lookup`, after learning what other processes have stored."""
-        span = self._calls.span(self._calls.prompt(tokens, tenant, adapter, media), None, 0, stop, timeout, False)
-        return await self._engine.find(span.chain.keys, span.timeout_s) * self._chunk_tokens
+        reach = await self._reach(self._calls.prompt(tokens, tenant, adapter, media), stop, timeout)
+        return reach.last * self._chunk_tokens
+
+    async def positions(
+        self,
+        tokens: Tokens,
+        *,
+        stop: int | None = None,
+        tenant: str | None = None,
+        adapter: Digest | None = None,
+        media: Media | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
+        """Return every position at which a hit could end, in rising order. `find` returns the last of them.
+
+        With windows or states, a hit at one position implies none below it. So ranks must agree on one that all have.
+        """
+        reach = await self._reach(self._calls.prompt(tokens, tenant, adapter, media), stop, timeout)
+        return [end * self._chunk_tokens for end in reach.ends]
 
     def put(
         self,
@@ -90,6 +111,7 @@ class KVCache(BaseCache):
 
         Chunks that end by `start` are not read from `kv`: they must be cached already. Only tokens before `stop` have
         KV. Give it whenever `kv` has a slot for a token that the model has not run on, such as the last one sampled.
+        A state is that after `stop` tokens, or after all of them. None in its place says that there is none to store.
         """
         calls = self._calls
         span, view = calls.source(calls.prompt(tokens, tenant, adapter, media), kv, start, stop, timeout, zero_copy)
@@ -110,7 +132,7 @@ class KVCache(BaseCache):
     ) -> Coroutine[Any, Any, Hit]:
         """Load the longest prefix that is cached, up to `stop` and as far as `out` has room.
 
-        The first `start` tokens of `out` are left alone.
+        The first `start` tokens of `out` are left alone. Of windows and states, only those at the hit's end are loaded.
         """
         prompt = self._calls.prompt(tokens, tenant, adapter, media)
         return self._calls.plan_get(prompt, out, start, stop, timeout, zero_copy)()
@@ -127,8 +149,9 @@ class KVCache(BaseCache):
         timeout: float | None = None,
     ) -> Request:
         """Announce a request with this prompt. `timeout` is how long it may wait for a slot."""
-        chain = self._calls.chain(packed := self._calls.pack(tokens), tenant, adapter, media)
-        seed = chain_seed(self._namespace, chain.tenant, adapter, media)
+        packed, owner = self._calls.pack(tokens), tenant_digest(tenant)
+        seed = self._calls.seed(owner, adapter, media)
+        chain = Chain(seed.keys(packed), self._namespace, owner)
         return Request(
             self._engine, self._calls, packed, seed, chain, kind, prompt_id, slot_timeout_s(self.settings, timeout)
         )
@@ -143,7 +166,8 @@ class KVCache(BaseCache):
         self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
     ) -> Explanation:
         """Say why a get of these tokens stops where it does."""
-        return await self._engine.explain(self._chain(tokens, tenant, adapter, media))
+        chain = self._chain(tokens, tenant, adapter, media)
+        return await self._engine.explain(chain, self._calls.sides(chain.keys))
 
     async def purge(
         self,
@@ -166,6 +190,10 @@ class KVCache(BaseCache):
         start = whole_number(start, "start")
         options = {"prefix_tenant": prefix_tenant, "adapter": adapter, "media": media, "start": start or None}
         await self._purge(tenant, chain, start // self._chunk_tokens, everything, timeout, **options)
+
+    async def _reach(self, prompt: "HashedPrompt", stop: int | None, timeout: float | None) -> Reach:
+        span = self._calls.span(prompt, None, 0, stop, timeout, False)
+        return await self._engine.sides.find(span.chain.keys, self._calls.sides(span.chain.keys), span.timeout_s)
 
     def _chain(self, tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None) -> Chain:
         return self._calls.prompt(tokens, tenant, adapter, media).chain

@@ -16,6 +16,7 @@ from kvtier.api.results import Hit, Stored
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
+from kvtier.engine.hybrid.lookup import Reach
 from kvtier.errors import KVTierError, Reason
 from kvtier.keys import (
     TOKEN_BYTES,
@@ -25,18 +26,18 @@ from kvtier.keys import (
     LazyKeys,
     Media,
     Tokens,
-    chain_seed,
     pack_tokens,
     tenant_digest,
-    token_keys,
 )
 from kvtier.limits import check_token_count, length, whole_number
-from kvtier.tensors import views
+from kvtier.policy.hits import SideKeys
 from kvtier.tensors.capture import CallerStream, as_pages
-from kvtier.tensors.paged import KV, Paged
-from kvtier.tensors.spec import KVSpec
-from kvtier.tensors.views import KVView
+from kvtier.tensors.layout import BlockLayout
+from kvtier.tensors.paged import KV
+from kvtier.tensors.parts import PartViews, allocate, leading
+from kvtier.tensors.sides import SideDest, SideSource, check_end, sides_along
 from kvtier.tiers.hbm import HbmTier
+from kvtier.token_keys import ChainSeed
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,18 +68,20 @@ class TokenSpan:
 class KVCalls:
     """The puts and gets of one model's KV on an engine."""
 
-    def __init__(self, engine: Engine, spec: KVSpec, namespace: bytes) -> None:
-        self._engine, self._spec, self._namespace = engine, spec, namespace
-        self._chunk_tokens = engine.settings.chunk_tokens
+    def __init__(self, engine: Engine, layout: BlockLayout, namespace: bytes) -> None:
+        self._engine, self._layout, self._namespace = engine, layout, namespace
+        self._chunk_tokens = layout.chunk_tokens
 
     def source(
         self, prompt: HashedPrompt, kv: KV, start: int, stop: int | None, timeout: float | None, zero_copy: bool
-    ) -> tuple[TokenSpan, KVView]:
+    ) -> tuple[TokenSpan, PartViews]:
         """Check a put's arguments. Return the whole chunks that it covers, and a view of the caller's tensors."""
         self._engine.check()
-        view = views.view_of(kv, self._spec, "kv", writable=False)
+        view = PartViews.of(kv, self._layout, "kv", writable=False)
         span = self.span(prompt, view, start, stop, timeout, zero_copy, is_put=True)
         span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
+        if self._layout.sides:
+            check_end(view, prompt.tokens if stop is None else whole_number(stop, "stop"), self._end(span))
         view.check_pages(span.start, self._end(span), writable=False)
         return span, view
 
@@ -87,36 +90,44 @@ class KVCalls:
     ) -> Callable[[], Coroutine[Any, Any, Hit]]:
         """Check a get's arguments and capture the caller's stream. Return a function that starts the get."""
         self._engine.check()
-        view = None if out is None else views.view_of(out, self._spec, "out", writable=True)
+        view = None if out is None else PartViews.of(out, self._layout, "out", writable=True)
         span = self.span(prompt, view, start, stop, timeout, zero_copy)
-        if view is None:
-            return partial(self._get_new, span, self.capture(None))
-        view.check_pages(span.start, self._end(span), writable=True)
+        if view is not None:
+            view.check_pages(span.start, self._end(span), writable=True)
+        if view is None or self._layout.sides:
+            return partial(self._look_and_get, span, out, view, self.capture(view))
         return partial(self._get, span, out, view, self.capture(view))
+
+    def sides(self, keys: Sequence[Key]) -> list[SideKeys]:
+        return sides_along(self._layout.sides, keys)
 
     def pack(self, tokens: Tokens, before: int = 0) -> memoryview:
         check_token_count(before + length(tokens), self._chunk_tokens)
         return pack_tokens(tokens)
 
-    def chain(self, packed: memoryview, tenant: str | None, adapter: Digest | None, media: Media | None) -> Chain:
-        owner = tenant_digest(tenant)
-        seed = chain_seed(self._namespace, owner, adapter, media)
-        return Chain(token_keys(seed, packed, self._chunk_tokens), self._namespace, owner)
+    def seed(self, owner: bytes, adapter: Digest | None, media: Media | None) -> ChainSeed:
+        return ChainSeed.of(self._namespace, owner, adapter, media, self._chunk_tokens)
 
     def prompt(self, tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None) -> HashedPrompt:
-        packed = self.pack(tokens)
-        return HashedPrompt(len(packed) // TOKEN_BYTES, self.chain(packed, tenant, adapter, media))
+        packed, owner = self.pack(tokens), tenant_digest(tenant)
+        keys = self.seed(owner, adapter, media).keys(packed)
+        return HashedPrompt(len(packed) // TOKEN_BYTES, Chain(keys, self._namespace, owner))
 
     def request_prompt(self, tokens: int, chain: Chain, usage: RequestUsage) -> HashedPrompt:
         return HashedPrompt(tokens, chain, usage)
 
-    def pages(self, hbm: HbmTier, keys: Sequence[Key]) -> Paged:
-        return as_pages(hbm, keys, self._spec, self._chunk_tokens)
+    def check_in_place(self) -> None:
+        """Raise unless `pages` can show this model's KV."""
+        if others := [part.name for part in self._layout.parts if not part.is_rows]:
+            raise KVTierError(f"pages() shows only rows, and the part {others[0]!r} is a window or a state. Use get.")
+
+    def pages(self, hbm: HbmTier, keys: Sequence[Key]) -> KV:
+        return as_pages(hbm, keys, self._layout)
 
     def span(
         self,
         prompt: HashedPrompt,
-        view: KVView | None,
+        view: PartViews | None,
         start: int,
         stop: int | None,
         timeout: float | None,
@@ -144,18 +155,17 @@ class KVCalls:
     def _end(self, span: TokenSpan) -> int:
         return len(span.chain.keys) * self._chunk_tokens
 
-    def capture(self, view: KVView | None) -> CallerStream:
+    def capture(self, view: PartViews | None) -> CallerStream:
         return CallerStream.now(view.device if view else None, self._engine.hbm_device)
 
-    def _args(self, span: TokenSpan, view: KVView, stream: CallerStream) -> CallArgs:
+    def _args(self, span: TokenSpan, view: PartViews, stream: CallerStream) -> CallArgs:
         if stream.streams is not None:
             self._engine.pin_for_gpu(stream.streams.register)
-        chunks = stream.chunks(view, self._spec, self._chunk_tokens, span.start, self._end(span))
         beyond = Reason.MISS if span.beyond_blocks else None
         return CallArgs(
             span.chain,
-            chunks.first,
-            chunks,
+            span.start // self._chunk_tokens,
+            view.chunks(stream, span.start, self._end(span)),
             span.timeout_s,
             span.zero_copy,
             span.prompt.usage,
@@ -163,35 +173,50 @@ class KVCalls:
             span.beyond_blocks,
         )
 
-    async def put(self, span: TokenSpan, view: KVView, stream: CallerStream, hints: PutHints) -> Stored:
+    async def put(self, span: TokenSpan, view: PartViews, stream: CallerStream, hints: PutHints) -> Stored:
         if journal := self._engine.journal(span.prompt.usage):
             first = span.start // self._chunk_tokens
             journal.put(span.prompt.chain, span.prompt.tokens, first, len(span.chain.keys), hints.decode_from)
-        outcome = await self._engine.put(self._args(span, view, stream), hints)
+        args = self._args(span, view, stream)
+        if self._layout.sides:
+            outcome = await self._engine.save(args, hints, SideSource(view, stream, span.chain.keys))
+        else:
+            outcome = await self._engine.put(args, hints)
         return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
 
-    async def _get(self, span: TokenSpan, out: KV, view: KVView, stream: CallerStream) -> Hit:
+    async def _get(
+        self, span: TokenSpan, out: KV, view: PartViews, stream: CallerStream, reach: Reach | None = None
+    ) -> Hit:
         if journal := self._engine.journal(span.prompt.usage):
             journal.get(span.prompt.chain, span.prompt.tokens, span.start // self._chunk_tokens, len(span.chain.keys))
-        hit = self.hit(span, await self._engine.get(self._args(span, view, stream)))
-        return replace(hit, kv=views.leading(out, self._spec, hit.tokens))
+        args = self._args(span, view, stream)
+        if reach is not None and self._layout.sides:
+            dest = SideDest(view, stream, span.chain.keys, span.start)
+            hit = self.hit(span, await self._engine.restore(args, reach, dest))
+            hit = replace(hit, matched=max(reach.matched * self._chunk_tokens, hit.tokens))
+        else:
+            hit = self.hit(span, await self._engine.get(args))
+        return replace(hit, kv=leading(out, self._layout, hit.tokens))
 
     def hit(self, span: TokenSpan, outcome: Outcome) -> Hit:
         by_tier: Counter[str] = Counter()
         for tier, first, count in outcome.sources:
             by_tier[tier] += (first + count) * self._chunk_tokens - max(first * self._chunk_tokens, span.start)
         reason = Reason.PARTIAL_CHUNK if span.too_short else outcome.reason
-        return Hit(span.start + by_tier.total(), None, dict(by_tier), reason)
+        tokens = span.start + by_tier.total()
+        return Hit(tokens, None, dict(by_tier), reason, tokens)
 
-    async def _get_new(self, span: TokenSpan, stream: CallerStream) -> Hit:
-        """Get into a new tensor, which has room only for the tokens that are cached."""
+    async def _look_and_get(self, span: TokenSpan, out: KV | None, view: PartViews | None, stream: CallerStream) -> Hit:
+        """Find out where the hit ends, and then get it. Without `out`, make tensors that have room for only that."""
         clock = asyncio.get_running_loop().time
-        began_s, keys = clock(), span.chain.keys
-        held = await self._engine.look_ahead(keys, span.timeout_s, span.start // self._chunk_tokens)
-        out, stream = stream.allocate(self._spec, max(held * self._chunk_tokens, span.start), span.start)
+        began_s, keys, first = clock(), span.chain.keys, span.start // self._chunk_tokens
+        reach = await self._engine.look_ahead(keys, span.timeout_s, first, self.sides(keys))
+        held = max(reach.last, first)
+        if view is None:
+            out = allocate(self._layout, stream, max(held * self._chunk_tokens, span.start), span.start)
+            view, stream = PartViews.of(out, self._layout, "out", writable=False), stream.again()
         left_s = None if span.timeout_s is None else span.timeout_s - (clock() - began_s)
         span = replace(
-            span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s, beyond_blocks=len(keys) - held
+            span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s, beyond_blocks=max(len(keys) - held, 0)
         )
-        view = views.view_of(out, self._spec, "out", writable=False)
-        return await self._get(span, out, view, stream)
+        return await self._get(span, out, view, stream, reach)

@@ -8,9 +8,10 @@ from kvtier.api.base_request import BaseRequest
 from kvtier.api.results import Hit, Stored
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
-from kvtier.keys import TOKEN_BYTES, Chain, TokenHasher, Tokens
+from kvtier.keys import TOKEN_BYTES, Chain, Tokens
 from kvtier.limits import whole_number
 from kvtier.tensors.paged import KV
+from kvtier.token_keys import ChainSeed, TokenHasher
 
 if TYPE_CHECKING:
     from kvtier.api.kv_calls import HashedPrompt, KVCalls  # imports torch
@@ -24,17 +25,17 @@ class Request(BaseRequest):
         engine: Engine,
         calls: "KVCalls",
         packed: memoryview,
-        seed: bytes,
+        seed: ChainSeed,
         chain: Chain,
         kind: str,
         prompt_id: int | None,
         timeout_s: float | None,
     ) -> None:
-        self._calls, self._hasher = calls, TokenHasher(seed, packed, engine.settings.chunk_tokens)
+        self._calls, self._hasher = calls, TokenHasher(seed, packed, chain.keys)
         self._has_output = False  # `extend` has added tokens
         self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
         self._was_preempted = False  # there was a preempt, and no get, report or extend since
-        super().__init__(engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s)
+        super().__init__(engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s, calls.sides)
 
     def get(
         self,
@@ -76,6 +77,7 @@ class Request(BaseRequest):
         The pages are for reading, and stay valid until `preempt` or `close`.
         """
         calls = self._calls
+        calls.check_in_place()
         span = calls.span(self._prompt(), None, 0, stop, timeout, False)
         args = self._pages_args(span.chain, span.timeout_s)
 

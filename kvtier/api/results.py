@@ -11,7 +11,10 @@ class Stored:
     """The result of a `KVCache` put."""
 
     tokens: int
-    """How many leading tokens are cached now. The count begins at the first token, whatever `start` was."""
+    """How many leading tokens are cached now. The count begins at the first token, whatever `start` was.
+
+    If the put had a window or a state, and that was not stored, it is the last position that can be restored.
+    """
     reason: Reason | None
     """Why the put stopped early, or None if it stored every whole chunk."""
 
@@ -28,6 +31,8 @@ class Hit:
     """How many tokens each tier supplied."""
     reason: Reason | None
     """Why the get stopped early, or None if it loaded every whole chunk."""
+    matched: int = field(default=0, repr=False)
+    """How far the cached rows reach. Beyond `tokens`, a window or a state is missing: prompts branch there."""
 
 
 @dataclass(frozen=True, slots=True)

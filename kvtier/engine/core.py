@@ -21,6 +21,10 @@ from kvtier.engine.expiry import Expiry
 from kvtier.engine.explain import Explainer, Explanation
 from kvtier.engine.flush import Flusher
 from kvtier.engine.footprint import Footprint
+from kvtier.engine.hybrid.lookup import Reach, SideLookup
+from kvtier.engine.hybrid.put import SidePut
+from kvtier.engine.hybrid.restore import CheckpointDest, Restore
+from kvtier.engine.hybrid.save import CheckpointSource, Saver
 from kvtier.engine.lifecycle import STOP_TIMEOUT_S, CallOnLoop, Lifecycle
 from kvtier.engine.monitor import Monitor
 from kvtier.engine.purges import Purges
@@ -32,10 +36,11 @@ from kvtier.engine.requests.prefetch import Prefetcher
 from kvtier.engine.running import RunningCalls
 from kvtier.engine.scrubber import Scrubber
 from kvtier.engine.stats import Statistics
-from kvtier.keys import Chain, Key
+from kvtier.keys import Chain, Key, SideChain
 from kvtier.memory.arena import Arena, Register
 from kvtier.memory.copier import Copier
-from kvtier.metrics import Kinds
+from kvtier.metrics import CallCounters, Kinds
+from kvtier.policy.hits import SideKeys
 from kvtier.policy.purge.coverage import targets_of
 from kvtier.policy.purge.rules import Target
 from kvtier.policy.states import Home
@@ -74,8 +79,12 @@ class Engine(Lifecycle):
         self._new_put = partial(Put, *common, self.prefixes)
         self._new_get, self._new_promotion = partial(Get, *common, reads), partial(Promotion, *common, reads)
 
+        self._new_side_put = partial(SidePut, *common, self.prefixes)
+        self.sides = SideLookup(tiers, self.expiry, self.find)
+        self._saver = Saver(tiers, self.sides, self._store, self._store_sides)
+
         self._long_loads = LongLoads(settings)
-        prefetcher = Prefetcher(settings, tiers, self._tasks, self.expiry, self._new_promotion)
+        prefetcher = Prefetcher(settings, tiers, self._tasks, self.expiry, self.sides, self._new_promotion)
         self.requests = RequestManager(
             settings, tiers, self._transfers, self._long_loads, prefetcher, self._new_put, self._journal
         )
@@ -147,44 +156,62 @@ class Engine(Lifecycle):
         await self.find(keys, timeout_s, linked=False)
         return [None] * len(keys) if self.purges.due else self.tiers.sizes(keys, self.expiry.due_ns())
 
-    async def look_ahead(self, keys: Sequence[Key], timeout_s: float | None, first: int) -> int:
-        """`find` before a get, in part of the get's time, so that a hung drive leaves some for the other tiers."""
-        return await self.find(keys, None if timeout_s is None else timeout_s / 4, first)
+    async def look_ahead(
+        self, keys: Sequence[Key], timeout_s: float | None, first: int, sides: Sequence[SideKeys] = ()
+    ) -> Reach:
+        """Look up before a get, in part of the get's time, so that a hung drive leaves some for the other tiers."""
+        return await self.sides.find(keys, sides, None if timeout_s is None else timeout_s / 4, first)
 
     async def put(self, args: CallArgs, hints: PutHints) -> Outcome:
         self.check_loop()
-        return await self._running.run(self._new_put(args, self._flow(args), hints), 0, self.statistics.puts)
+        return await (self._store_sides if isinstance(args.chain, SideChain) else self._store)(args, hints)
+
+    async def save(self, args: CallArgs, hints: PutHints, source: CheckpointSource) -> Outcome:
+        """Put a chain, and then its windows and states."""
+        self.check_loop()
+        with self._running.series():
+            return await self._saver.save(args, hints, source)
 
     async def get(self, args: CallArgs) -> Outcome:
         """Without buffers, the blocks are brought into the HBM tier."""
         self.check_loop()
-        began_s, flow, turn = clock.now_s(), self._flow(args), None
-        if self._estimator.may_decline(args):
-            args = await self._worth_loading(args, flow, began_s)
-        try:
-            if args.use is not None and args.use.label.length == "long" and self._long_loads.limit is not None:
-                turn = LoadTurn(self._long_loads, args.chain, flow)
-            if args.buffers is None:
-                call: Get = self._new_promotion(args, flow, turn, target=self.tiers.roles.homes[Home.HBM])
-            else:
-                call = self._new_get(args, flow, turn)
-            outcome = await self._running.run(call, args.first, self.statistics.gets)
-        finally:
-            if turn is not None:
-                turn.give_back()
-            self._estimator.forget(flow)
+        if isinstance(args.chain, SideChain):
+            return await self._load(args, CallCounters())
+        began_s = clock.now_s()
+        outcome = await self._load(args, self.statistics.gets)
         self.statistics.count_hits(outcome, clock.now_s() - began_s)
-        self._explainer.note_get(args, outcome)
+        return outcome
+
+    async def restore(self, args: CallArgs, reach: Reach, dest: CheckpointDest) -> Outcome:
+        """Load a chain up to the last position of `reach` whose checkpoint arrives too. It counts as one get."""
+        self.check_loop()
+        began_s, asked_blocks = clock.now_s(), max(len(args.chain.keys) - args.first, 0) + args.beyond_blocks
+        if reach.ends and self._estimator.may_decline(args):  # decided first, so that no state is loaded in vain
+            flow = self._flow(args := args.up_to(reach.ends[-1]))
+            try:
+                args = await self._worth_loading(args, flow, began_s)
+            finally:
+                self._estimator.forget(flow)
+        load = partial(self._load, counters=(counters := CallCounters()))
+        with self._running.series():
+            outcome = await Restore(self.sides, self._tasks, load, args, dest).run(reach.ends)
+        if loaded := sum(outcome.each):
+            self._saver.note_hit(args.chain.keys[args.first + loaded - 1])
+        outcome.count(self.statistics.gets, asked_blocks - len(outcome.each))
+        self.statistics.gets.zero_copy_fallbacks += counters.zero_copy_fallbacks
+        self.statistics.count_hits(outcome, clock.now_s() - began_s)
         return outcome
 
     def report_prefill(self, namespace: bytes, start: int, stop: int, seconds: float) -> None:
         self._estimator.report_prefill(namespace, start, stop, seconds)
         self.statistics.count_prefill(seconds)
 
-    async def explain(self, chain: Chain) -> Explanation:
-        await self.find(chain.keys, self.settings.transfer.timeout)
+    async def explain(self, chain: Chain, sides: Sequence[SideKeys] = ()) -> Explanation:
+        reach = await self.sides.find(chain.keys, sides, self.settings.transfer.timeout)
         if self.expiry.due_ns():
             await self.expiry.sweep()
+        if missing := self.sides.missing(sides, reach.matched):
+            return self._explainer.explain_checkpoint(missing[0], reach.matched, reach.last)
         return self._explainer.explain(chain.keys, self._held_until(chain.keys))
 
     def done(self, chain: Chain) -> None:
@@ -233,8 +260,34 @@ class Engine(Lifecycle):
             size_bytes = sum(leading_sizes(self.tiers.all, chain.keys, in_place))
         else:
             size_bytes = sum(args.buffers.sizes)
-        label = args.use.label if args.use else self.label(len(chain.keys) * self.settings.chunk_tokens)
+        label = args.label or (args.use.label if args.use else self.label(chain.reach * self.settings.chunk_tokens))
         return Flow(Priority.WAITED, size_bytes, chain.tenant, label)
+
+    def _store(self, args: CallArgs, hints: PutHints) -> Coroutine[Any, Any, Outcome]:
+        return self._running.run(self._new_put(args, self._flow(args), hints), 0, self.statistics.puts)
+
+    def _store_sides(self, args: CallArgs, hints: PutHints) -> Coroutine[Any, Any, Outcome]:
+        """Side blocks are left out of the counts of calls, whose blocks stand for tokens."""
+        return self._running.run(self._new_side_put(args, self._flow(args), hints), 0, CallCounters())
+
+    async def _load(self, args: CallArgs, counters: CallCounters) -> Outcome:
+        flow, turn = self._flow(args), None
+        try:
+            if self._estimator.may_decline(args):
+                args = await self._worth_loading(args, flow, clock.now_s())
+            if args.use is not None and args.use.label.length == "long" and self._long_loads.limit is not None:
+                turn = LoadTurn(self._long_loads, args.chain, flow)
+            if args.buffers is None:
+                call: Get = self._new_promotion(args, flow, turn, target=self.tiers.roles.homes[Home.HBM])
+            else:
+                call = self._new_get(args, flow, turn)
+            outcome = await self._running.run(call, args.first, counters)
+        finally:
+            if turn is not None:
+                turn.give_back()
+            self._estimator.forget(flow)
+        self._explainer.note_get(args, outcome)
+        return outcome
 
     async def _worth_loading(self, args: CallArgs, flow: Flow, began_s: float) -> CallArgs:
         """Return a get's arguments without the end of its chain, if that is quicker to recompute than to load."""

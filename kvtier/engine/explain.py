@@ -68,6 +68,12 @@ class Explainer:
         tokens = position * self._chunk_tokens
         return Explanation(tokens, cause, tier, f"The chunk at token {tokens} {words}.")
 
+    def explain_checkpoint(self, key: Key, matched: int, end: int) -> Explanation:
+        """Explain a hit at `end`, when the chain reaches `matched` but lacks this side block there."""
+        cause, tier, words = self._why_absent(key)
+        detail = f"Rows are held up to token {matched * self._chunk_tokens}, but a window or state there {words}."
+        return Explanation(end * self._chunk_tokens, cause, tier, detail)
+
     def _why_absent(self, key: Key) -> tuple[str, str | None, str]:
         """Return the cause, the tier and the words. The slowest tier that remembers a block was its last chance."""
         tiers, remote = self._tiers.all, self._tiers.roles.remote

@@ -28,9 +28,7 @@ class Declined(NamedTuple):
     recompute_s: float
 
     def applied_to(self, args: CallArgs) -> CallArgs:
-        chain, beyond_blocks = args.chain, args.beyond_blocks + len(args.chain.keys) - self.stop
-        shorter = replace(chain, keys=chain.keys[: self.stop])
-        return replace(args, chain=shorter, beyond=Reason.SLOWER_THAN_RECOMPUTE, beyond_blocks=beyond_blocks)
+        return replace(args.up_to(self.stop), beyond=Reason.SLOWER_THAN_RECOMPUTE)
 
 
 class LoadEstimator:

@@ -1,7 +1,8 @@
 """The calls that are running, which a purge or a close has to stop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from kvtier.engine.calls.args import Outcome
 from kvtier.engine.calls.call import Call
@@ -15,8 +16,22 @@ class RunningCalls:
 
     def __init__(self) -> None:
         self._ended: dict[Call, asyncio.Future[None]] = {}
+        self._series: set[asyncio.Future[None]] = set()
+        self._is_drained = False
+
+    @contextmanager
+    def series(self) -> Iterator[None]:
+        """Surround several calls that a caller sees as one, so that a close waits for the later ones too."""
+        self._series.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            yield
+        finally:
+            self._series.remove(ended)
+            ended.set_result(None)
 
     async def run(self, call: Call, position: int, counters: CallCounters) -> Outcome:
+        if self._is_drained:
+            return Outcome([False] * (len(call.chain.keys) - call.first), Reason.CLOSED)
         self._ended[call] = asyncio.get_running_loop().create_future()
         try:
             return await call.run(position, counters)
@@ -33,9 +48,10 @@ class RunningCalls:
     async def drain(self, timeout_s: float) -> None:
         """Wait for the calls to end, and then stop those that have not."""
         try:
-            if self._ended:
-                await asyncio.wait(self._ended.values(), timeout=timeout_s)
+            if ends := [*self._ended.values(), *self._series]:
+                await asyncio.wait(ends, timeout=timeout_s)
         finally:
+            self._is_drained = True
             for call in self._ended:
                 call.stop(Reason.CLOSED)
 

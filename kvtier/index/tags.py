@@ -43,7 +43,7 @@ class BlockTags(NamedTuple):
     roots: bytes
     """The first key of each block's chain, one after the other."""
     depths: Sequence[int]
-    """How many blocks come before each in its chain."""
+    """How many blocks come before each in its chain, with `SIDE_BLOCK` set for those that only hang off it."""
     born_ns: Sequence[int]
     """When the put began that brought each block into the cache."""
     ttl_cs: Sequence[int]
@@ -51,9 +51,13 @@ class BlockTags(NamedTuple):
 
     @classmethod
     def new(cls, chain: Chain, first: int, count: int, now_ns: int, ttl_cs: int) -> Self:
-        roots = chain.root(0) * count if chain.linked else b"".join(chain.keys[first : first + count])
-        depths = range(chain.depth(first), chain.depth(first + count)) if chain.linked else [0] * count
+        roots, depths = chain.places(first, count)
         return cls([scope_of(chain)] * count, roots, depths, [now_ns] * count, [ttl_cs] * count, now_ns)
+
+    def only(self, at: int) -> "BlockTags":
+        """Return the tags of one of the blocks."""
+        one, root = slice(at, at + 1), self.roots[at * KEY_BYTES : (at + 1) * KEY_BYTES]
+        return BlockTags(self.scopes[one], root, self.depths[one], self.born_ns[one], self.ttl_cs[one], self.now_ns)
 
 
 class Scopes:

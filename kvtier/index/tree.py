@@ -1,6 +1,6 @@
 """The prefix tree over a tier's slots."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kvtier.columns import Column, column, extend
 from kvtier.native import with_c_version
@@ -61,6 +61,12 @@ class Tree:
 
     def has_sibling(self, slot: int) -> bool:
         return bool(self.parent[slot] and (self._previous[slot] or self._next[slot]))
+
+    def children(self, slot: int) -> Iterator[int]:
+        child = self.child[slot] if slot else 0
+        while child:
+            yield child
+            child = self._next[child]
 
     def lineage(self, slot: int) -> list[int]:
         """Return a slot and its ancestors, the root last."""

@@ -11,17 +11,20 @@ The side blocks that one position needs are its *checkpoint*. A hit at one posit
 cannot shorten a hit afterwards, and ranks have to agree on a set of positions.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
+from kvtier.keys import Key
 
-class SideKind(NamedTuple):
-    """One kind of side block."""
 
-    name: bytes
-    """Tells its keys from those of other sides."""
+class SideKeys(NamedTuple):
+    """One kind of side block, along one chain."""
+
     span: int
     """How many blocks before a position a hit there needs."""
+    at: Callable[[Sequence[int]], list[Key]]
+    """Returns the keys of those that hang off the chain's blocks at some positions."""
 
 
 def needed(ends: Iterable[int], span: int, first: int = 0) -> list[int]:
@@ -45,3 +48,13 @@ def restorable(ends: Sequence[int], span: int, held: Container[int], first: int 
         if whole_from <= max(end - span, first):
             allowed.append(end)
     return allowed
+
+
+def hit_ends(
+    ends: Sequence[int], sides: Iterable[SideKeys], are_held: Callable[[list[Key]], Iterable[object]], first: int = 0
+) -> list[int]:
+    """Return those of the rising `ends` that all sides allow. The chain must reach each of them."""
+    for side in sides:
+        positions = needed(ends, side.span, first)
+        ends = restorable(ends, side.span, set(compress(positions, are_held(side.at(positions)))), first)
+    return list(ends)

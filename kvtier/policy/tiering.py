@@ -20,7 +20,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from kvtier.index.block_index import ABSENT, PENDING, STORED, BlockIndex
 from kvtier.index.reservations import Reservations
 from kvtier.index.tags import BlockTags, scope_of
-from kvtier.keys import Chain, Key
+from kvtier.keys import Chain, Key, SideChain
 from kvtier.policy.states import Home
 
 
@@ -199,6 +199,39 @@ def may_preempt(tiers: Sequence[T], tier: T) -> bool:
     return not below or below[0].blocks.pending_bytes < tier.blocks.capacity_bytes // 4
 
 
+def allocate(
+    blocks: BlockIndex,
+    chain: Chain,
+    position: int,
+    sizes: Sequence[int],
+    parent: Key,
+    block_tags: BlockTags | None,
+    preempt: Callable[[], bool] | None = None,
+) -> list[int]:
+    """Call `BlockIndex.allocate` for a chain's blocks from `position` on. Side blocks go each under its own parent."""
+    keys = chain.keys[position : position + len(sizes)]
+    if not isinstance(chain, SideChain):
+        return blocks.allocate(keys, sizes, parent, chain.linked, block_tags=block_tags, preempt=preempt)
+    parents, slots = chain.parents[position : position + len(sizes)], list[int]()
+    block_tags = block_tags or BlockTags.new(chain, position, len(sizes), 0, 0)
+    blocks.pin(kept := blocks.stored(parents))  # or room for one block could be made by evicting the next one's parent
+    try:
+        for at, (key, size_bytes, own_parent) in enumerate(zip(keys, sizes, parents, strict=True)):
+            own_tags = block_tags.only(at)
+            if not (
+                taken := blocks.allocate([key], [size_bytes], own_parent, True, block_tags=own_tags, preempt=preempt)
+            ):
+                break
+            slots += taken
+    except Exception:
+        blocks.drop(slots)
+        blocks.unpin(slots)
+        raise
+    finally:
+        blocks.unpin(kept)
+    return slots
+
+
 class ChainAllocator(Generic[T]):
     """Allocates room for one call's chain, so that its later blocks never push out its earlier ones."""
 
@@ -218,12 +251,10 @@ class ChainAllocator(Generic[T]):
         preempt: bool = False,
     ) -> list[int]:
         """Make room for as many of the blocks from `position` on as the tier takes. Return their pending slots."""
-        keys, slots = self._chain.keys[position : position + len(sizes)], []
+        slots = []
         if self._may_continue(tier, position, parent, sizes[0]):
             give_way = tier.reservations.preempt_one if preempt and tier.reservations else None
-            slots = tier.blocks.allocate(
-                keys, sizes, parent, self._chain.linked, block_tags=block_tags, preempt=give_way
-            )
+            slots = allocate(tier.blocks, self._chain, position, sizes, parent, block_tags, give_way)
         if slots:
             self._full_from.pop(tier, None)
         if len(slots) < len(sizes):
@@ -243,6 +274,8 @@ class ChainAllocator(Generic[T]):
             return False
         if tier.traits.remote or not blocks.lacks(parent):
             return True
+        if isinstance(chain, SideChain):
+            return not needs_parent(tier)
         if needs_parent(tier) or position > self._full_from.get(tier, position):
             return False
         head_blocks = self._head_blocks(tier) if self._head_blocks else blocks.held_until(chain.keys, 0)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 
 from kvtier.errors import KVTierError
@@ -12,10 +13,9 @@ from kvtier.keys import Key
 from kvtier.memory import gpu
 from kvtier.memory.arena import Register
 from kvtier.memory.hbm_pool import assign, block_stride
-from kvtier.tensors.chunks import Chunks
-from kvtier.tensors.paged import Paged
-from kvtier.tensors.spec import KVSpec
-from kvtier.tensors.views import KVView
+from kvtier.tensors.layout import BlockLayout
+from kvtier.tensors.paged import KV, Paged
+from kvtier.tensors.spec import Part
 from kvtier.tiers.hbm import HbmTier
 
 
@@ -36,33 +36,36 @@ class CallerStream:
         streams = gpu.gpu_for(device)
         return cls(device, streams, streams.fence() if streams else None)
 
-    def allocate(self, spec: KVSpec, tokens: int, start: int) -> tuple[torch.Tensor, "CallerStream"]:
-        """Return a dense tensor whose first `start` tokens are zero, and the stream as captured after that.
+    def allocate(self, part: Part, rows: int, zero_rows: int) -> torch.Tensor:
+        """Return a dense tensor whose first rows are zero. Copies to it must wait for `again`.
 
         The tensor belongs to the caller's stream, as if the caller had made it, so that freeing it is safe.
         """
-        streams, fence = self.streams, self.fence
+        streams, fence, shape, dtype = self.streams, self.fence, part.dense_shape(rows), getattr(torch, part.dtype)
+        if zero_rows == rows > 0 and streams is None:  # these pages cost nothing until they are written
+            return torch.from_numpy(np.zeros(rows * part.row_bytes, np.uint8)).view(dtype).view(shape)
         with streams.api.stream(fence.stream) if streams and fence else nullcontext():
-            tensor = torch.empty(spec.shape(tokens), dtype=getattr(torch, str(spec.dtype)), device=self.device)
-            if start:
-                head = tensor[:, :, :start].view(torch.uint8)
+            tensor = torch.empty(shape, dtype=dtype, device=self.device)
+            if zero_rows:
+                head = tensor[:, :, :zero_rows].view(torch.uint8)
                 assign(head, torch.zeros((), dtype=torch.uint8, device=self.device), on_gpu=streams is not None)
-        return tensor, CallerStream(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
+        return tensor
 
-    def chunks(self, view: KVView, spec: KVSpec, chunk_tokens: int, start: int, stop: int) -> Chunks:
-        """Return the chunks that hold tokens `start` to `stop`, which is the end of a chunk."""
-        first = start // chunk_tokens
-        count = max(stop // chunk_tokens - first, 0)
-        return Chunks(view, spec, chunk_tokens, first, count, start, self.streams, self.fence)
+    def again(self) -> "CallerStream":
+        """Capture the same stream now, from any thread."""
+        streams, fence = self.streams, self.fence
+        return CallerStream(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
 
 
-def as_pages(hbm: HbmTier, keys: Sequence[Key], spec: KVSpec, chunk_tokens: int) -> Paged:
-    """Show the HBM tier as a paged pool, in which a page is a chunk."""
-    size_bytes = spec.bytes_per_token * chunk_tokens
-    stride, pool = block_stride(size_bytes), hbm.pool.tensor
-    rows = pool[: len(pool) - len(pool) % stride].view(-1, stride)[:, :size_bytes].view(getattr(torch, str(spec.dtype)))
-    pages = torch.unflatten(rows, 1, spec.shape(chunk_tokens)).movedim(0, 2)
-    return Paged(pages, [offset // stride for offset in hbm.offsets(keys)])
+def as_pages(hbm: HbmTier, keys: Sequence[Key], layout: BlockLayout) -> KV:
+    """Show the HBM tier as a paged pool for each part, in which a page is a chunk."""
+    stride, pool = block_stride(layout.chunk_bytes), hbm.pool.tensor
+    blocks, table = pool[: len(pool) - len(pool) % stride].view(-1, stride), [at // stride for at in hbm.offsets(keys)]
+    paged, offset = {}, 0
+    for own in layout.rows:
+        rows = blocks[:, offset : (offset := offset + own.size_bytes)].view(getattr(torch, own.part.dtype))
+        paged[own.part.name] = Paged(torch.unflatten(rows, 1, own.shape).movedim(0, 2), table)
+    return paged if layout.is_named else paged[layout.parts[0].name]
 
 
 def current_register() -> Register | None:

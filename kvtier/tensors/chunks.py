@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.memory.copier import GPU_COPY_BYTES
-from kvtier.memory.gpu import Gpu, GpuFence
 from kvtier.memory.hbm_pool import PoolBuffers, assign, copying, spans
 from kvtier.memory.pieces import Pieces
+from kvtier.tensors.capture import CallerStream
 from kvtier.tensors.grid import Grid
-from kvtier.tensors.spec import KVSpec
+from kvtier.tensors.layout import PartSlice
 from kvtier.tensors.views import KVView
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
@@ -27,16 +27,17 @@ _SMALL_ALLOCATION_BYTES = 1 << 20  # torch serves allocations up to this size fr
 
 @dataclass(frozen=True, slots=True)
 class Chunks:
-    """Chunks `first` to `first + count` of a view, as `Buffers`. Tokens before `start` are not touched."""
+    """Chunks `first` to `first + count` of a view, as `Buffers`. Rows before `start` are not touched."""
 
     view: KVView
-    spec: KVSpec
-    chunk_tokens: int
+    block: PartSlice
+    """What a block holds of a chunk: its last `block.rows` rows."""
+    step: int
+    """How many rows a chunk has."""
     first: int
     count: int
     start: int
-    gpu: Gpu | None
-    fence: GpuFence | None
+    stream: CallerStream
     grids: dict[int, Grid | None] = field(default_factory=dict)
     """The grids that have been built, by the number of tokens in their unit. Every `cut` shares this dict."""
 
@@ -44,11 +45,11 @@ class Chunks:
 
     @property
     def sizes(self) -> list[int]:
-        return [self.spec.bytes_per_token * self.chunk_tokens] * self.count
+        return [self.block.size_bytes] * self.count
 
     @property
     def on_gpu(self) -> bool:
-        return self.gpu is not None
+        return self.stream.streams is not None
 
     def cut(self, start: int, stop: int) -> "Chunks":
         return replace(self, first=self.first + start, count=stop - start)
@@ -59,8 +60,8 @@ class Chunks:
         return None if pieces is None else pieces.lend()
 
     async def ready(self) -> None:
-        if self.fence is not None:
-            await self.fence.passed()
+        if self.stream.fence is not None:
+            await self.stream.fence.passed()
 
     def copy_to(self, other: Buffers) -> None:
         self._exchange(other, gather=True)
@@ -68,18 +69,21 @@ class Chunks:
     def copy_from(self, other: Buffers) -> None:
         self._exchange(other, gather=False)
 
+    def _first_row(self, chunk: int) -> int:
+        return (chunk + 1) * self.step - self.block.rows
+
     def _pieces(self) -> Pieces | None:
         """Return the runs of memory that the chunks lie in. None for GPU memory, a partial chunk, or tiny runs."""
-        first_token = self.first * self.chunk_tokens
+        first_token = self._first_row(self.first)
         if self.on_gpu or self.start > first_token:
             return None
-        unit, pages, offsets = self._units(first_token, self.count, self.chunk_tokens)
+        unit, pages, offsets = self._units(first_token, self.count, self.block.rows)
         grid = self._grid(unit)
         return None if grid is None else Pieces(grid.vectors(pages, offsets), self.sizes, self)
 
     def _grid(self, unit: int) -> Grid | None:
         if unit not in self.grids:
-            self.grids[unit] = Grid.of(self.view, unit, self.gpu)
+            self.grids[unit] = Grid.of(self.view, unit, self.stream.streams)
         return self.grids[unit]
 
     def _exchange(self, other: Buffers, *, gather: bool) -> None:
@@ -89,7 +93,9 @@ class Chunks:
             return
         chunk_bytes, pieces = self.sizes[0], spans(other)
         lengths = [piece.numel() for piece in pieces]
-        with copying(self.gpu or (other.pool.gpu if isinstance(other, PoolBuffers) else None), self.fence):
+        with copying(
+            self.stream.streams or (other.pool.gpu if isinstance(other, PoolBuffers) else None), self.stream.fence
+        ):
             # On a GPU, one kernel and a copy for each piece beat a kernel for each piece.
             in_place = len(pieces) == 1 if self.on_gpu else not any(length % chunk_bytes for length in lengths)
             if in_place and self.on_gpu == other.on_gpu:
@@ -118,12 +124,12 @@ class Chunks:
 
     def _arrange(self, packed: torch.Tensor, first: int, gather: bool) -> None:
         """Copy between the view and whole chunks that lie one after another on the same device."""
-        layers, planes, tokens, heads, _ = self.spec.shape(self.chunk_tokens)
+        layers, planes, tokens, heads, _ = self.block.shape
         chunks = packed.view(packed.numel() // self.sizes[0], layers, planes, tokens, heads, -1)
-        first_token = first * tokens
+        first_token = self._first_row(first)
         if self.start > first_token:
             self._move(chunks[:1, :, :, self.start - first_token :], self.start, gather)
-            chunks, first_token = chunks[1:], first_token + tokens
+            chunks, first_token = chunks[1:], first_token + self.step
         if chunks.shape[0]:
             self._move(chunks, first_token, gather)
 
@@ -136,13 +142,14 @@ class Chunks:
             return
         if self.view.table is not None:
             index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device, non_blocking=True)
-        for layer, kv, given, strides in self.view.parts:
+        for layer, kv, given, strides in self.view.tensors:
             tensor = given.as_strided(self.view.shape, strides)
             words = _as_words(tensor)
             theirs = chunks.view(words.dtype)[:, layer : layer + tensor.shape[0], kv : kv + tensor.shape[1]]
             theirs = theirs.movedim(0, 2)
             if self.view.table is None:
-                mine = torch.unflatten(words[:, :, 0].narrow(2, first_token, count * tokens), 2, (count, tokens))
+                rows = words[:, :, 0].narrow(2, first_token, (count - 1) * self.step + tokens)
+                mine = rows.unfold(2, tokens, self.step).movedim(-1, 3)
                 source, dest = (mine, theirs) if gather else (theirs, mine)
                 assign(dest, source, on_gpu=self.on_gpu)
                 continue
@@ -160,8 +167,10 @@ class Chunks:
         Return that length, and each unit's page and its first token in the page, as [chunk, unit].
         """
         table, page_tokens = self.view.table, self.view.page_tokens
-        unit = math.gcd(0 if table is None else page_tokens, tokens, first_token)
-        starts = np.arange(first_token, first_token + count * tokens, unit).reshape(count, -1)
+        unit = math.gcd(0 if table is None else page_tokens, tokens, first_token, self.step)
+        starts = np.arange(first_token, first_token + count * self.step, self.step)[:, None] + np.arange(
+            0, tokens, unit
+        )
         pages, offsets = np.divmod(starts, page_tokens)
         return unit, pages if table is None else table[pages], offsets
 

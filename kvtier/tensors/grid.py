@@ -37,8 +37,8 @@ class Grid:
     @classmethod
     def of(cls, view: KVView, unit_tokens: int, gpu: Gpu | None) -> Self | None:
         """Return the grid of a view, or None if its runs are tiny or its tensors are not laid out alike."""
-        first, shape = view.parts[0], view.shape
-        if any(part.strides != first.strides for part in view.parts):
+        first, shape = view.tensors[0], view.shape
+        if any(own.strides != first.strides for own in view.tensors):
             return None
         item_bytes = first.tensor.itemsize
         strides = [stride * item_bytes * (size > 1) for size, stride in zip(shape, first.strides, strict=True)]
@@ -101,7 +101,7 @@ class Grid:
 
 
 def _planes(view: KVView, strides: list[int]) -> Numbers:
-    layer, kv, address = np.array([(part.layer, part.kv, part.tensor.data_ptr()) for part in view.parts]).T
+    layer, kv, address = np.array([(own.layer, own.kv, own.tensor.data_ptr()) for own in view.tensors]).T
     own_layers, own_kvs = np.arange(view.shape[0])[:, None, None], np.arange(view.shape[1])[:, None]
     planes = np.empty((layer.max() + len(own_layers), kv.max() + len(own_kvs)), np.int64)
     planes[layer + own_layers, kv + own_kvs] = address + own_layers * strides[0] + own_kvs * strides[1]

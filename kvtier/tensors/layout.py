@@ -12,7 +12,6 @@ from typing import NamedTuple
 from kvtier.errors import KVTierError
 from kvtier.keys import digest
 from kvtier.limits import MAX_BLOCK_BYTES, MAX_STATE_BYTES
-from kvtier.policy.hits import SideKind
 from kvtier.settings.units import MIB, format_size
 from kvtier.tensors.spec import Part
 
@@ -28,6 +27,10 @@ class PartSlice(NamedTuple):
     rows: int
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.layers), *self.part.dense_shape(self.rows)[1:]
+
+    @property
     def size_bytes(self) -> int:
         return len(self.layers) * self.rows * self.part.layer_bytes
 
@@ -35,21 +38,26 @@ class PartSlice(NamedTuple):
 class SideLayout(NamedTuple):
     """What one kind of side block contains."""
 
-    side: SideKind
+    name: bytes
+    """Tells its keys from those of other sides."""
+    span: int
+    """How many blocks before a position a hit there needs."""
     slices: list[PartSlice]
     tokens: int
     """How many tokens before a position a window keeps, or 0 for a state."""
 
     @property
     def size_bytes(self) -> int:
-        return sum(piece.size_bytes for piece in self.slices)
+        return sum(own.size_bytes for own in self.slices)
 
 
 class BlockLayout:
     """The blocks of some parts, at one chunk size."""
 
-    def __init__(self, parts: Sequence[Part], chunk_tokens: int) -> None:
-        parts = sorted(parts, key=lambda part: part.name)
+    def __init__(self, parts: Sequence[Part], chunk_tokens: int, *, is_named: bool = True) -> None:
+        """`is_named` is False for the one part that a spec without `parts` stands for."""
+        self.parts = parts = sorted(parts, key=lambda part: part.name)
+        self.chunk_tokens, self.is_named = chunk_tokens, is_named
         for part in parts:
             if chunk_tokens % part.every:
                 raise KVTierError(
@@ -57,12 +65,15 @@ class BlockLayout:
                     f"chunk_tokens, {chunk_tokens}. Make chunk_tokens a multiple of {part.every}."
                 )
         self.rows = _aligned(_whole(part, chunk_tokens // part.every) for part in parts if part.is_rows)
-        self.chunk_bytes = sum(piece.size_bytes for piece in self.rows) or 1
+        self.chunk_bytes = sum(own.size_bytes for own in self.rows) or 1
         """The size of a block of the chain. Without rows it is one byte, for the side blocks to hang off."""
         self.states = _states([part for part in parts if part.state])
         windows = sorted({part.window for part in parts if part.window})
         self.windows = [_window(parts, window, chunk_tokens) for window in windows]
         self.sides = self.states + self.windows
+        self.checkpoint_parts = [[part for part in parts if part.state]]
+        """The groups of parts that share side blocks."""
+        self.checkpoint_parts += [[own.part for own in layout.slices] for layout in self.windows]
         if (chunk_bytes := max(self.chunk_bytes, *(own.size_bytes for own in self.windows), 0)) > MAX_BLOCK_BYTES:
             raise KVTierError(
                 f"A chunk would take {format_size(chunk_bytes)}, more than the limit of 1 GiB. Lower chunk_tokens."
@@ -75,15 +86,16 @@ def _whole(part: Part, rows: int) -> PartSlice:
 
 def _aligned(slices: Iterable[PartSlice]) -> list[PartSlice]:
     """Order a block's slices so that each starts at a multiple of the words in which it is copied."""
-    return sorted(slices, key=lambda piece: -math.gcd(piece.size_bytes, _WIDEST_WORD_BYTES))
+    return sorted(slices, key=lambda own: -math.gcd(own.size_bytes, _WIDEST_WORD_BYTES))
 
 
 def _window(parts: Sequence[Part], window: int, chunk_tokens: int) -> SideLayout:
     """Hits end at a chunk's edge, so of a window that is shorter than a chunk only the chunk's last rows are kept."""
     # The next token attends to `window - 1` earlier ones. An even count keeps the rows in whole pages of a pool.
-    tokens = window - window % 2
+    span = -(-(window - 1) // chunk_tokens)
+    tokens = min(window - window % 2, span * chunk_tokens)
     slices = _aligned(_whole(part, min(tokens, chunk_tokens)) for part in parts if part.window == window)
-    return SideLayout(SideKind(digest({"window": window}), -(-(window - 1) // chunk_tokens)), slices, tokens)
+    return SideLayout(digest({"window": window}), span, slices, tokens)
 
 
 def _states(parts: Sequence[Part]) -> list[SideLayout]:
@@ -102,4 +114,4 @@ def _states(parts: Sequence[Part]) -> list[SideLayout]:
             layers = range(first, min(first + room_bytes // part.layer_bytes, part.layers))
             blocks[-1].append(PartSlice(part, layers, 1))
             first, room_bytes = layers.stop, room_bytes - len(layers) * part.layer_bytes
-    return [SideLayout(SideKind(digest({"state": at}), 1), _aligned(own), 0) for at, own in enumerate(blocks)]
+    return [SideLayout(digest({"state": at}), 1, _aligned(own), 0) for at, own in enumerate(blocks)]

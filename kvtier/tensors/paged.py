@@ -6,7 +6,10 @@ from typing import Any
 AXES = ("layer", "kv", "page", "token", "head", "dim")
 
 KV = Any
-"""A dense tensor, a list with a tensor or a (keys, values) pair for each layer, or a `Paged`."""
+"""A dense tensor, a list with a tensor or a (keys, values) pair for each layer, or a `Paged`.
+
+For a spec with `parts`, a mapping from each part's name to one of those.
+"""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -18,6 +21,9 @@ class Paged:
     `pool` is a tensor, or lists of tensors. `axes` names its axes in order, beginning with the lists.
     An axis of size 1, such as MLA's `kv` and `head`, may be left out. So may `page`, for a pool that is
     one row of token slots: `page_tokens` then says how many make a page.
+
+    For a window, any entry of the table may be -1. For a state, the pool is [layer, page, *shape] and the table
+    names one page.
     """
 
     pool: Any

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
+from pydantic_core import ArgsKwargs
 
 from kvtier.errors import KVTierError
 from kvtier.keys import digest
@@ -62,6 +63,16 @@ class Part:
     """How many tokens a token attends to, itself included."""
     state: bool = False
     """Whether the tensor has a fixed size and holds at one position only."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_arguments(cls, given: object) -> object:
+        """Pass positional arguments on by name, so that an error names the field and not its number."""
+        if not isinstance(given, ArgsKwargs):
+            return given
+        named, keywords = dict(zip(("name", "layers", "shape", "dtype"), given.args, strict=False)), given.kwargs or {}
+        is_valid = len(named) == len(given.args) and named.keys().isdisjoint(keywords)
+        return ArgsKwargs((), named | keywords) if is_valid else given
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

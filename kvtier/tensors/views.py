@@ -1,7 +1,7 @@
 """Checking a caller's tensors against the spec, and bringing every arrangement of them to one form."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +12,16 @@ from kvtier.errors import KVTierError
 from kvtier.keys import as_integers
 from kvtier.limits import whole_number
 from kvtier.tensors.paged import AXES, KV, Paged
-from kvtier.tensors.spec import KVSpec
+from kvtier.tensors.spec import Part
 
 _DENSE = ("layer", "kv", "token", "head", "dim")
-_MLA_DENSE = {3: ("layer", "token", "dim"), 4: ("layer", "token", "head", "dim")}
+_WITHOUT_KV = {3: ("layer", "token", "dim"), 4: ("layer", "token", "head", "dim")}
+_NO_ENTRIES = np.empty(0, np.int64)
+_ROW_AXES = ("kv", "head", "dim")
+_STATE_POOLS = (("layer", "page"), ("page", "layer"))
 
 
-class TensorPart(NamedTuple):
+class LayerTensor(NamedTuple):
     """One of the caller's tensors, and where it starts on the first two of [layer, kv, page, token, head, dim]."""
 
     layer: int
@@ -30,16 +33,22 @@ class TensorPart(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class KVView:
-    """A caller's KV in one standard form, as a paged pool. A dense tensor counts as one long page, and has no table."""
+    """One part of a caller's KV in a standard form, as a paged pool.
 
-    parts: list[TensorPart]
+    A dense tensor counts as one long page, and has no table. A state counts as one token, and so does a row that
+    several tokens share.
+    """
+
+    name: str
+    """What the caller calls it."""
+    tensors: list[LayerTensor]
     shape: tuple[int, ...]
-    """The shape that every part has, on all six axes."""
+    """The shape that every tensor has, on all six axes."""
     table: NDArray[np.int64] | None
 
     @property
     def device(self) -> torch.device:
-        return self.parts[0].tensor.device
+        return self.tensors[0].tensor.device
 
     @property
     def page_tokens(self) -> int:
@@ -49,58 +58,97 @@ class KVView:
     def tokens(self) -> int:
         return self.page_tokens * (1 if self.table is None else len(self.table))
 
+    def of_layers(self, layers: range) -> "KVView":
+        if self.shape[0] == 1:
+            tensors = [own._replace(layer=own.layer - layers.start) for own in self.tensors if own.layer in layers]
+        else:
+            whole = [(own, own.tensor.as_strided(self.shape, own.strides)) for own in self.tensors]
+            tensors = [own._replace(tensor=tensor[layers.start : layers.stop]) for own, tensor in whole]
+        return replace(self, tensors=tensors, shape=(min(self.shape[0], len(layers)), *self.shape[1:]))
+
+    def has(self, start: int, stop: int) -> bool:
+        """Whether there is memory for tokens `start` to `stop`."""
+        return stop <= self.tokens and (self.table is None or -1 not in self._entries(start, stop))
+
     def check_pages(self, start: int, stop: int, *, writable: bool) -> None:
         """Check the table's entries for tokens `start` to `stop`. Entries before `start` are unused, and may be -1."""
-        if self.table is None or start >= stop:
-            return
-        first, pages = start // self.page_tokens, self.shape[2]
-        used = self.table[first : -(-stop // self.page_tokens)]
-        if (outside := np.flatnonzero((used < 0) | (used >= pages))).size:
-            at = first + outside[0]
-            raise KVTierError(f"block_table[{at}] is {self.table[at]}, but the pool has pages 0 to {pages - 1}.")
+        used = self._checked_entries(start, stop, 0)
         if writable and len(np.unique(used)) < len(used):
-            raise KVTierError("block_table names a page twice, so a get would write over its own tokens.")
+            raise KVTierError(f"{self._table_name} names a page twice, so a get would write over its own tokens.")
+
+    def check_window_pages(self, start: int, stop: int) -> None:
+        """Check a window's table, in which any entry may be -1."""
+        used = self._checked_entries(start, stop, -1)
+        if len(np.unique(pages := used[used >= 0])) < len(pages):
+            raise KVTierError(f"{self._table_name} names a page twice. Give -1 where the window has no page.")
+
+    @property
+    def _table_name(self) -> str:
+        return f"{self.name}.block_table" if "[" in self.name else "block_table"
+
+    def _entries(self, start: int, stop: int) -> NDArray[np.int64]:
+        if self.table is None or start >= stop:
+            return _NO_ENTRIES
+        return self.table[start // self.page_tokens : -(-stop // self.page_tokens)]
+
+    def _checked_entries(self, start: int, stop: int, lowest: int) -> NDArray[np.int64]:
+        used, pages = self._entries(start, stop), self.shape[2]
+        if used.size and (outside := np.flatnonzero((used < lowest) | (used >= pages))).size:
+            at = start // self.page_tokens + outside[0]
+            raise KVTierError(
+                f"{self._table_name}[{at}] is {used[outside[0]]}, but the pool has pages 0 to {pages - 1}."
+            )
+        return used
 
 
-def view_of(kv: KV, spec: KVSpec, name: str, *, writable: bool) -> KVView:
+def view_of(kv: KV, part: Part, name: str, *, writable: bool) -> KVView:
+    given_name = name
     if isinstance(kv, Paged):
-        pool, name, axes = kv.pool, f"{name}.pool", _paged_axes(kv, spec)
-        table = _without_padding(as_integers(kv.block_table, "block_table").astype(np.int64))
+        pool, name, axes = kv.pool, f"{name}.pool", _paged_axes(kv, part)
+        table = as_integers(kv.block_table, "block_table").astype(np.int64)
+        table = table if part.window else _without_padding(table)
     else:
-        pool, axes, table = kv, _dense_axes(kv, spec), None
-    sizes = dict(zip(_DENSE, spec.shape(0), strict=True))
+        pool, axes, table = kv, _dense_axes(kv, part), None
+    sizes = dict(zip(_DENSE, part.dense_shape(0), strict=True))
     del sizes["token"]
     found, inner = _tensors(pool, name, axes, sizes)
     # A pool is often a hundred tensors that are all alike, and this runs on the caller's thread.
     kinds: dict[object, tuple[int, ...]] = {}
-    parts, first = [], found[0][2]
+    tensors, first = [], found[0][2]
     for at, own_name, item in found:
         _check_storage(item, own_name)
         if (strides := kinds.get(kind := (item.shape, item.stride(), item.dtype, item.device))) is None:
-            _check_form(item, own_name, inner, sizes, getattr(torch, str(spec.dtype)))
+            _check_form(item, own_name, inner, sizes, getattr(torch, part.dtype))
             if (item.device, item.shape) != (first.device, first.shape):
                 raise KVTierError(
                     f"The tensors of {name} must have one shape and be on one device, but {own_name} differs from "
                     f"{found[0][1]}. Every layer must start at the first token, which a sliding window does not."
                 )
             strides = kinds[kind] = _on_all_axes(item.stride(), inner, 0)
-        parts.append(TensorPart(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
-    view = KVView(parts, _on_all_axes(first.shape, inner, 1), table)
+        tensors.append(LayerTensor(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
+    view = KVView(given_name, tensors, _on_all_axes(first.shape, inner, 1), table)
     if first.numel():
         _check_memory(view, name, writable)
-    return _in_pages(view, kv, axes) if isinstance(kv, Paged) else view
+    if not isinstance(kv, Paged):
+        return view
+    view = _in_pages(view, kv, axes)
+    if part.state:
+        if view.tokens != 1:
+            raise KVTierError(f"{given_name} is a state, so its block_table must name one page, not {view.tokens}.")
+        view.check_pages(0, 1, writable=False)
+    return view
 
 
-def leading(kv: KV, spec: KVSpec, tokens: int) -> KV:
-    """Return a view of the first tokens, arranged as `kv` is. A `Paged` is returned as it is."""
+def leading(kv: KV, part: Part, tokens: int) -> KV:
+    """Return a view of the first tokens, arranged as `kv` is. A `Paged` and a state are returned as they are."""
 
     def cut(item: Any, axis: int) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.narrow(axis, 0, tokens)
+            return item.narrow(axis, 0, min(tokens // part.every, item.shape[axis]))
         inner = [cut(element, axis - 1) for element in item]
         return inner if isinstance(item, list) else tuple(inner)
 
-    return kv if isinstance(kv, Paged) else cut(kv, _dense_axes(kv, spec).index("token"))
+    return kv if isinstance(kv, Paged) or part.state else cut(kv, _dense_axes(kv, part).index("token"))
 
 
 def _without_padding(table: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -109,18 +157,28 @@ def _without_padding(table: NDArray[np.int64]) -> NDArray[np.int64]:
     return table[: used[-1] + 1 if used.size else 0]
 
 
-def _dense_axes(kv: KV, spec: KVSpec) -> tuple[str, ...]:
+def _dense_axes(kv: KV, part: Part) -> tuple[str, ...]:
+    if part.state:
+        return "layer", *_ROW_AXES[-len(part.shape) :]
     depth = 0
     while isinstance(kv, list | tuple) and kv and depth < len(_DENSE):
         kv, depth = kv[0], depth + 1
-    return _MLA_DENSE.get(depth + getattr(kv, "ndim", 0), _DENSE) if spec.latent_dim else _DENSE
+    rank = depth + getattr(kv, "ndim", 0)
+    return _WITHOUT_KV.get(rank, _DENSE) if rank >= len(part.shape) + 2 else _DENSE
 
 
-def _paged_axes(paged: Paged, spec: KVSpec) -> tuple[str, ...]:
+def _paged_axes(paged: Paged, part: Part) -> tuple[str, ...]:
     axes = tuple(paged.axes.replace(",", " ").split()) if isinstance(paged.axes, str) else ()
+    if part.state:
+        axes = _STATE_POOLS[0] if axes == AXES else axes
+        if axes not in _STATE_POOLS:
+            raise KVTierError(
+                f"axes is {paged.axes!r}. For the state {part.name!r}, give 'layer page' or 'page layer'."
+            )
+        axes += _ROW_AXES[-len(part.shape) :]
     if len(set(axes)) < len(axes) or not set(axes) <= set(AXES) or not {"page", "token"} & set(axes):
         raise KVTierError(f"axes is {paged.axes!r}. Name each axis once, from {' '.join(AXES)!r}.")
-    for axis, size in zip(_DENSE, spec.shape(1), strict=True):
+    for axis, size in zip(_DENSE, part.dense_shape(1), strict=True):
         if size > 1 and axis not in axes:
             raise KVTierError(f"axes is {paged.axes!r}, which lacks {axis!r}. The spec gives it a size of {size}.")
     return axes
@@ -180,25 +238,25 @@ def _in_pages(view: KVView, paged: Paged, axes: tuple[str, ...]) -> KVView:
         return view
     if not given:
         raise KVTierError("A pool without a page axis needs page_tokens, 1 or more.")
-    parts = [TensorPart(layer, kv, tensor, (*s[:2], s[3] * given, *s[3:])) for layer, kv, tensor, s in view.parts]
-    return KVView(parts, (*view.shape[:2], slots // given, given, *view.shape[4:]), view.table)
+    tensors = [LayerTensor(layer, kv, tensor, (*s[:2], s[3] * given, *s[3:])) for layer, kv, tensor, s in view.tensors]
+    return KVView(view.name, tensors, (*view.shape[:2], slots // given, given, *view.shape[4:]), view.table)
 
 
 def _check_memory(view: KVView, name: str, writable: bool) -> None:
     """Check that the tensors own enough memory. Copies go by address, past the checks that torch would make."""
     spans, overlaps = {}, False
-    for strides in {part.strides for part in view.parts}:
+    for strides in {own.strides for own in view.tensors}:
         span = 1
         for stride, size in sorted(zip(strides, view.shape, strict=True)):
             overlaps |= size > 1 and stride < span
             span += stride * (size - 1)
         spans[strides] = span
-    addresses = {part.tensor.data_ptr() for part in view.parts}
+    addresses = {own.tensor.data_ptr() for own in view.tensors}
     if 0 in addresses or any(
         (tensor.storage_offset() + spans[strides]) * tensor.itemsize > tensor.untyped_storage().nbytes()
-        for _, _, tensor, strides in view.parts
+        for _, _, tensor, strides in view.tensors
     ):
         raise KVTierError(f"{name} has no memory of its own: its storage was freed, or it only wraps other tensors.")
     # An expanded tensor, or one tensor listed for every layer, cannot hold what a get writes.
-    if writable and (overlaps or len(addresses) < len(view.parts)):
+    if writable and (overlaps or len(addresses) < len(view.tensors)):
         raise KVTierError(f"{name} is not writable: its elements share memory, as an expanded tensor's do.")

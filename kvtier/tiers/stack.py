@@ -57,12 +57,13 @@ class TierStack:
         return position
 
     def sizes(self, keys: Sequence[Key], expired_ns: int) -> list[int | None]:
-        """Return each block's size in the fastest tier that has it, or None. `expired_ns` is as for `held_until`."""
+        """Return each block's size in the fastest tier that has it, or None. Otherwise it is like `held_until`."""
         sizes: list[int | None] = [None] * len(keys)
         for blocks in (tier.blocks for tier in reversed(self.all) if tier.in_service):
-            for position, slot in enumerate(blocks.table.find_all(keys)):
-                if blocks.state[slot] == STORED and not (expired_ns and blocks.tags.until_ns[slot] <= expired_ns):
-                    sizes[position] = blocks.size[slot]
+            with blocks.table.lock:
+                for position, slot in enumerate(blocks.table.find_all(keys)):
+                    if blocks.state[slot] == STORED and not (expired_ns and blocks.tags.until_ns[slot] <= expired_ns):
+                        sizes[position] = blocks.size[slot]
         return sizes
 
     def holds_any(self, keys: Sequence[Key]) -> bool:

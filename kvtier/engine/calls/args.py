@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from kvtier.errors import Reason
-from kvtier.keys import Chain
+from kvtier.keys import Chain, SideChain
 from kvtier.memory.buffers import Buffers
+from kvtier.metrics import CallCounters
 from kvtier.transfer.flow import Label
 
 
@@ -33,6 +34,22 @@ class CallArgs:
     """Why the chain is shorter than the caller's was."""
     beyond_blocks: int = 0
     """By how much it is shorter."""
+    label: Label | None = None
+    """For side blocks, the label of their request. They have no `use`, which counts by position in the chain."""
+
+    def up_to(self, stop: int) -> "CallArgs":
+        """Return the arguments without the blocks from `stop` on, which then count as misses."""
+        if (cut := len(self.chain.keys) - stop) <= 0:
+            return self
+        buffers = self.buffers and self.buffers.cut(0, stop - self.first)
+        chain, beyond_blocks = replace(self.chain, keys=self.chain.keys[:stop]), self.beyond_blocks + cut
+        return replace(self, chain=chain, buffers=buffers, beyond=Reason.MISS, beyond_blocks=beyond_blocks)
+
+    def for_sides(self, chain: SideChain, buffers: Buffers, first: int = 0) -> "CallArgs":
+        """Return the arguments for the side blocks of this call."""
+        return CallArgs(
+            chain, first, buffers, self.timeout_s, self.zero_copy, label=self.use.label if self.use else None
+        )
 
     def after(self, spent_s: float) -> "CallArgs":
         """Return the arguments for a call that has already spent some of its time."""
@@ -51,6 +68,8 @@ class PutHints:
     ram_only: bool = False
     prompt_blocks: int = 0
     """The length of a prompt that is put in parts. Admission judges it by this."""
+    spare: bool = False
+    """For side blocks: whether they are for positions at which no hit is expected."""
 
 
 @dataclass(slots=True)
@@ -64,3 +83,11 @@ class Outcome:
     """For a put of a chain: how many keys are held, from the root on."""
     sources: list[tuple[str, int, int]] = field(default_factory=list)
     """For a get: the tier's name, the first position and the length of each run of blocks that was delivered."""
+
+    def count(self, counters: CallCounters, beyond_blocks: int) -> None:
+        """Add the call to the totals. `beyond_blocks` were asked for too, and cut off its chain."""
+        counters.calls += 1
+        counters.asked_blocks += len(self.each) + beyond_blocks
+        counters.blocks += sum(self.each)
+        if self.reason is not None:
+            counters.stopped[self.reason] += 1

@@ -13,6 +13,7 @@ from kvtier.index.history import MissCause
 from kvtier.index.tags import NAMESPACE, TENANT, BlockTags
 from kvtier.keys import NO_KEY, Origin
 from kvtier.memory.buffers import Buffers
+from kvtier.policy.tiering import allocate
 from kvtier.tiers.admission import PutInfo
 from kvtier.tiers.base import Pin, Tier
 
@@ -47,8 +48,7 @@ class Backfill:
         if not _agree(own, block_tags) or blocks.parent_key(stored[0]) != chain.parent(first):
             return None
         block_tags = block_tags._replace(scopes=own.scopes, roots=own.roots, depths=own.depths)
-        keys, parent = chain.keys[first : first + count], chain.parent(first)
-        if not (slots := self._drive.blocks.allocate(keys, sizes[:count], parent, chain.linked, block_tags=block_tags)):
+        if not (slots := allocate(self._drive.blocks, chain, first, sizes[:count], chain.parent(first), block_tags)):
             return None
         room = Batch(self._get.transfers, first, len(slots))
         room.pins = [Pin(self._drive, slots, pending=True)]

@@ -146,11 +146,7 @@ class Call(ABC):
         if self.delivers and (self.is_void or self._deadline_reason is Reason.PURGED):
             self.is_void, self._shortfall = True, (self.first, self._deadline_reason)
         outcome = self.outcome(position)
-        counters.calls += 1
-        counters.asked_blocks += len(outcome.each) + self._beyond_blocks
-        counters.blocks += sum(outcome.each)
-        if outcome.reason is not None:
-            counters.stopped[outcome.reason] += 1
+        outcome.count(counters, self._beyond_blocks)
         return outcome
 
     def stop(self, reason: Reason) -> None:

@@ -19,6 +19,7 @@ from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
 from kvtier.errors import Faults, KVTierError, Reason
+from kvtier.keys import SideChain
 from kvtier.memory.buffers import Buffers
 from kvtier.policy.tiering import ChainAllocator, GetPlan, TierRun, plan_get, shortened
 from kvtier.runtime import clock
@@ -149,7 +150,9 @@ class Get(Call):
     def allocate_promotions(self, batch: Batch, targets: list[Tier], sizes: Sequence[int]) -> None:
         stored = batch.pins[0]
         blocks = stored.tier.blocks
-        if not targets or (not self.chain.linked and not blocks.are_roots(stored.slots)):
+        if not targets or not (
+            self.chain.linked or isinstance(self.chain, SideChain) or blocks.are_roots(stored.slots)
+        ):
             return
         # The serving tier knows the first block's parent, even when the caller asks from the middle of a chain.
         parent = self.chain.parent(batch.first) if batch.first > self.first else blocks.parent_key(stored.slots[0])

@@ -12,6 +12,7 @@ from kvtier.engine.recording.journal import Line
 from kvtier.errors import KVTierError
 from kvtier.index.reservations import Reservation, Reservations
 from kvtier.keys import Chain, Key
+from kvtier.policy.hits import SideKeys
 from kvtier.policy.slots import Slots
 from kvtier.policy.states import RULES, State
 from kvtier.runtime.forks import PrivateFuture
@@ -87,6 +88,8 @@ class RequestContext:
     released: Ready
     tokens: int
     """Its length so far. The caller's thread keeps this up to date."""
+    sides: Sequence[SideKeys] = ()
+    """The kinds of side block that its model has."""
     line: Line | None = None
     """Its line in the trace that is being recorded."""
     state: State = State.WAITING

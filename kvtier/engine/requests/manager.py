@@ -20,6 +20,7 @@ from kvtier.engine.requests.prefetch import Prefetcher
 from kvtier.engine.requests.slots import RequestSlots
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
+from kvtier.policy.checkpoints import last_fork, side_blocks
 from kvtier.policy.states import OPEN_STATES, RULES, Event, Home, State, after
 from kvtier.runtime.waiting import log_failure
 from kvtier.settings import Settings
@@ -114,11 +115,11 @@ class RequestManager:
 
     def finish(self, chain: Chain) -> None:
         """Make a conversation's own blocks the first to be evicted: those after the last point at which it branches."""
-        found = [(blocks, blocks.table.find_all(chain.keys)) for blocks in self._tiers.indexes()]
-        forks = (at for blocks, slots in found for at, slot in enumerate(slots) if blocks.tree.has_sibling(slot))
-        own = max(forks, default=0)
-        for blocks, slots in found:
-            blocks.finish(slots[own:])
+        indexes = self._tiers.indexes()
+        own = chain.keys[last_fork(indexes, chain.keys) :]
+        for blocks in indexes:
+            slots = blocks.table.find_all(own)
+            blocks.finish(slots + side_blocks(blocks, slots))
 
     def hold_back(self, level: OverloadLevel) -> None:
         self._slots.hold_back(level)

@@ -8,6 +8,7 @@ from typing import Any
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.calls.promotion import Promotion
 from kvtier.engine.expiry import Expiry
+from kvtier.engine.hybrid.lookup import SideLookup
 from kvtier.engine.requests.context import RequestContext, release
 from kvtier.index.block_index import fitting
 from kvtier.metrics import CallCounters
@@ -34,10 +35,11 @@ class Prefetcher:
         tiers: TierStack,
         tasks: Tasks,
         expiry: Expiry,
+        sides: SideLookup,
         new_promotion: Callable[..., Promotion],
     ) -> None:
         self._tiers, self._tasks, self._expiry, self._new_promotion = tiers, tasks, expiry, new_promotion
-        self._timeout_s = settings.transfer.timeout
+        self._sides, self._timeout_s = sides, settings.transfer.timeout
         self._share_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
         self._share = LinkQueue.of(self._share_bytes)
         self._counters = CallCounters()
@@ -60,12 +62,20 @@ class Prefetcher:
         if tiers.held_until(chain.keys, 0, self._expiry.due_ns()) < len(chain.keys):
             await tiers.refresh()
             await tiers.look_up(chain.keys, Purpose.FIND, self._timeout_s, linked=True)
+        # One request takes half of the share at most, so that a long one cannot keep all others from being prefetched.
+        room_bytes, checkpoint, size_bytes = self._share.link.window.widest_bytes // 2, None, 0
+        if request.sides:
+            end = (await self._sides.find(chain.keys, request.sides, self._timeout_s)).last
+            chain, checkpoint = replace(chain, keys=chain.keys[:end]), self._sides.checkpoint(chain, request.sides, end)
+            size_bytes = sum(map(host.blocks.cost, self._sides.sizes_outside_memory(checkpoint.keys)))
+            if not 0 < size_bytes <= room_bytes:
+                checkpoint, size_bytes = None, 0
         first = host.blocks.held_until(chain.keys, 0)
         costs = list(map(host.blocks.cost, leading_sizes(tiers.below(host), chain.keys, first)))
-        # One request takes half of the share at most, so that a long one cannot keep all others from being prefetched.
-        count = fitting(costs, self._share.link.window.widest_bytes // 2)
-        stop, size_bytes = first + count, sum(costs[:count])
-        if not size_bytes or any(home.blocks.held_until(chain.keys, 0) >= stop for home in tiers.roles.homes.values()):
+        stop = first + fitting(costs, room_bytes - size_bytes)
+        if any(home.blocks.held_until(chain.keys, 0) >= stop for home in tiers.roles.homes.values()):
+            stop = first
+        if not (size_bytes := size_bytes + sum(costs[: stop - first])):
             return
         flow = Flow(Priority.PREFETCH, size_bytes, chain.tenant, request.use.label)
         async with self._share.turn(size_bytes, replace(flow)):
@@ -78,6 +88,9 @@ class Prefetcher:
                 release(earlier)
             args = CallArgs(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=request.use)
             await self._new_promotion(args, flow, target=host).run(first, self._counters)
+            if checkpoint is not None:
+                args = CallArgs(checkpoint, 0, None, None, False)
+                await self._new_promotion(args, flow, target=host).run(0, CallCounters())
             request.is_prefetching = False
             if request.state is State.WAITING:
                 await asyncio.get_running_loop().create_future()  # keeps the share until `stop_prefetch`

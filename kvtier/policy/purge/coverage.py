@@ -12,7 +12,7 @@ from kvtier.index.block_index import ABSENT, BlockIndex
 from kvtier.index.digests import same_as
 from kvtier.index.history import MissCause
 from kvtier.index.tags import scope_of
-from kvtier.keys import Chain
+from kvtier.keys import Chain, SideChain
 from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 
@@ -66,6 +66,12 @@ def covers_call(targets: TargetIndex, chain: Chain, tiers: Sequence[BlockIndex],
         return True
     if any(chain.keys[branch.depth : branch.depth + 1] == [branch.digest] for branch in targets.branches):
         return True
+    if isinstance(chain, SideChain):
+        for key, parent, root, depth in zip(chain.keys, chain.parents, chain.roots, chain.depths, strict=True):
+            if targets.covering(scope, root) or any(
+                branch.root == root and lineage.is_on(branch, key, parent, depth) for branch in targets.branches
+            ):
+                return True
     if chain.gap:  # the blocks in the gap are unknown, so the chain may be on any branch that begins there
         root, depth = chain.gap
         own = [branch for branch in targets.branches if branch.root == root]

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.digests import same
-from kvtier.keys import NO_KEY, Key
+from kvtier.keys import NO_KEY, SIDE_BLOCK, Key
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 
 
@@ -21,7 +21,9 @@ class Place(NamedTuple):
     def of(cls, blocks: BlockIndex, slot: int) -> Self:
         """The keys are those under which the block and its parent were put, even if they are hidden now."""
         parent = blocks.table.hidden.get(blocks.tree.parent[slot]) or blocks.parent_key(slot)
-        return cls(blocks.table.original_key(slot), parent, blocks.tags.root_at(slot), blocks.tags.depth[slot])
+        return cls(
+            blocks.table.original_key(slot), parent, blocks.tags.root_at(slot), blocks.tags.depth[slot] & ~SIDE_BLOCK
+        )
 
 
 class Lineage:
@@ -43,7 +45,7 @@ class Lineage:
 
         The answer is also True if one of its ancestors is unknown, since it then may be.
         """
-        parent = self._parent(key) if parent == NO_KEY else parent
+        parent, depth = self._parent(key) if parent == NO_KEY else parent, depth & ~SIDE_BLOCK
         answers, path = self._answers.setdefault(branch, {branch.digest: True}), dict[Key, None]()
         while key not in answers and key not in path:
             path[key] = None

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from kvtier.keys import NO_KEY, Key, Origin
+from kvtier.keys import NO_KEY, Key, Origin, SideChain
 from kvtier.memory.buffers import PAGE_BYTES, Run
 from kvtier.native import with_c_version, with_c_version_if
 from kvtier.tiers.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
@@ -206,12 +206,14 @@ def tombstone(record: Record, seed: int) -> bytes:
 def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_cs: Sequence[int]) -> list[bytes]:
     """Return the description of each of these new blocks."""
     chain, phase, described = origin.chain, PHASES[origin.phase], list[bytes]()
-    for (born, ttl), same in groupby(zip(born_ns, ttl_cs, strict=True)):
+    is_side = isinstance(chain, SideChain)
+    apart = count() if is_side else repeat(0)  # a side block's place does not follow from that of the one before it
+    for (born, ttl, _), same in groupby(zip(born_ns, ttl_cs, apart, strict=False)):
         done = len(described)
         at, own = origin.first + done, sizes[done : done + len(list(same))]
         names = NO_KEY, chain.parent(at), chain.root(at), chain.namespace, chain.tenant
         first = _DESCRIPTION.pack(*names, born, 0, chain.depth(at), origin.epoch, ttl, phase, b"", b"")
-        described += describe_blocks(first, chain.keys[at : at + len(own)], own, chain.linked)
+        described += describe_blocks(first, chain.keys[at : at + len(own)], own, chain.linked or is_side)
     return described
 
 

@@ -1,0 +1,1 @@
+"""Hybrid models: finding, loading and storing the windows and states that hang off a chain."""

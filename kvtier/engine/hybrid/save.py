@@ -1,0 +1,91 @@
+"""A hybrid model's put: a chain's rows, then the checkpoint at its end, and then the windows of earlier chunks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from kvtier.engine.calls.args import CallArgs, Outcome, PutHints
+from kvtier.engine.hybrid.lookup import SideLookup
+from kvtier.errors import ENDS_A_CALL, Reason
+from kvtier.keys import Key
+from kvtier.memory.buffers import Buffers
+from kvtier.policy.checkpoints import note_checkpoint
+from kvtier.policy.hits import SideKeys, needed
+from kvtier.runtime import clock
+from kvtier.tiers.stack import TierStack
+
+Store = Callable[[CallArgs, PutHints], Coroutine[Any, Any, Outcome]]
+
+_REMEMBERED_HITS = 1 << 16
+
+
+class CheckpointSource(Protocol):
+    """The windows and states that a put was given."""
+
+    @property
+    def sides(self) -> Sequence[SideKeys]: ...
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether those are all that the model has."""
+
+    def given(self, first: int, stop: int) -> list[list[int]]:
+        """Return, for each side, the positions from `first` to `stop` for which the caller has given memory."""
+
+    def buffers(self, positions: Sequence[Sequence[int]]) -> Buffers:
+        """Return the memory of each side's blocks at its positions."""
+
+
+class Saver:
+    """Runs such puts.
+
+    A get fills only the window that its hit needs. So when the same tensors come back in a put, their earlier rows may
+    hold anything. Those are never stored: a chunk's window is taken only if the caller must have computed it, because
+    the chunk was not cached and no hit is known to have passed it.
+    """
+
+    def __init__(self, tiers: TierStack, lookup: SideLookup, put_rows: Store, put_sides: Store) -> None:
+        self._tiers, self._lookup, self._put_rows, self._put_sides = tiers, lookup, put_rows, put_sides
+        self._hits: OrderedDict[Key, None] = OrderedDict()  # the last key of each of the latest hits
+
+    def note_hit(self, last: Key) -> None:
+        self._hits[last] = None
+        self._hits.move_to_end(last)
+        if len(self._hits) > _REMEMBERED_HITS:
+            self._hits.popitem(last=False)
+
+    async def save(self, args: CallArgs, hints: PutHints, source: CheckpointSource) -> Outcome:
+        began_s, keys, sides = clock.now_s(), args.chain.keys, source.sides
+        computed_from, end = self._computed_from(keys, args.first), len(keys)
+        rows = await self._put_rows(args, hints)
+        given, reason = source.given(args.first, rows.held), rows.reason
+        at_end = [needed([end], side.span) if rows.held == end else [] for side in sides]
+        if any(at_end) and reason not in ENDS_A_CALL:
+            reason = await self._store(args.after(clock.now_s() - began_s), hints, source, at_end, given) or reason
+            if not self._lookup.missing(sides, end):
+                note_checkpoint(self._tiers.indexes(), keys, sides)
+        earlier = [
+            [position for position in own if computed_from <= position < min(kept, default=end)]
+            for own, kept in zip(given, at_end, strict=True)
+        ]
+        if any(earlier) and reason not in ENDS_A_CALL:
+            await self._store(args.after(clock.now_s() - began_s), replace(hints, spare=True), source, earlier, given)
+        if not source.is_whole or not self._lookup.missing(sides, rows.held):
+            return rows
+        held = max(self._lookup.allowed(range(1, rows.held), sides), default=0)
+        return Outcome(rows.each, reason or Reason.FULL, held)
+
+    def _computed_from(self, keys: Sequence[Key], first: int) -> int:
+        held = self._tiers.held_until(keys, first, 0)
+        return max((at + 1 for at, key in enumerate(keys[held:], held) if key in self._hits), default=held)
+
+    async def _store(
+        self, args: CallArgs, hints: PutHints, source: CheckpointSource, wanted: list[list[int]], given: list[list[int]]
+    ) -> Reason | None:
+        """Put each side's wanted blocks. Those that were not given go first, and are only copied to slower tiers."""
+        having = [sorted(set(own) & set(has)) for own, has in zip(wanted, given, strict=True)]
+        lacking = [sorted(set(own) - set(has)) for own, has in zip(wanted, given, strict=True)]
+        spans = [span for positions in (lacking, having) for span in zip(source.sides, positions, strict=True)]
+        own = args.for_sides(self._lookup.attach(args.chain, spans), source.buffers(having), sum(map(len, lacking)))
+        return (await self._put_sides(own, PutHints(prompt_id=hints.prompt_id, spare=hints.spare))).reason

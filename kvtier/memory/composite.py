@@ -1,0 +1,121 @@
+"""Batches of blocks that are made of other batches, for models whose cache has several parts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import ClassVar
+
+from kvtier.memory.buffers import Buffers, HostBuffers, Run, Runs, copy
+from kvtier.memory.hbm_pool import PoolBuffers
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """Blocks that each consist of one block of every member, in order."""
+
+    members: Sequence[Buffers]
+    """All have as many blocks, and each member's are of one size."""
+
+    rank: ClassVar[int] = 3
+
+    @property
+    def sizes(self) -> list[int]:
+        return list(map(sum, zip(*(member.sizes for member in self.members), strict=True)))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.members[0].on_gpu
+
+    def cut(self, start: int, stop: int) -> "Joined":
+        return Joined([member.cut(start, stop) for member in self.members])
+
+    def lend(self) -> HostBuffers | None:
+        lent = [member.lend() for member in self.members]
+        runs = [own.runs for own in lent if own is not None]
+        if len(runs) < len(lent):
+            return None
+        return HostBuffers([list(chain(*block)) for block in zip(*runs, strict=True)], self.sizes, lent)
+
+    async def ready(self) -> None:
+        for member in self.members:
+            await member.ready()
+
+    def copy_to(self, other: Buffers) -> None:
+        for member, theirs in self._beside(other):
+            copy(member, theirs)
+
+    def copy_from(self, other: Buffers) -> None:
+        for member, theirs in self._beside(other):
+            copy(theirs, member)
+
+    def _beside(self, other: Buffers) -> Iterator[tuple[Buffers, Buffers]]:
+        """Yield each member, with its bytes of every block of `other`."""
+        assert isinstance(other, HostBuffers | PoolBuffers)
+        offset = 0
+        for member in self.members:
+            sizes = member.sizes
+            runs = [_within(block, offset, sizes[0]) for block in other.runs]
+            if isinstance(other, PoolBuffers):
+                yield member, PoolBuffers(runs, sizes, other.pool)
+            else:
+                yield member, HostBuffers(runs, sizes, other)
+            offset += sizes[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Concatenated:
+    """The blocks of several batches, one batch after the other."""
+
+    members: Sequence[Buffers]
+    on_gpu: bool
+
+    rank: ClassVar[int] = 4
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size_bytes for member in self.members for size_bytes in member.sizes]
+
+    def cut(self, start: int, stop: int) -> "Concatenated":
+        members = [
+            member.cut(max(start, first) - first, min(stop, end) - first)
+            for member, first, end in self._positions()
+            if max(start, first) < min(stop, end)
+        ]
+        return Concatenated(members, self.on_gpu)
+
+    def lend(self) -> HostBuffers | None:
+        lent = [member.lend() for member in self.members]
+        runs = [own.runs for own in lent if own is not None]
+        return HostBuffers(list(chain(*runs)), self.sizes, lent) if len(runs) == len(lent) else None
+
+    async def ready(self) -> None:
+        for member in self.members:
+            await member.ready()
+
+    def copy_to(self, other: Buffers) -> None:
+        for member, first, end in self._positions():
+            copy(member, other.cut(first, end))
+
+    def copy_from(self, other: Buffers) -> None:
+        for member, first, end in self._positions():
+            copy(other.cut(first, end), member)
+
+    def _positions(self) -> Iterator[tuple[Buffers, int, int]]:
+        end = 0
+        for member in self.members:
+            yield member, end, (end := end + len(member.sizes))
+
+
+def joined(members: Sequence[Buffers]) -> Buffers:
+    return members[0] if len(members) == 1 else Joined(members)
+
+
+def _within(runs: Runs, offset: int, size_bytes: int) -> list[Run]:
+    """Return the runs that hold some of a block's bytes."""
+    found = []
+    for address, length in runs:
+        if (taken := min(length - offset, size_bytes)) > 0:
+            found.append((address + offset, taken))
+            size_bytes -= taken
+        offset = max(offset - length, 0)
+    return found
