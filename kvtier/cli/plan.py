@@ -23,7 +23,7 @@ from kvtier.tools.plan.search import MAX_REPLAYS, MAX_SHARED_REPLAYS
 from kvtier.tools.plan.traffic import in_chunks
 from kvtier.tools.reports.directory import output_directory
 from kvtier.tools.reports.plots import require_plots
-from kvtier.tools.sim.model import ModelSize
+from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 
 _NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.html"}

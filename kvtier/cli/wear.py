@@ -12,7 +12,7 @@ from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT
-from kvtier.tools.sim.model import ModelSize
+from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.study import StoreKind, WearStudy, cases

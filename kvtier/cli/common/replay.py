@@ -11,8 +11,8 @@ import click
 
 from kvtier.cli.common.options import PathOption
 from kvtier.errors import KVTierError
-from kvtier.tools.sim.model import DEFAULT_DTYPE, default_model, from_config, from_dimensions
 from kvtier.tools.sim.replay import Progress
+from kvtier.tools.sizing.model import DEFAULT_DTYPE, default_model, from_config, from_dimensions
 from kvtier.tools.traces.generators import GENERATORS
 from kvtier.tools.traces.reader import load
 

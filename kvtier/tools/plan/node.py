@@ -15,8 +15,8 @@ from kvtier.settings.units import GIB, YEAR_S, format_size
 from kvtier.tools.plan import valkey
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.sim.log import LogTier
-from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.sim.replay import SimMemory, SimTier
+from kvtier.tools.sizing.model import ModelSize
 
 _MAX_PREFIX_TOKENS = 1 << 24
 _LARGEST_REPLAYED_BYTES = 4 * GIB - 1

@@ -13,8 +13,8 @@ from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.search import FILLABLE_SHARE, SizeSearch, fillable_bytes, recommend
 from kvtier.tools.plan.traffic import TraceTraffic, describe
 from kvtier.tools.plan.trial import Trial
-from kvtier.tools.sim.model import ModelSize
 from kvtier.tools.sim.replay import Progress
+from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 
 

@@ -15,7 +15,7 @@ from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.output import summary
 from kvtier.tools.plan.planner import make_plan
 from kvtier.tools.plan.replay import replay_node
-from kvtier.tools.sim.model import from_dimensions
+from kvtier.tools.sizing.model import from_dimensions
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import TraceBuilder
 

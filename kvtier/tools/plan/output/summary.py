@@ -9,7 +9,7 @@ from kvtier.tools.plan.output import fleet_summary
 from kvtier.tools.plan.planner import CapacityPlan
 from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import Trial
-from kvtier.tools.sim.model import default_model
+from kvtier.tools.sizing.model import default_model
 
 _WIDTH = 110
 _HARDWARE = {"hbm": "HBM", "host": "host RAM", "ssd": "flash", "shared": "shared tier"}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvtier import KVTierError
-from kvtier.tools.sim.model import default_model, from_config, from_dimensions
+from kvtier.tools.sizing.model import default_model, from_config, from_dimensions
 
 GQA = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
 GQA |= {"torch_dtype": "bfloat16"}
