@@ -87,7 +87,7 @@ def wear(trace: Trace, model: ModelSize, policy: str, as_json: bool, **options: 
         "trace": trace.name,
         "requests": len(trace),
         "requests_left_out": requests - len(trace),
-        "model": asdict(model),
+        "model": model.as_json(),
         "policy": policy,
         "block_bytes": block_bytes,
         "drive": asdict(drive),

@@ -12,7 +12,8 @@ import click
 from kvtier.cli.common.options import PathOption
 from kvtier.errors import KVTierError
 from kvtier.tools.sim.replay import Progress
-from kvtier.tools.sizing.model import DEFAULT_DTYPE, default_model, from_config, from_dimensions
+from kvtier.tools.sizing.config import from_config
+from kvtier.tools.sizing.model import DEFAULT_DTYPE, default_model, from_dimensions
 from kvtier.tools.traces.generators import GENERATORS
 from kvtier.tools.traces.reader import load
 
@@ -63,7 +64,7 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
         "config",
         metavar="CONFIG",
         type=PathOption(),
-        help="A Hugging Face config.json, or its folder.  [default: Llama-3-8B's dimensions]",
+        help="A Hugging Face config.json, its folder, or a file of parts.  [default: Llama-3-8B's dimensions]",
     )
     @click.option("--layers", type=_COUNT, metavar="N", help="In place of --model, with --kv-heads and --head-dim.")
     @click.option("--kv-heads", type=_COUNT, metavar="N", help="The whole model's, not one rank's.")
@@ -79,6 +80,8 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("Give --model or the model's dimensions, not both.")
         else:
             model = from_dimensions("The given model", **sizes, dtype=dtype)
+        if not model.bytes_per_token:
+            raise KVTierError(f"{model}. A replay needs a model with rows.")
         command(model=model, **options)
 
     return run

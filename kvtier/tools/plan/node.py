@@ -16,7 +16,7 @@ from kvtier.tools.plan import valkey
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import SimMemory, SimTier
-from kvtier.tools.sizing.model import ModelSize
+from kvtier.tools.sizing.model import ModelSize, kv_heads
 
 _MAX_PREFIX_TOKENS = 1 << 24
 _LARGEST_REPLAYED_BYTES = 4 * GIB - 1
@@ -77,8 +77,9 @@ class NodeSpec:
         self.assumed, self.chunk_tokens = assumed, chunk_tokens
         self.prefill = PrefillModel(assumed.prefill_tokens_per_s, assumed.prefill_doubles_at_tokens)
         # With more ranks than KV heads, several ranks hold copies of one head. Only MLA stores a single copy on flash.
-        ram_bytes = model.bytes_per_token * -(-assumed.tensor_parallel // (model.kv_heads or 1))
-        flash_bytes = model.bytes_per_token if model.latent_dim else ram_bytes
+        heads = kv_heads(model.main_part)
+        ram_bytes = model.bytes_per_token * -(-assumed.tensor_parallel // (heads or 1))
+        flash_bytes = model.bytes_per_token if heads is None else ram_bytes
         self.block_bytes = flash_bytes * chunk_tokens
         if self.block_bytes > min(MAX_BLOCK_BYTES * assumed.tensor_parallel, _LARGEST_REPLAYED_BYTES):
             raise KVTierError(
@@ -120,7 +121,7 @@ class NodeSpec:
             ),
         )
         """The local tiers, fastest first. The node has the first one already."""
-        self._writers = 1 if model.latent_dim else assumed.tensor_parallel
+        self._writers = 1 if heads is None else assumed.tensor_parallel
         self.shared = None
         if assumed.nodes > 1:
             network = assumed.network_bytes_per_s

@@ -25,7 +25,7 @@ def result(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any]:
         "conclusive": plan.conclusive,
         "verdict": summary.verdict(plan),
         "notes": list(summary.notes(plan)),
-        "model": asdict(plan.model),
+        "model": plan.model.as_json(),
         "assumptions": asdict(plan.node.assumed),
         "traffic": asdict(plan.traffic),
         "break_even_tokens": plan.break_even_tokens,

@@ -83,7 +83,7 @@ def notes(plan: CapacityPlan) -> Iterator[str]:
     assumed, traffic, best = plan.node.assumed, plan.traffic, plan.recommended
     yield from plan.trace_notes
     yield from plan.model.notes
-    other_model = plan.model.bytes_per_token != default_model(plan.model.dtype).bytes_per_token
+    other_model = plan.model.bytes_per_token != default_model(plan.model.main_part.dtype).bytes_per_token
     if other_model and assumed.prefill_tokens_per_s == Assumptions().prefill_tokens_per_s:
         yield "The prefill speed is the default, which is meant for Llama-3-8B. Give this model's with --prefill-speed."
     if (gpus := plan.baseline.cost.prefill_gpus) > assumed.gpus:
