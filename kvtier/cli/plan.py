@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
+from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import PathOption, Quantity, json_option
-from kvtier.cli.common.replay import TRACE_HELP, progress, takes_model, takes_trace
+from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES

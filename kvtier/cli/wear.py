@@ -6,8 +6,9 @@ from typing import Any, get_args
 
 import click
 
+from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import Quantity, echo_result, json_option
-from kvtier.cli.common.replay import TRACE_HELP, progress, takes_model, takes_trace
+from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
