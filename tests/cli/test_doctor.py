@@ -3,6 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from kvtier import KVCache, KVSpec, Part, Settings
 from kvtier.cli import main
 from kvtier.runtime import machine
 from tests.cli.commands import KEY, OTHER_KEY, key_file, snapshot, store_json
@@ -171,3 +172,48 @@ async def test_a_missing_or_wrong_key_fails_and_is_never_shown(doctor, store, tm
     monkeypatch.setenv("KVTIER_SSD_KEY", OTHER_KEY)
     assert "KVTIER_SSD_KEY holds the wrong key" in check(store, None)["found"]
     assert snapshot(store) == before
+
+
+def hybrid(tmp_path, *more):
+    """Return the options for a model with 64 bytes of rows a token, a window of 512 tokens and a state of 64 KiB."""
+    parts = [
+        Part("kv", 1, (2, 2, 8), "float16"),
+        Part("local", 1, (2, 2, 8), "float16", window=512),
+        Part("ssm", 1, (4, 4096), "float32", state=True),
+        *more,
+    ]
+    (file := tmp_path / "parts.json").write_text((spec := KVSpec(model="m", parts=parts)).model_dump_json())
+    return spec, ("--json", f"--model={file}", "--conversation-tokens=1024")
+
+
+async def test_a_tier_holds_as_many_conversations_as_the_doctor_says(doctor, tmp_path):
+    torch = pytest.importorskip("torch")
+    spec, options = hybrid(tmp_path)
+    room = json.loads(doctor(*options, host={"capacity": "1MiB"}).stdout)["room"]["host"]
+    assert (room["tokens"], room["conversations"], room["checkpoint_bytes"]) == (16384, 6, 96 << 10)
+    kv = {part.name: torch.zeros(spec.shape(1024, part.name), dtype=getattr(torch, part.dtype)) for part in spec.parts}
+    async with KVCache(spec, Settings(host={"capacity": "1MiB"})) as cache:
+        for count in range(1, 8):
+            await cache.put([count] * 1024, kv)
+            whole = [cache.lookup([number] * 1024) == 1024 for number in range(1, count + 1)]
+            assert sum(whole) == min(count, room["conversations"])
+
+
+def test_ranks_each_bring_their_memory_and_share_the_store(doctor, tmp_path, store):
+    tiers = {"host": {"capacity": "1MiB"}, "ssd": {"path": store, "capacity": "64MiB"}}
+    one, two, four = (
+        json.loads(doctor(*hybrid(tmp_path)[1], f"--tensor-parallel={ranks}", **tiers).stdout)["room"]
+        for ranks in (1, 2, 4)
+    )
+    assert [room["host"]["tokens"] for room in (one, two, four)] == [16384, 32768, 32768]  # there are only 2 KV heads
+    assert one["ssd"] == two["ssd"] and 32 * MIB < one["ssd"]["size_bytes"] < 64 * MIB
+
+
+def test_a_checkpoint_that_does_not_fit_warns_and_a_chunk_that_does_not_suit_fails(doctor, tmp_path):
+    found = checks(doctor(*hybrid(tmp_path)[1], host={"capacity": "64KiB"}))["host room"]
+    assert found["status"] == "warn" and "windows and states" in found["found"] and "2.5 times" in found["fix"]
+    _, options = hybrid(tmp_path, Part("index", 1, (8,), "uint8", every=128))
+    assert checks(doctor(*options))["model"]["status"] == "ok"
+    found = checks(doctor(*options, chunk_tokens=64))["model"]
+    assert found["status"] == "fail" and "multiple of 128" in found["fix"]
+    assert doctor("--dtype=fp8_e4m3").exit_code == 2

@@ -15,15 +15,19 @@ from kvtier.tools.sizing.model import DEFAULT_DTYPE, default_model, from_dimensi
 _COUNT = click.IntRange(1, 1 << 20)
 
 
-def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --model and the dimensions that can replace it to a command, which receives the `model`."""
+def takes_model(command: Callable[..., None], *, optional: bool = False) -> Callable[..., None]:
+    """Add --model and the dimensions that can replace it to a command, which receives the `model`.
+
+    If none of them is given, the model is Llama-3-8B, or with `optional` it is None.
+    """
+    default = "" if optional else "  [default: Llama-3-8B's dimensions]"
 
     @click.option(
         "--model",
         "config",
         metavar="CONFIG",
         type=PathOption(),
-        help="A Hugging Face config.json, its folder, or a file of parts.  [default: Llama-3-8B's dimensions]",
+        help=f"A Hugging Face config.json, its folder, or a file of parts.{default}",
     )
     @click.option("--layers", type=_COUNT, metavar="N", help="In place of --model, with --kv-heads and --head-dim.")
     @click.option("--kv-heads", type=_COUNT, metavar="N", help="The whole model's, not one rank's.")
@@ -33,14 +37,18 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(config: Path | None, dtype: str | None, **options: Any) -> None:
         sizes = {name: options.pop(name) for name in ("layers", "kv_heads", "head_dim", "latent_dim")}
+        if optional and not (config or any(sizes.values())):
+            if dtype:
+                raise click.UsageError("--dtype needs --model, or the model's dimensions.")
+            return command(model=None, **options)
         if not any(sizes.values()):
             model = from_config(config, dtype) if config else default_model(dtype)
         elif config:
             raise click.UsageError("Give --model or the model's dimensions, not both.")
         else:
             model = from_dimensions("The given model", **sizes, dtype=dtype)
-        if not model.bytes_per_token:
+        if not (optional or model.bytes_per_token):
             raise KVTierError(f"{model}. A replay needs a model with rows.")
-        command(model=model, **options)
+        return command(model=model, **options)
 
     return run

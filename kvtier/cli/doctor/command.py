@@ -6,14 +6,17 @@ This module has the command and the checks of the host. A check fails only if th
 import errno
 import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from kvtier import native
+from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import PathOption, echo_result, json_option
 from kvtier.cli.doctor.check import Diagnosis, Severity
+from kvtier.cli.doctor.model import check_model
 from kvtier.cli.doctor.shared import check_shared
 from kvtier.cli.doctor.store import check_key, check_store, check_volume
 from kvtier.engine.footprint import Footprint
@@ -23,25 +26,58 @@ from kvtier.io.ring import Ring
 from kvtier.runtime import machine
 from kvtier.settings import HbmSettings, Settings, TraceSettings
 from kvtier.settings.units import format_size
+from kvtier.tools.sizing.model import ModelSize
 
 _SAFE_RAM_SHARE = 0.8
+_COUNT = click.IntRange(1, 1 << 30)
 
 
 @click.command()
 @click.option("--settings", "path", type=PathOption(), help="A TOML, YAML or JSON settings file.")
 @click.option("--processes", type=click.IntRange(1), help="How many will run on this host.  [default: worker.count]")
+@partial(takes_model, optional=True)
+@click.option(
+    "--tensor-parallel",
+    "ranks",
+    type=_COUNT,
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="The processes that one copy of the model runs on.",
+)
+@click.option(
+    "--conversation-tokens",
+    type=_COUNT,
+    metavar="N",
+    default=8192,
+    show_default=True,
+    help="The length of the conversations that are counted.",
+)
 @json_option
-def doctor(path: Path | None, processes: int | None, as_json: bool) -> None:
+def doctor(
+    path: Path | None,
+    processes: int | None,
+    model: ModelSize | None,
+    ranks: int,
+    conversation_tokens: int,
+    as_json: bool,
+) -> None:
     """Say what this host and these settings will really get, and what to change.
 
+    With a model, it also says how much of that each tier holds.
     Exits with 1 if a cache with these settings would not open or not fit.
     """
     settings = Settings.from_file(path) if path else Settings()
     footprint = Footprint.of(settings, processes)
     checks = run_checks(settings, footprint)
+    sized = {}
+    if model:
+        of_model, rooms = check_model(model, settings, ranks, conversation_tokens)
+        checks += of_model
+        sized = {"model": model.as_json(), "room": {tier: asdict(room) for tier, room in rooms.items()}}
     ok = all(check.status != "fail" for check in checks)
     report = {"ok": ok, "checks": [asdict(check) for check in checks], "memory": asdict(footprint)}
-    echo_result(as_json, report | {"settings": _redacted(settings)}, "\n".join(map(_describe, checks)))
+    echo_result(as_json, report | sized | {"settings": _redacted(settings)}, "\n".join(map(_describe, checks)))
     if not ok:
         raise SystemExit(1)
 

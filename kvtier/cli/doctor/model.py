@@ -1,0 +1,82 @@
+"""`kvtier doctor`'s checks of a model: whether a cache would take its parts, and how much of it each tier holds."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from kvtier.cli.doctor.check import Diagnosis
+from kvtier.errors import KVTierError
+from kvtier.io.block import is_device
+from kvtier.policy.reclaim import live_capacity_bytes
+from kvtier.settings import Settings, SsdSettings
+from kvtier.settings.units import format_size
+from kvtier.tiers.ssd.admin import survey
+from kvtier.tiers.ssd.format.superblock import Superblock
+from kvtier.tools.sizing.blocks import BlockSizes
+from kvtier.tools.sizing.model import ModelSize
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """How much of one copy of a model a tier holds. The fields are keys in the JSON of `kvtier doctor`."""
+
+    size_bytes: int
+    """What blocks may fill, over all ranks."""
+    tokens: int | None
+    """The tokens whose rows would fill the tier, or None for a model without rows."""
+    conversations: int
+    checkpoint_bytes: int
+    """The windows and states at the end of one conversation."""
+    conversation_bytes: int
+
+    @classmethod
+    def of(cls, size_bytes: int, model: ModelSize, blocks: BlockSizes, chunk_tokens: int, chunks: int) -> Self:
+        tokens = size_bytes // blocks.chunk_bytes * chunk_tokens if model.bytes_per_token else None
+        each_bytes = blocks.prefix_bytes(chunks)
+        return cls(size_bytes, tokens, size_bytes // each_bytes, blocks.checkpoint_bytes(chunks), each_bytes)
+
+
+def check_model(
+    model: ModelSize, settings: Settings, ranks: int, conversation_tokens: int
+) -> tuple[list[Diagnosis], dict[str, Room]]:
+    """Return the checks, and the room in each tier whose size the settings give."""
+    chunk_tokens = settings.chunk_tokens
+    try:
+        in_memory = BlockSizes.of(model, chunk_tokens, ranks)
+    except KVTierError as error:
+        return [Diagnosis("model", "fail", f"A cache would not open for {model}.", str(error))], {}
+    tiers = {
+        name: (own.capacity * ranks, in_memory) for name, own in (("hbm", settings.hbm), ("host", settings.host)) if own
+    }
+    if settings.ssd and (layout := _store_layout(settings.ssd)):
+        size_bytes = max(live_capacity_bytes(layout.segments, layout.segment_bytes), 0)
+        tiers["ssd"] = size_bytes, BlockSizes.persistent(model, chunk_tokens, ranks)
+    chunks = -(-conversation_tokens // chunk_tokens)
+    rooms = {name: Room.of(size, model, blocks, chunk_tokens, chunks) for name, (size, blocks) in tiers.items()}
+    checks = [Diagnosis("model", "ok", " ".join((f"{model}.", *model.notes)))]
+    return checks + [_diagnosis(name, room, chunks * chunk_tokens) for name, room in rooms.items()], rooms
+
+
+def _store_layout(ssd: SsdSettings) -> Superblock | None:
+    """Return the layout of the store that is there or would be made. The disk check reports why there is neither."""
+    with suppress(KVTierError), survey.opened(ssd.path) as opened:
+        return opened[0]
+    return Superblock.plan(b"", ssd.capacity, 0) if ssd.capacity and not is_device(ssd.path) else None
+
+
+def _diagnosis(tier: str, room: Room, tokens: int) -> Diagnosis:
+    name, size, each = f"{tier} room", format_size(room.size_bytes), format_size(room.conversation_bytes)
+    if room.conversations:
+        rows = f"the rows of {room.tokens:,} tokens, or " if room.tokens else ""
+        count = f"{room.conversations:,} conversation{'s' * (room.conversations > 1)}"
+        checkpoint = ", each with one checkpoint" if room.checkpoint_bytes else ""
+        return Diagnosis(name, "ok", f"{size} holds {rows}{count} of {tokens:,} tokens{checkpoint}.")
+    if room.checkpoint_bytes > room.size_bytes:
+        found = (
+            f"The windows and states of a conversation of {tokens:,} tokens take {format_size(room.checkpoint_bytes)}, "
+            f"and the tier holds {size}. It can never serve such a hit by itself."
+        )
+    else:
+        found = f"A conversation of {tokens:,} tokens takes {each}, and the tier holds {size}."
+    times = f"{room.conversation_bytes / max(room.size_bytes, 1):.3g}"
+    return Diagnosis(name, "warn", found, f"Make {tier}.capacity more than {times} times as large.")
