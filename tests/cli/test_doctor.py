@@ -183,19 +183,19 @@ def hybrid(tmp_path, *more):
         *more,
     ]
     (file := tmp_path / "parts.json").write_text((spec := KVSpec(model="m", parts=parts)).model_dump_json())
-    return spec, ("--json", f"--model={file}", "--conversation-tokens=1024")
+    return spec, ("--json", f"--model={file}", "--conversation-tokens=512")
 
 
 async def test_a_tier_holds_as_many_conversations_as_the_doctor_says(doctor, tmp_path):
     torch = pytest.importorskip("torch")
     spec, options = hybrid(tmp_path)
     room = json.loads(doctor(*options, host={"capacity": "1MiB"}).stdout)["room"]["host"]
-    assert (room["tokens"], room["conversations"], room["checkpoint_bytes"]) == (16384, 6, 96 << 10)
-    kv = {part.name: torch.zeros(spec.shape(1024, part.name), dtype=getattr(torch, part.dtype)) for part in spec.parts}
+    assert (room["tokens"], room["conversations"], room["checkpoint_bytes"]) == (16384, 8, 96 << 10)
+    kv = {part.name: torch.zeros(spec.shape(512, part.name), dtype=getattr(torch, part.dtype)) for part in spec.parts}
     async with KVCache(spec, Settings(host={"capacity": "1MiB"})) as cache:
-        for count in range(1, 8):
-            await cache.put([count] * 1024, kv)
-            whole = [cache.lookup([number] * 1024) == 1024 for number in range(1, count + 1)]
+        for count in range(1, 10):
+            await cache.put([count] * 512, kv)
+            whole = [cache.lookup([number] * 512) == 512 for number in range(1, count + 1)]
             assert sum(whole) == min(count, room["conversations"])
 
 
@@ -211,7 +211,7 @@ def test_ranks_each_bring_their_memory_and_share_the_store(doctor, tmp_path, sto
 
 def test_a_checkpoint_that_does_not_fit_warns_and_a_chunk_that_does_not_suit_fails(doctor, tmp_path):
     found = checks(doctor(*hybrid(tmp_path)[1], host={"capacity": "64KiB"}))["host room"]
-    assert found["status"] == "warn" and "windows and states" in found["found"] and "2.5 times" in found["fix"]
+    assert found["status"] == "warn" and "windows and states" in found["found"] and "2 times" in found["fix"]
     _, options = hybrid(tmp_path, Part("index", 1, (8,), "uint8", every=128))
     assert checks(doctor(*options))["model"]["status"] == "ok"
     found = checks(doctor(*options, chunk_tokens=64))["model"]
