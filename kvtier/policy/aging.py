@@ -77,7 +77,9 @@ class LogBlockIndex(BlockIndex):
         used_at = np.frombuffer(self._used_at, np.int64)
         kept = np.frombuffer(self.live, np.bool_) & (np.frombuffer(self.state, np.uint8) == STORED)
         slots = np.flatnonzero(kept & (used_at < self._now - max_idle))
-        costs = np.maximum(np.frombuffer(self.size, np.uint32)[slots], self.cost(1))
+        sizes = np.frombuffer(self.size, np.uint32)[slots]
+        distinct = np.unique(sizes)
+        costs = np.array(list(map(self.cost, distinct.tolist())))[np.searchsorted(distinct, sizes)]
         return slots, costs * (1 - max_idle / (self._now - used_at[slots]))
 
     def _evict_branches(self, slots: list[int], used_before: float) -> None:

@@ -30,7 +30,7 @@ def churn(cache, numbers, every, busy=None):
 def test_rewrites_stay_under_a_tenth_of_what_is_put_and_a_busy_prefix_stays(monkeypatch, bounded):
     if not bounded:
         monkeypatch.setattr("kvtier.policy.aging._REWRITE_SHARE", 100)
-    log, busy = LogTier(4 * MIB, BLOCK, POLICIES["arc"]), keys_of("busy", 10)
+    log, busy = LogTier(4 * MIB, POLICIES["arc"]), keys_of("busy", 10)
     cache = SimCache([log], BLOCK)
     cache.put(busy)
     churn(cache, range(1500), 3, busy)
@@ -41,14 +41,14 @@ def test_rewrites_stay_under_a_tenth_of_what_is_put_and_a_busy_prefix_stays(monk
 
 
 def test_idle_blocks_stay_while_rewriting_is_cheap():
-    log = LogTier(4 * MIB, BLOCK, POLICIES["arc"])
+    log = LogTier(4 * MIB, POLICIES["arc"])
     churn(cache := SimCache([log], BLOCK), range(3000), 20)
     assert log.rewritten_bytes and not log.blocks.counters.evictions["reclaim"]
     assert all(cache.get(keys_of(number, 2)) == [2] for number in range(0, 3000, 20))
 
 
 def test_a_pinned_block_and_its_prefix_are_never_given_up():
-    log, old = LogTier(4 * MIB, BLOCK, POLICIES["arc"]), keys_of("old", 6)
+    log, old = LogTier(4 * MIB, POLICIES["arc"]), keys_of("old", 6)
     cache = SimCache([log], BLOCK)
     cache.put(old)
     cache.get(old)

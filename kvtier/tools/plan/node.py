@@ -149,7 +149,7 @@ class NodeSpec:
     def build(self, spec: TierSpec, size_bytes: int, policy: Policy) -> SimTier:
         """Return a simulated tier of this size."""
         if spec.rated_bytes_per_day:
-            return LogTier(size_bytes, self.block_bytes, policy)
+            return LogTier(size_bytes, policy)
         return SimMemory(size_bytes // (spec.token_bytes * self.chunk_tokens), policy, self.block_bytes)
 
     def link_s(self, name: str, tokens: int) -> float:

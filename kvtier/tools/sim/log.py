@@ -4,10 +4,11 @@ This is only a driver. The decisions come from the code that makes them for the 
 segments, `policy.packing` cuts batches, `policy.locations` counts live bytes and `policy.aging` evicts idle blocks.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from typing import Protocol, Self
 
 from kvtier.columns import having, pick
@@ -49,16 +50,14 @@ def require_segments(layout: Superblock) -> None:
 class SimStore:
     """A store and the processes that write to it. Each sees the others' writes at once, and never their hits."""
 
-    def __init__(
-        self, layout: Superblock, block_bytes: int, policy: Policy, workers: int, handles: int, medium: Medium | None
-    ) -> None:
+    def __init__(self, layout: Superblock, policy: Policy, workers: int, handles: int, medium: Medium | None) -> None:
         require_segments(layout)
-        self.layout, self.block_bytes, self.rewritten_bytes = layout, block_bytes, 0
+        self.layout, self.rewritten_bytes = layout, 0
         self._segments = [SimSegment(number) for number in range(layout.segments)]
-        self.views = [LogView(layout, self._segments, block_bytes, policy) for _ in range(workers)]
+        self.views = [LogView(layout, self._segments, policy) for _ in range(workers)]
         self._roles = Roles.of(handles)
         self.streams = self._roles.streams(layout.segments)
-        self._cost_bytes, self._medium = layout.cost_bytes(block_bytes), medium
+        self._medium = medium
         self._leases = count(1)
         self._open: dict[tuple[LogView | None, int], SimSegment] = {}
 
@@ -72,16 +71,18 @@ class SimStore:
             writer.tell([view for view in self.views if view is not writer], slots)
 
     def _append(self, view: LogView, slots: list[int], next_segment: Callable[[], SimSegment | None]) -> int:
-        packer = BatchPacker([self._cost_bytes] * len(slots))
+        packer = BatchPacker(costs := view.blocks.costs(slots))
+        starts = list(accumulate(costs, initial=0))
         spanned: list[SimSegment] = []  # locked, because they hold parts of a block that is not placed yet
         while not packer.is_done and (segment := next_segment()):
             # Each step takes the blocks that fit whole, or else one part of a block. A writer that shares a segment
             # tries for one of its own before each step, and once more before it begins a block that must span.
-            whole = 0 if packer.partial else segment.room_bytes // self._cost_bytes
+            done = len(packer.blocks)
+            whole = 0 if packer.partial else bisect_right(starts, starts[done] + segment.room_bytes) - done - 1
             segment = segment if whole or packer.partial else next_segment()
             if segment is None:
                 break
-            done, end = len(packer.blocks), self.layout.index_offset(segment.number + 1)
+            end = self.layout.index_offset(segment.number + 1)
             _, used_to = packer.fill(start := end - segment.room_bytes, end, whole or 1)
             self._fill(segment, used_to - start)
             if placed := packer.blocks[done:]:
@@ -169,8 +170,8 @@ class SimStore:
         moved = self._append(view, live, partial(self._segment_for_reclaim, view))
         blocks.unpin(live)
         victim.locks -= 1
-        self.rewritten_bytes += moved * self.block_bytes
-        blocks.note_rewritten(moved * self.block_bytes)
+        self.rewritten_bytes += (moved_bytes := sum(blocks.sizes(live[:moved])))
+        blocks.note_rewritten(moved_bytes)
         self.announce(view, live[:moved])
         return moved == len(live)
 
@@ -186,7 +187,6 @@ class LogTier(SimTier):
     def __init__(
         self,
         store_bytes: int,
-        block_bytes: int,
         policy: Policy,
         *,
         placement: str = DEFAULT_PLACEMENT,
@@ -199,7 +199,7 @@ class LogTier(SimTier):
             layout = Superblock.plan(b"", store_bytes, 0)
         else:
             layout = Superblock.plan_device(b"", store_bytes, 0, unit_bytes)
-        self.log = SimStore(layout, block_bytes, policy, workers, 0 if placement == "none" else handles, medium)
+        self.log = SimStore(layout, policy, workers, 0 if placement == "none" else handles, medium)
         self._place = STRATEGIES[placement]
         self._become(0)
 

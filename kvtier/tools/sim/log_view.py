@@ -1,4 +1,4 @@
-"""What one process knows of a simulated log, whose blocks all have one size."""
+"""What one process knows of a simulated log."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import compress, pairwise
 from operator import not_
 
-from kvtier.columns import pick
+from kvtier.columns import pick, scatter
 from kvtier.eviction.base import Policy
 from kvtier.policy.locations import BlockLocations, SegmentUsage
 from kvtier.policy.reclaim import SegmentFacts, stranded
@@ -27,17 +27,20 @@ class SimSegment:
 class LogView(BlockLocations[SegmentUsage]):
     """One simulated process's index. Which blocks are live differs between processes, since each sees only its hits."""
 
-    def __init__(self, layout: Superblock, shared: list[SimSegment], block_bytes: int, policy: Policy) -> None:
+    def __init__(self, layout: Superblock, shared: list[SimSegment], policy: Policy) -> None:
         self.changed: set[int] = set()
         """The segments whose place in the reclaim order may be out of date."""
-        self._shared, self._block_bytes, self._cost_bytes = shared, block_bytes, layout.cost_bytes(block_bytes)
+        self._shared, self._layout = shared, layout
+        self._costs: dict[int, int] = {}  # by size, for every size that has been here
         super().__init__(layout, [SegmentUsage(segment.number) for segment in shared], policy)
         # The reclaim order is kept sorted, since a large store has too many segments to sort for each lease.
         self._entries = list(map(self._entry, range(len(shared))))
         self._order = sorted(self._entries)
 
     def cost(self, size_bytes: int) -> int:
-        return self._cost_bytes
+        if size_bytes not in self._costs:
+            self._costs[size_bytes] = self._layout.cost_bytes(size_bytes)
+        return self._costs[size_bytes]
 
     def candidates(self) -> Iterator[SegmentFacts]:
         """Yield the segments that nobody is using, the cheapest to reclaim first."""
@@ -56,15 +59,16 @@ class LogView(BlockLocations[SegmentUsage]):
     def tell(self, others: list["LogView"], written: list[int]) -> None:
         """Have other processes index the blocks that this one has written or moved."""
         keys, parent_keys = list(map(self.blocks.table.key, written)), list(map(self.blocks.parent_key, written))
-        offsets = pick(self._offset, written)
+        offsets, sizes = pick(self._offset, written), self.blocks.sizes(written)
+        depths = pick(self.blocks.tags.depth, written)
         split = {written.index(slot): self._split[slot] for slot in self._spanning(written)}
         # Each part ends with a block that spans, which so becomes the first member of the next segment.
         parts = list(pairwise([0, *sorted(position + 1 for position in split), len(written)]))
         for other in others:
             blocks = other.blocks
             new = list(map(not_, pick(blocks.state, blocks.table.find_all(keys))))
-            blocks.adopt(list(compress(keys, new)), [self._block_bytes] * sum(new), list(compress(parent_keys, new)))
-            slots = blocks.table.find_all(keys)
+            blocks.adopt(list(compress(keys, new)), list(compress(sizes, new)), list(compress(parent_keys, new)))
+            scatter(blocks.tags.depth, slots := blocks.table.find_all(keys), depths)
             for start, stop in parts:
                 last = {slots[stop - 1]: split[stop - 1]} if start < stop and stop - 1 in split else {}
                 other._locate(slots[start:stop], offsets[start:stop], last)
@@ -82,7 +86,11 @@ class LogView(BlockLocations[SegmentUsage]):
         self.unplace(slots)
 
     def _count_in(self, number: int, slots: Sequence[int], sign: int) -> None:
-        self.segments[number].live_bytes += sign * len(slots) * self._cost_bytes
+        if len(self._costs) == 1:  # a plain model's blocks, whose sizes need no lookup
+            (cost_bytes,) = self._costs.values()
+            self.segments[number].live_bytes += sign * len(slots) * cost_bytes
+        else:
+            super()._count_in(number, slots, sign)
         self.changed.add(number)
 
     def _entry(self, number: int) -> tuple[tuple[int, ...], SegmentFacts]:

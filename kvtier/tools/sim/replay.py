@@ -5,16 +5,22 @@ in the engine.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
 import numpy as np
 
-from kvtier.columns import Numbers
+from kvtier.columns import Numbers, pick
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import BlockIndex, Space
-from kvtier.keys import Chain, Origin, Phase
+from kvtier.index.tags import BlockTags
+from kvtier.keys import SIDE_BLOCK, Chain, Key, Origin, Phase, SideChain, side_keys
+from kvtier.policy.checkpoints import note_checkpoint, side_runs
+from kvtier.policy.hits import SideKeys, hit_ends, needed
 from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, survey
+from kvtier.tensors.layout import BlockLayout
 from kvtier.tools.traces.trace import Trace
 
 Progress = Callable[[int], object]
@@ -35,6 +41,9 @@ class SimTier(Protocol):
         """Store the newly allocated blocks in `slots`: commit those that find room, and drop the rest."""
 
 
+_Allocator = ChainAllocator[SimTier]
+
+
 class SimMemory(SimTier, Space):
     """A simulated HBM or host RAM tier. It is its own `Space`, in which blocks need no place."""
 
@@ -50,40 +59,137 @@ class SimMemory(SimTier, Space):
 class SimCache:
     """A simulated cache, which carries out the engine's get and put plans instantly.
 
-    Promotions are never damped, just as they are not for a request in the real cache.
+    Promotions are never damped, just as they are not for a request in the real cache. Each tier's `blocks.counters`
+    has the bytes that it has served and taken, side blocks included.
     """
 
-    def __init__(self, tiers: Sequence[SimTier], block_bytes: int = 1) -> None:
-        """`tiers` are in order, fastest first."""
-        self.tiers, self._block_bytes = tiers, block_bytes
+    def __init__(self, tiers: Sequence[SimTier], blocks: int | BlockLayout = 1) -> None:
+        """`tiers` are in order, fastest first. `blocks` is the size of all blocks in bytes, or a model's layout."""
+        self.tiers = tiers
+        self._block_bytes = blocks if isinstance(blocks, int) else blocks.chunk_bytes
+        self._layouts = () if isinstance(blocks, int) else blocks.sides
+        self._side_bytes = [layout.size_bytes for layout in self._layouts]
+
+    def held(self, chain: Chain) -> int:
+        """Return how many of the chain's leading blocks some tier has."""
+        position, before = 0, -1
+        while position > before:
+            before = position
+            for tier in self.tiers:
+                position = tier.blocks.held_until(chain.keys, position)
+        return position
+
+    def last_hit(self, chain: Chain) -> int:
+        """Return the last position at which the chain can be restored, or 0."""
+        return max(hit_ends(range(1, self.held(chain) + 1), self._sides(chain), self._are_held), default=0)
 
     def get(self, chain: Chain) -> list[int]:
-        """Load the chain's cached prefix, and return how many blocks each tier served."""
-        served, position, allocator = [0] * len(self.tiers), 0, ChainAllocator[SimTier](chain)
+        """Load the chain's longest prefix that can be restored, and return how many of its blocks each tier served."""
+        if not self._layouts:
+            return self._get(chain)
+        end = self.last_hit(chain)
+        served = self._get(replace(chain, keys=chain.keys[:end]))
+        self._get(*self._side_chain(chain, [needed([end], layout.span) for layout in self._layouts]))
+        return served
+
+    def put(self, chain: Chain, phase: Phase = "prefill", prompt_id: int | None = None, *, flash: bool = True) -> None:
+        """Store a chain. With `flash=False`, skip the last tier, as when its admission policy refuses the chain.
+
+        The caller of a hybrid model is taken to follow the manual: it ends a step, and puts, at `Hit.matched` too.
+        """
+        tiers = self.tiers if flash else self.tiers[:-1]
+        if not self._layouts:
+            self._put(tiers, chain, phase, prompt_id)
+            return
+        if 0 < (matched := self.held(chain)) < len(chain.keys) and not self._allows(chain, matched):
+            self.save(tiers, Origin(replace(chain, keys=chain.keys[:matched]), 0, phase, prompt_id))
+        self.save(tiers, Origin(chain, 0, phase, prompt_id))
+
+    def save(self, tiers: Sequence[SimTier], origin: Origin) -> None:
+        """Do one put of a hybrid model, as the engine's `Saver` does."""
+        chain, end = origin.chain, len(origin.chain.keys)
+        computed_from = self.held(chain)
+        self._put(tiers, chain, origin.phase, origin.prompt_id)
+        held = self.held(chain)
+        at_end = [needed([end], layout.span) if held == end else [] for layout in self._layouts]
+        if any(at_end):
+            self._put_sides(tiers, origin, at_end)
+            if self._allows(chain, end):
+                note_checkpoint([tier.blocks for tier in self.tiers], chain.keys, self._sides(chain))
+        earlier = [
+            range(computed_from, min(kept, default=held) if layout.tokens else 0)
+            for layout, kept in zip(self._layouts, at_end, strict=True)
+        ]
+        self._put_sides(tiers, origin, earlier, spare=True)
+
+    def _sides(self, chain: Chain) -> list[SideKeys]:
+        return [SideKeys(layout.span, partial(side_keys, layout.name, chain.keys)) for layout in self._layouts]
+
+    def _are_held(self, keys: list[Key]) -> Iterable[bool]:
+        states = [pick(tier.blocks.state, tier.blocks.table.find_all(keys)) for tier in self.tiers]
+        return map(any, zip(*states, strict=True))
+
+    def _allows(self, chain: Chain, end: int) -> bool:
+        return bool(hit_ends([end], self._sides(chain), self._are_held))
+
+    def _side_chain(self, chain: Chain, positions: Sequence[Sequence[int]]) -> tuple[SideChain, list[int]]:
+        """Return each side's blocks at its positions, and their sizes."""
+        keys, places, sizes = list[Key](), list[int](), list[int]()
+        for side, size_bytes, own in zip(self._sides(chain), self._side_bytes, positions, strict=True):
+            keys += side.at(own)
+            places += own
+            sizes += [size_bytes] * len(own)
+        parents, depths = [chain.keys[at] for at in places], [at + 1 | SIDE_BLOCK for at in places]
+        roots = chain.keys[:1] * len(keys)
+        return SideChain(keys, chain.namespace, chain.tenant, parents=parents, roots=roots, depths=depths), sizes
+
+    def _get(self, chain: Chain, sizes: Sequence[int] = ()) -> list[int]:
+        """`sizes` are given for side blocks only."""
+        served, position, allocator = [0] * len(self.tiers), 0, _Allocator(chain)
         while position < len(chain.keys) and (plan := plan_get(survey(self.tiers, chain.keys[position:]))):
             count = len(plan.serving.slots)
-            self._write(allocator, plan.promote_to, Origin(chain, position), count)
+            own = sizes[position : position + count] or [self._block_bytes] * count
+            if plan.promote_to:
+                self._write(allocator, plan.promote_to, Origin(chain, position), own)
             for tier, _, slots in (plan.serving, *plan.other_copies):
                 tier.blocks.touch(slots)
+            plan.serving.tier.blocks.counters.read_bytes += sum(own)
             served[self.tiers.index(plan.serving.tier)] += count
             position += count
         return served
 
-    def put(self, chain: Chain, phase: Phase = "prefill", prompt_id: int | None = None, *, flash: bool = True) -> None:
-        """Store a chain. With `flash=False`, skip the last tier, as when its admission policy refuses the chain."""
-        tiers, position, allocator = self.tiers if flash else self.tiers[:-1], 0, ChainAllocator[SimTier](chain)
+    def _put_sides(
+        self, tiers: Sequence[SimTier], origin: Origin, positions: Sequence[Sequence[int]], *, spare: bool = False
+    ) -> None:
+        chain, sizes = self._side_chain(origin.chain, positions)
+        position, allocator = 0, _Allocator(chain)
+        while tiers and position < len(chain.keys):
+            runs = survey(tiers, chain.keys[position:])
+            if runs := side_runs(runs, chain.parents[position:], sizes[position:], spare):
+                own = sizes[position : position + len(runs[0].slots)]
+                plan = plan_put(runs)
+                for tier, _, slots in plan.revive:
+                    tier.blocks.revive(slots)
+                self._write(allocator, plan.targets, Origin(chain, position, prompt_id=origin.prompt_id), own)
+            position += len(runs[0].slots) if runs else 1
+
+    def _put(self, tiers: Sequence[SimTier], chain: Chain, phase: Phase, prompt_id: int | None) -> None:
+        position, allocator = 0, _Allocator(chain)
         while tiers and position < len(chain.keys):
             plan = plan_put(runs := survey(tiers, chain.keys[position:]))
             for tier, _, slots in plan.revive:
                 tier.blocks.revive(slots[-1:])
-            self._write(allocator, plan.targets, Origin(chain, position, phase, prompt_id), len(runs[0].slots))
+            if plan.targets:
+                sizes = [self._block_bytes] * len(runs[0].slots)
+                self._write(allocator, plan.targets, Origin(chain, position, phase, prompt_id), sizes)
             position += len(runs[0].slots)
 
-    def _write(self, allocator: ChainAllocator[SimTier], targets: list[SimTier], origin: Origin, count: int) -> None:
+    def _write(self, allocator: _Allocator, targets: list[SimTier], origin: Origin, sizes: Sequence[int]) -> None:
+        chain, first = origin.chain, origin.first
+        # Only a block's tags tell whether it is a side block.
+        block_tags = BlockTags.new(chain, first, len(sizes), 0, 0) if self._layouts and targets else None
         for tier in targets:
-            if slots := allocator.allocate(
-                tier, origin.first, [self._block_bytes] * count, origin.chain.parent(origin.first)
-            ):
+            if slots := allocator.allocate(tier, first, sizes, chain.parent(first), block_tags):
                 tier.write(slots, origin)
                 tier.blocks.unpin(slots)
 

@@ -112,7 +112,6 @@ class WearStudy:
         flash = drive.flash(block_bytes)
         tier = LogTier(
             drive.store_bytes,
-            block_bytes,
             self._policy,
             placement=case.placement,
             workers=case.workers,

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def simulated(trace, store_bytes, block_bytes, workers=1):
-    log = LogTier(store_bytes, block_bytes, POLICIES["arc"], workers=workers)
+    log = LogTier(store_bytes, POLICIES["arc"], workers=workers)
     caches, hits = [SimCache([log.worker(rank)], block_bytes) for rank in range(workers)], 0
     for number, keys in enumerate(trace.chains()):
         hits += caches[number % workers].get(Chain(keys, b"", b""))[0]
@@ -114,7 +114,7 @@ async def test_the_model_gives_up_idle_blocks_as_a_real_store_does(tmpfs):
 @pytest.mark.parametrize("block_bytes", [700, 50 * KIB + 1, 300 * KIB])
 @pytest.mark.parametrize("policy", sorted(POLICIES))
 def test_prefixes_stay_whole_and_the_log_holds_no_more_than_fits(block_bytes, policy):
-    trace, log = generate("chat", requests=200), LogTier(2 * MIB, block_bytes, POLICIES[policy])
+    trace, log = generate("chat", requests=200), LogTier(2 * MIB, POLICIES[policy])
     assert replay(trace, SimCache([log], block_bytes)).any()
     assert log.blocks.counters.writes > 2 * log.blocks.stored_count
     assert log.blocks.stored_count * max(block_bytes, 4 * KIB) <= 2 * MIB
@@ -123,4 +123,4 @@ def test_prefixes_stay_whole_and_the_log_holds_no_more_than_fits(block_bytes, po
 
 def test_a_store_of_too_few_segments_is_refused():
     with pytest.raises(KVTierError, match="needs 8 segments"):
-        LogTier(100 * KIB, 4 * KIB, POLICIES["arc"])
+        LogTier(100 * KIB, POLICIES["arc"])

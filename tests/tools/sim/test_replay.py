@@ -59,7 +59,7 @@ async def test_each_tiers_hit_rate_is_within_a_point_of_the_real_caches(store, e
 
     def tiers(host_blocks):
         ram = [SimMemory(blocks, policy, BLOCK_BYTES) for blocks in (30, host_blocks)]
-        return [*ram, LogTier(settings.ssd.capacity, BLOCK_BYTES, policy)]
+        return [*ram, LogTier(settings.ssd.capacity, policy)]
 
     assert min(real) > 5
     assert served_in_simulation(trace, tiers(100)) == pytest.approx(real, abs=1)
