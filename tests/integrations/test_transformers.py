@@ -152,9 +152,11 @@ def test_blocks_belong_to_the_weights_and_the_configuration(store, other, revisi
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
-        ("mistral", {"sliding_window": 8}, "sliding window"),
-        ("gemma3_text", {}, "sliding window"),
-        ("mamba", {}, "state space"),
+        ("mamba", {"initializer_range": 0.3}, "computed in several steps"),
+        ("mamba", {"dtype": torch.bfloat16}, "drop their state"),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}, "one entry for each token"),
+        ("minimax", {"num_local_experts": 2}, "cache of its own"),
+        ("rwkv", {"attention_hidden_size": 32}, "state outside its cache"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ("t5", {"loader": transformers.AutoModelForSeq2SeqLM, "num_layers": 1, "d_ff": 8}, "an encoder"),
     ],
@@ -168,9 +170,12 @@ def test_a_model_that_cannot_be_restored_exactly_is_refused_by_name(kind, change
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda p, ids: p.generate(ids.repeat(2, 1)), "one prompt at a time"),
+        (lambda p, ids: p.restore(ids.repeat(2, 1)), "one prompt at a time"),
         (lambda p, ids: p.generate("a prompt"), "not str"),
-        (lambda p, ids: p.generate(ids, attention_mask=(ids != ids[0, 0]).long()), "padding"),
+        (lambda p, ids: p.generate(ids, attention_mask=(ids != ids[0, 4]).long()), "left padding"),
+        (lambda p, ids: p.generate(ids, attention_mask=torch.zeros_like(ids)), "left padding"),
+        (lambda p, ids: p.generate(ids, pixel_values=torch.zeros(1, 3, 4, 4)), "no image token"),
+        (lambda p, ids: p.save(ids, p.model(ids).cache, stop=-1), "stop must be a whole number"),
         (lambda p, ids: p.generate(ids, position_ids=ids), "position_ids would change the KV"),
         (lambda p, ids: p.generate(ids, cache_implementation="static"), "cache_implementation"),
         (lambda p, ids: p.generate(ids, prompt_lookup_num_tokens=3), "assisted decoding"),
@@ -189,6 +194,7 @@ def test_a_model_that_cannot_be_restored_exactly_is_refused_by_name(kind, change
         (lambda p, ids: (p.model.half(), p.generate(ids)), "weights have changed"),
         (lambda p, ids: (p.model.load_state_dict(tiny(seed=1).state_dict()), p.generate(ids)), "weights have changed"),
         (lambda p, ids: p.save(ids, transformers.DynamicCache()), "filled DynamicCache"),
+        (lambda p, ids: p.save(ids, tiny(num_hidden_layers=3)(ids).cache), "DynamicCache of this model"),
         (lambda p, ids: PrefixCache(torch.nn.Linear(1, 1)), "needs a transformers model"),
     ],
 )

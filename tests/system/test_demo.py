@@ -40,10 +40,10 @@ def test_make_demo_brings_the_document_back_from_each_tier():
 def test_control_one_changed_value_is_not_identical(monkeypatch):
     build = KVLayout.build
 
-    def spoil(self, kv):
-        if kv.shape[2] >= 256:
-            kv[-1, 1, 0, 0, 0] += 8
-        return build(self, kv)
+    def spoil(self, past, stored, length):
+        if length >= 256:
+            stored["kv.0"][-1, 1, 0, 0, 0] += 8
+        build(self, past, stored, length)
 
     monkeypatch.setattr(KVLayout, "build", spoil)
     result = CliRunner().invoke(main, ["demo", "--tokens", "256"])

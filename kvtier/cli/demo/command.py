@@ -36,7 +36,13 @@ def run(name: str, document_tokens: int, directory: Path | None, log: Log) -> di
     chunks = reader.prompt(QUESTIONS[0]).shape[1] // _CHUNK_TOKENS
     if not chunks:
         raise KVTierError(f"The context of {name} is too short for a chunk of {_CHUNK_TOKENS} tokens.")
-    kv_bytes = chunks * round_up(inspect_model(reader.model).spec(name, "").bytes_per_token * _CHUNK_TOKENS)
+    layout = inspect_model(reader.model)
+    if not layout.is_plain:
+        raise KVTierError(
+            f"The demo cuts a cache back to the document, and {name} keeps more than keys and values for each token. "
+            "Choose a model with plain attention, or use PrefixCache itself."
+        )
+    kv_bytes = chunks * round_up(layout.spec(name, "").bytes_per_token * _CHUNK_TOKENS)
     reader.warm_up()
     log(f"The document has {reader.document_tokens} tokens, and {format_size(kv_bytes)} of KV.")
     with tempfile.TemporaryDirectory(prefix="kvtier-demo-", dir=directory or _directory_on_disk()) as store:

@@ -10,7 +10,8 @@ import torch
 from kvtier import KVTierError
 from kvtier.integrations.transformers.tensor_checksums import checksum
 
-_LIBRARIES = ("torch.", "transformers.", "accelerate.")  # their hooks record outputs, or move them between devices
+# The hooks of these packages only observe tensors, or move them between devices.
+_LIBRARIES = ("torch.", "transformers.", "accelerate.", "kvtier.integrations.transformers.watched_cache")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import torch
 from transformers import GenerationConfig
 
 from kvtier import KVTierError
+from kvtier.integrations.transformers.images import IMAGE_INPUTS
 
 _ALLOWED = {
     "when to stop": """max_length max_new_tokens min_length min_new_tokens early_stopping max_time stop_strings
@@ -23,6 +24,7 @@ _ALLOWED = {
         assistant_confidence_threshold target_lookbehind max_matching_ngram_size cache_config max_cache_len
         continuous_batching_config""",
     "checked by their values": "generation_config use_cache attention_mask pad_token_id",
+    "part of the keys": " ".join(IMAGE_INPUTS),
 }
 _ALLOWED_NAMES = {name for names in _ALLOWED.values() for name in names.split()}
 _CONFIG_FIELDS = list(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
@@ -38,8 +40,8 @@ _KNOWN_PROBLEMS = {
 }
 
 
-def checked_options(model: Any, tokens: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the options that `generate` will go by, or raise if one could change the KV of these tokens."""
+def checked_options(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that `generate` will go by, or raise if one could change the KV."""
     options: dict[str, Any] = {}
     # A config's custom entries are left out, since `generate` does not pass them on to the model.
     for config in (model.generation_config, given.get("generation_config")):
@@ -51,7 +53,6 @@ def checked_options(model: Any, tokens: torch.Tensor, given: dict[str, Any]) -> 
             raise _refusal(name, value)
     if not (use_cache := options.get("use_cache", True)):  # `generate` takes a None that is passed for False
         raise KVTierError(f"use_cache is {use_cache}, so there is no KV to keep. Pass use_cache=True.")
-    _check_mask(tokens, options)
     return options
 
 
@@ -63,19 +64,28 @@ def _refusal(name: str, value: Any) -> KVTierError:
     return KVTierError(f"{name} cannot be used with a PrefixCache: {problem}.")
 
 
-def _check_mask(tokens: torch.Tensor, options: dict[str, Any]) -> None:
+def unpadded(input_ids: torch.Tensor, options: dict[str, Any]) -> list[torch.Tensor]:
+    """Return each prompt's tokens, on the CPU and without its left padding. Raise at any other mask."""
+    tokens = input_ids.cpu()
     if (mask := options.get("attention_mask")) is None:
         # Without a mask, `generate` hides every pad token, unless that is an end token too.
         pad, end = _token_ids(options.get("pad_token_id")), _token_ids(options.get("eos_token_id"))
         if torch.isin(tokens, pad).any() and not torch.isin(pad, end).any():
             raise KVTierError(
                 "The prompt holds the pad token, which generate would mask as padding, and that changes the KV. "
-                "Remove it, or pass attention_mask=torch.ones_like(input_ids) to have it read as any other token."
+                "Pass the tokenizer's attention_mask, or one of ones to have it read as any other token."
             )
-    elif not isinstance(mask, torch.Tensor) or mask.shape != (1, len(tokens)):
-        raise KVTierError(f"attention_mask must be a tensor with the shape of input_ids, [1, {len(tokens)}].")
-    elif not (mask == 1).all():
-        raise KVTierError("attention_mask has padding, which changes the KV. Pass the prompt without padding.")
+        return list(tokens)
+    if not isinstance(mask, torch.Tensor) or mask.shape != tokens.shape:
+        raise KVTierError(f"attention_mask must be a tensor with the shape of input_ids, {list(tokens.shape)}.")
+    mask = mask.cpu()
+    padding = (mask == 0).sum(1, keepdim=True)
+    if not (mask == (torch.arange(mask.shape[1]) >= padding)).all() or not mask[:, -1].all():
+        raise KVTierError(
+            "attention_mask must be zeros for left padding, and then ones. Any other padding changes the KV. "
+            'Use the tokenizer with padding_side="left".'
+        )
+    return [own[start:] for own, start in zip(tokens, padding[:, 0].tolist(), strict=True)]
 
 
 def _token_ids(value: Any) -> torch.Tensor:

@@ -16,14 +16,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
 from xxhash import xxh3_128_hexdigest
 
 from kvtier.integrations.transformers.models import fingerprint
+from kvtier.integrations.transformers.prefill import core_of
 from kvtier.integrations.transformers.tensor_checksums import checksum
 
 _TORCH_ATTRIBUTES = set(vars(torch.nn.Module())) - {"training"}
-_LOADING_ATTRIBUTES = {"name_or_path", "all_tied_weights_keys", "warnings_issued"}
+# Loading sets the first three. `rope_deltas` is the offset of positions that M-RoPE keeps from one step to the next.
+_BOOKKEEPING = {"name_or_path", "all_tied_weights_keys", "warnings_issued", "rope_deltas"}
 _EXACT_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")  # these differ only in rounding
 
 _first_weights: WeakKeyDictionary[Any, dict[object, str]] = WeakKeyDictionary()
@@ -42,8 +43,7 @@ class StateReader:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        # The transformers model itself, which may lie inside a wrapper such as PEFT's or torch.compile's.
-        self.core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+        self.core = core_of(model)
         # An offloaded weight has contents only while its layer runs.
         self._offloaded = {name for name, tensor in _weights(model) if tensor.is_meta}
 
@@ -88,7 +88,7 @@ def _modules(model: Any) -> dict[str, dict[str, Any]]:
         if path:
             own = {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
             if type(module).__module__.startswith(("torch.", "transformers.")):  # private means bookkeeping there
-                own = {name: value for name, value in own.items() if name[0] != "_" and name not in _LOADING_ATTRIBUTES}
+                own = {name: value for name, value in own.items() if name[0] != "_" and name not in _BOOKKEEPING}
             own |= _unsaved_buffers(module) | {"forward": module.forward}
             described[path] = {name: plain for name, value in own.items() if (plain := _plain(value)) is not None}
             described[path]["class"] = type(module).__qualname__
