@@ -10,13 +10,14 @@ from harness import row
 
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
-from kvtier.settings.units import KIB
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT as DEFAULT
+from kvtier.tools.sizing.blocks import ReplicaLayout
+from kvtier.tools.sizing.model import default_model
 from kvtier.tools.traces.reader import load
 from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.study import WearCase, WearStudy
 
-BYTES_PER_TOKEN, FILL = 128 * KIB, 0.9
+FILL = 0.9
 SHARES = 0.05, 0.1, 0.25
 
 
@@ -26,11 +27,11 @@ def main(sources):
     cases, relative = {name: WearCase("fdp", name, 1, True) for name in STRATEGIES}, defaultdict(list)
     row("Trace", "Policy", "Store", "Unlimited", *STRATEGIES)
     for trace, policy, share in product(map(load, sources), ("arc", "learned"), SHARES):
-        block_bytes = BYTES_PER_TOKEN * trace.block_tokens
+        layout = ReplicaLayout(default_model(), trace.block_tokens)
         drive = SimDrive.sized(
-            trace, block_bytes, math.ceil(share * trace.unique_blocks / FILL) * block_bytes, None, FILL
+            trace, layout, math.ceil(share * trace.unique_blocks / FILL) * layout.chunk_bytes, None, FILL
         )
-        results = WearStudy(trace, block_bytes, POLICIES[policy], drive, cases.values()).run()
+        results = WearStudy(trace, layout, POLICIES[policy], drive, cases.values()).run()
         found = {name: results[case] for name, case in cases.items()}
         for name, wear in found.items():
             relative[name].append(wear.nand_bytes_per_token / found[DEFAULT].nand_bytes_per_token)

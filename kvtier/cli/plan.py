@@ -12,7 +12,7 @@ import click
 
 from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import PathOption, Quantity, json_option
-from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
+from kvtier.cli.common.replay import TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES
@@ -21,7 +21,6 @@ from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
 from kvtier.tools.plan.output import export, report, summary
 from kvtier.tools.plan.planner import make_plan
 from kvtier.tools.plan.search import MAX_REPLAYS, MAX_SHARED_REPLAYS
-from kvtier.tools.plan.traffic import in_chunks
 from kvtier.tools.reports.directory import output_directory
 from kvtier.tools.reports.plots import require_plots
 from kvtier.tools.sizing.model import ModelSize
@@ -71,12 +70,7 @@ def _assumption_options(command: Callable[..., None]) -> Callable[..., None]:
 @takes_trace
 @takes_model
 @_assumption_options
-@click.option(
-    "--chunk-tokens",
-    type=click.IntRange(1, 1 << 20),
-    metavar="N",
-    help="The cache's chunk, a multiple of the trace's block.  [default: one block]",
-)
+@chunk_option
 @click.option(
     "--ssd-path",
     type=PathOption(readable=False),
@@ -107,7 +101,7 @@ def plan(
     assumed, out = Assumptions(**values), out or _new_name()
     if not str(ssd_path).isprintable():
         raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
-    trace = in_chunks(trace, chunk_tokens) if chunk_tokens else trace
+    trace = in_cache_chunks(trace, model, chunk_tokens)
     if taken := [name for name in _NAMES.values() if os.path.lexists(out / name)]:
         raise KVTierError(f"{out / taken[0]} exists, and a plan replaces nothing. Remove it, or choose another --out.")
     with output_directory(out):

@@ -8,11 +8,12 @@ import click
 
 from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import Quantity, echo_result, json_option
-from kvtier.cli.common.replay import TRACE_HELP, progress, takes_trace
+from kvtier.cli.common.replay import TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT
+from kvtier.tools.sizing.blocks import ReplicaLayout
 from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
@@ -36,6 +37,7 @@ def _parse_percent(text: str) -> float:
 @click.command(epilog=TRACE_HELP)
 @takes_trace
 @takes_model
+@chunk_option
 @click.option("--policy", type=click.Choice(list(POLICIES), case_sensitive=False), default="arc", show_default=True)
 @click.option(
     "--drive",
@@ -62,22 +64,23 @@ def _parse_percent(text: str) -> float:
 @click.option("--workers", type=click.IntRange(1, 64), multiple=True, help="Replicas on the store.  [default: 1 and 4]")
 @click.option("--decode/--no-decode", default=None, help="Whether decode blocks are put.  [default: each in turn]")
 @json_option
-def wear(trace: Trace, model: ModelSize, policy: str, as_json: bool, **options: Any) -> None:
+def wear(trace: Trace, model: ModelSize, chunk_tokens: int | None, policy: str, as_json: bool, **options: Any) -> None:
     """Simulate how TRACE wears a drive, once it has been written over three times.
 
     It compares kvtier's log with FDP (fdp) and without (no-fdp), and a store that writes each block over an evicted
     one (slots). --store, --placement and --workers may each be given more than once.
     """
     selected = cases(*(options.pop(name) for name in ("stores", "placements", "workers", "decode")))
+    trace = in_cache_chunks(trace, model, chunk_tokens)
     requests, sized_to_trace = len(trace), options["capacity_bytes"] is None
     if sized_to_trace and click.get_current_context().params["requests"] is None:
         trace = truncated(trace)
-    block_bytes = model.bytes_per_token * trace.block_tokens
-    drive = SimDrive.sized(trace, block_bytes, **options)
-    study = WearStudy(trace, block_bytes, POLICIES[policy], drive, selected)
+    layout = ReplicaLayout(model, trace.block_tokens)
+    drive = SimDrive.sized(trace, layout, **options)
+    study = WearStudy(trace, layout, POLICIES[policy], drive, selected)
     with progress(len(study), "Replaying") as advance:
         rows = study.run(advance)
-    share = drive.store_bytes / block_bytes / trace.unique_blocks
+    share = drive.store_bytes / study.distinct_bytes
     notes = [*trace.notes(), *model.notes]
     if sized_to_trace:
         notes.append("This drive is sized to the trace. For the life of yours, give --drive and --unit.")
@@ -90,7 +93,7 @@ def wear(trace: Trace, model: ModelSize, policy: str, as_json: bool, **options: 
         "requests_left_out": requests - len(trace),
         "model": model.as_json(),
         "policy": policy,
-        "block_bytes": block_bytes,
+        "block_bytes": layout.largest_block_bytes,
         "drive": asdict(drive),
         "store_share_of_blocks": share,
         "warm_up_requests": study.load.warm_up,
@@ -102,11 +105,12 @@ def wear(trace: Trace, model: ModelSize, policy: str, as_json: bool, **options: 
 
 
 def _heading(report: dict[str, Any], drive: SimDrive, model: ModelSize) -> list[str]:
+    at_most = "up to " * bool(model.window_bytes or model.state_bytes)
     cut = f"Only its first {report['requests']:,} requests are used, to be quick. --requests or --drive takes more."
     return [
         f"Simulated wear of {report['trace']}, under {report['policy']}.",
         *[cut] * bool(report["requests_left_out"]),
-        f"Model: {model}, so {format_size(report['block_bytes'])} a block.",
+        f"Model: {model}, so {at_most}{format_size(report['block_bytes'])} a block.",
         f"Drive: {format_size(drive.capacity_bytes)}, in reclaim units of {format_size(drive.unit_bytes)} "
         f"({drive.unit_bytes / report['block_bytes']:,.0f} blocks), with {drive.handles} handles, "
         f"{100 * drive.over_provisioning:g}% spare flash and {drive.cycles:,} erase cycles.",

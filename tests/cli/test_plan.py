@@ -98,7 +98,7 @@ def test_no_file_is_replaced(tmp_path):
         ("--read-latency 80", "2ms"),
         ("--tensor-parallel 3", "multiple"),
         ("--model config.json", "not both"),
-        ("--layers 1000 --head-dim 65536", "more than a block"),
+        ("--layers 1000 --head-dim 65536", "A chunk would take 62.5 GiB"),
         ("--requests 1", "at once"),
         ("--affinity 0", "Give --nodes too"),
         ("--nodes 0", "from 1"),

@@ -5,6 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from kvtier import KVSpec, Part
 from kvtier.cli import main
 from kvtier.placement import STRATEGIES
 from kvtier.tools.traces.trace import TraceBuilder
@@ -128,3 +129,29 @@ def test_a_conversation_keeps_its_number_and_a_new_lap_has_new_keys():
     requests = list(LoopedTrace(trace, 8).requests(decode=True))
     first, second = ({key for request in requests[at : at + 6] for key in request.answered.keys} for at in (0, 6))
     assert len(first) == len(second) == 8 + 6 and not first & second
+
+
+@pytest.mark.parametrize(
+    ("parts", "bytes_per_token"),
+    [
+        ([Part("kv", 4, (1024,), "int8"), Part("ssm", 3, (512, 1024), "int8", state=True)], 4096 + 3 * 2**19 / 2048),
+        ([Part("window", 4, (1024,), "int8", window=2048)], 4096),
+        ([Part("ssm", 3, (3, 1024, 1024), "int8", state=True)], 9 * 2**20 / 2048),
+    ],
+)
+def test_windows_and_states_wear_the_drive_as_rows_do(tmp_path, parts, bytes_per_token):
+    (model := tmp_path / "parts.json").write_text(KVSpec(model="m", parts=parts).model_dump_json())
+    options = "--store fdp --store slots --placement phase --workers 1 --no-decode --drive 1500MiB --unit 15MiB --json"
+    arguments = f"wear {trace_file(tmp_path / 'trace', 101)} --model {model} {options}"
+    found = json.loads(CliRunner().invoke(main, arguments.split(), catch_exceptions=False).stdout)
+    for row in found["runs"]:
+        assert row["nand_bytes_per_token"] / row["total_amplification"] == pytest.approx(bytes_per_token, rel=1e-3)
+    assert found["warm_up_requests"] == pytest.approx(3 * 1500 * 2**20 / (2048 * bytes_per_token), rel=0.01)
+
+
+def test_the_chunk_grows_to_suit_compressed_rows(tmp_path):
+    parts = [Part("kv", 1, (1 << 20,), "int8", every=512)]
+    (model := tmp_path / "parts.json").write_text(KVSpec(model="m", parts=parts).model_dump_json())
+    arguments = f"wear {trace_file(tmp_path / 'trace', 101)} --model {model} {ONE_ROW} --json".split()
+    assert json.loads(CliRunner().invoke(main, arguments).stdout)["block_bytes"] == 1 << 20
+    assert "multiple of 512" in CliRunner().invoke(main, [*arguments, "--chunk-tokens=256"]).stderr

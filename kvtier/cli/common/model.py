@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from kvtier.cli.common.options import PathOption
-from kvtier.errors import KVTierError
 from kvtier.tools.sizing.config import from_config
 from kvtier.tools.sizing.model import DEFAULT_DTYPE, default_model, from_dimensions
 
@@ -47,8 +46,6 @@ def takes_model(command: Callable[..., None], *, optional: bool = False) -> Call
             raise click.UsageError("Give --model or the model's dimensions, not both.")
         else:
             model = from_dimensions("The given model", **sizes, dtype=dtype)
-        if not (optional or model.bytes_per_token):
-            raise KVTierError(f"{model}. A replay needs a model with rows.")
         return command(model=model, **options)
 
     return run

@@ -1,5 +1,6 @@
 """The options and the progress bar of the commands that replay a trace: simulate, plan and wear."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +10,12 @@ from typing import Any
 import click
 
 from kvtier.errors import KVTierError
+from kvtier.tools.plan.traffic import in_chunks
 from kvtier.tools.sim.replay import Progress
+from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.generators import GENERATORS
 from kvtier.tools.traces.reader import load
+from kvtier.tools.traces.trace import Trace
 
 TRACE_HELP = (
     "TRACE is a file in the format of Mooncake, Qwen-Bailian or kv-cache-tester, or of token ids, plain or gzipped, "
@@ -19,6 +23,19 @@ TRACE_HELP = (
     "- reads standard input. "
     f"For made-up traffic, it is one of {', '.join(f'generated:{name}' for name in GENERATORS)}."
 )
+
+chunk_option = click.option(
+    "--chunk-tokens",
+    type=click.IntRange(1, 1 << 20),
+    metavar="N",
+    help="The cache's chunk, a multiple of the trace's block.  [default: one block, or the least that suits the model]",
+)
+
+
+def in_cache_chunks(trace: Trace, model: ModelSize, chunk_tokens: int | None) -> Trace:
+    """Return the trace in chunks of this size, or by default in the smallest that hold whole rows of each part."""
+    chunk_tokens = chunk_tokens or math.lcm(trace.block_tokens, *(part.every for part in model.parts))
+    return trace if chunk_tokens == trace.block_tokens else in_chunks(trace, chunk_tokens)
 
 
 def takes_trace(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,7 +12,7 @@ from kvtier.settings import Settings, SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tools.sizing.blocks import BlockSizes
+from kvtier.tools.sizing.blocks import ReplicaLayout, writers
 from kvtier.tools.sizing.model import ModelSize
 
 
@@ -30,8 +30,8 @@ class Room:
     conversation_bytes: int
 
     @classmethod
-    def of(cls, size_bytes: int, model: ModelSize, blocks: BlockSizes, chunk_tokens: int, chunks: int) -> Self:
-        tokens = size_bytes // blocks.chunk_bytes * chunk_tokens if model.bytes_per_token else None
+    def of(cls, size_bytes: int, blocks: ReplicaLayout, chunks: int) -> Self:
+        tokens = size_bytes // blocks.chunk_bytes * blocks.chunk_tokens if blocks.rows else None
         each_bytes = blocks.prefix_bytes(chunks)
         return cls(size_bytes, tokens, size_bytes // each_bytes, blocks.checkpoint_bytes(chunks), each_bytes)
 
@@ -42,7 +42,7 @@ def check_model(
     """Return the checks, and the room in each tier whose size the settings give."""
     chunk_tokens = settings.chunk_tokens
     try:
-        in_memory = BlockSizes.of(model, chunk_tokens, ranks)
+        in_memory = ReplicaLayout(model, chunk_tokens, ranks)
     except KVTierError as error:
         return [Diagnosis("model", "fail", f"A cache would not open for {model}.", str(error))], {}
     tiers = {
@@ -50,9 +50,9 @@ def check_model(
     }
     if settings.ssd and (layout := _store_layout(settings.ssd)):
         size_bytes = max(live_capacity_bytes(layout.segments, layout.segment_bytes), 0)
-        tiers["ssd"] = size_bytes, BlockSizes.persistent(model, chunk_tokens, ranks)
+        tiers["ssd"] = size_bytes, ReplicaLayout(model, chunk_tokens, writers(model, ranks))
     chunks = -(-conversation_tokens // chunk_tokens)
-    rooms = {name: Room.of(size, model, blocks, chunk_tokens, chunks) for name, (size, blocks) in tiers.items()}
+    rooms = {name: Room.of(size, blocks, chunks) for name, (size, blocks) in tiers.items()}
     checks = [Diagnosis("model", "ok", " ".join((f"{model}.", *model.notes)))]
     return checks + [_diagnosis(name, room, chunks * chunk_tokens) for name, room in rooms.items()], rooms
 

@@ -5,12 +5,17 @@ private to one copy. The nodes are then alike, so one node stands for all. Likew
 shared tier, where each private block takes the room of one block for every node.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtier.columns import Numbers
+from kvtier.policy.hits import needed, restorable
 from kvtier.policy.recompute import Stretch, worth_loading
+from kvtier.tools.plan.demand import demand
 from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.replay import ReplayResult
 from kvtier.tools.traces.trace import Trace, by_first_use
@@ -38,6 +43,14 @@ def common_blocks(trace: Trace) -> NDArray[np.bool_]:
     return common
 
 
+class _Side(NamedTuple):
+    """One kind of side block on the servers."""
+
+    span: int
+    size_bytes: int
+    is_window: bool
+
+
 class FleetModel:
     """A fleet of identical nodes that share one Valkey tier."""
 
@@ -53,8 +66,17 @@ class FleetModel:
         self.common_share = trace.token_share(self._common[trace.blocks].astype(np.int64))
         """The share of the input tokens that lie in popular prefixes."""
         admitted_blocks = np.unique(trace.blocks[np.repeat(self._admitted, trace.lengths)])
-        self.admitted_bytes = int(self._copies[admitted_blocks].sum()) * node.block_bytes
+        self.admitted_bytes = int(self._copies[admitted_blocks].sum()) * node.layout.chunk_bytes
         """What a shared tier that never evicts would come to hold."""
+        # All states of a position are put and used together, so they count as one side block.
+        windows = [_Side(side.span, side.size_bytes, True) for side in node.layout.sides if side.tokens]
+        state_bytes = sum(side.size_bytes for side in node.layout.sides if not side.tokens)
+        self._sides = windows + [_Side(1, state_bytes, False)] * bool(state_bytes)
+        if self._sides and min_tokens:
+            self.admitted_bytes += node.assumed.nodes * demand(trace, node.layout, min_tokens).checkpoint_bytes
+        # Block numbers stand for the rows. Each side's blocks have the same numbers again, in a further range.
+        sizes = [node.layout.chunk_bytes, *(side.size_bytes for side in self._sides)]
+        self._sizes = np.repeat(sizes, len(self._common))
 
     def routed(self) -> Trace:
         """Return the trace that one node receives.
@@ -73,55 +95,83 @@ class FleetModel:
         The local tiers need no new replay, because a node caches a block in the same way whether it loaded the block or
         computed it.
         """
-        trace, nodes = self._trace, self._node.assumed.nodes
-        servers = _SharedLru(size_bytes // self._node.block_bytes, self._copies, len(trace))
+        trace, nodes, kinds = self._trace, self._node.assumed.nodes, 1 + len(self._sides)
+        servers = _SharedLru(size_bytes, np.tile(self._copies, kinds) * self._sizes, len(trace))
+        common, ranges = np.tile(self._common, kinds), np.arange(kinds)[:, None] * len(self._common)
         # The first node to need a popular prefix computes it for the others. This node is first once in `nodes` times.
         first = np.random.default_rng(1).integers(nodes, size=len(trace)) == 0
-        served, put, filled_s = np.zeros(len(trace), np.int64), np.zeros(len(trace), np.int64), None
+        (served, read_bytes, written_bytes), filled_s = np.zeros((3, len(trace)), np.int64), None
         requests = zip(trace.requests(), local.served.sum(axis=1).tolist(), strict=True)
-        for number, (blocks, had) in enumerate(requests):
-            result = servers.holds(blocks) | self._common[blocks] & (self._admitted[number] and not first[number])
-            served[number] = self._loaded(had, had + int(np.argmin(np.append(result[had:], False))))
-            # A put also refreshes the blocks that the servers have already.
-            used = blocks if self._admitted[number] else blocks[had : had + served[number]]
-            put[number] = np.count_nonzero(~result) * self._admitted[number]
-            if servers.use(used, number) and filled_s is None:
+        for number, (chain, had) in enumerate(requests):
+            blocks, admitted = chain + ranges, self._admitted[number]  # indexed by [rows or side, position]
+            held = servers.holds(blocks) | common[blocks] & (admitted and not first[number])
+            matched = had + int(np.argmin(np.append(held[0, had:], False)))
+            end = self._last_hit(held, had, had + self._loaded(had, self._last_hit(held, had, matched)))
+            used = self._needed(blocks.shape, had, end)
+            served[number], read_bytes[number] = end - had, self._sizes[blocks[used]].sum()
+            if admitted:  # a put also refreshes the blocks that the servers have already
+                used |= self._put(blocks.shape, end, matched)
+                written_bytes[number] = self._sizes[blocks[used & ~held]].sum()
+            if servers.use(blocks[used], number) and filled_s is None:
                 filled_s = float(trace.arrival_s[number])
         return ReplayResult(
             [*local.specs, self._kind],
             np.column_stack((local.served, served)),
-            np.column_stack((local.put, put)),
-            local.rewritten,
+            np.column_stack((local.read_bytes, read_bytes)),
+            np.column_stack((local.written_bytes, written_bytes)),
+            local.rewritten_bytes,
             [*local.filled_s, filled_s],
         )
+
+    def _last_hit(self, held: NDArray[np.bool_], start: int, stop: int) -> int:
+        """Return the last position up to `stop` whose checkpoint is held, or `start`, which the node has reached."""
+        ends: Sequence[int] = range(start + 1, stop + 1)
+        for side, own in zip(self._sides, held[1:], strict=True):
+            ends = restorable(ends, side.span, set(np.flatnonzero(own).tolist()), start)
+        return ends[-1] if ends else start
+
+    def _needed(self, shape: tuple[int, ...], start: int, end: int) -> NDArray[np.bool_]:
+        """Return a mask of the blocks that a hit needs, to get from `start` to `end`."""
+        mask = np.zeros(shape, np.bool_)
+        mask[0, start:end] = True
+        for side, own in zip(self._sides, mask[1:], strict=True):
+            own[needed([end], side.span, start)] = True
+        return mask
+
+    def _put(self, shape: tuple[int, ...], hit: int, matched: int) -> NDArray[np.bool_]:
+        """Return a mask of what a request puts: checkpoints where it branches and ends, and the windows between."""
+        mask = self._needed(shape, 0, shape[1]) | self._needed(shape, 0, matched)
+        for side, own in zip(self._sides, mask[1:], strict=True):
+            own[hit:] |= side.is_window
+        return mask
 
     def _loaded(self, start: int, stop: int) -> int:
         """Return how many of the blocks from `start` to `stop` are faster to load than to recompute."""
         node = self._node
-        stretches = [Stretch(stop, (stop - start) * node.chunk_tokens, self._kind.reads)] if stop > start else []
+        stretches = [Stretch(stop, (stop - start) * node.layout.chunk_bytes, self._kind.reads)] * (stop > start)
         return worth_loading(start, stretches, node.prefill, node.chunk_tokens, node.link_s).stop - start
 
 
 class _SharedLru:
     """The Valkey servers, as one LRU cache that knows nothing of prefixes.
 
-    Blocks that were last used by the same request are evicted together. `copies` is the room that each block takes.
+    Blocks that were last used by the same request are evicted together. `room` has the bytes that each block takes.
     """
 
-    def __init__(self, capacity_blocks: int, copies: NDArray[np.int64], requests: int) -> None:
-        self._free, self._copies, self._oldest = capacity_blocks, copies, 0
-        self._last_user, self._kept_for = np.full(len(copies), -1), np.zeros(requests, np.int64)
+    def __init__(self, capacity_bytes: int, room: Numbers, requests: int) -> None:
+        self._free, self._room, self._oldest = capacity_bytes, room, 0
+        self._last_user, self._kept_for = np.full(len(room), -1), np.zeros(requests, np.int64)
 
-    def holds(self, blocks: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    def holds(self, blocks: Numbers) -> NDArray[np.bool_]:
         return self._last_user[blocks] >= self._oldest
 
-    def use(self, blocks: NDArray[np.uint32], request: int) -> bool:
+    def use(self, blocks: Numbers, request: int) -> bool:
         """Store or refresh these blocks for a request. Return whether that evicted anything."""
-        users, copies = self._last_user[blocks], self._copies[blocks]
+        users, room = self._last_user[blocks], self._room[blocks]
         kept = users >= self._oldest
-        np.subtract.at(self._kept_for, users[kept], copies[kept])
-        self._last_user[blocks], self._kept_for[request] = request, copies.sum()
-        self._free -= int(copies[~kept].sum())
+        np.subtract.at(self._kept_for, users[kept], room[kept])
+        self._last_user[blocks], self._kept_for[request] = request, room.sum()
+        self._free -= int(room[~kept].sum())
         full = self._free < 0
         while self._free < 0:
             self._free += int(self._kept_for[self._oldest])

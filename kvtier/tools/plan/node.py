@@ -8,7 +8,6 @@ from typing import Any
 
 from kvtier.errors import KVTierError
 from kvtier.eviction.base import Policy
-from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.policy.recompute import Prefill
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES
 from kvtier.settings.units import GIB, YEAR_S, format_size
@@ -16,7 +15,8 @@ from kvtier.tools.plan import valkey
 from kvtier.tools.plan.assumptions import Assumptions
 from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import SimMemory, SimTier
-from kvtier.tools.sizing.model import ModelSize, kv_heads
+from kvtier.tools.sizing.blocks import ReplicaLayout, writers
+from kvtier.tools.sizing.model import ModelSize
 
 _MAX_PREFIX_TOKENS = 1 << 24
 _LARGEST_REPLAYED_BYTES = 4 * GIB - 1
@@ -24,9 +24,10 @@ _LARGEST_REPLAYED_BYTES = 4 * GIB - 1
 
 @dataclass(frozen=True, slots=True)
 class LinkSpec:
-    """One direction of a bus, a drive or a network, and the bytes that a token takes on it."""
+    """One direction of a bus, a drive or a network."""
 
-    token_bytes: int
+    copies: int
+    """How many times each stored byte crosses it. Ranks that share one stored copy each load their own."""
     bytes_per_s: int
     """The bandwidth that the whole node has."""
     request_bytes_per_s: int
@@ -41,7 +42,8 @@ class TierSpec:
 
     name: str
     """The name of the tier's section in the settings."""
-    token_bytes: int
+    copies: int
+    """How many times the tier holds each stored byte."""
     max_bytes: int
     processes: int
     """The number of processes among which the tier is split. The settings give the size of one part."""
@@ -70,39 +72,37 @@ class NodeSpec:
     """One node's tiers, links and prefill speed, for one model.
 
     The model's replicas on the node are taken to pool their caches, as if each request went to the replica that has its
-    prefix.
+    prefix. Bytes are counted as flash stores them, and each tier and link has some `copies` of those.
     """
 
     def __init__(self, model: ModelSize, assumed: Assumptions, chunk_tokens: int) -> None:
         self.assumed, self.chunk_tokens = assumed, chunk_tokens
         self.prefill = PrefillModel(assumed.prefill_tokens_per_s, assumed.prefill_doubles_at_tokens)
-        # With more ranks than KV heads, several ranks hold copies of one head. Only MLA stores a single copy on flash.
-        heads = kv_heads(model.main_part)
-        ram_bytes = model.bytes_per_token * -(-assumed.tensor_parallel // (heads or 1))
-        flash_bytes = model.bytes_per_token if heads is None else ram_bytes
-        self.block_bytes = flash_bytes * chunk_tokens
-        if self.block_bytes > min(MAX_BLOCK_BYTES * assumed.tensor_parallel, _LARGEST_REPLAYED_BYTES):
+        self._writers = writers(model, assumed.tensor_parallel)
+        self.layout = ReplicaLayout(model, chunk_tokens, self._writers)
+        copies = assumed.tensor_parallel // self._writers
+        if (block_bytes := self.layout.largest_block_bytes) > _LARGEST_REPLAYED_BYTES:
             raise KVTierError(
-                f"A chunk of {chunk_tokens} tokens would be {format_size(self.block_bytes)}, more than a block "
+                f"A chunk of {chunk_tokens} tokens would be {format_size(block_bytes)}, more than a block "
                 "can be. Check the model's dimensions, --tensor-parallel and the chunk."
             )
         bus = LinkSpec(
-            ram_bytes, assumed.pcie_bytes_per_s * assumed.gpus, assumed.pcie_bytes_per_s * assumed.tensor_parallel
+            copies, assumed.pcie_bytes_per_s * assumed.gpus, assumed.pcie_bytes_per_s * assumed.tensor_parallel
         )
         self.links = {
             "to_gpu": bus,
             "from_gpu": bus,
             "ssd_read": LinkSpec(
-                ram_bytes, assumed.read_bytes_per_s, assumed.read_bytes_per_s, assumed.read_latency_s, True
+                copies, assumed.read_bytes_per_s, assumed.read_bytes_per_s, assumed.read_latency_s, True
             ),
-            "ssd_write": LinkSpec(flash_bytes, assumed.write_bytes_per_s, assumed.write_bytes_per_s, 0.0, True),
+            "ssd_write": LinkSpec(1, assumed.write_bytes_per_s, assumed.write_bytes_per_s, 0.0, True),
         }
         hours = assumed.years * YEAR_S / 3600
         self.tiers = (
-            TierSpec("hbm", ram_bytes, assumed.hbm_bytes * assumed.gpus, assumed.gpus, self._added_gpus_price),
+            TierSpec("hbm", copies, assumed.hbm_bytes * assumed.gpus, assumed.gpus, self._added_gpus_price),
             TierSpec(
                 "host",
-                ram_bytes,
+                copies,
                 assumed.max_host_bytes,
                 assumed.gpus,
                 lambda size_bytes: size_bytes / GIB * assumed.ram_price_per_gib / hours,
@@ -111,7 +111,7 @@ class NodeSpec:
             ),
             TierSpec(
                 "ssd",
-                flash_bytes,
+                1,
                 min(assumed.drive_bytes, MAX_CAPACITY_BYTES),
                 1,
                 lambda _: assumed.drive_bytes / 1e12 * assumed.drive_price_per_tb / hours,
@@ -121,17 +121,16 @@ class NodeSpec:
             ),
         )
         """The local tiers, fastest first. The node has the first one already."""
-        self._writers = 1 if heads is None else assumed.tensor_parallel
         self.shared = None
         if assumed.nodes > 1:
             network = assumed.network_bytes_per_s
             request_speed = min(network, assumed.tensor_parallel * valkey.CLIENT_BYTES_PER_S)
-            self.links["shared_read"] = LinkSpec(ram_bytes, network, request_speed, valkey.LATENCY_S)
-            self.links["shared_write"] = LinkSpec(flash_bytes, network, request_speed)
+            self.links["shared_read"] = LinkSpec(copies, network, request_speed, valkey.LATENCY_S)
+            self.links["shared_write"] = LinkSpec(1, network, request_speed)
             price_per_byte = (1 + assumed.shared_replicas) / assumed.nodes / GIB * assumed.ram_price_per_gib / hours
             self.shared = TierSpec(
                 "shared",
-                flash_bytes,
+                1,
                 assumed.nodes * MAX_CAPACITY_BYTES,
                 1,
                 lambda size_bytes: self.maxmemory_bytes(size_bytes) * price_per_byte,
@@ -143,23 +142,26 @@ class NodeSpec:
 
     def maxmemory_bytes(self, size_bytes: int) -> int:
         """Return the `maxmemory` that the primaries need together, to hold `size_bytes` of unbroken prefixes."""
-        part_bytes = -(-self.block_bytes // self._writers)
+        part_bytes = -(-self.layout.largest_block_bytes // self._writers)
         return math.ceil(size_bytes * valkey.stored_bytes(part_bytes) / part_bytes / valkey.WHOLE_SHARE)
 
     def build(self, spec: TierSpec, size_bytes: int, policy: Policy) -> SimTier:
         """Return a simulated tier of this size."""
         if spec.rated_bytes_per_day:
             return LogTier(size_bytes, policy)
-        return SimMemory(size_bytes // (spec.token_bytes * self.chunk_tokens), policy, self.block_bytes)
+        chunk_bytes = self.layout.chunk_bytes
+        return SimMemory(size_bytes // (spec.copies * chunk_bytes), policy, chunk_bytes)
 
-    def link_s(self, name: str, tokens: int) -> float:
-        """Return how long these tokens take to cross a link that nothing else is using."""
+    def link_s(self, name: str, size_bytes: int) -> float:
+        """Return how long these stored bytes take to cross a link that nothing else is using."""
         link = self.links[name]
-        return link.latency_s + tokens * link.token_bytes / link.request_bytes_per_s if tokens else 0.0
+        return link.latency_s + size_bytes * link.copies / link.request_bytes_per_s if size_bytes else 0.0
 
     def load_s(self, links: Iterable[str], tokens: int) -> float:
-        """Return how long these tokens take to cross all of `links`. Links overlap, so the slowest decides."""
-        return max((self.link_s(name, tokens) for name in links), default=0.0)
+        """Return how long a prefix and its checkpoint take to cross `links`. Links overlap, so the slowest decides."""
+        chunks = tokens / self.chunk_tokens
+        size_bytes = round(chunks * self.layout.chunk_bytes) + self.layout.checkpoint_bytes(math.ceil(chunks))
+        return max((self.link_s(name, size_bytes) for name in links), default=0.0)
 
     def break_even_tokens(self, spec: TierSpec) -> int | None:
         """Return the shortest prefix, in whole chunks, that loads from this tier sooner than it is recomputed."""

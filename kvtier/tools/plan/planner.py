@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from kvtier.errors import KVTierError
 from kvtier.tools.plan.assumptions import Assumptions
+from kvtier.tools.plan.demand import demand
 from kvtier.tools.plan.fleet import FleetModel
 from kvtier.tools.plan.node import NodeSpec
-from kvtier.tools.plan.search import FILLABLE_SHARE, SizeSearch, fillable_bytes, recommend
+from kvtier.tools.plan.search import FILLABLE_SHARE, SizeSearch, recommend
 from kvtier.tools.plan.traffic import TraceTraffic, describe
 from kvtier.tools.plan.trial import Trial
 from kvtier.tools.sim.replay import Progress
@@ -84,7 +85,9 @@ def make_plan(trace: Trace, model: ModelSize, assumed: Assumptions, progress: Pr
     asked, traffic = fleet.routed() if fleet else trace, describe(trace)
     search = SizeSearch(asked, node, progress)
     search.run()
-    fillable = {spec.name: fillable_bytes(asked, node, spec) for spec in node.tiers}
+    fillable = {spec.name: search.fillable_bytes(spec) for spec in node.tiers}
+    unlimited = demand(trace, node.layout) if fleet else search.demand(0)
+    traffic = replace(traffic, unlimited_token_hit_rate=unlimited.token_hit_rate)
     if fleet:
         search.add_shared_tier(fleet)
         fillable["shared"] = int(FILLABLE_SHARE * fleet.admitted_bytes)

@@ -30,12 +30,14 @@ class ReplayResult:
     specs: Sequence[TierSpec]
     served: Numbers
     """The counts of blocks served, indexed by [request, tier]."""
-    put: Numbers
-    """The counts of blocks stored, indexed in the same way."""
-    rewritten: Numbers
-    """The blocks that the log's reclaim moved during each request."""
+    read_bytes: Numbers
+    """The bytes served, windows and states included, indexed in the same way."""
+    written_bytes: Numbers
+    """The bytes stored, indexed in the same way."""
+    rewritten_bytes: Numbers
+    """The bytes that the log's reclaim moved during each request."""
     filled_s: list[float | None]
-    """When each tier first had to evict, or None if it never did."""
+    """When each tier first had to evict a block that was not spare, or None if it never did."""
 
 
 def replay_node(
@@ -43,39 +45,43 @@ def replay_node(
 ) -> ReplayResult:
     specs = [spec for spec in node.tiers if spec.name in sizes]
     tiers = [node.build(spec, sizes[spec.name], POLICIES[node.assumed.policy]) for spec in specs]
-    cache, counters = SimCache(tiers, node.block_bytes), [tier.blocks.counters for tier in tiers]
+    cache, counters = SimCache(tiers, node.layout), [tier.blocks.counters for tier in tiers]
     log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
     admission = log and _FlashAdmission(node, cache, log, node.break_even_tokens(specs[-1]) or 0, budget_bytes)
-    served, before, after, moved_bytes = [], [], [], [0]
+    served, read, before, after, moved_bytes = [], [[0] * len(tiers)], [], [], [0]
     filled_s: list[float | None] = [None] * len(tiers)
     for chain, now_s in zip(chains(trace, progress), trace.arrival_s.tolist(), strict=True):
         served.append(cache.get(_trimmed(chain, node, specs, cache)))
-        before.append([counts.writes for counts in counters])
+        read.append([counts.read_bytes for counts in counters])
+        before.append([counts.written_bytes for counts in counters])
         if admission:
             admission.put(chain, now_s)
         else:
             cache.put(chain)
-        after.append([counts.writes for counts in counters])
+        after.append([counts.written_bytes for counts in counters])
         moved_bytes.append(log.rewritten_bytes if log else 0)
         for level, counts in enumerate(counters):
-            if filled_s[level] is None and any(counts.evictions.values()):
+            if filled_s[level] is None and (counts.evictions["capacity"] or counts.evictions["reclaim"]):
                 filled_s[level] = now_s
-    put = np.array(after, np.int64) - np.array(before, np.int64)
-    return ReplayResult(specs, np.array(served, np.int64), put, np.diff(moved_bytes) // node.block_bytes, filled_s)
+    read_bytes = np.array(read[1:], np.int64) - np.array(read[:-1], np.int64)
+    written_bytes = np.array(after, np.int64) - np.array(before, np.int64)
+    return ReplayResult(specs, np.array(served, np.int64), read_bytes, written_bytes, np.diff(moved_bytes), filled_s)
 
 
 def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: SimCache) -> Chain:
     """Cut off the end of the cached prefix where recomputing is faster than loading, as the engine does.
 
-    Each `Stretch` is sized in tokens and not in bytes, because `NodeSpec.link_s` takes tokens.
+    The engine weighs only the rows. A hit then ends at the last checkpoint that is left.
     """
+    if node.layout.sides:
+        chain = replace(chain, keys=chain.keys[: cache.last_hit(chain)])
     stretches, first, held = [], 0, 0
     for spec, tier in zip(specs, cache.tiers, strict=True):
         start, held = held, tier.blocks.held_until(chain.keys, held)
         if not spec.reads:
             first = held
         elif held > start:
-            stretches.append(Stretch(held, (held - start) * node.chunk_tokens, spec.reads))
+            stretches.append(Stretch(held, (held - start) * node.layout.chunk_bytes, spec.reads))
     stop = worth_loading(first, stretches, node.prefill, node.chunk_tokens, node.link_s).stop
     return chain if stop == held else replace(chain, keys=chain.keys[:stop])
 
@@ -84,7 +90,7 @@ class _FlashAdmission:
     """The SSD tier's admission policy: a minimum prefix length, and an optional write budget.
 
     Flash takes a chain from its start, as far as the budget allows. The budget's burst starts out spent, as it would be
-    in steady state for any traffic that needs a budget.
+    in steady state for any traffic that needs a budget. The checkpoint comes last, so it is taken only with all rows.
     """
 
     def __init__(
@@ -95,14 +101,21 @@ class _FlashAdmission:
         self._spending = Spending(debt_bytes=self._budget.burst_bytes if self._budget else 0)
 
     def put(self, chain: Chain, now_s: float) -> None:
-        head, now_ns = chain, round(now_s * 1e9)
+        layout, head, now_ns, is_whole = self._node.layout, chain, round(now_s * 1e9), True
         if self._budget:
-            affordable = max(self._budget.available_bytes(self._spending, now_ns), 0) // self._node.block_bytes
-            head = replace(chain, keys=chain.keys[: self._log.blocks.held_until(chain.keys, 0) + affordable])
+            available_bytes = max(self._budget.available_bytes(self._spending, now_ns), 0)
+            held = self._log.blocks.held_until(chain.keys, 0)
+            head = replace(chain, keys=chain.keys[: held + available_bytes // layout.chunk_bytes])
+            is_whole = layout.prefix_bytes(len(chain.keys) - held) <= available_bytes
         admitted = len(head.keys) >= min_blocks(self._min_tokens, self._node.chunk_tokens)
-        if admitted:
-            self._cache.put(head)
-        if not admitted or len(head.keys) < len(chain.keys):
+        if admitted and is_whole:
+            self._cache.put(chain)
+        elif admitted and layout.sides:
+            self._cache.put(chain, flash=False)  # first, since the rows would hide from it where the prompt branches
+            SimCache([self._log], layout.chunk_bytes).put(head)
+        else:
+            if admitted:
+                self._cache.put(head)
             self._cache.put(chain, flash=False)
         if self._budget:
             total_bytes = self._log.written_bytes + self._log.rewritten_bytes

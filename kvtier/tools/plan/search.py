@@ -6,15 +6,16 @@ faster tiers are then shrunk for as long as that saves money. Whatever the trace
 """
 
 from collections.abc import Iterable
+from functools import cache, partial
 
 import numpy as np
 
 from kvtier.policy.admission import DAY_S
 from kvtier.settings.units import MIB
+from kvtier.tools.plan.demand import demand
 from kvtier.tools.plan.fleet import FleetModel
 from kvtier.tools.plan.node import NodeSpec, TierSpec
 from kvtier.tools.plan.replay import ReplayResult, Sizes, replay_node
-from kvtier.tools.plan.traffic import distinct_tokens
 from kvtier.tools.plan.trial import Trial, evaluate
 from kvtier.tools.sim.replay import Progress
 from kvtier.tools.traces.trace import Trace
@@ -41,7 +42,9 @@ class SizeSearch:
 
     def __init__(self, trace: Trace, node: NodeSpec, progress: Progress | None = None) -> None:
         self._trace, self._node, self._progress = trace, node, progress
-        self._unlimited_token_hit_rate = trace.token_share(trace.reusable())
+        self.demand = cache(partial(demand, trace, node.layout))
+        """Gives the `Demand` of the prompts of at least some length."""
+        self._min_bytes = node.layout.prefix_bytes(_MIN_BLOCKS)
         self.trials: list[Trial] = []
         """Every trial so far. The first is the baseline: the node as it is."""
         self._replays: list[ReplayResult] = []
@@ -51,7 +54,7 @@ class SizeSearch:
         own, *added = self._node.tiers
         self._try({own.name: own.max_bytes} if own.max_bytes else {})
         for times in _MORE_GPUS:
-            fillable = fillable_bytes(self._trace, self._node, own)
+            fillable = self.fillable_bytes(own)
             if 0 < times * own.max_bytes <= fillable and not self._hits_all(self.trials[-1]):
                 self._try({own.name: times * own.max_bytes})
         for spec in added:
@@ -66,11 +69,16 @@ class SizeSearch:
             if above is best or (above.sizes in bases and not above.wear):
                 self.trials += self._sweep_shared(fleet, above, local)[::-1]
 
+    def fillable_bytes(self, spec: TierSpec) -> int:
+        """Return the largest tier that this trace fills with something to spare."""
+        min_tokens = self._node.break_even_tokens(spec) if spec.rated_bytes_per_day else 0
+        return 0 if min_tokens is None else int(FILLABLE_SHARE * self.demand(min_tokens).size_bytes * spec.copies)
+
     def _sweep_shared(self, fleet: FleetModel, above: Trial, local: ReplayResult) -> list[Trial]:
         """Try the largest shared tier, and halve it until the total cost rises or the tier is nearly free."""
         tried: list[Trial] = []
         size_bytes = _round(int(FILLABLE_SHARE * fleet.admitted_bytes))
-        while len(tried) < _SHARED_SIZES and size_bytes >= _MIN_BLOCKS * self._node.block_bytes:
+        while len(tried) < _SHARED_SIZES and size_bytes >= self._min_bytes:
             result, sizes = fleet.add_shared_tier(local, size_bytes), above.sizes | {"shared": size_bytes}
             tried.append(last := evaluate(self._trace, self._node, result, sizes, above.budget_bytes))
             if self._progress:
@@ -90,11 +98,11 @@ class SizeSearch:
 
     def _hits_all(self, result: Trial) -> bool:
         """Whether this trial is so near the unlimited hit rate that at most 0.5% of its misses are avoidable."""
-        return self._unlimited_token_hit_rate - result.token_hit_rate <= TIE / 2 * (1 - result.token_hit_rate)
+        return self.demand(0).token_hit_rate - result.token_hit_rate <= TIE / 2 * (1 - result.token_hit_rate)
 
     def _sweep(self, spec: TierSpec) -> None:
         """Try rising sizes of one tier. If the largest wears the drive out, try again with a write budget."""
-        earlier, fillable = self.trials.copy(), fillable_bytes(self._trace, self._node, spec)
+        earlier, fillable = self.trials.copy(), self.fillable_bytes(spec)
 
         def under_the_best(size_bytes: int, budget_bytes: int | None = None) -> Trial:
             # Tiers are inclusive, so a tier adds little unless it is much larger than the faster ones.
@@ -134,20 +142,12 @@ class SizeSearch:
         """Return a geometric series of sizes, up to the largest that is allowed and that the trace can fill."""
         count, span = (_FLASH_SIZES, _FLASH_SPAN) if spec.rated_bytes_per_day else (_RAM_SIZES, _RAM_SPAN)
         own_bytes, largest = self._node.tiers[0].max_bytes, min(spec.max_bytes, fillable)
-        floor = max(own_bytes + 1, _MIN_BLOCKS * spec.token_bytes * self._node.chunk_tokens, spec.processes * MIB)
+        floor = max(own_bytes + 1, spec.copies * self._min_bytes, spec.processes * MIB)
         if largest < floor:
             return []
         smallest = min(max(floor, 2 * own_bytes, largest / span), largest)
         parts = np.geomspace(smallest, largest, count) / spec.processes
         return sorted(size for size in {_round(round(part)) * spec.processes for part in parts} if size >= floor)
-
-
-def fillable_bytes(trace: Trace, node: NodeSpec, spec: TierSpec) -> int:
-    """Return the largest tier that this trace fills with something to spare."""
-    min_tokens = node.break_even_tokens(spec) if spec.rated_bytes_per_day else 0
-    if min_tokens is None:
-        return 0
-    return int(FILLABLE_SHARE * distinct_tokens(trace, min_tokens) * spec.token_bytes)
 
 
 def choose(trials: Iterable[Trial]) -> Trial | None:

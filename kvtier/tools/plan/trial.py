@@ -97,10 +97,10 @@ def evaluate(
         for level, spec in enumerate(result.specs)
     }
     prefill_s = node.prefill.estimate_s(result.served.sum(axis=1) * trace.block_tokens, trace.input_tokens)
-    loaded, stored = _link_tokens(trace, result)
+    loaded, stored = _link_bytes(result)
     load_s = np.zeros(len(trace))
-    for name, tokens in loaded.items():
-        load_s = np.maximum(load_s, [node.link_s(name, count) for count in tokens.tolist()])
+    for name, sizes_bytes in loaded.items():
+        load_s = np.maximum(load_s, [node.link_s(name, size) for size in sizes_bytes.tolist()])
     ttft_s = load_s + prefill_s
     links = _link_loads(trace, node, result, loaded | stored)
     wear = _wear(trace, node, result, budget_bytes)
@@ -124,8 +124,8 @@ def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> 
     return float((totals[np.searchsorted(arrival_s, arrival_s + PEAK_S)] - totals[:-1]).max() / PEAK_S)
 
 
-def _link_tokens(trace: Trace, result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
-    """Return the tokens that each request loads over each link, and those that it stores.
+def _link_bytes(result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+    """Return the bytes that each request loads over each link, and those that it stores.
 
     A block that is stored in several tiers leaves the GPU only once.
     """
@@ -133,19 +133,19 @@ def _link_tokens(trace: Trace, result: ReplayResult) -> tuple[dict[str, Numbers]
     stored: dict[str, Numbers] = {}
     for level, spec in enumerate(result.specs):
         for name in spec.reads:
-            loaded[name] = loaded.get(name, 0) + result.served[:, level] * trace.block_tokens
+            loaded[name] = loaded.get(name, 0) + result.read_bytes[:, level]
         for name in spec.writes:
-            stored[name] = np.maximum(stored.get(name, 0), result.put[:, level] * trace.block_tokens)
+            stored[name] = np.maximum(stored.get(name, 0), result.written_bytes[:, level])
     return loaded, stored
 
 
-def _link_loads(trace: Trace, node: NodeSpec, result: ReplayResult, tokens: dict[str, Numbers]) -> dict[str, LinkLoad]:
+def _link_loads(trace: Trace, node: NodeSpec, result: ReplayResult, moved: dict[str, Numbers]) -> dict[str, LinkLoad]:
     loads = {}
     for name, link in node.links.items():
-        if name in tokens:
-            moved_bytes = tokens[name] * float(link.token_bytes)
+        if name in moved:
+            moved_bytes = moved[name] * float(link.copies)
             if link.carries_reclaim:
-                moved_bytes += result.rewritten * float(node.block_bytes)
+                moved_bytes += result.rewritten_bytes
             mean = float(moved_bytes.sum() / trace.duration_s)
             loads[name] = LinkLoad(link.bytes_per_s, mean, max(mean, peak_rate(trace.arrival_s, moved_bytes)))
     return loads
@@ -154,9 +154,9 @@ def _link_loads(trace: Trace, node: NodeSpec, result: ReplayResult, tokens: dict
 def _wear(trace: Trace, node: NodeSpec, result: ReplayResult, budget_bytes: int | None) -> WearEstimate | None:
     for level, spec in enumerate(result.specs):
         if rated := spec.rated_bytes_per_day:
-            blocks = int(result.put[:, level].sum() + result.rewritten.sum())
-            per_day = blocks * node.block_bytes * DAY_S / trace.duration_s
-            return WearEstimate(per_day, rated, budget_bytes, node.assumed.years * rated / per_day if blocks else None)
+            total_bytes = int(result.written_bytes[:, level].sum() + result.rewritten_bytes.sum())
+            per_day = total_bytes * DAY_S / trace.duration_s
+            return WearEstimate(per_day, rated, budget_bytes, node.assumed.years * rated / per_day if per_day else None)
     return None
 
 

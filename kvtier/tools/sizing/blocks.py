@@ -1,47 +1,31 @@
-"""`BlockSizes`: what a model's chunks and checkpoints take in a tier, over all the ranks of one copy of the model."""
+"""`ReplicaLayout`: what a model's chunks and checkpoints take, over all the ranks of one copy of the model."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import replace
 
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.spec import Part
 from kvtier.tools.sizing.model import ModelSize, kv_heads
 
 
-class SideSize(NamedTuple):
-    """The size of one kind of side block, and how many of them a hit needs."""
+class ReplicaLayout(BlockLayout):
+    """The cache's own layout for one rank, in which `chunk_bytes` and each of `sides` is summed over the ranks.
 
-    name: bytes
-    span: int
-    size_bytes: int
+    It refuses what a cache would refuse, such as a chunk that is no multiple of a part's `every`.
+    """
 
-
-@dataclass(frozen=True, slots=True)
-class BlockSizes:
-    """The sizes of the blocks that the cache's own `BlockLayout` gives a model, each summed over the ranks."""
-
-    chunk_bytes: int
-    """The rows of one chunk. A model without rows has one byte there for each rank."""
-    sides: tuple[SideSize, ...] = ()
-
-    @classmethod
-    def of(cls, model: ModelSize, chunk_tokens: int, ranks: int = 1) -> Self:
-        """Return the sizes in memory, where each rank keeps its share. Raise if a cache would refuse the chunk size."""
-        layout = BlockLayout([_share(part, ranks) for part in model.parts], chunk_tokens)
+    def __init__(self, model: ModelSize, chunk_tokens: int, ranks: int = 1) -> None:
+        super().__init__([_share(part, ranks) for part in model.parts], chunk_tokens)
         # With more ranks than heads, several ranks hold copies of one head.
         rows = [(part, -(-ranks // _heads(part))) for part in model.parts if part.is_rows]
-        chunk_bytes = sum(part.row_bytes * (chunk_tokens // part.every) * copies for part, copies in rows)
-        sides = (SideSize(side.name, side.span, side.size_bytes * ranks) for side in layout.sides)
-        return cls(chunk_bytes or layout.chunk_bytes * ranks, tuple(sides))
-
-    @classmethod
-    def persistent(cls, model: ModelSize, chunk_tokens: int, ranks: int = 1) -> Self:
-        """Return the sizes in a tier that the ranks share."""
-        return cls.of(model, chunk_tokens, writers(model, ranks))
+        rows_bytes = sum(part.row_bytes * (chunk_tokens // part.every) * copies for part, copies in rows)
+        self.chunk_bytes = rows_bytes or self.chunk_bytes * ranks
+        self.sides = [side._replace(slices=side.slices * ranks) for side in self.sides]
+        self._spans = [(side.span, side.size_bytes) for side in self.sides]
+        self.largest_block_bytes = max([self.chunk_bytes, *(size_bytes for _, size_bytes in self._spans)])
 
     def checkpoint_bytes(self, chunks: int) -> int:
         """Return the size of the windows and states that a hit after this many chunks needs."""
-        return sum(side.size_bytes * min(side.span, chunks) for side in self.sides)
+        return sum(size_bytes * min(span, chunks) for span, size_bytes in self._spans)
 
     def prefix_bytes(self, chunks: int) -> int:
         """Return the size of this many chunks, with the checkpoint at their end."""

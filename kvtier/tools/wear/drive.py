@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, format_size
+from kvtier.tools.sizing.blocks import ReplicaLayout
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.flash import Flash
+from kvtier.tools.wear.workload import distinct_bytes
 
 _DEFAULT_UNIT_BYTES, _MIN_UNITS, _DEFAULT_SHARE = 6 * GIB, 128, 0.1
 
@@ -30,7 +32,7 @@ class SimDrive:
     def sized(
         cls,
         trace: Trace,
-        block_bytes: int,
+        layout: ReplicaLayout,
         capacity_bytes: int | None,
         unit_bytes: int | None,
         fill: float = 0.9,
@@ -40,8 +42,9 @@ class SimDrive:
 
         By default the store has room for a tenth of the trace's blocks, and a small drive gets small reclaim units.
         """
+        block_bytes = layout.largest_block_bytes
         if capacity_bytes is None:
-            blocks = math.ceil(_DEFAULT_SHARE * trace.unique_blocks / fill)
+            blocks = math.ceil(_DEFAULT_SHARE * (distinct_bytes(trace, layout) / block_bytes) / fill)
             capacity_bytes = max(blocks * block_bytes, _MIN_UNITS * (unit_bytes or block_bytes))
         if unit_bytes is None:
             unit_bytes = max(min(_DEFAULT_UNIT_BYTES, capacity_bytes // _MIN_UNITS) // block_bytes, 1) * block_bytes
@@ -65,7 +68,7 @@ class SimDrive:
         return self.units * self.unit_bytes * self.cycles
 
     def unit_pages(self, block_bytes: int) -> int:
-        """Return the pages in a reclaim unit. A model page is one block, shrunk so that pages divide a unit."""
+        """Return the pages in a reclaim unit. A model page is the largest block, shrunk so that pages divide a unit."""
         return -(-self.unit_bytes // block_bytes)
 
     def flash(self, block_bytes: int) -> Flash:

@@ -8,21 +8,20 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal, NamedTuple, get_args
 
-from kvtier.errors import KVTierError
 from kvtier.eviction.base import Policy
-from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams
 from kvtier.placement.handles import Roles
-from kvtier.settings.units import YEAR_S, format_size
+from kvtier.settings.units import YEAR_S
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT, LogTier, require_segments
 from kvtier.tools.sim.replay import PROGRESS_STEP, Progress, SimCache
+from kvtier.tools.sizing.blocks import ReplicaLayout
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
 from kvtier.tools.wear.flash import Flash, FlashMedium
 from kvtier.tools.wear.slots import SlotTier
-from kvtier.tools.wear.workload import LoopedTrace
+from kvtier.tools.wear.workload import LoopedTrace, distinct_bytes
 
 StoreKind = Literal["fdp", "no-fdp", "slots"]
 
@@ -67,14 +66,13 @@ class WearStudy:
     """The replays that a set of cases needs, on one trace and one drive."""
 
     def __init__(
-        self, trace: Trace, block_bytes: int, policy: Policy, drive: SimDrive, cases: Iterable[WearCase]
+        self, trace: Trace, blocks: ReplicaLayout, policy: Policy, drive: SimDrive, cases: Iterable[WearCase]
     ) -> None:
-        if block_bytes > MAX_BLOCK_BYTES:
-            raise KVTierError(f"A block of this model and trace is {format_size(block_bytes)}, and 1 GiB is the most.")
-        self._trace, self._block_bytes, self._policy, self._drive = trace, block_bytes, policy, drive
+        self._trace, self._blocks, self._policy, self._drive = trace, blocks, policy, drive
         self.layout = Superblock.plan_device(b"", drive.store_bytes, 0, drive.unit_bytes)
         require_segments(self.layout)
-        self.load = LoopedTrace(trace, drive.capacity_bytes // block_bytes)
+        self.distinct_bytes = distinct_bytes(trace, blocks)
+        self.load = LoopedTrace(trace, drive.capacity_bytes * trace.unique_blocks // max(self.distinct_bytes, 1))
         self._equivalent = {case: self._simplest(case) for case in cases}
         # One replay of the slot store covers all placement strategies, and also gives the reference hit rate.
         self._slots: dict[tuple[int, bool], set[str]] = {}
@@ -108,7 +106,7 @@ class WearStudy:
         return case
 
     def _with_log(self, case: WearCase, progress: Progress) -> _ReplayCounts:
-        drive, block_bytes, has_fdp = self._drive, self._block_bytes, case.store == "fdp"
+        drive, block_bytes, has_fdp = self._drive, self._blocks.largest_block_bytes, case.store == "fdp"
         flash = drive.flash(block_bytes)
         tier = LogTier(
             drive.store_bytes,
@@ -119,7 +117,7 @@ class WearStudy:
             handles=drive.handles * has_fdp,
             medium=FlashMedium(flash, drive.unit_bytes, drive.unit_pages(block_bytes)),
         )
-        caches = [SimCache([tier.worker(rank)], block_bytes) for rank in range(case.workers)]
+        caches = [SimCache([tier.worker(rank)], self._blocks) for rank in range(case.workers)]
 
         def written() -> tuple[int, int]:
             return tier.written_bytes, tier.rewritten_bytes
@@ -127,10 +125,10 @@ class WearStudy:
         return self._replay(caches.__getitem__, case.workers, case.decode, written, {case.placement: flash}, progress)
 
     def _with_slots(self, workers: int, decode: bool, placements: set[str], progress: Progress) -> _ReplayCounts:
-        drive, block_bytes = self._drive, self._block_bytes
+        drive, block_bytes = self._drive, self._blocks.largest_block_bytes
         flashes = {placement: drive.flash(block_bytes) for placement in placements}
         tier = SlotTier(drive.store_bytes // block_bytes, block_bytes, self._policy, flashes)
-        cache = SimCache([tier], block_bytes)
+        cache = SimCache([tier], self._blocks)
         streams = [Streams(drive.handles, rank, workers) for rank in range(workers)]
 
         def cache_of(rank: int) -> SimCache:
@@ -170,6 +168,9 @@ class WearStudy:
                 cache.put(request.prompt, "prefill", prompt_id)
             if request.answered:
                 cache.put(request.answered, "decode", prompt_id)
+                if self._blocks.sides and not self.load.is_recorded:
+                    # The next turn cannot go on from a made-up answer, so the prompt's checkpoint must not be spare.
+                    cache.put(request.prompt, "prefill", prompt_id)
             for placement, flash in flashes.items():
                 stalls[placement][rank] += flash.stalls
                 flash.stalls = 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain
+from kvtier.tools.sizing.blocks import ReplicaLayout
 from kvtier.tools.traces.trace import Trace, keys_of
 
 _WARM_UP_OVERWRITES = 3
@@ -45,8 +46,9 @@ class LoopedTrace:
         self.passes = whole_passes + bool(rest)
         self._trace, self._prompt_ids = trace, conversations(trace)
         self._prompt_blocks = np.minimum(trace.lengths, trace.input_tokens // trace.block_tokens)
-        recorded = (trace.lengths > self._prompt_blocks).any()
-        tokens = (trace.input_tokens % trace.block_tokens + trace.output_tokens) * (not recorded)
+        self.is_recorded = bool((trace.lengths > self._prompt_blocks).any())
+        """Whether the trace has real decode blocks."""
+        tokens = (trace.input_tokens % trace.block_tokens + trace.output_tokens) * (not self.is_recorded)
         self._decode_blocks = np.minimum(tokens // trace.block_tokens, drive_blocks)
         self._pass_blocks = trace.unique_blocks + int(self._decode_blocks.sum())
         if (blocks := 2 * self.passes * self._pass_blocks) > _MAX_BLOCKS or len(self) > _MAX_REQUESTS:
@@ -77,6 +79,12 @@ class LoopedTrace:
                 unused += made_up
             answered = Chain(keys, b"", b"") if decode and len(keys) > len(prompt) else None
             yield WearRequest(Chain(prompt, b"", b""), answered, self._prompt_ids[number])
+
+
+def distinct_bytes(trace: Trace, layout: ReplicaLayout) -> int:
+    """Return the size of a trace's distinct blocks: its rows, and the new blocks of each prompt's checkpoint."""
+    new_chunks = (trace.lengths - trace.reusable()).tolist()
+    return trace.unique_blocks * layout.chunk_bytes + sum(map(layout.checkpoint_bytes, new_chunks))
 
 
 def truncated(trace: Trace) -> Trace:

@@ -120,7 +120,8 @@ def test_ranks_that_share_a_head_each_hold_a_copy_in_ram():
         (from_dimensions("", 1, 2, 64), [2, 2, 2]),
         (from_dimensions("", 1, latent_dim=576), [4, 4, 1]),
     ):
-        assert [kind.token_bytes / model.bytes_per_token for kind in NodeSpec(model, assumed, 16).tiers] == copies
+        node = NodeSpec(model, assumed, 16)
+        assert [kind.copies * node.layout.chunk_bytes / 16 / model.bytes_per_token for kind in node.tiers] == copies
 
 
 def test_the_distributions_count_prefixes_gaps_and_uses():

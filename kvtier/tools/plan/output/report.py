@@ -89,9 +89,11 @@ def _traffic(page: Page, plan: CapacityPlan) -> None:
     traffic = plan.traffic
     page.heading("Traffic")
     distinct = format_size(traffic.distinct_tokens * plan.model.bytes_per_token)
+    beside = " besides windows and states" * bool(plan.node.layout.sides)
     page.paragraph(
-        f"{traffic.input_tokens:,} input tokens hold {distinct} of distinct KV, in chunks of {traffic.chunk_tokens} "
-        f"tokens. {traffic.reusing_share:.0%} of the requests start with a prefix that was seen before."
+        f"{traffic.input_tokens:,} input tokens hold {distinct} of distinct KV{beside}, in chunks of "
+        f"{traffic.chunk_tokens} tokens. "
+        f"{traffic.reusing_share:.0%} of the requests start with a prefix that was seen before."
     )
     lengths = curve("prompt", traffic.prompt_tokens) + curve("reused prefix", traffic.prefix_tokens)
     uses = Series("chunks", range(len(traffic.uses)), [share * 100 for share in traffic.uses.values()])
