@@ -1,7 +1,8 @@
 """`BlockCache`: the cache for engines that compute their own keys, and store bytes under them."""
 
 import copy
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kvtier.api.base_cache import BaseCache
@@ -16,7 +17,7 @@ from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
 from kvtier.errors import KVTierError
 from kvtier.keys import KEY_BYTES, Phase, checked_names, digest, tenant_digest
-from kvtier.limits import check_key_count, check_name, whole_number
+from kvtier.limits import MAX_KEYS, MAX_PARTS, check_key_count, check_name, whole_number
 from kvtier.settings import Settings
 
 
@@ -58,10 +59,38 @@ class BlockCache(BaseCache):
         with announcing(self._engine, chain := self._calls.chain(keys, tenant)):
             return await self._engine.find(chain.keys, call_timeout_s(self.settings, timeout))
 
+    async def positions(
+        self,
+        keys: Sequence[bytes],
+        *,
+        parts: Mapping[str, int] | Mapping[bytes, int] | None = None,
+        tenant: str | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
+        """Return every number of leading keys that could be restored, in rising order, after asking as `find` does.
+
+        `parts` has the span of each window and state: how many of its blocks before a position a hit there needs.
+        """
+        if not isinstance(parts, Mapping | None) or len(parts or ()) > MAX_PARTS:
+            raise KVTierError(f"parts must map up to {MAX_PARTS} parts to their spans, such as {{'state': 1}}.")
+        with announcing(self._engine, chain := self._calls.chain(keys := checked_names(keys), tenant)):
+            sides = [self._calls.side(part, span, chain, keys) for part, span in (parts or {}).items()]
+            sides.sort(key=lambda side: side.span)
+            return list((await self._engine.sides.find(chain.keys, sides, call_timeout_s(self.settings, timeout))).ends)
+
     async def sizes(
-        self, keys: Sequence[bytes], *, tenant: str | None = None, timeout: float | None = None
+        self,
+        keys: Sequence[bytes],
+        *,
+        part: str | bytes | None = None,
+        tenant: str | None = None,
+        timeout: float | None = None,
     ) -> list[int | None]:
         """Return the size of each key's block, or None if it is not cached. Like `find`, but each key is on its own."""
+        if part is not None:
+            chain = self._calls.chain(keys := checked_names(keys), tenant)
+            own = self._calls.side(part, 1, chain, keys).at(range(len(keys)))
+            return await self._engine.sizes(own, call_timeout_s(self.settings, timeout))
         with announcing(self._engine, chain := self._calls.chain(keys, tenant, linked=False)):
             return await self._engine.sizes(chain.keys, call_timeout_s(self.settings, timeout))
 
@@ -86,6 +115,8 @@ class BlockCache(BaseCache):
         keys: Sequence[bytes],
         buffers: Blocks,
         *,
+        part: str | bytes | None = None,
+        span: int | None = None,
         tenant: str | None = None,
         prefix: Sequence[bytes] = (),
         allow_gap: bool = False,
@@ -104,12 +135,22 @@ class BlockCache(BaseCache):
         `prefix` gives the keys before this batch. They must be cached, unless `allow_gap` is set. `more` says that the
         chain goes on after the batch, and `prompt_blocks` how long the whole prompt is: admission goes by those.
         `decode_from` is the index in `keys` of the first block with decoded tokens.
+
+        With `part`, the blocks are a window's or a state's, and each hangs off its key's own block. Give the part's
+        `span` too, so that the older ones along `prefix` are the first to leave.
         """
+        if part is not None:
+            prefix, keys = _part_names(prefix, keys, chained)
+        elif span is not None:
+            raise KVTierError("span= only goes with part=.")
         args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=False)
         whole = _prompt_blocks(prompt_blocks)
         hints = put_hints(phase, prompt_id, args.first, more=more, prompt_blocks=whole, decode_from=decode_from)
         if (hints.decode_from or 0) > len(args.chain.keys):
             raise KVTierError(f"decode_from is {decode_from}, which is beyond the batch. Count from keys[0].")
+        if part is not None:
+            side = self._calls.side(part, MAX_KEYS if span is None else span, args.chain, prefix, keys)
+            return self._calls.put_side(args, replace(hints, allow_gap=allow_gap), side)
         return self._calls.put(args, hints, record=record, allow_gap=allow_gap)
 
     def get(
@@ -117,6 +158,7 @@ class BlockCache(BaseCache):
         keys: Sequence[bytes],
         buffers: Blocks,
         *,
+        part: str | bytes | None = None,
         tenant: str | None = None,
         prefix: Sequence[bytes] = (),
         prompt_blocks: int = 0,
@@ -128,9 +170,15 @@ class BlockCache(BaseCache):
         """Fill each key's buffer, which has the size of its block, up to the first key that is not cached.
 
         `prefix` gives the keys before this batch, which need not be cached. If `prompt_blocks` says that the whole
-        prompt is long, the get waits for a slot as a request does, and may raise `Overloaded`.
+        prompt is long, the get waits for a slot as a request does, and may raise `Overloaded`. With `part`, it loads
+        that window's or state's blocks, each by itself.
         """
+        if part is not None:
+            prefix, keys = _part_names(prefix, keys, chained)
         args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=True)
+        if part is not None:
+            side = self._calls.side(part, 1, args.chain, prefix, keys)
+            return self._calls.get_side(args, side, _prompt_blocks(prompt_blocks))
         return self._calls.get(args, record=record, prompt_blocks=_prompt_blocks(prompt_blocks))
 
     def request(
@@ -212,6 +260,12 @@ class BlockCache(BaseCache):
         chain, first = self._calls.chain_behind(prefix, names, tenant, chained, is_put=not writable)
         blocks = describe(buffers, len(chain.keys) - first, writable=writable)
         return CallArgs(chain, first, blocks, call_timeout_s(self.settings, timeout), zero_copy)
+
+
+def _part_names(prefix: Sequence[bytes], keys: Sequence[bytes], chained: bool) -> tuple[list[bytes], list[bytes]]:
+    if not chained:
+        raise KVTierError("A part's blocks hang off a chain, so part= cannot go with chained=False.")
+    return (prefix := checked_names(prefix)), checked_names(keys, len(prefix))
 
 
 def _prompt_blocks(value: int) -> int:

@@ -7,6 +7,7 @@ hashing happen on the caller's thread. Only the coroutines run on the cache's ev
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
+from functools import partial
 
 from kvtier.api.base_request import BaseRequest
 from kvtier.api.options import slot_timeout_s
@@ -16,8 +17,21 @@ from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
-from kvtier.keys import NO_KEY, Chain, Key, LazyKeys, block_keys, checked_names, lazy_block_keys, tenant_digest
-from kvtier.limits import check_key_count, length
+from kvtier.keys import (
+    KEY_BYTES,
+    NO_KEY,
+    Chain,
+    Key,
+    LazyKeys,
+    block_keys,
+    checked_names,
+    digest,
+    lazy_block_keys,
+    side_keys,
+    tenant_digest,
+)
+from kvtier.limits import check_key_count, check_name, length, whole_number
+from kvtier.policy.hits import SideKeys
 from kvtier.runtime import clock
 
 
@@ -50,6 +64,29 @@ class BlockCalls:
             whole = [*prefix, *names]
             return NamedChain(keys, self._namespace, owner, linked, names=whole, tenant_name=tenant, feeds=feeds), first
         return Chain(keys, self._namespace, owner, linked), first
+
+    def side(self, part: object, span: object, chain: Chain, *names: Sequence[bytes]) -> SideKeys:
+        """Return a part's side blocks along a chain, which was made of `names`, one list after the other."""
+        if (span := whole_number(span, f"The span of the part {part!r:.60}")) < 1:
+            raise KVTierError(f"The span of the part {part!r:.60} must be 1 or more. A state's is 1.")
+        if isinstance(part, str) and part:
+            check_name("The part", part)
+            return SideKeys(span, partial(side_keys, digest({"part": part}), chain.keys))
+        if not (isinstance(part, bytes) and len(part) == KEY_BYTES and self._scope):
+            raise KVTierError(f"A part must be a str that is not empty, or in a scoped view a scope, not {part!r:.60}.")
+        whole = [name for own in names for name in own]
+        return SideKeys(span, lambda positions: block_keys(part, NO_KEY, [whole[at] for at in positions]))
+
+    async def put_side(self, args: CallArgs, hints: PutHints, side: SideKeys) -> StoredBlocks:
+        if hints.decode_from is not None:
+            hints = replace(hints, decode_from=hints.decode_from - args.first)
+        outcome = await self._engine.put_side(args, hints, side)
+        return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
+
+    async def get_side(self, args: CallArgs, side: SideKeys, prompt_blocks: int) -> BlockHit:
+        self._engine.check_loop()
+        chain = self._engine.sides.attach(args.chain, [(side, range(args.first, len(args.chain.keys)))])
+        return await self.get(replace(args, chain=chain, first=0), record=False, prompt_blocks=prompt_blocks)
 
     async def put(
         self, args: CallArgs, hints: PutHints, *, record: bool = True, allow_gap: bool = False

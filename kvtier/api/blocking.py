@@ -195,6 +195,7 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
     request = _request_form(BlockCache.request, BlockingBlockRequest)
     explain, submit_explain = _blocking_forms(BlockCache.explain)
     find, submit_find = _blocking_forms(BlockCache.find)
+    positions, submit_positions = _blocking_forms(BlockCache.positions)
     sizes, submit_sizes = _blocking_forms(BlockCache.sizes)
     put, submit_put = _blocking_forms(BlockCache.put)
     get, submit_get = _blocking_forms(BlockCache.get)

@@ -164,7 +164,13 @@ class Engine(Lifecycle):
 
     async def put(self, args: CallArgs, hints: PutHints) -> Outcome:
         self.check_loop()
-        return await (self._store_sides if isinstance(args.chain, SideChain) else self._store)(args, hints)
+        return await self._store(args, hints)
+
+    async def put_side(self, args: CallArgs, hints: PutHints, side: SideKeys) -> Outcome:
+        """Put one side's blocks, for the positions of a chain from `first` on."""
+        self.check_loop()
+        with self._running.series():
+            return await self._saver.save_side(args, hints, side)
 
     async def save(self, args: CallArgs, hints: PutHints, source: CheckpointSource) -> Outcome:
         """Put a chain, and then its windows and states."""

@@ -9,7 +9,7 @@ Invariants:
 - Each pin and each live child is a *reference* to a block, and a referenced block is never evicted. That one rule keeps
   buffers alive under transfers, and keeps every prefix whole from its root.
 - A tier in memory may also hold a later part of a chain whose head is only in a slower tier. The first block of that
-  part has an ABSENT parent.
+  part has an ABSENT parent. So may a side block in any tier, since some engines put it before its parent.
 - An ABSENT slot keeps its key for as long as the policy remembers it, or a pin or a child points to it.
 """
 
@@ -26,7 +26,7 @@ from kvtier.index.quotas import Quotas, Shares
 from kvtier.index.table import KeyTable
 from kvtier.index.tags import NO_SCOPE, BlockTags, Scope, TagColumns
 from kvtier.index.tree import Tree
-from kvtier.keys import NO_KEY, Key
+from kvtier.keys import NO_KEY, SIDE_BLOCK, Key
 from kvtier.metrics import TierCounters
 
 ABSENT, PENDING, STORED = 0, 1, 2
@@ -175,7 +175,8 @@ class BlockIndex:
         if parent_key != NO_KEY:
             self.revive([parent])
             if not self.live[parent]:
-                if self._space.keeps_evicted or not keys or self.state[self.table.find(keys[0])]:
+                needs_parent = self._space.keeps_evicted and not (block_tags and block_tags.depths[0] & SIDE_BLOCK)
+                if needs_parent or not keys or self.state[self.table.find(keys[0])]:
                     return []
                 (parent,) = self.table.intern([parent_key])
                 self.gap_count += 1

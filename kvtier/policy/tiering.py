@@ -20,7 +20,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from kvtier.index.block_index import ABSENT, PENDING, STORED, BlockIndex
 from kvtier.index.reservations import Reservations
 from kvtier.index.tags import BlockTags, scope_of
-from kvtier.keys import Chain, Key, SideChain
+from kvtier.keys import NO_KEY, Chain, Key, SideChain
 from kvtier.policy.states import Home
 
 
@@ -265,6 +265,8 @@ class ChainAllocator(Generic[T]):
         """Whether a tier that has just refused a block would take it once no transfer pins anything."""
         parent = self._chain.parent(position)
         may_continue = self._may_continue(tier, position, parent, size_bytes)
+        if isinstance(self._chain, SideChain) and tier.blocks.lacks(parent):
+            parent = NO_KEY
         return may_continue and tier.blocks.has_room(parent, size_bytes, scope_of(self._chain))
 
     def _may_continue(self, tier: T, position: int, parent: Key, size_bytes: int) -> bool:
@@ -275,7 +277,7 @@ class ChainAllocator(Generic[T]):
         if tier.traits.remote or not blocks.lacks(parent):
             return True
         if isinstance(chain, SideChain):
-            return not needs_parent(tier)
+            return True  # `checkpoints.side_runs` has chosen the tiers
         if needs_parent(tier) or position > self._full_from.get(tier, position):
             return False
         head_blocks = self._head_blocks(tier) if self._head_blocks else blocks.held_until(chain.keys, 0)

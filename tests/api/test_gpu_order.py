@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
 import kvtier
 from kvtier.memory import gpu
+from tests.support import hybrids
 from tests.support.blocks import settled, tier, until
 from tests.support.tensors import CHUNK, bits, open_cache, random_kv, same, spec
 
@@ -101,6 +102,21 @@ async def test_a_get_waits_for_the_compute_that_still_uses_its_pages(caller, tie
         await getting
         caller.stream.synchronize()
         assert same(out, KV) == fenced
+
+
+async def test_windows_and_states_wait_for_the_callers_compute_too(caller, tiers, fenced):
+    model = hybrids.hybrid(*hybrids.EVERY_KIND)
+    wanted = {name: own.to(caller.device) for name, own in hybrids.computed(model, TOKENS).items()}
+    kv = {name: torch.zeros_like(own) for name, own in wanted.items()}
+    async with open_cache(model, **tiers) as cache:
+        await cache.put(TOKENS, kv, tenant="warm")
+        caller.compute(lambda: [kv[name].copy_(own) for name, own in wanted.items()])
+        with caller.on_own_stream():
+            putting = cache.put(TOKENS, kv)
+        await putting
+        got = {name: own.cpu() for name, own in (await cache.get(TOKENS)).kv.items()}
+    with nullcontext() if fenced else pytest.raises(AssertionError, match="wrong bytes"):
+        hybrids.check_restored(model, TOKENS, got, len(TOKENS))
 
 
 def test_a_blocking_call_takes_the_stream_of_the_thread_that_makes_it(caller, fenced):

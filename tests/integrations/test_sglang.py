@@ -8,15 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kvtier
 from kvtier import KVTierError
 from kvtier.cli import main
 from kvtier.integrations.sglang import pages, plugin, weights
 from kvtier.integrations.sglang.config import BackendConfig
-from kvtier.integrations.sglang.hits import restorable
 from tests.support import processes
 
 Policy = StrEnum("Policy", "all_pages trailing_pages block_groups")
@@ -49,16 +46,45 @@ def test_a_bad_config_is_refused_by_its_key(extra, cause):
         BackendConfig.read(extra)
 
 
-@given(st.lists(st.booleans(), max_size=12), st.integers(1, 4))
-def test_a_trailing_pool_restores_where_its_window_is_whole(has, window):
-    transfer = SimpleNamespace(name="swa", hit_policy=Policy.trailing_pages, keys=["?"] * window)
-    ends = [end for end in range(1, len(has) + 1) if all(has[max(end - window, 0) : end])]
-    assert restorable(len(has), [transfer], [has]) == (ends, {"swa": max(ends, default=0)})
+NAMES = [f"page {number}" for number in range(9)]
+KV, OTHER = bytes(range(16)), bytes(range(16, 32))
 
 
-def test_block_groups_have_their_own_verdict_and_never_shorten_the_hit():
-    transfer = SimpleNamespace(name="c128", hit_policy=Policy.block_groups, block_pages=2)
-    assert restorable(6, [transfer], [[False, True, False, False, False, True]]) == ([1, 2, 3, 4, 5, 6], {"c128": 2})
+def store_pages(span):
+    assert all(*pages.store([span], tenant=None, decode_pages=0, prompt_pages=len(NAMES), admit=True))
+
+
+def allowed(view, **transfer):
+    return pages.look_up(view, pages.as_keys(NAMES), [(OTHER, SimpleNamespace(**transfer))])
+
+
+@pytest.mark.parametrize("form", ["before its KV pages", "as release 0.1 stored it"])
+def test_a_trailing_pool_restores_where_its_window_is_whole(store, form):
+    settings = kvtier.Settings(ssd={"path": store, "capacity": "8MiB"})
+    with pages.open_cache(KV, settings) as cache:
+        for at in (0, 2, 3, 4, 6, 7, 8):
+            own = [NAMES[at]], [NAMES[at].encode()], NAMES[:at]
+            if form == "before its KV pages":
+                store_pages(pages.PageSpan(cache.scoped(KV), *own, is_kv=False, part=OTHER))
+            else:
+                store_pages(pages.PageSpan(cache.scoped(OTHER), *own, chained=False))
+        store_pages(pages.PageSpan(cache.scoped(KV), NAMES[:8], [b"kv"] * 8))
+    with pages.open_cache(KV, settings) as cache:
+        kv = cache.scoped(KV)
+        assert allowed(kv, hit_policy=Policy.trailing_pages, keys=["?"] * 2) == [[*range(1, 9)], [1, 4, 5, 8]]
+        assert allowed(kv, hit_policy=Policy.all_pages)[1] == [1]
+        span = pages.PageSpan(kv, NAMES[3:6], buffers := [bytearray(6) for _ in range(3)], part=OTHER)
+        assert pages.load([span], 6) == [[True, True, False]]
+        assert buffers[:2] == [b"page 3", b"page 4"]
+        kv.purge(prefix=pages.as_keys(NAMES), start=4)
+        assert pages.load([span], 6) == [[True, form != "before its KV pages", False]]
+
+
+def test_a_pool_of_groups_restores_as_far_as_its_leading_groups_are_whole():
+    with pages.open_cache(KV, kvtier.Settings(host={"capacity": "1MiB"})) as cache:
+        store_pages(pages.PageSpan(cache.scoped(KV), NAMES, [b"kv"] * 9))
+        store_pages(pages.PageSpan(cache.scoped(OTHER), [NAMES[1], NAMES[3], NAMES[7]], [b"g"] * 3, chained=False))
+        assert allowed(cache.scoped(KV), hit_policy=Policy.block_groups, block_pages=2)[1] == [2, 4]
 
 
 def test_pages_are_stored_under_the_keys_and_the_owner_that_release_0_1_gave_them(store):

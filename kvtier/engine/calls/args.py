@@ -70,6 +70,8 @@ class PutHints:
     """The length of a prompt that is put in parts. Admission judges it by this."""
     spare: bool = False
     """For side blocks: whether they are for positions at which no hit is expected."""
+    allow_gap: bool = False
+    """For side blocks: whether to store them even if their parents have yet to be put."""
 
 
 @dataclass(slots=True)

@@ -47,6 +47,8 @@ class Backfill:
         own = BlockTags.new(chain, first, count, 0, 0)
         if not _agree(own, block_tags) or blocks.parent_key(stored[0]) != chain.parent(first):
             return None
+        if self._drive.blocks.lacks(chain.parent(first)):
+            return None
         block_tags = block_tags._replace(scopes=own.scopes, roots=own.roots, depths=own.depths)
         if not (slots := allocate(self._drive.blocks, chain, first, sizes[:count], chain.parent(first), block_tags)):
             return None

@@ -3,7 +3,7 @@
 from kvtier.engine.calls.call import Runs
 from kvtier.engine.calls.put import Put
 from kvtier.errors import Reason
-from kvtier.keys import SideChain
+from kvtier.keys import NO_KEY, SideChain
 from kvtier.policy.checkpoints import side_runs
 from kvtier.tiers.base import Purpose
 
@@ -24,7 +24,8 @@ class SidePut(Put):
         runs = super().survey(position)
         count, has_bytes = len(runs[0].slots), position >= self.first
         sizes = self.buffers(position, count).sizes if has_bytes else [0] * count
-        if not (runs := side_runs(runs, self.chain.parents[position : position + count], sizes, self._hints.spare)):
+        parents = [NO_KEY] * count if self._hints.allow_gap else self.chain.parents[position : position + count]
+        if not (runs := side_runs(runs, parents, sizes, self._hints.spare)):
             raise _NoTier
         return runs
 

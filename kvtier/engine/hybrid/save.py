@@ -76,6 +76,17 @@ class Saver:
         held = max(self._lookup.allowed(range(1, rows.held), sides), default=0)
         return Outcome(rows.each, reason or Reason.FULL, held)
 
+    async def save_side(self, args: CallArgs, hints: PutHints, side: SideKeys) -> Outcome:
+        """Put one side's blocks by themselves, for the chain's positions from `args.first` on."""
+        began_s, keys = clock.now_s(), args.chain.keys
+        if not hints.allow_gap:  # another process may have put the parents
+            await self._lookup.find(keys, (), args.timeout_s and args.timeout_s / 4, args.first)
+        own = replace(args, chain=self._lookup.attach(args.chain, [(side, range(args.first, len(keys)))]), first=0)
+        outcome = await self._put_sides(own.after(clock.now_s() - began_s), hints)
+        if outcome.each and all(outcome.each):
+            note_checkpoint(self._tiers.indexes(), keys, [side])
+        return outcome
+
     def _computed_from(self, keys: Sequence[Key], first: int) -> int:
         held = self._tiers.held_until(keys, first, 0)
         return max((at + 1 for at, key in enumerate(keys[held:], held) if key in self._hits), default=held)

@@ -22,9 +22,13 @@ class PageSpan:
     buffers: Regions | Sequence[Any]
     prefix: Sequence[str] = ()
     chained: bool = True
-    """False for a pool that has pages only at some positions along a prefix."""
+    """False for pages that are read without regard to their order."""
     is_kv: bool = True
     """False for a hybrid model's other pools."""
+    part: bytes | None = None
+    """The scope of a pool of windows or states. `view` is then the KV pool's, off whose pages these hang."""
+    trailing_pages: int | None = None
+    """How many pages of such a pool a hit needs, if that is known."""
 
     @property
     def sizes(self) -> list[int]:
@@ -43,15 +47,24 @@ def as_keys(names: Sequence[str]) -> list[bytes]:
     return list(map(str.encode, names))
 
 
-def look_up(
-    kv: BlockingBlockCache, others: Sequence[BlockingBlockCache], keys: list[bytes]
-) -> tuple[int, list[list[bool]]]:
-    """Return how many leading pages the KV pool has cached, and which of those pages each other pool has."""
+def look_up(kv: BlockingBlockCache, keys: list[bytes], pools: Sequence[tuple[bytes, Any]]) -> list[list[int]]:
+    """Return the lengths in pages that the KV pool allows, and then those that each other pool does.
+
+    `pools` has the scope of each of those, and SGLang's `PoolTransfer` for it.
+    """
     timeout_s = min(kv.settings.transfer.timeout, _MAX_LOOKUP_S)
-    if not (count := kv.find(keys, timeout=timeout_s)):
-        return 0, [[] for _ in others]
-    lookups = [view.submit_sizes(keys[:count], timeout=timeout_s) for view in others]
-    return count, [[size is not None for size in lookup.result()] for lookup in lookups]
+    ends, lookups = kv.positions(keys, timeout=timeout_s), []
+    for scope, transfer in pools:
+        # A group of pages is stored under the key of its last one.
+        step = max(transfer.block_pages, 1) if transfer.hit_policy == "block_groups" else 1
+        parts = {scope: trailing_pages(transfer) or max(len(ends), 1)}
+        lookups.append((step, kv.submit_positions(keys[step - 1 : len(ends) : step], parts=parts, timeout=timeout_s)))
+    return [ends, *([end * step for end in lookup.result()] for step, lookup in lookups)]
+
+
+def trailing_pages(transfer: Any) -> int | None:
+    """Return the span of a lookup's pool of windows or states. None for a pool that has every page."""
+    return max(len(transfer.keys or ()), 1) if transfer.hit_policy == "trailing_pages" else None
 
 
 def load(spans: Sequence[PageSpan], prompt_pages: int) -> list[list[bool]]:
@@ -61,6 +74,7 @@ def load(spans: Sequence[PageSpan], prompt_pages: int) -> list[list[bool]]:
             span.view.get(
                 as_keys(span.names),
                 span.buffers,
+                part=span.part,
                 prefix=span.prefix_keys,
                 chained=span.chained,
                 prompt_blocks=prompt_pages,
@@ -79,12 +93,15 @@ def store(
 
     The last `decode_pages` of each span have decoded tokens. With `admit`, pages go to flash however short their
     prompt is. After a clear or an attach, SGLang never offers again the head of a prefix that it still has. It looks up
-    from where its own copy ends, so the pages behind that gap are worth storing.
+    from where its own copy ends, so the pages behind that gap are worth storing. It also offers windows and states
+    before their KV pages, which another rank may write.
     """
     return [
         span.view.put(
             as_keys(span.names),
             span.buffers,
+            part=span.part,
+            span=span.trailing_pages,
             tenant=tenant,
             prefix=span.prefix_keys,
             allow_gap=True,

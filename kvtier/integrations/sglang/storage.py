@@ -16,7 +16,6 @@ from kvtier import BlockingBlockCache, KVTierError, Settings
 from kvtier.integrations.sglang import pages
 from kvtier.integrations.sglang.background import BackgroundWorker
 from kvtier.integrations.sglang.config import BackendConfig
-from kvtier.integrations.sglang.hits import restorable
 from kvtier.integrations.sglang.identity import ServerIdentity, argument, weight_updates
 from kvtier.integrations.sglang.pages import PageSpan
 from kvtier.integrations.sglang.plugin import HOOK_STATE
@@ -74,7 +73,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         self._identity = ServerIdentity(storage_config, self._config.weights)
         self._in_place = bool(extra.get("interface_v1"))
         self._pools: dict[str, HostPool] = {}
-        self._views: dict[tuple[str, str, int], BlockingBlockCache] = {}
+        self._views: dict[tuple[str, str, int], tuple[bytes, BlockingBlockCache]] = {}
+        self._trailing_pages: dict[str, int | None] = {}  # of each pool. Only a lookup shows the whole window
         self._lengths: RecentMap[int] = RecentMap()  # by page, the length in pages of the prompt that had it
         self._opening = threading.Lock()
         self._opened: BlockingBlockCache | None = None
@@ -114,23 +114,23 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     @_no_pages_on_error
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
-        return self._load([(_KV, keys, host_indices)], extra_info)[0] if keys else []
+        return self._load([(_KV, keys, host_indices, "all_pages")], extra_info)[0] if keys else []
 
     @_no_pages_on_error
     def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
-        return self._store([self._span(_KV, keys, host_indices, extra_info)], extra_info)[0] if keys else []
+        return (
+            self._store([self._source(_KV, keys, host_indices, "all_pages", extra_info)], extra_info)[0] if keys else []
+        )
 
     @_no_transfers_on_error
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
-        wanted = [(str(t.name), t.keys, t.host_indices) for t in transfers if t.keys]
+        wanted = [(str(t.name), t.keys, t.host_indices, t.hit_policy) for t in transfers if t.keys]
         return _by_pool(transfers, self._load(wanted, extra_info) if wanted else [])
 
     @_no_transfers_on_error
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         spans = [
-            self._span(str(t.name), t.keys, t.host_indices, extra_info, chained=t.hit_policy == "all_pages")
-            for t in transfers
-            if t.keys
+            self._source(str(t.name), t.keys, t.host_indices, t.hit_policy, extra_info) for t in transfers if t.keys
         ]
         return _by_pool(transfers, self._store(spans, extra_info) if spans else [])
 
@@ -198,40 +198,53 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         return settings if is_first else settings.model_copy(update={"trace": None})
 
     def _view(self, name: str, form: str | None = None) -> BlockingBlockCache:
-        """Return the view of the cache that has one pool's pages, for the weights as they are now."""
+        return self._scoped(name, form)[1]
+
+    def _scoped(self, name: str, form: str | None = None) -> tuple[bytes, BlockingBlockCache]:
+        """Return the scope and the view of one pool's pages, for the weights as they are now."""
         pool = self._pools.get(name)
         form = form or (pool.form if pool else "flat")
         if (key := (name, form, weight_updates())) not in self._views:
-            self._views[key] = self._cache().scoped(self._identity.pool_scope(name, pool and pool.host, form))
+            scope = self._identity.pool_scope(name, pool and pool.host, form)
+            self._views[key] = scope, self._cache().scoped(scope)
         return self._views[key]
 
     def _look_up(self, names: list[str], transfers: list[Any], info: Any) -> tuple[int, dict[str, int], list[int]]:
         """Return the longest hit in pages, the longest that each pool allows, and every length that all allow."""
         self._note_length(names, info)
+        self._trailing_pages |= {str(transfer.name): pages.trailing_pages(transfer) for transfer in transfers}
         kv, keys = self._view(_KV), pages.as_keys(names)
-        count, present = pages.look_up(kv, [self._view(str(transfer.name)) for transfer in transfers], keys)
-        ends, by_pool = restorable(count, transfers, present)
+        kv_ends, *others = pages.look_up(kv, keys, [(self._scoped(str(t.name))[0], t) for t in transfers])
+        by_pool = {t.name: max(own, default=0) for t, own in zip(transfers, others, strict=True)}
+        # A pool of groups is an optional second form of the KV, so it never shortens a hit.
+        required = [own for t, own in zip(transfers, others, strict=True) if t.hit_policy != "block_groups"]
+        ends = sorted(set(kv_ends).intersection(*required))
         hit_pages = max(ends, default=0)
         # SGLang asks for no page that it will miss, so only the lookup shows the misses and the whole prompt.
         kv.report_lookup(keys, hit_pages, prefix=pages.as_keys(_prefix(info) or ()))
-        return hit_pages, {_KV: count} | by_pool, ends
+        return hit_pages, {_KV: len(kv_ends)} | by_pool, ends
 
-    def _span(self, name: str, keys: list[str], indices: Any, info: Any, *, chained: bool = True) -> PageSpan:
-        buffers = self._pools[name].source(indices, len(keys))
-        return PageSpan(self._view(name), keys, buffers, _prefix(info) or (), chained, name == _KV)
+    def _span(self, name: str, keys: list[str], buffers: Any, policy: str, prefix: Sequence[str]) -> PageSpan:
+        if policy == "trailing_pages":
+            scope, span = self._scoped(name)[0], self._trailing_pages.get(name)
+            return PageSpan(self._view(_KV), keys, buffers, prefix, is_kv=False, part=scope, trailing_pages=span)
+        return PageSpan(self._view(name), keys, buffers, prefix, policy == "all_pages", name == _KV)
 
-    def _load(self, wanted: Sequence[tuple[str, list[str], Any]], info: Any) -> list[list[bool]]:
-        dests = [self._pools[name].dest(indices, len(keys)) for name, keys, indices in wanted]
+    def _source(self, name: str, keys: list[str], indices: Any, policy: str, info: Any) -> PageSpan:
+        return self._span(name, keys, self._pools[name].source(indices, len(keys)), policy, _prefix(info) or ())
+
+    def _load(self, wanted: Sequence[tuple[str, list[str], Any, str]], info: Any) -> list[list[bool]]:
+        dests = [self._pools[name].dest(indices, len(keys)) for name, keys, indices, _ in wanted]
         # A get copies blocks from the shared tier to flash only if it is given their whole prefix.
         prefix = (_prefix(info) or ()) if self._config.settings.shared and self._config.settings.ssd else ()
         spans = [
-            PageSpan(self._view(name), keys, buffers, prefix, chained=name == _KV)
-            for (name, keys, _), (buffers, _) in zip(wanted, dests, strict=True)
+            self._span(name, keys, buffers, policy, prefix)
+            for (name, keys, _, policy), (buffers, _) in zip(wanted, dests, strict=True)
         ]
         assert self._worker is not None
         with self._worker.timing("prefetch", spans) as loaded:
             loaded += pages.load(spans, self._prompt_pages(wanted[0][1], info))
-        for (name, _, indices), (_, flat), each in zip(wanted, dests, loaded, strict=True):
+        for (name, _, indices, _), (_, flat), each in zip(wanted, dests, loaded, strict=True):
             self._pools[name].deliver(indices, flat, each)
         return loaded
 
