@@ -13,6 +13,7 @@ ROUNDS = {
     "latency": 3,
     "host": 5,
     "paged": 3,
+    "hybrid": 3,
     "stalls": 3,
     "scaling": 3,
     "steady": 1,

@@ -144,6 +144,12 @@ TARGETS = (
         Target("paged", model, "get GiB/s", "KVCache", families("BlockCache"), least=0.8)
         for model in ("Llama 3 8B", "SmolLM2 135M")
     ),
+    *(
+        Target("hybrid", f"{model}, {tokens} tokens, {tier}", "get GiB/s", "hybrid", families("plain"), least=0.9)
+        for model in ("Qwen3.5", "gpt-oss")
+        for tokens in (2048, 6144)
+        for tier in ("ssd", "host")
+    ),
     *(Target("stalls", size, "p99 ms", "kvtier", None, most=2) for size in ("16 KiB", "192 KiB", "32 MiB")),
     Target("opening", "a full store", "open s", "kvtier", None, most=3),
     Target("opening", "a full store", "bytes a block after churn", "kvtier", None, most=300),
