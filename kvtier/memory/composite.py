@@ -62,23 +62,26 @@ class Joined:
             offset += sizes[0]
 
 
-@dataclass(frozen=True, slots=True)
 class Concatenated:
     """The blocks of several batches, one batch after the other."""
 
-    members: Sequence[Buffers]
-    on_gpu: bool
-
     rank: ClassVar[int] = 4
 
-    @property
-    def sizes(self) -> list[int]:
-        return [size_bytes for member in self.members for size_bytes in member.sizes]
+    def __init__(self, members: Sequence[Buffers], on_gpu: bool) -> None:
+        self.members, self.on_gpu = members, on_gpu
+        self.sizes: list[int] = []
+        self._positions: list[tuple[Buffers, int, int]] = []  # each member, with the start and the end of its blocks
+        for member in members:
+            first = len(self.sizes)
+            self.sizes += member.sizes
+            self._positions.append((member, first, len(self.sizes)))
 
     def cut(self, start: int, stop: int) -> "Concatenated":
+        if (start, stop) == (0, len(self.sizes)):
+            return self
         members = [
             member.cut(max(start, first) - first, min(stop, end) - first)
-            for member, first, end in self._positions()
+            for member, first, end in self._positions
             if max(start, first) < min(stop, end)
         ]
         return Concatenated(members, self.on_gpu)
@@ -93,17 +96,12 @@ class Concatenated:
             await member.ready()
 
     def copy_to(self, other: Buffers) -> None:
-        for member, first, end in self._positions():
+        for member, first, end in self._positions:
             copy(member, other.cut(first, end))
 
     def copy_from(self, other: Buffers) -> None:
-        for member, first, end in self._positions():
+        for member, first, end in self._positions:
             copy(other.cut(first, end), member)
-
-    def _positions(self) -> Iterator[tuple[Buffers, int, int]]:
-        end = 0
-        for member in self.members:
-            yield member, end, (end := end + len(member.sizes))
 
 
 def joined(members: Sequence[Buffers]) -> Buffers:

@@ -7,6 +7,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from kvtier.errors import KVTierError
@@ -19,18 +21,19 @@ _STATE_BLOCK_BYTES = 4 * MIB
 _WIDEST_WORD_BYTES = 16
 
 
-class PartSlice(NamedTuple):
+@dataclass(frozen=True)
+class PartSlice:
     """Some layers of one part, as they lie in a block: [layer, kv, token, head, dim]."""
 
     part: Part
     layers: range
     rows: int
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return len(self.layers), *self.part.dense_shape(self.rows)[1:]
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return len(self.layers) * self.rows * self.part.layer_bytes
 

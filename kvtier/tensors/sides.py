@@ -10,14 +10,14 @@ import numpy as np
 
 from kvtier.errors import KVTierError
 from kvtier.keys import Key, side_keys
-from kvtier.memory.buffers import Buffers, HostBuffers, copy
+from kvtier.memory.buffers import Buffers, HostBuffers, copy, merge
 from kvtier.memory.composite import Concatenated, joined
 from kvtier.policy.hits import SideKeys
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_alone
 from kvtier.tensors.capture import CallerStream
 from kvtier.tensors.chunks import Chunks
-from kvtier.tensors.layout import SideLayout
+from kvtier.tensors.layout import PartSlice, SideLayout
 from kvtier.tensors.parts import PartViews
 from kvtier.tensors.views import KVView
 
@@ -57,9 +57,23 @@ class _SideTensors:
         self._layouts = [own for own in tensors.layout.sides if own.slices[0].part.name in self._views]
         self.sides = sides_along(self._layouts, keys)
 
-    def _state(self, layout: SideLayout) -> Buffers:
-        views = [self._views[own.part.name].of_layers(own.layers) for own in layout.slices]
-        return joined([Chunks(v, own, 1, 0, 1, 0, self._stream) for v, own in zip(views, layout.slices, strict=True)])
+    def _states(self) -> list[Buffers]:
+        """Return the blocks of the states. Contiguous ones in host memory go by address, which is much less work."""
+        layouts = [own for own in self._layouts if not own.tokens]
+        parts = {own.part.name: own.part for layout in layouts for own in layout.slices}
+        found = {name: self._views[name].state_addresses() for name in parts}
+        addresses = {name: own for name, own in found.items() if own is not None}
+        if self._stream.streams is not None or len(addresses) < len(parts):
+            return [joined([self._state_slice(own) for own in layout.slices]) for layout in layouts]
+        runs = {name: [(at, part.layer_bytes) for at in addresses[name]] for name, part in parts.items()}
+        blocks = [
+            merge([runs[own.part.name][own.layers.start : own.layers.stop] for own in layout.slices])
+            for layout in layouts
+        ]
+        return [HostBuffers(blocks, [layout.size_bytes for layout in layouts], self._views)]
+
+    def _state_slice(self, own: PartSlice) -> Chunks:
+        return Chunks(self._views[own.part.name].of_layers(own.layers), own, 1, 0, 1, 0, self._stream)
 
     def _window(self, layout: SideLayout, first: int, stop: int, start: int = 0) -> Buffers:
         step = self._chunk_tokens
@@ -92,13 +106,10 @@ class SideSource(_SideTensors):
         return [list(self._whole_chunks(own, first, stop)) if own.tokens else at_end for own in self._layouts]
 
     def buffers(self, positions: Sequence[Sequence[int]]) -> Buffers:
-        return self._concatenated(
-            [
-                self._window(layout, run[0], run[-1] + 1) if layout.tokens else self._state(layout)
-                for layout, own in zip(self._layouts, positions, strict=True)
-                for run in _runs(own)
-            ]
-        )
+        spans = list(zip(self._layouts, positions, strict=True))
+        states = self._states() if any(own for layout, own in spans if not layout.tokens) else []
+        runs = [(layout, run) for layout, own in spans if layout.tokens for run in _runs(own)]
+        return self._concatenated(states + [self._window(layout, run[0], run[-1] + 1) for layout, run in runs])
 
     def _whole_chunks(self, layout: SideLayout, first: int, stop: int) -> Iterator[int]:
         for position in range(first, stop):
@@ -113,7 +124,7 @@ class SideDest(_SideTensors):
     def __init__(self, tensors: PartViews, stream: CallerStream, keys: Sequence[Key], start: int) -> None:
         super().__init__(tensors, stream, keys)
         self._start, self._windows = start, [own for own in self._layouts if own.tokens]
-        self._states = _Watched(self._concatenated([self._state(own) for own in self._layouts if not own.tokens]), [])
+        self._state = _Watched(self._concatenated(self._states()), [])
         self._before: HostBuffers | None = None
 
     def has_room(self, end: int) -> bool:
@@ -121,7 +132,7 @@ class SideDest(_SideTensors):
         return all(self._has(layout, max(stop - layout.tokens, self._start), stop) for layout in self._windows)
 
     def buffers(self, end: int) -> Buffers:
-        members: list[Buffers] = [self._states]
+        members: list[Buffers] = [self._state]
         for layout in self._windows:
             first, stop = max(end - layout.span, self._start // self._chunk_tokens), end * self._chunk_tokens
             # The first chunk is filled whole if its pages are there, since a later put would take it for whole.
@@ -133,13 +144,13 @@ class SideDest(_SideTensors):
 
     async def keep_state(self) -> None:
         """Before the first token there is no state to keep: it is all zeros."""
-        if self._start and self._states.sizes:
-            self._before = _zeros(self._states.sizes)
-            await _copy(self._states, self._before)
+        if self._start and self._state.sizes:
+            self._before = _zeros(self._state.sizes)
+            await _copy(self._state, self._before)
 
     async def put_state_back(self) -> None:
-        if self._states.writes:
-            await _copy(self._before or _zeros(self._states.sizes), self._states)
+        if self._state.writes:
+            await _copy(self._before or _zeros(self._state.sizes), self._state)
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,6 +66,20 @@ class KVView:
             tensors = [own._replace(tensor=tensor[layers.start : layers.stop]) for own, tensor in whole]
         return replace(self, tensors=tensors, shape=(min(self.shape[0], len(layers)), *self.shape[1:]))
 
+    def state_addresses(self) -> list[int] | None:
+        """Return where each layer's state begins, if every one of them is contiguous."""
+        if any(own.kv for own in self.tensors):
+            return None
+        _, planes, _, _, heads, dim = self.shape
+        page, addresses = 0 if self.table is None else int(self.table[0]), []
+        for _, _, tensor, strides in self.tensors:
+            inner = (planes, strides[1], heads * dim), (heads, strides[4], dim), (dim, strides[5], 1)
+            if any(size > 1 and stride != contiguous for size, stride, contiguous in inner):
+                return None
+            first = tensor.data_ptr() + page * strides[2] * tensor.itemsize
+            addresses += [first + layer * strides[0] * tensor.itemsize for layer in range(self.shape[0])]
+        return addresses
+
     def has(self, start: int, stop: int) -> bool:
         """Whether there is memory for tokens `start` to `stop`."""
         return stop <= self.tokens and (self.table is None or -1 not in self._entries(start, stop))

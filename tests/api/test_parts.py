@@ -96,13 +96,15 @@ async def test_rows_without_a_kv_axis_may_leave_it_out():
         assert (await restore(cache, A)).tokens == len(A)
 
 
-@pytest.mark.parametrize("zero_copy", [False, True])
-async def test_a_state_larger_than_a_block_and_than_a_segment_comes_back(zero_copy, tmp_path):
-    model = hybrid(FULL, CONV, Part("ssm", 5, (3, 512, 256), "float32", state=True))
+@pytest.mark.parametrize("form", [as_lists, transposed, paged])
+@pytest.mark.parametrize("conv_form", [as_lists, transposed])
+async def test_a_state_larger_than_a_block_and_than_a_segment_comes_back(form, conv_form, tmp_path):
+    model = hybrid(FULL, CONV, large := Part("ssm", 5, (3, 512, 256), "float32", state=True))
+    kv = computed(model, A)
     async with open_cache(model, **settings("ssd", tmp_path)) as cache:
-        await save(cache, A, zero_copy=zero_copy)
+        await cache.put(A, kv | {"ssm": form(large, kv["ssm"])[0], "conv": conv_form(CONV, kv["conv"])[0]})
         assert tier(cache, "ssd")["blocks"] == 6 + 3
-        assert (await restore(cache, A, zero_copy=zero_copy)).tokens == len(A)
+        assert (await restore(cache, A)).tokens == len(A)
 
 
 async def test_whole_pages_of_several_parts_are_lent_to_the_drive(tmp_path):

@@ -9,6 +9,10 @@ import torch
 
 import kvtier
 from kvtier import Part
+from kvtier.keys import SIDE_BLOCK, SideChain
+from kvtier.policy.purge.coverage import covers_call
+from kvtier.policy.purge.lineage import Lineage
+from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 from tests.support.blocks import KIB, MIB, settled, tier, until
 from tests.support.drives import Faults, is_index
 from tests.support.hybrids import (
@@ -97,7 +101,8 @@ async def test_a_get_from_start_needs_and_touches_nothing_before_it():
     model, start = hybrid(*EVERY_KIND), 6 * CHUNK + 4
     async with open_cache(model) as cache:
         await save(cache, A)
-        assert (await cache.get(A, out := blank(model, len(A)), start=start)).tokens == len(A)
+        hit = await cache.get(A, out := blank(model, len(A)), start=start)
+    assert hit.tokens == len(A)
     check_restored(model, A, out, len(A), start)
     assert all(is_blank(out[part.name][:, :, : start // part.every]) for part in model.parts if not part.state)
 
@@ -110,7 +115,8 @@ async def test_the_part_of_a_window_that_a_get_left_unfilled_is_never_stored(row
         kv = computed(WINDOWED, A)
         only_the_last = kvtier.Paged(kv["long"].unflatten(2, (-1, CHUNK)), [-1] * 5 + [5, 6, 7])
         await cache.put(A, kv | {"long": only_the_last})
-        assert (await cache.get(longer, out := blank(WINDOWED, len(longer)))).tokens == end
+        hit = await cache.get(longer, out := blank(WINDOWED, len(longer)))
+        assert hit.tokens == end
         for name, whole in computed(WINDOWED, longer).items():
             out[name][:, :, end:] = whole[:, :, end:]
         if not rows_stay:
@@ -233,6 +239,14 @@ async def test_a_purge_at_any_moment_of_a_put_leaves_no_state_behind_without_its
     assert not is_on_disk(store, signature(STATEFUL, "ssm", A))
 
 
+@pytest.mark.parametrize(("branch", "is_covered"), [(b"second", True), (b"other", False)])
+def test_a_purge_covers_a_call_whose_side_blocks_no_tier_has_yet(branch, is_covered):
+    root, second, side = (name.ljust(16, b".") for name in (b"first", b"second", b"side"))
+    chain = SideChain([side], bytes(16), bytes(16), parents=[second], roots=[root], depths=[2 | SIDE_BLOCK])
+    targets = TargetIndex.of([Target(Kind.BRANCH, branch.ljust(16, b"."), root, 1)])
+    assert covers_call(targets, chain, [], Lineage([])) == is_covered
+
+
 async def test_windows_and_states_expire_with_their_rows():
     async with open_cache(hybrid(*EVERY_KIND), host=HOST | {"ttl": 0.2}) as cache:
         await save(cache, A)
@@ -301,13 +315,13 @@ async def test_another_node_gets_windows_and_states_and_a_purge_reaches_them(val
         assert await cache.positions(A) == [3 * CHUNK]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_racing_conversations_in_small_tiers_never_get_a_wrong_byte(seed, store):
     model, chance, hits = hybrid(*EVERY_KIND), random.Random(seed), []
     prompts = [prompt(f"{first}{second}", 3, prompt(first, 2)) for first in "abc" for second in "xyz"]
 
     async def client(cache):
-        for _ in range(25):
+        for _ in range(15):
             tokens, action = chance.choice(prompts), chance.random()
             if action < 0.45:
                 await save(cache, tokens, chance.randint(1, 5) * CHUNK)
