@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from kvtier.errors import KVTierError
 from kvtier.settings.units import MIB
 from kvtier.tensors.spec import KVSpec, Part, parts_of
-from kvtier.tools.sizing.fields import hints, plain_parts
+from kvtier.tools.sizing.fields import DIMENSION_KEYS, hints, plain_parts
 from kvtier.tools.sizing.meta_device import Finding, ask_transformers
 from kvtier.tools.sizing.model import DEFAULT_DTYPE, GIVE_DIMENSIONS, ModelSize, known_dtype
 
@@ -86,6 +86,7 @@ def _from_hugging_face(given: dict[str, Any], path: Path, kv_dtype: str | None) 
     try:
         if found.parts:
             parts = found.parts
+            _check_unread_dimensions(configs[-1], found, runs_in)
             notes += _unread_hints(configs[-1], found)
         else:
             parts = plain_parts(configs[-1] | found.fields, dtype)
@@ -96,6 +97,18 @@ def _from_hugging_face(given: dict[str, Any], path: Path, kv_dtype: str | None) 
         raise KVTierError(f"Cannot size {path}: {causes}. {_GIVE_PARTS}") from None
     model = ModelSize(str(path), parts, tuple(notes))
     return model if dtype == runs_in else model.with_dtype(dtype)
+
+
+def _check_unread_dimensions(config: dict[str, Any], found: Finding, dtype: str) -> None:
+    """Refuse a config whose size comes out differently by a dimension that transformers passes over."""
+    if not (unread := sorted(key for key in DIMENSION_KEYS.intersection(found.unread) if config[key])):
+        return
+    try:
+        stated = plain_parts(config, dtype)
+    except KVTierError:
+        return  # the fields alone give no size to compare with
+    if sum(part.row_bytes for part in stated) != sum(part.row_bytes for part in found.parts):
+        raise KVTierError(f"transformers does not read its {unread[0]} for this model, and so finds another size")
 
 
 def _unread_hints(config: dict[str, Any], found: Finding) -> list[str]:
@@ -124,9 +137,9 @@ def _declared_kv_dtype(given: dict[str, Any], file: Path) -> str | None:
 def _kv_quantization(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
         if _KV_QUANTIZATION.search(key):
-            if value and str(value).lower() not in ("auto", "none"):
+            if value and str(value).lower() not in ("auto", "none", *_COMPUTE_DTYPES):
                 yield key, value
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and (key in _NESTED_CONFIGS or "quant" in key or key == "compression_config"):
             yield from _kv_quantization(value)
 
 

@@ -16,6 +16,11 @@ _FULL = {"full_attention", "attention", "global"}
 _EVERY_LAYER_SLIDES = {"mistral", "mixtral", "phi3", "starcoder2"}
 _LISTED_LAYERS_SLIDE = {"cohere2", "gemma2", "gemma3_text", "gpt_oss", "ministral", "olmo3", "qwen2", "qwen3"}
 """In other families, a layer with a window may also have other heads than the config states."""
+_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "multi_query_group_num")
+_HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels")
+DIMENSION_KEYS = {*_LAYERS, *_HEADS, *_KV_HEADS, *_HEAD_DIM, "v_head_dim", "kv_lora_rank", "multi_query"}
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window", "_sliding_window_pattern")
 
 
@@ -73,7 +78,7 @@ def _is_inert(key: str, config: dict[str, Any]) -> bool:
 
 def plain_parts(config: dict[str, Any], dtype: Any) -> tuple[Part, ...]:
     """Return the parts of a model with MHA, GQA or MLA. The error of a refusal holds only the cause."""
-    layers = _needed(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    layers = _needed(config, *_LAYERS)
     windowed = _windowed_layers(config, layers)
     for key, hint in hints(config).items():
         if key not in _WINDOW_KEYS:
@@ -107,13 +112,11 @@ def _windowed_layers(config: dict[str, Any], layers: int) -> int:
 def _shape(config: dict[str, Any]) -> tuple[int, ...]:
     if rank := _stated(config, "kv_lora_rank"):
         return (rank + _needed(config, "qk_rope_head_dim"),)
-    heads = _needed(config, "num_attention_heads", "n_head", "n_heads")
-    kv_heads = _stated(
-        config, "num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "multi_query_group_num"
-    )
+    heads = _needed(config, *_HEADS)
+    kv_heads = _stated(config, *_KV_HEADS)
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
-    key_dim = _stated(config, "head_dim", "attention_head_dim", "kv_channels")
+    key_dim = _stated(config, *_HEAD_DIM)
     key_dim = key_dim or _needed(config, "hidden_size", "n_embd", "d_model", "dim") // heads
     return row_shape(kv_heads or heads, key_dim, _stated(config, "v_head_dim") or key_dim)
 

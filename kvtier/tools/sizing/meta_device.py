@@ -138,11 +138,8 @@ def _layer_parts(layer: Any, config: Any, keys_are_values: bool) -> Iterator[Par
         if keys.dim() != 4 or keys.shape[2] != min(_TOKENS, (window or _TOKENS + 1) - 1):
             raise KVTierError(f"its keys for {_TOKENS} tokens have the shape {list(keys.shape)}")
         values = held.pop(("values", ""), None)
-        heads, key_dim, value_dim = (
-            keys.shape[1],
-            keys.shape[3],
-            0 if values is None or keys_are_values else values.shape[3],
-        )
+        _, heads, _, key_dim = keys.shape
+        value_dim = 0 if values is None or keys_are_values else values.shape[3]
         shape = row_shape(heads, key_dim, value_dim)
         if rank := getattr(config, "kv_lora_rank", None):
             # Engines keep MLA's latent, also where transformers expands it into heads.

@@ -32,6 +32,7 @@ def read(tmp_path, monkeypatch):
         (GQA | {"head_dim": 256}, 32 * 2 * 8 * 256 * 2),
         (GQA | {"head_dim": 192, "v_head_dim": 128}, 32 * 8 * (192 + 128) * 2),
         (GQA | {"dtype": "float32"}, 32 * 2 * 8 * 128 * 4),
+        (GQA | {"transformers.js_config": {"kv_cache_dtype": {"q4f16": "float16"}}}, 32 * 2 * 8 * 128 * 2),
         (GQA | {"multi_query": True}, 32 * 2 * 128 * 2),
         (GQA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 32 * 576 * 2),
         (GQA | {"sliding_window": 4096, "use_sliding_window": False}, 32 * 2 * 8 * 128 * 2),

@@ -78,6 +78,13 @@ def test_keys_that_change_nothing_leave_a_model_plain(read, given):
     assert [part.is_rows for part in model.parts] == [True] and model.notes == ()
 
 
+def test_a_dimension_that_transformers_does_not_read_must_agree_with_it(read):
+    llama = {"model_type": "llama", "num_attention_heads": 32, "hidden_size": 4096, **SMALL}
+    assert read(llama | {"n_kv_heads": 32}).bytes_per_token == 2 * 2 * 4096 * 2
+    with pytest.raises(KVTierError, match="does not read its n_kv_heads"):
+        read(llama | {"n_kv_heads": 8})
+
+
 def test_a_hint_that_transformers_does_not_read_is_refused_or_noted(read):
     with pytest.raises(KVTierError, match="index_head_dim suggests an indexer"):
         read({"model_type": "llama", "index_head_dim": 128, **SMALL})
