@@ -7,7 +7,6 @@ shared tier, where each private block takes the room of one block for every node
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,14 +42,6 @@ def common_blocks(trace: Trace) -> NDArray[np.bool_]:
     return common
 
 
-class _Side(NamedTuple):
-    """One kind of side block on the servers."""
-
-    span: int
-    size_bytes: int
-    is_window: bool
-
-
 class FleetModel:
     """A fleet of identical nodes that share one Valkey tier."""
 
@@ -68,10 +59,7 @@ class FleetModel:
         admitted_blocks = np.unique(trace.blocks[np.repeat(self._admitted, trace.lengths)])
         self.admitted_bytes = int(self._copies[admitted_blocks].sum()) * node.layout.chunk_bytes
         """What a shared tier that never evicts would come to hold."""
-        # All states of a position are put and used together, so they count as one side block.
-        windows = [_Side(side.span, side.size_bytes, True) for side in node.layout.sides if side.tokens]
-        state_bytes = sum(side.size_bytes for side in node.layout.sides if not side.tokens)
-        self._sides = windows + [_Side(1, state_bytes, False)] * bool(state_bytes)
+        self._sides = node.layout.sides
         if self._sides and min_tokens:
             self.admitted_bytes += node.assumed.nodes * demand(trace, node.layout, min_tokens).checkpoint_bytes
         # Block numbers stand for the rows. Each side's blocks have the same numbers again, in a further range.
@@ -142,7 +130,7 @@ class FleetModel:
         """Return a mask of what a request puts: checkpoints where it branches and ends, and the windows between."""
         mask = self._needed(shape, 0, shape[1]) | self._needed(shape, 0, matched)
         for side, own in zip(self._sides, mask[1:], strict=True):
-            own[hit:] |= side.is_window
+            own[hit:] |= bool(side.tokens)
         return mask
 
     def _loaded(self, start: int, stop: int) -> int:

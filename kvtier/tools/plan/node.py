@@ -80,6 +80,7 @@ class NodeSpec:
         self.prefill = PrefillModel(assumed.prefill_tokens_per_s, assumed.prefill_doubles_at_tokens)
         self._writers = writers(model, assumed.tensor_parallel)
         self.layout = ReplicaLayout(model, chunk_tokens, self._writers)
+        self.layout.join_states()
         copies = assumed.tensor_parallel // self._writers
         if (block_bytes := self.layout.largest_block_bytes) > _LARGEST_REPLAYED_BYTES:
             raise KVTierError(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.spec import Part
 from kvtier.tools.sizing.model import ModelSize, kv_heads
@@ -22,6 +23,14 @@ class ReplicaLayout(BlockLayout):
         self.sides = [side._replace(slices=side.slices * ranks) for side in self.sides]
         self._spans = [(side.span, side.size_bytes) for side in self.sides]
         self.largest_block_bytes = max([self.chunk_bytes, *(size_bytes for _, size_bytes in self._spans)])
+        """The largest block that the ranks store together, which `join_states` leaves as it is."""
+
+    def join_states(self) -> None:
+        """Make one side block of a position's states, which come and go together. That makes a replay much quicker."""
+        states = [side for side in self.sides if not side.tokens]
+        if states and sum(side.size_bytes for side in states) <= MAX_BLOCK_BYTES:
+            joined = states[0]._replace(slices=[own for side in states for own in side.slices])
+            self.sides = [joined, *(side for side in self.sides if side.tokens)]
 
     def checkpoint_bytes(self, chunks: int) -> int:
         """Return the size of the windows and states that a hit after this many chunks needs."""
