@@ -23,7 +23,7 @@ def assert_batch_right(prefixes, ids, hit_tokens, **options):
 
 @pytest.mark.parametrize("kind", each_family(["llama", "gemma3_text", "qwen4_text"], but=["minimax_m3_vl_text"]))
 def test_rows_hit_what_single_prompts_stored_and_the_reverse(kind):
-    prompts = [prompt(2 * CHUNK + 5), prompt(3 * CHUNK + 2, 1), prompt(CHUNK + 7, 2), prompt(3, 3)]
+    prompts = [prompt(2 * CHUNK + 5), prompt(3 * CHUNK + 2, 1), prompt(CHUNK + 7, 2), prompt(1, 3)]
     ids, mask = padded(prompts)
     with PrefixCache(family(kind), settings()) as prefixes:
         prefixes.generate(prompts[0], max_new_tokens=1)
@@ -31,7 +31,7 @@ def test_rows_hit_what_single_prompts_stored_and_the_reverse(kind):
         assert_right(prefixes, prompts[2], CHUNK)
 
 
-@pytest.mark.parametrize("kind", [slow("llama"), "lfm2"])
+@pytest.mark.parametrize("kind", [slow("llama"), "lfm2", slow("qwen4_exp_text")])
 @pytest.mark.parametrize(
     ("lengths", "width", "options"),
     [([20, 20], 0, {}), ([20], 24, {}), ([20, 1], 0, {}), ([1, 1], 3, {}), ([20, 18], 0, {"num_beams": 2})],

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.support.models import FAMILIES, family, prompt
 
 QUICK = ("mistral", "gemma4_text", "falcon_h1", "deepseek_v4")
 PLAIN = ("llama", "qwen3", "qwen3_moe", "glm4_moe", "minimax_m2", "deepseek_v3", "glm4_moe_lite")
+NO_PAD = {"suppress_tokens": [0]}  # an answer comes back in the next prompt, where a pad token is refused
 WINDOW_AND_STATE = ("gemma3_text", "qwen3_5_text")
 
 
@@ -55,7 +57,7 @@ def turns(model, settings, chunk=CHUNK):
 
     def turn(ids, hit_tokens, past, edge, new_tokens=4):
         with PrefixCache(model, settings) as prefixes:
-            got = prefixes.generate(ids, **(options := GREEDY | {"max_new_tokens": new_tokens}))
+            got = prefixes.generate(ids, **(options := GREEDY | NO_PAD | {"max_new_tokens": new_tokens}))
             assert prefixes.last_hit.by_tier == ({"ssd": hit_tokens} if hit_tokens else {})
             has_state = any(part.state for part in prefixes.cache.spec.parts)
         in_memory(model, ids, [edge] if has_state and edge else [], past)
@@ -125,7 +127,7 @@ def test_control_a_wiped_window_or_state_changes_the_logits(store, monkeypatch, 
 
 
 def assert_right(prefixes, ids, hit_tokens, **options):
-    got, expected = (each.generate(ids, **GREEDY | options) for each in (prefixes, prefixes.model))
+    got, expected = (each.generate(ids, **GREEDY | NO_PAD | options) for each in (prefixes, prefixes.model))
     assert prefixes.last_hit.tokens == hit_tokens
     assert torch.equal(got.sequences, expected.sequences)
     torch.testing.assert_close(got.logits, expected.logits, atol=1e-3, rtol=0)
@@ -144,6 +146,23 @@ def test_checkpoints_are_at_the_ends_of_turns_and_where_prompts_branch(kind):
         assert prefixes.last_hit.matched == 3 * CHUNK
         assert prefixes.cache.positions(question(2)[0]) == [3 * CHUNK, 6 * CHUNK]
         assert_right(prefixes, question(3), 3 * CHUNK)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "changes"), [("gemma3_text", {"sliding_window": 40}), ("lfm2", {})])
+def test_conversations_that_branch_anywhere_in_a_small_cache_get_the_models_own_logits(kind, changes):
+    model, choose, answers, hits = family(kind, **changes), random.Random(1), [prompt(5)], 0
+    with PrefixCache(model, settings(host={"capacity": "128KiB"})) as prefixes:
+        for turn in range(30):
+            earlier = choose.choice(answers[-4:])[:, : choose.choice([120, choose.randint(1, 120)])]
+            ids = torch.cat([earlier, prompt(choose.randint(0, 40), turn)], 1)
+            options = GREEDY | NO_PAD | {"max_new_tokens": choose.choice([1, 3, CHUNK + 2])}
+            with torch.inference_mode(turn % 3 == 0):
+                got, expected = prefixes.generate(ids, **options), model.generate(ids, **options)
+            torch.testing.assert_close(got.logits, expected.logits, atol=1e-3, rtol=0)
+            answers.append(got.sequences)
+            hits += prefixes.last_hit.tokens > 0
+    assert hits >= 10
 
 
 def test_states_are_copied_once_at_each_edge_that_may_be_the_last(monkeypatch):
@@ -177,7 +196,7 @@ def test_other_ways_to_decode_give_what_the_model_gives_and_store_what_is_right(
     with PrefixCache(model, settings()) as prefixes:
         for generate in (model.generate, prefixes.generate, prefixes.generate):
             torch.manual_seed(0)
-            answers.append(generate(ids, max_new_tokens=6, **options))
+            answers.append(generate(ids, max_new_tokens=6, **NO_PAD, **options))
         assert prefixes.last_hit.tokens == 2 * CHUNK
         assert answers[0].tolist() == answers[1].tolist() == answers[2].tolist()
         assert_right(prefixes, answers[0][:1], (3 if "prefill_chunk_size" in options else 2) * CHUNK)

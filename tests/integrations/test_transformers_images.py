@@ -97,11 +97,12 @@ def test_the_same_pixels_miss_in_another_grid_or_without_token_types():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_batch_may_have_rows_with_two_images_one_and_none(kind):
     prompts = [joined(text(2), IMAGE, text(1), IMAGE, text(2)), text(20, 1), joined(text(5, 2), IMAGE, text(3))]
+    prompts.insert(0, text(1))
     ids, mask = padded(prompts)
     with PrefixCache(with_vision(kind), settings()) as prefixes:
-        assert_right(prefixes, prompts[2], 0, **images(kind, prompts[2], 3))
-        assert_batch_right(prefixes, ids, [0, 0, CHUNK], attention_mask=mask, **images(kind, ids, 1, 2, 3))
-        assert_right(prefixes, prompts[0], 2 * CHUNK, **images(kind, prompts[0], 1, 2))
+        assert_right(prefixes, prompts[3], 0, **images(kind, prompts[3], 3))
+        assert_batch_right(prefixes, ids, [0, 0, 0, CHUNK], attention_mask=mask, **images(kind, ids, 1, 2, 3))
+        assert_right(prefixes, prompts[1], 2 * CHUNK, **images(kind, prompts[1], 1, 2))
 
 
 def test_text_in_a_loop_of_ones_own_does_not_take_the_offset_of_an_earlier_image():

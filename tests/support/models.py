@@ -111,6 +111,12 @@ FAMILIES = {
         "indexer_budget": 12,
         "hc_lowrank": 4,
     },
+    # Its n-gram embedding keeps token ids as a state.
+    "qwen4_exp_text": _LINEAR
+    | {"hc_lowrank": 4, "ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2, "ngram_vocab_size_base": 64}
+    | {"split_ngram_parts": 1, "eos_token_id": 2}
+    | {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+    | {"indexer_budget": 12, "indexer_compress_ratio": 4},
     "mamba2": {"state_size": 4, "num_heads": 8, "n_groups": 1, "chunk_size": 8},
 }
 """For each family that docs/transformers.md lists, what makes a tiny model that still has all of its kinds of layer."""

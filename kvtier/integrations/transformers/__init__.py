@@ -16,7 +16,7 @@ except ImportError as error:
     raise ImportError("This needs transformers. Install kvtier with its extra: kvtier[transformers].") from error
 
 from kvtier import BlockingKVCache, Hit, KVTierError, Settings, Stored
-from kvtier.integrations.transformers.batches import join
+from kvtier.integrations.transformers.batches import join, run_padding
 from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
 from kvtier.integrations.transformers.images import Image, find_images, media_token_ids
 from kvtier.integrations.transformers.layout import KVLayout
@@ -75,7 +75,7 @@ class PrefixCache:
         self.last_hits, step_tokens = [], used.get("prefill_chunk_size")
         with refusing_hooks_that_edit(self._core) if adapter is None else nullcontext():
             if len(prompts) * copies > 1 or is_padded:
-                past = self._prefill_batch(prompts, input_ids.shape[1], copies, step_tokens)
+                past = self._prefill_batch(prompts, input_ids, copies, step_tokens)
                 past.is_padded = is_padded
                 return self.model.generate(input_ids, cache=past, **self._model_options(input_ids, options))
             past = self._load(prompt := prompts[0])
@@ -226,7 +226,7 @@ class PrefixCache:
         return kept | {"position_ids": position_ids(self._core, input_ids, options)}
 
     def _prefill_batch(
-        self, prompts: Sequence[Prompt], width: int, copies: int, step_tokens: int | None
+        self, prompts: Sequence[Prompt], input_ids: torch.Tensor, copies: int, step_tokens: int | None
     ) -> WatchedCache:
         """Compute and store each prompt by itself, but for its last token, and return one cache of them all.
 
@@ -236,16 +236,18 @@ class PrefixCache:
         if any(image.stop == len(prompt.tokens) for prompt in prompts for image in prompt.images):
             raise KVTierError("In a batch, or with several beams or samples, a prompt must not end in an image.")
         batch, singles = self._prefixes.new_cache(prompts[0]), []
-        for prompt in prompts:
+        for prompt, row in zip(prompts, input_ids, strict=True):
             past, last = self._load(prompt), len(prompt.tokens) - 1
             prefill = PromptPrefill(self.model, prompt.tokens, prompt.images, past.length)
             prefill.run(past, [*past.step_ends[:-1], last], step_tokens)
             if last and self._is_unchanged(past):
                 self._prefixes.store(prompt, past)
+            elif len(row) > 1 and not last:
+                run_padding(self.model, row[:-1], past)
             past.checkpoints.rewind(0)
             batch.model_states |= past.model_states
-            singles += [past if last else None] * copies  # `generate` repeats a prompt for each beam, but not the cache
-        join(self._layout, singles, batch, width - 1)
+            singles += [past] * copies  # `generate` repeats a prompt for each beam, but not the cache
+        join(self._layout, singles, batch, input_ids.shape[1] - 1)
         batch.is_recording = False
         return batch
 

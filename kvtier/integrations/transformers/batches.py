@@ -6,17 +6,26 @@ from typing import Any
 import torch
 
 from kvtier.integrations.transformers.layout import COMPRESSED_ROWS, CacheField, KVLayout
+from kvtier.integrations.transformers.prefill import core_of, forget_position_offset
 
 
 def join(layout: KVLayout, singles: Sequence[Any], batch: Any, length: int) -> None:
-    """Fill the empty cache `batch` with a sequence for each of `singles`, padded to `length`. None is only padding."""
-    filled = [past for past in singles if past is not None]
-    for field in layout.fields if filled else ():
+    """Fill the empty cache `batch` with a sequence for each of `singles`, padded to `length`."""
+    for field in layout.fields if length else ():
         for number in field.layers:
-            blank = [tensor.new_zeros(()).expand_as(tensor) for tensor in field.tensors(filled[0].layers[number])]
-            each = [blank if past is None else field.tensors(past.layers[number]) for past in singles]
+            each = [field.tensors(past.layers[number]) for past in singles]
             joined = [torch.cat([_padded(field, own, length) for own in same]) for same in zip(*each, strict=True)]
             field.fill(batch.layers[number], joined, length)
+
+
+def run_padding(model: Any, padding: torch.Tensor, past: Any) -> None:
+    """Fill the cache of a row that has only padding so far. A state before the first token need not be zeros."""
+    padding = padding[None].to(model.device)
+    forget_position_offset(core_of(model))
+    with torch.no_grad():
+        core_of(model).base_model(
+            input_ids=padding, attention_mask=torch.zeros_like(padding), cache=past, use_cache=True
+        )
 
 
 def _padded(field: CacheField, tensor: torch.Tensor, length: int) -> torch.Tensor:
