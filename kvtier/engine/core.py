@@ -26,6 +26,7 @@ from kvtier.engine.hybrid.put import SidePut
 from kvtier.engine.hybrid.restore import CheckpointDest, Restore
 from kvtier.engine.hybrid.save import CheckpointSource, Saver
 from kvtier.engine.lifecycle import STOP_TIMEOUT_S, CallOnLoop, Lifecycle
+from kvtier.engine.loader import Loader
 from kvtier.engine.monitor import Monitor
 from kvtier.engine.purges import Purges
 from kvtier.engine.recompute import LoadEstimator
@@ -83,10 +84,10 @@ class Engine(Lifecycle):
         self.sides = SideLookup(tiers, self.expiry, self.find)
         self._saver = Saver(tiers, self.sides, self._store, self._store_sides)
 
-        self._long_loads = LongLoads(settings)
+        long_loads = LongLoads(settings)
         prefetcher = Prefetcher(settings, tiers, self._tasks, self.expiry, self.sides, self._new_promotion)
         self.requests = RequestManager(
-            settings, tiers, self._transfers, self._long_loads, prefetcher, self._new_put, self._journal
+            settings, tiers, self._transfers, long_loads, prefetcher, self._new_put, self._journal
         )
         ticks = self.purges.tick, self.expiry.tick, scrubber.tick
         self._monitor = Monitor(settings.overload, tiers, self._copier, self._tasks, ticks, self.requests.hold_back)
@@ -94,6 +95,9 @@ class Engine(Lifecycle):
         self.statistics = Statistics(settings, tiers, self._copier)
         self._estimator = LoadEstimator(tiers, self._copier, settings.chunk_tokens)
         self._explainer = Explainer(tiers, settings.chunk_tokens)
+        self._loader = Loader(
+            self._running, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
+        )
         self._kinds = Kinds()
         self.hbm_device: Any = None
         """The `torch.device` that `hbm.device` names."""
@@ -181,31 +185,22 @@ class Engine(Lifecycle):
     async def get(self, args: CallArgs) -> Outcome:
         """Without buffers, the blocks are brought into the HBM tier."""
         self.check_loop()
+        began_s, flow = clock.now_s(), self._flow(args)
         if isinstance(args.chain, SideChain):
-            return await self._load(args, CallCounters())
-        began_s = clock.now_s()
-        outcome = await self._load(args, self.statistics.gets)
-        self.statistics.count_hits(outcome, clock.now_s() - began_s)
-        return outcome
+            return await self._loader.load(args, flow, CallCounters())
+        if self._estimator.may_decline(args):
+            await self.look_ahead(args.chain.keys, args.timeout_s, args.first)
+            self.check()
+            args = args.after(clock.now_s() - began_s)
+        return await self._loader.get(args, flow, began_s)
 
     async def restore(self, args: CallArgs, reach: Reach, dest: CheckpointDest) -> Outcome:
-        """Load a chain up to the last position of `reach` whose checkpoint arrives too. It counts as one get."""
+        """Load a chain up to the last position of `reach` whose checkpoint arrives too."""
         self.check_loop()
-        began_s, asked_blocks = clock.now_s(), max(len(args.chain.keys) - args.first, 0) + args.beyond_blocks
-        if reach.ends and self._estimator.may_decline(args):  # decided first, so that no state is loaded in vain
-            flow = self._flow(args := args.up_to(reach.ends[-1]))
-            try:
-                args = await self._worth_loading(args, flow, began_s)
-            finally:
-                self._estimator.forget(flow)
-        load = partial(self._load, counters=(counters := CallCounters()))
-        with self._running.series():
-            outcome = await Restore(self.sides, self._tasks, load, args, dest).run(reach.ends)
+        restore = Restore(self.sides, self._tasks, dest)
+        outcome = await self._loader.restore(restore, args, restore.with_room(reach.ends), self._flow(args))
         if loaded := sum(outcome.each):
             self._saver.note_hit(args.chain.keys[args.first + loaded - 1])
-        outcome.count(self.statistics.gets, asked_blocks - len(outcome.each))
-        self.statistics.gets.zero_copy_fallbacks += counters.zero_copy_fallbacks
-        self.statistics.count_hits(outcome, clock.now_s() - began_s)
         return outcome
 
     def report_prefill(self, namespace: bytes, start: int, stop: int, seconds: float) -> None:
@@ -276,35 +271,10 @@ class Engine(Lifecycle):
         """Side blocks are left out of the counts of calls, whose blocks stand for tokens."""
         return self._running.run(self._new_side_put(args, self._flow(args), hints), 0, CallCounters())
 
-    async def _load(self, args: CallArgs, counters: CallCounters) -> Outcome:
-        flow, turn = self._flow(args), None
-        try:
-            if self._estimator.may_decline(args):
-                args = await self._worth_loading(args, flow, clock.now_s())
-            if args.use is not None and args.use.label.length == "long" and self._long_loads.limit is not None:
-                turn = LoadTurn(self._long_loads, args.chain, flow)
-            if args.buffers is None:
-                call: Get = self._new_promotion(args, flow, turn, target=self.tiers.roles.homes[Home.HBM])
-            else:
-                call = self._new_get(args, flow, turn)
-            outcome = await self._running.run(call, args.first, counters)
-        finally:
-            if turn is not None:
-                turn.give_back()
-            self._estimator.forget(flow)
-        self._explainer.note_get(args, outcome)
-        return outcome
-
-    async def _worth_loading(self, args: CallArgs, flow: Flow, began_s: float) -> CallArgs:
-        """Return a get's arguments without the end of its chain, if that is quicker to recompute than to load."""
-        keys = args.chain.keys
-        await self.look_ahead(keys, args.timeout_s, args.first)
-        self.check()
-        if declined := self._estimator.decline(args, flow):
-            self._explainer.note_declined(keys[declined.stop], declined.load_s, declined.recompute_s)
-            self.statistics.gets.declined_blocks += declined.blocks
-            args = declined.applied_to(args)
-        return args.after(clock.now_s() - began_s)
+    def _new_load(self, args: CallArgs, flow: Flow, turn: LoadTurn | None) -> Get:
+        if args.buffers is None:
+            return self._new_promotion(args, flow, turn, target=self.tiers.roles.homes[Home.HBM])
+        return self._new_get(args, flow, turn)
 
     async def _open_tiers(self, register: Register | None) -> None:
         settings = self.settings

@@ -1,7 +1,7 @@
 """Declining the end of a get when the model would recompute it sooner than the links would load it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -45,11 +45,18 @@ class LoadEstimator:
     def may_decline(self, args: CallArgs) -> bool:
         return args.chain.linked and args.chain.namespace in self._prefill
 
-    def decline(self, args: CallArgs, flow: Flow) -> Declined | None:
-        """Return what a get should leave out. The rest counts as load on the links until `forget`."""
+    def decline(
+        self, args: CallArgs, flow: Flow, ends: Sequence[int] | None, checkpoint: Sequence[Key]
+    ) -> Declined | None:
+        """Return what a get should leave out. The rest counts as load on the links until `forget`.
+
+        A hybrid model has the `ends` at which its hit may stop, and the keys of the `checkpoint` at the last of them.
+        """
         chain, now_s = args.chain, clock.now_s()
         io_queues = link_queues(self._tiers.all)
-        queues, stretches = self._copier.queues | io_queues, list(self._stretches(args))
+        last_link = "hbm_write" if args.buffers is None or args.buffers.on_gpu else "host_copy"
+        queues, stretches = self._copier.queues | io_queues, list(self._stretches(chain.keys, args.first, last_link))
+        beside = list(self._stretches(checkpoint, 0, last_link))
         starts = zip((args.first, *(stretch.stop for stretch in stretches)), stretches, strict=False)
         first_read = next((chain.keys[start] for start, stretch in starts if io_queues.keys() & stretch.links), None)
 
@@ -67,19 +74,19 @@ class LoadEstimator:
             self._prefill[chain.namespace],
             self._chunk_tokens,
             lambda link, size_bytes: queues[link].link.estimate_s(size_bytes, chain.tenant, announced(link), now_s),
+            ends,
+            beside,
         )
         self._accepted[flow] = first_read, (link_bytes := Counter[str]())
-        for stretch in stretches:
-            link_bytes.update(dict.fromkeys(stretch.links if stretch.stop <= stop else (), stretch.size_bytes))
+        for stretch in [own for own in stretches if own.stop <= stop] + beside * (stop > args.first):
+            link_bytes.update(dict.fromkeys(stretch.links, stretch.size_bytes))
         held = stretches[-1].stop if stretches else stop
         return Declined(stop, held - stop, load_s, recompute_s) if stop < held else None
 
     def forget(self, flow: Flow) -> None:
         self._accepted.pop(flow, None)
 
-    def _stretches(self, args: CallArgs) -> Iterator[Stretch]:
-        keys, position = args.chain.keys, args.first
-        last_link = "hbm_write" if args.buffers is None or args.buffers.on_gpu else "host_copy"
+    def _stretches(self, keys: Sequence[Key], position: int, last_link: str) -> Iterator[Stretch]:
         while position < len(keys) and (plan := plan_get(self._tiers.survey(keys[position : position + BATCH_BLOCKS]))):
             tier, _, slots = plan.serving
             position += len(slots)

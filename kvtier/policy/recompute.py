@@ -1,7 +1,9 @@
 """Load or recompute: how much of a prefix is worth fetching."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 _KEEP = 0.9  # the weight of earlier reports, at each new one
@@ -51,19 +53,41 @@ def worth_loading(
     prefill: Prefill,
     chunk_tokens: int,
     estimate_s: Callable[[str, int], float],
+    ends: Sequence[int] | None = None,
+    checkpoint: Iterable[Stretch] = (),
 ) -> Verdict:
-    """Choose the prefix that saves most time. Links work side by side, so the slowest sets the time of a load."""
+    """Choose the prefix that saves most time. Links work side by side, so the slowest sets the time of a load.
+
+    A hybrid model's hit can stop only at the rising `ends`, and loads a `checkpoint` too, wherever it stops.
+    """
     link_bytes: defaultdict[str, int] = defaultdict(int)
-    best = total = Verdict(first, 0.0, 0.0)
-    for stop, size_bytes, links in stretches:
+    for _, size_bytes, links in checkpoint:
+        for link in links:
+            link_bytes[link] += size_bytes
+    best = Verdict(first, 0.0, 0.0)
+    total = Verdict(first, max(starmap(estimate_s, link_bytes.items()), default=0.0), 0.0)
+    for (stop, size_bytes, links), may_stop in _cut_at(first, stretches, ends):
         for link in links:
             link_bytes[link] += size_bytes
         load_s = max(total.load_s, *(estimate_s(link, link_bytes[link]) for link in links))
         recompute_s = total.recompute_s + prefill.estimate_s(total.stop * chunk_tokens, stop * chunk_tokens)
         total = Verdict(stop, load_s, recompute_s)
-        if _saving_s(total) >= _saving_s(best):
+        if may_stop and _saving_s(total) >= _saving_s(best):
             best = total
     return Verdict(best.stop, total.load_s - best.load_s, total.recompute_s - best.recompute_s)
+
+
+def _cut_at(start: int, stretches: Iterable[Stretch], ends: Sequence[int] | None) -> Iterator[tuple[Stretch, bool]]:
+    """Cut each stretch at the last of `ends` within it. Yield the pieces, and whether a hit may stop after each."""
+    for stretch in stretches:
+        stop, size_bytes, links = stretch
+        end = stop if ends is None else ends[at - 1] if (at := bisect_right(ends, stop)) else start
+        if start < end < stop:
+            head_bytes = size_bytes * (end - start) // (stop - start)
+            yield Stretch(end, head_bytes, links), True
+            stretch = Stretch(stop, size_bytes - head_bytes, links)
+        yield stretch, end == stop
+        start = stop
 
 
 def _saving_s(verdict: Verdict) -> float:

@@ -288,12 +288,15 @@ async def test_a_waiting_request_has_its_checkpoint_prefetched(store):
         request.close()
 
 
-async def test_a_load_that_is_slower_than_recomputing_reads_no_state(store):
-    await with_states_at(STATEFUL, store, 8)
-    async with on_flash(STATEFUL, store, transfer={"ssd_read_rate": "64KiB/s"}) as cache, cache.request(A) as request:
-        request.report_prefill(len(A), 1e-6)
-        hit = await request.get(blank(STATEFUL, len(A)))
-        assert (hit.tokens, hit.reason, tier(cache, "ssd")["read_bytes"]) == (0, "slower_than_recompute", 0)
+@pytest.mark.parametrize(("model", "is_declined"), [(STATEFUL, False), (TWO_BLOCK_STATE, True)])
+async def test_the_state_counts_in_the_choice_between_loading_and_recomputing(model, is_declined, store):
+    """At this rate the rows take 0.1 s, and the larger state 4 s."""
+    await with_states_at(model, store, 8)
+    async with on_flash(model, store, transfer={"ssd_read_rate": "1MiB/s"}) as cache, cache.request(A) as request:
+        request.report_prefill(len(A), 1.0)
+        hit = await request.get(blank(model, len(A)))
+        assert (hit.tokens, hit.reason) == ((0, "slower_than_recompute") if is_declined else (len(A), None))
+        assert (tier(cache, "ssd")["read_bytes"] == 0) == is_declined
 
 
 @pytest.mark.valkey

@@ -17,7 +17,7 @@ from kvtier.tools.sizing.model import ModelSize
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class TierFit:
     """How much of one copy of a model a tier holds. The fields are keys in the JSON of `kvtier doctor`."""
 
     size_bytes: int
@@ -38,7 +38,7 @@ class Room:
 
 def check_model(
     model: ModelSize, settings: Settings, ranks: int, conversation_tokens: int
-) -> tuple[list[Diagnosis], dict[str, Room]]:
+) -> tuple[list[Diagnosis], dict[str, TierFit]]:
     """Return the checks, and the room in each tier whose size the settings give."""
     chunk_tokens = settings.chunk_tokens
     try:
@@ -52,7 +52,7 @@ def check_model(
         size_bytes = max(live_capacity_bytes(layout.segments, layout.segment_bytes), 0)
         tiers["ssd"] = size_bytes, ReplicaLayout(model, chunk_tokens, writers(model, ranks))
     chunks = -(-conversation_tokens // chunk_tokens)
-    rooms = {name: Room.of(size, blocks, chunks) for name, (size, blocks) in tiers.items()}
+    rooms = {name: TierFit.of(size, blocks, chunks) for name, (size, blocks) in tiers.items()}
     checks = [Diagnosis("model", "ok", " ".join((f"{model}.", *model.notes)))]
     return checks + [_diagnosis(name, room, chunks * chunk_tokens) for name, room in rooms.items()], rooms
 
@@ -64,7 +64,7 @@ def _store_layout(ssd: SsdSettings) -> Superblock | None:
     return Superblock.plan(b"", ssd.capacity, 0) if ssd.capacity and not is_device(ssd.path) else None
 
 
-def _diagnosis(tier: str, room: Room, tokens: int) -> Diagnosis:
+def _diagnosis(tier: str, room: TierFit, tokens: int) -> Diagnosis:
     name, size, each = f"{tier} room", format_size(room.size_bytes), format_size(room.conversation_bytes)
     if room.conversations:
         rows = f"the rows of {room.tokens:,} tokens, or " if room.tokens else ""

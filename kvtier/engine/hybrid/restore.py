@@ -16,6 +16,8 @@ from kvtier.policy.hits import SideKeys
 from kvtier.runtime import clock
 from kvtier.runtime.waiting import Tasks, log_failure, wait_through_cancels
 
+Load = Callable[[CallArgs], Coroutine[Any, Any, Outcome]]
+
 
 class CheckpointDest(Protocol):
     """Where a get's windows and states go."""
@@ -37,57 +39,56 @@ class CheckpointDest(Protocol):
 
 
 class Restore:
-    """One such get. `load` runs an ordinary get."""
+    """One such get."""
 
-    def __init__(
-        self,
-        lookup: SideLookup,
-        tasks: Tasks,
-        load: Callable[[CallArgs], Coroutine[Any, Any, Outcome]],
-        args: CallArgs,
-        dest: CheckpointDest,
-    ) -> None:
-        self._lookup, self._tasks, self._load, self._args, self._dest = lookup, tasks, load, args, dest
+    def __init__(self, lookup: SideLookup, tasks: Tasks, dest: CheckpointDest) -> None:
+        self._lookup, self._tasks, self._dest = lookup, tasks, dest
         self._began_s = clock.now_s()
+        self._checkpoints: dict[int, CallArgs] = {}
 
-    async def run(self, ends: Sequence[int]) -> Outcome:
-        """`ends` are the positions whose checkpoints were held a moment ago."""
-        args, dest = self._args, self._dest
-        ends = [end for end in ends if end <= len(args.chain.keys) and dest.has_room(end)]
+    def with_room(self, ends: Sequence[int]) -> list[int]:
+        """Return the rising `ends` up to the last one for which the caller has given memory."""
+        return list(ends[: next((at for at in range(len(ends), 0, -1) if self._dest.has_room(ends[at - 1])), 0)])
+
+    def checkpoint(self, args: CallArgs, end: int) -> CallArgs:
+        """Return the arguments that load the checkpoint at `end`, in the time that the get has left."""
+        if end not in self._checkpoints:
+            chain = self._lookup.checkpoint(args.chain, self._dest.sides, end, args.first)
+            self._checkpoints[end] = args.for_sides(chain, self._dest.buffers(end))
+        return self._checkpoints[end].after(clock.now_s() - self._began_s)
+
+    async def run(self, args: CallArgs, ends: Sequence[int], load: Load) -> Outcome:
+        """`ends` are the positions whose checkpoints were held a moment ago. `load` runs an ordinary get."""
+        ends, dest = self.with_room([end for end in ends if end <= len(args.chain.keys)]), self._dest
         rows, reason = Outcome([], None), None
         if ends:
             await dest.keep_state()
         while ends:
             end = ends.pop()
             if rows.each:
-                checkpoint = await self._load(self._checkpoint(end))
+                checkpoint = await load(self.checkpoint(args, end))
             else:
-                rows, checkpoint = await self._load_both(args.up_to(end), self._checkpoint(end))
+                rows, checkpoint = await self._load_both(args, end, load)
             reached = args.first + sum(rows.each)
             if reached >= end and all(checkpoint.each):
-                return self._outcome(rows, end, reason)
+                return _outcome(args, rows, end, reason)
             failures = [checkpoint.reason, *[rows.reason] * (reached < end)]
             reason = reason or failures[-1]
             if final := [failure for failure in failures if failure in ENDS_A_CALL]:
                 reason = final[0]
                 break
-            ends = self._lookup.allowed([end for end in ends if end <= reached], dest.sides, args.first)
+            ends = self.with_room(self._lookup.allowed([end for end in ends if end <= reached], dest.sides, args.first))
         await dest.put_state_back()
-        return self._outcome(rows, args.first, reason)
+        return _outcome(args, rows, args.first, reason)
 
-    def _checkpoint(self, end: int) -> CallArgs:
-        args = self._args.after(clock.now_s() - self._began_s)
-        chain = self._lookup.checkpoint(args.chain, self._dest.sides, end, args.first)
-        return args.for_sides(chain, self._dest.buffers(end))
-
-    async def _load_both(self, rows: CallArgs, checkpoint: CallArgs) -> tuple[Outcome, Outcome]:
-        """Load side by side, so that the drive does not run dry between the two."""
+    async def _load_both(self, args: CallArgs, end: int, load: Load) -> tuple[Outcome, Outcome]:
+        """Load the rows and the checkpoint side by side, so that the drive does not run dry between the two."""
+        checkpoint = self.checkpoint(args, end)
         if not self._lookup.is_local(checkpoint.chain.keys):  # a drive takes a copy only once it has the rows
-            began_s, loaded = clock.now_s(), await self._load(rows)
-            return loaded, await self._load(checkpoint.after(clock.now_s() - began_s))
-        beside = self._tasks.spawn(self._load(checkpoint), logged=False)
+            return await load(args.up_to(end)), await load(self.checkpoint(args, end))
+        beside = self._tasks.spawn(load(checkpoint), logged=False)
         try:
-            loaded = await self._load(rows)
+            rows = await load(args.up_to(end))
             await asyncio.wait([beside])
         except BaseException:
             beside.cancel()
@@ -95,10 +96,11 @@ class Restore:
             if not beside.cancelled() and (error := beside.exception()):
                 log_failure(error)
             raise
-        return loaded, Outcome([False], Reason.CLOSED) if beside.cancelled() else beside.result()
+        return rows, Outcome([False], Reason.CLOSED) if beside.cancelled() else beside.result()
 
-    def _outcome(self, rows: Outcome, end: int, reason: Reason | None) -> Outcome:
-        args = self._args
-        sources = [(tier, first, min(count, end - first)) for tier, first, count in rows.sources if first < end]
-        each = [position < end for position in range(args.first, len(args.chain.keys))]
-        return Outcome(each, reason or (args.beyond if all(each) else args.beyond or Reason.MISS), sources=sources)
+
+def _outcome(args: CallArgs, rows: Outcome, end: int, reason: Reason | None) -> Outcome:
+    """Report only the rows before `end`, although more may have been loaded."""
+    sources = [(tier, first, min(count, end - first)) for tier, first, count in rows.sources if first < end]
+    each = [position < end for position in range(args.first, len(args.chain.keys))]
+    return Outcome(each, reason or args.beyond or (None if all(each) else Reason.MISS), sources=sources)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvtier.columns import Numbers
 from kvtier.policy.hits import needed, restorable
-from kvtier.policy.recompute import Stretch, worth_loading
+from kvtier.policy.recompute import Stretch
 from kvtier.tools.plan.demand import demand
 from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.replay import ReplayResult
@@ -137,7 +137,7 @@ class FleetModel:
         """Return how many of the blocks from `start` to `stop` are faster to load than to recompute."""
         node = self._node
         stretches = [Stretch(stop, (stop - start) * node.layout.chunk_bytes, self._kind.reads)] * (stop > start)
-        return worth_loading(start, stretches, node.prefill, node.chunk_tokens, node.link_s).stop - start
+        return node.worth_loading(start, stretches) - start
 
 
 class _SharedLru:

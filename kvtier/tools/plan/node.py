@@ -8,7 +8,7 @@ from typing import Any
 
 from kvtier.errors import KVTierError
 from kvtier.eviction.base import Policy
-from kvtier.policy.recompute import Prefill
+from kvtier.policy.recompute import Prefill, Stretch, worth_loading
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES
 from kvtier.settings.units import GIB, YEAR_S, format_size
 from kvtier.tools.plan import valkey
@@ -163,6 +163,12 @@ class NodeSpec:
         chunks = tokens / self.chunk_tokens
         size_bytes = round(chunks * self.layout.chunk_bytes) + self.layout.checkpoint_bytes(math.ceil(chunks))
         return max((self.link_s(name, size_bytes) for name in links), default=0.0)
+
+    def worth_loading(self, first: int, stretches: Sequence[Stretch]) -> int:
+        """Return the position up to which these rows, with a checkpoint, load sooner than they are recomputed."""
+        last = stretches[-1:] if self.layout.sides else ()
+        checkpoint = [own._replace(size_bytes=self.layout.checkpoint_bytes(own.stop)) for own in last]
+        return worth_loading(first, stretches, self.prefill, self.chunk_tokens, self.link_s, None, checkpoint).stop
 
     def break_even_tokens(self, spec: TierSpec) -> int | None:
         """Return the shortest prefix, in whole chunks, that loads from this tier sooner than it is recomputed."""

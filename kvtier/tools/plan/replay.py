@@ -13,7 +13,7 @@ from kvtier.columns import Numbers
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.policy.admission import Spending, WriteBudget, min_blocks
-from kvtier.policy.recompute import Stretch, worth_loading
+from kvtier.policy.recompute import Stretch
 from kvtier.tools.plan.node import NodeSpec, TierSpec
 from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import Progress, SimCache, chains
@@ -71,7 +71,7 @@ def replay_node(
 def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: SimCache) -> Chain:
     """Cut off the end of the cached prefix where recomputing is faster than loading, as the engine does.
 
-    The engine weighs only the rows. A hit then ends at the last checkpoint that is left.
+    A checkpoint is taken to come from the tier of its last rows. A hit then ends at the last checkpoint that is left.
     """
     if node.layout.sides:
         chain = replace(chain, keys=chain.keys[: cache.last_hit(chain)])
@@ -82,7 +82,7 @@ def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: Sim
             first = held
         elif held > start:
             stretches.append(Stretch(held, (held - start) * node.layout.chunk_bytes, spec.reads))
-    stop = worth_loading(first, stretches, node.prefill, node.chunk_tokens, node.link_s).stop
+    stop = node.worth_loading(first, stretches)
     return chain if stop == held else replace(chain, keys=chain.keys[:stop])
 
 

@@ -105,7 +105,7 @@ def _parts(whole: Any, config: Any, dtype: str) -> tuple[Part, ...]:
 
     shared: set[int] = set()
 
-    class Watched(transformers.DynamicCache):
+    class MeasuredCache(transformers.DynamicCache):
         """A cache that notes the layers whose keys and values are one tensor, which an engine holds once."""
 
         def update(self, keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -119,7 +119,7 @@ def _parts(whole: Any, config: Any, dtype: str) -> tuple[Part, ...]:
         # The other ways to run experts read the router's choices, which the meta device does not have.
         options = {"attn_implementation": "eager", "experts_implementation": "batched_mm", "trust_remote_code": False}
         model = auto.from_config(built, dtype=getattr(torch, dtype), **options).eval()
-        cache = Watched(config=config)
+        cache = MeasuredCache(config=config)
         model(torch.zeros(1, _TOKENS, dtype=torch.long), cache=cache, use_cache=True)
     counts: Counter[Part] = Counter()
     for at, layer in enumerate(cache.layers):

@@ -148,7 +148,8 @@ def test_a_sliding_windows_pool_is_restored_with_the_kv(tmp_path):
         first = server.generate([*tokens, 7])
         answer = server.again([*tokens, 7])
         assert answer.from_storage == 400 and answer.agrees_with(first, 1e-4)
-        wait_for(lambda: server.metric("kvtier_hit_blocks_total", tier="ssd") == 25 + 4)
+        wait_for(lambda: server.metric("kvtier_hit_blocks_total", tier="ssd") == 25)
+        assert server.metric("kvtier_written_blocks_total", tier="ssd") >= 25 + 4
 
 
 class TestBufferOnly:
