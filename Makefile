@@ -14,7 +14,7 @@ NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_r
 # Tests start hundreds of Python processes. Without bytecode files, each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang
+.PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang vllm
 .PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared
 
 # One thread for each model: torch's threads spin while they wait for a core that another test process has.
@@ -35,7 +35,7 @@ check: lint test
 
 # Every test that needs no GPU.
 all: override ARGS += --no-skips
-all: lint test test-pure test-newest test-lowest test-slow valkey fdp-all sglang test-long
+all: lint test test-pure test-newest test-lowest test-slow valkey fdp-all sglang vllm test-long
 
 test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
@@ -79,6 +79,7 @@ fdp-all: $(READY)
 # What the other targets would download when they first run. It needs no .venv, so it can run beside setup.
 fetch:
 	$(PYTHON) -m tests.system.sglang.environment --fetch
+	$(PYTHON) -m tests.system.vllm.environment --fetch
 	for name in newest lowest lowest-transformers 3.12; do $(ENVIRONMENT) $$name || exit; done
 	$(PYTHON) -m tests.system.fdp.parts newest 6.1
 
@@ -99,6 +100,9 @@ valkey: $(READY) $(SERVERS)
 sglang: $(SERVERS)
 	$(PYTHON) -m tests.system.sglang.environment -m pytest --numprocesses 2 $(BY_FILE) -m sglang --no-skips \
 		tests/system/sglang $(ARGS)
+
+vllm: $(SERVERS)
+	$(PYTHON) -m tests.system.vllm.environment -m pytest $(IN_PAIRS) -m vllm --no-skips tests/system/vllm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import harness
 
-from tests.system.sglang.environment import ROOT
+from tests.system.engine_environment import ROOT
 from tests.system.sglang.server import backend_flags, serving
 
 # The documents outgrow SGLang's own tiers, which hold 2,048 and 4,096 tokens.

@@ -14,7 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.integrations.sglang.config import flags
-from tests.system.sglang.environment import MODEL
+from tests.system.engine_environment import MODEL
 
 PAGE = 16
 _KEY = "only for this test"

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.system.sglang.environment import ROOT
+from tests.system.engine_environment import ROOT
 
 
 @pytest.mark.sglang

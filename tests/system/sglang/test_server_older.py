@@ -5,7 +5,8 @@ import os
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.system.sglang.environment import HOME, MODEL, OLDER
+from tests.system.engine_environment import MODEL
+from tests.system.sglang.environment import HOME, OLDER
 from tests.system.sglang.server import backend_flags, serving
 from tests.system.sglang.test_server import DOCUMENT, open_store
 
