@@ -48,7 +48,7 @@ def _classes(stats: _Stats) -> _Rows:
 
 def _arc(stats: _Stats) -> _Rows:
     for labels, tier in _by("tier", stats["tiers"]):
-        if arc := tier["eviction"]:
+        if "t1_bytes" in (arc := tier["eviction"]):
             yield labels, {"lists": {name: arc[f"{name}_bytes"] for name in ("t1", "t2", "b1", "b2")}, **arc}
 
 

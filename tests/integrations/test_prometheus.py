@@ -43,6 +43,11 @@ async def test_the_metrics_tell_what_happened(store):
             assert 2 * BLOCK < value("flash_written_bytes_total") < value("write_budget_per_day_bytes") == 1 << 30
 
 
+async def test_a_policy_with_other_figures_than_arcs_has_no_arc_metrics():
+    async with open_cache(host={"capacity": MIB}, eviction="learned") as cache:
+        assert b"kvtier_arc_list_bytes{" not in generate_latest(registry_of(Collector(cache)))
+
+
 async def test_label_sets_are_bounded_and_callers_text_stays_text():
     awkward = 'a"} 1\\ {é'
     async with open_cache(host={"capacity": 8 * MIB}, eviction="lru") as cache:
