@@ -119,6 +119,8 @@ class SideChain(Chain):
     parents: Sequence[Key]
     roots: Sequence[Key]
     depths: Sequence[int]
+    spare: bool = False
+    """Whether they are put for positions at which no hit is expected."""
 
     @property
     def reach(self) -> int:

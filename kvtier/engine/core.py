@@ -41,6 +41,7 @@ from kvtier.keys import Chain, Key, SideChain
 from kvtier.memory.arena import Arena, Register
 from kvtier.memory.copier import Copier
 from kvtier.metrics import CallCounters, Kinds
+from kvtier.policy.checkpoints import note_short_hit
 from kvtier.policy.hits import SideKeys
 from kvtier.policy.purge.coverage import targets_of
 from kvtier.policy.purge.rules import Target
@@ -164,7 +165,9 @@ class Engine(Lifecycle):
         self, keys: Sequence[Key], timeout_s: float | None, first: int, sides: Sequence[SideKeys] = ()
     ) -> Reach:
         """Look up before a get, in part of the get's time, so that a hung drive leaves some for the other tiers."""
-        return await self.sides.find(keys, sides, None if timeout_s is None else timeout_s / 4, first)
+        reach = await self.sides.find(keys, sides, None if timeout_s is None else timeout_s / 4, first)
+        note_short_hit(self.tiers.indexes(), keys, max(reach.last, first), reach.matched)
+        return reach
 
     async def put(self, args: CallArgs, hints: PutHints) -> Outcome:
         self.check_loop()

@@ -51,6 +51,16 @@ class Arc:
         forgotten = queues.forget(_B1, total[_T1] + total[_B1] - self._capacity)
         return forgotten + queues.forget(_B2, sum(total) - 2 * self._capacity)
 
+    def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
+        """The rows that lead to reused side blocks go to T2 with them. In T1 they would only take others' share."""
+        queues, parents, rows = self._queues, self._view.parents, []
+        queues.push(slots, _USED if reused else _INSERTED, costs)
+        slot = parents[slots[-1]]
+        while reused and queues.where[slot] == _T1:
+            rows.append(slot)
+            slot = parents[slot]
+        queues.push(rows[::-1], _USED, None)
+
     def touch(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, _USED, None)
 
@@ -62,6 +72,9 @@ class Arc:
 
     def remove(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, OUT, None)
+
+    def retire(self, slots: Sequence[int]) -> None:
+        self._queues.push(slots, _EVICTED, None)
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         return [queue == _T2 for queue in pick(self._queues.where, slots)]

@@ -39,6 +39,9 @@ class Eviction(Protocol):
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
         """Take blocks in. Return the evicted slots that are no longer remembered."""
 
+    def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
+        """Take side blocks in. `reused` says whether the chain that they end has been used more than once."""
+
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each block."""
 
@@ -50,6 +53,9 @@ class Eviction(Protocol):
 
     def remove(self, slots: Sequence[int]) -> None:
         """Forget blocks that left without being evicted."""
+
+    def retire(self, slots: Sequence[int]) -> None:
+        """Treat these blocks as evicted, although `evict` did not choose them."""
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         """For each block, whether more than one request is known to have used it."""

@@ -29,6 +29,9 @@ class Lru:
         self._queues.push(slots, _IN, costs)
         return []
 
+    def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
+        self.insert(slots, costs)
+
     def touch(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, _IN, None)
 
@@ -39,6 +42,8 @@ class Lru:
 
     def remove(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, OUT, None)
+
+    retire = remove
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         """LRU keeps no count."""

@@ -23,6 +23,7 @@ from kvtier.index.damping import Damper
 from kvtier.index.finished import Finished
 from kvtier.index.history import History, MissCause
 from kvtier.index.quotas import Quotas, Shares
+from kvtier.index.sides import SPARE, SideOrder
 from kvtier.index.table import KeyTable
 from kvtier.index.tags import NO_SCOPE, BlockTags, Scope, TagColumns
 from kvtier.index.tree import Tree
@@ -77,6 +78,8 @@ class BlockIndex:
         self.quotas: Quotas | None = None
         self._pins, self._refs = column("I"), column("I")
         self.policy = policy(capacity_bytes, EvictionView(self._refs, self.tree.parent))
+        self.sides: SideOrder | None = None
+        """The same object as `policy`, once the tier has had a side block."""
         self.finished = Finished(self._refs, self.tree.parent, lambda slot: space.cost(self.size[slot]))
         self._space = space
         self.cost = space.cost
@@ -180,6 +183,38 @@ class BlockIndex:
                     return []
                 (parent,) = self.table.intern([parent_key])
                 self.gap_count += 1
+        return self._allocate(keys, sizes, [parent] * (1 if linked else len(keys)), block_tags, preempt)
+
+    def allocate_sides(
+        self,
+        keys: Sequence[Key],
+        sizes: Sequence[int],
+        parent_keys: Sequence[Key],
+        block_tags: BlockTags,
+        *,
+        spare: bool = False,
+        preempt: Callable[[], bool] | None = None,
+    ) -> list[int]:
+        """Do what `allocate` does for side blocks, each under its own parent. The parents need not be here."""
+        self.pin(parents := self.table.intern(parent_keys))  # or reviving one of them could evict another
+        self.pin(named := self.table.intern(keys))
+        try:
+            self.revive(parents)
+            self.gap_count += bool(lacking(self.live, parents))
+            fill(self._order_sides().marks, lacking(self.state, named), SPARE * spare)
+            return self._allocate(keys, sizes, parents, block_tags, preempt)
+        finally:
+            self.unpin(named + parents)
+
+    def _allocate(
+        self,
+        keys: Sequence[Key],
+        sizes: Sequence[int],
+        parents: list[int],
+        block_tags: BlockTags | None,
+        preempt: Callable[[], bool] | None,
+    ) -> list[int]:
+        """`parents` are those of the leading keys. Each of the other keys hangs under the one before it."""
         slots = named = self.table.intern(keys)
         if any(pick(self.state, named)) or len(set(named)) < len(named):
             slots = named[: next(at for at, slot in enumerate(named) if self.state[slot] or slot in named[:at])]
@@ -188,7 +223,7 @@ class BlockIndex:
         if block_tags is not None:
             self.tags.write(slots, block_tags)
         scatter(self.size, slots, sizes)
-        self.tree.attach(slots, [parent, *slots][:-1] if linked else [parent] * len(slots))
+        self.tree.attach(slots, (parents + slots)[: len(slots)])
         self._recycle(named[len(slots) :])
         self.pending_bytes += sum(sizes)
         try:
@@ -226,12 +261,16 @@ class BlockIndex:
     def revive(self, slots: Sequence[int]) -> None:
         """Make these blocks and their ancestors live again, as far as they are stored and reclaimable."""
         if returning := self.tree.paths(slots, self.state, STORED, self.live):
+            if extremes(self.tags.depth, returning)[1] & SIDE_BLOCK:
+                self._order_sides()
             for own in self.quotas.by_scope(returning).values() if self.quotas else (returning,):
                 self._admit(own)
 
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each of these stored blocks."""
         self.policy.touch(live := having(self.live, slots))
+        if self.sides is not None:
+            self.sides.note_use(slots)
         if self.quotas is not None:
             self.quotas.touch(live)
         if self.finished:
@@ -247,6 +286,23 @@ class BlockIndex:
             self.quotas.finish(live)
         if self._space.keeps_evicted:
             self._evict_finished(0)
+
+    def keep(self, slots: Sequence[int], *, reused: bool) -> None:
+        """Give these side blocks their place in the policy's order anew, even if they were spare."""
+        self._order_sides().keep(live := having(self.live, slots), reused=reused)
+        if self.quotas is not None:
+            self.quotas.touch(live)
+
+    def demote(self, slots: Sequence[int]) -> None:
+        """Make these side blocks spare."""
+        self._order_sides().demote(live := having(self.live, slots))
+        if self.quotas is not None:
+            self.quotas.finish(live)
+
+    def spare_room_bytes(self, scope: Scope) -> int:
+        """Return how much the tier takes of new spare blocks. Within a quota, they get only free room."""
+        room_bytes = max(self.capacity_bytes - self.used_bytes, self.sides.share.size_bytes if self.sides else 0)
+        return min(room_bytes, self.quotas.room_bytes(scope)) if self.quotas else room_bytes
 
     def pin(self, slots: Sequence[int]) -> None:
         bump(self._pins, slots, 1)
@@ -274,6 +330,13 @@ class BlockIndex:
         """Take these blocks' keys away, so that no lookup finds them. Their slots and their room stay in use."""
         self._tell_listeners(slots)
         self.table.hide(slots)
+
+    def _order_sides(self) -> SideOrder:
+        if self.sides is None:
+            columns = self.tags.depth, self.live, self._refs
+            self.sides = SideOrder(self.policy, self.capacity_bytes, self.table, self.tree, columns, self.costs)
+            self.policy = self.sides
+        return self.sides
 
     def _tell_listeners(self, slots: Sequence[int]) -> None:
         for listener in self.listeners:
@@ -304,6 +367,8 @@ class BlockIndex:
             self._space.mark_live(slots, self.size)
             self._set_live(slots, costs, True)
             self._recycle(self.policy.insert(slots, costs))
+            if quotas is not None and self.sides is not None:
+                quotas.finish(self.sides.spare(slots))
         except Exception:
             self._mark_evicted(having(self.live, slots))
             self._unref(self._parents(slots))
@@ -376,6 +441,8 @@ class BlockIndex:
         fill(self.state, slots, ABSENT)
         self._tell_listeners(slots)
         self.damper.reset(slots)
+        if self.sides is not None:
+            fill(self.sides.marks, slots, 0)
         parents = self.tree.detach(slots)
         self.gap_count += bool(having(self.tree.child, slots))
         self._recycle([*slots, *parents])

@@ -54,11 +54,6 @@ class BlockTags(NamedTuple):
         roots, depths = chain.places(first, count)
         return cls([scope_of(chain)] * count, roots, depths, [now_ns] * count, [ttl_cs] * count, now_ns)
 
-    def only(self, at: int) -> "BlockTags":
-        """Return the tags of one of the blocks."""
-        one, root = slice(at, at + 1), self.roots[at * KEY_BYTES : (at + 1) * KEY_BYTES]
-        return BlockTags(self.scopes[one], root, self.depths[one], self.born_ns[one], self.ttl_cs[one], self.now_ns)
-
 
 class Scopes:
     """Numbers for the scopes of a tier's blocks, so that a block takes four bytes for its own. 0 is `NO_SCOPE`."""

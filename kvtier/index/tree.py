@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kvtier.columns import Column, column, extend
+from kvtier.columns import Column, column, extend, having, pick
 from kvtier.native import with_c_version
 
 
@@ -61,6 +61,10 @@ class Tree:
 
     def has_sibling(self, slot: int) -> bool:
         return bool(self.parent[slot] and (self._previous[slot] or self._next[slot]))
+
+    def is_bare_path(self, slots: Sequence[int]) -> bool:
+        """Whether each slot but the last has the next one as its only child."""
+        return pick(self.child, slots[:-1]) == slots[1:] and not having(self._next, slots[1:])
 
     def children(self, slot: int) -> Iterator[int]:
         child = self.child[slot] if slot else 0

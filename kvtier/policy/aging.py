@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from kvtier.columns import Numbers, column, extend, fill, lacking
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import STORED, BlockIndex, Space
+from kvtier.index.tags import Scope
 from kvtier.policy.reclaim import SegmentFacts, live_capacity_bytes, spares
 
 _REWRITE_SHARE = 0.08  # the bytes that reclaim may rewrite for each byte that is put
@@ -42,6 +43,10 @@ class LogBlockIndex(BlockIndex):
     def touch(self, slots: Sequence[int]) -> None:
         fill(self._used_at, slots, self._now)
         super().touch(slots)
+
+    def spare_room_bytes(self, scope: Scope) -> int:
+        """Once the log has been filled, a spare block would cost wear, and the room of blocks that can still hit."""
+        return min(self.capacity_bytes - self._now, super().spare_room_bytes(scope))
 
     def note_rewritten(self, size_bytes: int) -> None:
         self._credit(-size_bytes)

@@ -1,68 +1,235 @@
-"""Which checkpoints a tier takes, and which leave it first. `hits` says what a checkpoint is.
+"""Which checkpoints a tier takes and keeps. `hits` says what a checkpoint is, and `index.sides` how blocks leave.
 
 A state can be as large as the rows of thousands of tokens. Hits come at the end of a conversation and where prompts
-branch, so those checkpoints are worth their room. The others are *spare*: they get only room that is free, and are the
-first to leave. A conversation's checkpoint becomes spare when a later one is put.
+branch, so those checkpoints are *kept*. The others are *spare*: they get only room that nothing else needs.
+
+When a checkpoint is put, the older ones of its chain become spare, except
+
+- those up to the chain's last fork, which other prompts share, and
+- the latest at which a prompt or a hit ended, if the new one is an answer's, or if no get has used it and so it may be.
+  A chat template may rewrite an answer, and then the next turn goes on from the end of the prompt.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from functools import reduce
+from itertools import accumulate, takewhile, tee
+from operator import or_
 
+from kvtier.columns import having
 from kvtier.index.block_index import ABSENT, BlockIndex, fitting
-from kvtier.keys import SIDE_BLOCK, Key
-from kvtier.policy.hits import SideKeys
+from kvtier.index.sides import END, FORK, OLDEST, SPARE, USED
+from kvtier.index.tags import scope_of
+from kvtier.keys import SIDE_BLOCK, Key, SideChain
+from kvtier.limits import MAX_KEYS
+from kvtier.policy.hits import SideKeys, needed
 from kvtier.policy.tiering import T, TierRun, shortened
+
+_PAGE_KEYS = 32  # a walk looks keys up so many at a time, since a long prefix is hashed only as far as it is read
+
+
+class Occasion(Enum):
+    """Where in its conversation a checkpoint is put."""
+
+    PROMPT_END = auto()
+    ANSWER = auto()
+    BRANCH = auto()
+    """Where a prompt leaves a chain that was cached."""
+    MID_PROMPT = auto()
+    """At the end of any other step of a prefill. It serves only a request that is preempted before its next step."""
+
+
+def occasion_of(
+    indexes: Sequence[BlockIndex], keys: Sequence[Key], decode_from: int | None = None, prompt_blocks: int = 0
+) -> Occasion:
+    """Return the occasion of a checkpoint at the end of a chain, given the hints of its put."""
+    if keys and any(_goes_on(blocks, blocks.table.find(keys[-1])) for blocks in indexes):
+        return Occasion.BRANCH
+    if decode_from is not None and decode_from < len(keys):
+        return Occasion.ANSWER
+    # A hit must leave a token to compute, so a prompt's checkpoint may be a chunk before its end.
+    return Occasion.MID_PROMPT if len(keys) < prompt_blocks - 1 else Occasion.PROMPT_END
 
 
 def side_blocks(blocks: BlockIndex, slots: Iterable[int]) -> list[int]:
     """Return the side blocks that hang off these blocks."""
     depth = blocks.tags.depth
-    return [child for slot in slots for child in blocks.tree.children(slot) if depth[child] & SIDE_BLOCK]
+    children = (child for slot in slots for child in blocks.tree.children(slot))
+    return [child for child in children if depth[child] & SIDE_BLOCK] if blocks.sides else []
 
 
 def last_fork(indexes: Sequence[BlockIndex], keys: Sequence[Key]) -> int:
-    """Return the last position at which a chain parts from another in some tier, or 0."""
+    """Return the last position at which a chain parts from another in some tier, or is known to have done so, or 0."""
     fork = 0
     for blocks in indexes:
-        tree, depth, slots = blocks.tree, blocks.tags.depth, blocks.table.find_all(keys)
+        slots = blocks.table.find_all(keys)
         for position in range(len(slots) - 1, fork, -1):
-            if tree.has_sibling(slot := slots[position]) and any(
-                other != slot and not depth[other] & SIDE_BLOCK for other in tree.children(tree.parent[slot])
-            ):
+            if _forks(blocks, slots[position - 1], slots[position]):
                 fork = position
                 break
     return fork
 
 
 def side_runs(
-    runs: Sequence[TierRun[T]], parents: Sequence[Key], sizes: Sequence[int], spare: bool
-) -> list[TierRun[T]]:
-    """Leave out the tiers that neither have nor take the leading side blocks, and shorten the runs to where that holds.
+    runs: Sequence[TierRun[T]],
+    chain: SideChain,
+    parents: Sequence[Key],
+    sizes: Sequence[int],
+    *,
+    mid_prompt: bool = False,
+) -> tuple[list[TierRun[T]], int]:
+    """Return the runs of the tiers that have or take the leading side blocks, and for how many blocks that holds.
 
     A persistent tier takes a side block only if it has the parent, and so admits it by the same rules. No tier takes
-    one whose parent is nowhere, since a purge may have removed that.
+    one whose parent is nowhere, since a purge may have removed that. Spare blocks need spare room. So does a checkpoint
+    in mid-prompt, but only in a persistent tier: in memory the next step's will soon take its place.
     """
     count, kept = len(runs[0].slots), []
-    having = [[not run.tier.blocks.lacks(parent) for parent in parents[:count]] for run in runs]
-    anywhere = list(map(any, zip(*having, strict=True)))
-    for run, has in zip(runs, having, strict=True):
-        takes, blocks = has if run.tier.traits.persistent else anywhere, run.tier.blocks
-        if run.state != ABSENT:
-            kept.append(run)
-            continue
-        if spare and not run.tier.traits.remote:
-            fit = fitting(list(map(blocks.cost, sizes[:count])), blocks.capacity_bytes - blocks.used_bytes)
+    has_parent = [[not run.tier.blocks.lacks(parent) for parent in parents[:count]] for run in runs]
+    anywhere = list(map(any, zip(*has_parent, strict=True)))
+    for run, has in zip(runs, has_parent, strict=True):
+        blocks, is_persistent = run.tier.blocks, run.tier.traits.persistent
+        takes = [True] * count if run.state != ABSENT else has if is_persistent else anywhere
+        if run.state == ABSENT and (chain.spare or (mid_prompt and is_persistent)):
+            fit = fitting(list(map(blocks.cost, sizes[:count])), blocks.spare_room_bytes(scope_of(chain)))
             takes = takes[:fit] + [False] * (count - fit)
         count = next((at for at in range(count) if takes[at] != takes[0]), count)
         kept += [run] * takes[0]
-    return shortened(kept, count)
+    for tier in {run.tier for run in runs} - {run.tier for run in kept} if chain.spare else ():
+        if tier.blocks.sides is not None:
+            lost = tier.blocks.table.fingerprints(tier.blocks.table.find_all(parents[:count]))
+            tier.blocks.sides.share.spares.add(lost, list(map(tier.blocks.cost, sizes[:count])))
+    return shortened(kept, count), count
 
 
-def note_checkpoint(indexes: Sequence[BlockIndex], keys: Sequence[Key], sides: Sequence[SideKeys]) -> None:
-    """Learn that these sides were put at the end of a chain. Its older checkpoints since the last fork become spare."""
-    own = range(last_fork(indexes, keys), len(keys))
+def note_short_hit(indexes: Sequence[BlockIndex], keys: Sequence[Key], hit: int, matched: int) -> None:
+    """Learn that a chain's rows reach to `matched`, and its last checkpoint only to `hit`."""
+    for blocks in indexes if hit < matched else ():
+        if blocks.sides is not None and blocks.live[slot := blocks.table.find(keys[matched - 1])]:
+            (last,), (row_bytes,) = blocks.table.fingerprints([slot]), blocks.costs([slot])
+            blocks.sides.share.note_short_hit(last, matched - hit, row_bytes)
+
+
+def note_checkpoint(
+    indexes: Sequence[BlockIndex],
+    keys: Sequence[Key],
+    sides: Sequence[SideKeys],
+    occasion: Occasion = Occasion.PROMPT_END,
+) -> None:
+    """Learn that these sides were put at the end of a chain: keep them, and make the older ones spare.
+
+    Each side is dealt with by itself, so a caller may note them one at a time. The work reaches back only to the
+    chain's previous checkpoint.
+    """
+    sides = [side for side in sides if side.span < MAX_KEYS]  # a hit needs all blocks of the others
+    if not (keys and sides):
+        return
+    for side, earlier in zip(sides, tee(_walk_back(indexes, keys), len(sides)), strict=True):
+        _note_side(indexes, keys, side, earlier, occasion)
+    if occasion is Occasion.BRANCH:
+        _mark(indexes, keys[-1], FORK)
+
+
+def _note_side(
+    indexes: Sequence[BlockIndex], keys: Sequence[Key], side: SideKeys, earlier: Iterator[int], occasion: Occasion
+) -> None:
+    end = len(keys)
+    own = side.at(needed([end], side.span))
+    oldest, also_kept, spare = own[-1], range(0), list[Key]()
+    evidence = own[-1:]  # the blocks whose reuse shows that the conversation has been used again
+    has_seen_end, stop = False, end - side.span if _marks(indexes, own[-1]) & OLDEST else 0
+    for position in earlier if stop < end - 1 else ():
+        if position < stop:
+            break
+        (key,) = side.at([position])
+        evidence += keys[position], key
+        marks = _marks(indexes, key)
+        if marks & END and not has_seen_end:
+            has_seen_end = True
+            if occasion is Occasion.ANSWER or not marks & USED:
+                oldest, also_kept = key, range(position + 1 - side.span, position + 1)
+        if position < end - side.span and position not in also_kept:
+            spare.append(key)
+        if marks & OLDEST:
+            stop = position + 1 - side.span
+        if position <= stop:
+            break
+    is_settled = True
+    # A tier keeps its older checkpoint if neither it nor a slower tier has taken the new one.
+    has_new = accumulate((bool(blocks.state[blocks.table.find(own[-1])]) for blocks in indexes[::-1]), or_)
+    for blocks, is_superseded in zip(indexes[::-1], has_new, strict=True):
+        if blocks.sides is None:
+            continue
+        reused = occasion is Occasion.BRANCH or any(blocks.policy.reused(blocks.table.find_all(evidence)))
+        if (older := _kept(blocks, blocks.table.find_all(spare[::-1]))) and is_superseded:
+            blocks.demote(older)
+        elif older:
+            is_settled = False
+        blocks.keep(blocks.table.find_all(own), reused=reused)
+    _mark(indexes, own[-1], END * (occasion in (Occasion.PROMPT_END, Occasion.BRANCH)), without=USED | OLDEST)
+    _mark(indexes, oldest, OLDEST * is_settled)
+
+
+def _walk_back(indexes: Sequence[BlockIndex], keys: Sequence[Key]) -> Iterator[int]:
+    """Yield, falling, the positions before a chain's last one at which some tier has a kept side block.
+
+    The walk ends at the chain's last fork, which it marks. The first position after that fork is always yielded.
+    """
+    ordered, fork = [(blocks, blocks.sides) for blocks in indexes if blocks.sides], 0
+    for stop in range(len(keys), 1, 1 - _PAGE_KEYS):
+        page, forks, found = keys[(first := max(stop - _PAGE_KEYS, 0)) : stop], [0], set[int]()
+        for blocks, order in ordered:
+            slots = blocks.table.find_all(page)
+            if blocks.tree.is_bare_path(slots) and not having(order.marks, slots):
+                continue
+            for position in range(stop - 2, first - 1, -1):
+                slot, following = slots[position - first], slots[position - first + 1]
+                if _forks(blocks, slot, following):
+                    forks.append(position + 1)
+                    break
+                if _kept(blocks, _few_side_blocks(blocks, slot, following)):
+                    found.add(position)
+        if fork := max(forks):
+            _mark(indexes, keys[fork - 1], FORK)
+        yield from sorted((position for position in found if position > fork), reverse=True)
+        if fork:
+            break
+    if fork < len(keys) - 1:
+        yield fork
+
+
+def _forks(blocks: BlockIndex, slot: int, following: int) -> bool:
+    """Whether prompts part between a block and the next one of its chain."""
+    if blocks.sides is not None and blocks.sides.marks[slot] & FORK:
+        return True
+    return blocks.tree.has_sibling(following) and _goes_on(blocks, blocks.tree.parent[following], following)
+
+
+def _goes_on(blocks: BlockIndex, slot: int, but: int = 0) -> bool:
+    """Whether a chain goes on from a block, other than by the child `but`."""
+    depth = blocks.tags.depth
+    return any(child != but and not depth[child] & SIDE_BLOCK for child in blocks.tree.children(slot))
+
+
+def _few_side_blocks(blocks: BlockIndex, slot: int, following: int) -> list[int]:
+    """Return a block's side blocks, as far as they come before any child that leaves the chain."""
+    depth = blocks.tags.depth
+    others = (child for child in blocks.tree.children(slot) if child != following)
+    return list(takewhile(lambda child: depth[child] & SIDE_BLOCK, others))
+
+
+def _kept(blocks: BlockIndex, slots: Sequence[int]) -> list[int]:
+    """Return those of a tier's side blocks that are live and not spare."""
+    order = blocks.sides
+    return [slot for slot in having(blocks.live, slots) if not order.marks[slot] & SPARE] if order else []
+
+
+def _marks(indexes: Sequence[BlockIndex], key: Key) -> int:
+    """Return the marks that a block has in any tier. A copy that a get has promoted starts with none."""
+    return reduce(or_, (blocks.sides.marks[blocks.table.find(key)] for blocks in indexes if blocks.sides), 0)
+
+
+def _mark(indexes: Sequence[BlockIndex], key: Key, marks: int, without: int = 0) -> None:
     for blocks in indexes:
-        slots = blocks.table.find_all(keys[own.start :])
-        positions = [position for position, slot in zip(own, slots, strict=True) if side_blocks(blocks, [slot])]
-        for side in sides:
-            if older := [position for position in positions if position < len(keys) - side.span]:
-                blocks.finish(blocks.table.find_all(side.at(older)))
+        if blocks.sides is not None and blocks.state[slot := blocks.table.find(key)]:
+            blocks.sides.marks[slot] = blocks.sides.marks[slot] & ~without | marks

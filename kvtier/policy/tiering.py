@@ -212,24 +212,10 @@ def allocate(
     keys = chain.keys[position : position + len(sizes)]
     if not isinstance(chain, SideChain):
         return blocks.allocate(keys, sizes, parent, chain.linked, block_tags=block_tags, preempt=preempt)
-    parents, slots = chain.parents[position : position + len(sizes)], list[int]()
+    parents = chain.parents[position : position + len(sizes)]
     block_tags = block_tags or BlockTags.new(chain, position, len(sizes), 0, 0)
-    blocks.pin(kept := blocks.stored(parents))  # or room for one block could be made by evicting the next one's parent
-    try:
-        for at, (key, size_bytes, own_parent) in enumerate(zip(keys, sizes, parents, strict=True)):
-            own_tags = block_tags.only(at)
-            if not (
-                taken := blocks.allocate([key], [size_bytes], own_parent, True, block_tags=own_tags, preempt=preempt)
-            ):
-                break
-            slots += taken
-    except Exception:
-        blocks.drop(slots)
-        blocks.unpin(slots)
-        raise
-    finally:
-        blocks.unpin(kept)
-    return slots
+    preempt = None if chain.spare else preempt
+    return blocks.allocate_sides(keys, sizes, parents, block_tags, spare=chain.spare, preempt=preempt)
 
 
 class ChainAllocator(Generic[T]):

@@ -100,6 +100,7 @@ class SideSource(_SideTensors):
     def __init__(self, tensors: PartViews, stream: CallerStream, keys: Sequence[Key]) -> None:
         super().__init__(tensors, stream, keys)
         self.is_whole, self._end = len(self._layouts) == len(tensors.layout.sides), len(keys)
+        self.has_states = bool(tensors.layout.states)
 
     def given(self, first: int, stop: int) -> list[list[int]]:
         at_end = [stop - 1] if stop == self._end > 0 else []

@@ -68,8 +68,8 @@ class PutHints:
     ram_only: bool = False
     prompt_blocks: int = 0
     """The length of a prompt that is put in parts. Admission judges it by this."""
-    spare: bool = False
-    """For side blocks: whether they are for positions at which no hit is expected."""
+    mid_prompt: bool = False
+    """For side blocks: whether the next step of the same prefill will put later ones."""
     allow_gap: bool = False
     """For side blocks: whether to store them even if their parents have yet to be put."""
 

@@ -9,7 +9,10 @@ from kvtier.tiers.base import Purpose
 
 
 class _NoTier(Exception):
-    """No tier has or takes the next side block."""
+    """No tier has or takes the next `count` side blocks."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
 
 
 class SidePut(Put):
@@ -25,13 +28,14 @@ class SidePut(Put):
         count, has_bytes = len(runs[0].slots), position >= self.first
         sizes = self.buffers(position, count).sizes if has_bytes else [0] * count
         parents = [NO_KEY] * count if self._hints.allow_gap else self.chain.parents[position : position + count]
-        if not (runs := side_runs(runs, parents, sizes, self._hints.spare)):
-            raise _NoTier
+        runs, count = side_runs(runs, self.chain, parents, sizes, mid_prompt=self._hints.mid_prompt)
+        if not runs:
+            raise _NoTier(count)
         return runs
 
     async def advance(self, position: int) -> int:
         try:
             return await super().advance(position)
-        except _NoTier:
+        except _NoTier as refused:
             has_parent = self.tiers.holds_any([self.chain.parent(position)])
-            return self._decline(position, 1, Reason.FULL if has_parent else Reason.MISSING_PREFIX)
+            return self._decline(position, refused.count, Reason.FULL if has_parent else Reason.MISSING_PREFIX)

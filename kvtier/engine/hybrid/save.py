@@ -10,7 +10,7 @@ from kvtier.engine.hybrid.lookup import SideLookup
 from kvtier.errors import ENDS_A_CALL, Reason
 from kvtier.keys import Key
 from kvtier.memory.buffers import Buffers
-from kvtier.policy.checkpoints import note_checkpoint
+from kvtier.policy.checkpoints import Occasion, note_checkpoint, occasion_of
 from kvtier.policy.hits import SideKeys, needed
 from kvtier.runtime import clock
 from kvtier.tiers.stack import TierStack
@@ -29,6 +29,10 @@ class CheckpointSource(Protocol):
     @property
     def is_whole(self) -> bool:
         """Whether those are all that the model has."""
+
+    @property
+    def has_states(self) -> bool:
+        """Whether the model has states. Then a window alone gives no hit."""
 
     def given(self, first: int, stop: int) -> list[list[int]]:
         """Return, for each side, the positions from `first` to `stop` for which the caller has given memory."""
@@ -62,15 +66,18 @@ class Saver:
         given, reason = source.given(args.first, rows.held), rows.reason
         at_end = [needed([end], side.span) if rows.held == end else [] for side in sides]
         if any(at_end) and reason not in ENDS_A_CALL:
-            reason = await self._store(args.after(clock.now_s() - began_s), hints, source, at_end, given) or reason
+            occasion = occasion_of(self._tiers.indexes(), keys, hints.decode_from, hints.prompt_blocks)
+            own = PutHints(prompt_id=hints.prompt_id, mid_prompt=occasion is Occasion.MID_PROMPT)
+            reason = await self._store(args.after(clock.now_s() - began_s), own, source, at_end, given) or reason
             if not self._lookup.missing(sides, end):
-                note_checkpoint(self._tiers.indexes(), keys, sides)
+                note_checkpoint(self._tiers.indexes(), keys, sides, occasion)
         earlier = [
             [position for position in own if computed_from <= position < min(kept, default=end)]
             for own, kept in zip(given, at_end, strict=True)
         ]
-        if any(earlier) and reason not in ENDS_A_CALL:
-            await self._store(args.after(clock.now_s() - began_s), replace(hints, spare=True), source, earlier, given)
+        if any(earlier) and not source.has_states and reason not in ENDS_A_CALL:
+            own = PutHints(prompt_id=hints.prompt_id)
+            await self._store(args.after(clock.now_s() - began_s), own, source, earlier, given, spare=True)
         if not source.is_whole or not self._lookup.missing(sides, rows.held):
             return rows
         held = max(self._lookup.allowed(range(1, rows.held), sides), default=0)
@@ -84,7 +91,9 @@ class Saver:
         own = replace(args, chain=self._lookup.attach(args.chain, [(side, range(args.first, len(keys)))]), first=0)
         outcome = await self._put_sides(own.after(clock.now_s() - began_s), hints)
         if outcome.each and all(outcome.each):
-            note_checkpoint(self._tiers.indexes(), keys, [side])
+            # The rows of later positions may have been put first, so a chain that goes on shows no branch.
+            is_answer = hints.decode_from is not None and hints.decode_from < len(outcome.each)
+            note_checkpoint(self._tiers.indexes(), keys, [side], Occasion.ANSWER if is_answer else Occasion.PROMPT_END)
         return outcome
 
     def _computed_from(self, keys: Sequence[Key], first: int) -> int:
@@ -92,11 +101,19 @@ class Saver:
         return max((at + 1 for at, key in enumerate(keys[held:], held) if key in self._hits), default=held)
 
     async def _store(
-        self, args: CallArgs, hints: PutHints, source: CheckpointSource, wanted: list[list[int]], given: list[list[int]]
+        self,
+        args: CallArgs,
+        hints: PutHints,
+        source: CheckpointSource,
+        wanted: list[list[int]],
+        given: list[list[int]],
+        *,
+        spare: bool = False,
     ) -> Reason | None:
         """Put each side's wanted blocks. Those that were not given go first, and are only copied to slower tiers."""
         having = [sorted(set(own) & set(has)) for own, has in zip(wanted, given, strict=True)]
         lacking = [sorted(set(own) - set(has)) for own, has in zip(wanted, given, strict=True)]
         spans = [span for positions in (lacking, having) for span in zip(source.sides, positions, strict=True)]
-        own = args.for_sides(self._lookup.attach(args.chain, spans), source.buffers(having), sum(map(len, lacking)))
-        return (await self._put_sides(own, PutHints(prompt_id=hints.prompt_id, spare=hints.spare))).reason
+        chain = replace(self._lookup.attach(args.chain, spans), spare=spare)
+        own = args.for_sides(chain, source.buffers(having), sum(map(len, lacking)))
+        return (await self._put_sides(own, hints)).reason

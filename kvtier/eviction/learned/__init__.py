@@ -66,6 +66,11 @@ class Learned:
             self._runs.forget(forgotten)
         return forgotten
 
+    def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
+        """Side blocks get a run of their own, of the kind of their parent's. They are no part of any request's walk."""
+        self._queues.push(slots, _IN, costs)
+        self._ranking.offer([self._runs.begin_beside(slots, self._view.parents[slots[-1]], reused=reused)])
+
     def touch(self, slots: Sequence[int]) -> None:
         if not slots:
             return
@@ -95,6 +100,9 @@ class Learned:
             walk = self._walks.pop(slots[-1])
             if parent := self._view.parents[slots[0]]:
                 self._walks[parent] = walk
+
+    def retire(self, slots: Sequence[int]) -> None:
+        self._queues.push(slots, _REMEMBER, None)
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         return [uses > 1 for uses in pick(self._runs.uses, pick(self._runs.of, slots))]

@@ -49,6 +49,13 @@ class Runs:
         self.born[run], self.uses[run], self.size[run], self._counted[run] = self.now, uses, 0, 0
         return run
 
+    def begin_beside(self, slots: Sequence[int], parent: int, *, reused: bool) -> int:
+        """Put side blocks in a new run. Its size stays 0, so that its waits are not evidence beside the chain's own."""
+        run = self.begin(1 + reused)
+        self.move(slots, 0, run)
+        self.kind[run], self.size[run] = self.kind[self.of[parent]], 0
+        return run
+
     def move(self, slots: Sequence[int], source: int, run: int) -> None:
         """These blocks are used, and so leave the run that they were in, if any."""
         fill(self.of, slots, run)
@@ -72,7 +79,8 @@ class Runs:
         kinds, since, left, sizes = (view(each)[runs] for each in (self.kind, self._counted, self.left, self.size))
         view(self._counted)[runs] = ages = self.now - view(self.born)[runs]
         ended, self._ended = np.reshape(self._ended, (-1, len(Waits._fields))).T, array("q")
-        return Waits(*np.concatenate((ended, (kinds, since, ages, left, sizes, np.zeros_like(runs))), axis=1))
+        waits = Waits(*np.concatenate((ended, (kinds, since, ages, left, sizes, np.zeros_like(runs))), axis=1))
+        return waits if waits.size.all() else Waits(*(each[waits.size > 0] for each in waits))
 
     def _end(self, run: int, count: int, *, reused: bool) -> None:
         self._ended.extend((self.kind[run], self._counted[run], self.age(run), count, self.size[run], reused))

@@ -76,6 +76,15 @@ class LookupCache(BlockIndex):
     ) -> list[int]:
         return super().allocate(keys, sizes, NO_KEY, False, block_tags=block_tags)
 
+    def allocate_sides(
+        self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key], block_tags: BlockTags, **_: object
+    ) -> list[int]:
+        return self.allocate(keys, sizes, NO_KEY, False, block_tags=block_tags)
+
+    def spare_room_bytes(self, scope: Scope) -> int:
+        """The server evicts by age alone, so there a spare block would push out any other."""
+        return 0
+
     def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
         return True
 

@@ -17,7 +17,7 @@ from kvtier.eviction.base import Policy
 from kvtier.index.block_index import BlockIndex, Space
 from kvtier.index.tags import BlockTags
 from kvtier.keys import SIDE_BLOCK, Chain, Key, Origin, Phase, SideChain, side_keys
-from kvtier.policy.checkpoints import note_checkpoint, side_runs
+from kvtier.policy.checkpoints import note_checkpoint, note_short_hit, occasion_of, side_runs
 from kvtier.policy.hits import SideKeys, hit_ends, needed
 from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, survey
 from kvtier.tensors.layout import BlockLayout
@@ -65,9 +65,12 @@ class SimCache:
 
     def __init__(self, tiers: Sequence[SimTier], blocks: int | BlockLayout = 1) -> None:
         """`tiers` are in order, fastest first. `blocks` is the size of all blocks in bytes, or a model's layout."""
-        self.tiers = tiers
+        self.tiers, self._indexes = tiers, [tier.blocks for tier in tiers]
         self._block_bytes = blocks if isinstance(blocks, int) else blocks.chunk_bytes
         self._layouts = () if isinstance(blocks, int) else blocks.sides
+        self.offers_every_chunk = all(layout.tokens for layout in self._layouts)
+        """Whether a put has a checkpoint for each chunk that it computed. Only a model without states does."""
+        self._hits: set[Key] = set()  # the last key of each hit. No window before one is taken as spare
         self._side_bytes = [layout.size_bytes for layout in self._layouts]
 
     def held(self, chain: Chain) -> int:
@@ -81,13 +84,20 @@ class SimCache:
 
     def last_hit(self, chain: Chain) -> int:
         """Return the last position at which the chain can be restored, or 0."""
-        return max(hit_ends(range(1, self.held(chain) + 1), self._sides(chain), self._are_held), default=0)
+        stop, count, sides = self.held(chain), 2, self._sides(chain)
+        while stop > 0:  # most hits are near the end, so the earlier side keys are seldom hashed
+            if ends := hit_ends(range(max(stop - count, 0) + 1, stop + 1), sides, self._are_held):
+                return ends[-1]
+            stop, count = stop - count, 8 * count
+        return 0
 
     def get(self, chain: Chain) -> list[int]:
         """Load the chain's longest prefix that can be restored, and return how many of its blocks each tier served."""
         if not self._layouts:
             return self._get(chain)
         end = self.last_hit(chain)
+        note_short_hit(self._indexes, chain.keys, end, self.held(chain))
+        self._hits.update(chain.keys[end - 1 : end] if end else ())
         served = self._get(replace(chain, keys=chain.keys[:end]))
         self._get(*self._side_chain(chain, [needed([end], layout.span) for layout in self._layouts]))
         return served
@@ -109,18 +119,19 @@ class SimCache:
         """Do one put of a hybrid model, as the engine's `Saver` does."""
         chain, end = origin.chain, len(origin.chain.keys)
         computed_from = self.held(chain)
+        passed = (at for at, key in enumerate(chain.keys[computed_from:], computed_from + 1) if key in self._hits)
+        computed_from = max(passed, default=computed_from)
         self._put(tiers, chain, origin.phase, origin.prompt_id)
         held = self.held(chain)
         at_end = [needed([end], layout.span) if held == end else [] for layout in self._layouts]
         if any(at_end):
+            occasion = occasion_of(self._indexes, chain.keys, 0 if origin.phase == "decode" else None)
             self._put_sides(tiers, origin, at_end)
             if self._allows(chain, end):
-                note_checkpoint([tier.blocks for tier in self.tiers], chain.keys, self._sides(chain))
-        earlier = [
-            range(computed_from, min(kept, default=held) if layout.tokens else 0)
-            for layout, kept in zip(self._layouts, at_end, strict=True)
-        ]
-        self._put_sides(tiers, origin, earlier, spare=True)
+                note_checkpoint(self._indexes, chain.keys, self._sides(chain), occasion)
+        if self.offers_every_chunk:
+            earlier = [range(computed_from, min(kept, default=held)) for kept in at_end]
+            self._put_sides(tiers, origin, earlier, spare=True)
 
     def _sides(self, chain: Chain) -> list[SideKeys]:
         return [SideKeys(layout.span, partial(side_keys, layout.name, chain.keys)) for layout in self._layouts]
@@ -162,16 +173,17 @@ class SimCache:
         self, tiers: Sequence[SimTier], origin: Origin, positions: Sequence[Sequence[int]], *, spare: bool = False
     ) -> None:
         chain, sizes = self._side_chain(origin.chain, positions)
-        position, allocator = 0, _Allocator(chain)
+        position, allocator = 0, _Allocator(chain := replace(chain, spare=True) if spare else chain)
         while tiers and position < len(chain.keys):
             runs = survey(tiers, chain.keys[position:])
-            if runs := side_runs(runs, chain.parents[position:], sizes[position:], spare):
-                own = sizes[position : position + len(runs[0].slots)]
+            runs, count = side_runs(runs, chain, chain.parents[position:], sizes[position:])
+            if runs:
+                own = sizes[position : position + count]
                 plan = plan_put(runs)
                 for tier, _, slots in plan.revive:
                     tier.blocks.revive(slots)
                 self._write(allocator, plan.targets, Origin(chain, position, prompt_id=origin.prompt_id), own)
-            position += len(runs[0].slots) if runs else 1
+            position += count
 
     def _put(self, tiers: Sequence[SimTier], chain: Chain, phase: Phase, prompt_id: int | None) -> None:
         position, allocator = 0, _Allocator(chain)
