@@ -15,7 +15,7 @@ NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_r
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang vllm
-.PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared
+.PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared bench-checkpoints
 
 # One thread for each model: torch's threads spin while they wait for a core that another test process has.
 test test-pure test-lowest test-slow: export OMP_NUM_THREADS := 1
@@ -121,6 +121,9 @@ bench-sglang:
 
 bench-gate: $(READY)
 	$(PYTHON) -m tests.system.sglang.environment benchmarks/sglang_gate.py $(ARGS)
+
+bench-checkpoints: $(READY)
+	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
 
 bench-shared: $(READY) $(SERVERS)
 	$(BIN)/python -m benchmarks.shared $(ARGS)
