@@ -47,7 +47,7 @@ class TierCounters:
     """Served by a read that another call had begun."""
     damped_promotions: int = 0
     evictions: dict[str, int] = field(
-        default_factory=_zeros("capacity", "finished", "reclaim", "quota", "expired", "discarded")
+        default_factory=_zeros("capacity", "finished", "reclaim", "quota", "expired", "discarded", "spare")
     )
     dropped_writes: dict[str, int] = field(
         default_factory=_zeros("busy", "full", "io_error", "out_of_service", "abandoned")

@@ -14,7 +14,7 @@ Invariants:
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, takewhile
+from itertools import compress, filterfalse, takewhile
 from typing import Protocol
 
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
@@ -222,6 +222,8 @@ class BlockIndex:
         fill(self.state, slots, PENDING)
         if block_tags is not None:
             self.tags.write(slots, block_tags)
+        elif self.sides is not None:  # a slot's last block may have been a side block
+            fill(self.tags.depth, slots, 0)
         scatter(self.size, slots, sizes)
         self.tree.attach(slots, (parents + slots)[: len(slots)])
         self._recycle(named[len(slots) :])
@@ -389,6 +391,9 @@ class BlockIndex:
             self._mark_evicted(victims)
             if self.finished:
                 self.finished.note_unreferenced(lacking(self._refs, self._parents(victims)))
+            if self.sides is not None and (spare := self.sides.spare(victims)):
+                victims = list(filterfalse(set(spare).__contains__, victims))
+                self._note_evicted(spare, "spare", MissCause.EVICTED)
             self._note_evicted(victims, "capacity", MissCause.EVICTED)
         return self.used_bytes <= down_to_bytes
 

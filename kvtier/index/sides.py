@@ -154,8 +154,8 @@ class SideOrder:
             self.marks[slot] = SPARE
 
     def spare(self, slots: Sequence[int]) -> list[int]:
-        """Return those of the blocks that are live and spare."""
-        return having(self._spares.where, slots)
+        """Return those of the blocks that are spare."""
+        return [slot for slot in slots if self.marks[slot] & SPARE]
 
     def is_side(self, slot: int) -> bool:
         return bool(self._depth[slot] & SIDE_BLOCK)

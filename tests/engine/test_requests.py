@@ -138,6 +138,7 @@ async def test_victims_go_by_state_first_and_then_by_the_policy(fake, eviction):
             "finished": 2,
             "reclaim": 0,
             "discarded": 0,
+            "spare": 0,
             "quota": 0,
             "expired": 0,
         }

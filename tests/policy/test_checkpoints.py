@@ -68,6 +68,7 @@ def test_spare_checkpoints_leave_oldest_first_and_before_any_other_block(evictio
     serve(cache := in_memory(STATE, 24, eviction), "ab", "wx", "abcd", "wxyz")
     cache.tiers[0].blocks.allocate([key("plain")], [PAGE], NO_KEY, True)
     assert [cache.last_hit(chain(names)) for names in ("ab", "wx", "abcd", "wxyz")] == [0, 2, 4, 4]
+    assert +Counter(cache.tiers[0].blocks.counters.evictions) == {"spare": 1}
 
 
 @every_policy

@@ -37,5 +37,5 @@ def demand(trace: Trace, layout: ReplicaLayout, min_tokens: int = 0) -> Demand:
         if admitted[number]:
             hits[number] = cache.get(chain)[0]
             cache.put(chain)
-    kept_bytes = tier.blocks.used_bytes - sum(tier.blocks.sizes(list(tier.blocks.finished)))
+    kept_bytes = tier.blocks.used_bytes - tier.blocks.policy.stats().get("spare_bytes", 0)
     return Demand(trace.token_share(hits), rows_bytes, kept_bytes - rows_bytes)
