@@ -15,7 +15,8 @@ from kvtier.cli.simulate import simulate
 from kvtier.cli.store.command import store
 from kvtier.cli.wear import wear
 from kvtier.errors import KVTierError
-from kvtier.integrations.sglang.config import flags
+from kvtier.integrations.sglang import config as sglang_config
+from kvtier.integrations.vllm import config as vllm_config
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -63,5 +64,14 @@ def demo(model: str, tokens: int, directory: Path | None, as_json: bool) -> None
 @json_option
 def sglang_flags(settings: Path, as_json: bool) -> None:
     """Print the flags that make kvtier, with this SETTINGS file, SGLang's storage backend."""
-    found = flags(settings)
+    found = sglang_config.flags(settings)
+    echo_result(as_json, {"flags": found}, shlex.join(found))
+
+
+@main.command("vllm-flags")
+@click.argument("settings", type=PathOption())
+@json_option
+def vllm_flags(settings: Path, as_json: bool) -> None:
+    """Print the flags that put kvtier, with this SETTINGS file, under vLLM's offloading."""
+    found = vllm_config.flags(settings)
     echo_result(as_json, {"flags": found}, shlex.join(found))

@@ -12,7 +12,8 @@ from click.testing import CliRunner
 import kvtier
 from kvtier import KVTierError
 from kvtier.cli import main
-from kvtier.integrations.sglang import pages, plugin, weights
+from kvtier.integrations import weights
+from kvtier.integrations.sglang import pages, plugin
 from kvtier.integrations.sglang.config import BackendConfig
 from tests.support import processes
 
@@ -125,7 +126,7 @@ def test_weights_that_are_swapped_after_the_start_are_noticed(tmp_path, swap, no
     made = "mkdir v1 v2; touch v1/model.bin v2/model.bin; ln -s v1 current; ln -s current served; sleep 0.05"
     subprocess.run(made, shell=True, cwd=tmp_path, check=True)
     code = """
-        from kvtier.integrations.sglang import weights
+        from kvtier.integrations import weights
         os.chdir(sys.argv[1]); os.system(sys.argv[2])
         print(weights.changed_since_start(weights.model_files(weights.Path("served"))))
     """

@@ -111,7 +111,7 @@ class Get(Call):
         read, at, lent, backfill = None, 0, None, None
         if plan.needs_read:
             read, at = self._read_in_flight(batch, dest)
-            if read is None and dest is not None:
+            if read is None and dest is not None and not plan.is_remote:  # a network client copies in any case
                 lent = self.lend(dest.cut(0, batch.count))
         if lent is None:
             self.allocate_promotions(batch, plan.promote_to, sizes)

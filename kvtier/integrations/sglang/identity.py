@@ -14,7 +14,8 @@ import sglang
 from sglang.srt import runtime_context
 
 from kvtier import digest
-from kvtier.integrations.sglang import plugin, weights
+from kvtier.integrations import weights
+from kvtier.integrations.sglang import plugin
 
 # The arguments that change the KV, by their section of SGLang's configuration. Any that a version lacks count as unset.
 _ARGUMENTS = {
@@ -148,15 +149,11 @@ class ServerIdentity:
         return digest({role: self._checksum(*source) for role, source in models.items()})
 
     def _checksum(self, path: str, revision: str | None) -> bytes:
-        folder = Path(path) if os.path.exists(path) else _downloaded(path, revision)
-        files = weights.model_files(folder)
-        summed = weights.checksum(files)
-        # The first download of a model comes after the start, and cannot have replaced other weights.
-        is_only_download = not os.path.exists(path) and files and len(os.listdir(folder.parent)) == 1
-        if not files or _loads_from_elsewhere():
-            self._make_private(f"The weights of {path} are not loaded from files here", _NAME_THE_WEIGHTS)
-        elif not is_only_download and weights.changed_since_start(files):
-            self._make_private(f"The weights of {path} have changed since it started", _NAME_THE_WEIGHTS)
+        summed, doubt = weights.identify(path, revision, argument("model", "download_dir"))
+        if _loads_from_elsewhere():
+            doubt = f"The weights of {path} are not loaded from files here"
+        if doubt:
+            self._make_private(doubt, _NAME_THE_WEIGHTS)
         return summed
 
     def _make_private(self, why: str, remedy: str) -> None:
@@ -183,15 +180,3 @@ def _loads_from_elsewhere() -> bool:
         "remote" in load_format or "expert_pack" in load_format or argument("model", "weight_cache_mode") == "client"
     )
     return remote or any(argument("server_args", name) for name in _WEIGHTS_FROM_ELSEWHERE.split())
-
-
-def _downloaded(name: str, revision: str | None) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
-    for folder in (argument("model", "download_dir"), None):
-        for marker in ("config.json", "adapter_config.json"):
-            with suppress(ValueError):  # not a valid name on the hub
-                found = try_to_load_from_cache(name, marker, cache_dir=folder, revision=revision)
-                if isinstance(found, str) and weights.model_files(Path(found).parent):
-                    return Path(found).parent
-    return Path(name)

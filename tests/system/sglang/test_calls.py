@@ -22,7 +22,8 @@ from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvtier import KVTierError
-from kvtier.integrations.sglang import KVTierStorage, weights
+from kvtier.integrations import weights
+from kvtier.integrations.sglang import KVTierStorage
 from kvtier.integrations.sglang.plugin import HOOK_STATE
 from tests.support.drives import Faults
 
@@ -176,7 +177,7 @@ def test_servers_on_one_store_hit_only_what_means_the_same_to_them(store, writer
 @pytest.mark.parametrize(("named", "hits"), [({}, 0), ({"kvtier_weights": "v1"}, 8)], ids=["checksummed", "named"])
 def test_other_weights_under_the_same_path_miss_after_a_restart(store, tmp_path, monkeypatch, named, hits):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(weights, "changed_since_start", lambda files: False)
+    monkeypatch.setattr(weights, "changed_since_start", lambda *_: False)
     (model := tmp_path / "model").mkdir()
     (file := model / "model.safetensors").write_bytes(b"first")
     times = file.stat().st_atime_ns, file.stat().st_mtime_ns
@@ -208,7 +209,7 @@ def test_a_file_that_changes_the_kv_counts_by_its_contents(store, tmp_path, monk
 
     with started("scales.json", "1.0") as storage:
         assert storage._identity.is_private  # the file is newer than this process, which may have loaded another
-    monkeypatch.setattr(weights, "changed_since_start", lambda files: False)
+    monkeypatch.setattr(weights, "changed_since_start", lambda *_: False)
     with started("scales.json", "1.0") as storage:
         write(storage)
     for name, text, hits in (("scales.json", "2.0", 0), ("copy.json", "1.0", 8)):

@@ -17,6 +17,37 @@ _READ_BYTES = 8 << 20
 _THREADS = 8
 
 
+def identify(
+    name: str, revision: str | None, download_dir: str | None, started_s: float | None = None
+) -> tuple[bytes, str | None]:
+    """Return the checksum of a model, given its path or its name on the hub, and any reason to distrust it."""
+    folder = folder_of(name, revision, download_dir)
+    files = model_files(folder)
+    summed = checksum(files)
+    if not files:
+        return summed, f"The weights of {name} are not loaded from files here"
+    # The first download of a model comes after the start, and cannot have replaced other weights.
+    is_only_download = not os.path.exists(name) and len(os.listdir(folder.parent)) == 1
+    if not is_only_download and changed_since_start(files, started_s):
+        return summed, f"The weights of {name} have changed since it started"
+    return summed, None
+
+
+def folder_of(name: str, revision: str | None, download_dir: str | None) -> Path:
+    """Return a model's path, or else where the hub's client has downloaded it, if it has."""
+    if os.path.exists(name):
+        return Path(name)
+    from huggingface_hub import try_to_load_from_cache
+
+    for folder in (download_dir, None):
+        for marker in ("config.json", "adapter_config.json", "params.json"):
+            with suppress(ValueError):  # not a valid name on the hub
+                found = try_to_load_from_cache(name, marker, cache_dir=folder, revision=revision)
+                if isinstance(found, str) and model_files(Path(found).parent):
+                    return Path(found).parent
+    return Path(name)
+
+
 def model_files(path: Path) -> list[Path]:
     """Return the weights, with the configuration and code beside them, or nothing if there are no weights."""
     with suppress(OSError):
@@ -36,10 +67,11 @@ def contents_checksum(file: Path) -> str:
     return xxh3_128(file.read_bytes()).hexdigest()
 
 
-def changed_since_start(files: list[Path]) -> bool:
-    """Whether what this process loaded may not be what is there now."""
-    ticks = int(Path("/proc/self/stat").read_text(errors="replace").rpartition(")")[2].split()[19])
-    started_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+def changed_since_start(files: list[Path], started_s: float | None = None) -> bool:
+    """Whether what an engine loaded may not be what is there now. By default it started with this process."""
+    if started_s is None:
+        ticks = int(Path("/proc/self/stat").read_text(errors="replace").rpartition(")")[2].split()[19])
+        started_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
     return max(map(_changed_s, {step for file in files for step in _path_steps(file.absolute())})) > started_s
 
 
