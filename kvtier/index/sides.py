@@ -33,6 +33,8 @@ OLDEST = 8
 """On a side block: its chain has no older kept checkpoint after its last fork."""
 FORK = 16
 """On a block of a chain: prompts have parted after it, even if only one of them is still here."""
+ANSWER = 32
+"""On a block of a chain: it was put as part of an answer."""
 
 _QUEUED = 1
 _IN = route({}, _QUEUED)

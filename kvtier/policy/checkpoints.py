@@ -8,17 +8,19 @@ When a checkpoint is put, the older ones of its chain become spare, except
 - those up to the chain's last fork, which other prompts share, and
 - the latest at which a prompt or a hit ended, if the new one is an answer's, or if no get has used it and so it may be.
   A chat template may rewrite an answer, and then the next turn goes on from the end of the prompt.
+
+An answer that was rewritten makes no fork, and its own checkpoint becomes spare.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import reduce
-from itertools import accumulate, takewhile, tee
+from itertools import accumulate, tee
 from operator import or_
 
 from kvtier.columns import having
 from kvtier.index.block_index import ABSENT, BlockIndex, fitting
-from kvtier.index.sides import END, FORK, OLDEST, SPARE, USED
+from kvtier.index.sides import ANSWER, END, FORK, OLDEST, SPARE, USED
 from kvtier.index.tags import scope_of
 from kvtier.keys import SIDE_BLOCK, Key, SideChain
 from kvtier.limits import MAX_KEYS
@@ -43,8 +45,9 @@ def occasion_of(
     indexes: Sequence[BlockIndex], keys: Sequence[Key], decode_from: int | None = None, prompt_blocks: int = 0
 ) -> Occasion:
     """Return the occasion of a checkpoint at the end of a chain, given the hints of its put."""
-    if keys and any(_goes_on(blocks, blocks.table.find(keys[-1])) for blocks in indexes):
-        return Occasion.BRANCH
+    for blocks in indexes if keys else ():
+        if _unused_answer(blocks, _children(blocks, blocks.table.find(keys[-1]))[1]) is None:
+            return Occasion.BRANCH
     if decode_from is not None and decode_from < len(keys):
         return Occasion.ANSWER
     # A hit must leave a token to compute, so a prompt's checkpoint may be a chunk before its end.
@@ -62,9 +65,12 @@ def last_fork(indexes: Sequence[BlockIndex], keys: Sequence[Key]) -> int:
     """Return the last position at which a chain parts from another in some tier, or is known to have done so, or 0."""
     fork = 0
     for blocks in indexes:
-        slots = blocks.table.find_all(keys)
+        tree, slots = blocks.tree, blocks.table.find_all(keys)
         for position in range(len(slots) - 1, fork, -1):
-            if _forks(blocks, slots[position - 1], slots[position]):
+            is_marked = blocks.sides is not None and blocks.sides.marks[slots[position - 1]] & FORK
+            if is_marked or (
+                tree.has_sibling(slot := slots[position]) and _children(blocks, tree.parent[slot], slot)[1]
+            ):
                 fork = position
                 break
     return fork
@@ -124,7 +130,8 @@ def note_checkpoint(
     sides = [side for side in sides if side.span < MAX_KEYS]  # a hit needs all blocks of the others
     if not (keys and sides):
         return
-    for side, earlier in zip(sides, tee(_walk_back(indexes, keys), len(sides)), strict=True):
+    walk = _walk_back(indexes, keys, occasion is Occasion.ANSWER)
+    for side, earlier in zip(sides, tee(walk, len(sides)), strict=True):
         _note_side(indexes, keys, side, earlier, occasion)
     if occasion is Occasion.BRANCH:
         _mark(indexes, keys[-1], FORK)
@@ -168,12 +175,16 @@ def _note_side(
         blocks.keep(blocks.table.find_all(own), reused=reused)
     _mark(indexes, own[-1], END * (occasion in (Occasion.PROMPT_END, Occasion.BRANCH)), without=USED | OLDEST)
     _mark(indexes, oldest, OLDEST * is_settled)
+    if occasion is Occasion.ANSWER and also_kept:
+        for key in keys[also_kept.stop :]:
+            _mark(indexes, key, ANSWER)
 
 
-def _walk_back(indexes: Sequence[BlockIndex], keys: Sequence[Key]) -> Iterator[int]:
+def _walk_back(indexes: Sequence[BlockIndex], keys: Sequence[Key], is_answer: bool) -> Iterator[int]:
     """Yield, falling, the positions before a chain's last one at which some tier has a kept side block.
 
     The walk ends at the chain's last fork, which it marks. The first position after that fork is always yielded.
+    On the way, it makes the checkpoints of rewritten answers spare. A second answer to a prompt rewrites nothing.
     """
     ordered, fork = [(blocks, blocks.sides) for blocks in indexes if blocks.sides], 0
     for stop in range(len(keys), 1, 1 - _PAGE_KEYS):
@@ -184,10 +195,14 @@ def _walk_back(indexes: Sequence[BlockIndex], keys: Sequence[Key]) -> Iterator[i
                 continue
             for position in range(stop - 2, first - 1, -1):
                 slot, following = slots[position - first], slots[position - first + 1]
-                if _forks(blocks, slot, following):
+                sides, others = _children(blocks, slot, following)
+                rewritten = None if is_answer or order.marks[following] & ANSWER else _unused_answer(blocks, others)
+                if order.marks[slot] & FORK or (others and rewritten is None):
                     forks.append(position + 1)
                     break
-                if _kept(blocks, _few_side_blocks(blocks, slot, following)):
+                if rewritten:
+                    blocks.demote(_kept(blocks, rewritten))
+                if _kept(blocks, sides):
                     found.add(position)
         if fork := max(forks):
             _mark(indexes, keys[fork - 1], FORK)
@@ -198,24 +213,26 @@ def _walk_back(indexes: Sequence[BlockIndex], keys: Sequence[Key]) -> Iterator[i
         yield fork
 
 
-def _forks(blocks: BlockIndex, slot: int, following: int) -> bool:
-    """Whether prompts part between a block and the next one of its chain."""
-    if blocks.sides is not None and blocks.sides.marks[slot] & FORK:
-        return True
-    return blocks.tree.has_sibling(following) and _goes_on(blocks, blocks.tree.parent[following], following)
+def _children(blocks: BlockIndex, slot: int, but: int = 0) -> tuple[list[int], list[int]]:
+    """Return a block's side blocks, and its other children except `but`. The search ends with the second of those."""
+    sides, others = list[int](), list[int]()
+    for child in blocks.tree.children(slot):
+        if child != but:
+            (sides if blocks.tags.depth[child] & SIDE_BLOCK else others).append(child)
+        if len(others) > 1:
+            break
+    return sides, others
 
 
-def _goes_on(blocks: BlockIndex, slot: int, but: int = 0) -> bool:
-    """Whether a chain goes on from a block, other than by the child `but`."""
-    depth = blocks.tags.depth
-    return any(child != but and not depth[child] & SIDE_BLOCK for child in blocks.tree.children(slot))
-
-
-def _few_side_blocks(blocks: BlockIndex, slot: int, following: int) -> list[int]:
-    """Return a block's side blocks, as far as they come before any child that leaves the chain."""
-    depth = blocks.tags.depth
-    others = (child for child in blocks.tree.children(slot) if child != following)
-    return list(takewhile(lambda child: depth[child] & SIDE_BLOCK, others))
+def _unused_answer(blocks: BlockIndex, branches: Sequence[int]) -> list[int] | None:
+    """If the branches are just one answer that no request has used, return its side blocks."""
+    found = list[int]()
+    while branches:
+        if blocks.sides is None or len(branches) > 1 or not blocks.sides.marks[branches[0]] & ANSWER:
+            return None
+        sides, branches = _children(blocks, branches[0])
+        found += sides
+    return None if blocks.sides and any(blocks.sides.marks[slot] & USED for slot in found) else found
 
 
 def _kept(blocks: BlockIndex, slots: Sequence[int]) -> list[int]:

@@ -56,6 +56,32 @@ def test_a_turn_makes_the_checkpoint_that_it_went_on_from_spare_and_a_hit_there_
     assert kept(cache, "abcdef", STATE) == [2, 6]
 
 
+def answer(cache, names):
+    cache.put(chain(names), "decode")
+
+
+def test_a_conversation_whose_answers_are_rewritten_keeps_only_its_latest_prompts_and_answers_checkpoints():
+    cache = in_memory(STATE)
+    for names in ("ab", "abcd", "abcdef"):
+        assert serve(cache, names) == len(names) - 2
+        answer(cache, names + "XY")
+    assert [kept(cache, names, STATE) for names in ("abXY", "abcdXY", "abcdefXY")] == [[], [], [6, 8]]
+
+
+@pytest.mark.parametrize("other_use", ["a second answer", "a hit", "a next turn"])
+def test_an_answer_that_is_not_alone_or_is_in_use_makes_a_fork(other_use):
+    serve(cache := in_memory(STATE), "ss")
+    answer(cache, "ssX")
+    if other_use == "a second answer":
+        answer(cache, "ssY")
+    elif other_use == "a hit":
+        cache.get(chain("ssXz"))
+    else:
+        cache.put(chain("ssXz"))
+    serve(cache, "ssab")
+    assert max(kept(cache, "ssXz", STATE)) > 2 and kept(cache, "ssab", STATE) == [2, 4]
+
+
 def test_only_the_windows_of_the_last_position_are_kept_even_if_they_were_spare():
     serve(cache := in_memory(WIDE_WINDOW), "abcdef", "abcdefg")
     assert kept(cache, "abcdefg", WIDE_WINDOW) == [5, 6, 7]

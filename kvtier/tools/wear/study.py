@@ -168,9 +168,6 @@ class WearStudy:
                 cache.put(request.prompt, "prefill", prompt_id)
             if request.answered:
                 cache.put(request.answered, "decode", prompt_id)
-                if self._blocks.sides and not self.load.is_recorded:
-                    # The next turn cannot go on from a made-up answer, so the prompt's checkpoint must not be spare.
-                    cache.put(request.prompt, "prefill", prompt_id)
             for placement, flash in flashes.items():
                 stalls[placement][rank] += flash.stalls
                 flash.stalls = 0
