@@ -123,7 +123,7 @@ bench-gate: $(READY)
 	$(PYTHON) -m tests.system.sglang.environment benchmarks/sglang_gate.py $(ARGS)
 
 bench-checkpoints: $(READY)
-	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
+	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
 bench-shared: $(READY) $(SERVERS)
 	$(BIN)/python -m benchmarks.shared $(ARGS)

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import product
 
 import click
-from harness import row
 
-from kvtier import Part
+from benchmarks.harness import row
+from benchmarks.models import MODELS
 from kvtier.eviction import POLICIES
 from kvtier.keys import Origin
 from kvtier.policy.checkpoints import Occasion, occasion_of
@@ -17,24 +17,6 @@ from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import SimCache, SimMemory, replay
 from kvtier.tools.traces.reader import load
 
-# What `kvtier doctor --model` finds in transformers' default configs.
-MODELS = {
-    "Qwen3.5": (
-        Part("kv", 8, (2, 4, 256), "bfloat16"),
-        Part("conv", 24, (8192, 4), "bfloat16", state=True),
-        Part("recurrent", 24, (32, 128, 128), "float32", state=True),
-    ),
-    "gpt-oss": (Part("kv", 18, (2, 8, 64), "bfloat16"), Part("window", 18, (2, 8, 64), "bfloat16", window=128)),
-    "DeepSeek-V4-Flash": (
-        Part("window", 43, (1, 512), "bfloat16", window=128),
-        Part("coarse", 23, (512,), "bfloat16", every=128),
-        Part("fine", 20, (512,), "bfloat16", every=4),
-        Part("indexer", 20, (128,), "bfloat16", every=4),
-        Part("coarse_tail", 23, (128, 1024), "bfloat16", state=True),
-        Part("fine_tail", 20, (8, 2048), "bfloat16", state=True),
-        Part("indexer_tail", 20, (8, 512), "bfloat16", state=True),
-    ),
-}
 SHARES = (0.003, 0.01, 0.03, 0.1, 0.3, 5.0)  # the last holds a checkpoint for every chunk of each model
 
 
@@ -68,7 +50,7 @@ class EachEnd(SimCache):
 
 
 class LastAlone(EachEnd):
-    """The same, but a checkpoint is dropped when a prompt goes on from it, unless another has done so before."""
+    """Keeps a conversation's last checkpoint alone: one that a prompt goes on from leaves first, except at a fork."""
 
     def put(self, chain):
         blocks, hit = self.tiers[0].blocks, self.last_hit(chain)

@@ -16,24 +16,17 @@ import kvtier
 from benchmarks import checks
 from benchmarks.contenders import own
 from benchmarks.memory import Arena, arena_for
+from benchmarks.models import MODELS
 from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier import Part
 
 CHUNK_TOKENS, GETS = 256, 6
 PROMPTS = (2048, 6144)
-MODELS = {
-    "Qwen3.5": (
-        Part("full", 8, (2, 4, 256), "bfloat16"),
-        Part("conv", 24, (8192, 4), "bfloat16", state=True),
-        Part("ssm", 24, (32, 128, 128), "float32", state=True),
-    ),
-    "gpt-oss": (Part("full", 18, (2, 8, 64), "bfloat16"), Part("local", 18, (2, 8, 64), "bfloat16", window=128)),
-}
 
 
 def cases(plan: Plan) -> Cases:
     arena = arena_for(plan)
-    for model, tokens, tier in product(MODELS, PROMPTS, ("ssd", "host")):
+    for model, tokens, tier in product(("Qwen3.5", "gpt-oss"), PROMPTS, ("ssd", "host")):
         parts = [_scaled(part, plan) for part in MODELS[model]]
         chunks = round(sum(_loaded_bytes(part, tokens) for part in parts) / (parts[0].row_bytes * CHUNK_TOKENS))
         runs = {"hybrid": (parts, tokens), "plain": (parts[:1], chunks * CHUNK_TOKENS)}
