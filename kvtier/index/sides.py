@@ -12,7 +12,7 @@ The policy never sees a spare block, and remembers no evicted side block: a conv
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice, takewhile
+from itertools import groupby, islice, takewhile
 
 from kvtier.columns import Column, column, extend, extremes, having, lacking, pick
 from kvtier.eviction.base import Eviction
@@ -110,7 +110,8 @@ class SideOrder:
         rows, kept, spare = self._sorted(slots)
         self._policy.touch(rows)
         self._forget_dead_ends(rows)
-        self.keep(kept + spare, reused=True)
+        if sides := kept + spare:
+            self.keep(sides, reused=True)
 
     def renew(self, slots: Sequence[int]) -> None:
         self._policy.renew(lacking(self._spares.where, slots))
@@ -141,12 +142,14 @@ class SideOrder:
                 self.marks[slot] = self.marks[slot] & OLDEST | END | USED
 
     def keep(self, slots: Sequence[int], *, reused: bool) -> None:
-        """Have the policy order these live side blocks, as just used."""
-        if slots:
-            self.remove(slots)
-            self.insert_sides(slots, self._costs(slots), reused=reused)
-            for slot in slots:
-                self.marks[slot] &= ~SPARE
+        """Have the policy order these live side blocks, as just used. One that counts as reused stays so."""
+        flags = self.reused(slots)
+        self.remove(slots)
+        for flag, group in groupby(zip(slots, flags, strict=True), lambda pair: reused or pair[1]):
+            own = [slot for slot, _ in group]
+            self.insert_sides(own, self._costs(own), reused=flag)
+        for slot in slots:
+            self.marks[slot] &= ~SPARE
 
     def demote(self, slots: Sequence[int]) -> None:
         """Make these live side blocks spare."""

@@ -54,6 +54,20 @@ def occasion_of(
     return Occasion.MID_PROMPT if len(keys) < prompt_blocks - 1 else Occasion.PROMPT_END
 
 
+def kept_at(
+    end: int, sides: Sequence[SideKeys], computed_from: int, *, has_states: bool
+) -> tuple[list[SideKeys], list[list[int]]]:
+    """Return the sides with the spans that are kept at a chain's end, and the positions at which a put stores each.
+
+    A model without states keeps one block more of each window, which allows a hit one chunk before the end too. That
+    serves a prompt which differs only in a last message that crosses a chunk's edge. A put has that block only if it
+    is not before `computed_from`.
+    """
+    kept = [side._replace(span=side.span + (not has_states)) for side in sides]
+    firsts = [min(computed_from, end - side.span) for side in sides]
+    return kept, [needed([end], side.span, max(first, 0)) for side, first in zip(kept, firsts, strict=True)]
+
+
 def side_blocks(blocks: BlockIndex, slots: Iterable[int]) -> list[int]:
     """Return the side blocks that hang off these blocks."""
     depth = blocks.tags.depth

@@ -7,7 +7,7 @@ from kvtier import Part
 from kvtier.eviction import POLICIES
 from tests.support import blocks
 from tests.support.blocks import KIB, MIB, payloads, tier
-from tests.support.hybrids import computed, hybrid, prompt, restore, save
+from tests.support.hybrids import blank, computed, hybrid, prompt, restore, save
 from tests.support.tensors import CHUNK, open_cache
 
 PAGE = 4 * KIB
@@ -66,6 +66,17 @@ async def test_earlier_windows_are_stored_only_if_they_can_give_a_hit(parts, pag
     async with open_cache(hybrid(*parts)) as cache:
         await save(cache, A)
         assert tier(cache, "host")["used_bytes"] == pages * PAGE
+
+
+async def test_a_full_tier_keeps_the_window_before_the_last_but_never_one_that_a_get_left_unfilled():
+    model = hybrid(ROWS, WINDOW)
+    async with open_cache(model, host={"capacity": 10 * PAGE}) as cache:
+        await save(cache, A)
+        assert await cache.positions(A) == [7 * CHUNK, 8 * CHUNK]
+        await cache.get(A, out := blank(model, len(A)))
+        await cache.purge(everything=True)
+        await cache.put(A, out)
+        assert await cache.positions(A) == [8 * CHUNK]
 
 
 async def test_a_block_cache_keeps_the_latest_blocks_of_each_part_that_it_puts_in_a_call_of_its_own():

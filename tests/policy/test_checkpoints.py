@@ -82,11 +82,11 @@ def test_an_answer_that_is_not_alone_or_is_in_use_makes_a_fork(other_use):
     assert max(kept(cache, "ssXz", STATE)) > 2 and kept(cache, "ssab", STATE) == [2, 4]
 
 
-def test_only_the_windows_of_the_last_position_are_kept_even_if_they_were_spare():
+def test_only_the_windows_of_the_last_two_positions_are_kept_even_if_they_were_spare():
     serve(cache := in_memory(WIDE_WINDOW), "abcdef", "abcdefg")
-    assert kept(cache, "abcdefg", WIDE_WINDOW) == [5, 6, 7]
+    assert kept(cache, "abcdefg", WIDE_WINDOW) == [4, 5, 6, 7]
     cache.put(chain("abcd"))
-    assert kept(cache, "abcdefg", WIDE_WINDOW) == [2, 3, 4, 5, 6, 7]
+    assert kept(cache, "abcdefg", WIDE_WINDOW) == [1, 2, 3, 4, 5, 6, 7]
 
 
 @every_policy
@@ -125,6 +125,11 @@ def test_under_arc_a_conversation_that_has_come_back_outlasts_a_scan_with_its_ne
     assert [cache.last_hit(chain(names)) for names in ("abcd", "xyz")] == [4, 0]
 
 
+def test_under_arc_a_one_time_question_leaves_its_documents_window_among_the_reused_blocks():
+    serve(cache := in_memory(WINDOW, 30), "doc1", "doc2", "doc3", *"0123456789ABCDEFGH")
+    assert cache.last_hit(chain("doc4")) == 3
+
+
 def test_side_blocks_do_not_disturb_what_learned_sees_of_requests():
     caches = [in_memory(layout, eviction="learned") for layout in (PAGE, STATE)]
     seen = []
@@ -151,10 +156,10 @@ def test_spare_windows_take_nothing_from_conversations_that_only_go_on(eviction)
 def test_spare_windows_gain_room_while_prompts_branch_and_lose_it_when_rows_are_missed(eviction):
     cache = in_memory(WINDOW, 400, eviction)
     documents = [(number,) * 8 for number in range(150)]
-    hits = [serve(cache, (*names, "first"), (*names, "second")) for names in documents]
+    hits = [serve(cache, (*names, *"one"), (*names, *"two")) for names in documents]
     stats = cache.tiers[0].blocks.policy.stats
     assert hits.count(0) <= 2 and stats()["spare_target_bytes"] > 0
-    serve(cache, *[(-1 - number,) * 8 for number in range(46)] * 4)
+    serve(cache, *[(-1 - number,) * 8 for number in range(41)] * 4)
     assert stats()["spare_target_bytes"] == 0
 
 
@@ -176,7 +181,7 @@ def test_a_log_keeps_spare_blocks_while_it_has_room_and_takes_none_once_it_has_b
     log.blocks.finish([slot for slot, live in enumerate(log.blocks.live) if live])
     before_bytes = log.written_bytes
     serve(cache, "stuvwxyz")
-    assert log.written_bytes - before_bytes == 9 * PAGE
+    assert log.written_bytes - before_bytes == (8 + 2) * PAGE
 
 
 def test_a_tier_keeps_the_older_checkpoint_until_it_has_a_newer_one():

@@ -10,8 +10,8 @@ from kvtier.engine.hybrid.lookup import SideLookup
 from kvtier.errors import ENDS_A_CALL, Reason
 from kvtier.keys import Key
 from kvtier.memory.buffers import Buffers
-from kvtier.policy.checkpoints import Occasion, note_checkpoint, occasion_of
-from kvtier.policy.hits import SideKeys, needed
+from kvtier.policy.checkpoints import Occasion, kept_at, note_checkpoint, occasion_of
+from kvtier.policy.hits import SideKeys
 from kvtier.runtime import clock
 from kvtier.tiers.stack import TierStack
 
@@ -64,16 +64,17 @@ class Saver:
         computed_from, end = self._computed_from(keys, args.first), len(keys)
         rows = await self._put_rows(args, hints)
         given, reason = source.given(args.first, rows.held), rows.reason
-        at_end = [needed([end], side.span) if rows.held == end else [] for side in sides]
+        kept, at_end = kept_at(end, sides, computed_from, has_states=source.has_states)
+        at_end = [own if rows.held == end else [] for own in at_end]
         if any(at_end) and reason not in ENDS_A_CALL:
             occasion = occasion_of(self._tiers.indexes(), keys, hints.decode_from, hints.prompt_blocks)
             own = PutHints(prompt_id=hints.prompt_id, mid_prompt=occasion is Occasion.MID_PROMPT)
             reason = await self._store(args.after(clock.now_s() - began_s), own, source, at_end, given) or reason
             if not self._lookup.missing(sides, end):
-                note_checkpoint(self._tiers.indexes(), keys, sides, occasion)
+                note_checkpoint(self._tiers.indexes(), keys, kept, occasion)
         earlier = [
-            [position for position in own if computed_from <= position < min(kept, default=end)]
-            for own, kept in zip(given, at_end, strict=True)
+            [position for position in own if computed_from <= position < min(last, default=end)]
+            for own, last in zip(given, at_end, strict=True)
         ]
         if any(earlier) and not source.has_states and reason not in ENDS_A_CALL:
             own = PutHints(prompt_id=hints.prompt_id)

@@ -17,7 +17,7 @@ from kvtier.eviction.base import Policy
 from kvtier.index.block_index import BlockIndex, Space
 from kvtier.index.tags import BlockTags
 from kvtier.keys import SIDE_BLOCK, Chain, Key, Origin, Phase, SideChain, side_keys
-from kvtier.policy.checkpoints import note_checkpoint, note_short_hit, occasion_of, side_runs
+from kvtier.policy.checkpoints import kept_at, note_checkpoint, note_short_hit, occasion_of, side_runs
 from kvtier.policy.hits import SideKeys, hit_ends, needed
 from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, survey
 from kvtier.tensors.layout import BlockLayout
@@ -68,7 +68,8 @@ class SimCache:
         self.tiers, self._indexes = tiers, [tier.blocks for tier in tiers]
         self._block_bytes = blocks if isinstance(blocks, int) else blocks.chunk_bytes
         self._layouts = () if isinstance(blocks, int) else blocks.sides
-        self.offers_every_chunk = all(layout.tokens for layout in self._layouts)
+        self._has_states = not all(layout.tokens for layout in self._layouts)
+        self.offers_every_chunk = not self._has_states
         """Whether a put has a checkpoint for each chunk that it computed. Only a model without states does."""
         self._hits: set[Key] = set()  # the last key of each hit. No window before one is taken as spare
         self._side_bytes = [layout.size_bytes for layout in self._layouts]
@@ -123,14 +124,15 @@ class SimCache:
         computed_from = max(passed, default=computed_from)
         self._put(tiers, chain, origin.phase, origin.prompt_id)
         held = self.held(chain)
-        at_end = [needed([end], layout.span) if held == end else [] for layout in self._layouts]
+        kept, at_end = kept_at(end, self._sides(chain), computed_from, has_states=self._has_states)
+        at_end = [own if held == end else [] for own in at_end]
         if any(at_end):
             occasion = occasion_of(self._indexes, chain.keys, 0 if origin.phase == "decode" else None)
             self._put_sides(tiers, origin, at_end)
             if self._allows(chain, end):
-                note_checkpoint(self._indexes, chain.keys, self._sides(chain), occasion)
+                note_checkpoint(self._indexes, chain.keys, kept, occasion)
         if self.offers_every_chunk:
-            earlier = [range(computed_from, min(kept, default=held)) for kept in at_end]
+            earlier = [range(computed_from, min(own, default=held)) for own in at_end]
             self._put_sides(tiers, origin, earlier, spare=True)
 
     def _sides(self, chain: Chain) -> list[SideKeys]:
