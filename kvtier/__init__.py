@@ -3,6 +3,7 @@
 from kvtier.api.block_cache import BlockCache
 from kvtier.api.block_request import BlockRequest
 from kvtier.api.blocking import BlockingBlockCache, BlockingBlockRequest, BlockingKVCache, BlockingRequest
+from kvtier.api.eviction_order import EvictionOrder
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
 from kvtier.api.regions import Regions
@@ -26,6 +27,7 @@ __all__ = [
     "BlockingBlockRequest",
     "BlockingKVCache",
     "BlockingRequest",
+    "EvictionOrder",
     "Explanation",
     "Hit",
     "HostSettings",
