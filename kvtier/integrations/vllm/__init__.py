@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import Any
 
-_MODULES = {"KVTier": "tier", "OffloadingConnector": "connector"}
+_MODULES = {
+    "KVTier": "tier",
+    "OffloadingConnector": "connector",
+    "ArcScheduler": "eviction.schedulers",
+    "LearnedScheduler": "eviction.schedulers",
+    "ArcCachePolicy": "eviction.ram_tier",
+    "LearnedCachePolicy": "eviction.ram_tier",
+}
 
 
 def __getattr__(name: str) -> Any:
