@@ -6,7 +6,7 @@ stream is captured. Only the coroutines run on the cache's event loop. Importing
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ from kvtier.tensors.capture import CallerStream, as_pages
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import KV
 from kvtier.tensors.parts import PartViews, allocate, leading
-from kvtier.tensors.sides import SideDest, SideSource, check_end, sides_along
+from kvtier.tensors.sides import SideDest, SideSource, check_end, check_room, sides_along
 from kvtier.tiers.hbm import HbmTier
 from kvtier.token_keys import ChainSeed
 
@@ -94,6 +94,7 @@ class KVCalls:
         span = self.span(prompt, view, start, stop, timeout, zero_copy)
         if view is not None:
             view.check_pages(span.start, self._end(span), writable=True)
+            check_room(view, self._end(span))
         if view is None or self._layout.sides:
             return partial(self._look_and_get, span, out, view, self.capture(view))
         return partial(self._get, span, out, view, self.capture(view))
@@ -115,6 +116,13 @@ class KVCalls:
 
     def request_prompt(self, tokens: int, chain: Chain, usage: RequestUsage) -> HashedPrompt:
         return HashedPrompt(tokens, chain, usage)
+
+    def check_no_state(self, kv: KV) -> None:
+        for part in self._layout.parts if isinstance(kv, Mapping) else ():
+            if part.state and kv.get(part.name) is not None:
+                raise KVTierError(
+                    f"The request cannot tell after how many tokens kv[{part.name!r}] is the state. Pass that as stop=."
+                )
 
     def check_in_place(self) -> None:
         """Raise unless `pages` can show this model's KV."""
@@ -179,7 +187,9 @@ class KVCalls:
             journal.put(span.prompt.chain, span.prompt.tokens, first, len(span.chain.keys), hints.decode_from)
         args = self._args(span, view, stream)
         if self._layout.sides:
-            outcome = await self._engine.save(args, hints, SideSource(view, stream, span.chain.keys))
+            outcome = await self._engine.save(
+                args, hints, SideSource(view, stream, span.prompt.chain.keys, len(span.chain.keys))
+            )
         else:
             outcome = await self._engine.put(args, hints)
         return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)

@@ -61,12 +61,15 @@ class Request(BaseRequest):
         """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks.
 
         Without `stop`, it leaves out the last token that `extend` added, which has no KV yet, and the rest of a
-        prefill that `report_prefill` or a resumed request's `get` has shown to be under way.
+        prefill that `report_prefill` or a resumed request's `get` has shown to be under way. In both cases a put
+        with a state needs `stop`.
         """
         self._check()
         calls = self._calls
         if stop is None:
             stop = max(self._computed_tokens(), whole_number(start, "start"))
+            if self._has_output or stop < self._tokens:  # then this is only a lower bound, and a state needs more
+                calls.check_no_state(kv)
         span, view = calls.source(self._prompt(), kv, start, stop, timeout, zero_copy)
         stream = calls.capture(view)
         return self._store(lambda: calls.put(span, view, stream, self._hints))

@@ -88,7 +88,7 @@ class Engine(Lifecycle):
         long_loads = LongLoads(settings)
         prefetcher = Prefetcher(settings, tiers, self._tasks, self.expiry, self.sides, self._new_promotion)
         self.requests = RequestManager(
-            settings, tiers, self._transfers, long_loads, prefetcher, self._new_put, self._journal
+            settings, tiers, self._transfers, long_loads, prefetcher, self.sides, self._new_put, self._journal
         )
         ticks = self.purges.tick, self.expiry.tick, scrubber.tick
         self._monitor = Monitor(settings.overload, tiers, self._copier, self._tasks, ticks, self.requests.hold_back)

@@ -1,5 +1,6 @@
 """A caller's windows and states, as the memory of side blocks."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +50,17 @@ def check_end(tensors: PartViews, position: int, stop: int) -> None:
             )
 
 
+def check_room(tensors: PartViews, stop: int) -> None:
+    """Check that a get's dense windows reach as far as its rows."""
+    for layout in tensors.layout.windows if tensors.layout.rows else ():
+        for view in (tensors.by_name[own.part.name] for own in layout.slices):
+            if view.table is None and view.tokens < stop:
+                raise KVTierError(
+                    f"{view.name} ends at token {view.tokens}, but the rows have room for {stop}. A window too counts "
+                    "from the first token. To have room for only its last rows, pass a Paged with -1 for the others."
+                )
+
+
 class _SideTensors:
     """What a put's and a get's windows and states have in common."""
 
@@ -95,11 +107,12 @@ class _SideTensors:
 
 
 class SideSource(_SideTensors):
-    """A put's `CheckpointSource`. Its states are at the end of `keys`."""
+    """A put's `CheckpointSource`. Its states are at the position `end` of the prompt."""
 
-    def __init__(self, tensors: PartViews, stream: CallerStream, keys: Sequence[Key]) -> None:
-        super().__init__(tensors, stream, keys)
-        self.is_whole, self._end = len(self._layouts) == len(tensors.layout.sides), len(keys)
+    def __init__(self, tensors: PartViews, stream: CallerStream, prompt: Sequence[Key], end: int) -> None:
+        super().__init__(tensors, stream, prompt)
+        self.is_whole, self.prompt, self._end = len(self._layouts) == len(tensors.layout.sides), prompt, end
+        self.are_windows = [bool(own.tokens) for own in self._layouts]
         self.has_states = bool(tensors.layout.states)
 
     def given(self, first: int, stop: int) -> list[list[int]]:
@@ -125,7 +138,7 @@ class SideDest(_SideTensors):
     def __init__(self, tensors: PartViews, stream: CallerStream, keys: Sequence[Key], start: int) -> None:
         super().__init__(tensors, stream, keys)
         self._start, self._windows = start, [own for own in self._layouts if own.tokens]
-        self._state = _Watched(self._concatenated(self._states()), [])
+        self._state = _Watched(self._concatenated(self._states()), threading.Event())
         self._before: HostBuffers | None = None
 
     def has_room(self, end: int) -> bool:
@@ -150,16 +163,16 @@ class SideDest(_SideTensors):
             await _copy(self._state, self._before)
 
     async def put_state_back(self) -> None:
-        if self._state.writes:
+        if self._state.written.is_set():
             await _copy(self._before or _zeros(self._state.sizes), self._state)
 
 
 @dataclass(frozen=True, slots=True)
 class _Watched:
-    """Buffers that note whether anything may have been written to them. Every `cut` shares `writes`."""
+    """Buffers that note whether anything may have been written to them. Every `cut` shares `written`."""
 
     inner: Buffers
-    writes: list[None]
+    written: threading.Event
 
     rank: ClassVar[int] = Concatenated.rank
 
@@ -172,10 +185,10 @@ class _Watched:
         return self.inner.on_gpu
 
     def cut(self, start: int, stop: int) -> "_Watched":
-        return _Watched(self.inner.cut(start, stop), self.writes)
+        return _Watched(self.inner.cut(start, stop), self.written)
 
     def lend(self) -> HostBuffers | None:
-        self.writes.append(None)
+        self.written.set()
         return self.inner.lend()
 
     async def ready(self) -> None:
@@ -185,7 +198,7 @@ class _Watched:
         copy(self.inner, other)
 
     def copy_from(self, other: Buffers) -> None:
-        self.writes.append(None)
+        self.written.set()
         copy(other, self.inner)
 
 

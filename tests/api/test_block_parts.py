@@ -4,7 +4,7 @@ import pytest
 
 import kvtier
 from kvtier import KVTierError
-from tests.support.blocks import MIB, chain, empties, open_cache, payloads, put, ssd_cache, tier
+from tests.support.blocks import MIB, chain, empties, on_disk, open_cache, payloads, put, ssd_cache, tier
 
 A = chain("a", 6)
 SIZE = 5000
@@ -45,6 +45,17 @@ async def test_a_part_needs_its_parent_unless_a_gap_is_allowed(store):
         await put(cache, A)
         assert await cache.flush()
         assert await cache.positions(A, parts={"window": 2}) == [3]
+
+
+@pytest.mark.parametrize("start", [0, 2])
+async def test_a_purge_reaches_a_part_that_was_put_early_and_without_its_prefix(store, start):
+    async with ssd_cache(store) as cache:
+        await cache.put(A[4:5], contents("state", A[4:5]), part="state", allow_gap=True)
+        await put(cache, A)
+    async with ssd_cache(store) as cache:
+        await cache.purge(prefix=A[:3], start=start)
+        assert await cache.sizes(A[4:5], part="state") == [None]
+    assert not on_disk(store, [b"state" + A[4]])
 
 
 async def test_a_part_goes_with_the_block_that_it_hangs_off():

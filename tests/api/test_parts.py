@@ -202,6 +202,9 @@ async def test_a_get_needs_every_part():
     async with open_cache(hybrid(FULL, SSM)) as cache:
         with pytest.raises(KVTierError, match="out lacks the part 'ssm'"):
             await cache.get(A, blank(cache.spec, len(A)) | {"ssm": None})
+    async with open_cache(hybrid(FULL, LONG)) as cache:
+        with pytest.raises(KVTierError, match=r"out\['long'\] ends at token 40"):
+            await cache.get(A, blank(cache.spec, len(A)) | {"long": blank(cache.spec, 40)["long"]})
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -121,6 +122,7 @@ async def test_the_part_of_a_window_that_a_get_left_unfilled_is_never_stored(row
             out[name][:, :, end:] = whole[:, :, end:]
         if not rows_stay:
             await cache.purge(everything=True)
+        await cache.put(longer, out, stop=3 * CHUNK)
         assert (await cache.put(longer, out)).tokens == len(longer)
         for position in await cache.positions(longer):
             assert (await restore(cache, longer, stop=position)).tokens == position >= end
@@ -279,13 +281,36 @@ async def test_a_waiting_request_has_its_checkpoint_prefetched(store):
     async with on_flash(model, store, host=HOST) as cache:
         request = cache.request(A)
         await until(lambda: tier(cache, "host")["blocks"] == 5 + 1 + 1 + 3)
-        read = tier(cache, "ssd")["read_bytes"]
+        read = cache.stats()["links"]["ssd_read"]["moved_bytes"]
         hit = await request.get(out := blank(model, len(A)))
         check_restored(model, A, out, 5 * CHUNK)
-        assert (hit.by_tier, tier(cache, "ssd")["read_bytes"]) == ({"host": 5 * CHUNK}, read)
+        assert (hit.by_tier, cache.stats()["links"]["ssd_read"]["moved_bytes"]) == ({"host": 5 * CHUNK}, read)
         request.extend([7])
-        assert (await request.put(computed(model, A), start=hit.tokens)).tokens == len(A)
+        assert (await request.put(computed(model, A), start=hit.tokens, stop=len(A))).tokens == len(A)
         request.close()
+
+
+async def test_a_waiting_request_keeps_its_checkpoint_while_others_fill_the_tier():
+    async with open_cache(STATEFUL, host={"capacity": 216 * KIB}) as cache:
+        await save(cache, A)
+        request = cache.request(A)
+        for name in "bcdefg":
+            await save(cache, tokens := prompt(name, 8))
+            await restore(cache, tokens)
+        assert (await request.get(blank(STATEFUL, len(A)))).tokens == len(A)
+        request.close()
+
+
+@pytest.mark.parametrize("since", ["nothing", "a step", "extend"])
+async def test_a_request_stores_a_state_without_stop_only_if_it_knows_its_position(since):
+    async with open_cache(STATEFUL) as cache, cache.request(A) as request:
+        if since == "a step":
+            request.report_prefill(2 * CHUNK, 1.0)
+        elif since == "extend":
+            request.extend([7])
+        with nullcontext() if since == "nothing" else pytest.raises(kvtier.KVTierError, match="Pass that as stop="):
+            await request.put(computed(STATEFUL, A))
+        assert cache.lookup(A) == (len(A) if since == "nothing" else 0)
 
 
 @pytest.mark.parametrize(("model", "is_declined"), [(STATEFUL, False), (TWO_BLOCK_STATE, True)])

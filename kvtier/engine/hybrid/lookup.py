@@ -59,6 +59,13 @@ class SideLookup:
                 ends = self.allowed(ends, group, first)
         return Reach(matched, ends)
 
+    def last_checkpoint(self, keys: Sequence[Key], sides: Sequence[SideKeys]) -> list[Key]:
+        """Return the keys of the side blocks that a get of this chain would load, as far as this process knows."""
+        ends = (
+            self.allowed(range(1, self._tiers.held_until(keys, 0, self._expiry.due_ns()) + 1), sides) if sides else ()
+        )
+        return [key for side in sides for key in side.at(needed(ends[-1:], side.span))]
+
     def missing(self, sides: Sequence[SideKeys], end: int) -> list[Key]:
         """Return the keys of the side blocks that a hit at `end` needs, and no tier has."""
         keys = [key for side in sides for key in side.at(needed([end], side.span))]
@@ -93,7 +100,7 @@ class SideLookup:
             chain.tenant,
             parents=[chain.keys[position] for position in positions],
             roots=[places[position][0] for position in positions],
-            depths=[places[position][1] + 1 | SIDE_BLOCK for position in positions],
+            depths=[(places[position][1] + 1) | SIDE_BLOCK for position in positions],
         )
 
     def _place(self, chain: Chain, position: int) -> tuple[Key, int]:

@@ -1,8 +1,10 @@
 """A hybrid model's put: a chain's rows, then the checkpoint at its end, and then the windows of earlier chunks."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, Protocol
 
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints
@@ -34,6 +36,14 @@ class CheckpointSource(Protocol):
     def has_states(self) -> bool:
         """Whether the model has states. Then a window alone gives no hit."""
 
+    @property
+    def are_windows(self) -> Sequence[bool]:
+        """For each side, whether it is a window."""
+
+    @property
+    def prompt(self) -> Sequence[Key]:
+        """The keys of all the caller's tokens, which may go on beyond the put's end."""
+
     def given(self, first: int, stop: int) -> list[list[int]]:
         """Return, for each side, the positions from `first` to `stop` for which the caller has given memory."""
 
@@ -46,7 +56,8 @@ class Saver:
 
     A get fills only the window that its hit needs. So when the same tensors come back in a put, their earlier rows may
     hold anything. Those are never stored: a chunk's window is taken only if the caller must have computed it, because
-    the chunk was not cached and no hit is known to have passed it.
+    the chunk was not cached and no hit is known to have passed it. The window at the put's end is taken unless it lies
+    before that of such a hit.
     """
 
     def __init__(self, tiers: TierStack, lookup: SideLookup, put_rows: Store, put_sides: Store) -> None:
@@ -61,9 +72,12 @@ class Saver:
 
     async def save(self, args: CallArgs, hints: PutHints, source: CheckpointSource) -> Outcome:
         began_s, keys, sides = clock.now_s(), args.chain.keys, source.sides
-        computed_from, end = self._computed_from(keys, args.first), len(keys)
+        hit = self._last_hit(source.prompt, args.first) if any(source.are_windows) else 0
+        computed_from, end = max(self._tiers.held_until(keys, args.first, 0), hit), len(keys)
         rows = await self._put_rows(args, hints)
         given, reason = source.given(args.first, rows.held), rows.reason
+        for side, positions in compress(zip(sides, given, strict=True), source.are_windows):
+            del positions[: bisect_left(positions, hit - side.span)]
         kept, at_end = kept_at(end, sides, computed_from, has_states=source.has_states)
         at_end = [own if rows.held == end else [] for own in at_end]
         if any(at_end) and reason not in ENDS_A_CALL:
@@ -97,9 +111,9 @@ class Saver:
             note_checkpoint(self._tiers.indexes(), keys, [side], Occasion.ANSWER if is_answer else Occasion.PROMPT_END)
         return outcome
 
-    def _computed_from(self, keys: Sequence[Key], first: int) -> int:
-        held = self._tiers.held_until(keys, first, 0)
-        return max((at + 1 for at, key in enumerate(keys[held:], held) if key in self._hits), default=held)
+    def _last_hit(self, keys: Sequence[Key], first: int) -> int:
+        """Return the last position beyond `first` at which a hit on these keys is known to have ended, or 0."""
+        return max((end for end, key in enumerate(keys[first:], first + 1) if key in self._hits), default=0)
 
     async def _store(
         self,

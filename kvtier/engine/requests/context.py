@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from kvtier.engine.calls.args import RequestUsage
 from kvtier.engine.recording.journal import Line
 from kvtier.errors import KVTierError
-from kvtier.index.reservations import Reservation, Reservations
+from kvtier.index.reservations import Reservation, ReservationLevel, Reservations
 from kvtier.keys import Chain, Key
 from kvtier.policy.hits import SideKeys
 from kvtier.policy.slots import Slots
@@ -90,6 +90,8 @@ class RequestContext:
     """Its length so far. The caller's thread keeps this up to date."""
     sides: Sequence[SideKeys] = ()
     """The kinds of side block that its model has."""
+    checkpoint: Sequence[Key] = ()
+    """The side blocks that its get is expected to load."""
     line: Line | None = None
     """Its line in the trace that is being recorded."""
     state: State = State.WAITING
@@ -110,12 +112,17 @@ class RequestContext:
     def long(self) -> bool:
         return self.use.label.length == "long"
 
-    def reserve(self, tiers: TierStack, keys: Sequence[Key]) -> None:
+    def reserve_all(self, tiers: TierStack) -> None:
+        """Reserve the chain and the checkpoint. The checkpoint is never used in place, so it is never pinned."""
+        self.reserve(tiers, self.chain.keys, self.checkpoint)
+
+    def reserve(self, tiers: TierStack, keys: Sequence[Key], checkpoint: Sequence[Key] = ()) -> None:
         """Reserve keys in the tiers that are homes, as firmly as the request's state says."""
         levels = RULES[self.state].reservations
         for home, tier in tiers.roles.homes.items():
             if keys and tier.reservations is not None and home in levels:
-                self.reservations.append((tier.reservations, tier.reservations.take(keys, levels[home])))
+                own = [*keys, *checkpoint] if checkpoint and levels[home] < ReservationLevel.PINNED else keys
+                self.reservations.append((tier.reservations, tier.reservations.take(own, levels[home])))
 
     def reserve_lost(self, tiers: TierStack, tier: Tier) -> None:
         """Reserve again the keys whose blocks a tier has removed. A reservation stays with the removed block."""

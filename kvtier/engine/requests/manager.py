@@ -14,6 +14,7 @@ from kvtier.engine.calls.args import CallArgs, PutHints
 from kvtier.engine.calls.long_loads import LongLoads
 from kvtier.engine.calls.put import Put
 from kvtier.engine.calls.transfers import Transfers
+from kvtier.engine.hybrid.lookup import SideLookup
 from kvtier.engine.recording.journal import Journal
 from kvtier.engine.requests.context import Fence, RequestContext, TierReservation, release
 from kvtier.engine.requests.prefetch import Prefetcher
@@ -41,12 +42,14 @@ class RequestManager:
         transfers: Transfers,
         long_loads: LongLoads,
         prefetcher: Prefetcher,
+        sides: SideLookup,
         new_put: Callable[[CallArgs, Flow, PutHints], Put],
         journal: Callable[[], Journal | None],
     ) -> None:
         self._chunk_tokens, self._timeout_s = settings.chunk_tokens, settings.transfer.timeout
         self._tiers, self._transfers, self._new_put, self._journal = tiers, transfers, new_put, journal
         self._slots, self._long_loads, self._prefetcher = RequestSlots(settings.long_context), long_loads, prefetcher
+        self._sides = sides
         self._open: set[RequestContext] = set()
         self._states = {state.value: 0 for state in OPEN_STATES}
 
@@ -58,7 +61,7 @@ class RequestManager:
         self._open.add(request)
         self._states[request.state] += 1
         try:
-            request.reserve(self._tiers, request.chain.keys)
+            self._reserve(request)
             self._slots.ask(request)
             self._prefetcher.start(request)
         except Exception:  # the caller gets no request to close
@@ -85,7 +88,7 @@ class RequestManager:
         if rule.reservations != RULES[before].reservations:
             earlier, request.reservations, request.has_pages = request.reservations, [], False
             try:
-                request.reserve(self._tiers, request.chain.keys)
+                self._reserve(request)
             finally:
                 if state not in OPEN_STATES or not request.is_prefetching:
                     request.stop_prefetch()
@@ -141,6 +144,11 @@ class RequestManager:
             "long_loads": self._long_loads.stats(),
             "prefetch": self._prefetcher.stats(),
         }
+
+    def _reserve(self, request: RequestContext) -> None:
+        if request.state is State.WAITING:
+            request.checkpoint = self._sides.last_checkpoint(request.chain.keys, request.sides)
+        request.reserve_all(self._tiers)
 
     def _release(
         self, request: RequestContext, earlier: list[TierReservation], fences: Sequence[Fence], *, demote: bool

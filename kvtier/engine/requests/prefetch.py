@@ -67,6 +67,7 @@ class Prefetcher:
         if request.sides:
             end = (await self._sides.find(chain.keys, request.sides, self._timeout_s)).last
             chain, checkpoint = replace(chain, keys=chain.keys[:end]), self._sides.checkpoint(chain, request.sides, end)
+            request.checkpoint = checkpoint.keys
             size_bytes = sum(map(host.blocks.cost, self._sides.sizes_outside_memory(checkpoint.keys)))
             if not 0 < size_bytes <= room_bytes:
                 checkpoint, size_bytes = None, 0
@@ -83,7 +84,7 @@ class Prefetcher:
             # The reservations are made afresh, since they may have been preempted during the wait.
             earlier, request.reservations = request.reservations, []
             try:
-                request.reserve(tiers, request.chain.keys)
+                request.reserve_all(tiers)
             finally:
                 release(earlier)
             args = CallArgs(replace(chain, keys=chain.keys[:stop]), first, None, None, False, use=request.use)

@@ -12,7 +12,7 @@ from kvtier.index.block_index import ABSENT, BlockIndex
 from kvtier.index.digests import same_as
 from kvtier.index.history import MissCause
 from kvtier.index.tags import scope_of
-from kvtier.keys import Chain, SideChain
+from kvtier.keys import SIDE_BLOCK, Chain, SideChain
 from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 
@@ -37,6 +37,12 @@ def targets_of(chain: Chain, first: int, tiers: Sequence[BlockIndex], discarded:
         if root not in roots:
             roots.add(root)
             targets.append(Target(Kind.BRANCH, key, root, depth) if first and depth else Target(Kind.ROOT, root))
+    # A side block that was put before its parent, and without its prefix, has its batch's first key as its root.
+    for blocks in (blocks for blocks in tiers if blocks.sides is not None):
+        under = blocks.tree.descendants(filter(None, blocks.table.find_all(keys)), bool)
+        strays = {blocks.tags.root_at(slot) for slot in under if blocks.tags.depth[slot] & SIDE_BLOCK} - roots
+        targets += [Target(Kind.ROOT, root) for root in sorted(strays)]
+        roots |= strays
     return targets
 
 
