@@ -83,7 +83,7 @@ class LogBlockIndex(BlockIndex):
         kept = np.frombuffer(self.live, np.bool_) & (np.frombuffer(self.state, np.uint8) == STORED)
         slots = np.flatnonzero(kept & (used_at < self._now - max_idle))
         sizes = np.frombuffer(self.size, np.uint32)[slots]
-        distinct = np.unique(sizes)
+        distinct = sizes[:1] if (sizes == sizes[:1]).all() else np.unique(sizes)
         costs = np.array(list(map(self.cost, distinct.tolist())))[np.searchsorted(distinct, sizes)]
         return slots, costs * (1 - max_idle / (self._now - used_at[slots]))
 

@@ -71,7 +71,7 @@ class SimStore:
             writer.tell([view for view in self.views if view is not writer], slots)
 
     def _append(self, view: LogView, slots: list[int], next_segment: Callable[[], SimSegment | None]) -> int:
-        packer = BatchPacker(costs := view.blocks.costs(slots))
+        packer = BatchPacker(costs := view.costs(slots))
         starts = list(accumulate(costs, initial=0))
         spanned: list[SimSegment] = []  # locked, because they hold parts of a block that is not placed yet
         while not packer.is_done and (segment := next_segment()):

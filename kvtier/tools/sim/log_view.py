@@ -42,6 +42,10 @@ class LogView(BlockLocations[SegmentUsage]):
             self._costs[size_bytes] = self._layout.cost_bytes(size_bytes)
         return self._costs[size_bytes]
 
+    def costs(self, slots: Sequence[int]) -> list[int]:
+        """A plain model's blocks all have one size, which needs no lookup."""
+        return [*self._costs.values()] * len(slots) if len(self._costs) == 1 else self.blocks.costs(slots)
+
     def candidates(self) -> Iterator[SegmentFacts]:
         """Yield the segments that nobody is using, the cheapest to reclaim first."""
         order, entries, shared = self._order, self._entries, self._shared
