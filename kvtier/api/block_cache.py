@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,10 @@ from kvtier.api.base_cache import BaseCache
 from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.block_request import BlockRequest
 from kvtier.api.caller_buffers import Blocks, describe
+from kvtier.api.notes import checked_note_bytes
 from kvtier.api.options import call_timeout_s, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.api.subscriptions import Subscriptions, announcing
+from kvtier.api.subscriptions import Subscriptions, announcing, announcing_side
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
@@ -22,15 +24,19 @@ from kvtier.settings import Settings
 
 
 class BlockCache(BaseCache):
-    """A cache of bytes under the caller's own keys. The namespace must name everything that those keys leave out."""
+    """A cache of bytes under the caller's own keys. The namespace must name everything that those keys leave out.
 
-    def __init__(self, namespace: str, settings: Settings | None = None) -> None:
+    With `note_bytes`, each block is stored with its key and a note of up to that size, so that `held` can list it.
+    """
+
+    def __init__(self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None) -> None:
         named = namespace_digest(namespace)
         self._is_view = False
         super().__init__(settings)
+        self.note_bytes = checked_note_bytes(note_bytes, self.settings)
         self._serve(named)
         self._subscriptions = Subscriptions(self._engine)
-        self._calls = BlockCalls(self._engine, self._subscriptions, (named, None))
+        self._calls = BlockCalls(self._engine, self._subscriptions, (named, None), self.note_bytes)
 
     def namespace(self, name: str) -> "BlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
@@ -73,9 +79,13 @@ class BlockCache(BaseCache):
         """
         if not isinstance(parts, Mapping | None) or len(parts or ()) > MAX_PARTS:
             raise KVTierError(f"parts must map up to {MAX_PARTS} parts to their spans, such as {{'state': 1}}.")
-        with announcing(self._engine, chain := self._calls.chain(keys := checked_names(keys), tenant)):
-            sides = [self._calls.side(part, span, chain, keys) for part, span in (parts or {}).items()]
-            sides.sort(key=lambda side: side.span)
+        chain = self._calls.chain(keys := checked_names(keys), tenant)
+        by_part = {part: self._calls.side(part, span, chain, keys) for part, span in (parts or {}).items()}
+        with ExitStack() as naming:
+            for part, side in by_part.items():
+                naming.enter_context(announcing_side(self._engine, chain, part, side))
+            naming.enter_context(announcing(self._engine, chain))
+            sides = sorted(by_part.values(), key=lambda side: side.span)
             return list((await self._engine.sides.find(chain.keys, sides, call_timeout_s(self.settings, timeout))).ends)
 
     async def sizes(
@@ -89,10 +99,10 @@ class BlockCache(BaseCache):
         """Return the size of each key's block, or None if it is not cached. Like `find`, but each key is on its own."""
         if part is not None:
             chain = self._calls.chain(keys := checked_names(keys), tenant)
-            own = self._calls.side(part, 1, chain, keys).at(range(len(keys)))
-            return await self._engine.sizes(own, call_timeout_s(self.settings, timeout))
+            with announcing_side(self._engine, chain, part, side := self._calls.side(part, 1, chain, keys)):
+                return await self._calls.sizes(side.at(range(len(keys))), call_timeout_s(self.settings, timeout))
         with announcing(self._engine, chain := self._calls.chain(keys, tenant, linked=False)):
-            return await self._engine.sizes(chain.keys, call_timeout_s(self.settings, timeout))
+            return await self._calls.sizes(chain.keys, call_timeout_s(self.settings, timeout))
 
     def report_lookup(
         self, keys: Sequence[bytes], hit_blocks: int, *, tenant: str | None = None, prefix: Sequence[bytes] = ()
@@ -117,6 +127,7 @@ class BlockCache(BaseCache):
         *,
         part: str | bytes | None = None,
         span: int | None = None,
+        notes: Sequence[bytes] | None = None,
         tenant: str | None = None,
         prefix: Sequence[bytes] = (),
         allow_gap: bool = False,
@@ -138,11 +149,15 @@ class BlockCache(BaseCache):
 
         With `part`, the blocks are a window's or a state's, and each hangs off its key's own block. Give the part's
         `span` too, so that the older ones along `prefix` are the first to leave.
+
+        `notes` has a note for each key, which `held` and events show. They need a cache with `note_bytes`.
         """
         if part is not None:
             prefix, keys = _part_names(prefix, keys, chained)
         elif span is not None:
             raise KVTierError("span= only goes with part=.")
+        elif self.note_bytes is not None:  # an iterator can be read only once
+            prefix, keys = checked_names(prefix), checked_names(keys)
         args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=False)
         whole = _prompt_blocks(prompt_blocks)
         hints = put_hints(phase, prompt_id, args.first, more=more, prompt_blocks=whole, decode_from=decode_from)
@@ -150,8 +165,10 @@ class BlockCache(BaseCache):
             raise KVTierError(f"decode_from is {decode_from}, which is beyond the batch. Count from keys[0].")
         if part is not None:
             side = self._calls.side(part, MAX_KEYS if span is None else span, args.chain, prefix, keys)
-            return self._calls.put_side(args, replace(hints, allow_gap=allow_gap), side)
-        return self._calls.put(args, hints, record=record, allow_gap=allow_gap)
+            args, headers = self._calls.with_notes(args, prefix, keys, tenant, notes, (part, side))
+            return self._calls.put_side(args, replace(hints, allow_gap=allow_gap), part, side, headers)
+        args, headers = self._calls.with_notes(args, prefix, keys, tenant, notes)
+        return self._calls.put(args, hints, headers, record=record, allow_gap=allow_gap)
 
     def get(
         self,
@@ -176,9 +193,10 @@ class BlockCache(BaseCache):
         if part is not None:
             prefix, keys = _part_names(prefix, keys, chained)
         args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=True)
+        args = self._calls.with_room_for_headers(args)
         if part is not None:
             side = self._calls.side(part, 1, args.chain, prefix, keys)
-            return self._calls.get_side(args, side, _prompt_blocks(prompt_blocks))
+            return self._calls.get_side(args, part, side, _prompt_blocks(prompt_blocks))
         return self._calls.get(args, record=record, prompt_blocks=_prompt_blocks(prompt_blocks))
 
     def request(
@@ -191,9 +209,10 @@ class BlockCache(BaseCache):
         timeout: float | None = None,
     ) -> BlockRequest:
         """Announce a request for this chain. `timeout` is how long it may wait for a slot."""
-        chain = self._calls.chain(keys, tenant)
+        chain = self._calls.chain(keys := checked_names(keys), tenant)
         check_distinct(chain.keys)
-        return BlockRequest(self._engine, self._calls, chain, kind, prompt_id, slot_timeout_s(self.settings, timeout))
+        timeout_s = slot_timeout_s(self.settings, timeout)
+        return BlockRequest(self._engine, self._calls, chain, keys, tenant, kind, prompt_id, timeout_s)
 
     def done(self, keys: Sequence[bytes], *, tenant: str | None = None) -> None:
         """Say that this conversation is over, so that the blocks that no other shares are evicted first."""
@@ -209,10 +228,16 @@ class BlockCache(BaseCache):
     def subscribe(self, callback: Callable[[BlockEvent], object]) -> Callable[[], None]:
         """Call `callback` when blocks of this view are stored in a local tier or removed from one.
 
-        It runs on the cache's event loop, so it must be quick. A block is first announced after a put, get, `find`,
-        `sizes` or request has named it. Return a function that ends the subscription.
+        It runs on the cache's event loop, so it must be quick. Without `note_bytes`, a block is first announced after
+        a call has named it. With it, all that is held already is announced too. Return what ends the subscription.
         """
-        return self._subscriptions.add(self._calls.view, callback)
+        return self._subscriptions.add(self._calls.view, callback, self._calls.listing)
+
+    async def held(self) -> list[BlockEvent]:
+        """List this view's blocks in each local tier, parents first, as the events that would announce them."""
+        if self._calls.listing is None:
+            raise KVTierError("held() needs a BlockCache made with note_bytes=. Others keep only hashes of your keys.")
+        return await self._engine.held(self._calls.listing)
 
     async def explain(self, keys: Sequence[bytes], *, tenant: str | None = None) -> Explanation:
         """Say why a get of this chain stops where it does."""
@@ -240,7 +265,8 @@ class BlockCache(BaseCache):
 
     def _view(self, namespace: bytes, scope: bytes | None) -> "BlockCache":
         view = copy.copy(self)
-        view._is_view, view._calls = True, BlockCalls(self._engine, self._subscriptions, (namespace, scope))
+        view._is_view = True
+        view._calls = BlockCalls(self._engine, self._subscriptions, (namespace, scope), self.note_bytes)
         view._serve(namespace)
         return view
 

@@ -6,16 +6,20 @@ hashing happen on the caller's thread. Only the coroutines run on the cache's ev
 
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from kvtier.api.base_request import BaseRequest
+from kvtier.api.notes import PutHeaders, checked_notes, with_headers
 from kvtier.api.options import slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
-from kvtier.api.subscriptions import NamedChain, Subscriptions, ViewId, announcing
+from kvtier.api.subscriptions import NamedChain, PartName, Subscriptions, ViewId, announcing, announcing_side
+from kvtier.engine.block_headers import Description, HeaderFormat
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
+from kvtier.engine.listing import Listing
 from kvtier.errors import KVTierError
 from kvtier.keys import (
     KEY_BYTES,
@@ -38,10 +42,16 @@ from kvtier.runtime import clock
 class BlockCalls:
     """The calls of one view of an engine. With a `scope`, names are hashed with it, not with namespace and tenant."""
 
-    def __init__(self, engine: Engine, subscriptions: Subscriptions, view: ViewId) -> None:
+    def __init__(self, engine: Engine, subscriptions: Subscriptions, view: ViewId, note_bytes: int | None) -> None:
         self._engine, self._subscriptions, self.view = engine, subscriptions, view
         self._namespace, self._scope = view
         self._chunk_tokens = engine.settings.chunk_tokens
+        self._hash_scope = self._scope or self._namespace
+        self.listing: Listing | None = None
+        """Set if the view's blocks have headers."""
+        if note_bytes is not None:
+            self.listing = Listing(engine.tiers, self._namespace, HeaderFormat(note_bytes, self._hash_scope))
+            self._hash_scope = self.listing.headers.scope
 
     def keys(self, names: Iterable[bytes], owner: bytes, before: int = 0) -> list[Key]:
         return block_keys(*self._hashed_with(owner), names, before)
@@ -75,26 +85,66 @@ class BlockCalls:
         if not (isinstance(part, bytes) and len(part) == KEY_BYTES and self._scope):
             raise KVTierError(f"A part must be a str that is not empty, or in a scoped view a scope, not {part!r:.60}.")
         whole = [name for own in names for name in own]
-        return SideKeys(span, lambda positions: block_keys(part, NO_KEY, [whole[at] for at in positions]))
+        scope = self.listing.headers.mixed_into(part) if self.listing else part
+        return SideKeys(span, lambda positions: block_keys(scope, NO_KEY, [whole[at] for at in positions]))
 
-    async def put_side(self, args: CallArgs, hints: PutHints, side: SideKeys) -> StoredBlocks:
+    def with_notes(
+        self,
+        args: CallArgs,
+        before: Sequence[bytes],
+        names: Sequence[bytes],
+        tenant: str | None,
+        notes: object,
+        part: tuple[PartName, SideKeys] | None = None,
+    ) -> tuple[CallArgs, PutHeaders | None]:
+        """Give a put's blocks their headers, if the view has such. `before` ends with the name before the batch."""
+        if self.listing is None:
+            if notes is not None:
+                raise KVTierError("notes= needs a BlockCache that was made with note_bytes=.")
+            return args, None
+        chain, part_name = args.chain, part[0] if part else None
+        parents = [before[-1] if before else None, *names] if chain.linked else [None] * len(names)
+        each = zip(names, parents, checked_notes(notes, len(names)), strict=False)
+        said = [Description(name, parent, tenant, part_name, note).pack() for name, parent, note in each]
+        keys = part[1].at(range(args.first, len(chain.keys))) if part else chain.keys[args.first :]
+        headers = PutHeaders(keys, said)
+        return with_headers(args, self.listing.headers, headers), headers
+
+    def with_room_for_headers(self, args: CallArgs) -> CallArgs:
+        return args if self.listing is None else with_headers(args, self.listing.headers)
+
+    async def sizes(self, keys: Sequence[Key], timeout_s: float | None) -> list[int | None]:
+        sizes = await self._engine.sizes(keys, timeout_s)
+        return [own and own - self.listing.headers.size_bytes for own in sizes] if self.listing else sizes
+
+    async def put_side(
+        self, args: CallArgs, hints: PutHints, part: PartName, side: SideKeys, headers: PutHeaders | None
+    ) -> StoredBlocks:
         if hints.decode_from is not None:
             hints = replace(hints, decode_from=hints.decode_from - args.first)
-        outcome = await self._engine.put_side(args, hints, side)
+        with announcing_side(self._engine, args.chain, part, side, args.first), self._offering(headers):
+            outcome = await self._engine.put_side(args, hints, side)
         return StoredBlocks(sum(outcome.each), outcome.reason, outcome.each)
 
-    async def get_side(self, args: CallArgs, side: SideKeys, prompt_blocks: int) -> BlockHit:
+    async def get_side(self, args: CallArgs, part: PartName, side: SideKeys, prompt_blocks: int) -> BlockHit:
         self._engine.check_loop()
         chain = self._engine.sides.attach(args.chain, [(side, range(args.first, len(args.chain.keys)))])
-        return await self.get(replace(args, chain=chain, first=0), record=False, prompt_blocks=prompt_blocks)
+        with announcing_side(self._engine, args.chain, part, side, args.first):
+            return await self.get(replace(args, chain=chain, first=0), record=False, prompt_blocks=prompt_blocks)
 
     async def put(
-        self, args: CallArgs, hints: PutHints, *, record: bool = True, allow_gap: bool = False
+        self,
+        args: CallArgs,
+        hints: PutHints,
+        headers: PutHeaders | None,
+        *,
+        record: bool = True,
+        allow_gap: bool = False,
     ) -> StoredBlocks:
         if record and (journal := self._engine.journal(args.use)):
             stop = len(args.chain.keys)
             journal.put(args.chain, stop * self._chunk_tokens, args.first, stop, hints.decode_from)
-        with announcing(self._engine, args.chain, args.first, is_put=True):
+        with announcing(self._engine, args.chain, args.first, is_put=True), self._offering(headers):
             if allow_gap and args.first:
                 args, hints = await self._after_gap(args, hints)
             outcome = await self._engine.put(args, hints)
@@ -149,7 +199,13 @@ class BlockCalls:
         return whole, len(before)
 
     def _hashed_with(self, owner: bytes) -> tuple[bytes, bytes]:
-        return (self._namespace, owner) if self._scope is None else (self._scope, NO_KEY)
+        return self._hash_scope, owner if self._scope is None else NO_KEY
+
+    def _offering(self, headers: PutHeaders | None) -> AbstractContextManager[None]:
+        if headers is None or not (feeds := self._subscriptions.listing_feeds.get(self.view)):
+            return nullcontext()
+        self._engine.check_loop()
+        return headers.offered_to(feeds)
 
     def _record_get(self, chain: Chain, first: int, usage: RequestUsage | None) -> None:
         if journal := self._engine.journal(usage):

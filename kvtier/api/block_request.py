@@ -23,26 +23,43 @@ class BlockRequest(BaseRequest):
     """A request on a `BlockCache`, made by its `request`. Each block stands for `chunk_tokens` tokens."""
 
     def __init__(
-        self, engine: Engine, calls: BlockCalls, chain: Chain, kind: str, prompt_id: int | None, timeout_s: float | None
+        self,
+        engine: Engine,
+        calls: BlockCalls,
+        chain: Chain,
+        names: list[bytes],
+        tenant: str | None,
+        kind: str,
+        prompt_id: int | None,
+        timeout_s: float | None,
     ) -> None:
         self._calls, self._chunk_tokens = calls, engine.settings.chunk_tokens
         super().__init__(engine, chain, len(chain.keys) * self._chunk_tokens, kind, prompt_id, timeout_s)
         self._distinct = set(chain.keys)
+        self._names, self._tenant = names[:] if calls.listing else [], tenant  # for the blocks' headers
         self._announce()
 
     def get(
         self, buffers: Blocks, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
     ) -> Coroutine[Any, Any, BlockHit]:
         """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
-        args = self._args(buffers, start, timeout, zero_copy, writable=True)
+        args = self._calls.with_room_for_headers(self._args(buffers, start, timeout, zero_copy, writable=True))
         return self._load(lambda: self._get(args))
 
     def put(
-        self, buffers: Blocks, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+        self,
+        buffers: Blocks,
+        *,
+        start: int = 0,
+        notes: Sequence[bytes] | None = None,
+        timeout: float | None = None,
+        zero_copy: bool = False,
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store the blocks from `start` on. Blocks whose keys `extend` added count as decode blocks."""
         args = self._args(buffers, start, timeout, zero_copy, writable=False)
-        return self._store(lambda: self._calls.put(args, self._hints))
+        before, names = self._names[max(args.first - 1, 0) : args.first], self._names[args.first : len(args.chain.keys)]
+        args, headers = self._calls.with_notes(args, before, names, self._tenant, notes)
+        return self._store(lambda: self._calls.put(args, self._hints, headers))
 
     def pages(self, *, timeout: float | None = None) -> Coroutine[Any, Any, list[list[Any]]]:
         """Bring the prefix into the HBM tier, and return each block in place, as the byte tensors that make it up.
@@ -69,6 +86,8 @@ class BlockRequest(BaseRequest):
         self._distinct.update(added)
         if isinstance(chain, NamedChain):
             chain.names.extend(names)
+        if self._calls.listing:
+            self._names += names
         return self._grow(added, len(self._distinct) * self._chunk_tokens)
 
     def close(self, *, done: bool = False) -> Ready:

@@ -162,6 +162,7 @@ class BlockingKVCache(_BlockingCache[KVCache]):
         self.spec = spec
 
     lookup, done = _direct(KVCache.lookup), _direct(KVCache.done)
+    subscribe = _direct(KVCache.subscribe)
     request = _request_form(KVCache.request, BlockingRequest)
     explain, submit_explain = _blocking_forms(KVCache.explain)
     find, submit_find = _blocking_forms(KVCache.find)
@@ -174,8 +175,9 @@ class BlockingKVCache(_BlockingCache[KVCache]):
 class BlockingBlockCache(_BlockingCache[BlockCache]):
     """A `BlockCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
 
-    def __init__(self, namespace: str, settings: Settings | None = None) -> None:
-        super().__init__(BlockCache(namespace, settings))
+    def __init__(self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None) -> None:
+        super().__init__(BlockCache(namespace, settings, note_bytes=note_bytes))
+        self.note_bytes = self._inner.note_bytes
 
     def namespace(self, name: str) -> "BlockingBlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
@@ -199,5 +201,6 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
     sizes, submit_sizes = _blocking_forms(BlockCache.sizes)
     put, submit_put = _blocking_forms(BlockCache.put)
     get, submit_get = _blocking_forms(BlockCache.get)
+    held, submit_held = _blocking_forms(BlockCache.held)
     discard, submit_discard = _blocking_forms(BlockCache.discard)
     purge, submit_purge = _blocking_forms(BlockCache.purge)

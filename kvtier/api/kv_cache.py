@@ -1,17 +1,19 @@
 """`KVCache`: the cache for callers who have tokens and torch tensors."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from kvtier.api.base_cache import BaseCache, checked_settings
 from kvtier.api.kv_request import Request
 from kvtier.api.options import put_hints, slot_timeout_s
 from kvtier.api.results import Hit, Stored
+from kvtier.api.subscriptions import announcing
+from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
 from kvtier.engine.hybrid.lookup import Reach
 from kvtier.engine.lifecycle import CallOnLoop
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, Digest, Media, Phase, Tokens, tenant_digest
+from kvtier.keys import Chain, Digest, Media, Phase, Tokens
 from kvtier.limits import whole_number
 from kvtier.settings import Settings
 from kvtier.tensors.layout import BlockLayout
@@ -149,9 +151,7 @@ class KVCache(BaseCache):
         timeout: float | None = None,
     ) -> Request:
         """Announce a request with this prompt. `timeout` is how long it may wait for a slot."""
-        packed, owner = self._calls.pack(tokens), tenant_digest(tenant)
-        seed = self._calls.seed(owner, adapter, media)
-        chain = Chain(seed.keys(packed), self._namespace, owner)
+        chain, seed = self._calls.chain(packed := self._calls.pack(tokens), tenant, adapter, media)
         return Request(
             self._engine, self._calls, packed, seed, chain, kind, prompt_id, slot_timeout_s(self.settings, timeout)
         )
@@ -161,6 +161,13 @@ class KVCache(BaseCache):
     ) -> None:
         """Say that this conversation is over, so that the blocks that no other shares are evicted first."""
         self._engine.done(self._chain(tokens, tenant, adapter, media))
+
+    def subscribe(self, callback: Callable[[BlockEvent], object]) -> Callable[[], None]:
+        """Do what `BlockCache.subscribe` does, for the chunks of the prompts that calls pass from now on.
+
+        An event's keys are kvtier's own, and each of its notes is a JSON object with that chunk's `tokens`.
+        """
+        return self._calls.subscriptions.add((self._namespace, None), callback)
 
     async def explain(
         self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
@@ -193,7 +200,8 @@ class KVCache(BaseCache):
 
     async def _reach(self, prompt: "HashedPrompt", stop: int | None, timeout: float | None) -> Reach:
         span = self._calls.span(prompt, None, 0, stop, timeout, False)
-        return await self._engine.sides.find(span.chain.keys, self._calls.sides(span.chain.keys), span.timeout_s)
+        with announcing(self._engine, span.chain):
+            return await self._engine.sides.find(span.chain.keys, self._calls.sides(span.chain.keys), span.timeout_s)
 
     def _chain(self, tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None) -> Chain:
         return self._calls.prompt(tokens, tenant, adapter, media).chain

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.options import call_timeout_s
 from kvtier.api.results import Hit, Stored
+from kvtier.api.subscriptions import NamedChain, Subscriptions, announcing
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
@@ -71,6 +73,7 @@ class KVCalls:
     def __init__(self, engine: Engine, layout: BlockLayout, namespace: bytes) -> None:
         self._engine, self._layout, self._namespace = engine, layout, namespace
         self._chunk_tokens = layout.chunk_tokens
+        self.subscriptions = Subscriptions(engine)
 
     def source(
         self, prompt: HashedPrompt, kv: KV, start: int, stop: int | None, timeout: float | None, zero_copy: bool
@@ -106,13 +109,23 @@ class KVCalls:
         check_token_count(before + length(tokens), self._chunk_tokens)
         return pack_tokens(tokens)
 
-    def seed(self, owner: bytes, adapter: Digest | None, media: Media | None) -> ChainSeed:
-        return ChainSeed.of(self._namespace, owner, adapter, media, self._chunk_tokens)
-
     def prompt(self, tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None) -> HashedPrompt:
-        packed, owner = self.pack(tokens), tenant_digest(tenant)
-        keys = self.seed(owner, adapter, media).keys(packed)
-        return HashedPrompt(len(packed) // TOKEN_BYTES, Chain(keys, self._namespace, owner))
+        packed = self.pack(tokens)
+        return HashedPrompt(len(packed) // TOKEN_BYTES, self.chain(packed, tenant, adapter, media)[0])
+
+    def chain(
+        self, packed: memoryview, tenant: str | None, adapter: Digest | None, media: Media | None
+    ) -> tuple[Chain, ChainSeed]:
+        """Return a prompt's chain, and its seed. To a subscriber, the chunks' keys are also their names."""
+        owner = tenant_digest(tenant)
+        seed = ChainSeed.of(self._namespace, owner, adapter, media, self._chunk_tokens)
+        keys = seed.keys(packed)
+        if not (feeds := self.subscriptions.feeds.get((self._namespace, None))):
+            return Chain(keys, self._namespace, owner), seed
+        notes = ChunkNotes(packed, self._chunk_tokens, adapter, media)
+        return NamedChain(
+            keys, self._namespace, owner, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes
+        ), seed
 
     def request_prompt(self, tokens: int, chain: Chain, usage: RequestUsage) -> HashedPrompt:
         return HashedPrompt(tokens, chain, usage)
@@ -186,12 +199,12 @@ class KVCalls:
             first = span.start // self._chunk_tokens
             journal.put(span.prompt.chain, span.prompt.tokens, first, len(span.chain.keys), hints.decode_from)
         args = self._args(span, view, stream)
-        if self._layout.sides:
-            outcome = await self._engine.save(
-                args, hints, SideSource(view, stream, span.prompt.chain.keys, len(span.chain.keys))
-            )
-        else:
-            outcome = await self._engine.put(args, hints)
+        with announcing(self._engine, args.chain, args.first, is_put=True):
+            if self._layout.sides:
+                source = SideSource(view, stream, span.prompt.chain.keys, len(span.chain.keys))
+                outcome = await self._engine.save(args, hints, source)
+            else:
+                outcome = await self._engine.put(args, hints)
         return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
 
     async def _get(
@@ -200,12 +213,13 @@ class KVCalls:
         if journal := self._engine.journal(span.prompt.usage):
             journal.get(span.prompt.chain, span.prompt.tokens, span.start // self._chunk_tokens, len(span.chain.keys))
         args = self._args(span, view, stream)
-        if reach is not None and self._layout.sides:
-            dest = SideDest(view, stream, span.chain.keys, span.start)
-            hit = self.hit(span, await self._engine.restore(args, reach, dest))
-            hit = replace(hit, matched=max(reach.matched * self._chunk_tokens, hit.tokens))
-        else:
-            hit = self.hit(span, await self._engine.get(args))
+        with announcing(self._engine, args.chain, args.first):
+            if reach is not None and self._layout.sides:
+                dest = SideDest(view, stream, span.chain.keys, span.start)
+                hit = self.hit(span, await self._engine.restore(args, reach, dest))
+                hit = replace(hit, matched=max(reach.matched * self._chunk_tokens, hit.tokens))
+            else:
+                hit = self.hit(span, await self._engine.get(args))
         return replace(hit, kv=leading(out, self._layout, hit.tokens))
 
     def hit(self, span: TokenSpan, outcome: Outcome) -> Hit:

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvtier.api.base_request import BaseRequest
+from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.results import Hit, Stored
+from kvtier.api.subscriptions import NamedChain, announcing
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
 from kvtier.keys import TOKEN_BYTES, Chain, Tokens
@@ -85,7 +87,8 @@ class Request(BaseRequest):
         args = self._pages_args(span.chain, span.timeout_s)
 
         async def load() -> Hit:
-            hit = calls.hit(span, await self._load_pages(args))
+            with announcing(self._engine, args.chain):
+                hit = calls.hit(span, await self._load_pages(args))
             keys = args.chain.keys[: hit.tokens // self._engine.settings.chunk_tokens]
             return self._note_hit(replace(hit, kv=calls.pages(self._hbm(), keys)))
 
@@ -97,7 +100,11 @@ class Request(BaseRequest):
         if packed := self._calls.pack(tokens, self._tokens):
             self._has_output, self._in_prefill, self._was_preempted = True, False, False
             self._ready_tokens = max(self._tokens - 1, 0)  # where a prefill of these tokens would begin
-        return self._grow(self._hasher.extend(packed), self._tokens + len(packed) // TOKEN_BYTES)
+        added, chain = self._hasher.extend(packed), self._chain
+        if isinstance(chain, NamedChain) and isinstance(chain.note, ChunkNotes):
+            chain.names.extend(added)
+            chain.note.packed += packed
+        return self._grow(added, self._tokens + len(packed) // TOKEN_BYTES)
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say how long it took to compute `tokens` more tokens. From then on a get may decline a slow load."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict
 from functools import partial
@@ -17,6 +17,7 @@ from kvtier.engine.calls.put import Put
 from kvtier.engine.calls.read import JoinableReads
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.discard import discard
+from kvtier.engine.events import BlockEvent
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.explain import Explainer, Explanation
 from kvtier.engine.flush import Flusher
@@ -26,6 +27,7 @@ from kvtier.engine.hybrid.put import SidePut
 from kvtier.engine.hybrid.restore import CheckpointDest, Restore
 from kvtier.engine.hybrid.save import CheckpointSource, Saver
 from kvtier.engine.lifecycle import STOP_TIMEOUT_S, CallOnLoop, Lifecycle
+from kvtier.engine.listing import Listing, ListingFeed
 from kvtier.engine.loader import Loader
 from kvtier.engine.monitor import Monitor
 from kvtier.engine.purges import Purges
@@ -225,6 +227,27 @@ class Engine(Lifecycle):
     async def discard(self, keys: Sequence[Key]) -> None:
         self.check_loop()
         await discard(self.tiers, keys)
+
+    async def held(self, listing: Listing) -> list[BlockEvent]:
+        """List a view's blocks, after asking other processes. It runs as a task of the cache's, which a close ends."""
+        self.check_loop()
+
+        async def list_held() -> list[BlockEvent]:
+            await self.purges.apply()
+            await self.tiers.refresh()
+            while self.expiry.due_ns():
+                await self.expiry.sweep()
+            return await listing.held()
+
+        try:
+            return await self._tasks.spawn(list_held(), logged=False)
+        except asyncio.CancelledError:
+            if not ((task := asyncio.current_task()) and task.cancelling()):
+                self.check()
+            raise
+
+    def follow(self, listing: Listing, callback: Callable[[BlockEvent], object]) -> ListingFeed:
+        return ListingFeed(listing, self._tasks, callback)
 
     def pin_for_gpu(self, register: Register) -> None:
         """Start registering host memory with a GPU's driver, once. Copies work meanwhile, more slowly."""

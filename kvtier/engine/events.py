@@ -7,18 +7,21 @@ such key in each tier with what it last announced. So these hold however a block
 - Replaying the events gives exactly the named blocks that each tier holds.
 - A feed keeps a block's name only while some local tier has or is getting the block.
 
-Hashing loses the caller's keys, here called *names*. A feed learns them from each call, when the call ends.
+Hashing loses the caller's keys, here called *names*. An `EventFeed` learns them from each call, when the call
+ends. The feed in `listing` reads them from the blocks.
 """
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from operator import not_
 from typing import Literal
 
 from kvtier.columns import pick
+from kvtier.engine.block_headers import Description
 from kvtier.index.block_index import ABSENT, STORED
 from kvtier.keys import NO_KEY, Key
 from kvtier.tiers.stack import TierStack
@@ -40,27 +43,27 @@ class BlockEvent:
     """As given by the call that first named the blocks."""
     sizes: list[int]
     """Of each block, in bytes."""
+    part: str | bytes | None = None
+    """The window or state whose blocks these are, or None for the chain's own."""
+    notes: list[bytes] = field(default_factory=list)
+    """Each block's note. The list is empty for a `BlockCache` without `note_bytes`."""
 
 
 @dataclass(slots=True)
 class _NamedBlock:
     """A block whose name a feed knows."""
 
-    name: bytes
-    parent: bytes | None
-    tenant: str | None
+    said: Description
     depth: int
     announced: list[int]
     """For each local tier, the size with which the block was announced as stored, or 0."""
 
 
-class EventFeed:
+class Feed(ABC):
     """One subscription. Its methods run on the cache's event loop."""
 
     def __init__(self, tiers: TierStack, callback: Callable[[BlockEvent], object]) -> None:
-        self._tiers, self._callback, self._loop = tiers, callback, asyncio.get_running_loop()
-        self._blocks: dict[Key, _NamedBlock] = {}
-        self._changed: dict[Key, None] = {}
+        self._tiers, self._callback = tiers, callback
         self._logged: set[type] = set()
         self._is_open = True
         tiers.listeners.append(self._note_changed)
@@ -72,15 +75,52 @@ class EventFeed:
     def close(self) -> None:
         self.stop()
         self._tiers.listeners.remove(self._note_changed)
+
+    def deliver(self, events: Iterable[BlockEvent]) -> None:
+        for event in events:
+            try:
+                if self._is_open:
+                    self._callback(event)
+            except Exception as error:
+                if type(error) not in self._logged:
+                    self._logged.add(type(error))
+                    log.exception(
+                        "A subscriber's callback failed, and may have missed an event. More like it are not logged."
+                    )
+
+    @abstractmethod
+    def _note_changed(self, keys: Iterable[Key] | None) -> None:
+        """Learn that these blocks may have come or gone. None stands for every key."""
+
+
+class EventFeed(Feed):
+    """A subscription to the blocks that calls have named since it began."""
+
+    def __init__(self, tiers: TierStack, callback: Callable[[BlockEvent], object]) -> None:
+        super().__init__(tiers, callback)
+        self._loop = asyncio.get_running_loop()
+        self._blocks: dict[Key, _NamedBlock] = {}
+        self._changed: dict[Key, None] = {}
+
+    def close(self) -> None:
+        super().close()
         self._blocks, self._changed = {}, {}
 
     def learn(
-        self, keys: Sequence[Key], names: Sequence[bytes], tenant: str | None, first: int, *, is_chain: bool
+        self,
+        keys: Sequence[Key],
+        names: Sequence[bytes],
+        tenant: str | None,
+        first: int,
+        *,
+        is_chain: bool,
+        note: Callable[[int], bytes] | None = None,
     ) -> None:
         """Learn the names of those of a call's keys that some local tier has or is getting.
 
         The keys before `first` are a prefix, which is skipped if both of its ends are known. `is_chain` says that each
         key is the parent of the next. Without it the indexes are asked, since a read may begin anywhere in a chain.
+        `note` makes the note of the block at a position.
         """
         known = self._blocks
         start = first if first and keys[0] in known and keys[first - 1] in known else 0
@@ -96,13 +136,22 @@ class EventFeed:
                 elif parent_key in positions:
                     parent = names[positions[parent_key]]
                 elif parent_key in known:
-                    parent = known[parent_key].name
-                known[key] = _NamedBlock(names[at], parent, tenant, blocks.tags.depth[slot], [0] * len(tiers))
+                    parent = known[parent_key].said.name
+                said = Description(names[at], parent, tenant, None, note(at) if note else None)
+                known[key] = _NamedBlock(said, blocks.tags.depth[slot], [0] * len(tiers))
             self._note_changed(lacking)
             lacking = [key for key in lacking if key not in known]
 
+    def learn_sides(self, keys: Sequence[Key], descriptions: Sequence[Description]) -> None:
+        """Do what `learn` does, for the blocks of a window or a state."""
+        tiers = self._tiers.roles.local
+        for blocks in (tier.blocks for tier in tiers):
+            for key, slot, said in zip(keys, blocks.table.find_all(keys), descriptions, strict=True):
+                if blocks.state[slot] and key not in self._blocks:
+                    self._blocks[key] = _NamedBlock(said, blocks.tags.depth[slot], [0] * len(tiers))
+        self._note_changed(keys)
+
     def _note_changed(self, keys: Iterable[Key] | None) -> None:
-        """None stands for every key."""
         was_idle = not self._changed
         self._changed.update(dict.fromkeys(self._blocks if keys is None else filter(self._blocks.__contains__, keys)))
         if was_idle and self._changed:
@@ -121,39 +170,30 @@ class EventFeed:
                 if before != now:
                     block.announced[level] = now
                     # A block that was put after a gap gets its parent when a call on the whole chain copies it here.
-                    if now and block.parent is None and (parent := self._blocks.get(index.parent_key(slot))):
-                        block.parent = parent.name
-                    left += [(block, before)] if before else []
-                    came += [(block, now)] if now else []
-            removed += _as_events("removed", tier.name, left)
-            stored += _as_events("stored", tier.name, came)
+                    is_orphan = now and block.said.parent is None and block.said.part is None
+                    if is_orphan and (parent := self._blocks.get(index.parent_key(slot))):
+                        block.said = block.said._replace(parent=parent.said.name)
+                    left += [(block.said, before)] if before else []
+                    came += [(block.said, now)] if now else []
+            removed += as_events("removed", tier.name, left)
+            stored += as_events("stored", tier.name, came)
         for key in compress(keys, map(not_, is_held)):
             del self._blocks[key]
-        for event in removed + stored:  # in this order, because a block may have come back with another size
-            self._deliver(event)
-
-    def _deliver(self, event: BlockEvent) -> None:
-        try:
-            if self._is_open:
-                self._callback(event)
-        except Exception as error:
-            if type(error) not in self._logged:
-                self._logged.add(type(error))
-                log.exception(
-                    "A subscriber's callback failed, and may have missed an event. More like it are not logged."
-                )
+        self.deliver(removed + stored)  # in this order, because a block may have come back with another size
 
 
-def _as_events(
-    kind: Literal["stored", "removed"], tier: str, blocks: Iterable[tuple[_NamedBlock, int]]
+def as_events(
+    kind: Literal["stored", "removed"], tier: str, blocks: Iterable[tuple[Description, int]]
 ) -> list[BlockEvent]:
-    """Group blocks and their sizes, which come parents first, into runs of one chain."""
+    """Group blocks and their sizes, which come parents first, into runs of one chain. Parts come after the chains."""
     events: list[BlockEvent] = []
-    by_last: dict[tuple[bytes | None, str | None], BlockEvent] = {}
-    for block, size_bytes in blocks:
-        if (event := by_last.pop((block.parent, block.tenant), None)) is None:
-            events.append(event := BlockEvent(kind, tier, [], block.parent, block.tenant, []))
-        event.keys.append(block.name)
+    by_last: dict[tuple[object, ...], BlockEvent] = {}
+    for (name, parent, tenant, part, note), size_bytes in blocks:
+        if (event := by_last.pop((parent, tenant, part), None)) is None:
+            events.append(event := BlockEvent(kind, tier, [], parent, tenant, [], part))
+        event.keys.append(name)
         event.sizes.append(size_bytes)
-        by_last[block.name, block.tenant] = event
-    return events
+        if note is not None:
+            event.notes.append(note)
+        by_last[name, tenant, part] = event
+    return sorted(events, key=lambda event: event.part is not None)

@@ -98,6 +98,16 @@ def round_up(size_bytes: int, unit_bytes: int = PAGE_BYTES) -> int:
     return -(-size_bytes // unit_bytes) * unit_bytes
 
 
+def leading_runs(runs: Runs, size_bytes: int) -> Runs:
+    """Return the runs of the first so many bytes."""
+    leading = []
+    for start, length in runs:
+        if size_bytes > 0:
+            leading.append((start, min(length, size_bytes)))
+        size_bytes -= length
+    return leading
+
+
 def padded_sizes(sizes: Sequence[int]) -> Sequence[int]:
     """Return each size in whole pages, which is `sizes` itself if they are all such already."""
     return list(map(round_up, sizes)) if any(size_bytes % PAGE_BYTES for size_bytes in set(sizes)) else sizes

@@ -20,7 +20,7 @@ from kvtier.index.history import MissCause
 from kvtier.index.reservations import Reservations
 from kvtier.keys import Key, Origin
 from kvtier.memory.arena import Arena
-from kvtier.memory.buffers import Buffers
+from kvtier.memory.buffers import MEMORY, Buffers, HostBuffers, leading_runs
 from kvtier.memory.copier import COPY_BYTES
 from kvtier.memory.staging import Staging
 from kvtier.policy.purge.coverage import evict
@@ -95,6 +95,17 @@ class Tier(Protocol):
     def memory(self, slots: list[int]) -> Buffers | None:
         """Return these blocks in place, or None if the tier is behind I/O."""
         return None
+
+    async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:
+        """Return the first whole pages of these stored blocks. They are not verified, and the blocks need no pins.
+
+        A block that cannot be read is left out. A local tier behind I/O must override this.
+        """
+        if not isinstance(found := self.memory(self.blocks.table.find_all(keys)), HostBuffers):
+            return {}
+        starts = (leading_runs(runs, size_bytes) for runs in found.runs)
+        headers = (b"".join(MEMORY[start : start + length] for start, length in runs) for runs in starts)
+        return dict(zip(keys, headers, strict=True))
 
     def accepts(self, source: Buffers) -> bool:
         """Whether `write` can use the caller's buffers as they are: no hung device could hold on to them."""

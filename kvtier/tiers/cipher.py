@@ -22,7 +22,7 @@ _SLACK_BYTES = 15  # older releases of cryptography want this much more room, an
 
 
 class Cipher:
-    """Encrypts and decrypts batches. A block's *seal* is its nonce and then its tag. Both methods block."""
+    """Encrypts and decrypts batches. A block's *seal* is its nonce and then its tag. The methods block."""
 
     __slots__ = ("_key",)
 
@@ -55,6 +55,10 @@ class Cipher:
             except InvalidTag:
                 forged.append(position)
         return forged
+
+    def decrypt_start(self, key: Key, seal: bytes, hidden: bytes) -> bytes:
+        """Decrypt a block's first bytes. Without the rest, nothing shows that they are authentic."""
+        return _Cipher(self._aes(key), modes.GCM(seal[:NONCE_BYTES])).decryptor().update(hidden)
 
     def _aes(self, key: Key) -> algorithms.AES:
         return algorithms.AES(hmac.digest(self._key, key, "sha256"))

@@ -281,3 +281,20 @@ def test_a_subscriber_that_waits_for_a_blocking_cache_is_told_why_it_cannot(capl
         cache.flush()
     assert "A subscriber or a future's callback runs on the cache's own thread" in caplog.text
     caplog.clear()
+
+
+async def test_a_parts_blocks_are_announced_under_their_keys_and_its_name(store):
+    def state(kind):
+        return BlockEvent(kind, "ssd", A[3:], A[2], None, [BLOCK], "state")
+
+    async with ssd_cache(store) as cache:
+        await put(cache, A)
+        cache.subscribe((events := []).append)
+        await put(cache, A[3:], part="state", span=1, prefix=A[:3])
+        assert await heard(events) == [state("stored")]
+    async with ssd_cache(store) as cache:
+        cache.subscribe(events.append)
+        await cache.positions(A, parts={"state": 1})
+        assert await heard(events) == [BlockEvent("stored", "ssd", A, None, None, [BLOCK] * 4), state("stored")]
+        await cache.discard(A[3:])
+        assert state("removed") in await heard(events)

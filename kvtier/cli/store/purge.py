@@ -15,6 +15,7 @@ from kvtier.cli.store.options import (
     ssd_settings,
     variables,
 )
+from kvtier.engine.block_headers import HeaderFormat
 from kvtier.engine.core import Engine
 from kvtier.errors import KVTierError
 from kvtier.keys import KEY_BYTES, Chain, block_keys, tenant_digest
@@ -43,6 +44,9 @@ if TYPE_CHECKING:
     "--prefix", "prefixes", metavar="HEX", multiple=True, help="Only the chains of --namespace with this first key."
 )
 @click.option("--prefix-tenant", metavar="NAME", help="The tenant that those chains were put for.")
+@click.option(
+    "--note-bytes", type=click.IntRange(0), metavar="N", help="Their BlockCache's note_bytes, if it has such."
+)
 @click.option("--everything", is_flag=True, help="All blocks, of every tenant and namespace.")
 @click.option(
     "--erase",
@@ -62,6 +66,7 @@ def purge(
     ids: Sequence[str],
     prefixes: Sequence[str],
     prefix_tenant: str | None,
+    note_bytes: int | None,
     everything: bool,
     erase: str,
     key_file: str | None,
@@ -82,10 +87,13 @@ def purge(
         if len(namespaces) != 1 or ids:
             raise click.UsageError("--prefix needs one --namespace, by the name that its BlockCache has.")
         owner = tenant_digest(prefix_tenant)
-        keys = block_keys(spaces[0], owner, [_from_hex(text, "--prefix") for text in prefixes])
+        scope = spaces[0] if note_bytes is None else HeaderFormat(note_bytes, spaces[0]).scope
+        keys = block_keys(scope, owner, [_from_hex(text, "--prefix") for text in prefixes])
         chains = [Chain(keys, spaces[0], owner, linked=False)]
-    elif prefix_tenant is not None:
-        raise click.UsageError("--prefix-tenant only goes with --prefix.")
+    elif prefix_tenant is not None or note_bytes is not None:
+        raise click.UsageError(
+            f"--{'note-bytes' if prefix_tenant is None else 'prefix-tenant'} only goes with --prefix."
+        )
     else:
         targets += [Target(Kind.TENANT, tenant_digest(tenant)) for tenant in tenants]
         targets += [Target(Kind.NAMESPACE, space) for space in spaces] + [EVERYTHING] * everything

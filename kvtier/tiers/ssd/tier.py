@@ -10,6 +10,7 @@ reading and reclaiming, and `erase` the removal of purged bytes. `OpenStore` joi
 """
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from kvtier.columns import having
@@ -27,7 +28,7 @@ from kvtier.tiers.base import Tier
 from kvtier.tiers.purge_log import PurgeLog
 from kvtier.tiers.ssd.admission import BudgetAdmission
 from kvtier.tiers.ssd.open_store import OpenStore
-from kvtier.transfer.flow import Flow
+from kvtier.transfer.flow import Flow, Priority
 
 _BATCH_BYTES = 16 << 20
 _BATCH_S = 0.25
@@ -78,6 +79,16 @@ class SsdTier(Tier):
     async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         assert isinstance(dest, HostBuffers)
         return await self.store.reader.read(slots, dest, flow)
+
+    async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:
+        assert self.staging is not None
+        flow = Flow(Priority.BACKGROUND, size_bytes * len(keys))
+        if (staged := await self.staging.take([size_bytes] * len(keys), flow, read=True)) is None:
+            return {}
+        try:
+            return await self.store.reader.read_headers(keys, staged.buffers, flow)
+        finally:
+            self.staging.give(staged)
 
     def remove(self, slots: list[int], cause: MissCause) -> None:
         self.store.extents.remove(slots, cause)

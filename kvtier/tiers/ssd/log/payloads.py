@@ -1,6 +1,6 @@
 """Moving payloads between memory and the log, in merged commands, with their checksums.
 
-A read verifies every block. The buffer of a block that fails is zeroed, so no caller ever sees unverified bytes.
+A read of whole blocks verifies each, and zeroes the buffer of one that fails, so no caller ever sees unverified bytes.
 """
 
 import asyncio
@@ -16,7 +16,17 @@ from kvtier.io.drive import Command, cut_commands
 from kvtier.io.health import MonitoredDrive
 from kvtier.io.slices import Slices
 from kvtier.keys import Key, fold_keys
-from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, merge, padded_sizes, round_up, zero
+from kvtier.memory.buffers import (
+    MEMORY,
+    PAGE_BYTES,
+    HostBuffers,
+    Runs,
+    leading_runs,
+    merge,
+    padded_sizes,
+    round_up,
+    zero,
+)
 from kvtier.runtime import clock
 from kvtier.runtime.libc import MAX_RUNS
 from kvtier.runtime.link_queue import LinkQueue
@@ -156,6 +166,26 @@ class SsdPayloads:
                 again[position] = failed[0]
         # If the drive has gone out of service, the blocks may be intact when it comes back, so they only miss.
         return again if self.drive.in_service else dict.fromkeys(again, Reason.MISS)
+
+    async def read_headers(
+        self, keys: Sequence[Key], dest: HostBuffers, flow: Flow, cipher: "Cipher | None"
+    ) -> dict[Key, bytes]:
+        """Return the unverified start of each block that is placed, by way of buffers that all have that size."""
+        extents, size_bytes = self._extents, dest.sizes[0]
+        slots = extents.blocks.table.find_all(keys)
+        placed = {key: slot for key, slot in zip(keys, slots, strict=True) if extents.offset_of(slot)}
+        seals = [extents.seals[slot] for slot in placed.values()] if extents.seals else []
+        places = [leading_runs(extents.runs_of([slot]), size_bytes) for slot in placed.values()]
+        dest = dest.cut(0, len(placed))
+        commands = self.plan(places, dest.runs, self.reads)
+        await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
+        self.meter.note_errors(commands)
+        failed, headers = _faults(commands, dest.sizes, Reason.DAMAGED), {}
+        for at, key in enumerate(placed):
+            if at not in failed:
+                header = b"".join(MEMORY[start : start + length] for start, length in dest.runs[at])
+                headers[key] = cipher.decrypt_start(key, seals[at], header) if cipher else header
+        return headers
 
     async def sync(self) -> bool:
         """Make all finished writes durable. Return whether that worked."""

@@ -11,6 +11,7 @@ from kvtier.columns import fill, having
 from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
 from kvtier.index.tags import CENTISECOND_NS
+from kvtier.keys import Key
 from kvtier.memory.buffers import HostBuffers
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.index.tailer import LogTailer
@@ -48,6 +49,10 @@ class LogReader:
                 faults = {position: reason for position, reason in faults.items() if position not in restored} | again
         fill(self._extents.unchecked, [s for p, s in enumerate(slots) if p not in faults] if faults else slots, 0)
         return faults
+
+    async def read_headers(self, keys: Sequence[Key], dest: HostBuffers, flow: Flow) -> dict[Key, bytes]:
+        """Read the start of each block. A failure drops nothing, since only a whole block can be verified."""
+        return await self._payloads.read_headers(keys, dest, flow, self._cipher)
 
     async def read_to_move(self, slots: list[int], dest: HostBuffers, flow: Flow) -> Faults:
         """Read blocks as they are stored, without decrypting them, from a segment that this process has locked."""
