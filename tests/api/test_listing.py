@@ -264,3 +264,14 @@ async def test_misuse_names_its_cause(store):
     for note_bytes, settings in (-1, {}), (2 * MIB, {}), (0, {"hbm": {"capacity": MIB, "device": "cpu"}}):
         with pytest.raises(kvtier.KVTierError, match="note_bytes"):
             noted_cache(store, note_bytes=note_bytes, **settings)
+
+
+@pytest.mark.valkey
+async def test_notes_travel_through_the_shared_tier_and_are_announced_where_they_land(valkey, tmp_path):
+    shared = {"url": valkey.url, "timeout": 20}
+    async with noted_cache(tmp_path / "theirs", shared=shared) as cache:
+        await put_noted(cache, A)
+    async with noted_cache(tmp_path / "ours", shared=shared, host={"capacity": MIB}) as cache:
+        cache.subscribe(router := Router())
+        assert (await get(cache, A)).by_tier == {"shared": 4}
+        await until(lambda: router.keys("host") == router.keys("ssd") == set(A))

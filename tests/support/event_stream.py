@@ -26,7 +26,7 @@ class Listener:
         self.blocks = {}
         """By medium, group and hash."""
         self.orphans = []
-        """The blocks with tokens that came before their parent. Windows have no chain, and are left out."""
+        """The group and hash of each block that came before its parent. Windows and states are left out."""
 
     def held(self, medium):
         return {(group, block_hash): said for (own, group, block_hash), said in self.blocks.items() if own == medium}
@@ -55,7 +55,7 @@ class Listener:
             return
         size, parents, kind = event["block_size"], [event["parent_block_hash"], *hashes], event["kv_cache_spec_kind"]
         if kind == "full_attention" and parents[0] and (medium, group, parents[0]) not in self.blocks:
-            self.orphans.append((medium, hashes[0]))
+            self.orphans.append((group, hashes[0]))
         for at, block_hash in enumerate(hashes):
             assert medium != "STORAGE" or (medium, group, block_hash) not in self.blocks, "announced twice"
             self.blocks[medium, group, block_hash] = Announced(

@@ -46,6 +46,7 @@ def transfer_config(path: Path) -> dict[str, Any]:
         "spec_name": "TieringOffloadingSpec",
         "cpu_bytes_to_use": host_bytes(settings),
         "offload_prompt_only": not any(tier.admit_decode for tier in (settings.ssd, settings.shared) if tier),
+        "self_describing_kv_events": True,  # gives the RAM tier's events their tokens, and is idle while events are off
         "secondary_tiers": [
             {"type": "KVTier", "module_path": __package__, "settings": os.path.abspath(path.expanduser())}
         ],

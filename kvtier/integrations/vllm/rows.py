@@ -6,7 +6,7 @@ All coroutines run on the cache's event loop.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -48,6 +48,8 @@ class RequestRows:
     adapter: Adapter | None
     positions: dict[bytes, int] = field(default_factory=dict)
     """The place of each hash in `hashes`, as far as any call has needed it."""
+    notes: Callable[[Group, Sequence[int]], list[bytes]] | None = None
+    """Makes the notes of the rows that end at these places, if KV events are on."""
 
 
 class _Run(NamedTuple):
@@ -58,6 +60,7 @@ class _Run(NamedTuple):
     """Where they are in the call."""
     prefix: list[bytes]
     names: list[bytes]
+    hashes: list[bytes]
 
 
 class RowStore:
@@ -172,7 +175,7 @@ class RowStore:
                 first = positions.get(own[0], 0) // group.stride
                 count = _common_length(own, chain[first : first + len(own)]) or 1
                 names = self._names(group, own[:count], end)
-                yield _Run(group, slice(at, at + count), self._names(group, chain[:first], end), names)
+                yield _Run(group, slice(at, at + count), self._names(group, chain[:first], end), names, own[:count])
                 own, at = own[count:], at + count
 
     async def _put(self, request: RequestRows, run: _Run, rows: NDArray[np.int64]) -> int:
@@ -183,6 +186,9 @@ class RowStore:
             self._regions(rows),
             part=run.group.part,
             span=run.group.span,
+            notes=request.notes(run.group, [request.positions.get(h, -1) for h in run.hashes])
+            if request.notes
+            else None,
             tenant=request.tenant,
             prefix=run.prefix,
             allow_gap=run.group.span is not None,  # vLLM may hand over a state before the rows of its chunk

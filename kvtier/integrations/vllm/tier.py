@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,9 +24,10 @@ from vllm.v1.kv_offload.base import LookupResult, Medium, OffloadPolicy
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, SecondaryTierRequestContext
 
 from kvtier import BlockCache, KVTierError
-from kvtier.integrations.vllm import config
+from kvtier.integrations.vllm import config, events
 from kvtier.integrations.vllm.identity import Adapter, ModelIdentity
 from kvtier.integrations.vllm.loop_thread import LoopThread
+from kvtier.integrations.vllm.notes import RowNotes
 from kvtier.integrations.vllm.rows import GROUP_BYTES, Group, RequestRows, RowStore
 
 T = TypeVar("T")
@@ -94,9 +96,9 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         self.hash_tokens, parallel = offloading.cache.tokens_per_hash, offloading.parallel
         replica = parallel.data_parallel_index
         own = config.for_engine(given, replica, max(parallel.data_parallel_size, replica + 1), chunk_tokens)
-        self.store = RowStore(
-            BlockCache(identity.namespace, own), groups, np.asarray(parent_ctx.kv_view).view(np.uint8)
-        )
+        self._notes = notes = RowNotes(*engine, offloading) if events.are_on(engine.vllm) else None
+        cache = BlockCache(identity.namespace, own, note_bytes=notes.size_bytes if notes else None)
+        self.store = RowStore(cache, groups, np.asarray(parent_ctx.kv_view).view(np.uint8))
         self._requests: dict[str, _OpenRequest] = {}
         self._unasked: list[_OpenRequest] = []
         self._adapters: dict[str, Adapter] = {}
@@ -111,6 +113,8 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             self.thread.stop()
             raise
         self._flushing = self.thread.submit(self._flush_on_a_timer())
+        if notes is not None:
+            events.FlashEvents(engine.vllm, cache, self.thread, notes, lambda: self._generation, self._adapters)
 
     # Called by kvtier's connector.
 
@@ -119,6 +123,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         adapter = request.lora_request and self.adapter(request.lora_request.lora_path)
         prompt_hashes = request.num_prompt_tokens // self.hash_tokens
         rows = RequestRows(request.block_hashes, prompt_hashes, request.cache_salt or None, adapter)
+        rows.notes = partial(self._notes.of, request) if self._notes else None
         # vLLM offers only the chunks that it computes. Without those before them, they could not be stored.
         is_whole = not cached_chunks or self._is_held(rows, cached_chunks)
         policy = OffloadPolicy.CHUNK_LEVEL if is_whole or not is_cacheable else OffloadPolicy.REQUEST_LEVEL
