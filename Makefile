@@ -103,7 +103,7 @@ sglang: $(SERVERS)
 		tests/system/sglang $(ARGS)
 
 vllm: $(SERVERS)
-	$(PYTHON) -m tests.system.vllm.environment -m pytest $(IN_PAIRS) -m vllm --no-skips tests/system/vllm $(ARGS)
+	$(PYTHON) -m tests.system.vllm.environment -m pytest --numprocesses 2 --dist loadgroup -m vllm --no-skips tests/system/vllm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

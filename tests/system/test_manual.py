@@ -37,6 +37,7 @@ LEFT_OUT = {
     r"^kvtier demo": "test_demo.py runs it",
     r"^kvtier gate": "it needs servers, which tests/tools/gate has",
     r"sglang\.launch_server": "tests/system/sglang starts servers with these flags",
+    r"vllm serve ": "tests/system/vllm starts servers with these flags",
     r"^valkey-(server|cli) ": "the shared tier's tests start servers of their own",
     r"/dev/|^nvme ": "it needs a drive, which `make fdp` has",
     r"^docker ": "its page says that it is not tested",

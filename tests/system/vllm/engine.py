@@ -51,10 +51,10 @@ class Engine:
             raise EngineFailed(error)
         return value
 
-    def generate_all(self, prompts, count=8, salt=None, **options):
-        """Decode greedily, and then let the engine finish its stores."""
+    def generate_all(self, prompts, count=8, salt=None, settle=True, **options):
+        """Decode greedily. With `settle`, then let the engine finish its stores."""
         inputs = [{"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {}) for tokens in prompts]
-        return self.call(lambda llm: _generate(llm, inputs, count, options))
+        return self.call(lambda llm: _generate(llm, inputs, count, settle, options))
 
     def generate(self, tokens, count=8, **options):
         return self.generate_all([tokens], count, **options)[0]
@@ -64,11 +64,11 @@ def core_of(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
-def _generate(llm, inputs, count, options):
+def _generate(llm, inputs, count, settle, options):
     sampling = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
     outputs = llm.generate(inputs, sampling, use_tqdm=False, **options)
     core = core_of(llm)
-    while core.scheduler.has_requests() or core.batch_queue:
+    while settle and (core.scheduler.has_requests() or core.batch_queue):
         core.step_fn()
     assert all(output.outputs[0].finish_reason == "length" for output in outputs)
     return [Answer(list(output.outputs[0].token_ids), output.num_cached_tokens) for output in outputs]

@@ -1,7 +1,9 @@
 """Tiny models with random weights, so that what they generate depends on their KV."""
 
+import json
 import random
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -41,3 +43,19 @@ def save_tiny(folder, kind, seed=0):
 
 def prompt(seed, count=200):
     return random.Random(seed).choices(range(10, 500), k=count)
+
+
+def save_adapter(folder, seed):
+    """Write a LoRA adapter of the tiny full-attention model's keys and values, as PEFT would."""
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["k_proj", "v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    torch.manual_seed(seed)
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight": 0.3 * torch.randn(shape)
+        for layer in range(2)
+        for module in config["target_modules"]
+        for half, shape in (("A", (8, 128)), ("B", (64, 8)))
+    }
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)

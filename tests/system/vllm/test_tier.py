@@ -1,23 +1,159 @@
-"""kvtier under real engines with tiny models."""
+"""kvtier under real engines with tiny models. A hit must give the tokens that an engine gives with no cache."""
+
+import mmap
+import time
 
 import pytest
 
+import kvtier
+from tests.support.drives import Faults, is_index
+from tests.system.vllm.engine import PAGE, core_of
 from tests.system.vllm.models import prompt, save_tiny
-from tests.system.vllm.offloading import forget, stats, with_kvtier
+from tests.system.vllm.offloading import forget, stats, tier_of, with_kvtier
 
 pytestmark = pytest.mark.vllm
 
 HIT = 192
+FAULTS, PREEMPTED = [], []  # of the engine's process
 
 
-@pytest.mark.parametrize("kind", ["full", "window", "state"])
-def test_a_restarted_engine_hits_and_generates_the_same_tokens(kind, tmp_path):
+def wipe_loads(llm, group):
+    """The control: zero one group's rows after each load, and say nothing."""
+    store = tier_of(llm).store
+    get = store.get
+
+    async def wiping(request, keys, rows, generation):
+        loaded = await get(request, keys, rows, generation)
+        store._rows[[row for key, row in zip(keys, rows, strict=True) if key[-1] == group]] = 0
+        return loaded
+
+    store.get = wiping
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("full", 2), ("window", 1), ("state", 1)])
+def test_a_restarted_engine_hits_and_generates_the_same_tokens(kind, ranks, tmp_path):
     model = save_tiny(tmp_path / "model", kind)
-    with with_kvtier(model, tmp_path) as engine:
+    with with_kvtier(model, tmp_path, tensor_parallel_size=ranks) as engine:
         cold = engine.generate(prompt(1))
-        forget(engine)
-        assert engine.generate(prompt(1)) == (cold.tokens, HIT)
-    with with_kvtier(model, tmp_path) as engine:
+    with with_kvtier(model, tmp_path, tensor_parallel_size=ranks) as engine:
         assert (cold.cached, engine.generate(prompt(1))) == (0, (cold.tokens, HIT))
-        counted = stats(engine)
-        assert counted["get"]["zero_copy_fallbacks"] == 0
+        assert stats(engine)["get"]["zero_copy_fallbacks"] == 0
+        forget(engine)
+        engine.call(lambda llm: wipe_loads(llm, 0))  # the first group is the window's or the state's, if there is one
+        wiped = engine.generate(prompt(1))
+        assert wiped.cached == HIT and wiped.tokens != cold.tokens
+
+
+def with_faults():
+    FAULTS.append(Faults(pytest.MonkeyPatch()))
+
+
+def hang(kinds):
+    FAULTS[0].hung, FAULTS[0].only = set(kinds), lambda commands: not is_index(commands)
+
+
+def release(llm):
+    async def on_the_loop():
+        FAULTS[0].release()
+
+    tier_of(llm).thread.submit(on_the_loop()).result()
+
+
+def note_preemptions(llm):
+    end = (tier := tier_of(llm)).on_schedule_end
+    tier.on_schedule_end = lambda context: PREEMPTED.extend(context.preempted_req_ids) or end(context)
+
+
+def count_preempted(llm):
+    return len(PREEMPTED)
+
+
+def bytes_of_row(llm, number):
+    return tier_of(llm).store._rows[number, :64].tobytes()
+
+
+@pytest.mark.xdist_group("one engine")
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("engine")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, folder):
+        model, settings = save_tiny(folder / "model", "full"), {"transfer": {"timeout": 2}}
+        with with_kvtier(model, folder, settings, before=with_faults, num_gpu_blocks_override=36) as engine:
+            yield engine
+
+    def test_damage_is_a_shorter_hit_and_is_mended(self, engine, folder):
+        forget(engine)
+        cold = engine.generate(tokens := prompt("damaged"))
+        sixth = engine.call(lambda llm: bytes_of_row(llm, 5))
+        forget(engine)
+        with (folder / "store/kvtier.store").open("r+b") as file, mmap.mmap(file.fileno(), 0) as raw:
+            raw[raw.find(sixth)] ^= 1
+            raw.flush()
+        assert engine.generate(tokens) == (cold.tokens, 5 * PAGE)
+        forget(engine)
+        assert engine.generate(tokens) == (cold.tokens, HIT)
+
+    def test_salts_are_tenants_that_a_purge_tells_apart(self, engine, folder):
+        tokens = prompt("salted")
+        answers = [engine.generate(tokens, salt=salt) for salt in ("acme", "other", None)]
+        assert [answer.cached for answer in answers] == [0, 0, 0]
+        forget(engine)
+        with kvtier.BlockingBlockCache("outside", kvtier.Settings(ssd={"path": folder / "store"})) as cache:
+            cache.purge(tenant="acme")
+        for salt, cached in (("acme", 0), ("other", HIT), (None, HIT)):
+            assert engine.generate(tokens, salt=salt) == (answers[0].tokens, cached)
+
+    def test_a_head_that_only_the_gpu_still_has_is_stored_again(self, engine):
+        engine.generate(head := prompt("head", 100))
+        engine.call(lambda llm: tier_of(llm).thread.submit(tier_of(llm).store.cache.purge(everything=True)).result())
+        first = engine.generate(tokens := head + prompt("tail", 100))
+        forget(engine)
+        assert (first.cached, engine.generate(tokens)) == (96, (first.tokens, HIT))
+
+    def test_the_next_turn_hits_the_answer_too(self, engine):
+        answer = engine.generate(tokens := prompt("turn", 100), count=40)
+        forget(engine)
+        assert engine.generate(tokens + answer.tokens + [7] * 9).cached == 128
+
+    def test_preempted_requests_go_on_with_the_same_tokens(self, engine):
+        prompts = [prompt(f"crowd {number}", 120) for number in range(4)]
+        engine.call(note_preemptions)
+        together = engine.generate_all(prompts, count=40)
+        assert engine.call(count_preempted) > 0
+        assert [answer.tokens for answer in together] == [
+            engine.generate(own, 40, salt="alone").tokens for own in prompts
+        ]
+
+    def test_a_hung_drive_is_a_miss_and_its_rows_are_kept_from_reuse_until_it_lets_go(self, engine):
+        def held_back(llm):
+            core_of(llm).step_fn()
+            return core_of(llm).scheduler.connector._manager.primary_tier.num_deferred_release_chunks
+
+        cold = engine.generate(tokens := prompt("hung"))
+        forget(engine)
+        engine.call(lambda _: hang(["read"]))
+        assert engine.generate(tokens, settle=False) == (cold.tokens, 0)
+        assert engine.call(held_back) == HIT // PAGE
+        engine.call(release)
+        forget(engine)
+        assert engine.call(held_back) == 0
+        while not stats(engine)["tiers"]["ssd"]["in_service"]:
+            time.sleep(0.1)
+        assert engine.generate(tokens) == (cold.tokens, HIT)
+
+
+def test_two_engines_share_rows_through_valkey_and_the_second_copies_them_to_its_flash(tmp_path, valkey):
+    model, shared = save_tiny(tmp_path / "model", "window"), {"url": valkey.url, "timeout": 20}
+    (first := tmp_path / "first").mkdir()
+    with with_kvtier(model, first, {"ssd": None, "shared": shared}) as engine:
+        cold = engine.generate(prompt(1))
+    with with_kvtier(model, tmp_path, {"shared": shared}) as engine:
+        for served in ("shared", "ssd"):
+            assert engine.generate(prompt(1)) == (cold.tokens, HIT)
+            assert stats(engine)["tiers"][served]["hits"] == HIT // PAGE
+            forget(engine)
