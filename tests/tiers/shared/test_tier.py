@@ -11,7 +11,21 @@ from kvtier.integrations.prometheus import Collector
 from kvtier.tiers.shared import lookup_cache
 from kvtier.tiers.shared.format import PIECE_BYTES
 from tests.support import manual, processes
-from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payloads, put, settled, ssd_cache, tier, until
+from tests.support.blocks import (
+    BLOCK,
+    KIB,
+    MIB,
+    chain,
+    empties,
+    get,
+    page_aligned,
+    payloads,
+    put,
+    settled,
+    ssd_cache,
+    tier,
+    until,
+)
 from tests.support.valkey import Valkey
 from tests.tiers.shared.fleet import node, publish, shared_by
 
@@ -228,3 +242,12 @@ async def test_the_manuals_example_runs(valkey):
     assert code != block.code
     await eval(compile(code, str(block), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
     assert len(valkey.heads()) == 1
+
+
+async def test_a_zero_copy_get_from_the_server_is_copied_to_flash_too(valkey, store):
+    await publish(valkey, keys := chain("lent", 3))
+    async with node(valkey, store, host=0) as cache:
+        for served in ("shared", "ssd"):
+            hit = await cache.get(keys, buffers := page_aligned(empties(3)), zero_copy=True)
+            assert (hit.by_tier, list(map(bytes, buffers))) == ({served: 3}, payloads(keys))
+            assert await cache.flush()
