@@ -82,11 +82,12 @@ class Feed(ABC):
                 if self._is_open:
                     self._callback(event)
             except Exception as error:
-                if type(error) not in self._logged:
-                    self._logged.add(type(error))
-                    log.exception(
-                        "A subscriber's callback failed, and may have missed an event. More like it are not logged."
-                    )
+                self._log_once(error, "A subscriber's callback failed, and may have missed an event.")
+
+    def _log_once(self, error: Exception, what: str) -> None:
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            log.error("%s More like it are not logged.", what, exc_info=error)
 
     @abstractmethod
     def _note_changed(self, keys: Iterable[Key] | None) -> None:

@@ -130,17 +130,25 @@ class ListingFeed(Feed):
 
     async def _run(self) -> None:
         while True:
-            if self._is_relisting:
-                self._is_relisting = False
-                await self._announce_held()
             try:
+                await self._announce_next()
+            except Exception as error:  # if the task ended, the subscriber would silently hear no more
+                self._log_once(error, "Blocks could not be listed for a subscriber, which is tried again.")
+                await asyncio.sleep(_REFRESH_S)
+                self._note_changed(None)
+
+    async def _announce_next(self) -> None:
+        if self._is_relisting:
+            self._is_relisting = False
+            await self._announce_held()
+        try:
+            async with asyncio.timeout(_REFRESH_S):
+                await self._wake.wait()
+        except TimeoutError:
+            with suppress(TimeoutError):
                 async with asyncio.timeout(_REFRESH_S):
-                    await self._wake.wait()
-            except TimeoutError:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_REFRESH_S):
-                        await self._tiers.refresh()
-            await self._announce_changes()
+                    await self._tiers.refresh()
+        await self._announce_changes()
 
     async def _announce_held(self) -> None:
         for tier in self._tiers.roles.local:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -173,7 +174,8 @@ async def test_expiry_and_damage_are_announced_and_a_damaged_header_is_never_lis
         await until(lambda: not router.keys("ssd"))
 
 
-async def test_an_idle_subscriber_hears_what_another_cache_on_the_store_puts(store):
+async def test_an_idle_subscriber_hears_what_another_cache_on_the_store_puts(store, monkeypatch):
+    monkeypatch.setattr("kvtier.engine.listing._REFRESH_S", 0.05)
     async with noted_cache(store) as idle, noted_cache(store) as busy:
         idle.subscribe(router := Router())
         await put_noted(busy, A)
@@ -205,6 +207,22 @@ async def test_blocks_that_were_announced_without_their_parent_are_announced_aga
         assert (await get(cache, A)).blocks == 1
         await put_noted(cache, A)
         await until(lambda: router.keys("ssd") == set(A) and not router.orphans)
+
+
+async def test_a_subscription_outlasts_a_failed_read_and_a_removed_store(store, monkeypatch, caplog):
+    monkeypatch.setattr("kvtier.engine.listing._REFRESH_S", 0.05)
+    async with noted_cache(store) as cache:
+        await put_noted(cache, A)
+        with monkeypatch.context() as patch:
+            patch.setattr(open_tier(cache, "ssd"), "read_headers", None)
+            cache.subscribe(router := Router())
+            await until(lambda: "could not be listed" in caplog.text)
+        await until(lambda: router.keys("ssd") == set(A))
+        caplog.clear()
+        shutil.rmtree(store)
+        async with noted_cache(store) as other:
+            await put_noted(other, B)
+        await until(lambda: router.keys("ssd") == set(B))
 
 
 async def test_own_puts_are_announced_without_a_read(store):

@@ -156,3 +156,9 @@ def test_the_shared_tiers_benchmark_runs_and_refuses_a_wrong_byte(tmp_path, monk
     assert "| 2 MiB | valkey-py, one pipeline |" in CliRunner().invoke(shared.main, arguments).stdout
     monkeypatch.setattr(fleet.Bare, "deliver", lambda *_: None)
     assert isinstance(CliRunner().invoke(shared.main, arguments).exception, checks.Refused)
+
+
+def test_the_benchmark_of_announcing_hears_every_block(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zmq")
+    command = [sys.executable, "-m", "benchmarks.announcing", "--blocks", "1000", "--dir", folder]
+    assert "1,000 blocks took" in subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
