@@ -16,6 +16,7 @@ MAX_NAME_LENGTH = 4096
 MAX_MEDIA = 1 << 16
 MAX_PARTS = 256
 MAX_STATE_BYTES = 16 << 30
+MAX_NOTE_BYTES = 1 << 20
 
 
 def length(values: Any) -> int:

@@ -12,12 +12,10 @@ from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.listing import ListingFeed
 from kvtier.errors import KVTierError
 from kvtier.keys import Key
-from kvtier.limits import MAX_BLOCK_BYTES, length, whole_number
+from kvtier.limits import MAX_BLOCK_BYTES, MAX_NOTE_BYTES, length, whole_number
 from kvtier.memory.buffers import MEMORY, PAGE_BYTES, HostBuffers, round_up
 from kvtier.memory.pieces import Pieces
 from kvtier.settings import Settings
-
-MAX_NOTE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,16 @@ from pydantic import ValidationError
 
 import kvtier
 from kvtier import KVTierError, keys, limits
-from kvtier.limits import MAX_BLOCK_BYTES, MAX_KEY_BYTES, MAX_KEYS, MAX_MEDIA, MAX_NAME_LENGTH, MAX_TOKENS
+from kvtier.limits import (
+    MAX_BLOCK_BYTES,
+    MAX_KEY_BYTES,
+    MAX_KEYS,
+    MAX_MEDIA,
+    MAX_NAME_LENGTH,
+    MAX_NOTE_BYTES,
+    MAX_PARTS,
+    MAX_TOKENS,
+)
 from tests.support.blocks import MIB, chain, empties, held_resources, tier
 from tests.support.tensors import CHUNK, random_kv, spec
 from tests.trust.fuzzing import memory_within
@@ -204,4 +213,5 @@ def test_the_api_page_states_each_limit():
     section = (Path(__file__).parents[2] / "docs/api.md").read_text().split("## Limits")[1].split("\n## ")[0]
     stated = [row.split("|")[2].split()[0] for row in section.splitlines() if row.startswith("| ")][1:]
     numbers = MAX_KEY_BYTES, MAX_BLOCK_BYTES >> 30, MAX_KEYS, MAX_TOKENS, MAX_NAME_LENGTH, MAX_MEDIA
+    numbers += MAX_PARTS, MAX_BLOCK_BYTES >> 30, MAX_NOTE_BYTES
     assert stated == [f"{number:,}" for number in numbers]

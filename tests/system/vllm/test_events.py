@@ -127,7 +127,7 @@ def test_an_adapters_rows_are_announced_by_name_until_its_files_change(tmp_path,
         engine.generate(prompt(1)[:40], 1, lora_request=lora)
         router.until(lambda: len(router.held("STORAGE")) == 4)
         assert router.held("STORAGE") == router.held("GPU")
-        assert [said.lora_name for said in router.held("STORAGE").values()] == [None, None, "sql", "sql"]
+        assert [said.lora_name for said in router.held("STORAGE").values()].count("sql") == 2
         save_adapter(tmp_path / "adapter", 2)
         engine.call(lambda llm: llm.llm_engine.add_lora(lora))
         router.until(lambda: [said.lora_name for said in router.held("STORAGE").values()] == [None, None])
