@@ -37,7 +37,7 @@ class Eviction(Protocol):
         """
 
     def insert(self, slots: Sequence[int], costs: Sequence[int]) -> list[int]:
-        """Take blocks in. Return the evicted slots that are no longer remembered."""
+        """Take blocks in, or count a use of those already in. Return the evicted slots no longer remembered."""
 
     def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
         """Take side blocks in. `reused` says whether the chain that they end has been used more than once."""

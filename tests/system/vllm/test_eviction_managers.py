@@ -11,7 +11,7 @@ from vllm.v1.kv_offload.base import StoreTrigger
 from vllm.v1.request import RequestStatus
 
 from kvtier import KVTierError
-from kvtier.integrations.vllm.eviction import spans
+from kvtier.integrations.vllm.eviction import bundles
 from kvtier.integrations.vllm.eviction.gpu_pool import PoolEviction
 from kvtier.tools.sim import compare
 from kvtier.tools.traces.generators import generate
@@ -134,17 +134,17 @@ def check_nothing_is_left(traffic):
     eviction._check_freed()
     eviction._evict(10**6)
     assert queue._cached_head is None
-    assert not eviction.spans.keys and not eviction.spans._overlaps and not eviction.spans._spans
+    assert not eviction.bundles.keys and not eviction.bundles._overlaps and not eviction.bundles._bundles
 
 
 @pytest.fixture
-def short_spans(monkeypatch):
-    monkeypatch.setattr(spans, "SPAN_TOKENS", 16)
+def short_bundles(monkeypatch):
+    monkeypatch.setattr(bundles, "BUNDLE_TOKENS", 16)
 
 
 @each_policy
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.usefixtures("short_spans")
+@pytest.mark.usefixtures("short_bundles")
 def test_any_traffic_keeps_the_pools_invariants_and_leaks_nothing(policy, model):
     hits = 0
     for seed in range(4):
@@ -159,15 +159,15 @@ def test_any_traffic_keeps_the_pools_invariants_and_leaks_nothing(policy, model)
     assert hits > 20
 
 
-@pytest.mark.usefixtures("short_spans")
-def test_control_pages_that_no_span_has_would_stay_for_ever(monkeypatch):
+@pytest.mark.usefixtures("short_bundles")
+def test_control_pages_that_no_bundle_has_would_stay_for_ever(monkeypatch):
     monkeypatch.setattr(PoolEviction, "_check_freed", lambda self: None)
     with pytest.raises(AssertionError):
         test_any_traffic_keeps_the_pools_invariants_and_leaks_nothing("arc", "full")
 
 
 @each_policy
-@pytest.mark.usefixtures("short_spans")
+@pytest.mark.usefixtures("short_bundles")
 def test_events_still_say_what_the_pool_holds(policy):
     traffic, announced = Traffic(policy, "full", 0), Counter()
     for _ in range(1000):
@@ -215,20 +215,20 @@ def test_neither_a_connectors_pins_nor_a_preemption_count_as_a_second_use():
     assert hit_after_a_scan(manager) == 0
 
 
-def test_a_shared_prefix_that_ends_within_a_span_outlasts_the_prompts_that_follow_it():
+def test_a_shared_prefix_that_ends_within_a_bundle_outlasts_the_prompts_that_follow_it():
     manager = managers.gpu_manager("arc", 100, [full(16)])
     prompts = [[*range(5), *range(100 * number, 100 * number + 20)] for number in range(1, 30)]
     hits = [managers.serve(manager, managers.request_of_pages(at, pages, 16)) for at, pages in enumerate(prompts)]
     assert hits == [0] + [80] * 28
 
 
-def test_spans_do_not_pile_up_when_a_connector_has_every_page_reused_first():
+def test_bundles_do_not_pile_up_when_a_connector_has_every_page_reused_first():
     manager = managers.gpu_manager("arc", 100, [full(16)])
     for document in range(50):
         managers.advance(manager, request := prompt_of(document, document), 1000)
         request.status = RequestStatus.FINISHED_STOPPED
         manager.block_pool.free_blocks(manager.pop_blocks_for_free(request), evict_first=True)
-    assert len(manager.eviction.spans.keys) <= 200
+    assert len(manager.eviction.bundles.keys) <= 200
 
 
 @each_policy

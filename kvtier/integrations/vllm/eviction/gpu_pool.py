@@ -8,9 +8,9 @@ few pages, vLLM takes the rest in its own order.
 Invariants:
 
 - Only requests use pages, each once, when it finishes. A connector's pins and a preemption count for nothing.
-- A free page behind the front is the one that vLLM finds for its key, and a span or an unfinished request has that
+- A free page behind the front is the one that vLLM finds for its key, and a bundle or an unfinished request has that
   key. Any other page goes to the front before the next allocation, since the policy would never name it.
-- A span may have keys whose pages are gone. They are passed over when it is evicted.
+- A bundle may have keys whose pages are gone. They are passed over when it is evicted.
 """
 
 from collections import defaultdict
@@ -25,8 +25,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
 from kvtier import KVTierError
+from kvtier.integrations.vllm.eviction.bundles import BundleOrder, RequestBundles
 from kvtier.integrations.vllm.eviction.internals import require
-from kvtier.integrations.vllm.eviction.spans import RequestSpans, SpanOrder
 
 _KEY = attrgetter("block_hash")
 
@@ -41,8 +41,8 @@ class PoolEviction:
         self._page_of = pool.cached_block_hash_to_block.get_one_block
         self._page_tokens = coordinator.group_block_sizes
         self._capacity = pool.num_gpu_blocks - 1  # less the null page
-        self.spans = SpanOrder(policy, self._capacity)
-        self.requests = defaultdict[str, RequestSpans](RequestSpans)
+        self.bundles = BundleOrder(policy, self._capacity)
+        self.requests = defaultdict[str, RequestBundles](RequestBundles)
         """What each unfinished request has hit or cached, by its id."""
         self._unfinished_keys: set[bytes] = set()
         self._freed: list[KVCacheBlock] = []  # pages put behind the front since `_check_freed`
@@ -68,7 +68,7 @@ class PoolEviction:
             if pages and (end_token := pages[-1].block_hash_num_tokens):
                 self._note(request_id, group, 0, pages, end_token)
         if request_id in self.requests:
-            self.spans.pin(self.requests[request_id])
+            self.bundles.pin(self.requests[request_id])
         inner(request_id, new_computed_blocks, *args, **kwargs)
 
     def _on_cache_full(
@@ -104,10 +104,10 @@ class PoolEviction:
     def _on_release(self, inner: Callable[[Request], Any], request: Request) -> Any:
         result = inner(request)  # which may cache a last Mamba state
         if request.is_finished() and (used := self.requests.pop(request.request_id, None)):
-            self.spans.use(used)
+            self.bundles.use(used)
             self._unfinished_keys.difference_update(*used.keys.values())
-            # If a connector has every page reused first, no allocation needs a victim, and spans would pile up.
-            if (excess := len(self.spans.keys) - 2 * self._capacity) > 0:
+            # If a connector has every page reused first, no allocation needs a victim, and bundles would pile up.
+            if (excess := len(self.bundles.keys) - 2 * self._capacity) > 0:
                 self._evict(excess)
         self._check_freed()
         return result
@@ -132,7 +132,7 @@ class PoolEviction:
 
     def _on_reset(self, inner: Callable[[], bool]) -> bool:
         if done := inner():
-            for each in self.spans, self.requests, self._unfinished_keys, self._freed:
+            for each in self.bundles, self.requests, self._unfinished_keys, self._freed:
                 each.clear()
         return done
 
@@ -146,19 +146,19 @@ class PoolEviction:
 
     def _evict(self, count: int) -> None:
         """Move at least `count` of the policy's victims to the front, or all that it has."""
-        while count > 0 and (keys := self.spans.evict(count)) is not None:
+        while count > 0 and (keys := self.bundles.evict(count)) is not None:
             victims = [page for page in map(self._page_of, keys) if page is not None and not page.ref_cnt]
             self._pool.deprioritize_blocks(victims)
             count -= len(victims)
 
     def _check_freed(self) -> None:
-        """Move to the front each freed page that is a second copy, or whose key no span will have."""
+        """Move to the front each freed page that is a second copy, or whose key no bundle will have."""
         if not (pages := self._freed):
             return
         self._freed, keys = [], list(map(_KEY, pages))
         strays = list(compress(pages, map(is_not, pages, map(self._page_of, keys))))
-        if not self.spans.keys.issuperset(keys):
-            unknown = set(keys) - self.spans.keys - self._unfinished_keys
+        if not self.bundles.keys.issuperset(keys):
+            unknown = set(keys) - self.bundles.keys - self._unfinished_keys
             strays += compress(pages, map(unknown.__contains__, keys))
         self._pool.deprioritize_blocks(strays)
 
