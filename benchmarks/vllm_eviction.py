@@ -104,6 +104,7 @@ def cpu(model, ram, pages, prompt_tokens, answer_tokens, documents, requests):
             if number >= warm_up:
                 times_ms[policy].append(1000 * (time.process_time() - began))
                 hit_tokens[policy] += hit
+    gc.unfreeze()
     row("Policy", "Hit rate", "Mean ms a request", "Against LRU", "Most ms")
     for policy in POLICIES:
         own = times_ms[policy]

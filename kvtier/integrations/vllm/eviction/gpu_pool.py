@@ -39,6 +39,7 @@ class PoolEviction:
         coordinator, pool = manager.coordinator, manager.block_pool
         self._pool, self._queue = pool, pool.free_block_queue
         self._page_of = pool.cached_block_hash_to_block.get_one_block
+        self._keys_with_copies = pool.cached_block_hash_to_block._dup_ids.keys()  # noqa: SLF001
         self._page_tokens = coordinator.group_block_sizes
         self._capacity = pool.num_gpu_blocks - 1  # less the null page
         self.bundles = BundleOrder(policy, self._capacity)
@@ -156,7 +157,9 @@ class PoolEviction:
         if not (pages := self._freed):
             return
         self._freed, keys = [], list(map(_KEY, pages))
-        strays = list(compress(pages, map(is_not, pages, map(self._page_of, keys))))
+        strays: list[KVCacheBlock] = []
+        if not self._keys_with_copies.isdisjoint(keys):
+            strays += compress(pages, map(is_not, pages, map(self._page_of, keys)))
         if not self.bundles.keys.issuperset(keys):
             unknown = set(keys) - self.bundles.keys - self._unfinished_keys
             strays += compress(pages, map(unknown.__contains__, keys))
@@ -196,7 +199,7 @@ def _check_internals(manager: KVCacheManager) -> None:
         reset_prefix_cache=(),
     )
     require(pool.free_block_queue, "_cached_head", "fake_free_list_head", "num_free_blocks", append_n=("blocks",))
-    require(pool.cached_block_hash_to_block, get_one_block=("key",))
+    require(pool.cached_block_hash_to_block, "_dup_ids", get_one_block=("key",))
     require(pool.null_block, "block_hash", "block_hash_num_tokens", "ref_cnt", "next_free_block")
     if any(group.host_resident for group in manager.kv_cache_config.kv_cache_groups):
         raise KVTierError("HiSparse orders the GPU's pages itself. Leave out --scheduler-cls, or turn HiSparse off.")
