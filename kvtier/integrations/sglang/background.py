@@ -16,7 +16,7 @@ from kvtier import BlockingBlockCache, KVTierError
 from kvtier.integrations.prometheus import Collector
 from kvtier.integrations.sglang.identity import argument
 from kvtier.integrations.sglang.pages import PageSpan
-from kvtier.integrations.sglang.shared_metrics import SharedMetrics
+from kvtier.integrations.shared_metrics import SharedMetrics
 
 _PERIOD_S = 2.0
 _MAX_TRANSFERS = 4096
