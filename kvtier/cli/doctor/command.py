@@ -19,9 +19,11 @@ from kvtier.cli.doctor.check import Diagnosis, Severity
 from kvtier.cli.doctor.model import check_model
 from kvtier.cli.doctor.shared import check_shared
 from kvtier.cli.doctor.store import check_key, check_store, check_volume
+from kvtier.cli.doctor.vllm import VllmFlags, check_vllm, under_vllm
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.recording.file import TraceFile
 from kvtier.errors import KVTierError
+from kvtier.integrations.vllm import config as vllm_config
 from kvtier.io.ring import Ring
 from kvtier.runtime import machine
 from kvtier.settings import HbmSettings, Settings, TraceSettings
@@ -53,6 +55,12 @@ _COUNT = click.IntRange(1, 1 << 30)
     show_default=True,
     help="The length of the conversations that are counted.",
 )
+@click.option("--vllm", "is_vllm", is_flag=True, help="Check the settings as vLLM would use them, and vLLM's version.")
+@click.option(
+    "--vllm-flags",
+    metavar="TEXT",
+    help="Also check these flags of `vllm serve`, or this JSON of --kv-transfer-config. They can replace --settings.",
+)
 @json_option
 def doctor(
     path: Path | None,
@@ -60,6 +68,8 @@ def doctor(
     model: ModelSize | None,
     ranks: int,
     conversation_tokens: int,
+    is_vllm: bool,
+    vllm_flags: str | None,
     as_json: bool,
 ) -> None:
     """Say what this host and these settings will really get, and what to change.
@@ -67,9 +77,15 @@ def doctor(
     With a model, it also says how much of that each tier holds.
     Exits with 1 if a cache with these settings would not open or not fit.
     """
-    settings = Settings.from_file(path) if path else Settings()
+    if is_vllm or vllm_flags is not None:
+        flags = None if vllm_flags is None else VllmFlags.parse(vllm_flags)
+        given = vllm_config.read_settings(path) if path else (flags and flags.settings) or Settings()
+        settings, ranks = under_vllm(given, flags), 1  # one cache holds the rows of all ranks
+        of_vllm = check_vllm(given, flags, processes or settings.worker.count)
+    else:
+        settings, of_vllm = Settings.from_file(path) if path else Settings(), []
     footprint = Footprint.of(settings, processes)
-    checks = run_checks(settings, footprint)
+    checks = run_checks(settings, footprint) + of_vllm
     sized = {}
     if model:
         of_model, rooms = check_model(model, settings, ranks, conversation_tokens)
