@@ -7,6 +7,8 @@ its text is sanitized before it is shown.
 import asyncio
 import json
 import math
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +20,9 @@ from kvtier.tools.gate.results import Answer, Token
 
 TOP_LOGPROBS = 5
 _TIERS = ("device", "host", "storage")
+_VLLM_SOURCES = {b"device": "device", b"host": "host", b"disk": "storage"}
+_VLLM_CACHED = re.compile(rb'vllm:prompt_tokens_cached_by_source_total\{.*\bsource="(\w+)".*\} (\S+)')
+_MAX_METRICS_BYTES = 64 << 20
 _MAX_BODY_BYTES = 1 << 20
 _MAX_EVENT_BYTES_PER_TOKEN = 1 << 14
 _MAX_ERROR_CHARS = 300
@@ -74,6 +79,8 @@ class OpenAIClient:
         self.url, self.model = base_url(url), ""
         self.extras: dict[str, object] = {}
         """Request fields beyond OpenAI's that this server accepts."""
+        self.is_vllm = False
+        self._cached_totals: Counter[str] | None = None
         self._api_key, self._timeout_s = api_key, timeout_s
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
@@ -120,6 +127,29 @@ class OpenAIClient:
             return Reply(self._explain(error, self._timeout_s), status)
         except _MALFORMED:
             return Reply("the stream has an event that is not an OpenAI completion", status)
+
+    async def take_cached_by_tier(self) -> Counter[str]:
+        """Return the tokens that each of vLLM's tiers has served since the last call, to any client.
+
+        Only its /metrics tell the tiers apart. The first call returns nothing, as does one that cannot read them.
+        """
+        if not self.is_vllm:
+            return Counter()
+        totals, room_bytes = Counter[str](), _MAX_METRICS_BYTES
+        try:
+            timeout = aiohttp.ClientTimeout(total=min(self._timeout_s, _LISTING_TIMEOUT_S))
+            async with self._session.get(f"{self.url}/metrics", allow_redirects=False, timeout=timeout) as response:
+                await _check_status(response)
+                async for line in response.content:
+                    if (room_bytes := room_bytes - len(line)) < 0:
+                        raise _RequestFailed("the metrics do not end")
+                    if (found := _VLLM_CACHED.match(line)) and found[1] in _VLLM_SOURCES:
+                        totals[_VLLM_SOURCES[found[1]]] += int(float(found[2]))
+        except (*_FAILURES, *_MALFORMED):
+            self._cached_totals = None
+            return Counter()
+        before, self._cached_totals = self._cached_totals, totals
+        return Counter() if before is None else totals - before
 
     def sanitize(self, text: str) -> str:
         """Make a server's text safe to print. It may echo the API key, or contain terminal escapes."""

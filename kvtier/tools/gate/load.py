@@ -57,9 +57,11 @@ async def measure(targets: list[LoadTarget], workload: Workload, max_errors: flo
             # The sides take turns to go first, which cancels any steady drift in the machine's speed.
             for target in targets[:: -1 if number % 2 else 1]:
                 prompts = list(_prompts(target.prompts, mix, workload, numbers))
+                await target.client.take_cached_by_tier()
                 began_s = now_s()
                 replies = await _send(target, prompts, clients, workload.output_tokens)
                 result = summarise(mix, clients, replies, now_s() - began_s, workload.timeout_s)
+                result.cached_by_tier |= await target.client.take_cached_by_tier()
                 target.side.rounds.append(result)
                 log(f"[{next(steps)}/{total}] {mix} x{clients}, round {number + 1}, {target.name}: {_brief(result)}")
                 if result.failed == result.requests and target.side.failed_share > max_errors:

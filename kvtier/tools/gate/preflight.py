@@ -25,6 +25,7 @@ async def probe(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
             f"{limit} tokens at {client.url}. Lower them."
         )
     client.extras = {"ignore_eos": True}
+    client.is_vllm = card.get("owned_by") == "vllm"
     if card.get("owned_by") == "sglang":
         client.extras["return_cached_tokens_details"] = True
     prompts = Prompts(0, TokenSizing())
@@ -37,6 +38,8 @@ async def probe(client: OpenAIClient, model: str | None, run: GateRun) -> Side:
     count = min(_PROBE_WORDS, tokens // 2)
     large = await client.complete(prompts.of_words("large", 1 + count), 1)
     _require(client, large, f"a prompt of {count} words")
+    if client.is_vllm and large.cached_tokens is None:
+        run.note(f"{client.url} reports no cached tokens. Start vLLM with --enable-prompt-tokens-details.")
     sizing = None
     if small.prompt_tokens and (large.prompt_tokens or 0) - small.prompt_tokens > count / 10:
         per_word = ((large.prompt_tokens or 0) - small.prompt_tokens) / count

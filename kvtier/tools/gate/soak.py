@@ -6,7 +6,7 @@ All progress is kept in a `SoakState`, so that an interrupted soak can be resume
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -50,12 +50,18 @@ class SoakRunner:
             missing = [number for number in range(self._workload.documents) if number not in soak.references]
             log(f"Soak: recording {len(missing)} reference answers by recompute")
             await closed_loop(missing, soak.concurrency, self._record_first)
+            await self._client.take_cached_by_tier()  # what came before the soak does not count
             self._began_s = now_s() - soak.elapsed_s
             await closed_loop(self._steps(), soak.concurrency, self._step)
         finally:
             self._elapsed_s()
             reporter.cancel()
             await asyncio.wait([reporter])
+        self._count_tiers(await self._client.take_cached_by_tier())
+
+    def _count_tiers(self, cached_by_tier: Mapping[str, int]) -> None:
+        for tier, tokens in cached_by_tier.items():
+            self._soak.cached_by_tier[tier] = self._soak.cached_by_tier.get(tier, 0) + tokens
 
     def _elapsed_s(self) -> float:
         if self._began_s is not None:
@@ -124,8 +130,7 @@ class SoakRunner:
         if reply.cached_tokens is not None:
             mostly_cached = reply.cached_tokens * 2 >= self._workload.document_tokens
             soak.checked_from_cache = (soak.checked_from_cache or 0) + mostly_cached
-        for tier, tokens in reply.cached_by_tier.items():
-            soak.cached_by_tier[tier] = soak.cached_by_tier.get(tier, 0) + tokens
+        self._count_tiers(reply.cached_by_tier)
         if (gap := logprob_gap(reference.answer, reply.answer)) is not None:
             soak.largest_logprob_gap = max(soak.largest_logprob_gap or 0.0, gap)
         if answers_match(reference.answer, reply.answer, soak.logprob_tolerance):
@@ -142,6 +147,8 @@ class SoakRunner:
         while True:
             await asyncio.sleep(min(_SAVE_INTERVAL_S, soak.planned_s / 10))
             progress = f"{format_value(self._elapsed_s(), 's')} of {format_value(soak.planned_s, 's')}"
+            if self._began_s is not None:
+                self._count_tiers(await self._client.take_cached_by_tier())
             await save()
             log(
                 f"Soak: {progress}, {soak.requests} requests, {soak.failed} failed, "

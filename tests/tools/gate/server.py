@@ -43,6 +43,9 @@ class Server:
     states_context: bool = True
     counts: bool = True
     tier: str = "storage"
+    engine: str = "sglang"
+    metrics: str | None = None
+    """Sent in place of vLLM's counts of cached tokens."""
     logprobs: bool = True
     strict: bool = False
     key: str | None = None
@@ -54,6 +57,7 @@ class Server:
         self._cache, self._chance = OrderedDict(), random.Random(self.seed)
         app = web.Application()
         app.add_routes([web.get("/v1/models", self._models), web.post("/v1/completions", self._complete)])
+        app.add_routes([web.get("/metrics", self._metrics)])
         self.runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await self.runner.setup()
         await web.TCPSite(self.runner, "127.0.0.1", 0).start()
@@ -64,8 +68,19 @@ class Server:
         if self.key and (given := request.headers.get("Authorization")) != f"Bearer {self.key}":
             return web.json_response({"error": {"message": f"{given} is not the key"}}, status=401)
         most = self.context if self.states_context else None
-        cards = [{"id": name, "owned_by": "sglang", "max_model_len": most} for name in self.models]
+        cards = [{"id": name, "owned_by": self.engine, "max_model_len": most} for name in self.models]
         return web.json_response({"data": cards})
+
+    async def _metrics(self, request):
+        """Before the gate came, two engines had served tokens from every tier."""
+        counts = {"device": 7, "host": 7, "disk": 7}
+        counts[self.tier.replace("storage", "disk")] += sum(asked.cached for asked in self.seen) / 2
+        lines = (
+            f'vllm:prompt_tokens_cached_by_source_total{{engine="{engine}",source="{source}"}} {count:e}\n'
+            for engine in "01"
+            for source, count in counts.items()
+        )
+        return web.Response(text=self.metrics or "".join(lines))
 
     async def _complete(self, request):
         body = await request.json()

@@ -142,4 +142,5 @@ def test_other_commands_do_not_import_the_extra():
 def test_the_manual_names_every_option_and_no_other():
     page = (Path(__file__).parents[3] / "docs/gate.md").read_text()
     real = {name for parameter in command.params for name in parameter.opts if name.startswith("--")}
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page)) - {"--enable-cache-report"} == real
+    of_engines = {"--enable-cache-report", "--enable-prompt-tokens-details"}
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page)) - of_engines == real

@@ -29,6 +29,21 @@ def test_a_soak_that_never_reads_from_storage_is_inconclusive(gate, serve):
     assert gate(serve(holds=99, tier="device").url, SOAK).gate("G4") == "inconclusive"
 
 
+@pytest.mark.parametrize(("tier", "status"), [("storage", "pass"), ("host", "inconclusive")])
+def test_vllms_tiers_are_told_apart_by_its_metrics(gate, serve, tier, status):
+    done = gate(serve(holds=99, engine="vllm", tier=tier).url, "--soak=2s", f"--baseline={serve(engine='vllm').url}")
+    assert done.check("G4", "wrong answers")["status"] == status
+    assert list(done.result["soak"]["cached_by_tier"]) == [tier]
+    rounds = [own for own in done.result["candidate"]["rounds"] if own["mix"] == "reuse"]
+    assert rounds and all(abs(own["cached_by_tier"][tier] - own["cached_tokens"]) <= 2 for own in rounds)
+
+
+@pytest.mark.parametrize("metrics", ["<html>", 'vllm:prompt_tokens_cached_by_source_total{source="disk"} NaN'])
+def test_a_vllm_without_usable_metrics_is_judged_by_its_answers(gate, serve, metrics):
+    done = gate(serve(holds=99, engine="vllm", metrics=metrics).url, "--soak=2s")
+    assert done.check("G4", "wrong answers")["status"] == "pass" and not done.result["soak"]["cached_by_tier"]
+
+
 @pytest.mark.parametrize(
     ("change", "failing", "tolerance"),
     [
