@@ -1,4 +1,4 @@
-"""Copying a collector's samples into prometheus_client's shared files, from which SGLang serves /metrics."""
+"""Copying a collector's samples into prometheus_client's shared files, from which an engine serves /metrics."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]
 class SharedMetrics:
     """One rank's series in the files of prometheus_client's multiprocess mode."""
 
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
+    def __init__(self, collector: Collector, cell_type: Any = None) -> None:
+        self._collector, self._cell_type = collector, cell_type or values.ValueClass
         self._cells: dict[_Series, Any] = {}
         self._published: dict[_Series, float] = {}
 
@@ -33,7 +33,7 @@ class SharedMetrics:
         series = name, tuple(labels.items())
         if series not in self._cells:
             described = family.type, family.name, name, tuple(labels), tuple(labels.values()), family.documentation
-            self._cells[series] = values.ValueClass(*described, multiprocess_mode="livesum")
+            self._cells[series] = self._cell_type(*described, multiprocess_mode="livesum")
         if change := value - self._published.get(series, 0.0):
             self._cells[series].inc(change)
             self._published[series] = value

@@ -11,6 +11,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import LookupResult
 
 from kvtier import KVTierError
+from kvtier.integrations.vllm.metrics import serve_metrics
 from kvtier.integrations.vllm.tier import STARTING, EngineConfig, KVTier
 
 # The calls to all workers that vLLM itself makes, and that leave the weights alone. Any other may change them.
@@ -48,6 +49,12 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
                     "kvtier's connector needs one tier of the type KVTier. `kvtier vllm-flags` prints it."
                 )
             (self.tier,) = tiers
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: Any, *arguments: Any, **options: Any) -> Any:
+        """vLLM calls this in each API server."""
+        serve_metrics(vllm_config.instance_id)
+        return super().build_prom_metrics(vllm_config, *arguments, **options)
 
     def on_new_request(self, request: Any) -> None:
         is_cacheable = bool(self._hashes_media or not request.mm_features)

@@ -27,6 +27,7 @@ from kvtier import BlockCache, KVTierError
 from kvtier.integrations.vllm import config, events
 from kvtier.integrations.vllm.identity import Adapter, ModelIdentity
 from kvtier.integrations.vllm.loop_thread import LoopThread
+from kvtier.integrations.vllm.metrics import MetricsWriter
 from kvtier.integrations.vllm.notes import RowNotes
 from kvtier.integrations.vllm.rows import GROUP_BYTES, Group, RequestRows, RowStore
 
@@ -113,6 +114,8 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             self.thread.stop()
             raise
         self._flushing = self.thread.submit(self._flush_on_a_timer())
+        labels = {"model_name": engine.vllm.model_config.served_model_name, "engine": replica}
+        self._metrics = MetricsWriter(cache, engine.vllm.instance_id, labels)
         if notes is not None:
             events.FlashEvents(engine.vllm, cache, self.thread, notes, lambda: self._generation, self._adapters)
 
@@ -206,6 +209,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         if not self._is_closed:
             self._is_closed = True
             self._flushing.cancel()
+            self._metrics.stop()
             self.thread.submit(self.store.close()).result()
             self.thread.stop()
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from tests.support.valkey import wait_for
 from tests.system.engine_environment import MODEL
 from tests.system.vllm.offloading import settings_file
 from tests.system.vllm.server import serving
@@ -30,16 +31,25 @@ def without_a_cache():
 def test_a_server_that_was_stopped_by_sigterm_hits_after_its_restart(tmp_path):
     settings = settings_file(tmp_path, host={"capacity": "48MiB"})
     flags = shlex.split(subprocess.check_output([sys.executable, "-m", "kvtier", "vllm-flags", settings], text=True))
+    flags += ["--served-model-name", "smol"]
     answer, tokens = without_a_cache()
     with serving(*flags) as server:
         assert server.complete(PROMPT, cache_salt="acme") == (answer, 0)
+        written = {"tier": "ssd", "engine": "0", "model_name": "smol"}
+        wait_for(lambda: server.metric("kvtier_written_blocks_total", **written) >= tokens // 16, 30)
+        assert server.metric("kvtier_hit_blocks_total") == 0
         shared_memory = [Path(own.path) for child in server.process.children() for own in child.memory_maps()]
         shared_memory = [path for path in shared_memory if path.is_relative_to("/dev/shm") and path.exists()]
         server.process.terminate()
         server.process.wait(60)
     assert shared_memory and not any(path.exists() for path in shared_memory)
-    with serving(*flags) as server:
-        assert server.complete(PROMPT, cache_salt="acme") == (answer, (tokens - 1) // 16 * 16)
+    hit = (tokens - 1) // 16 * 16
+    with serving(*flags, "--api-server-count", 2) as server:  # whose metrics go another way
+        assert server.complete(PROMPT, cache_salt="acme") == (answer, hit)
+        wait_for(lambda: server.metric("kvtier_hit_blocks_total", **written) == hit // 16, 30)
+        assert server.metric("kvtier_latency_seconds_count", source="ssd") == 1
+        assert server.metric("kvtier_drive_in_service") == 1
+        assert server.metric("vllm:prompt_tokens_cached_by_source_total", source="disk") == hit  # the gate reads this
 
         # Under a connector of another name, vLLM would take these ids in place of the messages and their template.
         chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
