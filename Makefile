@@ -15,7 +15,7 @@ NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_r
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang vllm
-.PHONY: bench-vllm-eviction
+.PHONY: bench-vllm bench-vllm-gate bench-vllm-eviction
 .PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared bench-checkpoints
 
 # One thread for each model: torch's threads spin while they wait for a core that another test process has.
@@ -128,6 +128,12 @@ bench-checkpoints: $(READY)
 
 bench-shared: $(READY) $(SERVERS)
 	$(BIN)/python -m benchmarks.shared $(ARGS)
+
+bench-vllm:
+	$(PYTHON) -m tests.system.vllm.environment benchmarks/vllm_rows.py $(ARGS)
+
+bench-vllm-gate: $(READY)
+	$(PYTHON) -m tests.system.vllm.environment benchmarks/vllm_gate.py $(ARGS)
 
 bench-vllm-eviction:
 	$(PYTHON) -m tests.system.vllm.environment benchmarks/vllm_eviction.py $(or $(ARGS),cpu)
