@@ -64,4 +64,8 @@ def transfer_config(path: Path) -> dict[str, Any]:
 
 def flags(path: Path) -> list[str]:
     # Without a timeout, SIGTERM kills the engine at once, and its RAM tier stays in /dev/shm.
-    return ["--kv-transfer-config", json.dumps(transfer_config(path)), "--shutdown-timeout", str(_SHUTDOWN_TIMEOUT_S)]
+    found = ["--kv-transfer-config", json.dumps(transfer_config(path)), "--shutdown-timeout", str(_SHUTDOWN_TIMEOUT_S)]
+    settings = read_settings(path)
+    if "eviction" in settings.model_fields_set and settings.eviction != "lru":
+        found += ["--scheduler-cls", f"{__package__}.{settings.eviction.title()}Scheduler"]
+    return found

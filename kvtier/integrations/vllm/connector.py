@@ -58,23 +58,20 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
 
     def on_new_request(self, request: Any) -> None:
         is_cacheable = bool(self._hashes_media or not request.mm_features)
-        with self.connector_scheduler._manager_locked():
-            self.tier.announce(request, self._cached_chunks(request), is_cacheable=is_cacheable)
+        self.tier.announce(request, self._cached_chunks(request), is_cacheable=is_cacheable)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        if request.num_tokens - num_computed_tokens > self.tier.hash_tokens and not request.skip_reading_external_kv:
-            self.connector_scheduler._acquire_step()  # vLLM holds its manager's lock from here to the end of the step
-            if self.tier.is_looking_up(request.request_id):
-                return None, False
+        may_hit = request.num_tokens - num_computed_tokens > self.tier.hash_tokens
+        if may_hit and not request.skip_reading_external_kv and self.tier.is_looking_up(request.request_id):
+            return None, False
         matched: tuple[int | None, bool] = super().get_num_new_matched_tokens(request, num_computed_tokens)
         return matched
 
     def reset_cache(self) -> bool | None:
         """The weights may be new, and have no name. Other servers may still have the old ones, so nothing is purged."""
         done: bool | None = super().reset_cache()
-        with self.connector_scheduler._manager_locked():
-            self.tier.forget_weights()
+        self.tier.forget_weights()
         return done
 
     def note_adapter(self, path: str) -> None:

@@ -119,7 +119,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         if notes is not None:
             events.FlashEvents(engine.vllm, cache, self.thread, notes, lambda: self._generation, self._adapters)
 
-    # Called by kvtier's connector.
+    # Called by kvtier's connector, without the manager's lock. Only the scheduler's thread reaches these requests.
 
     def announce(self, request: Any, cached_chunks: int, *, is_cacheable: bool) -> None:
         """Learn of a request before `on_new_request`. The faster tiers have its first `cached_chunks`."""

@@ -10,6 +10,8 @@ from kvtier import KVTierError
 from kvtier.integrations.vllm.eviction.gpu_pool import PoolEviction
 from kvtier.integrations.vllm.eviction.internals import require
 
+_SPECS_WITH_RAM = "CPUOffloadingSpec", "TieringOffloadingSpec"
+
 _log = init_logger("vllm.kvtier")  # under vLLM's name, so that it goes to vLLM's log
 
 
@@ -23,6 +25,7 @@ class _PolicyScheduler:
             raise KVTierError(
                 f"A diffusion model needs vLLM's own scheduler. Leave out --scheduler-cls {cls.__name__}."
             )
+        _order_the_ram_tier(vllm_config.kv_transfer_config, cls.policy)
         default = copy.copy(vllm_config.scheduler_config)
         default.scheduler_cls = None
         scheduler = default.get_scheduler_cls()(vllm_config, *args, **kwargs)
@@ -33,6 +36,17 @@ class _PolicyScheduler:
         else:
             _log.warning("Prefix caching is off, so kvtier's %s policy has nothing to order.", cls.policy)
         return scheduler
+
+
+def _order_the_ram_tier(transfer: Any, policy: str) -> None:
+    """Give the policy to the RAM tier of vLLM's offloading too, unless that has been given one."""
+    if transfer is None or transfer.kv_connector != "OffloadingConnector":
+        return
+    extra = transfer.kv_connector_extra_config
+    if extra.get("spec_name", _SPECS_WITH_RAM[0]) in _SPECS_WITH_RAM and "eviction_policy" not in extra:
+        extra.update(
+            eviction_policy=f"{policy.title()}CachePolicy", cache_policy_module_path="kvtier.integrations.vllm"
+        )
 
 
 class ArcScheduler(_PolicyScheduler):
