@@ -31,6 +31,13 @@ def test_the_printed_flags_survive_a_shell_and_lead_back_to_the_settings(tmp_pat
     assert str(config.read_settings(extra["secondary_tiers"][0]["settings"]).ssd.path) == "/mnt/kv"
 
 
+@pytest.mark.parametrize(("eviction", "scheduler"), [(None, None), ("lru", None), ("learned", "LearnedScheduler")])
+def test_an_eviction_policy_that_is_set_orders_vllms_pool_too(eviction, scheduler, tmp_path):
+    settings = {"ssd": {"path": "/mnt/kv"}} | ({"eviction": eviction} if eviction else {})
+    (path := tmp_path / "kv.json").write_text(json.dumps(settings))
+    assert config.flags(path)[4:] == (["--scheduler-cls", f"kvtier.integrations.vllm.{scheduler}"] if scheduler else [])
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -83,8 +83,13 @@ class TestOneEngine:
     @classmethod
     def engine(cls, folder):
         model, settings = save_tiny(folder / "model", "full"), {"transfer": {"timeout": 2}}
-        with with_kvtier(model, folder, settings, before=with_faults, num_gpu_blocks_override=36) as engine:
+        options = {"num_gpu_blocks_override": 36, "scheduler_cls": "kvtier.integrations.vllm.LearnedScheduler"}
+        with with_kvtier(model, folder, settings, before=with_faults, **options) as engine:
             yield engine
+
+    def test_the_schedulers_policy_orders_the_ram_tier_too(self, engine):
+        policy = engine.call(lambda llm: type(core_of(llm).scheduler.connector._manager.primary_tier._policy).__name__)
+        assert policy == "LearnedCachePolicy"
 
     def test_damage_is_a_shorter_hit_and_is_mended(self, engine, folder):
         forget(engine)
