@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import wraps
 from typing import Any
 
@@ -12,6 +12,7 @@ from vllm.v1.kv_offload.base import LookupResult
 
 from kvtier import KVTierError
 from kvtier.integrations.vllm.metrics import serve_metrics
+from kvtier.integrations.vllm.padding import RowPadding, row_padding
 from kvtier.integrations.vllm.tier import STARTING, EngineConfig, KVTier
 
 # The calls to all workers that vLLM itself makes, and that leave the weights alone. Any other may change them.
@@ -55,6 +56,17 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         """vLLM calls this in each API server."""
         serve_metrics(vllm_config.instance_id)
         return super().build_prom_metrics(vllm_config, *arguments, **options)
+
+    def get_handshake_metadata(self) -> RowPadding | None:
+        """Run in each worker. Of a `MultiConnector`'s children only one may answer, and the others need to."""
+        if self._vllm_config.kv_transfer_config.kv_connector != type(self).__name__:
+            return None
+        return row_padding(self.connector_worker.worker._endpoint)  # noqa: SLF001
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
+        workers = [own.by_group for own in metadata.values() if isinstance(own, RowPadding)]
+        for group, *ranges in zip(self.tier.groups, *workers, strict=True):
+            self.tier.store.padding[group] = sorted(set().union(*ranges))
 
     def on_new_request(self, request: Any) -> None:
         is_cacheable = bool(self._hashes_media or not request.mm_features)

@@ -71,6 +71,8 @@ class RowStore:
         self._groups = {group.tag: group for group in sorted(groups, key=lambda group: group.span is not None)}
         self.first_group = next(iter(self._groups.values()))
         """The group off which the windows and states hang. It is one of those itself if there is no full attention."""
+        self.padding: dict[Group, Sequence[tuple[int, int]]] = {}
+        """The ranges of bytes that a group's rows do not use. A put clears them."""
         self._storing: dict[bytes, asyncio.Future[None]] = {}  # by name, the put that has that row
 
     def is_held(self, request: RequestRows, block_hash: bytes, generation: bytes) -> bool:
@@ -181,6 +183,8 @@ class RowStore:
     async def _put(self, request: RequestRows, run: _Run, rows: NDArray[np.int64]) -> int:
         prompt_chunks = request.prompt_hashes // run.group.stride
         decode_from = max(prompt_chunks - len(run.prefix), 0)
+        if padding := self.padding.get(run.group):
+            await asyncio.to_thread(self._clear, rows, padding)
         stored = await self.cache.put(
             run.names,
             self._regions(rows),
@@ -214,6 +218,10 @@ class RowStore:
         except Overloaded:  # the prompt is long, and no slot came in time
             return [False] * len(run.names)
         return hit.each
+
+    def _clear(self, rows: NDArray[np.int64], padding: Sequence[tuple[int, int]]) -> None:
+        for start, stop in padding:
+            self._rows[rows, start:stop] = 0
 
     def _regions(self, rows: NDArray[np.int64]) -> Regions:
         row_bytes = self._rows.strides[0]

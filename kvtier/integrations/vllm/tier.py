@@ -92,7 +92,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         device = f"{current_platform.device_type} {current_platform.get_device_capability()}"
         identity = ModelIdentity(engine.vllm, engine.kv_cache, offloading, device, weights)
         self._generation = b"" if identity.is_known else os.urandom(16)
-        groups = [_group(own, offloading.cache) for own in offloading.groups]
+        self.groups = groups = [_group(own, offloading.cache) for own in offloading.groups]
         chunk_tokens = min(groups, key=lambda group: group.span is not None).stride * offloading.cache.tokens_per_hash
         self.hash_tokens, parallel = offloading.cache.tokens_per_hash, offloading.parallel
         replica = parallel.data_parallel_index

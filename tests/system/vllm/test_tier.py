@@ -14,6 +14,8 @@ from tests.system.vllm.offloading import forget, stats, tier_of, with_kvtier
 pytestmark = pytest.mark.vllm
 
 HIT = 192
+EARLIER_USE = b"Z" * 64
+"""Stands for another tenant's KV in the rows of vLLM's RAM tier."""
 FAULTS, PREEMPTED = [], []  # of the engine's process
 
 
@@ -30,11 +32,14 @@ def wipe_loads(llm, group):
     store.get = wiping
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("full", 2), ("window", 1), ("state", 1)])
+@pytest.mark.parametrize(("kind", "ranks"), [("full", 1), ("window", 1), ("state", 2)])
 def test_a_restarted_engine_hits_and_generates_the_same_tokens(kind, ranks, tmp_path):
     model = save_tiny(tmp_path / "model", kind)
     with with_kvtier(model, tmp_path, tensor_parallel_size=ranks) as engine:
+        engine.call(lambda llm: tier_of(llm).store._rows[:64].fill(EARLIER_USE[0]))
         cold = engine.generate(prompt(1))
+    with (tmp_path / "store/kvtier.store").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as raw:
+        assert raw.find(EARLIER_USE) == -1
     with with_kvtier(model, tmp_path, tensor_parallel_size=ranks) as engine:
         assert (cold.cached, engine.generate(prompt(1))) == (0, (cold.tokens, HIT))
         assert stats(engine)["get"]["zero_copy_fallbacks"] == 0
