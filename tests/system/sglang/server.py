@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.integrations.sglang.config import flags
 from tests.system.engine_environment import MODEL
+from tests.system.engine_process import kill_with_children
 
 PAGE = 16
 _KEY = "only for this test"
@@ -116,9 +117,4 @@ def serving(*arguments, port=30411, model=MODEL, log=None, **variables):
         wait_for(is_up, 400)
         yield server
     finally:
-        with suppress(psutil.NoSuchProcess):
-            family = [*process.children(recursive=True), process]
-            for member in family:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            psutil.wait_procs(family, timeout=5)
+        kill_with_children(process)

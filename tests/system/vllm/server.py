@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.valkey import free_port, wait_for
 from tests.system.engine_environment import MODEL
+from tests.system.engine_process import kill_with_children
 
 _ON_THE_CPU = """
     --host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 512 --block-size 16 --max-num-seqs 4
@@ -55,9 +56,4 @@ def serving(*flags, model=MODEL, **variables):
         wait_for(is_up, 400)
         yield server
     finally:
-        with suppress(psutil.NoSuchProcess):
-            family = [*process.children(recursive=True), process]
-            for member in family:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            psutil.wait_procs(family, timeout=5)
+        kill_with_children(process)
