@@ -61,6 +61,8 @@ class _OpenRequest:
     """The `LookupResult` of each key that has been asked for."""
     lookups: list[Future[dict[bytes, Any]]] = field(default_factory=list)
     unasked: list[bytes] = field(default_factory=list)
+    loads: set[int] = field(default_factory=set)
+    """The ids of its loads that have no result yet. The cache's thread removes them."""
     asked_s: float | None = None
     """When all of its keys were looked up, or None if they have yet to be. It is infinite once vLLM has used that."""
 
@@ -139,8 +141,13 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         return self._adapters[path]
 
     def is_looking_up(self, request_id: str) -> bool:
-        """Whether a request should wait for a later step, since `lookup` would only answer that it should retry."""
+        """Whether a request should wait for a later step, since its lookup or its load has not ended.
+
+        vLLM would find that out by itself, but by looking up each of the request's keys again in every step.
+        """
         own = self._requests[request_id]
+        if own.loads:
+            return True
         if not own.lookups and (own.asked_s is None or time.monotonic() - own.asked_s > _FRESH_S):
             self._ask_all(own)
         own.asked_s = float("inf")
@@ -189,7 +196,8 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
 
     def submit_load(self, job: Any) -> None:
         if job.materialize():
-            self._start(self._load(job, self._requests[job.req_context.req_id], self._generation))
+            (own := self._requests[job.req_context.req_id]).loads.add(job.job_id)
+            self._start(self._load(job, own, self._generation))
         else:  # vLLM's RAM tier has no room, which it knows already
             self._finished.append((JobResult(job.job_id, True), None, ()))
 
@@ -261,11 +269,13 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             result = self._result(job, all(each := getting.result()), sum(each))
             result.successful_keys = None if result.success else list(compress(keys, each))
             self._finished.append((result, own, [key for key, done in zip(keys, each, strict=True) if not done]))
+            own.loads.discard(job.job_id)
             return
         # A hung drive has the rows. The request goes on without them, and vLLM reuses them once the drive lets go.
         result = self._result(job, False, 0)
         result.deferred_release = released = threading.Event()
         self._finished.append((result, own, keys))
+        own.loads.discard(job.job_id)
         try:
             await getting
         finally:
