@@ -230,7 +230,7 @@ def report(results):
 def main(parent, sizes, request_size, requests, rounds, threads, step_ms, as_json):
     if any(parse_size(size) % 4096 or not parse_size(size) for size in sizes):
         raise click.UsageError("vLLM's rows are multiples of 4 KiB.")
-    logging.getLogger("vllm").setLevel(logging.ERROR)  # it logs to stdout
+    logging.disable(logging.WARNING)  # vLLM logs to stdout
     with harness.scratch(parent) as folder:
         options = {"kv_transfer_config": transfer_config(settings_file(folder)), "block_size": PAGE}
         config = EngineArgs(str(MODEL), enforce_eager=True, **options).create_engine_config()
