@@ -187,7 +187,8 @@ def hybrid(tmp_path, *more):
 
 
 async def test_a_tier_holds_as_many_conversations_as_the_doctor_says(doctor, tmp_path):
-    torch = pytest.importorskip("torch")
+    import torch
+
     spec, options = hybrid(tmp_path)
     room = json.loads(doctor(*options, host={"capacity": "1MiB"}).stdout)["room"]["host"]
     assert (room["tokens"], room["conversations"], room["checkpoint_bytes"]) == (16384, 8, 96 << 10)

@@ -60,7 +60,8 @@ def test_a_block_cache_announces_its_tiers_and_after_a_restart_its_flash(store, 
 
 
 def test_a_kv_cache_announces_tokens_adapter_media_and_output(endpoint):
-    torch = pytest.importorskip("torch")
+    import torch
+
     spec = kvtier.KVSpec(model="m", layers=1, kv_heads=1, head_dim=4, dtype="float32")
     settings, kv = kvtier.Settings(chunk_tokens=4, host={"capacity": MIB}), torch.randn(spec.shape(12))
     names = {"tenant": "acme", "adapter": "sql", "media": {5: "image"}}

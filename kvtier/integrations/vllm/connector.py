@@ -16,9 +16,9 @@ from kvtier.integrations.vllm.padding import RowPadding, row_padding
 from kvtier.integrations.vllm.tier import STARTING, EngineConfig, KVTier
 
 # The calls to all workers that vLLM itself makes, and that leave the weights alone. Any other may change them.
-_HARMLESS_CALLS = """compute_weight_checksums flush_aux_output get_model_inspection has_incomplete_weight_update
-    init_weight_transfer_engine notify_kv_cache_ready release_late_interaction_query_cache
-    shutdown_weight_transfer_engine update_max_model_len"""
+_HARMLESS_CALLS = """checkpoint_prepare checkpoint_restore compute_weight_checksums flush_aux_output
+    get_model_inspection has_incomplete_weight_update init_weight_transfer_engine notify_kv_cache_ready
+    release_late_interaction_query_cache shutdown_weight_transfer_engine synchronize_device update_max_model_len"""
 
 log = logging.getLogger("kvtier")
 
@@ -69,6 +69,8 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
             self.tier.store.padding[group] = sorted(set().union(*ranges))
 
     def on_new_request(self, request: Any) -> None:
+        if request.lora_request and request.lora_request.load_inplace:
+            self.note_adapter(request.lora_request, replaces=False)  # the workers load it only when the request runs
         is_cacheable = bool(self._hashes_media or not request.mm_features)
         self.tier.announce(request, self._cached_chunks(request), is_cacheable=is_cacheable)
         super().on_new_request(request)
@@ -86,9 +88,9 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         self.tier.forget_weights()
         return done
 
-    def note_adapter(self, path: str) -> None:
+    def note_adapter(self, lora: Any, *, replaces: bool) -> None:
         """Learn that the workers are about to load an adapter. vLLM's hashes do not show a change of its files."""
-        if self.tier.adapter(path).reload():
+        if self.tier.adapter(lora, replaces=replaces).reload():
             super().reset_cache()
 
     def _cached_chunks(self, request: Any) -> int:
@@ -145,7 +147,7 @@ def _watch_engines() -> None:
     @wraps(add_lora)
     def add_adapter(core: Any, lora_request: Any) -> Any:
         for connector in _connectors(core):
-            connector.note_adapter(lora_request.lora_path)
+            connector.note_adapter(lora_request, replaces=lora_request.load_inplace)
         return add_lora(core, lora_request)
 
     @wraps(reset)

@@ -53,7 +53,9 @@ class ModelIdentity:
 
     def __init__(self, config: Any, kv_cache: Any, offloading: Any, device: str, weights_name: str | None) -> None:
         self._config = config
-        self._started_s = int(config.instance_id) / 1e9  # vLLM takes this from the clock before it loads anything
+        self._started_s = (
+            int(config.instance_id.partition("_dp")[0]) / 1e9
+        )  # from the clock, before vLLM loads anything
         self.is_known = True
         """False if no other process may hit this one's rows, because its weights cannot be identified."""
         fields: dict[str, str | bytes | None] = {
@@ -92,8 +94,11 @@ class Adapter:
     a row was computed with, and the adapter's rows are no longer shared.
     """
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, *, is_3d: bool = False) -> None:
+        self.path, self.is_3d = path, is_3d
+        """`is_3d` says how the files lay out a mixture of experts."""
+        self.is_mixed = False
+        """Whether its requests may have run with other weights. vLLM's own tiers keep that KV, so this lasts."""
         self._named = self._loaded = _signature(path)  # the files when they were last named, and last loaded
         self.name: bytes | None = None
         """What stands for the adapter in keys, as of the latest `read_name`."""
@@ -102,14 +107,17 @@ class Adapter:
         """Bring `name` up to date. This may read the files, so it must not run on the scheduler's thread."""
         if self.name is None:
             summed = weights.checksum([file for file, *_ in self._named]) if self._named else os.urandom(16)
-            self.name = self.name or summed
-        if (now := _signature(self._path)) != self._named:
+            self.name = self.name or summed + (b"3d" if self.is_3d else b"")
+        if (now := _signature(self.path)) != self._named:
             self._named, self.name = now, os.urandom(16)
         return self.name
 
+    def mix(self) -> None:
+        self.is_mixed, self.name = True, os.urandom(16)
+
     def reload(self) -> bool:
         """Learn that the workers are about to read the files. Return whether those differ from the last time."""
-        before, self._loaded = self._loaded, _signature(self._path)
+        before, self._loaded = self._loaded, _signature(self.path)
         if before != self._loaded:
             self._named, self.name = self._loaded, os.urandom(16)
         return before != self._loaded

@@ -25,6 +25,7 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Sec
 
 from kvtier import BlockCache, KVTierError
 from kvtier.integrations.vllm import config, events
+from kvtier.integrations.vllm.backlog import Backlog
 from kvtier.integrations.vllm.identity import Adapter, ModelIdentity
 from kvtier.integrations.vllm.loop_thread import LoopThread
 from kvtier.integrations.vllm.metrics import MetricsWriter
@@ -89,6 +90,9 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             raise KVTierError(f"The tier's weights must be a name for the model's weights, not {weights!r}.")
         if (engine := STARTING.get(None)) is None:
             raise KVTierError("kvtier's tier needs kvtier's connector. Use the flags that `kvtier vllm-flags` prints.")
+        rows = np.asarray(parent_ctx.kv_view).view(np.uint8)
+        self._backlog = Backlog(len(rows))
+        others["backpressure_detector"] = others.get("backpressure_detector") or self._backlog
         super().__init__(offloading_spec, parent_ctx, tier_type, **others)
         offloading, given = offloading_spec.config, config.read_settings(settings)
         device = f"{current_platform.device_type} {current_platform.get_device_capability()}"
@@ -101,10 +105,11 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         own = config.for_engine(given, replica, max(parallel.data_parallel_size, replica + 1), chunk_tokens)
         self._notes = notes = RowNotes(*engine, offloading) if events.are_on(engine.vllm) else None
         cache = BlockCache(identity.namespace, own, note_bytes=notes.size_bytes if notes else None)
-        self.store = RowStore(cache, groups, np.asarray(parent_ctx.kv_view).view(np.uint8))
+        self.store = RowStore(cache, groups, rows)
         self._requests: dict[str, _OpenRequest] = {}
         self._unasked: list[_OpenRequest] = []
         self._adapters: dict[str, Adapter] = {}
+        self._adapters_by_id: dict[int, Adapter] = {}
         self._jobs: set[Future[None]] = set()
         self._finished: deque[Any] = deque()
         self._logged: set[type] = set()
@@ -125,7 +130,8 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
 
     def announce(self, request: Any, cached_chunks: int, *, is_cacheable: bool) -> None:
         """Learn of a request before `on_new_request`. The faster tiers have its first `cached_chunks`."""
-        adapter = request.lora_request and self.adapter(request.lora_request.lora_path)
+        adapter = request.lora_request and self.adapter(request.lora_request)
+        is_cacheable = is_cacheable and not (adapter and adapter.is_mixed)
         prompt_hashes = request.num_prompt_tokens // self.hash_tokens
         rows = RequestRows(request.block_hashes, prompt_hashes, request.cache_salt or None, adapter)
         rows.notes = partial(self._notes.of, request) if self._notes else None
@@ -135,10 +141,21 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         self._requests[request.request_id] = own = _OpenRequest(rows, is_cacheable, policy)
         self._ask_all(own)
 
-    def adapter(self, path: str) -> Adapter:
-        if path not in self._adapters:
-            self._adapters[path] = Adapter(path)
-        return self._adapters[path]
+    def adapter(self, lora: Any, *, replaces: bool = False) -> Adapter:
+        """Return a `LoRARequest`'s adapter. `replaces` says that the workers load it now, in place of its id's last.
+
+        vLLM's hashes go by an adapter's path, but its workers by the id. So while requests name one id with two paths,
+        each may be computed with the other's weights.
+        """
+        if (adapter := self._adapters.get(lora.lora_path)) is None:
+            adapter = self._adapters[lora.lora_path] = Adapter(lora.lora_path, is_3d=lora.is_3d_lora_weight)
+        last, self._adapters_by_id[lora.lora_int_id] = self._adapters_by_id.get(lora.lora_int_id, adapter), adapter
+        if adapter.is_3d != lora.is_3d_lora_weight:
+            self._stop_caching(adapter)
+        if last is not adapter and (not replaces or any(own.rows.adapter is last for own in self._requests.values())):
+            self._stop_caching(last)
+            self._stop_caching(adapter)
+        return adapter
 
     def is_looking_up(self, request_id: str) -> bool:
         """Whether a request should wait for a later step, since its lookup or its load has not ended.
@@ -192,7 +209,11 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
                 _forget_answers(preempted)
 
     def submit_store(self, job: Any) -> None:
-        self._start(self._store(job, self._requests[job.req_context.req_id].rows, self._generation))
+        if (own := self._requests[job.req_context.req_id]).is_cacheable:
+            self._backlog.add(job.job_id, len(job.keys))
+            self._start(self._store(job, own.rows, self._generation))
+        else:
+            self._finished.append((self._result(job, True, 0), None, ()))
 
     def submit_load(self, job: Any) -> None:
         if job.materialize():
@@ -205,6 +226,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         results = []
         while self._finished:
             result, own, failed = self._finished.popleft()
+            self._backlog.remove(result.job_id)
             if failed:  # or vLLM would load them again, without end
                 own.answers.update(dict.fromkeys(failed, LookupResult.MISS))
             results.append(result)
@@ -220,6 +242,14 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             self._metrics.stop()
             self.thread.submit(self.store.close()).result()
             self.thread.stop()
+
+    def _stop_caching(self, adapter: Adapter) -> None:
+        if not adapter.is_mixed:
+            log.warning("Requests for %r may run with other weights, so they are no longer cached.", adapter.path)
+        adapter.mix()
+        for own in self._requests.values():
+            if own.rows.adapter is adapter:
+                own.is_cacheable = False
 
     def _is_held(self, rows: RequestRows, chunks: int) -> bool:
         try:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
-from vllm import EngineArgs
+from vllm import EngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from kvtier import KVTierError
@@ -65,6 +65,36 @@ def test_an_adapter_counts_by_its_contents(tmp_path):
         again = LoRARequest("adapter", 1, adapter["lora_request"].lora_path, load_inplace=True)
         engine.call(lambda llm: llm.llm_engine.add_lora(again) and llm.reset_prefix_cache())
         assert engine.generate(TOKENS, **adapter) == (old.tokens, 0)
+        save_adapter(tmp_path / "adapter", seed=1)
+        assert engine.call(lambda llm: llm.reset_prefix_cache())
+        assert engine.generate(TOKENS, lora_request=again) == (new.tokens, 0)
+
+
+def test_an_adapter_that_is_swapped_under_a_request_stores_nothing_and_a_clean_swap_is_shared(tmp_path):
+    model, options = save_tiny(tmp_path / "model", "full"), {"enable_lora": True, "max_lora_rank": 8}
+    old, new, idle, clean = (
+        LoRARequest(f"adapter {seed // 2}", 1 + seed // 2, save_adapter(tmp_path / str(seed), seed))
+        for seed in range(4)
+    )
+
+    def swap(llm, lora):
+        llm.llm_engine.add_lora(LoRARequest(lora.name, lora.lora_int_id, lora.lora_path, load_inplace=True))
+
+    def swap_under_a_request(llm):
+        llm.llm_engine.add_lora(old)
+        llm.llm_engine.add_request("queued", {"prompt_token_ids": TOKENS}, SamplingParams(), lora_request=old)
+        swap(llm, new)
+        while llm.llm_engine.has_unfinished_requests():
+            llm.llm_engine.step()
+
+    with with_kvtier(model, tmp_path, **options) as engine:
+        engine.call(swap_under_a_request)
+        engine.generate(TOKENS, lora_request=idle)
+        engine.call(lambda llm: swap(llm, clean))
+        cold = engine.generate(TOKENS, lora_request=clean)
+    with with_kvtier(model, tmp_path, **options) as engine:
+        assert engine.generate(TOKENS, lora_request=old).cached == 0
+        assert engine.generate(TOKENS, lora_request=clean) == (cold.tokens, HIT)
 
 
 @pytest.fixture(scope="module")

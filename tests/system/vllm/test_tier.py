@@ -157,6 +157,25 @@ class TestOneEngine:
         assert engine.generate(tokens) == (cold.tokens, HIT)
 
 
+def test_hung_writes_leave_half_of_the_ram_tier_to_new_prompts(tmp_path):
+    settings = {"host": {"capacity": "1MiB"}, "transfer": {"timeout": 100}}
+    with with_kvtier(save_tiny(tmp_path / "model", "full"), tmp_path, settings, before=with_faults) as engine:
+        rows = engine.call(lambda llm: len(tier_of(llm).store._rows))
+        engine.generate(prompt("opens the stream"))
+        engine.call(lambda _: hang(["write"]))
+        for number in range(rows * PAGE // HIT + 1):
+            engine.generate(prompt(number), 2, settle=False)
+        cold = engine.generate(tokens := prompt("last"), settle=False)
+        engine.generate([11, 12], settle=False)  # its steps end the copies from the GPU
+        assert engine.call(lambda llm: llm.reset_prefix_cache())
+        assert engine.generate(tokens, settle=False) == (cold.tokens, HIT)
+        engine.call(release)
+        forget(engine)
+        engine.generate(tokens)
+        forget(engine)
+        assert engine.generate(tokens) == (cold.tokens, HIT)
+
+
 def test_two_engines_share_rows_through_valkey_and_the_second_copies_them_to_its_flash(tmp_path, valkey):
     model, shared = save_tiny(tmp_path / "model", "window"), {"url": valkey.url, "timeout": 20}
     (first := tmp_path / "first").mkdir()
