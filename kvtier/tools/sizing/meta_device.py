@@ -153,6 +153,8 @@ def _layer_parts(layer: Any, config: Any, keys_are_values: bool) -> Iterator[Par
             yield Part(name, 1, shape[1:], tensor.dtype, every=_TOKENS // shape[0])
         elif kind == "compression_tails":  # a compressor has one head
             yield Part(f"{name}_{_STATES[kind]}", 1, (1, *shape), tensor.dtype, state=True)
+        elif kind in _STATES and not tensor.is_floating_point():  # such as token ids for an n-gram embedding
+            yield Part(_STATES[kind], 1, (tensor.nbytes,), "uint8", state=True)
         elif kind in _STATES:
             yield Part(_STATES[kind], 1, shape, tensor.dtype, state=True)
         else:
