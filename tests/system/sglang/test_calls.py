@@ -187,7 +187,7 @@ def test_other_weights_under_the_same_path_miss_after_a_restart(store, tmp_path,
     def restarted():
         with monkeypatch.context() as patch:
             patch.setattr("kvtier.integrations.sglang.identity._NO_MODEL", ())
-            patch.setattr("kvtier.integrations.sglang.identity._downloaded", lambda *_: model)
+            patch.setattr(weights, "folder_of", lambda *_: model)
             with backend(extra) as storage:
                 yield storage
 
