@@ -185,10 +185,11 @@ def measure(engine, folder, row_bytes, request_bytes, requests, rounds, threads,
     for count in threads:
         own = {"root_dir": str(folder / f"fs{count}"), "n_read_threads": count, "n_write_threads": count}
         tiers[f"fs, {count} + {count} threads"] = {"type": "fs"} | own
+    ram_rows = 2 * requests * rows  # kvtier drops stores once half of the RAM tier waits to be written
     samples = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         schedulers = {
-            name: Scheduler(stack.enter_context(tiering(engine, tier, row_bytes, requests * rows)), step_s)
+            name: Scheduler(stack.enter_context(tiering(engine, tier, row_bytes, ram_rows)), step_s)
             for name, tier in tiers.items()
         }
         for number in range(rounds + 1):
