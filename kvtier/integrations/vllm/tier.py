@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 _FLUSH_PERIOD_S = 2.0
 _FRESH_S = 2.0  # a lookup that is older when its request's turn comes is made again
+_YIELD_S = 0.0005
 _HUNG_AFTER_S = 1.0  # beyond a get's own timeout
 
 log = logging.getLogger("kvtier")
@@ -207,6 +208,9 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         for request_id in context.preempted_req_ids:
             if preempted := self._requests.get(request_id):
                 _forget_answers(preempted)
+        # An engine with nothing else to do steps without a pause, and would keep the GIL from the cache's thread.
+        if self._requests and all(own.lookups or own.loads for own in self._requests.values()):
+            time.sleep(_YIELD_S)
 
     def submit_store(self, job: Any) -> None:
         if (own := self._requests[job.req_context.req_id]).is_cacheable:
