@@ -103,7 +103,7 @@ class Scheduler:
         name, keys = request.request_id, [offload.make_offload_key(own, 0) for own in request.block_hashes]
         context = offload.ReqContext(name, _offload_key_positions={key: PAGE * at for at, key in enumerate(keys, 1)})
         if self._is_kvtier:  # as its connector does
-            self.tier.announce(request, 0, is_cacheable=True)
+            self.tier.announce(request, 0, is_identified=True)
         self.manager.on_new_request(context)
         return context, keys
 

@@ -18,7 +18,7 @@ from kvtier.integrations.vllm.tier import STARTING, EngineConfig, KVTier
 # The calls to all workers that vLLM itself makes, and that leave the weights alone. Any other may change them.
 _HARMLESS_CALLS = """checkpoint_prepare checkpoint_restore compute_weight_checksums flush_aux_output
     get_model_inspection has_incomplete_weight_update init_weight_transfer_engine notify_kv_cache_ready
-    release_late_interaction_query_cache shutdown_weight_transfer_engine synchronize_device update_max_model_len"""
+    release_late_interaction_query_cache shutdown_weight_transfer_engine synchronize_device update_max_model_len""".split()
 
 log = logging.getLogger("kvtier")
 
@@ -71,8 +71,8 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
     def on_new_request(self, request: Any) -> None:
         if request.lora_request and request.lora_request.load_inplace:
             self.note_adapter(request.lora_request, replaces=False)  # the workers load it only when the request runs
-        is_cacheable = bool(self._hashes_media or not request.mm_features)
-        self.tier.announce(request, self._cached_chunks(request), is_cacheable=is_cacheable)
+        is_identified = bool(self._hashes_media or not request.mm_features)
+        self.tier.announce(request, self._cached_chunks(request), is_identified=is_identified)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -82,6 +82,12 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         matched: tuple[int | None, bool] = super().get_num_new_matched_tokens(request, num_computed_tokens)
         return matched
 
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        metadata = super().build_connector_meta(scheduler_output)
+        if not scheduler_output.total_num_scheduled_tokens:
+            self.tier.wait_briefly()
+        return metadata
+
     def reset_cache(self) -> bool | None:
         """The weights may be new, and have no name. Other servers may still have the old ones, so nothing is purged."""
         done: bool | None = super().reset_cache()
@@ -90,7 +96,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
 
     def note_adapter(self, lora: Any, *, replaces: bool) -> None:
         """Learn that the workers are about to load an adapter. vLLM's hashes do not show a change of its files."""
-        if self.tier.adapter(lora, replaces=replaces).reload():
+        if self.tier.adapters.of(lora, replaces=replaces).reload():
             super().reset_cache()
 
     def _cached_chunks(self, request: Any) -> int:
@@ -135,7 +141,7 @@ def _watch_engines() -> None:
 
     @wraps(call_workers)
     def collective_rpc(core: Any, method: Any, *arguments: Any, **options: Any) -> Any:
-        for connector in () if method in _HARMLESS_CALLS.split() else _connectors(core):
+        for connector in () if method in _HARMLESS_CALLS else _connectors(core):
             if not connector.has_new_weights:
                 log.warning(
                     "%.80r may change the weights, so from now on this server hits only what it stores.", method

@@ -22,7 +22,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from kvtier import BlockCache, BlockEvent
 from kvtier.integrations.routers.stream import MEDIUMS, MESSAGE_BLOCKS, MessageBuilder, SenderThread, until_full
-from kvtier.integrations.vllm.identity import Adapter
+from kvtier.integrations.vllm.adapters import Adapter
 from kvtier.integrations.vllm.loop_thread import LoopThread
 from kvtier.integrations.vllm.notes import RowNote, RowNotes
 from kvtier.integrations.vllm.rows import GROUP_BYTES

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier import BlockCache, Overloaded, Regions
-from kvtier.integrations.vllm.identity import Adapter
+from kvtier.integrations.vllm.adapters import Adapter
 
 GROUP_BYTES = 4
 _MAX_LOOKUP_S = 1.0

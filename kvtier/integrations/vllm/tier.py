@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,8 +25,9 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Sec
 
 from kvtier import BlockCache, KVTierError
 from kvtier.integrations.vllm import config, events
+from kvtier.integrations.vllm.adapters import Adapters
 from kvtier.integrations.vllm.backlog import Backlog
-from kvtier.integrations.vllm.identity import Adapter, ModelIdentity
+from kvtier.integrations.vllm.identity import ModelIdentity
 from kvtier.integrations.vllm.loop_thread import LoopThread
 from kvtier.integrations.vllm.metrics import MetricsWriter
 from kvtier.integrations.vllm.notes import RowNotes
@@ -36,7 +37,7 @@ T = TypeVar("T")
 
 _FLUSH_PERIOD_S = 2.0
 _FRESH_S = 2.0  # a lookup that is older when its request's turn comes is made again
-_YIELD_S = 0.0005
+_IDLE_STEP_S = 0.001
 _HUNG_AFTER_S = 1.0  # beyond a get's own timeout
 
 log = logging.getLogger("kvtier")
@@ -57,8 +58,9 @@ class _OpenRequest:
     """A request as the scheduler's thread knows it."""
 
     rows: RequestRows
-    is_cacheable: bool
-    policy: Any
+    is_identified: bool
+    """Whether its block hashes cover the contents of its media."""
+    policy: Any = OffloadPolicy.CHUNK_LEVEL
     answers: dict[bytes, Any] = field(default_factory=dict)
     """The `LookupResult` of each key that has been asked for."""
     lookups: list[Future[dict[bytes, Any]]] = field(default_factory=list)
@@ -67,6 +69,10 @@ class _OpenRequest:
     """The ids of its loads that have no result yet. The cache's thread removes them."""
     asked_s: float | None = None
     """When all of its keys were looked up, or None if they have yet to be. It is infinite once vLLM has used that."""
+
+    @property
+    def is_cacheable(self) -> bool:
+        return self.is_identified and not (self.rows.adapter and self.rows.adapter.is_mixed)
 
 
 class KVTier(SecondaryTierManager):  # type: ignore[misc]
@@ -109,8 +115,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         self.store = RowStore(cache, groups, rows)
         self._requests: dict[str, _OpenRequest] = {}
         self._unasked: list[_OpenRequest] = []
-        self._adapters: dict[str, Adapter] = {}
-        self._adapters_by_id: dict[int, Adapter] = {}
+        self.adapters = Adapters(lambda adapter: any(own.rows.adapter is adapter for own in self._requests.values()))
         self._jobs: set[Future[None]] = set()
         self._finished: deque[Any] = deque()
         self._logged: set[type] = set()
@@ -125,38 +130,21 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         labels = {"model_name": engine.vllm.model_config.served_model_name, "engine": replica}
         self._metrics = MetricsWriter(cache, engine.vllm.instance_id, labels)
         if notes is not None:
-            events.FlashEvents(engine.vllm, cache, self.thread, notes, lambda: self._generation, self._adapters)
+            events.FlashEvents(engine.vllm, cache, self.thread, notes, lambda: self._generation, self.adapters.by_path)
 
     # Called by kvtier's connector, without the manager's lock. Only the scheduler's thread reaches these requests.
 
-    def announce(self, request: Any, cached_chunks: int, *, is_cacheable: bool) -> None:
+    def announce(self, request: Any, cached_chunks: int, *, is_identified: bool) -> None:
         """Learn of a request before `on_new_request`. The faster tiers have its first `cached_chunks`."""
-        adapter = request.lora_request and self.adapter(request.lora_request)
-        is_cacheable = is_cacheable and not (adapter and adapter.is_mixed)
+        adapter = request.lora_request and self.adapters.of(request.lora_request)
         prompt_hashes = request.num_prompt_tokens // self.hash_tokens
         rows = RequestRows(request.block_hashes, prompt_hashes, request.cache_salt or None, adapter)
         rows.notes = partial(self._notes.of, request) if self._notes else None
+        self._requests[request.request_id] = own = _OpenRequest(rows, is_identified)
         # vLLM offers only the chunks that it computes. Without those before them, they could not be stored.
-        is_whole = not cached_chunks or self._is_held(rows, cached_chunks)
-        policy = OffloadPolicy.CHUNK_LEVEL if is_whole or not is_cacheable else OffloadPolicy.REQUEST_LEVEL
-        self._requests[request.request_id] = own = _OpenRequest(rows, is_cacheable, policy)
+        if own.is_cacheable and cached_chunks and not self._is_held(rows, cached_chunks):
+            own.policy = OffloadPolicy.REQUEST_LEVEL
         self._ask_all(own)
-
-    def adapter(self, lora: Any, *, replaces: bool = False) -> Adapter:
-        """Return a `LoRARequest`'s adapter. `replaces` says that the workers load it now, in place of its id's last.
-
-        vLLM's hashes go by an adapter's path, but its workers by the id. So while requests name one id with two paths,
-        each may be computed with the other's weights.
-        """
-        if (adapter := self._adapters.get(lora.lora_path)) is None:
-            adapter = self._adapters[lora.lora_path] = Adapter(lora.lora_path, is_3d=lora.is_3d_lora_weight)
-        last, self._adapters_by_id[lora.lora_int_id] = self._adapters_by_id.get(lora.lora_int_id, adapter), adapter
-        if adapter.is_3d != lora.is_3d_lora_weight:
-            self._stop_caching(adapter)
-        if last is not adapter and (not replaces or any(own.rows.adapter is last for own in self._requests.values())):
-            self._stop_caching(last)
-            self._stop_caching(adapter)
-        return adapter
 
     def is_looking_up(self, request_id: str) -> bool:
         """Whether a request should wait for a later step, since its lookup or its load has not ended.
@@ -170,6 +158,17 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             self._ask_all(own)
         own.asked_s = float("inf")
         return self._take_answers(own)
+
+    def wait_briefly(self) -> None:
+        """Wait until a lookup or a job ends, for a millisecond at most. It is for a step that computes nothing.
+
+        An in-process engine takes such steps without a pause, and would keep the GIL from the cache's thread.
+        """
+        pending: list[Future[Any]] = [
+            *self._jobs,
+            *(lookup for own in self._requests.values() for lookup in own.lookups),
+        ]
+        wait([own for own in pending if not own.done()], _IDLE_STEP_S, FIRST_COMPLETED)
 
     def forget_weights(self) -> None:
         """Hit nothing that was stored until now. What is stored from now on hits only in this process."""
@@ -208,9 +207,6 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         for request_id in context.preempted_req_ids:
             if preempted := self._requests.get(request_id):
                 _forget_answers(preempted)
-        # An engine with nothing else to do steps without a pause, and would keep the GIL from the cache's thread.
-        if self._requests and all(own.lookups or own.loads for own in self._requests.values()):
-            time.sleep(_YIELD_S)
 
     def submit_store(self, job: Any) -> None:
         if (own := self._requests[job.req_context.req_id]).is_cacheable:
@@ -246,14 +242,6 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
             self._metrics.stop()
             self.thread.submit(self.store.close()).result()
             self.thread.stop()
-
-    def _stop_caching(self, adapter: Adapter) -> None:
-        if not adapter.is_mixed:
-            log.warning("Requests for %r may run with other weights, so they are no longer cached.", adapter.path)
-        adapter.mix()
-        for own in self._requests.values():
-            if own.rows.adapter is adapter:
-                own.is_cacheable = False
 
     def _is_held(self, rows: RequestRows, chunks: int) -> bool:
         try:
