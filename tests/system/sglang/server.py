@@ -6,7 +6,7 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import psutil
@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.integrations.sglang.config import flags
 from tests.system.engine_environment import MODEL
-from tests.system.engine_process import kill_with_children
+from tests.system.engine_process import running, wait_for
 
 PAGE = 16
 _KEY = "only for this test"
@@ -92,13 +92,6 @@ class Server:
         return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
 
 
-def wait_for(condition, patience_s=60):
-    deadline_s = time.monotonic() + patience_s
-    while not condition():
-        assert time.monotonic() < deadline_s, "it never came true"
-        time.sleep(0.2)
-
-
 @contextmanager
 def serving(*arguments, port=30411, model=MODEL, log=None, **variables):
     """Its output goes to this process's, which pytest shows on a failure. It ends by a kill, as ranks often do."""
@@ -106,15 +99,5 @@ def serving(*arguments, port=30411, model=MODEL, log=None, **variables):
     command += ["--port", str(port), "--model-path", str(model), *map(str, arguments)]
     process = psutil.Popen(command, env=os.environ | variables, stdout=log, stderr=subprocess.STDOUT)
     server = Server(port)
-
-    def is_up():
-        assert process.poll() is None, "the server did not start"
-        with suppress(requests.RequestException):
-            return server.call("GET", "/model_info").ok
-        return False
-
-    try:
-        wait_for(is_up, 400)
+    with running(process, lambda: server.call("GET", "/model_info")):
         yield server
-    finally:
-        kill_with_children(process)

@@ -9,7 +9,8 @@ from kvtier.integrations.prometheus import Collector
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store import header
 from tests.support.valkey import Valkey
-from tests.system.sglang.server import PAGE, backend_flags, prompt, serving, wait_for
+from tests.system.engine_process import wait_for
+from tests.system.sglang.server import PAGE, backend_flags, prompt, serving
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 

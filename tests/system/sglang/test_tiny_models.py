@@ -8,8 +8,9 @@ import transformers
 from safetensors.torch import save_file
 
 import kvtier
+from tests.system.engine_process import wait_for
 from tests.system.sglang import cpu  # noqa: F401
-from tests.system.sglang.server import backend_flags, prompt, serving, wait_for
+from tests.system.sglang.server import backend_flags, prompt, serving
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 

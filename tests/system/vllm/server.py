@@ -3,15 +3,15 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.valkey import free_port, wait_for
+from tests.support.valkey import free_port
 from tests.system.engine_environment import MODEL
-from tests.system.engine_process import kill_with_children
+from tests.system.engine_process import running
 
 _ON_THE_CPU = """
     --host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 512 --block-size 16 --max-num-seqs 4
@@ -45,15 +45,5 @@ def serving(*flags, model=MODEL, **variables):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *_ON_THE_CPU.split()]
     command += ["--port", str(port := free_port()), *map(str, flags)]
     server = Server(process := psutil.Popen(command, env=os.environ | variables, stderr=subprocess.STDOUT), port)
-
-    def is_up():
-        assert process.poll() is None, "the server did not start"
-        with suppress(requests.RequestException):
-            return requests.get(f"{server.url}/health", timeout=60).ok
-        return False
-
-    try:
-        wait_for(is_up, 400)
+    with running(process, lambda: requests.get(f"{server.url}/health", timeout=60)):
         yield server
-    finally:
-        kill_with_children(process)

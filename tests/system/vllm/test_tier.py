@@ -49,6 +49,20 @@ def test_a_restarted_engine_hits_and_generates_the_same_tokens(kind, ranks, tmp_
         assert wiped.cached == HIT and wiped.tokens != cold.tokens
 
 
+@pytest.mark.parametrize("is_encrypted", [True, False])
+def test_an_encrypted_store_hits_and_has_none_of_the_rows_bytes(is_encrypted, tmp_path):
+    (key := tmp_path / "kv.key").touch(0o600)
+    key.write_text("5c" * 32)
+    settings = {"ssd": {"key_file": str(key) if is_encrypted else None}}
+    with with_kvtier(save_tiny(tmp_path / "model", "full"), tmp_path, settings) as engine:
+        cold = engine.generate(prompt(1))
+        sample = engine.call(lambda llm: next(row[:64].tobytes() for row in tier_of(llm).store._rows if row.any()))
+        forget(engine)
+        assert engine.generate(prompt(1)) == (cold.tokens, HIT)
+    with (tmp_path / "store/kvtier.store").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as raw:
+        assert (raw.find(sample) == -1) == is_encrypted
+
+
 def with_faults():
     FAULTS.append(Faults(pytest.MonkeyPatch()))
 
