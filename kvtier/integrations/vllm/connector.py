@@ -18,7 +18,7 @@ from kvtier.integrations.vllm.tier import STARTING, EngineConfig, KVTier
 # The calls to all workers that vLLM itself makes, and that leave the weights alone. Any other may change them.
 _HARMLESS_CALLS = """checkpoint_prepare checkpoint_restore compute_weight_checksums flush_aux_output
     get_model_inspection has_incomplete_weight_update init_weight_transfer_engine notify_kv_cache_ready
-    release_late_interaction_query_cache shutdown_weight_transfer_engine synchronize_device update_max_model_len""".split()
+    release_late_interaction_query_cache shutdown_weight_transfer_engine synchronize_device update_max_model_len"""
 
 log = logging.getLogger("kvtier")
 
@@ -138,10 +138,11 @@ def _watch_engines() -> None:
     ones', for every other server to hit.
     """
     call_workers, add_lora, reset = EngineCore.collective_rpc, EngineCore.add_lora, EngineCore.reset_prefix_cache
+    harmless = _HARMLESS_CALLS.split()
 
     @wraps(call_workers)
     def collective_rpc(core: Any, method: Any, *arguments: Any, **options: Any) -> Any:
-        for connector in () if method in _HARMLESS_CALLS else _connectors(core):
+        for connector in () if method in harmless else _connectors(core):
             if not connector.has_new_weights:
                 log.warning(
                     "%.80r may change the weights, so from now on this server hits only what it stores.", method
