@@ -1,75 +1,68 @@
-"""What both serving loops share: a real model whose KV lives in a paged pool, and some conversations to serve."""
+"""A real model whose KV lives in a paged pool, and which runs prefills and decodes in one batch. No kvtier here."""
 
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import transformers
 
-import kvtier
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE_TOKENS, CHUNK_TOKENS, MAX_TOKENS, ANSWER_TOKENS = 16, 32, 320, 8
-RUNNING = 2  # conversations that the loop's own pool has room for
-QUESTIONS = [("What is in the parcel?", "The parcel holds"), ("Where is the parcel going?", "It is going to")]
-PARCELS = [("Oslo", "books"), ("Lima", "tea"), ("Cairo", "shoes"), ("Delhi", "maps"), ("Quito", "seeds")]
+PAGE_TOKENS = 16
+
+
+class Piece(NamedTuple):
+    """One sequence's part of a batch: compute `tokens[start:stop]` into the pages of `table`."""
+
+    tokens: list[int]
+    start: int
+    stop: int
+    table: list[int]
 
 
 class PagedModel:
-    """Plain transformers has no paged attention, so each step gathers its pages. A real kernel would not."""
+    """Its attention gathers each sequence's pages, where a real engine has a kernel that reads them in place."""
 
-    def __init__(self):
+    def __init__(self, pages):
         transformers.logging.disable_progress_bar()
+        transformers.AttentionInterface.register("paged_example", paged_attention)
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(self.device)
+        options = {"dtype": torch.float32, "attn_implementation": "paged_example"}
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, **options).to(self.device)
         config = self.model.config
-        sizes = {
-            "layers": config.num_hidden_layers,
-            "kv_heads": config.num_key_value_heads,
-            "head_dim": config.head_dim,
-        }
-        self.spec = kvtier.KVSpec(model=MODEL, dtype="float32", **sizes)
-        slots = torch.zeros(self.spec.shape(RUNNING * MAX_TOKENS), device=self.device)
-        self.pool = slots.unflatten(2, (-1, PAGE_TOKENS))  # layer, kv, page, token, head, dim
-        self.free_tables = torch.randperm(self.pool.shape[2]).view(RUNNING, -1).tolist()
-
-    def settings(self, store):
-        """HBM for about two conversations, host RAM for three, and flash for the rest."""
-        conversation_bytes = 160 * self.spec.bytes_per_token
-        return kvtier.Settings(
-            chunk_tokens=CHUNK_TOKENS,
-            hbm={"capacity": 2 * conversation_bytes, "device": self.device},
-            host={"capacity": 3 * conversation_bytes},
-            ssd={"path": store, "capacity": "256MiB"},
-        )
-
-    def conversations(self):
-        for number, (city, goods) in enumerate(PARCELS):
-            stops = " ".join(f"On day {day} it passed depot {number * 10 + day}." for day in range(1, 9))
-            note = f"Parcel {number} holds {goods} and is going to {city}. {stops}"
-            yield SimpleNamespace(name=city, tokens=self._encode(f"<|im_start|>system\n{note}"))
-
-    def ask(self, conversation, question):
-        """A question comes with the first words of its answer, which keeps so small a model to the point."""
-        turn = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}".format(*question)
-        conversation.tokens += self._encode(turn)
+        layers, heads, dim = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
+        self.facts = {"model": MODEL, "dtype": "float32", "layers": layers, "kv_heads": heads, "head_dim": dim}
+        self.pool = torch.zeros(layers, 2, pages, PAGE_TOKENS, heads, dim, device=self.device)
 
     @torch.inference_mode()
-    def step(self, tokens, start, table):
-        """Compute the KV of `tokens[start:]` into the pages of `table`, and return the next token."""
-        positions = torch.arange(len(tokens), device=self.device)
-        pages, offsets = torch.tensor(table, device=self.device)[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-        past = transformers.DynamicCache(config=self.model.config)
-        for layer, (keys, values) in enumerate(self.pool[:, :, pages[:start], offsets[:start]] if start else ()):
-            past.update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None], layer)
-        logits = self.model(torch.tensor([tokens[start:]], device=self.device), cache=past, logits_to_keep=1).logits
-        new = torch.stack([torch.cat([layer.keys, layer.values])[:, :, start:] for layer in past.layers])
-        self.pool[:, :, pages[start:], offsets[start:]] = new.transpose(2, 3)
-        return int(logits[0, -1].argmax())
+    def step(self, batch):
+        """Run a batch of pieces, and return the token that follows each."""
+        tokens = self._tensor([token for piece in batch for token in piece.tokens[piece.start : piece.stop]])
+        positions = self._tensor([at for piece in batch for at in range(piece.start, piece.stop)])
+        slots = [self._slots(piece) for piece in batch]
+        counts = [piece.stop - piece.start for piece in batch]
+        paged = {"pool": self.pool.flatten(2, 3), "slots": slots, "counts": counts}
+        hidden = self.model.model(tokens[None], position_ids=positions[None], use_cache=False, **paged)
+        last = hidden.last_hidden_state[0, self._tensor(counts).cumsum(0) - 1]
+        return self.model.lm_head(last).argmax(-1).tolist()
 
-    def report(self, conversation, prompt_tokens, hit):
-        answer = self.tokenizer.decode(conversation.tokens[prompt_tokens:], skip_special_tokens=True)
-        print(f"{conversation.name}: {prompt_tokens} tokens, reused {hit.by_tier}: {answer!r}", flush=True)
+    def _slots(self, piece):
+        """Return where each of a sequence's tokens lies in the pool."""
+        positions = torch.arange(piece.stop, device=self.device)
+        return self._tensor(piece.table)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
-    def _encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False)
+    def _tensor(self, numbers):
+        return torch.tensor(numbers, device=self.device)
+
+
+def paged_attention(module, queries, keys, values, _mask, *, pool, slots, counts, scaling, **_):
+    """Write each sequence's new keys and values to its pages, and attend to all that it has there."""
+    layer, outputs = pool[module.layer_idx], []
+    new = torch.cat([keys, values]).transpose(1, 2).split(counts, 1)
+    for own_queries, own_new, own_slots in zip(queries.split(counts, 2), new, slots, strict=True):
+        count, total = own_queries.shape[2], len(own_slots)
+        layer[:, own_slots[total - count :]] = own_new
+        all_keys, all_values = layer[:, None, own_slots].transpose(2, 3)
+        mask = torch.ones(count, total, dtype=torch.bool, device=layer.device).tril(total - count)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        outputs.append(attend(own_queries, all_keys, all_values, mask, scale=scaling, enable_gqa=True))
+    return torch.cat(outputs, 2).transpose(1, 2), None

@@ -6,6 +6,9 @@ from kvtier.api.blocking import BlockingBlockCache, BlockingBlockRequest, Blocki
 from kvtier.api.eviction_order import EvictionOrder
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
+from kvtier.api.pool.pool import BlockingPool, Pool
+from kvtier.api.pool.request import PoolRequest
+from kvtier.api.pool.tracker import Progress
 from kvtier.api.regions import Regions
 from kvtier.api.results import BlockHit, Hit, Stored, StoredBlocks
 from kvtier.engine.events import BlockEvent
@@ -26,6 +29,7 @@ __all__ = [
     "BlockingBlockCache",
     "BlockingBlockRequest",
     "BlockingKVCache",
+    "BlockingPool",
     "BlockingRequest",
     "EvictionOrder",
     "Explanation",
@@ -37,6 +41,9 @@ __all__ = [
     "Overloaded",
     "Paged",
     "Part",
+    "Pool",
+    "PoolRequest",
+    "Progress",
     "Reason",
     "Regions",
     "Request",

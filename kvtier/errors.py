@@ -38,6 +38,8 @@ class Reason(StrEnum):
     PARTIAL_CHUNK = "partial_chunk"
     PURGED = "purged"
     CLOSED = "closed"
+    CANCELLED = "cancelled"
+    DISABLED = "disabled"
 
     def __repr__(self) -> str:
         return repr(self.value)

@@ -13,6 +13,7 @@ from kvtier.keys import KEY_BYTES, TOKEN_BYTES, Digest, Key, chained_keys, diges
 from kvtier.limits import MAX_MEDIA, check_name, whole_number
 
 _CHUNK_TAG = b"kvtier chunk"
+_HASHES_TAG = b"kvtier hashes"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,25 +64,40 @@ class TokenHasher:
 
     def __init__(self, seed: ChainSeed, packed: memoryview, keys: Sequence[Key]) -> None:
         """`keys` are those of the chain's first tokens, `packed`."""
-        self._seed, self._chunk_bytes = seed, seed.chunk_tokens * TOKEN_BYTES
-        self._chunks, self._partial_bytes = divmod(len(packed), self._chunk_bytes)
-        last = max((chunk for chunk in seed.media if chunk <= self._chunks), default=0)
-        before = keys[last - 1] if last else seed.first
-        self._state = sha256(_CHUNK_TAG + (seed.after(before, last) if last in seed.media else before))
-        self._state.update(packed[last * self._chunk_bytes :])
+        self._seed, self._chunk_bytes, self._first_chunk = seed, seed.chunk_tokens * TOKEN_BYTES, len(keys)
+        last = max((chunk for chunk in seed.media if chunk <= len(keys)), default=0)
+        before, edge = keys[last - 1] if last else seed.first, len(keys) * self._chunk_bytes
+        state = sha256(_CHUNK_TAG + (seed.after(before, last) if last in seed.media else before))
+        state.update(packed[last * self._chunk_bytes : edge])
+        # From the edge after the first tokens' last whole chunk on: the tokens, and the state at each chunk's edge.
+        self._tail, self._states = bytearray(packed[edge:]), [state]
 
     def extend(self, packed: memoryview) -> list[Key]:
         """Return the keys of the chunks that these tokens complete."""
-        keys, start = [], 0
-        for end in range(self._chunk_bytes - self._partial_bytes, len(packed) + 1, self._chunk_bytes):
-            self._state.update(packed[start:end])
-            keys.append(self._state.digest()[:KEY_BYTES])
-            start, self._chunks = end, self._chunks + 1
-            if self._chunks in self._seed.media:
-                self._state = sha256(_CHUNK_TAG + self._seed.after(keys[-1], self._chunks))
-        self._state.update(packed[start:])
-        self._partial_bytes = (self._partial_bytes + len(packed)) % self._chunk_bytes
+        self._tail += packed
+        keys, step = [], self._chunk_bytes
+        for end in range(len(self._states) * step, len(self._tail) + 1, step):
+            state, chunk = self._states[-1].copy(), self._first_chunk + len(self._states)
+            state.update(self._tail[end - step : end])
+            keys.append(key := state.digest()[:KEY_BYTES])
+            self._states.append(
+                sha256(_CHUNK_TAG + self._seed.after(key, chunk)) if chunk in self._seed.media else state
+            )
         return keys
+
+    def retract(self, tokens: int) -> None:
+        """Forget the last tokens that `extend` added."""
+        del self._tail[len(self._tail) - tokens * TOKEN_BYTES :]
+        del self._states[len(self._tail) // self._chunk_bytes + 1 :]
+
+
+def keys_of_hashes(before: bytes, hashes: Sequence[bytes], per_chunk: int) -> list[Key]:
+    """Chain an engine's own block hashes, so many to a chunk. `before` is the key before them, or the first seed."""
+    keys = []
+    for end in range(per_chunk, len(hashes) + 1, per_chunk):
+        framed = b"".join(len(own).to_bytes(2, "little") + own for own in hashes[end - per_chunk : end])
+        keys.append(before := sha256(_HASHES_TAG + before + framed).digest()[:KEY_BYTES])
+    return keys
 
 
 def _checked(name: str, value: object) -> Digest:

@@ -18,11 +18,12 @@ class BaseCache:
     _namespace: bytes
 
     def __init__(self, settings: Settings | None, block_bytes: int | None = None) -> None:
-        self._engine = Engine(checked_settings(settings), block_bytes)
+        self._settings = checked_settings(settings)
+        self._engine = Engine(self._settings.in_force(), block_bytes)
 
     @property
     def settings(self) -> Settings:
-        return self._engine.settings
+        return self._settings
 
     def open(self) -> Coroutine[Any, Any, None]:
         """Allocate the tiers' memory and open the store. `async with` does this."""
@@ -72,6 +73,8 @@ class BaseCache:
         `first` is the position in `prefix` of the first block to remove. `prefix_options` are the caller's options
         that mean nothing without a prefix.
         """
+        if not self.settings.enabled:
+            raise KVTierError("enabled is false, so this cache cannot reach what is stored, and has purged nothing.")
         if not isinstance(everything, bool) or everything + (tenant is not None) + (prefix is not None) != 1:
             advice = " The tenant of a prefix is prefix_tenant=." if prefix is not None and tenant is not None else ""
             raise KVTierError(f"purge takes exactly one of tenant=, prefix= and everything=True.{advice}")

@@ -4,19 +4,18 @@ A request's methods run on the caller's thread. Its state is a `RequestContext`,
 changes, so each change is sent there.
 """
 
+import asyncio
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
-import numpy as np
-
-from kvtier.api.options import put_hints
+from kvtier.api.options import MAX_REPORTED, checked_seconds, put_hints
 from kvtier.engine.calls.args import CallArgs, Outcome, RequestUsage
 from kvtier.engine.core import Engine
-from kvtier.engine.requests.context import Fence, Ready, RequestContext
+from kvtier.engine.requests.context import Fence, Ready, RequestContext, RunningLoad
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, Key
 from kvtier.limits import whole_number
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
     from kvtier.tiers.hbm import HbmTier
 
 T = TypeVar("T")
-
-_MAX_REPORTED = 2**32
 
 
 class BaseRequest:
@@ -74,36 +71,31 @@ class BaseRequest:
         return self._context.ready
 
     def preempt(self) -> Ready:
-        """Give up the pins and the slot, and wait again at the back of the queue. Return the new `ready`."""
+        """Stop a load, give up the pins and the slot, and go to the back of the queue. Return the new `ready`."""
         self._check()
-        self._send(Event.PREEMPT, self._fences())
+        self._interrupt(Event.PREEMPT)
         return self.ready
 
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say how long it took to compute `tokens` more tokens. From then on a get may decline a slow load."""
         self._check()
-        if (tokens := whole_number(tokens, "tokens")) > _MAX_REPORTED:
-            raise KVTierError(f"tokens must be at most {_MAX_REPORTED}.")
-        if (
-            isinstance(seconds, bool)
-            or not isinstance(seconds, int | float | np.floating)
-            or not 0 < seconds <= _MAX_REPORTED
-        ):
-            raise KVTierError(f"seconds must be a finite number above 0, not {seconds!r}.")
+        if (tokens := whole_number(tokens, "tokens")) > MAX_REPORTED:
+            raise KVTierError(f"tokens must be at most {MAX_REPORTED}.")
+        seconds = checked_seconds(seconds)
         if tokens:
             start = max(min(self._ready_tokens, self._tokens - tokens), 0)
             self._ready_tokens = start + tokens
             report = self._engine.report_prefill
-            self._engine.on_loop(partial(report, self._chain.namespace, start, start + tokens, float(seconds)))
+            self._engine.on_loop(partial(report, self._chain.namespace, start, start + tokens, seconds))
 
     def close(self, *, done: bool = False) -> Ready:
-        """Release everything. `done` says that the conversation is over too. Safe to repeat.
+        """Stop a load, and release everything. `done` says that the conversation is over too. Safe to repeat.
 
-        The slot is free on return. The pins are released after the GPU work that is queued now, and the result is
-        done then.
+        The slot is free on return. The pins are released after the load's copy in flight and the GPU work that is
+        queued now, and the result is done then.
         """
         if self._engine.is_open:
-            self._send(Event.DONE if done else Event.CLOSE, self._fences())
+            self._interrupt(Event.DONE if done else Event.CLOSE)
         self._abandon.detach()
         return self._context.released
 
@@ -134,7 +126,7 @@ class BaseRequest:
         while True:
             outcome = await self._engine.get(args)
             if RULES[context.state].home is not Home.HBM:
-                raise KVTierError("The request was preempted or closed while its pages were being loaded.")
+                no_pages()
             context.reserve_lost(self._engine.tiers, hbm)
             # A block may have expired or been discarded after the get had passed it.
             if hbm.blocks.held_until(args.chain.keys, 0) >= sum(outcome.each):
@@ -148,16 +140,18 @@ class BaseRequest:
         whichever stream is current when the request is closed or preempted.
         """
         self._check()
-        if (streams := self._hbm().pool.gpu) is not None:
+        if self._engine.settings.enabled and (streams := self._hbm().pool.gpu) is not None:
             stream = streams.fence().stream
             self._fence_makers |= {stream: partial(streams.fence, stream), None: streams.fence}
         return CallArgs(chain, 0, None, timeout_s, False, self._context.use)
 
-    def _send(self, event: Event, fences: list[Fence] | None = None) -> None:
-        self._engine.on_loop(partial(self._engine.requests.apply, self._context, event, fences or ()))
+    def _send(self, event: Event) -> None:
+        self._engine.on_loop(partial(self._engine.requests.apply, self._context, event))
 
-    def _fences(self) -> list[Fence]:
-        return [make() for make in self._fence_makers.values()]
+    def _interrupt(self, event: Event) -> None:
+        """Stop the loads, and send an event. The pins outlast those loads, and the GPU work that is queued now."""
+        engine, context, fences = self._engine, self._context, [make() for make in self._fence_makers.values()]
+        engine.on_loop(lambda: engine.requests.apply(context, event, [*fences, *context.stop_loads()]))
 
     def _grow(self, added: list[Key], tokens: int) -> Ready:
         """Record new tokens. The event loop is told only of a new block, a change to long, or the end of prefill."""
@@ -173,19 +167,40 @@ class BaseRequest:
         self._check()
         self._send(Event.RUN)
 
-    async def _load(self, load: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        await self._run()
+    def _load(self, load: Callable[[], Coroutine[Any, Any, T]], stopped: Callable[[], T]) -> Coroutine[Any, Any, T]:
+        """Run a get once the request has its slot. If a preempt or a close comes first, `stopped` gives the result."""
+        return self._load_unless_stopped(self._context.stops, load, stopped)
+
+    async def _load_unless_stopped(
+        self, stops: int, load: Callable[[], Coroutine[Any, Any, T]], stopped: Callable[[], T]
+    ) -> T:
+        context, running = self._context, RunningLoad(asyncio.timeout(None))
+        if context.stops != stops:
+            return stopped()
+        context.loads.add(running)
         try:
-            return await load()
+            async with running.deadline:
+                await self._run()
+                return await load()
+        except TimeoutError:
+            if not running.deadline.expired():
+                raise
+            return stopped()
         finally:
-            if self._context.state is not State.WAITING:
-                self._context.stop_prefetch()
+            context.loads.remove(running)
+            running.ended.set()
+            if context.state is not State.WAITING:
+                context.stop_prefetch()
 
     async def _store(self, store: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a put. Unlike a get, it does not wait for a slot, since its KV has been computed already."""
         if self.ready.done() and self.ready.exception() is None:
             self._send(Event.RUN)
         return await store()
+
+
+def no_pages() -> NoReturn:
+    raise KVTierError("The request was preempted or closed while its pages were being loaded.")
 
 
 def _abandon(engine: Engine, context: RequestContext) -> None:

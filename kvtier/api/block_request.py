@@ -4,7 +4,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvtier.api.base_request import BaseRequest
+from kvtier.api.base_request import BaseRequest, no_pages
 from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.options import call_timeout_s
@@ -14,7 +14,7 @@ from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, Reason
 from kvtier.keys import Chain, LazyKeys, checked_names
 from kvtier.limits import length, whole_number
 
@@ -44,7 +44,8 @@ class BlockRequest(BaseRequest):
     ) -> Coroutine[Any, Any, BlockHit]:
         """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
         args = self._calls.with_room_for_headers(self._args(buffers, start, timeout, zero_copy, writable=True))
-        return self._load(lambda: self._get(args))
+        each = [False] * (len(args.chain.keys) - args.first)
+        return self._load(lambda: self._get(args), lambda: BlockHit(0, {}, Reason.CANCELLED, each))
 
     def put(
         self,
@@ -70,12 +71,14 @@ class BlockRequest(BaseRequest):
         args = self._pages_args(chain, call_timeout_s(self._engine.settings, timeout))
 
         async def load() -> list[list[Any]]:
+            if not self._engine.settings.enabled:
+                return []
             with announcing(self._engine, chain):
                 count = sum((await self._load_pages(args)).each)
             self._ready_tokens = count * self._chunk_tokens
             return self._hbm().pieces(chain.keys[:count])
 
-        return self._load(load)
+        return self._load(load, no_pages)
 
     def extend(self, keys: Sequence[bytes]) -> Ready:
         """Add the keys of newly decoded blocks. Return `ready`, a new one if the request is now long."""
@@ -91,7 +94,7 @@ class BlockRequest(BaseRequest):
         return self._grow(added, len(self._distinct) * self._chunk_tokens)
 
     def close(self, *, done: bool = False) -> Ready:
-        """Release everything. `done` says that the conversation is over too. Safe to repeat."""
+        """Stop a load, and release everything. `done` says that the conversation is over too. Safe to repeat."""
         if self._engine.is_open:
             self._announce()  # a prefetch may have brought blocks that no call has named yet
         return super().close(done=done)

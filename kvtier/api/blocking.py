@@ -7,7 +7,7 @@ thread, and only its coroutine is sent to the cache's.
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -17,6 +17,8 @@ from kvtier.api.block_cache import BlockCache
 from kvtier.api.block_request import BlockRequest
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
+from kvtier.api.pool.agreement import AllReduce
+from kvtier.api.pool.pool import BlockingPool, PoolOptions
 from kvtier.api.runner import Runner
 from kvtier.engine.requests.context import Ready
 from kvtier.runtime.shutdown import EXIT_TIMEOUT_S
@@ -131,7 +133,7 @@ class BlockingRequest(_RequestWrapper[Request]):
     get, submit_get = _blocking_forms(Request.get)
     put, submit_put = _blocking_forms(Request.put)
     pages, submit_pages = _blocking_forms(Request.pages)
-    extend, preempt = _direct(Request.extend), _direct(Request.preempt)
+    extend, retract, preempt = _direct(Request.extend), _direct(Request.retract), _direct(Request.preempt)
     report_prefill, close = _direct(Request.report_prefill), _direct(Request.close)
 
 
@@ -160,6 +162,20 @@ class BlockingKVCache(_BlockingCache[KVCache]):
     def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
         super().__init__(KVCache(spec, settings))
         self.spec = spec
+
+    def attach(
+        self,
+        pool: Any,
+        *,
+        axes: str | Mapping[str, str] | None = None,
+        page_tokens: int | Mapping[str, int] | None = None,
+        hash_tokens: int | None = None,
+        all_reduce: AllReduce | None = None,
+        state_copies: int = 4,
+    ) -> BlockingPool:
+        """Do what `KVCache.attach` does."""
+        options = PoolOptions(hash_tokens, all_reduce, state_copies)
+        return BlockingPool(self._inner._parts(self), pool, axes, page_tokens, options)
 
     lookup, done = _direct(KVCache.lookup), _direct(KVCache.done)
     subscribe = _direct(KVCache.subscribe)

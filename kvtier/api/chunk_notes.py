@@ -1,5 +1,6 @@
 """The notes in a `KVCache`'s events, which say what each chunk was computed from. They are never stored."""
 
+import copy
 import json
 import operator
 from collections.abc import Mapping
@@ -23,6 +24,11 @@ class ChunkNotes:
         for position, medium in listed.items() if isinstance(listed, Mapping) else [(0, own) for own in listed]:
             chunk, offset = divmod(operator.index(position), chunk_tokens)
             self._media.setdefault(chunk, []).append((_as_text(medium), offset))
+
+    def up_to(self, tokens: int) -> "ChunkNotes":
+        notes = copy.copy(self)
+        notes.packed = self.packed[: tokens * TOKEN_BYTES]
+        return notes
 
     def __call__(self, chunk: int) -> bytes:
         step = self._chunk_tokens * TOKEN_BYTES

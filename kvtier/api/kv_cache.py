@@ -1,11 +1,14 @@
 """`KVCache`: the cache for callers who have tokens and torch tensors."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvtier.api.base_cache import BaseCache, checked_settings
 from kvtier.api.kv_request import Request
 from kvtier.api.options import put_hints, slot_timeout_s
+from kvtier.api.pool.agreement import AllReduce
+from kvtier.api.pool.jobs import Jobs
+from kvtier.api.pool.pool import CacheParts, Pool, PoolOptions
 from kvtier.api.results import Hit, Stored
 from kvtier.api.subscriptions import announcing
 from kvtier.engine.events import BlockEvent
@@ -13,12 +16,13 @@ from kvtier.engine.explain import Explanation
 from kvtier.engine.hybrid.lookup import Reach
 from kvtier.engine.lifecycle import CallOnLoop
 from kvtier.errors import KVTierError
-from kvtier.keys import Chain, Digest, Media, Phase, Tokens
+from kvtier.keys import TOKEN_BYTES, Chain, Digest, Media, Phase, Tokens
 from kvtier.limits import whole_number
 from kvtier.settings import Settings
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import KV
 from kvtier.tensors.spec import KVSpec, namespace_digest, parts_of
+from kvtier.token_keys import TokenHasher
 
 if TYPE_CHECKING:
     from kvtier.api.kv_calls import HashedPrompt  # imports torch
@@ -40,7 +44,22 @@ class KVCache(BaseCache):
         layout = BlockLayout(parts_of(spec), self._chunk_tokens, is_named=bool(spec.parts))
         super().__init__(settings, None if layout.sides else layout.chunk_bytes)
         self._serve(namespace_digest(spec, self._chunk_tokens))
-        self._calls = KVCalls(self._engine, layout, self._namespace)
+        self._calls, self._jobs = KVCalls(self._engine, layout, self._namespace), Jobs(self._engine)
+
+    async def close(self) -> None:
+        """Let running calls and the pools' saves end, flush, and release everything. Bounded, and safe to repeat."""
+        try:
+            await self._jobs.wait(self.settings.transfer.timeout)
+        finally:
+            await super().close()
+
+    async def flush(self) -> bool:
+        """Wait until what was put, or computed in an attached pool, and then admitted survives a crash.
+
+        Return False if some of it does not. `BaseCache.flush` has the causes.
+        """
+        have_ended = await self._jobs.wait(self.settings.transfer.timeout)
+        return await super().flush() and have_ended
 
     def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:
         from kvtier.tensors.capture import current_register
@@ -58,10 +77,7 @@ class KVCache(BaseCache):
     ) -> int:
         """Return how many leading tokens are cached, up to `stop`: a local hint, from any thread, without I/O."""
         span = self._calls.span(self._calls.prompt(tokens, tenant, adapter, media), None, 0, stop, None, False)
-        held = self._engine.lookup(keys := span.chain.keys)
-        if sides := self._calls.sides(keys):
-            held = max(self._engine.sides.allowed(range(1, held + 1), sides), default=0)
-        return held * self._chunk_tokens
+        return self._calls.held(span.chain.keys)
 
     async def find(
         self,
@@ -152,9 +168,26 @@ class KVCache(BaseCache):
     ) -> Request:
         """Announce a request with this prompt. `timeout` is how long it may wait for a slot."""
         chain, seed = self._calls.chain(packed := self._calls.pack(tokens), tenant, adapter, media)
-        return Request(
-            self._engine, self._calls, packed, seed, chain, kind, prompt_id, slot_timeout_s(self.settings, timeout)
-        )
+        hasher, timeout_s = TokenHasher(seed, packed, chain.keys), slot_timeout_s(self.settings, timeout)
+        return Request(self._engine, self._calls, hasher, len(packed) // TOKEN_BYTES, chain, kind, prompt_id, timeout_s)
+
+    def attach(
+        self,
+        pool: Any,
+        *,
+        axes: str | Mapping[str, str] | None = None,
+        page_tokens: int | Mapping[str, int] | None = None,
+        hash_tokens: int | None = None,
+        all_reduce: AllReduce | None = None,
+        state_copies: int = 4,
+    ) -> Pool:
+        """Attach a serving loop's paged pool. `pool`, `axes` and `page_tokens` are as in `Paged`, or map parts to such.
+
+        With `hash_tokens`, requests bring a block hash for every so many tokens, in place of the tokens.
+        With `all_reduce`, polls give the same results on all ranks. It takes the minimum of a tensor over them.
+        A model with states takes memory for `state_copies` of them, which is how many can be saved at once.
+        """
+        return Pool(self._parts(self), pool, axes, page_tokens, PoolOptions(hash_tokens, all_reduce, state_copies))
 
     def done(
         self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None
@@ -197,6 +230,9 @@ class KVCache(BaseCache):
         start = whole_number(start, "start")
         options = {"prefix_tenant": prefix_tenant, "adapter": adapter, "media": media, "start": start or None}
         await self._purge(tenant, chain, start // self._chunk_tokens, everything, timeout, **options)
+
+    def _parts(self, owner: object) -> CacheParts:
+        return CacheParts(self._engine, self._calls, self._jobs, owner)
 
     async def _reach(self, prompt: "HashedPrompt", stop: int | None, timeout: float | None) -> Reach:
         span = self._calls.span(prompt, None, 0, stop, timeout, False)

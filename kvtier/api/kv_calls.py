@@ -71,8 +71,8 @@ class KVCalls:
     """The puts and gets of one model's KV on an engine."""
 
     def __init__(self, engine: Engine, layout: BlockLayout, namespace: bytes) -> None:
-        self._engine, self._layout, self._namespace = engine, layout, namespace
-        self._chunk_tokens = layout.chunk_tokens
+        self._engine, self.layout, self.namespace = engine, layout, namespace
+        self.chunk_tokens = layout.chunk_tokens
         self.subscriptions = Subscriptions(engine)
 
     def source(
@@ -80,10 +80,10 @@ class KVCalls:
     ) -> tuple[TokenSpan, PartViews]:
         """Check a put's arguments. Return the whole chunks that it covers, and a view of the caller's tensors."""
         self._engine.check()
-        view = PartViews.of(kv, self._layout, "kv", writable=False)
+        view = PartViews.of(kv, self.layout, "kv", writable=False)
         span = self.span(prompt, view, start, stop, timeout, zero_copy, is_put=True)
-        span = replace(span, start=min(span.start - span.start % self._chunk_tokens, self._end(span)))
-        if self._layout.sides:
+        span = replace(span, start=min(span.start - span.start % self.chunk_tokens, self._end(span)))
+        if self.layout.sides:
             check_end(view, prompt.tokens if stop is None else whole_number(stop, "stop"), self._end(span))
         view.check_pages(span.start, self._end(span), writable=False)
         return span, view
@@ -93,20 +93,31 @@ class KVCalls:
     ) -> Callable[[], Coroutine[Any, Any, Hit]]:
         """Check a get's arguments and capture the caller's stream. Return a function that starts the get."""
         self._engine.check()
-        view = None if out is None else PartViews.of(out, self._layout, "out", writable=True)
+        view = None if out is None else PartViews.of(out, self.layout, "out", writable=True)
         span = self.span(prompt, view, start, stop, timeout, zero_copy)
         if view is not None:
             view.check_pages(span.start, self._end(span), writable=True)
             check_room(view, self._end(span))
-        if view is None or self._layout.sides:
+        if view is None or self.layout.sides:
             return partial(self._look_and_get, span, out, view, self.capture(view))
         return partial(self._get, span, out, view, self.capture(view))
 
     def sides(self, keys: Sequence[Key]) -> list[SideKeys]:
-        return sides_along(self._layout.sides, keys)
+        return sides_along(self.layout.sides, keys)
+
+    def chunks(self, tokens: int) -> int:
+        return tokens // self.chunk_tokens
+
+    def held(self, keys: Sequence[Key], *, in_memory: bool = False) -> int:
+        """Return how many tokens of these chunks could be restored, as far as this process knows."""
+        self._engine.check()
+        return self._engine.sides.held(keys, self.sides(keys), in_memory=in_memory) * self.chunk_tokens
+
+    def no_hit(self, out: KV | None, start: int, reason: Reason) -> Hit:
+        return Hit(start, None if out is None else leading(out, self.layout, start), {}, reason, start)
 
     def pack(self, tokens: Tokens, before: int = 0) -> memoryview:
-        check_token_count(before + length(tokens), self._chunk_tokens)
+        check_token_count(before + length(tokens), self.chunk_tokens)
         return pack_tokens(tokens)
 
     def prompt(self, tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None) -> HashedPrompt:
@@ -118,20 +129,18 @@ class KVCalls:
     ) -> tuple[Chain, ChainSeed]:
         """Return a prompt's chain, and its seed. To a subscriber, the chunks' keys are also their names."""
         owner = tenant_digest(tenant)
-        seed = ChainSeed.of(self._namespace, owner, adapter, media, self._chunk_tokens)
+        seed = ChainSeed.of(self.namespace, owner, adapter, media, self.chunk_tokens)
         keys = seed.keys(packed)
-        if not (feeds := self.subscriptions.feeds.get((self._namespace, None))):
-            return Chain(keys, self._namespace, owner), seed
-        notes = ChunkNotes(packed, self._chunk_tokens, adapter, media)
-        return NamedChain(
-            keys, self._namespace, owner, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes
-        ), seed
+        if not (feeds := self.subscriptions.feeds.get((self.namespace, None))):
+            return Chain(keys, self.namespace, owner), seed
+        notes = ChunkNotes(packed, self.chunk_tokens, adapter, media)
+        return NamedChain(keys, self.namespace, owner, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes), seed
 
     def request_prompt(self, tokens: int, chain: Chain, usage: RequestUsage) -> HashedPrompt:
         return HashedPrompt(tokens, chain, usage)
 
     def check_no_state(self, kv: KV) -> None:
-        for part in self._layout.parts if isinstance(kv, Mapping) else ():
+        for part in self.layout.parts if isinstance(kv, Mapping) else ():
             if part.state and kv.get(part.name) is not None:
                 raise KVTierError(
                     f"The request cannot tell after how many tokens kv[{part.name!r}] is the state. Pass that as stop=."
@@ -139,11 +148,11 @@ class KVCalls:
 
     def check_in_place(self) -> None:
         """Raise unless `pages` can show this model's KV."""
-        if others := [part.name for part in self._layout.parts if not part.is_rows]:
+        if others := [part.name for part in self.layout.parts if not part.is_rows]:
             raise KVTierError(f"pages() shows only rows, and the part {others[0]!r} is a window or a state. Use get.")
 
-    def pages(self, hbm: HbmTier, keys: Sequence[Key]) -> KV:
-        return as_pages(hbm, keys, self._layout)
+    def pages(self, hbm: HbmTier | None, keys: Sequence[Key]) -> KV:
+        return as_pages(hbm, keys, self.layout)
 
     def span(
         self,
@@ -167,14 +176,14 @@ class KVCalls:
             count = min(count, whole_number(stop, "stop"))
             if start > count:
                 raise KVTierError(f"start is {start}, which is after stop, {stop}. Both count from the first token.")
-        keys, chunks = prompt.chain.keys, count // self._chunk_tokens
-        is_append = is_put and start >= MIN_NOTED_BLOCKS * self._chunk_tokens
+        keys, chunks = prompt.chain.keys, count // self.chunk_tokens
+        is_append = is_put and start >= MIN_NOTED_BLOCKS * self.chunk_tokens
         chain = replace(prompt.chain, keys=LazyKeys.leading(keys, chunks) if is_append else keys[:chunks])
         too_short = bool(given and not chain.keys)
         return TokenSpan(chain, start, call_timeout_s(self._engine.settings, timeout), zero_copy, too_short, prompt)
 
     def _end(self, span: TokenSpan) -> int:
-        return len(span.chain.keys) * self._chunk_tokens
+        return len(span.chain.keys) * self.chunk_tokens
 
     def capture(self, view: PartViews | None) -> CallerStream:
         return CallerStream.now(view.device if view else None, self._engine.hbm_device)
@@ -185,7 +194,7 @@ class KVCalls:
         beyond = Reason.MISS if span.beyond_blocks else None
         return CallArgs(
             span.chain,
-            span.start // self._chunk_tokens,
+            span.start // self.chunk_tokens,
             view.chunks(stream, span.start, self._end(span)),
             span.timeout_s,
             span.zero_copy,
@@ -196,36 +205,36 @@ class KVCalls:
 
     async def put(self, span: TokenSpan, view: PartViews, stream: CallerStream, hints: PutHints) -> Stored:
         if journal := self._engine.journal(span.prompt.usage):
-            first = span.start // self._chunk_tokens
+            first = span.start // self.chunk_tokens
             journal.put(span.prompt.chain, span.prompt.tokens, first, len(span.chain.keys), hints.decode_from)
         args = self._args(span, view, stream)
         with announcing(self._engine, args.chain, args.first, is_put=True):
-            if self._layout.sides:
+            if self.layout.sides:
                 source = SideSource(view, stream, span.prompt.chain.keys, len(span.chain.keys))
                 outcome = await self._engine.save(args, hints, source)
             else:
                 outcome = await self._engine.put(args, hints)
-        return Stored(outcome.held * self._chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
+        return Stored(outcome.held * self.chunk_tokens, Reason.PARTIAL_CHUNK if span.too_short else outcome.reason)
 
     async def _get(
         self, span: TokenSpan, out: KV, view: PartViews, stream: CallerStream, reach: Reach | None = None
     ) -> Hit:
         if journal := self._engine.journal(span.prompt.usage):
-            journal.get(span.prompt.chain, span.prompt.tokens, span.start // self._chunk_tokens, len(span.chain.keys))
+            journal.get(span.prompt.chain, span.prompt.tokens, span.start // self.chunk_tokens, len(span.chain.keys))
         args = self._args(span, view, stream)
         with announcing(self._engine, args.chain, args.first):
-            if reach is not None and self._layout.sides:
+            if reach is not None and self.layout.sides:
                 dest = SideDest(view, stream, span.chain.keys, span.start)
                 hit = self.hit(span, await self._engine.restore(args, reach, dest))
-                hit = replace(hit, matched=max(reach.matched * self._chunk_tokens, hit.tokens))
+                hit = replace(hit, matched=max(reach.matched * self.chunk_tokens, hit.tokens))
             else:
                 hit = self.hit(span, await self._engine.get(args))
-        return replace(hit, kv=leading(out, self._layout, hit.tokens))
+        return replace(hit, kv=leading(out, self.layout, hit.tokens))
 
     def hit(self, span: TokenSpan, outcome: Outcome) -> Hit:
         by_tier: Counter[str] = Counter()
         for tier, first, count in outcome.sources:
-            by_tier[tier] += (first + count) * self._chunk_tokens - max(first * self._chunk_tokens, span.start)
+            by_tier[tier] += (first + count) * self.chunk_tokens - max(first * self.chunk_tokens, span.start)
         reason = Reason.PARTIAL_CHUNK if span.too_short else outcome.reason
         tokens = span.start + by_tier.total()
         return Hit(tokens, None, dict(by_tier), reason, tokens)
@@ -233,12 +242,12 @@ class KVCalls:
     async def _look_and_get(self, span: TokenSpan, out: KV | None, view: PartViews | None, stream: CallerStream) -> Hit:
         """Find out where the hit ends, and then get it. Without `out`, make tensors that have room for only that."""
         clock = asyncio.get_running_loop().time
-        began_s, keys, first = clock(), span.chain.keys, span.start // self._chunk_tokens
+        began_s, keys, first = clock(), span.chain.keys, span.start // self.chunk_tokens
         reach = await self._engine.look_ahead(keys, span.timeout_s, first, self.sides(keys))
         held = max(reach.last, first)
         if view is None:
-            out = allocate(self._layout, stream, max(held * self._chunk_tokens, span.start), span.start)
-            view, stream = PartViews.of(out, self._layout, "out", writable=False), stream.again()
+            out = allocate(self.layout, stream, max(held * self.chunk_tokens, span.start), span.start)
+            view, stream = PartViews.of(out, self.layout, "out", writable=False), stream.again()
         left_s = None if span.timeout_s is None else span.timeout_s - (clock() - began_s)
         span = replace(
             span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s, beyond_blocks=max(len(keys) - held, 0)

@@ -2,18 +2,20 @@
 
 from collections.abc import Coroutine
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kvtier.api.base_request import BaseRequest
+from kvtier.api.base_request import BaseRequest, no_pages
 from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.results import Hit, Stored
 from kvtier.api.subscriptions import NamedChain, announcing
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
+from kvtier.errors import KVTierError, Reason
 from kvtier.keys import TOKEN_BYTES, Chain, Tokens
 from kvtier.limits import whole_number
 from kvtier.tensors.paged import KV
-from kvtier.token_keys import ChainSeed, TokenHasher
+from kvtier.token_keys import TokenHasher
 
 if TYPE_CHECKING:
     from kvtier.api.kv_calls import HashedPrompt, KVCalls  # imports torch
@@ -26,18 +28,19 @@ class Request(BaseRequest):
         self,
         engine: Engine,
         calls: "KVCalls",
-        packed: memoryview,
-        seed: ChainSeed,
+        hasher: TokenHasher,
+        tokens: int,
         chain: Chain,
         kind: str,
         prompt_id: int | None,
         timeout_s: float | None,
     ) -> None:
-        self._calls, self._hasher = calls, TokenHasher(seed, packed, chain.keys)
+        self._calls, self._hasher = calls, hasher
+        self._prompt_tokens = tokens
         self._has_output = False  # `extend` has added tokens
         self._in_prefill = False  # the caller is known to have KV only as far as it has loaded or reported
         self._was_preempted = False  # there was a preempt, and no get, report or extend since
-        super().__init__(engine, chain, len(packed) // TOKEN_BYTES, kind, prompt_id, timeout_s, calls.sides)
+        super().__init__(engine, chain, tokens, kind, prompt_id, timeout_s, calls.sides)
 
     def get(
         self,
@@ -55,7 +58,7 @@ class Request(BaseRequest):
         async def load() -> Hit:
             return self._note_hit(await get())
 
-        return self._load(load)
+        return self._load(load, partial(self._calls.no_hit, out, start, Reason.CANCELLED))
 
     def put(
         self, kv: KV, *, start: int = 0, stop: int | None = None, timeout: float | None = None, zero_copy: bool = False
@@ -87,12 +90,14 @@ class Request(BaseRequest):
         args = self._pages_args(span.chain, span.timeout_s)
 
         async def load() -> Hit:
+            if not self._engine.settings.enabled:
+                return Hit(0, calls.pages(None, []), {}, Reason.DISABLED)
             with announcing(self._engine, args.chain):
                 hit = calls.hit(span, await self._load_pages(args))
             keys = args.chain.keys[: hit.tokens // self._engine.settings.chunk_tokens]
             return self._note_hit(replace(hit, kv=calls.pages(self._hbm(), keys)))
 
-        return self._load(load)
+        return self._load(load, no_pages)
 
     def extend(self, tokens: Tokens) -> Ready:
         """Add newly sampled tokens. Return `ready`, a new one if the request is now long and must queue again."""
@@ -106,6 +111,24 @@ class Request(BaseRequest):
             chain.note.packed += packed
         return self._grow(added, self._tokens + len(packed) // TOKEN_BYTES)
 
+    def retract(self, tokens: int) -> None:
+        """Take back the last so many tokens that `extend` added, such as draft tokens that were rejected."""
+        self._check()
+        if (tokens := whole_number(tokens, "tokens")) > (added := self._tokens - self._prompt_tokens):
+            raise KVTierError(f"retract cannot take back {tokens} tokens, since extend has added only {added}.")
+        self._hasher.retract(tokens)
+        self._tokens = self._context.tokens = left = self._tokens - tokens
+        self._ready_tokens, chain = min(self._ready_tokens, max(left - 1, 0)), self._chain
+        if isinstance(chain, NamedChain) and isinstance(chain.note, ChunkNotes) and tokens:
+            chain = replace(chain, names=chain.names[: self._calls.chunks(left)], note=chain.note.up_to(left))
+        if self._calls.chunks(left) < len(chain.keys):  # running calls share the old list, so it must stay as it is
+            keys = list(chain.keys[: self._calls.chunks(left)])
+            chain = replace(chain, keys=keys)
+            self._engine.on_loop(
+                partial(self._engine.requests.shrink, self._context, keys, chain, self._calls.sides(keys))
+            )
+        self._chain = chain
+
     def report_prefill(self, tokens: int, seconds: float) -> None:
         """Say how long it took to compute `tokens` more tokens. From then on a get may decline a slow load."""
         if whole_number(tokens, "tokens") and self._was_preempted:  # with no get, the prefill began at token 0
@@ -114,7 +137,7 @@ class Request(BaseRequest):
         self._in_prefill |= bool(tokens)
 
     def preempt(self) -> Ready:
-        """Give up the pins and the slot, and wait again at the back of the queue. Return the new `ready`."""
+        """Stop a load, give up the pins and the slot, and go to the back of the queue. Return the new `ready`."""
         self._was_preempted = True
         return super().preempt()
 

@@ -10,16 +10,27 @@ from kvtier.keys import Phase
 from kvtier.limits import whole_number
 from kvtier.settings import Settings
 
+MAX_REPORTED = 2**32
+
 _PHASES = get_args(Phase)
 
 
 def call_timeout_s(settings: Settings, timeout: float | None) -> float | None:
     """Return how long a call may take, given its `timeout=`. A result of None means no limit."""
-    if timeout is None:
-        return settings.transfer.timeout
+    return settings.transfer.timeout if timeout is None else checked_timeout_s(timeout)
+
+
+def checked_timeout_s(timeout: float) -> float | None:
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
         raise KVTierError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
     return None if timeout == math.inf else float(timeout)
+
+
+def checked_seconds(seconds: float) -> float:
+    """Check a time that the caller has measured."""
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) <= MAX_REPORTED:
+        raise KVTierError(f"seconds must be a finite number above 0, not {seconds!r}.")
+    return float(seconds)
 
 
 def slot_timeout_s(settings: Settings, timeout: float | None) -> float | None:

@@ -39,6 +39,7 @@ from kvtier.engine.requests.prefetch import Prefetcher
 from kvtier.engine.running import RunningCalls
 from kvtier.engine.scrubber import Scrubber
 from kvtier.engine.stats import Statistics
+from kvtier.errors import Reason
 from kvtier.keys import Chain, Key, SideChain
 from kvtier.memory.arena import Arena, Register
 from kvtier.memory.copier import Copier
@@ -173,23 +174,35 @@ class Engine(Lifecycle):
 
     async def put(self, args: CallArgs, hints: PutHints) -> Outcome:
         self.check_loop()
-        return await self._store(args, hints)
+        return await self._store(args, hints) if self.settings.enabled else Outcome.nothing(args, Reason.DISABLED)
 
     async def put_side(self, args: CallArgs, hints: PutHints, side: SideKeys) -> Outcome:
         """Put one side's blocks, for the positions of a chain from `first` on."""
         self.check_loop()
+        if not self.settings.enabled:
+            return Outcome.nothing(args, Reason.DISABLED)
         with self._running.series():
             return await self._saver.save_side(args, hints, side)
 
     async def save(self, args: CallArgs, hints: PutHints, source: CheckpointSource) -> Outcome:
         """Put a chain, and then its windows and states."""
         self.check_loop()
+        if not self.settings.enabled:
+            return Outcome.nothing(args, Reason.DISABLED)
         with self._running.series():
             return await self._saver.save(args, hints, source)
+
+    async def persist(self, args: CallArgs, hints: PutHints, sides: Sequence[SideKeys]) -> None:
+        """Copy the checkpoint at the end of an answer from memory to the slower tiers."""
+        self.check_loop()
+        with self._running.series():
+            await self._saver.persist(args, hints, sides)
 
     async def get(self, args: CallArgs) -> Outcome:
         """Without buffers, the blocks are brought into the HBM tier."""
         self.check_loop()
+        if not self.settings.enabled:
+            return Outcome.nothing(args, Reason.DISABLED)
         began_s, flow = clock.now_s(), self._flow(args)
         if isinstance(args.chain, SideChain):
             return await self._loader.load(args, flow, CallCounters())
@@ -202,6 +215,8 @@ class Engine(Lifecycle):
     async def restore(self, args: CallArgs, reach: Reach, dest: CheckpointDest) -> Outcome:
         """Load a chain up to the last position of `reach` whose checkpoint arrives too."""
         self.check_loop()
+        if not self.settings.enabled:
+            return Outcome.nothing(args, Reason.DISABLED)
         restore = Restore(self.sides, self._tasks, dest)
         outcome = await self._loader.restore(restore, args, restore.with_room(reach.ends), self._flow(args))
         if loaded := sum(outcome.each):
@@ -213,6 +228,8 @@ class Engine(Lifecycle):
         self.statistics.count_prefill(seconds)
 
     async def explain(self, chain: Chain, sides: Sequence[SideKeys] = ()) -> Explanation:
+        if not self.settings.enabled:
+            return Explanation(0, Reason.DISABLED.value, None, "The cache is turned off: enabled is false.")
         reach = await self.sides.find(chain.keys, sides, self.settings.transfer.timeout)
         if self.expiry.due_ns():
             await self.expiry.sweep()

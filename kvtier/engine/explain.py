@@ -26,7 +26,7 @@ class Explanation:
     """How many leading tokens are not in question. A `BlockCache` counts `chunk_tokens` for each block."""
     cause: str | None
     """Why the next chunk misses: never_stored, evicted, discarded, expired, purged, not_admitted, damaged, declined,
-    timeout, busy, full or out_of_service."""
+    timeout, busy, full, out_of_service or disabled."""
     tier: str | None
     detail: str
 

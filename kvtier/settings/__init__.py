@@ -216,6 +216,8 @@ class Settings(BaseSettings):
         hide_input_in_errors=True,  # it may be a key under a misspelt name
     )
 
+    enabled: bool = True
+    """When off, every get is a miss and every put does nothing. No memory is taken, and no store is opened."""
     chunk_tokens: Count = Field(default=256, ge=1)
     eviction: Annotated[Literal["arc", "lru", "learned"], Folded] = "arc"
     hbm: HbmSettings | None = None
@@ -246,6 +248,14 @@ class Settings(BaseSettings):
     def tiers(self) -> dict[str, TierSettings]:
         """The sections of the tiers that are on, by name."""
         return {name: section for name in self.tier_names() if (section := getattr(self, name)) is not None}
+
+    def in_force(self) -> Self:
+        """Return the settings that a cache goes by. One that is not `enabled` has no tier, trace or slots."""
+        if self.enabled:
+            return self
+        return self.model_copy(
+            update=dict.fromkeys([*self.tier_names(), "trace"]) | {"long_context": LongContextSettings()}
+        )
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:

@@ -57,10 +57,11 @@ class CallerStream:
         return CallerStream(self.device, streams, streams.fence(fence.stream) if streams and fence else None)
 
 
-def as_pages(hbm: HbmTier, keys: Sequence[Key], layout: BlockLayout) -> KV:
-    """Show the HBM tier as a paged pool for each part, in which a page is a chunk."""
-    stride, pool = block_stride(layout.chunk_bytes), hbm.pool.tensor
-    blocks, table = pool[: len(pool) - len(pool) % stride].view(-1, stride), [at // stride for at in hbm.offsets(keys)]
+def as_pages(hbm: HbmTier | None, keys: Sequence[Key], layout: BlockLayout) -> KV:
+    """Show the HBM tier as a paged pool for each part, in which a page is a chunk. Without a tier, it is empty."""
+    stride = block_stride(layout.chunk_bytes)
+    pool, offsets = (hbm.pool.tensor, hbm.offsets(keys)) if hbm else (torch.empty(0, dtype=torch.uint8), [])
+    blocks, table = pool[: len(pool) - len(pool) % stride].view(-1, stride), [at // stride for at in offsets]
     paged, offset = {}, 0
     for own in layout.rows:
         rows = blocks[:, offset : (offset := offset + own.size_bytes)].view(getattr(torch, own.part.dtype))

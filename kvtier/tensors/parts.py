@@ -29,13 +29,19 @@ class PartViews:
 
     @classmethod
     def of(cls, kv: KV, layout: BlockLayout, name: str, *, writable: bool) -> Self:
-        """`name` is the argument's, for errors."""
+        """`name` is the argument's, for errors. Views of an attached pool have been checked already."""
+        if isinstance(kv, cls):
+            return kv
         if not layout.is_named:
             (part,) = layout.parts
             return cls(layout, {part.name: views.view_of(kv, part, name, writable=writable)})
         _check_names(kv, layout, name, writable)
         given = [part for part in layout.parts if kv[part.name] is not None]
         found = {p.name: views.view_of(kv[p.name], p, f"{name}[{p.name!r}]", writable=writable) for p in given}
+        return cls.on_one_device(layout, found)
+
+    @classmethod
+    def on_one_device(cls, layout: BlockLayout, found: dict[str, KVView]) -> Self:
         first, *others = found.values()
         if other := next((view for view in others if view.device != first.device), None):
             raise KVTierError(
@@ -47,6 +53,10 @@ class PartViews:
     @property
     def device(self) -> torch.device:
         return next(iter(self.by_name.values())).device
+
+    @property
+    def has_sides(self) -> bool:
+        return len(self.by_name) > len(self.layout.rows)
 
     @property
     def tokens(self) -> int:
@@ -78,7 +88,9 @@ class PartViews:
 
 
 def leading(kv: KV, layout: BlockLayout, tokens: int) -> KV:
-    """Return a view of the first tokens, arranged as `kv` is."""
+    """Return a view of the first tokens, arranged as `kv` is. An attached pool has none."""
+    if isinstance(kv, PartViews):
+        return None
     if not layout.is_named:
         return views.leading(kv, layout.parts[0], tokens)
     parts = {part.name: part for part in layout.parts}

@@ -45,6 +45,7 @@ class KVView:
     shape: tuple[int, ...]
     """The shape that every tensor has, on all six axes."""
     table: NDArray[np.int64] | None
+    table_name: str = ""
 
     @property
     def device(self) -> torch.device:
@@ -88,17 +89,13 @@ class KVView:
         """Check the table's entries for tokens `start` to `stop`. Entries before `start` are unused, and may be -1."""
         used = self._checked_entries(start, stop, 0)
         if writable and len(np.unique(used)) < len(used):
-            raise KVTierError(f"{self._table_name} names a page twice, so a get would write over its own tokens.")
+            raise KVTierError(f"{self.table_name} names a page twice. Each page holds other tokens.")
 
     def check_window_pages(self, start: int, stop: int) -> None:
         """Check a window's table, in which any entry may be -1."""
         used = self._checked_entries(start, stop, -1)
         if len(np.unique(pages := used[used >= 0])) < len(pages):
-            raise KVTierError(f"{self._table_name} names a page twice. Give -1 where the window has no page.")
-
-    @property
-    def _table_name(self) -> str:
-        return f"{self.name}.block_table" if "[" in self.name else "block_table"
+            raise KVTierError(f"{self.table_name} names a page twice. Give -1 where the window has no page.")
 
     def _entries(self, start: int, stop: int) -> NDArray[np.int64]:
         if self.table is None or start >= stop:
@@ -110,19 +107,36 @@ class KVView:
         if used.size and (outside := np.flatnonzero((used < lowest) | (used >= pages))).size:
             at = start // self.page_tokens + outside[0]
             raise KVTierError(
-                f"{self._table_name}[{at}] is {used[outside[0]]}, but the pool has pages 0 to {pages - 1}."
+                f"{self.table_name}[{at}] is {used[outside[0]]}, but the pool has pages 0 to {pages - 1}."
             )
         return used
 
 
 def view_of(kv: KV, part: Part, name: str, *, writable: bool) -> KVView:
-    given_name = name
-    if isinstance(kv, Paged):
-        pool, name, axes = kv.pool, f"{name}.pool", _paged_axes(kv, part)
-        table = as_integers(kv.block_table, "block_table").astype(np.int64)
-        table = table if part.window else _without_padding(table)
-    else:
-        pool, axes, table = kv, _dense_axes(kv, part), None
+    if not isinstance(kv, Paged):
+        return _view(kv, part, name, _dense_axes(kv, part), writable)
+    pool = pool_view(kv, part, f"{name}.pool", writable=writable)
+    return with_table(pool, part, kv.block_table, f"{name}.block_table" if "[" in name else "block_table", name)
+
+
+def pool_view(paged: Paged, part: Part, name: str, *, writable: bool) -> KVView:
+    """Check a pool, without its table."""
+    axes = _paged_axes(paged, part)
+    return _in_pages(_view(paged.pool, part, name, axes, writable), paged, axes)
+
+
+def with_table(pool: KVView, part: Part, block_table: Any, table_name: str, name: str) -> KVView:
+    """Return one sequence's view of a pool."""
+    table = as_integers(block_table, table_name).astype(np.int64)
+    view = replace(pool, name=name, table=table if part.window else _without_padding(table), table_name=table_name)
+    if part.state:
+        if view.tokens != 1:
+            raise KVTierError(f"{name} is a state, so its block_table must name one page, not {view.tokens}.")
+        view.check_pages(0, 1, writable=False)
+    return view
+
+
+def _view(pool: Any, part: Part, name: str, axes: tuple[str, ...], writable: bool) -> KVView:
     sizes = dict(zip(_DENSE, part.dense_shape(0), strict=True))
     del sizes["token"]
     found, inner = _tensors(pool, name, axes, sizes)
@@ -140,16 +154,9 @@ def view_of(kv: KV, part: Part, name: str, *, writable: bool) -> KVView:
                 )
             strides = kinds[kind] = _on_all_axes(item.stride(), inner, 0)
         tensors.append(LayerTensor(at.get("layer", 0), at.get("kv", 0), item.detach(), strides))
-    view = KVView(given_name, tensors, _on_all_axes(first.shape, inner, 1), table)
+    view = KVView(name, tensors, _on_all_axes(first.shape, inner, 1), None)
     if first.numel():
         _check_memory(view, name, writable)
-    if not isinstance(kv, Paged):
-        return view
-    view = _in_pages(view, kv, axes)
-    if part.state:
-        if view.tokens != 1:
-            raise KVTierError(f"{given_name} is a state, so its block_table must name one page, not {view.tokens}.")
-        view.check_pages(0, 1, writable=False)
     return view
 
 

@@ -1,5 +1,6 @@
 """The tiers of an open cache, and the questions that are asked of them all."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 
 from kvtier.columns import having, pick
@@ -30,6 +31,12 @@ class TierStack:
         self._set([new if tier is old else tier for tier in self.all])
         for listener in self.listeners:
             listener(None)
+
+    def in_memory(self) -> "TierStack":
+        """Return a stack of only the tiers in memory, to ask what those hold."""
+        stack = copy.copy(self)
+        stack.all = self.roles.memory
+        return stack
 
     def below(self, tier: Tier) -> list[Tier]:
         return self.all[self.all.index(tier) + 1 :]

@@ -28,7 +28,7 @@ def prompt(name, chunks, after=()):
     return [*after, *np.random.default_rng(list(name.encode())).integers(0, 1000, chunks * CHUNK).tolist()]
 
 
-def _values(part, tokens):
+def values(part, tokens):
     raw = hashlib.shake_128(part.name.encode() + np.array(tokens, np.uint32).tobytes()).digest(part.row_bytes)
     return torch.frombuffer(bytearray(raw), dtype=getattr(torch, part.dtype)).view(part.dense_shape(1))
 
@@ -38,10 +38,10 @@ def computed(spec, tokens):
     kv = {}
     for part in spec.parts:
         if part.state:
-            kv[part.name] = _values(part, tokens).view(spec.shape(0, part.name))
+            kv[part.name] = values(part, tokens).view(spec.shape(0, part.name))
         else:
             ends = range(part.every, len(tokens) + 1, part.every)
-            kv[part.name] = torch.cat([_values(part, tokens[:end]) for end in ends], 2)
+            kv[part.name] = torch.cat([values(part, tokens[:end]) for end in ends], 2)
     return kv
 
 

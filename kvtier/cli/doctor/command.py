@@ -115,6 +115,10 @@ def run_checks(settings: Settings, footprint: Footprint) -> list[Diagnosis]:
         checks += filter(None, [check_key(ssd), check_volume(ssd)])
     if settings.shared:
         checks += check_shared(settings)
+    if not settings.enabled:
+        checks.append(
+            Diagnosis("enabled", "warn", "The cache is turned off, so every get misses.", "Set enabled = true.")
+        )
     if settings.trace:
         checks.append(_trace(settings.trace, settings.chunk_tokens))
     return [*checks, _hbm(settings.hbm)] if settings.hbm else checks

@@ -69,7 +69,7 @@ class PutHints:
     prompt_blocks: int = 0
     """The length of a prompt that is put in parts. Admission judges it by this."""
     mid_prompt: bool = False
-    """For side blocks: whether the next step of the same prefill will put later ones."""
+    """For side blocks: whether the same prefill or answer will put later ones."""
     allow_gap: bool = False
     """For side blocks: whether to store them even if their parents have yet to be put."""
 
@@ -85,6 +85,10 @@ class Outcome:
     """For a put of a chain: how many keys are held, from the root on."""
     sources: list[tuple[str, int, int]] = field(default_factory=list)
     """For a get: the tier's name, the first position and the length of each run of blocks that was delivered."""
+
+    @classmethod
+    def nothing(cls, args: CallArgs, reason: Reason) -> "Outcome":
+        return cls([False] * (len(args.chain.keys) - args.first), reason)
 
     def count(self, counters: CallCounters, beyond_blocks: int) -> None:
         """Add the call to the totals. `beyond_blocks` were asked for too, and cut off its chain."""

@@ -1,6 +1,7 @@
 """Asking the tiers at which positions a chain can be restored, and where its side blocks hang."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from kvtier.engine.expiry import Expiry
@@ -35,7 +36,7 @@ class Find(Protocol):
 
 
 class SideLookup:
-    """Applies the hit rule to what a cache's tiers hold. Any thread may call `allowed`."""
+    """Applies the hit rule to what a cache's tiers hold. Any thread may call `allowed` and `held`."""
 
     def __init__(self, tiers: TierStack, expiry: Expiry, find: Find) -> None:
         self._tiers, self._expiry, self._find = tiers, expiry, find
@@ -43,6 +44,14 @@ class SideLookup:
     def allowed(self, ends: Sequence[int], sides: Iterable[SideKeys], first: int = 0) -> list[int]:
         """Return those of the rising `ends` whose checkpoints are held, as far as this process knows."""
         return hit_ends(ends, sides, self._sizes, first)
+
+    def held(self, keys: Sequence[Key], sides: Sequence[SideKeys], *, in_memory: bool = False) -> int:
+        """Return the last position that could be restored, as far as this process knows, or without any I/O."""
+        tiers, due_ns = self._tiers.in_memory() if in_memory else self._tiers, self._expiry.due_ns()
+        matched = tiers.held_until(keys, 0, due_ns)
+        if not sides:
+            return matched
+        return max(hit_ends(range(1, matched + 1), sides, partial(tiers.sizes, expired_ns=due_ns)), default=0)
 
     async def find(
         self, keys: Sequence[Key], sides: Sequence[SideKeys], timeout_s: float | None, first: int = 0
@@ -61,10 +70,8 @@ class SideLookup:
 
     def last_checkpoint(self, keys: Sequence[Key], sides: Sequence[SideKeys]) -> list[Key]:
         """Return the keys of the side blocks that a get of this chain would load, as far as this process knows."""
-        ends = (
-            self.allowed(range(1, self._tiers.held_until(keys, 0, self._expiry.due_ns()) + 1), sides) if sides else ()
-        )
-        return [key for side in sides for key in side.at(needed(ends[-1:], side.span))]
+        end = self.held(keys, sides) if sides else 0
+        return [key for side in sides for key in side.at(needed([end], side.span))]
 
     def missing(self, sides: Sequence[SideKeys], end: int) -> list[Key]:
         """Return the keys of the side blocks that a hit at `end` needs, and no tier has."""

@@ -11,7 +11,7 @@ from kvtier.engine.calls.args import CallArgs, Outcome, PutHints
 from kvtier.engine.hybrid.lookup import SideLookup
 from kvtier.errors import ENDS_A_CALL, Reason
 from kvtier.keys import Key
-from kvtier.memory.buffers import Buffers
+from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.policy.checkpoints import Occasion, kept_at, note_checkpoint, occasion_of
 from kvtier.policy.hits import SideKeys
 from kvtier.runtime import clock
@@ -82,7 +82,7 @@ class Saver:
         at_end = [own if rows.held == end else [] for own in at_end]
         if any(at_end) and reason not in ENDS_A_CALL:
             occasion = occasion_of(self._tiers.indexes(), keys, hints.decode_from, hints.prompt_blocks)
-            own = PutHints(prompt_id=hints.prompt_id, mid_prompt=occasion is Occasion.MID_PROMPT)
+            own = PutHints(prompt_id=hints.prompt_id, mid_prompt=hints.mid_prompt or occasion is Occasion.MID_PROMPT)
             reason = await self._store(args.after(clock.now_s() - began_s), own, source, at_end, given) or reason
             if not self._lookup.missing(sides, end):
                 note_checkpoint(self._tiers.indexes(), keys, kept, occasion)
@@ -110,6 +110,14 @@ class Saver:
             is_answer = hints.decode_from is not None and hints.decode_from < len(outcome.each)
             note_checkpoint(self._tiers.indexes(), keys, [side], Occasion.ANSWER if is_answer else Occasion.PROMPT_END)
         return outcome
+
+    async def persist(self, args: CallArgs, hints: PutHints, sides: Sequence[SideKeys]) -> None:
+        """Make the checkpoint at a chain's end last. It was put with `mid_prompt`, and the answer has ended since."""
+        keys = args.chain.keys
+        if not self._lookup.missing(sides, len(keys)):
+            chain = self._lookup.checkpoint(args.chain, sides, len(keys))
+            await self._put_sides(args.for_sides(chain, HostBuffers([], [], None), len(chain.keys)), hints)
+            note_checkpoint(self._tiers.indexes(), keys, sides, Occasion.ANSWER)
 
     def _last_hit(self, keys: Sequence[Key], first: int) -> int:
         """Return the last position beyond `first` at which a hit on these keys is known to have ended, or 0."""

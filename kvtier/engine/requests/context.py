@@ -75,6 +75,17 @@ class Ready(PrivateFuture[None]):
 
 
 @dataclass(eq=False, slots=True)
+class RunningLoad:
+    """One get of a request. It is also a `Fence`, which is passed once the get has let go of the caller's memory."""
+
+    deadline: asyncio.Timeout
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def passed(self) -> None:
+        await self.ended.wait()
+
+
+@dataclass(eq=False, slots=True)
 class RequestContext:
     """One request's state. Only the event loop changes it. Other threads may read `state`, `ready` and `released`."""
 
@@ -102,6 +113,9 @@ class RequestContext:
     reservations: list[TierReservation] = field(default_factory=list)
     has_pages: bool = False
     """Whether `pages` has given the caller its blocks in place."""
+    loads: set[RunningLoad] = field(default_factory=set)
+    stops: int = 0
+    """How often its loads have been stopped. A get that was called before the latest time never begins."""
     prefetch: asyncio.Task[None] | None = None
     is_prefetching: bool = False
     """Whether the prefetch is reading now. Before that it waits for its share, and afterwards it keeps that."""
@@ -129,6 +143,14 @@ class RequestContext:
         slots = {slot for owner, own in self.reservations if owner is tier.reservations for slot in own.slots}
         found = zip(self.keys, tier.blocks.table.find_all(self.keys), strict=True)
         self.reserve(tiers, [key for key, slot in found if slot not in slots])
+
+    def stop_loads(self) -> list[RunningLoad]:
+        """End its gets as soon as their copies in flight allow, and return them."""
+        self.stops += 1
+        for load in self.loads:
+            if not load.deadline.expired():
+                load.deadline.reschedule(0)
+        return list(self.loads)
 
     def stop_prefetch(self) -> None:
         if self.prefetch is not None:

@@ -22,6 +22,7 @@ from kvtier.engine.requests.slots import RequestSlots
 from kvtier.keys import Chain, Key
 from kvtier.metrics import CallCounters
 from kvtier.policy.checkpoints import last_fork, side_blocks
+from kvtier.policy.hits import SideKeys
 from kvtier.policy.states import OPEN_STATES, RULES, Event, Home, State, after
 from kvtier.runtime.waiting import log_failure
 from kvtier.settings import Settings
@@ -116,6 +117,11 @@ class RequestManager:
                 self._slots.ask(request)
             self.apply(request, Event.EXTEND)
 
+    def shrink(self, request: RequestContext, keys: list[Key], chain: Chain, sides: Sequence[SideKeys]) -> None:
+        """Go on with a chain that lacks the last keys. Their reservations last until the next change of state."""
+        request.keys, request.chain, request.sides = keys, chain, sides
+        request.use.counted = min(request.use.counted, len(keys))
+
     def finish(self, chain: Chain) -> None:
         """Make a conversation's own blocks the first to be evicted: those after the last point at which it branches."""
         indexes = self._tiers.indexes()
@@ -189,7 +195,8 @@ class RequestManager:
         args = CallArgs(in_hbm, len(in_hbm.keys), None, self._timeout_s, False)
         flow = Flow(Priority.BACKGROUND, 0, in_hbm.tenant, request.use.label)
         try:
-            await self._new_put(args, flow, PutHints(ram_only=True)).run(0, CallCounters())
+            if in_hbm.keys:
+                await self._new_put(args, flow, PutHints(ram_only=True)).run(0, CallCounters())
         except Exception as error:  # the pages must stay pinned for the kernels all the same
             log_failure(error)
         for fence in fences:
