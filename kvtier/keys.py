@@ -3,11 +3,13 @@
 Stores outlive releases, so nothing here may change what it returns. docs/format.md has the recipe.
 """
 
+import logging
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from hashlib import sha256
 from itertools import islice
 from operator import xor
@@ -262,6 +264,8 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     """Read a list, an array or a tensor as a flat array of integers."""
     if length(values) > MAX_TOKENS:  # a range or a broadcast array takes no memory until it is read
         raise KVTierError(f"{name} has more entries than the limit of {MAX_TOKENS:,}. Pass those of one prompt.")
+    if getattr(values, "is_cuda", False):
+        _warn_of_stall()
     try:
         found = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -274,6 +278,14 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     if found.dtype.kind not in "iu":
         raise KVTierError(f"{name} must be integers, not {found.dtype.name} values.")
     return found
+
+
+@cache
+def _warn_of_stall() -> None:
+    logging.getLogger("kvtier").warning(
+        "Tokens or a block table are on a GPU. To read them, a call waits for all the work on the current stream, "
+        "with no deadline. Pass a copy that is on the CPU."
+    )
 
 
 @with_c_version

@@ -61,3 +61,15 @@ def whole_number(value: Any, name: str) -> int:
     if number < 0 or isinstance(value, bool):
         raise KVTierError(f"{name} must be a whole number, 0 or more, not {value!r}.")
     return number
+
+
+def check_after(after: object, *, on_gpu: bool) -> None:
+    """Check a call's `after=`, without importing torch."""
+    if after is None or after is False:
+        return
+    if not all(hasattr(after, name) for name in ("query", "synchronize", "record")):
+        raise KVTierError(f"after must be a torch.cuda.Event, False or None, not {type(after).__name__}.")
+    if not on_gpu:
+        raise KVTierError("after= is an event, but the call's memory is not on a GPU. Wait for the event yourself.")
+    if getattr(after, "device", None) is None:
+        raise KVTierError("after= is an event that has not been recorded, so it marks no work. Record it first.")

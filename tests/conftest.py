@@ -141,3 +141,26 @@ def late_gpu(monkeypatch):
     from tests.support.late_gpu import install
 
     return install(monkeypatch)
+
+
+@pytest.fixture(params=["late-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def caller(request):
+    """An engine that computes on a stream of its own: on the stand-in, and on a real GPU."""
+    from tests.support.gpu_callers import Late, Real
+
+    return Real() if request.param == "cuda" else Late(request.getfixturevalue("late_gpu"))
+
+
+@pytest.fixture
+def layer_gate(monkeypatch):
+    from tests.support.layers import LayerGate
+
+    yield (layers := LayerGate(monkeypatch))
+    layers.let()
+
+
+@pytest.fixture(params=["cpu", "late-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "late-gpu":
+        request.getfixturevalue("late_gpu")
+    return "cuda" if request.param == "cuda" else "cpu"

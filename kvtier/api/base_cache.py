@@ -57,7 +57,7 @@ class BaseCache:
 
     def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:
         """`call_on_loop` is for a blocking cache, whose event loop has a thread of its own."""
-        return self._engine.open(call_on_loop=call_on_loop)
+        return self._engine.open(call_on_loop)
 
     async def _purge(
         self,

@@ -140,9 +140,9 @@ class BaseRequest:
         whichever stream is current when the request is closed or preempted.
         """
         self._check()
-        if self._engine.settings.enabled and (streams := self._hbm().pool.gpu) is not None:
-            stream = streams.fence().stream
-            self._fence_makers |= {stream: partial(streams.fence, stream), None: streams.fence}
+        if self._engine.settings.enabled and (gpu := self._hbm().pool.gpu) is not None:
+            stream = gpu.caller_fence(False).stream
+            self._fence_makers |= {stream: partial(gpu.fence, stream), None: gpu.fence}
         return CallArgs(chain, 0, None, timeout_s, False, self._context.use)
 
     def _send(self, event: Event) -> None:
@@ -196,7 +196,14 @@ class BaseRequest:
         """Run a put. Unlike a get, it does not wait for a slot, since its KV has been computed already."""
         if self.ready.done() and self.ready.exception() is None:
             self._send(Event.RUN)
+        if self._context.use.copies:
+            await self._wait_for_copies()
         return await store()
+
+    async def _wait_for_copies(self) -> None:
+        """Wait until the layers of its gets have all been copied."""
+        for copy in list(self._context.use.copies):
+            await copy.passed()
 
 
 def no_pages() -> NoReturn:

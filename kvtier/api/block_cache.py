@@ -27,6 +27,7 @@ class BlockCache(BaseCache):
     """A cache of bytes under the caller's own keys. The namespace must name everything that those keys leave out.
 
     With `note_bytes`, each block is stored with its key and a note of up to that size, so that `held` can list it.
+    Buffers may be on a GPU. Their copies then wait for the caller's stream, or for `after=`, as a `KVCache`'s do.
     """
 
     def __init__(self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None) -> None:
@@ -140,6 +141,7 @@ class BlockCache(BaseCache):
         timeout: float | None = None,
         zero_copy: bool = False,
         record: bool = True,
+        after: Any = None,
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store a block for each key, in prefix order. The buffers can be reused once this has been awaited.
 
@@ -158,7 +160,7 @@ class BlockCache(BaseCache):
             raise KVTierError("span= only goes with part=.")
         elif self.note_bytes is not None:  # an iterator can be read only once
             prefix, keys = checked_names(prefix), checked_names(keys)
-        args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=False)
+        args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, after, writable=False)
         whole = _prompt_blocks(prompt_blocks)
         hints = put_hints(phase, prompt_id, args.first, more=more, prompt_blocks=whole, decode_from=decode_from)
         if (hints.decode_from or 0) > len(args.chain.keys):
@@ -183,6 +185,7 @@ class BlockCache(BaseCache):
         timeout: float | None = None,
         zero_copy: bool = False,
         record: bool = True,
+        after: Any = None,
     ) -> Coroutine[Any, Any, BlockHit]:
         """Fill each key's buffer, which has the size of its block, up to the first key that is not cached.
 
@@ -192,7 +195,7 @@ class BlockCache(BaseCache):
         """
         if part is not None:
             prefix, keys = _part_names(prefix, keys, chained)
-        args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, writable=True)
+        args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, after, writable=True)
         args = self._calls.with_room_for_headers(args)
         if part is not None:
             side = self._calls.side(part, 1, args.chain, prefix, keys)
@@ -279,13 +282,14 @@ class BlockCache(BaseCache):
         chained: bool,
         timeout: float | None,
         zero_copy: bool,
+        after: Any,
         *,
         writable: bool,
     ) -> CallArgs:
         self._engine.check()
         chain, first = self._calls.chain_behind(prefix, names, tenant, chained, is_put=not writable)
-        blocks = describe(buffers, len(chain.keys) - first, writable=writable)
-        return CallArgs(chain, first, blocks, call_timeout_s(self.settings, timeout), zero_copy)
+        blocks, gpu = describe(buffers, len(chain.keys) - first, self._engine.gpus.hbm_device, after, writable=writable)
+        return CallArgs(chain, first, blocks, call_timeout_s(self.settings, timeout), zero_copy, gpu=gpu)
 
 
 def _part_names(prefix: Sequence[bytes], keys: Sequence[bytes], chained: bool) -> tuple[list[bytes], list[bytes]]:

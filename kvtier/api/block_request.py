@@ -40,10 +40,16 @@ class BlockRequest(BaseRequest):
         self._announce()
 
     def get(
-        self, buffers: Blocks, *, start: int = 0, timeout: float | None = None, zero_copy: bool = False
+        self,
+        buffers: Blocks,
+        *,
+        start: int = 0,
+        timeout: float | None = None,
+        zero_copy: bool = False,
+        after: Any = None,
     ) -> Coroutine[Any, Any, BlockHit]:
         """Wait for the slot, then fill the buffers, which stand for the blocks from `start` on."""
-        args = self._calls.with_room_for_headers(self._args(buffers, start, timeout, zero_copy, writable=True))
+        args = self._calls.with_room_for_headers(self._args(buffers, start, timeout, zero_copy, after, writable=True))
         each = [False] * (len(args.chain.keys) - args.first)
         return self._load(lambda: self._get(args), lambda: BlockHit(0, {}, Reason.CANCELLED, each))
 
@@ -55,9 +61,10 @@ class BlockRequest(BaseRequest):
         notes: Sequence[bytes] | None = None,
         timeout: float | None = None,
         zero_copy: bool = False,
+        after: Any = None,
     ) -> Coroutine[Any, Any, StoredBlocks]:
         """Store the blocks from `start` on. Blocks whose keys `extend` added count as decode blocks."""
-        args = self._args(buffers, start, timeout, zero_copy, writable=False)
+        args = self._args(buffers, start, timeout, zero_copy, after, writable=False)
         before, names = self._names[max(args.first - 1, 0) : args.first], self._names[args.first : len(args.chain.keys)]
         args, headers = self._calls.with_notes(args, before, names, self._tenant, notes)
         return self._store(lambda: self._calls.put(args, self._hints, headers))
@@ -103,7 +110,9 @@ class BlockRequest(BaseRequest):
         if isinstance(self._chain, NamedChain):
             self._engine.on_loop(self._chain.announce)
 
-    def _args(self, buffers: Blocks, start: int, timeout: float | None, zero_copy: bool, *, writable: bool) -> CallArgs:
+    def _args(
+        self, buffers: Blocks, start: int, timeout: float | None, zero_copy: bool, after: Any, *, writable: bool
+    ) -> CallArgs:
         self._check()
         start = whole_number(start, "start")
         stop = start + length(buffers)
@@ -111,9 +120,11 @@ class BlockRequest(BaseRequest):
         keys = LazyKeys.leading(self._chain.keys, stop) if is_append else self._chain.keys[:stop]
         if start > len(keys):
             raise KVTierError(f"start is {start}, but the request has {len(keys)} keys.")
-        blocks = describe(buffers, len(keys) - start, writable=writable)
+        blocks, gpu = describe(buffers, len(keys) - start, self._engine.gpus.hbm_device, after, writable=writable)
         timeout_s = call_timeout_s(self._engine.settings, timeout)
-        return CallArgs(replace(self._chain, keys=keys), start, blocks, timeout_s, zero_copy, self._context.use)
+        return CallArgs(
+            replace(self._chain, keys=keys), start, blocks, timeout_s, zero_copy, self._context.use, gpu=gpu
+        )
 
     async def _get(self, args: CallArgs) -> BlockHit:
         hit = await self._calls.get(args)

@@ -172,9 +172,10 @@ class BlockingKVCache(_BlockingCache[KVCache]):
         hash_tokens: int | None = None,
         all_reduce: AllReduce | None = None,
         state_copies: int = 4,
+        by_layer: bool = False,
     ) -> BlockingPool:
         """Do what `KVCache.attach` does."""
-        options = PoolOptions(hash_tokens, all_reduce, state_copies)
+        options = PoolOptions(hash_tokens, all_reduce, state_copies, by_layer)
         return BlockingPool(self._inner._parts(self), pool, axes, page_tokens, options)
 
     lookup, done = _direct(KVCache.lookup), _direct(KVCache.done)

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 class KVCache(BaseCache):
     """A cache of one model's KV, keyed by the tokens that it was computed from.
 
-    GPU copies wait for the work that is queued on the caller's stream when `put` or `get` is called.
+    GPU copies wait for the work that is queued on the caller's stream when `put` or `get` is called. Their
+    `after=` names an event to wait for in its place, or with False nothing.
     """
 
     def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
@@ -62,9 +63,7 @@ class KVCache(BaseCache):
         return await super().flush() and have_ended
 
     def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:
-        from kvtier.tensors.capture import current_register
-
-        return self._engine.open(current_register(), call_on_loop)
+        return self._engine.open(call_on_loop, may_guess_gpu=True)
 
     def lookup(
         self,
@@ -124,6 +123,7 @@ class KVCache(BaseCache):
         prompt_id: int | None = None,
         timeout: float | None = None,
         zero_copy: bool = False,
+        after: Any = None,
     ) -> Coroutine[Any, Any, Stored]:
         """Store the whole chunks that both `tokens` and `kv` cover. `kv` can be reused once this has been awaited.
 
@@ -133,7 +133,9 @@ class KVCache(BaseCache):
         """
         calls = self._calls
         span, view = calls.source(calls.prompt(tokens, tenant, adapter, media), kv, start, stop, timeout, zero_copy)
-        return calls.put(span, view, calls.capture(view), put_hints(phase, prompt_id, span.start // self._chunk_tokens))
+        return calls.put(
+            span, view, calls.capture(view, after), put_hints(phase, prompt_id, span.start // self._chunk_tokens)
+        )
 
     def get(
         self,
@@ -147,13 +149,16 @@ class KVCache(BaseCache):
         media: Media | None = None,
         timeout: float | None = None,
         zero_copy: bool = False,
+        after: Any = None,
+        by_layer: bool = False,
     ) -> Coroutine[Any, Any, Hit]:
         """Load the longest prefix that is cached, up to `stop` and as far as `out` has room.
 
         The first `start` tokens of `out` are left alone. Of windows and states, only those at the hit's end are loaded.
+        With `by_layer`, it returns once the hit's length is settled. Call the hit's `wait_layer` before each layer.
         """
         prompt = self._calls.prompt(tokens, tenant, adapter, media)
-        return self._calls.plan_get(prompt, out, start, stop, timeout, zero_copy)()
+        return self._calls.plan_get(prompt, out, start, stop, timeout, zero_copy, after, by_layer)()
 
     def request(
         self,
@@ -180,14 +185,18 @@ class KVCache(BaseCache):
         hash_tokens: int | None = None,
         all_reduce: AllReduce | None = None,
         state_copies: int = 4,
+        by_layer: bool = False,
     ) -> Pool:
         """Attach a serving loop's paged pool. `pool`, `axes` and `page_tokens` are as in `Paged`, or map parts to such.
 
         With `hash_tokens`, requests bring a block hash for every so many tokens, in place of the tokens.
         With `all_reduce`, polls give the same results on all ranks. It takes the minimum of a tensor over them.
         A model with states takes memory for `state_copies` of them, which is how many can be saved at once.
+        With `by_layer`, polls report a load before it is copied, and the model calls `wait_layer` before each layer.
         """
-        return Pool(self._parts(self), pool, axes, page_tokens, PoolOptions(hash_tokens, all_reduce, state_copies))
+        return Pool(
+            self._parts(self), pool, axes, page_tokens, PoolOptions(hash_tokens, all_reduce, state_copies, by_layer)
+        )
 
     def done(
         self, tokens: Tokens, *, tenant: str | None = None, adapter: Digest | None = None, media: Media | None = None

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from kvtier.api.chunk_notes import ChunkNotes
-from kvtier.api.options import call_timeout_s
+from kvtier.api.options import call_timeout_s, checked_flag
 from kvtier.api.results import Hit, Stored
 from kvtier.api.subscriptions import NamedChain, Subscriptions, announcing
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
@@ -34,6 +34,7 @@ from kvtier.keys import (
 from kvtier.limits import check_token_count, length, whole_number
 from kvtier.policy.hits import SideKeys
 from kvtier.tensors.capture import CallerStream, as_pages
+from kvtier.tensors.layers import RowLayers
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import KV
 from kvtier.tensors.parts import PartViews, allocate, leading
@@ -65,6 +66,7 @@ class TokenSpan:
     prompt: HashedPrompt
     beyond_blocks: int = 0
     """How many chunks were cut off the end of `chain` because they are known to miss."""
+    by_layer: bool = False
 
 
 class KVCalls:
@@ -89,18 +91,28 @@ class KVCalls:
         return span, view
 
     def plan_get(
-        self, prompt: HashedPrompt, out: KV | None, start: int, stop: int | None, timeout: float | None, zero_copy: bool
+        self,
+        prompt: HashedPrompt,
+        out: KV | None,
+        start: int,
+        stop: int | None,
+        timeout: float | None,
+        zero_copy: bool,
+        after: Any,
+        by_layer: bool,
     ) -> Callable[[], Coroutine[Any, Any, Hit]]:
         """Check a get's arguments and capture the caller's stream. Return a function that starts the get."""
         self._engine.check()
         view = None if out is None else PartViews.of(out, self.layout, "out", writable=True)
         span = self.span(prompt, view, start, stop, timeout, zero_copy)
+        if checked_flag(by_layer, "by_layer") and self.layout.rows:
+            span = replace(span, by_layer=True)
         if view is not None:
             view.check_pages(span.start, self._end(span), writable=True)
             check_room(view, self._end(span))
         if view is None or self.layout.sides:
-            return partial(self._look_and_get, span, out, view, self.capture(view))
-        return partial(self._get, span, out, view, self.capture(view))
+            return partial(self._look_and_get, span, out, view, self.capture(view, after))
+        return partial(self._get, span, out, view, self.capture(view, after))
 
     def sides(self, keys: Sequence[Key]) -> list[SideKeys]:
         return sides_along(self.layout.sides, keys)
@@ -185,12 +197,10 @@ class KVCalls:
     def _end(self, span: TokenSpan) -> int:
         return len(span.chain.keys) * self.chunk_tokens
 
-    def capture(self, view: PartViews | None) -> CallerStream:
-        return CallerStream.now(view.device if view else None, self._engine.hbm_device)
+    def capture(self, view: PartViews | None, after: Any = None) -> CallerStream:
+        return CallerStream.now(view.device if view else None, self._engine.gpus.hbm_device, after)
 
     def _args(self, span: TokenSpan, view: PartViews, stream: CallerStream) -> CallArgs:
-        if stream.streams is not None:
-            self._engine.pin_for_gpu(stream.streams.register)
         beyond = Reason.MISS if span.beyond_blocks else None
         return CallArgs(
             span.chain,
@@ -201,6 +211,7 @@ class KVCalls:
             span.prompt.usage,
             beyond,
             span.beyond_blocks,
+            gpu=stream.gpu,
         )
 
     async def put(self, span: TokenSpan, view: PartViews, stream: CallerStream, hints: PutHints) -> Stored:
@@ -221,15 +232,20 @@ class KVCalls:
     ) -> Hit:
         if journal := self._engine.journal(span.prompt.usage):
             journal.get(span.prompt.chain, span.prompt.tokens, span.start // self.chunk_tokens, len(span.chain.keys))
-        args = self._args(span, view, stream)
+        args, layered, matched = self._args(span, view, stream), None, 0
+        get: Callable[[CallArgs], Coroutine[Any, Any, Outcome]] = self._engine.get
+        if reach is not None and self.layout.sides:
+            get = partial(self._engine.restore, reach=reach, dest=SideDest(view, stream, span.chain.keys, span.start))
+            matched = reach.matched * self.chunk_tokens
         with announcing(self._engine, args.chain, args.first):
-            if reach is not None and self.layout.sides:
-                dest = SideDest(view, stream, span.chain.keys, span.start)
-                hit = self.hit(span, await self._engine.restore(args, reach, dest))
-                hit = replace(hit, matched=max(reach.matched * self.chunk_tokens, hit.tokens))
+            if span.by_layer:
+                rows = RowLayers(view.chunks_by_part(stream, span.start, self._end(span)))
+                outcome, layered = await self._engine.by_layer(args, rows, get)
             else:
-                hit = self.hit(span, await self._engine.get(args))
-        return replace(hit, kv=leading(out, self.layout, hit.tokens))
+                outcome = await get(args)
+        hit = self.hit(span, outcome)
+        kv = leading(out, self.layout, hit.tokens)
+        return Hit(hit.tokens, kv, hit.by_tier, hit.reason, max(matched, hit.tokens), layered)
 
     def hit(self, span: TokenSpan, outcome: Outcome) -> Hit:
         by_tier: Counter[str] = Counter()
@@ -247,6 +263,10 @@ class KVCalls:
         held = max(reach.last, first)
         if view is None:
             out = allocate(self.layout, stream, max(held * self.chunk_tokens, span.start), span.start)
+            if out is None:
+                return Hit(
+                    span.start, allocate(self.layout, stream, span.start, span.start), {}, Reason.FULL, span.start
+                )
             view, stream = PartViews.of(out, self.layout, "out", writable=False), stream.again()
         left_s = None if span.timeout_s is None else span.timeout_s - (clock() - began_s)
         span = replace(

@@ -50,10 +50,12 @@ class Request(BaseRequest):
         stop: int | None = None,
         timeout: float | None = None,
         zero_copy: bool = False,
+        after: Any = None,
+        by_layer: bool = False,
     ) -> Coroutine[Any, Any, Hit]:
         """Wait for the slot, then do what `KVCache.get` does for the request's tokens."""
         self._check()
-        get = self._calls.plan_get(self._prompt(), out, start, stop, timeout, zero_copy)
+        get = self._calls.plan_get(self._prompt(), out, start, stop, timeout, zero_copy, after, by_layer)
 
         async def load() -> Hit:
             return self._note_hit(await get())
@@ -61,7 +63,14 @@ class Request(BaseRequest):
         return self._load(load, partial(self._calls.no_hit, out, start, Reason.CANCELLED))
 
     def put(
-        self, kv: KV, *, start: int = 0, stop: int | None = None, timeout: float | None = None, zero_copy: bool = False
+        self,
+        kv: KV,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        timeout: float | None = None,
+        zero_copy: bool = False,
+        after: Any = None,
     ) -> Coroutine[Any, Any, Stored]:
         """Do what `KVCache.put` does. Chunks with tokens that `extend` added count as decode blocks.
 
@@ -76,7 +85,7 @@ class Request(BaseRequest):
             if self._has_output or stop < self._tokens:  # then this is only a lower bound, and a state needs more
                 calls.check_no_state(kv)
         span, view = calls.source(self._prompt(), kv, start, stop, timeout, zero_copy)
-        stream = calls.capture(view)
+        stream = calls.capture(view, after)
         return self._store(lambda: calls.put(span, view, stream, self._hints))
 
     def pages(self, *, stop: int | None = None, timeout: float | None = None) -> Coroutine[Any, Any, Hit]:

@@ -56,7 +56,7 @@ def checked_notes(notes: Any, count: int) -> list[bytes]:
 def with_headers(args: CallArgs, headers: HeaderFormat, put: PutHeaders | None = None) -> CallArgs:
     """Give each block whole pages in front, so that zero copy still works. A put's are filled in."""
     blocks, size_bytes = args.buffers, headers.size_bytes
-    assert isinstance(blocks, HostBuffers | Pieces)
+    assert blocks is not None
     if max(blocks.sizes, default=0) + size_bytes > MAX_BLOCK_BYTES:
         raise KVTierError(f"A block and its {size_bytes:,} bytes for a note must together be at most 1 GiB.")
     room = np.zeros(len(blocks.sizes) * size_bytes + PAGE_BYTES, np.uint8)
@@ -68,5 +68,10 @@ def with_headers(args: CallArgs, headers: HeaderFormat, put: PutHeaders | None =
     if isinstance(blocks, Pieces):
         vectors = np.array([(start, size_bytes) for start in starts], np.int64).reshape(-1, 1, 2)
         return replace(args, buffers=Pieces(np.concatenate([vectors, blocks.vectors], axis=1), sizes, keep))
+    if not isinstance(blocks, HostBuffers):  # they are on a GPU
+        from kvtier.memory.composite import Joined  # imports torch
+
+        own = HostBuffers([[(start, size_bytes)] for start in starts], [size_bytes] * len(starts), room)
+        return replace(args, buffers=Joined([own, blocks]))
     runs = [((start, size_bytes), *own) for start, own in zip(starts, blocks.runs, strict=True)]
     return replace(args, buffers=HostBuffers(runs, sizes, keep))

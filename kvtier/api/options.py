@@ -58,3 +58,9 @@ def put_hints(
     else:
         decode_position = first + whole_number(decode_from, "decode_from")
     return PutHints(decode_position, prompt_id, more, prompt_blocks=prompt_blocks)
+
+
+def checked_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise KVTierError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -1,5 +1,6 @@
 """`Regions`: a batch of blocks that the caller gives by address."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,18 @@ _MAX_ADDRESS = 1 << 57  # the most that five levels of page tables can map
 
 
 class Regions:
-    """Blocks in host memory, as arrays of addresses and lengths. No piece of memory costs a Python object.
+    """Blocks in memory, as arrays of addresses and lengths. No piece of memory costs a Python object.
 
     `addresses` has the shape [blocks], or [blocks, pieces] if each block lies in several pieces. `lengths` has the same
     shape, or one that broadcasts to it. `keep` is any object that keeps the memory alive while a call uses it.
+    The memory is the host's, unless `device` names a GPU.
     Nothing can check that the addresses are the caller's own memory.
     """
 
-    __slots__ = ("_pieces",)
+    __slots__ = ("_device", "_pieces")
 
-    def __init__(self, addresses: ArrayLike, lengths: ArrayLike, *, keep: object = None) -> None:
+    def __init__(self, addresses: ArrayLike, lengths: ArrayLike, *, keep: object = None, device: Any = None) -> None:
+        self._device = None if device is None else _checked_device(device)
         starts, spans = _integers(addresses, "addresses"), _integers(lengths, "lengths")
         if starts.ndim not in (1, 2):
             raise KVTierError(f"addresses must have the shape [blocks] or [blocks, pieces], not {list(starts.shape)}.")
@@ -48,6 +51,14 @@ class Regions:
     def sizes(self) -> list[int]:
         """The size of each block in bytes."""
         return list(self._pieces.sizes)
+
+
+def _checked_device(device: Any) -> Any:
+    from kvtier.memory.gpu import resolve_device  # imports torch
+
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", str(device)):
+        raise KVTierError(f"device is {device!r}, which is not 'cpu', 'cuda' or 'cuda:N'.")
+    return resolve_device(device, "device")
 
 
 def _integers(values: ArrayLike, name: str) -> NDArray[Any]:

@@ -1,8 +1,12 @@
 """What puts and gets return."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
+from kvtier.engine.calls.layered import LayeredCopy
+from kvtier.engine.requests.context import Ready
 from kvtier.errors import Reason
+from kvtier.limits import whole_number
 from kvtier.tensors.paged import KV
 
 
@@ -33,6 +37,24 @@ class Hit:
     """Why the get stopped early, or None if it loaded every whole chunk."""
     matched: int = field(default=0, repr=False)
     """How far the cached rows reach. Beyond `tokens`, a window or a state is missing: prompts branch there."""
+    _layered: LayeredCopy | None = field(default=None, repr=False, compare=False)
+
+    def wait_layer(self, layer: int) -> None:
+        """After a get with `by_layer`, call this before anything reads or writes a layer of its KV.
+
+        On a GPU, the current stream then waits for this layer and all before it. On the CPU, this thread does.
+        """
+        layer = whole_number(layer, "layer")
+        if self._layered is not None:
+            self._layered.wait(layer)
+
+    @property
+    def copied(self) -> Ready:
+        """Done once the get writes no more, which without `by_layer` is when it has returned."""
+        if self._layered is not None:
+            return cast(Ready, self._layered.copied)
+        (ready := Ready(None)).set_result(None)
+        return ready
 
 
 @dataclass(frozen=True, slots=True)

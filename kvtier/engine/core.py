@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.get import Get
+from kvtier.engine.calls.layered import LayerDest, LayeredCopy
 from kvtier.engine.calls.long_loads import LoadTurn, LongLoads
 from kvtier.engine.calls.prefixes import PrefixNotes
 from kvtier.engine.calls.promotion import Promotion
@@ -22,6 +23,7 @@ from kvtier.engine.expiry import Expiry
 from kvtier.engine.explain import Explainer, Explanation
 from kvtier.engine.flush import Flusher
 from kvtier.engine.footprint import Footprint
+from kvtier.engine.gpus import CacheGpus
 from kvtier.engine.hybrid.lookup import Reach, SideLookup
 from kvtier.engine.hybrid.put import SidePut
 from kvtier.engine.hybrid.restore import CheckpointDest, Restore
@@ -34,6 +36,7 @@ from kvtier.engine.purges import Purges
 from kvtier.engine.recompute import LoadEstimator
 from kvtier.engine.recording.journal import Journal
 from kvtier.engine.recording.recorder import Recorder
+from kvtier.engine.requests.context import Ready
 from kvtier.engine.requests.manager import RequestManager
 from kvtier.engine.requests.prefetch import Prefetcher
 from kvtier.engine.running import RunningCalls
@@ -41,7 +44,6 @@ from kvtier.engine.scrubber import Scrubber
 from kvtier.engine.stats import Statistics
 from kvtier.errors import Reason
 from kvtier.keys import Chain, Key, SideChain
-from kvtier.memory.arena import Arena, Register
 from kvtier.memory.copier import Copier
 from kvtier.metrics import CallCounters, Kinds
 from kvtier.policy.checkpoints import note_short_hit
@@ -103,26 +105,15 @@ class Engine(Lifecycle):
             self._running, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
         )
         self._kinds = Kinds()
-        self.hbm_device: Any = None
-        """The `torch.device` that `hbm.device` names."""
+        self.gpus = CacheGpus(settings, self._tasks)
         self._recorder: Recorder | None = None
-        self._unregistered: list[Arena] = []
 
-    def open(
-        self, register: Register | None = None, call_on_loop: CallOnLoop | None = None
-    ) -> Coroutine[Any, Any, None]:
-        """`register` pins host memory for a GPU. `call_on_loop` is for a cache that has a thread of its own.
-
-        The GPU is chosen now, because "cuda" means the current device of the caller's thread.
-        """
+    def open(self, call_on_loop: CallOnLoop | None = None, *, may_guess_gpu: bool = False) -> Coroutine[Any, Any, None]:
+        """`call_on_loop` is for a cache that has a thread of its own. Only the caller's thread knows its GPU."""
         self.check_process()
-        if self.settings.hbm is not None and self._opening is None:
-            from kvtier.memory import gpu, hbm_pool  # these import torch
-
-            self.hbm_device = hbm_pool.resolve_device(self.settings.hbm.device)
-            if streams := gpu.gpu_for(self.hbm_device):
-                register = streams.register
-        return self._open_once(partial(self._open_tiers, register), call_on_loop)
+        if self._opening is None:
+            self.gpus.choose(may_guess=may_guess_gpu)
+        return self._open_once(self._open_tiers, call_on_loop)
 
     def is_long(self, tokens: int) -> bool:
         return tokens > self.settings.long_context.threshold_tokens
@@ -174,21 +165,21 @@ class Engine(Lifecycle):
 
     async def put(self, args: CallArgs, hints: PutHints) -> Outcome:
         self.check_loop()
-        return await self._store(args, hints) if self.settings.enabled else Outcome.nothing(args, Reason.DISABLED)
+        return self._refusal(args) or await self._store(args, hints)
 
     async def put_side(self, args: CallArgs, hints: PutHints, side: SideKeys) -> Outcome:
         """Put one side's blocks, for the positions of a chain from `first` on."""
         self.check_loop()
-        if not self.settings.enabled:
-            return Outcome.nothing(args, Reason.DISABLED)
+        if refusal := self._refusal(args):
+            return refusal
         with self._running.series():
             return await self._saver.save_side(args, hints, side)
 
     async def save(self, args: CallArgs, hints: PutHints, source: CheckpointSource) -> Outcome:
         """Put a chain, and then its windows and states."""
         self.check_loop()
-        if not self.settings.enabled:
-            return Outcome.nothing(args, Reason.DISABLED)
+        if refusal := self._refusal(args):
+            return refusal
         with self._running.series():
             return await self._saver.save(args, hints, source)
 
@@ -201,8 +192,8 @@ class Engine(Lifecycle):
     async def get(self, args: CallArgs) -> Outcome:
         """Without buffers, the blocks are brought into the HBM tier."""
         self.check_loop()
-        if not self.settings.enabled:
-            return Outcome.nothing(args, Reason.DISABLED)
+        if refusal := self._refusal(args):
+            return refusal
         began_s, flow = clock.now_s(), self._flow(args)
         if isinstance(args.chain, SideChain):
             return await self._loader.load(args, flow, CallCounters())
@@ -212,11 +203,31 @@ class Engine(Lifecycle):
             args = args.after(clock.now_s() - began_s)
         return await self._loader.get(args, flow, began_s)
 
+    async def by_layer(
+        self, args: CallArgs, dest: LayerDest, get: Callable[[CallArgs], Coroutine[Any, Any, Outcome]]
+    ) -> tuple[Outcome, LayeredCopy]:
+        """Run a get or a restore up to where its blocks are in memory. Return with their copy to `dest` running."""
+        self.check_loop()
+        began_s, removals, copy = clock.now_s(), self.purges.removals, LayeredCopy(self._transfers, dest, Ready(None))
+        self._running.add_copy(copy, args.chain)
+        if (use := args.use) is not None:
+            use.copies.add(copy)
+            copy.ended.add_done_callback(lambda _: use.copies.remove(copy))
+        try:
+            outcome = await get(replace(args, layered=copy))
+            # A purge that came meanwhile may not be waiting for this get, which must then not return after it.
+            left_s = args.after(clock.now_s() - began_s).timeout_s if self.purges.removals == removals else 0
+            await copy.start(args.first + sum(outcome.each), self._flow(args), left_s)
+        except BaseException:
+            copy.end()
+            raise
+        return outcome, copy
+
     async def restore(self, args: CallArgs, reach: Reach, dest: CheckpointDest) -> Outcome:
         """Load a chain up to the last position of `reach` whose checkpoint arrives too."""
         self.check_loop()
-        if not self.settings.enabled:
-            return Outcome.nothing(args, Reason.DISABLED)
+        if refusal := self._refusal(args):
+            return refusal
         restore = Restore(self.sides, self._tasks, dest)
         outcome = await self._loader.restore(restore, args, restore.with_room(reach.ends), self._flow(args))
         if loaded := sum(outcome.each):
@@ -266,12 +277,6 @@ class Engine(Lifecycle):
     def follow(self, listing: Listing, callback: Callable[[BlockEvent], object]) -> ListingFeed:
         return ListingFeed(listing, self._tasks, callback)
 
-    def pin_for_gpu(self, register: Register) -> None:
-        """Start registering host memory with a GPU's driver, once. Copies work meanwhile, more slowly."""
-        self.check_loop()
-        if self._unregistered:
-            self._tasks.spawn(self._register(register))
-
     async def flush(self) -> bool:
         self.check_loop()
         return await self._flusher.flush()
@@ -288,8 +293,17 @@ class Engine(Lifecycle):
         return targets_of(chain, first, self.tiers.indexes(), discarded)
 
     def stats(self) -> dict[str, Any]:
-        own = {"requests": self.requests.stats(), "memory": asdict(Footprint.of(self.settings))}
+        own = {"requests": self.requests.stats(), "memory": asdict(self._footprint())}
         return self.statistics.report() | own | self._monitor.stats()
+
+    def _footprint(self) -> Footprint:
+        return Footprint.of(self.settings, gpus=len(self.gpus.with_scratch))
+
+    def _refusal(self, args: CallArgs) -> Outcome | None:
+        """Return the outcome of a call that cannot begin."""
+        if not self.settings.enabled:
+            return Outcome.nothing(args, Reason.DISABLED)
+        return None if args.gpu is None or self.gpus.use(args.gpu) else Outcome.nothing(args, Reason.FULL)
 
     def _held_until(self, keys: Sequence[Key], position: int = 0) -> int:
         return self.tiers.held_until(keys, position, self.expiry.due_ns())
@@ -319,7 +333,7 @@ class Engine(Lifecycle):
             return self._new_promotion(args, flow, turn, target=self.tiers.roles.homes[Home.HBM])
         return self._new_get(args, flow, turn)
 
-    async def _open_tiers(self, register: Register | None) -> None:
+    async def _open_tiers(self) -> None:
         settings = self.settings
         if settings.trace is not None:
             self._recorder = await Recorder.open(settings.trace, settings.chunk_tokens, self.tiers, self._held_until)
@@ -335,26 +349,16 @@ class Engine(Lifecycle):
             namespaces=self.expiry.namespaces,
             on_service_change=self._transfers.cancel_stranded_write_backs,
             block_bytes=self._block_bytes,
-            device=self.hbm_device,
+            device=self.gpus.hbm_device,
+            numa_node=await self.gpus.open(),
         )
         for tier_type in registry.configured(settings):
             self.tiers.append(tier := await tier_type.open(context))
             registry.check(self.tiers, settings)
             await tier.start()
-        self._unregistered = [tier.arena for tier in self.tiers if tier.arena]
-        if register is not None:
-            await self._register(register)
+        await self.gpus.pin_at_open([tier.arena for tier in self.tiers if tier.arena])
         await self._monitor.start()
-        log.info("Opened %s: %s.", ", ".join(tier.name for tier in self.tiers), Footprint.of(settings))
-
-    def _register(self, register: Register) -> Coroutine[Any, Any, None]:
-        arenas, self._unregistered = self._unregistered, []
-
-        async def register_each() -> None:
-            for arena in arenas:
-                await run_alone(arena.register, register)
-
-        return register_each()
+        log.info("Opened %s: %s.", ", ".join(tier.name for tier in self.tiers), self._footprint())
 
     async def _drain(self) -> bool:
         self.requests.close()
@@ -366,6 +370,7 @@ class Engine(Lifecycle):
         idle = await self._tasks.stop(STOP_TIMEOUT_S)
         self._running.note_drive_abandoned()
         async with AsyncExitStack() as stack:  # the last runs first, and each runs even if another raises
+            stack.callback(self.gpus.close)
             if self._recorder is not None:
                 stack.push_async_callback(self._recorder.close)
             for tier in self.tiers:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from kvtier.memory.copier import SCRATCH_BYTES
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
 from kvtier.tiers import registry
@@ -18,11 +19,14 @@ class Footprint:
     host_ram_bytes: int
 
     @classmethod
-    def of(cls, settings: Settings, processes: int | None = None) -> Self:
+    def of(cls, settings: Settings, processes: int | None = None, gpus: int | None = None) -> Self:
+        """`gpus` is on how many the cache has scratch. By default that is one if the settings name a GPU."""
+        if gpus is None:
+            gpus = int(bool({settings.gpu.device, settings.hbm and settings.hbm.device} - {None, "cpu"}))
         processes = processes or settings.worker.count
         uses = [tier_type.memory_use(settings) for tier_type in registry.configured(settings)]
         ram_bytes, gpu_bytes = sum(use.ram_bytes for use in uses), sum(use.gpu_bytes for use in uses)
-        return cls(processes, ram_bytes, gpu_bytes, ram_bytes * processes)
+        return cls(processes, ram_bytes, gpu_bytes + gpus * SCRATCH_BYTES, ram_bytes * processes)
 
     def __str__(self) -> str:
         on_gpu = f" and {format_size(self.process_gpu_bytes)} on the GPU" if self.process_gpu_bytes else ""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from kvtier.engine.calls.args import Outcome
 from kvtier.engine.calls.call import Call
+from kvtier.engine.calls.layered import LayeredCopy
 from kvtier.errors import Reason
 from kvtier.keys import Chain
 from kvtier.metrics import CallCounters
@@ -17,6 +18,7 @@ class RunningCalls:
     def __init__(self) -> None:
         self._ended: dict[Call, asyncio.Future[None]] = {}
         self._series: set[asyncio.Future[None]] = set()
+        self._copies: dict[LayeredCopy, Chain] = {}
         self._is_drained = False
 
     @contextmanager
@@ -28,6 +30,11 @@ class RunningCalls:
         finally:
             self._series.remove(ended)
             ended.set_result(None)
+
+    def add_copy(self, copy: LayeredCopy, chain: Chain) -> None:
+        """Have purges and a close wait for the copy that a get leaves running."""
+        self._copies[copy] = chain
+        copy.ended.add_done_callback(lambda _: self._copies.pop(copy))
 
     async def run(self, call: Call, position: int, counters: CallCounters) -> Outcome:
         if self._is_drained:
@@ -43,12 +50,17 @@ class RunningCalls:
         covered = [call for call in self._ended if call.epochs is not None and is_covered(call.chain)]
         for call in covered:
             call.stop(Reason.PURGED)
-        return [self._ended[call] for call in covered]
+        copies = [copy for copy, chain in self._copies.items() if copy.is_settled and is_covered(chain)]
+        for copy in copies:
+            copy.hurry()
+        return [self._ended[call] for call in covered] + [copy.ended for copy in copies]
 
     async def drain(self, timeout_s: float) -> None:
         """Wait for the calls to end, and then stop those that have not."""
+        for copy in self._copies:
+            copy.hurry()
         try:
-            if ends := [*self._ended.values(), *self._series]:
+            if ends := [*self._ended.values(), *self._series, *(copy.ended for copy in self._copies)]:
                 await asyncio.wait(ends, timeout=timeout_s)
         finally:
             self._is_drained = True

@@ -95,6 +95,10 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         },
     ),
     (
+        lambda stats: [row for row in _by("tier", stats["tiers"]) if "pinned_bytes" in row[1]],
+        {"tier_pinned_bytes": ("pinned_bytes", "RAM that a GPU's driver has pinned for its copies.")},
+    ),
+    (
         _arc,
         {
             "arc_list_bytes": ("lists by list", "The sizes of ARC's four lists."),

@@ -6,17 +6,27 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, address_of, round_up
 from kvtier.memory.pages import Pages
 from kvtier.runtime.libc import libc
+from kvtier.runtime.numa import prefer_node
 
 HUGE_PAGE_BYTES = 2 << 20
 
 _MADV_WIPEONFORK, _MADV_POPULATE_WRITE = 18, 23
 
-Register = Callable[[int, int], Callable[[], None] | None]
-"""Registers (address, length) with a GPU driver. Returns how to undo that, or None if it failed."""
+
+class Registration(NamedTuple):
+    """How much of an arena a GPU's driver has pinned, and how to undo that."""
+
+    pinned_bytes: int
+    undo: Callable[[], None]
+
+
+Register = Callable[[int, int], Registration]
+"""Registers (address, length) with a GPU driver."""
 
 
 class Arena:
@@ -28,7 +38,8 @@ class Arena:
         mapped_at = address_of(memoryview(self._map))
         self.address = round_up(mapped_at, HUGE_PAGE_BYTES)
         self.pages = Pages(self.address, size_bytes, PAGE_BYTES)
-        self.pinning = "none"
+        self.pinning, self.pinned_bytes = "none", 0
+        self.numa_node: int | None = None
         self._unregister: Callable[[], None] | None = None
         self._closing, self._pid = threading.Lock(), os.getpid()
         with suppress(OSError):
@@ -47,6 +58,13 @@ class Arena:
 
     def take(self, sizes: Sequence[int]) -> HostBuffers:
         return self.buffers(self.pages.take_all(sizes), sizes)
+
+    def bind(self, numa_node: int | None) -> None:
+        """Keep the pages on a NUMA node, if the kernel allows. Slow once they are resident: not for the event loop."""
+        with self._closing:
+            is_new = numa_node is not None and numa_node != self.numa_node and not self._map.closed
+            if is_new and prefer_node(self.address, self.pages.capacity_bytes, numa_node or 0):
+                self.numa_node = numa_node
 
     def populate(self) -> None:
         """Make every page resident, and lock them if the limit allows. Slow: not for the event loop."""
@@ -67,8 +85,8 @@ class Arena:
         """Pin the arena for a GPU's DMA. Slow: not for the event loop."""
         with self._closing:
             if not self._map.closed and self._unregister is None:
-                self._unregister = register(self.address, self.pages.capacity_bytes)
-                if self._unregister is not None:
+                self.pinned_bytes, self._unregister = register(self.address, self.pages.capacity_bytes)
+                if self.pinned_bytes == self.pages.capacity_bytes:
                     self.pinning = "registered"
 
     def close(self) -> None:

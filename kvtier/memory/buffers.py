@@ -108,6 +108,17 @@ def leading_runs(runs: Runs, size_bytes: int) -> Runs:
     return leading
 
 
+def runs_within(runs: Runs, offset: int, size_bytes: int) -> list[Run]:
+    """Return the runs that hold some of a block's bytes."""
+    found = []
+    for address, length in runs:
+        if (taken := min(length - offset, size_bytes)) > 0:
+            found.append((address + offset, taken))
+            size_bytes -= taken
+        offset = max(offset - length, 0)
+    return found
+
+
 def padded_sizes(sizes: Sequence[int]) -> Sequence[int]:
     """Return each size in whole pages, which is `sizes` itself if they are all such already."""
     return list(map(round_up, sizes)) if any(size_bytes % PAGE_BYTES for size_bytes in set(sizes)) else sizes
@@ -147,7 +158,7 @@ def merge(blocks: Iterable[Runs], /) -> list[Run]:
     return merged
 
 
-def pair(left: Runs, right: Runs) -> Iterator[tuple[int, int, int]]:
+def pair(left: Iterable[Sequence[int]], right: Runs) -> Iterator[tuple[int, int, int]]:
     """Line up two lists of runs of equal total length. Yield (left address, right address, length)."""
     others = iter(right)
     other = available = 0

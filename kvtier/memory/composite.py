@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import ClassVar
 
-from kvtier.memory.buffers import Buffers, HostBuffers, Run, Runs, copy
+from kvtier.memory.buffers import Buffers, HostBuffers, copy, runs_within
 from kvtier.memory.hbm_pool import PoolBuffers
 
 
@@ -14,7 +14,7 @@ class Joined:
     """Blocks that each consist of one block of every member, in order."""
 
     members: Sequence[Buffers]
-    """All have as many blocks, and each member's are of one size."""
+    """All have as many blocks, and those of each member but the last are of one size."""
 
     rank: ClassVar[int] = 3
 
@@ -24,7 +24,7 @@ class Joined:
 
     @property
     def on_gpu(self) -> bool:
-        return self.members[0].on_gpu
+        return self.members[-1].on_gpu
 
     def cut(self, start: int, stop: int) -> "Joined":
         return Joined([member.cut(start, stop) for member in self.members])
@@ -50,15 +50,10 @@ class Joined:
 
     def _beside(self, other: Buffers) -> Iterator[tuple[Buffers, Buffers]]:
         """Yield each member, with its bytes of every block of `other`."""
-        assert isinstance(other, HostBuffers | PoolBuffers)
         offset = 0
         for member in self.members:
             sizes = member.sizes
-            runs = [_within(block, offset, sizes[0]) for block in other.runs]
-            if isinstance(other, PoolBuffers):
-                yield member, PoolBuffers(runs, sizes, other.pool)
-            else:
-                yield member, HostBuffers(runs, sizes, other)
+            yield member, bytes_within(other, offset, sizes)
             offset += sizes[0]
 
 
@@ -108,12 +103,10 @@ def joined(members: Sequence[Buffers]) -> Buffers:
     return members[0] if len(members) == 1 else Joined(members)
 
 
-def _within(runs: Runs, offset: int, size_bytes: int) -> list[Run]:
-    """Return the runs that hold some of a block's bytes."""
-    found = []
-    for address, length in runs:
-        if (taken := min(length - offset, size_bytes)) > 0:
-            found.append((address + offset, taken))
-            size_bytes -= taken
-        offset = max(offset - length, 0)
-    return found
+def bytes_within(blocks: Buffers, offset: int, sizes: Sequence[int]) -> Buffers:
+    """Return so many bytes of each block of a tier in memory, from `offset` on."""
+    assert isinstance(blocks, HostBuffers | PoolBuffers)
+    runs = [runs_within(block, offset, size_bytes) for block, size_bytes in zip(blocks.runs, sizes, strict=True)]
+    return (
+        PoolBuffers(runs, sizes, blocks.pool) if isinstance(blocks, PoolBuffers) else HostBuffers(runs, sizes, blocks)
+    )

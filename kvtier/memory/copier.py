@@ -5,6 +5,7 @@ from typing import Any
 
 from kvtier.memory.buffers import Buffers, HostBuffers, copy, copy_runs
 from kvtier.memory.pieces import Pieces, copy_vectors
+from kvtier.memory.queueing import finish, queue_copy
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.native_pool import NativePool
 from kvtier.runtime.workers import Workers, stays_on_the_loop
@@ -17,8 +18,15 @@ COPY_BYTES = 16 << 20
 """The most in one copy, unless it is a single block."""
 GPU_COPY_BYTES = 64 << 20
 """The same for a GPU, whose bus would move a smaller copy in less time than Python takes to prepare the next."""
-GPU_THREADS = 2
-"""The threads for each direction. One prepares its batch while another's is on the bus."""
+QUEUED_COPIES = 8
+"""How many copies of each direction are queued on a GPU at once, so that its bus does not wait for Python."""
+LANES = 2
+"""A GPU's streams for each direction."""
+INDEX_BYTES, TABLE_BYTES = 4 << 20, 2 << 20
+LANE_BYTES = GPU_COPY_BYTES + INDEX_BYTES + TABLE_BYTES
+"""The scratch of one stream: a batch, the row numbers of its kernel, and the table that they are computed from."""
+SCRATCH_BYTES = 2 * LANES * LANE_BYTES
+"""What a process's caches together take on each GPU that they copy to or from."""
 
 _MAX_THREADS = 4
 _HBM_RANK = 1
@@ -33,9 +41,11 @@ class Copier:
         """The threads for host copies and checksums."""
         self._workers = {
             "host_copy": self.cpu,
-            "hbm_write": Workers("to-gpu", GPU_THREADS),
-            "hbm_read": Workers("from-gpu", GPU_THREADS),
+            "hbm_write": Workers("to-gpu", LANES),
+            "hbm_read": Workers("from-gpu", LANES),
         }
+        # One thread queues a direction's copies, since threads that took turns would each wait for the GIL.
+        self._queueing = {"hbm_write": Workers("queue-to-gpu", 1), "hbm_read": Workers("queue-from-gpu", 1)}
         rates = {"hbm_write": settings.hbm_write_rate, "hbm_read": settings.hbm_read_rate}
         # About a copy for each thread, so that the rest queue here, in fair order, and not at the threads.
         self.queues = {
@@ -61,17 +71,22 @@ class Copier:
             await self._copy(name, source, dest, flow)
 
     def close(self, *, wait: bool) -> None:
-        for workers in self._workers.values():
+        for workers in (*self._queueing.values(), *self._workers.values()):
             workers.shutdown(wait)
 
     async def _copy(self, name: str, source: Buffers, dest: Buffers, flow: Flow) -> None:
         size_bytes = sum(source.sizes)
-        if source.on_gpu or dest.on_gpu:  # the bus idles unless every thread has a copy, however large they are
+        if source.on_gpu or dest.on_gpu:
+            # Beside short calls, the window narrows to a copy for each lane.
             window = self.queues[name].link.window
-            window.widest_bytes = window.narrowest_bytes = max(window.widest_bytes, GPU_THREADS * size_bytes)
+            window.widest_bytes = max(window.widest_bytes, QUEUED_COPIES * size_bytes)
+            window.narrowest_bytes = max(window.narrowest_bytes, LANES * size_bytes)
         async with self.queues[name].turn(size_bytes, flow):
             if source.rank == dest.rank == 0 and stays_on_the_loop(size_bytes, flow.size_bytes):
                 copy(source, dest)
+            elif (source if source.rank > dest.rank else dest).on_gpu:  # with CPU tensors, the host has the last step
+                queued = self._queueing[name].submit(queue_copy, source, dest)
+                await self._workers[name].run_uninterrupted(finish, queued, keep=(source, dest))
             else:
                 await self._workers[name].run_uninterrupted(*_plainest(source, dest), keep=(source, dest))
 

@@ -1,7 +1,7 @@
 """The HBM tier's memory: one byte tensor on a torch device, handed out in runs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,25 +10,12 @@ import torch
 
 from kvtier.errors import KVTierError
 from kvtier.memory import gpu
-from kvtier.memory.buffers import MEMORY, Buffers, HostBuffers, Runs, merge, pair, round_up
+from kvtier.memory.buffers import Buffers, HostBuffers, Runs, copy_runs, merge, round_up, zero
+from kvtier.memory.lanes import ByteViews
 from kvtier.memory.pages import Pages
 from kvtier.settings.units import format_size
 
 _PAGE_BYTES = 256
-
-
-def resolve_device(name: str) -> torch.device:
-    """Return `hbm.device` with its index. `cuda` is the calling thread's current device."""
-    device = torch.device(name)
-    if device.type == "cpu":
-        return device
-    count = torch.cuda.device_count()
-    if (device.index or 0) >= count:
-        raise KVTierError(
-            f"hbm.device is {name!r}, but torch {torch.__version__} sees {count} GPUs. "
-            "Name one that exists, set hbm.device to 'cpu', or leave hbm out."
-        )
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def block_stride(block_bytes: int) -> int:
@@ -49,25 +36,32 @@ class HbmPool:
         self.gpu = gpu.gpu_for(device)
         self.pages = Pages(0, size_bytes, _PAGE_BYTES, self._clear)
         try:
-            self.tensor = torch.empty(self.pages.capacity_bytes, dtype=torch.uint8, device=device)
+            # On a stream of kvtier's own, torch cannot hand out memory that the caller's queued kernels still touch.
+            with self.gpu.lane(None) if self.gpu else nullcontext(), torch.inference_mode(False):
+                self.views = ByteViews(torch.empty(self.pages.capacity_bytes, dtype=torch.uint8, device=device))
         except RuntimeError as error:
             raise KVTierError(
                 f"hbm.capacity is {format_size(size_bytes)}, which {device} cannot give: {error}"
             ) from None
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # the allocator may have reused memory that queued kernels still touch
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.views.tensor
 
     def buffers(self, runs: Sequence[Runs], sizes: Sequence[int]) -> "PoolBuffers":
         return PoolBuffers(runs, sizes, self)
 
     def close(self) -> None:
-        self.tensor = torch.empty(0, dtype=torch.uint8)
+        with self.gpu.entered() if self.gpu else nullcontext():
+            self.views = ByteViews(torch.empty(0, dtype=torch.uint8))
 
     def _clear(self, runs: Runs) -> None:
-        with copying(self.gpu):
-            nought = torch.zeros((), dtype=torch.uint8, device=self.device)
+        if self.gpu is None:
+            zero([(self.views.address + offset, length) for offset, length in runs])
+            return
+        with self.gpu.lane(None):
             for offset, length in runs:
-                assign(self.tensor[offset : offset + length], nought, on_gpu=self.gpu is not None)
+                self.tensor[offset : offset + length].zero_()
 
 
 @dataclass(slots=True)
@@ -87,11 +81,6 @@ class PoolBuffers:
     def cut(self, start: int, stop: int) -> "PoolBuffers":
         return PoolBuffers(self.runs[start:stop], self.sizes[start:stop], self.pool)
 
-    def on_host(self) -> HostBuffers:
-        """Return the same blocks by address. The pool must be on the CPU."""
-        base = self.pool.tensor.data_ptr()
-        return HostBuffers([[(base + at, length) for at, length in runs] for runs in self.runs], self.sizes, self.pool)
-
     def lend(self) -> None:
         """A drive cannot reach device memory."""
 
@@ -99,47 +88,38 @@ class PoolBuffers:
         """Every copy to or from the pool is complete before its blocks change hands."""
 
     def copy_to(self, other: Buffers) -> None:
-        with copying(self.pool.gpu):
-            for mine, theirs in self._beside(other):
-                assign(theirs, mine, on_gpu=self.on_gpu)
+        self._exchange(other, inward=False)
 
     def copy_from(self, other: Buffers) -> None:
-        with copying(self.pool.gpu):
-            for mine, theirs in self._beside(other):
-                assign(mine, theirs, on_gpu=self.on_gpu)
+        self._exchange(other, inward=True)
 
-    def _beside(self, other: Buffers) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _exchange(self, other: Buffers, *, inward: bool) -> None:
         assert isinstance(other, HostBuffers)
-        for offset, address, length in pair(merge(self.runs), list(gpu.split_at_registrations(merge(other.runs)))):
-            yield self.pool.tensor[offset : offset + length], _host_tensor(address, length)
+        mine, device = by_address(self).runs, self.pool.gpu
+        if device is None:
+            copy_runs(*((other.runs, mine) if inward else (mine, other.runs)))
+            return
+        with device.lane(inward) as lane:
+            device.queue_copies(lane, merge(mine), merge(other.runs), inward=inward, on_gpu=False)
 
 
-def spans(buffers: Buffers) -> list[torch.Tensor]:
-    """Return a batch in the pool or in host memory as the fewest byte tensors that hold it, in order."""
+def by_address(buffers: object) -> HostBuffers:
+    """Return a batch in host memory or in the pool by its addresses. Those of a pool on a GPU are the GPU's."""
     if isinstance(buffers, PoolBuffers):
-        return [buffers.pool.tensor[offset : offset + length] for offset, length in merge(buffers.runs)]
+        base = buffers.pool.views.address
+        runs = [[(base + at, length) for at, length in own] for own in buffers.runs]
+        return HostBuffers(runs, buffers.sizes, buffers.pool.views)
     assert isinstance(buffers, HostBuffers)
-    return [_host_tensor(*run) for run in gpu.split_at_registrations(merge(buffers.runs))]
+    return buffers
 
 
 def assign(dest: torch.Tensor, source: torch.Tensor, *, on_gpu: bool) -> None:
-    """Copy integer tensors, inside `copying`.
+    """Copy integer tensors that are on one device.
 
     Between two CPU tensors numpy does it. Torch would give each worker thread an OpenMP team, and while those
     exist the caller's own CPU kernels run markedly slower.
     """
     if on_gpu:
-        dest.copy_(source, non_blocking=True)
+        dest.copy_(source)
     else:
         np.copyto(dest.numpy(), source.numpy())
-
-
-@contextmanager
-def copying(device: gpu.Gpu | None, after: gpu.GpuFence | None = None) -> Iterator[None]:
-    """Surround copies on a worker thread. Inference mode lets them write tensors that were made in it."""
-    with torch.inference_mode(), device.side_stream(after) if device else nullcontext():
-        yield
-
-
-def _host_tensor(address: int, length: int) -> torch.Tensor:
-    return torch.frombuffer(MEMORY[address : address + length], dtype=torch.uint8)

@@ -124,6 +124,15 @@ class SharedSettings(PersistentTierSettings):
         return _without_key("shared", values)
 
 
+class GpuSettings(Section):
+    """The GPU that the caller's KV is on."""
+
+    device: DeviceName | None = None
+    """Scratch is taken on it at open, and RAM is pinned. By default it is guessed, or found out at the first call."""
+    numa_node: Annotated[Literal["auto", "off"] | Annotated[Count, Field(ge=0, lt=1024)], Folded] = "auto"
+    """Where the cache's RAM should lie. `auto` is the GPU's own node, and `off` leaves it to the process's policy."""
+
+
 class TransferSettings(Section):
     """Deadlines and rates."""
 
@@ -224,6 +233,7 @@ class Settings(BaseSettings):
     host: HostSettings | None = None
     ssd: SsdSettings | None = None
     shared: SharedSettings | None = None
+    gpu: GpuSettings = GpuSettings()
     transfer: TransferSettings = TransferSettings()
     long_context: LongContextSettings = LongContextSettings()
     overload: OverloadSettings = OverloadSettings()
@@ -250,11 +260,12 @@ class Settings(BaseSettings):
         return {name: section for name in self.tier_names() if (section := getattr(self, name)) is not None}
 
     def in_force(self) -> Self:
-        """Return the settings that a cache goes by. One that is not `enabled` has no tier, trace or slots."""
+        """Return the settings that a cache goes by. One that is not `enabled` has no tier, trace, slots or GPU."""
         if self.enabled:
             return self
         return self.model_copy(
-            update=dict.fromkeys([*self.tier_names(), "trace"]) | {"long_context": LongContextSettings()}
+            update=dict.fromkeys([*self.tier_names(), "trace"])
+            | {"long_context": LongContextSettings(), "gpu": GpuSettings()}
         )
 
     @classmethod

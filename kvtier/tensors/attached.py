@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from kvtier.errors import KVTierError
+from kvtier.limits import check_after
+from kvtier.memory import gpu
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import AXES, Paged
 from kvtier.tensors.parts import PartViews
@@ -28,6 +30,7 @@ class AttachedTensors:
             paged = Paged(pools[part.name], (), axes=own_axes, page_tokens=page_tokens[part.name])
             self.pools[part.name] = pool_view(paged, part, self._name("pool", part), writable=True)
         self.device = PartViews.on_one_device(layout, self.pools).device
+        self.gpu = gpu.gpu_for(self.device)
         self._tensors = [own.tensor for view in self.pools.values() for own in view.tensors]
         self._addresses = self._addresses_now()
 
@@ -35,6 +38,8 @@ class AttachedTensors:
         """Return a request's view of each part, which must reach to token `stop`. Sides are windows and states."""
         if self._addresses_now() != self._addresses:
             raise KVTierError("The pool's memory has been freed or moved since it was attached. Attach it again.")
+        if self.gpu is not None:
+            self.gpu.check_not_capturing()
         if self.layout.states and not isinstance(table, Mapping):
             raise KVTierError("This model has a state, so table must map each part's name to its pages.")
         tables, views = self._by_part(table, "table"), {}
@@ -44,6 +49,19 @@ class AttachedTensors:
             if not part.state and (room := view.tokens * part.every) < stop:
                 raise KVTierError(f"{name} is too short: it has pages for {room} tokens, and {stop} need them.")
         return PartViews(self.layout, views)
+
+    def fence_for_load(self, after: Any) -> Any:
+        """Check a load's `after=`, and return what its copies wait for.
+
+        States are kept and reset on the current stream. So with those, the stream waits for the event, and the copies
+        for the stream.
+        """
+        check_after(after, on_gpu=self.gpu is not None)
+        if not self.layout.states:
+            return after
+        if self.gpu is not None and after is not None and after is not False:
+            self.gpu.make_stream_wait([after])
+        return None
 
     def hide_windows_before(self, views: PartViews, position: int) -> PartViews:
         """Leave out the pages with window rows that a request which began to compute at `position` need not have."""

@@ -12,17 +12,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvtier.memory.buffers import Buffers, HostBuffers
-from kvtier.memory.copier import GPU_COPY_BYTES
-from kvtier.memory.hbm_pool import PoolBuffers, assign, copying, spans
+from kvtier.memory.buffers import Buffers, HostBuffers, copy, merge
+from kvtier.memory.gpu import Gpu, host_bytes
+from kvtier.memory.hbm_pool import assign, by_address
 from kvtier.memory.pieces import Pieces
+from kvtier.memory.row_table import LONG_RUN_BYTES, RowTable, Step, through_scratch
 from kvtier.tensors.capture import CallerStream
 from kvtier.tensors.grid import Grid
 from kvtier.tensors.layout import PartSlice
 from kvtier.tensors.views import KVView
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-_SMALL_ALLOCATION_BYTES = 1 << 20  # torch serves allocations up to this size from a separate pool
+
+_Units = tuple[int, NDArray[np.int64], NDArray[np.int64]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,21 +40,28 @@ class Chunks:
     count: int
     start: int
     stream: CallerStream
-    grids: dict[int, Grid | None] = field(default_factory=dict)
-    """The grids that have been built, by the number of tokens in their unit. Every `cut` shares this dict."""
+    layers: range | None = None
+    """For a load layer by layer: the only layers that are copied. A block is then just their bytes."""
+    whole: range | None = None
+    """For a `cut`: the chunks of the whole call."""
+    tables: dict[range, RowTable | None] = field(default_factory=dict)
+    """The tables that have been built, by the chunks that they cover. Every `cut` shares this dict."""
 
     rank: ClassVar[int] = 2
 
     @property
     def sizes(self) -> list[int]:
-        return [self.block.size_bytes] * self.count
+        size_bytes = self.block.size_bytes
+        return [
+            size_bytes if self.layers is None else size_bytes // self.block.shape[0] * len(self.layers)
+        ] * self.count
 
     @property
     def on_gpu(self) -> bool:
-        return self.stream.streams is not None
+        return self.stream.gpu is not None
 
     def cut(self, start: int, stop: int) -> "Chunks":
-        return replace(self, first=self.first + start, count=stop - start)
+        return replace(self, first=self.first + start, count=stop - start, whole=self._whole())
 
     def lend(self) -> HostBuffers | None:
         """Return the chunks for a drive to use in place, if they are on the CPU and every run is whole memory pages."""
@@ -72,60 +81,102 @@ class Chunks:
     def _first_row(self, chunk: int) -> int:
         return (chunk + 1) * self.step - self.block.rows
 
+    def _whole(self) -> range:
+        return self.whole or range(self.first, self.first + self.count)
+
+    def _layers(self) -> range:
+        return self.layers or range(self.block.shape[0])
+
+    def _planes(self, layers: range) -> range:
+        return range(layers.start * self.block.shape[1], layers.stop * self.block.shape[1])
+
+    def _of_layers(self, layers: range) -> "Chunks":
+        """Return the same chunks of a view that has only these layers."""
+        if len(layers) == self.block.shape[0]:
+            return self
+        return replace(self, view=self.view.of_layers(layers), block=replace(self.block, layers=layers), layers=None)
+
     def _pieces(self) -> Pieces | None:
         """Return the runs of memory that the chunks lie in. None for GPU memory, a partial chunk, or tiny runs."""
         first_token = self._first_row(self.first)
         if self.on_gpu or self.start > first_token:
             return None
         unit, pages, offsets = self._units(first_token, self.count, self.block.rows)
-        grid = self._grid(unit)
-        return None if grid is None else Pieces(grid.vectors(pages, offsets), self.sizes, self)
+        if (grid := self._grid(unit)) is None:
+            return None
+        return Pieces(grid.vectors(pages, offsets, self._planes(self._layers())), self.sizes, self)
 
     def _grid(self, unit: int) -> Grid | None:
-        if unit not in self.grids:
-            self.grids[unit] = Grid.of(self.view, unit, self.stream.streams)
-        return self.grids[unit]
+        grids = self.view.grids
+        if unit not in grids:
+            grids[unit] = Grid.of(self.view, unit, self.stream.gpu)
+        grid: Grid | None = grids[unit]
+        return grid
 
     def _exchange(self, other: Buffers, *, gather: bool) -> None:
-        if not other.on_gpu and (runs := self._pieces()):
-            host = other.on_host() if isinstance(other, PoolBuffers) else other
-            (runs.copy_to if gather else runs.copy_from)(host)
-            return
-        chunk_bytes, pieces = self.sizes[0], spans(other)
-        lengths = [piece.numel() for piece in pieces]
-        with copying(
-            self.stream.streams or (other.pool.gpu if isinstance(other, PoolBuffers) else None), self.stream.fence
-        ):
-            # On a GPU, one kernel and a copy for each piece beat a kernel for each piece.
-            in_place = len(pieces) == 1 if self.on_gpu else not any(length % chunk_bytes for length in lengths)
-            if in_place and self.on_gpu == other.on_gpu:
-                first = self.first
-                for piece in pieces:
-                    self._arrange(piece, first, gather)
-                    first += len(piece) // chunk_bytes
-                return
-            packed = self._scratch(sum(lengths))
-            if gather:
-                self._arrange(packed, self.first, gather)
-            for mine, theirs in zip(packed.split_with_sizes(lengths) if pieces[1:] else [packed], pieces, strict=True):
-                source, dest = (mine, theirs) if gather else (theirs, mine)
-                if other.on_gpu and not self.on_gpu:
-                    dest.copy_(source)  # a blocking copy, because the CPU reads the result next
-                else:
-                    assign(dest, source, on_gpu=self.on_gpu)
-            if not gather:
-                self._arrange(packed, self.first, gather)
+        if (gpu := self.stream.gpu) is not None:
+            with gpu.copying():
+                head = int(self.start > self._first_row(self.first))  # a chunk that is loaded only in part
+                for start, stop in (0, head), (head, self.count):
+                    if start < stop:
+                        self.cut(start, stop)._exchange_on_gpu(gpu, other.cut(start, stop), gather)
+        elif not other.on_gpu and (runs := self._pieces()):
+            (runs.copy_to if gather else runs.copy_from)(by_address(other))
+        else:
+            with torch.inference_mode():  # which lets a copy write tensors that were made in it
+                self._of_layers(self._layers())._exchange_by_tensor(other, gather)
 
-    def _scratch(self, size_bytes: int) -> torch.Tensor:
-        """Return temporary memory. GPU copies all ask for one size, since torch would cache a block for each size."""
-        if self.on_gpu and _SMALL_ALLOCATION_BYTES < size_bytes < GPU_COPY_BYTES:
-            return torch.empty(GPU_COPY_BYTES, dtype=torch.uint8, device=self.view.device)[:size_bytes]
-        return torch.empty(size_bytes, dtype=torch.uint8, device=self.view.device)
+    def _exchange_by_tensor(self, other: Buffers, gather: bool) -> None:
+        """Copy CPU tensors one by one: in place if `other` is host memory in whole chunks, else through a buffer."""
+        chunk_bytes, runs, first = self.sizes[0], merge(by_address(other).runs), self.first
+        if not (other.on_gpu or any(length % chunk_bytes for _, length in runs)):
+            for address, length in runs:
+                self._arrange(host_bytes(address, length), first, gather)
+                first += length // chunk_bytes
+            return
+        packed = torch.empty(self.count * chunk_bytes, dtype=torch.uint8, device="cpu")
+        buffer = HostBuffers([[(packed.data_ptr(), len(packed))]], [len(packed)], packed)
+        if gather:
+            self._arrange(packed, first, gather)
+        copy(*((buffer, other) if gather else (other, buffer)))
+        if not gather:
+            self._arrange(packed, first, gather)
+
+    def _exchange_on_gpu(self, gpu: Gpu, other: Buffers, gather: bool) -> None:
+        """Queue the copies of whole chunks, or of the one chunk in which `start` lies."""
+        rows, first_token, whole = self.block.rows, self._first_row(self.first), self._whole()
+        skip = max(self.start - first_token, 0)
+        head = int(self.start > self._first_row(whole.start))
+        covered = whole[:1] if skip else whole[head:]
+        with gpu.planning:
+            grid = self._grid(self._unit(first_token + skip, rows - skip))
+            is_direct = grid is not None and grid.run_bytes >= LONG_RUN_BYTES and not (skip or other.on_gpu)
+            if grid is not None and not is_direct and covered not in self.tables:
+                units = self._units(self._first_row(covered.start) + skip, len(covered), rows - skip)
+                self.tables[covered] = grid.table(gpu, *units[1:])
+        if grid is not None and is_direct:
+            vectors = grid.vectors(*self._units(first_token, self.count, rows)[1:], self._planes(self._layers()))
+            with gpu.lane(not gather) as lane:
+                mine, theirs = vectors.reshape(-1, 2).tolist(), merge(by_address(other).runs)
+                gpu.queue_copies(lane, mine, theirs, inward=not gather, on_gpu=False)
+            return
+        table, (layers, planes, *_) = self.tables.get(covered), self.block.shape
+        layer_bytes = self.block.size_bytes // layers
+
+        def arrange(step: Step) -> None:
+            if table is not None:
+                skip_bytes = skip * layer_bytes // (planes * rows)
+                table.move(step, self.first - covered.start, self._planes(step.layers), skip_bytes, gather=gather)
+            else:
+                packed = step.packed.tensor[step.offset :][: len(step.blocks) * len(step.layers) * layer_bytes]
+                self._of_layers(step.layers)._arrange(packed, self.first + step.blocks.start, gather)
+
+        through_scratch(gpu, other, self._layers(), table.max_blocks if table else self.count, arrange, gather=gather)
 
     def _arrange(self, packed: torch.Tensor, first: int, gather: bool) -> None:
         """Copy between the view and whole chunks that lie one after another on the same device."""
         layers, planes, tokens, heads, _ = self.block.shape
-        chunks = packed.view(packed.numel() // self.sizes[0], layers, planes, tokens, heads, -1)
+        chunks = packed.view(packed.numel() // self.block.size_bytes, layers, planes, tokens, heads, -1)
         first_token = self._first_row(first)
         if self.start > first_token:
             self._move(chunks[:1, :, :, self.start - first_token :], self.start, gather)
@@ -134,12 +185,9 @@ class Chunks:
             self._move(chunks, first_token, gather)
 
     def _move(self, chunks: torch.Tensor, first_token: int, gather: bool) -> None:
-        """Copy between the view and `chunks`: in one kernel on a GPU with a grid, and else tensor by tensor."""
+        """Copy between the view and `chunks`, tensor by tensor."""
         count, tokens = chunks.shape[0], chunks.shape[3]
         unit, pages, offsets = self._units(first_token, count, tokens)
-        if self.on_gpu and (grid := self._grid(unit)):
-            grid.exchange(pages, offsets, chunks, gather)
-            return
         if self.view.table is not None:
             index = torch.from_numpy(np.stack([pages, offsets // unit])).to(self.view.device, non_blocking=True)
         for layer, kv, given, strides in self.view.tensors:
@@ -161,13 +209,15 @@ class Chunks:
             else:
                 _exchange_pages(mine, index, theirs, gather)
 
-    def _units(self, first_token: int, count: int, tokens: int) -> tuple[int, NDArray[np.int64], NDArray[np.int64]]:
+    def _unit(self, first_token: int, tokens: int) -> int:
+        return math.gcd(0 if self.view.table is None else self.view.page_tokens, tokens, first_token, self.step)
+
+    def _units(self, first_token: int, count: int, tokens: int) -> _Units:
         """Cut chunks into the longest units that no page boundary crosses.
 
         Return that length, and each unit's page and its first token in the page, as [chunk, unit].
         """
-        table, page_tokens = self.view.table, self.view.page_tokens
-        unit = math.gcd(0 if table is None else page_tokens, tokens, first_token, self.step)
+        table, page_tokens, unit = self.view.table, self.view.page_tokens, self._unit(first_token, tokens)
         starts = np.arange(first_token, first_token + count * self.step, self.step)[:, None] + np.arange(
             0, tokens, unit
         )

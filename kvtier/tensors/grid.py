@@ -9,11 +9,8 @@ import torch
 
 from kvtier.columns import Numbers
 from kvtier.memory.gpu import Gpu
+from kvtier.memory.row_table import MIN_ROW_BYTES, RowTable
 from kvtier.tensors.views import KVView
-
-# Each run costs an index entry. With shorter runs, the index would be more than an eighth of the bytes moved.
-_MIN_RUN_BYTES = 64
-_WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +47,7 @@ class Grid:
             steps = [strides[2], strides[3] * unit_tokens, *(stride for size, stride in axes if size > 1)]
             row_bytes = math.gcd(run_bytes, *steps, *(planes - planes[0]).tolist())
             axes, run_bytes = [*axes, (run_bytes // row_bytes, row_bytes)], row_bytes
-        if run_bytes < _MIN_RUN_BYTES:
+        if run_bytes < MIN_ROW_BYTES:
             return None
         within = np.zeros(1, np.int64)
         for size, stride in axes:
@@ -62,42 +59,24 @@ class Grid:
             memory = gpu.bytes_at(start, end - start - (end - start) % run_bytes).view(-1, run_bytes)
         return cls(planes, strides[2], strides[3], within, run_bytes, memory)
 
-    def vectors(self, pages: Numbers, tokens: Numbers) -> Numbers:
+    def vectors(self, pages: Numbers, tokens: Numbers, planes: range) -> Numbers:
         """Given each unit's page and first token as [chunk, unit], return each chunk's addresses and lengths."""
-        units = self._units(pages, tokens)
+        units = self._offsets(pages, tokens)[:, None] + self.planes[planes.start : planes.stop, None]
         vectors = np.empty((*units.shape, len(self.within), 2), np.int64)
         np.add(units[..., None], self.within, out=vectors[..., 0])
         vectors[..., 1] = self.run_bytes
         return vectors.reshape(len(pages), -1, 2)
 
-    def exchange(self, pages: Numbers, tokens: Numbers, chunks: torch.Tensor, gather: bool) -> None:
-        """Queue one kernel that gathers these units into bytes on the same GPU, or scatters them from there."""
+    def table(self, gpu: Gpu, pages: Numbers, tokens: Numbers) -> RowTable | None:
+        """Return the same units as rows of `memory`, or None if a lane has no room for one chunk's row numbers."""
         assert self.memory is not None
-        start = self.memory.data_ptr()
-        index = self._upload(self._units(pages, tokens) - start)
-        if len(self.within) > 1:
-            index = (index.unsqueeze(-1) + self._upload(self.within)).flatten(2)
-        # The widest words copy fastest, but a scatter takes integers. In deterministic mode, which any thread can
-        # switch on at any time, it multiplies each word by one, and a half that looks like a NaN spoils a complex word.
-        word = _WORDS[math.gcd(16 if gather else 8, self.run_bytes, start, chunks.data_ptr())]
-        rows, packed = self.memory.view(word), chunks.view(*index.shape, self.run_bytes).view(word)
-        if gather:
-            torch.index_select(rows, 0, index.view(-1), out=packed.view(-1, rows.shape[1]))
-        else:
-            # Torch's deterministic mode would copy all of `rows` out and back if it were not contiguous.
-            rows.index_put_((index,), packed)
+        if not RowTable.room(len(self.planes) * len(self.within), pages.shape[1]):
+            return None
+        pattern = (self.planes - self.memory.data_ptr())[:, None] + self.within
+        return RowTable(gpu, self.memory, pattern // self.run_bytes, self._offsets(pages, tokens) // self.run_bytes)
 
-    def _units(self, pages: Numbers, tokens: Numbers) -> Numbers:
-        """Return addresses as [chunk, plane, unit]."""
-        return (pages * self.page_bytes + tokens * self.token_bytes)[:, None] + self.planes[:, None]
-
-    def _upload(self, offsets: Numbers) -> torch.Tensor:
-        """Copy byte offsets to the GPU, as row numbers.
-
-        The array may be freed at once: the driver has read pageable memory by the time that even an async copy returns.
-        """
-        assert self.memory is not None
-        return torch.from_numpy(offsets // self.run_bytes).to(self.memory.device, non_blocking=True)
+    def _offsets(self, pages: Numbers, tokens: Numbers) -> Numbers:
+        return pages * self.page_bytes + tokens * self.token_bytes
 
 
 def _planes(view: KVView, strides: list[int]) -> Numbers:

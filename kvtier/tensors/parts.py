@@ -74,17 +74,19 @@ class PartViews:
 
     def chunks(self, stream: CallerStream, start: int, stop: int) -> Buffers:
         """Return the chain's blocks that hold tokens `start` to `stop`, which is the end of a chunk."""
+        if self.layout.rows:
+            return joined(self.chunks_by_part(stream, start, stop))
+        count = max(stop // self.layout.chunk_tokens - start // self.layout.chunk_tokens, 0)
+        marks = np.zeros(count, np.uint8)
+        return HostBuffers([[(marks.ctypes.data + at, 1)] for at in range(count)], [1] * count, marks)
+
+    def chunks_by_part(self, stream: CallerStream, start: int, stop: int) -> list[Chunks]:
         first = start // self.layout.chunk_tokens
         count = max(stop // self.layout.chunk_tokens - first, 0)
-        if not self.layout.rows:
-            marks = np.zeros(count, np.uint8)
-            return HostBuffers([[(marks.ctypes.data + at, 1)] for at in range(count)], [1] * count, marks)
-        return joined(
-            [
-                Chunks(self.by_name[own.part.name], own, own.rows, first, count, start // own.part.every, stream)
-                for own in self.layout.rows
-            ]
-        )
+        return [
+            Chunks(self.by_name[own.part.name], own, own.rows, first, count, start // own.part.every, stream)
+            for own in self.layout.rows
+        ]
 
 
 def leading(kv: KV, layout: BlockLayout, tokens: int) -> KV:
@@ -98,11 +100,14 @@ def leading(kv: KV, layout: BlockLayout, tokens: int) -> KV:
 
 
 def allocate(layout: BlockLayout, stream: CallerStream, tokens: int, start: int) -> KV:
-    """Return dense tensors for a get of up to `tokens`. Whatever a hit may leave unwritten is zero."""
+    """Return dense tensors for a get of up to `tokens`, or None if the GPU is full. What a hit may leave is zero."""
     kv = {}
     for part in layout.parts:
         rows = 1 if part.state else tokens // part.every
-        tensor = stream.allocate(part, rows, start // part.every if part.is_rows else rows)
+        try:
+            tensor = stream.allocate(part, rows, start // part.every if part.is_rows else rows)
+        except torch.cuda.OutOfMemoryError:
+            return None
         kv[part.name] = tensor.view(part.layers, *part.shape) if part.state else tensor
     return kv if layout.is_named else kv[layout.parts[0].name]
 

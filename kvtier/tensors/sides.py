@@ -75,7 +75,7 @@ class _SideTensors:
         parts = {own.part.name: own.part for layout in layouts for own in layout.slices}
         found = {name: self._views[name].state_addresses() for name in parts}
         addresses = {name: own for name, own in found.items() if own is not None}
-        if self._stream.streams is not None or len(addresses) < len(parts):
+        if self._stream.gpu is not None or len(addresses) < len(parts):
             return [joined([self._state_slice(own) for own in layout.slices]) for layout in layouts]
         runs = {name: [(at, part.layer_bytes) for at in addresses[name]] for name, part in parts.items()}
         blocks = [
@@ -103,7 +103,7 @@ class _SideTensors:
         return [self._views[own.part.name] for own in layout.slices]
 
     def _concatenated(self, members: Sequence[Buffers]) -> Concatenated:
-        return Concatenated(members, self._stream.streams is not None)
+        return Concatenated(members, self._stream.gpu is not None)
 
 
 class SideSource(_SideTensors):

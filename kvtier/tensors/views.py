@@ -1,7 +1,7 @@
 """Checking a caller's tensors against the spec, and bringing every arrangement of them to one form."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,8 @@ class KVView:
     """The shape that every tensor has, on all six axes."""
     table: NDArray[np.int64] | None
     table_name: str = ""
+    grids: dict[int, Any] = field(default_factory=dict, compare=False)
+    """The `Grid`s that have been built, by the tokens in their unit. All views of one attached pool share them."""
 
     @property
     def device(self) -> torch.device:
@@ -65,7 +67,7 @@ class KVView:
         else:
             whole = [(own, own.tensor.as_strided(self.shape, own.strides)) for own in self.tensors]
             tensors = [own._replace(tensor=tensor[layers.start : layers.stop]) for own, tensor in whole]
-        return replace(self, tensors=tensors, shape=(min(self.shape[0], len(layers)), *self.shape[1:]))
+        return replace(self, tensors=tensors, shape=(min(self.shape[0], len(layers)), *self.shape[1:]), grids={})
 
     def state_addresses(self) -> list[int] | None:
         """Return where each layer's state begins, if every one of them is contiguous."""

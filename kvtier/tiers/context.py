@@ -39,6 +39,8 @@ class TierContext:
     """The size of every block, if they all have the same."""
     device: Any
     """The `torch.device` that `hbm.device` names, or None."""
+    numa_node: int | None = None
+    """The node on which RAM should lie, if that is known at open."""
 
     def new_index(self, capacity_bytes: int, space: Space) -> BlockIndex:
         """Return an empty index with the eviction policy and the quotas of the settings."""

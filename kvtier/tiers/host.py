@@ -40,8 +40,14 @@ class HostTier(MemoryTier):
             arena = Arena(settings.capacity)
         except OSError as error:
             raise KVTierError(f"{asked}, which cannot be mapped: {error.strerror}. Lower it.") from None
+        if context.numa_node is not None:
+            await run_alone(arena.bind, context.numa_node)
         await run_alone(arena.populate)
         return cls(arena, settings.ttl, context)
 
     def stats(self) -> dict[str, Any]:
-        return {"pinning": self.arena.pinning}
+        return {
+            "pinning": self.arena.pinning,
+            "pinned_bytes": self.arena.pinned_bytes,
+            "numa_node": self.arena.numa_node,
+        }

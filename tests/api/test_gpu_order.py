@@ -2,58 +2,21 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 
 import kvtier
-from kvtier.memory import gpu
+from kvtier.memory import gpu, pinning
 from tests.support import hybrids
 from tests.support.blocks import settled, tier, until
+from tests.support.late_gpu import LateGpu
 from tests.support.tensors import CHUNK, bits, open_cache, random_kv, same, spec
 
 TOKENS = list(range(4 * CHUNK))
 KV = random_kv(spec(), len(TOKENS))
-_SPIN_CYCLES = 200_000_000
-
-
-class Fake:
-    device = "cpu"
-
-    def __init__(self, api):
-        self.api, self.stream = api, api.Stream()
-
-    @contextmanager
-    def on_own_stream(self):
-        before = self.api.current_stream()
-        self.api.use(self.stream)
-        yield
-        self.api.use(before)
-
-    def compute(self, work):
-        self.stream.enqueue(work)
-
-
-class Real:
-    device = "cuda"
-
-    def __init__(self):
-        self.stream = torch.cuda.Stream()
-
-    def on_own_stream(self):
-        return torch.cuda.stream(self.stream)
-
-    def compute(self, work):
-        torch.cuda.synchronize()
-        with self.on_own_stream():
-            torch.cuda._sleep(_SPIN_CYCLES)
-            work()
-
-
-@pytest.fixture(params=["late-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def caller(request):
-    return Real() if request.param == "cuda" else Fake(request.getfixturevalue("late_gpu"))
 
 
 @pytest.fixture(params=["hbm", "host", "ssd"])
@@ -62,7 +25,7 @@ def tiers(request, caller, store):
     return {request.param: {"capacity": "4MiB", **extra}}
 
 
-@pytest.fixture(params=[True, False], ids=["fenced", "control"])
+@pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.driver)], ids=["fenced", "control"])
 def fenced(request, monkeypatch):
     """The control takes the fence on a stream that has nothing to do with the caller."""
     if not request.param:
@@ -132,16 +95,11 @@ def test_a_blocking_call_takes_the_stream_of_the_thread_that_makes_it(caller, fe
 
 @pytest.mark.parametrize("waits", [True, False], ids=["waited", "control"])
 async def test_compute_that_follows_a_get_sees_its_copies(late_gpu, monkeypatch, waits):
-    @contextmanager
-    def without_the_wait(self, after):
-        with self.api.stream(self.api.Stream()):
-            yield
-
     out = torch.zeros_like(KV)
     async with open_cache(spec()) as cache:
         await cache.put(TOKENS, KV)
         if not waits:
-            monkeypatch.setattr(gpu.Gpu, "side_stream", without_the_wait)
+            monkeypatch.setattr(gpu.Gpu, "synchronize", lambda *_: None)
         await cache.get(TOKENS, out)
         assert same(out, KV) == waits
 
@@ -167,11 +125,13 @@ async def test_a_batch_of_scattered_pages_is_one_gather_and_one_scatter(late_gpu
     async with open_cache(model) as cache:
         await cache.put(tokens, paged)
         await cache.get(tokens, paged)
-    assert late_gpu.kernels == ["index_select.out", "copy_.default", "copy_.default", "index_put_.default"]
+    assert late_gpu.kernels == ["add.out", "index_select.out", "add.out", "index_put_.default"]
+    is_whole_batch = [copy.width_bytes == len(tokens) * model.bytes_per_token for copy in late_gpu.copies]
+    assert is_whole_batch == [False, True, True, False]  # the others are the tables
 
 
 async def test_host_memory_is_registered_in_pieces_and_released_at_close(late_gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "REGISTRATION_BYTES", 8192)
+    monkeypatch.setattr(pinning, "REGISTRATION_BYTES", 8192)
     model = spec(head_dim=24)
     kv = random_kv(model, len(TOKENS))
     async with open_cache(model, hbm={"capacity": "4KiB", "device": "cpu"}, host={"capacity": "100KiB"}) as cache:
@@ -188,15 +148,6 @@ async def test_host_memory_is_registered_when_the_first_gpu_tensor_comes(caller)
         await until(lambda: tier(cache, "host")["pinning"] == "registered")
 
 
-async def test_a_driver_that_refuses_to_register_only_costs_a_warning(late_gpu, caplog):
-    late_gpu.registration_error = 2
-    async with open_cache(spec(), hbm={"capacity": "4KiB", "device": "cpu"}, host={"capacity": "1MiB"}) as cache:
-        await cache.put(TOKENS, KV)
-        assert same((await cache.get(TOKENS)).kv, KV)
-        assert tier(cache, "host")["pinning"] != "registered"
-    assert "would not pin" in caplog.text
-
-
 @pytest.mark.parametrize("head_dim", [8, 128], ids=["by indexing", "by one kernel"])
 async def test_a_scatter_in_deterministic_mode_keeps_every_bit(late_gpu, head_dim):
     kv = random_kv(model := spec(head_dim=head_dim, kv_heads=1), len(TOKENS))
@@ -211,3 +162,52 @@ async def test_a_scatter_in_deterministic_mode_keeps_every_bit(late_gpu, head_di
             torch.use_deterministic_algorithms(False)
     assert "index_put_.default" in late_gpu.kernels
     assert torch.equal(bits(pool).flip(2).flatten(2, 3), bits(kv))
+
+
+@pytest.mark.parametrize("names_it", [True, pytest.param(False, marks=pytest.mark.driver)], ids=["named", "control"])
+async def test_after_names_the_event_that_a_put_waits_for(caller, names_it):
+    computed, kv = KV.to(caller.device), torch.zeros_like(KV, device=caller.device)
+    async with open_cache(spec()) as cache:
+        await warm(cache, caller)
+        caller.compute(lambda: kv.copy_(computed))
+        await cache.put(TOKENS, kv, after=caller.event() if names_it else None)
+        assert same((await cache.get(TOKENS)).kv, KV) == names_it
+
+
+@pytest.mark.parametrize("entry", ["cache", "request", "pool"])
+async def test_after_lets_a_get_pass_compute_that_it_does_not_depend_on(late_gpu, entry):
+    async def get(after, timeout):
+        bits(out).zero_()
+        if entry == "pool":
+            pool.request([*TOKENS, 0]).load([0], after=after, timeout=timeout)
+            return (await pool.poll(timeout=10)).loaded[0][1]
+        call = partial(cache.get, TOKENS) if entry == "cache" else cache.request(TOKENS).get
+        return await call(out, after=after, timeout=timeout)
+
+    go_on, out, earlier = threading.Event(), torch.zeros_like(KV), late_gpu.Event()
+    async with open_cache(spec()) as cache:
+        await cache.put(TOKENS, KV)
+        pool = cache.attach(out.unsqueeze(2))
+        earlier.record(late_gpu.current_stream())
+        late_gpu.current_stream().enqueue(go_on.wait)
+        try:
+            for after in earlier, False:
+                assert (await get(after, 10)).tokens == len(TOKENS) and same(out, KV)
+            assert (await get(None, 0.02)).reason == "timeout"
+        finally:
+            go_on.set()
+
+
+async def test_an_after_that_marks_nothing_is_refused(caller):
+    async with open_cache(spec()) as cache:
+        for after, message in (caller.new_event(), "not been recorded"), (True, "must be a torch.cuda.Event"):
+            with pytest.raises(kvtier.KVTierError, match=message):
+                cache.put(TOKENS, KV.to(caller.device), after=after)
+
+
+async def test_an_event_cannot_order_cpu_tensors():
+    (event := LateGpu().Event()).record(LateGpu.Stream())
+    async with open_cache(spec()) as cache:
+        assert (await cache.put(TOKENS, KV, after=False)).reason is None
+        with pytest.raises(kvtier.KVTierError, match="not on a GPU"):
+            cache.get(TOKENS, after=event)

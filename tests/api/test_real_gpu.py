@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import kvtier
-from kvtier.memory import gpu
+from kvtier import keys
+from kvtier.memory import gpu, pinning
 from kvtier.memory.buffers import MEMORY
-from kvtier.memory.copier import GPU_COPY_BYTES, GPU_THREADS
+from kvtier.memory.copier import SCRATCH_BYTES
 from tests.api.test_tensors import FORMS, separate_pools
 from tests.support.blocks import open_tier, settled, tier
 from tests.support.tensors import bits, open_cache, random_kv, same, spec
@@ -58,7 +59,7 @@ async def test_what_another_cache_left_on_flash_reaches_pages_and_cpu_tensors_th
 
 
 async def test_the_driver_pins_the_arena_in_pieces_that_blocks_span_and_lets_go_at_close(kv, monkeypatch):
-    monkeypatch.setattr(gpu, "REGISTRATION_BYTES", 6 << 20)
+    monkeypatch.setattr(pinning, "REGISTRATION_BYTES", 6 << 20)
     async with open_large() as cache:
         arena = open_tier(cache, "host").arena
         first_page = torch.frombuffer(MEMORY[arena.address : arena.address + 4096], dtype=torch.uint8)
@@ -78,9 +79,10 @@ async def test_temporary_gpu_memory_is_bounded_whatever_the_sizes_of_the_calls(k
             tokens = [chunks] * 256 * chunks
             await asyncio.gather(*(cache.put(tokens, kv, tenant=tenant) for tenant in "ab"))
             await cache.get(tokens, out, tenant="a")
-        assert torch.cuda.memory_reserved() - before <= 2 * GPU_THREADS * (GPU_COPY_BYTES + (4 << 20))
+        assert torch.cuda.memory_reserved() - before <= SCRATCH_BYTES
 
 
+@pytest.mark.driver
 async def test_a_call_ends_by_its_deadline_behind_a_long_kernel_and_other_streams_go_on(kv):
     out, other, busy = torch.zeros_like(kv), torch.zeros_like(kv), torch.cuda.Stream()
     async with open_large() as cache:
@@ -113,6 +115,7 @@ async def test_nothing_writes_to_the_callers_tensor_after_a_cancel(kv, delay_s):
         assert not bits(out).any()
 
 
+@pytest.mark.driver
 async def test_pages_stay_pinned_until_a_queued_kernel_has_read_them(kv):
     attention, seen, zeros = torch.cuda.Stream(), torch.zeros_like(kv), torch.zeros_like(kv)
     async with open_large(hbm={"capacity": kv.nbytes}) as cache:
@@ -143,6 +146,7 @@ async def test_deterministic_mode_keeps_every_bit(kv):
     assert same(read(), kv)
 
 
+@pytest.mark.driver
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_other_allocators_work(allocator):
     command = [sys.executable, "-c", f"from {__name__} import round_trip; round_trip()"]
@@ -156,3 +160,63 @@ def round_trip():
         cache.put(TOKENS, separate_pools(kv)[0])
         cache.get(TOKENS, out)
     assert same(read(), kv)
+
+
+def capture_beside_calls(kv):
+    """Capture a graph in torch's default mode, while the cache's threads query and wait for events."""
+    out, graph, counter = torch.zeros_like(kv), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with kvtier.BlockingKVCache(MODEL, kvtier.Settings(host={"capacity": "512MiB"})) as cache:
+        calls = [cache._inner.put(TOKENS, kv), cache._inner.get(TOKENS, out, by_layer=True)]
+        counter += 1
+        with torch.cuda.graph(graph):
+            counter += 1
+            [cache._runner.run(call) for call in calls][-1].copied.result()
+            with pytest.raises(kvtier.KVTierError, match="being captured"):
+                cache.get(TOKENS, out)
+    graph.replay()
+    assert (counter.item(), same(out, kv)) == (2, True)
+
+
+def test_copies_that_run_during_a_graph_capture_do_not_void_it(kv):
+    capture_beside_calls(kv)
+
+
+async def test_tokens_or_a_table_on_the_gpu_work_and_are_warned_of_once(kv, caplog):
+    keys._warn_of_stall.cache_clear()
+    async with open_large() as cache:
+        paged = kvtier.Paged(kv.unflatten(2, (-1, 16)), torch.arange(len(TOKENS) // 16, device="cuda"))
+        assert (await cache.put(torch.tensor(TOKENS, device="cuda"), paged)).tokens == len(TOKENS)
+    assert caplog.text.count("Pass a copy that is on the CPU") == 1
+
+
+async def test_chunks_that_are_larger_than_the_scratch_are_cut_between_layers():
+    model = spec(layers=80, kv_heads=8, head_dim=128)  # 80 MiB a chunk
+    kv = random_kv(model, 512, device="cuda")
+    out, read = separate_pools(torch.zeros_like(kv))
+    async with open_cache(model, chunk_tokens=256, host={"capacity": "160MiB"}) as cache:
+        await cache.put(TOKENS, separate_pools(kv)[0])
+        await cache.get(TOKENS, out)
+    assert same(read(), kv)
+
+
+@pytest.mark.parametrize("waits", [True, pytest.param(False, marks=pytest.mark.driver)], ids=["waited", "control"])
+async def test_each_layers_kernels_wait_for_copies_that_are_still_queued(kv, waits):
+    out, seen, device = torch.zeros_like(kv), torch.zeros_like(kv), gpu.gpu_for(kv.device)
+    async with open_large() as cache:
+        await cache.put(TOKENS, kv)
+        await (await cache.get(TOKENS, seen, by_layer=True)).copied  # loading a kernel waits for the device
+        bits(seen[0]).copy_(bits(out[0]))
+        for lane in device._lanes.values():
+            with torch.cuda.stream(lane.stream):
+                torch.cuda._sleep(_SPIN_CYCLES)
+        hit = await cache.get(TOKENS, out, by_layer=True)
+        for layer in range(MODEL.layers):
+            if waits:
+                hit.wait_layer(layer)
+            bits(seen[layer]).copy_(bits(out[layer]))
+        await hit.copied
+    assert same(seen, kv) == waits
+
+
+def test_the_runtimes_own_calls_are_found(kv):
+    assert gpu.gpu_for(kv.device).runtime is not None, "kvtier works without them, but more slowly"

@@ -99,13 +99,6 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=["cpu", "late-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "late-gpu":
-        request.getfixturevalue("late_gpu")
-    return "cuda" if request.param == "cuda" else "cpu"
-
-
 @pytest.fixture(params=["hbm", "host", "ssd"])
 def tiers(request, device, store):
     extra = {"hbm": {"device": device}, "host": {}, "ssd": {"path": store}}[request.param]

@@ -3,21 +3,24 @@
 That is the latest order that a real GPU may choose, so a missing fence shows as stale bytes every time.
 """
 
+import ctypes
 import threading
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvtier.memory import gpu
-from kvtier.memory.buffers import MEMORY
+from kvtier.memory.gpu_runtime import CAPTURE_RELAXED
 
 
 class Stream:
     def __init__(self, device=None, priority=0):
         self._work, self._running = deque(), threading.RLock()
         self.queued = self.done = 0
+        self.cuda_stream = self
 
     def enqueue(self, work):
         self._work.append(work)
@@ -35,20 +38,26 @@ class Stream:
         self.run_until(self.queued)
 
     def wait_event(self, event):
-        self.enqueue(event.synchronize)
+        self.enqueue(event.run)
 
 
 class Event:
-    def __init__(self, blocking=False):
-        self._stream, self._position = None, 0
+    def __init__(self, api):
+        self._api, self._stream, self._position, self.device = api, None, 0, None
 
     def record(self, stream):
-        self._stream, self._position = stream, stream.queued
+        self._stream, self._position, self.device = stream, stream.queued, "cpu"
 
     def query(self):
+        self._api.note_unsafe_call()
         return self._stream.done >= self._position
 
     def synchronize(self):
+        self._api.note_unsafe_call()
+        self._api.host_may_wait.wait()
+        self.run()
+
+    def run(self):
         self._stream.run_until(self._position)
 
 
@@ -77,20 +86,42 @@ class _Deferred(TorchDispatchMode):
 
 
 class LateGpu:
-    Stream, Event = Stream, Event
+    """It stands for the runtime library too."""
+
+    Stream = Stream
 
     def __init__(self):
-        self.kernels = []
+        self.kernels, self.copies = [], []
         self.registered = {}
-        self.registration_error = 0
+        self.refuses = lambda address: False
+        """Whether a registration fails."""
+        self.host_may_wait = threading.Event()
+        """While it is clear, a thread that waits for an event hangs. So work runs only when another stream needs it."""
+        self.host_may_wait.set()
+        self.capturing, self.voided_captures = None, 0
+        """The stream that is being captured, and how many calls would have voided that."""
+        self.pci = None
         self._default = Stream()
         self._thread = threading.local()
+
+    def Event(self, blocking=False):
+        return Event(self)
+
+    def ExternalStream(self, handle, device):
+        return handle
 
     def current_stream(self, device=None):
         return getattr(self._thread, "stream", self._default)
 
-    def set_device(self, device):
-        pass
+    def device(self, device):
+        return nullcontext()
+
+    def is_current_stream_capturing(self):
+        return self.current_stream() is self.capturing
+
+    def note_unsafe_call(self):
+        if self.capturing and getattr(self._thread, "capture_mode", 0) != CAPTURE_RELAXED:
+            self.voided_captures += 1
 
     @contextmanager
     def stream(self, stream):
@@ -109,17 +140,42 @@ class LateGpu:
         return self
 
     def cudaHostRegister(self, address, length, flags):
-        if not self.registration_error:
-            self.registered[address] = length
-        return self.registration_error
+        self.note_unsafe_call()
+        if self.refuses(address):
+            return 2
+        self.registered[address] = length
+        return 0
 
     def cudaHostUnregister(self, address):
         del self.registered[address]
 
+    def exchange_capture_mode(self, mode):
+        before, self._thread.capture_mode = getattr(self._thread, "capture_mode", 0), mode
+        return before
+
+    def new_stream(self, priority):
+        return Stream()
+
+    def pci_address(self, index):
+        return self.pci
+
+    def copy(self, copy, stream, *, may_block):
+        def move():
+            for row in range(copy.rows):
+                ctypes.memmove(copy.dest + row * copy.dest_pitch, copy.source + row * copy.source_pitch, width)
+
+        width = copy.width_bytes
+        for first, pitch in (copy.dest, copy.dest_pitch), (copy.source, copy.source_pitch):
+            end = first + (copy.rows - 1) * pitch + width
+            for start, length in self.registered.copy().items():
+                assert not start <= first < start + length < end, "a copy runs out of its registration"
+        self.copies.append(copy)
+        stream.enqueue(move)
+
 
 def install(monkeypatch):
     api = LateGpu()
-    streams = gpu.Gpu(api, torch.device("cpu"))
-    streams.bytes_at = lambda address, size: torch.frombuffer(MEMORY[address : address + size], dtype=torch.uint8)
-    monkeypatch.setattr(gpu, "gpu_for", lambda device: streams)
+    api.gpu = device = gpu.Gpu(api, torch.device("cpu"), api)
+    device.bytes_at, device.pinned = gpu.host_bytes, lambda count: np.empty(count, np.int64)
+    monkeypatch.setattr(gpu, "gpu_for", lambda _: device)
     return api

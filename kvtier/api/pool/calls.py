@@ -35,10 +35,10 @@ class RequestCalls(BaseRequest):
         super().__init__(engine, keys.chain, keys.prompt_tokens, kind, prompt_id, timeout_s, calls.sides)
 
     def load(
-        self, views: "PartViews", tokens: int, start: int, stop: int, timeout: float | None
+        self, views: "PartViews", tokens: int, start: int, stop: int, timeout: float | None, after: Any, by_layer: bool
     ) -> Coroutine[Any, Any, Hit]:
         prompt = self._calls.request_prompt(tokens, self._keys.chain, self._context.use)
-        get = self._calls.plan_get(prompt, views, start, stop, timeout, False)
+        get = self._calls.plan_get(prompt, views, start, stop, timeout, False, after, by_layer)
         no_hit = partial(self._calls.no_hit, None, start)
         stops = self._context.stops
 
@@ -76,6 +76,9 @@ class RequestCalls(BaseRequest):
             return await self._store(lambda: calls.put(span, views, stream, hints))
 
         return save()
+
+    async def finish_layers(self) -> None:
+        await self._wait_for_copies()
 
     async def preempt_in_turn(self) -> None:
         self._send(Event.PREEMPT)

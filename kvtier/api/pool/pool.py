@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvtier.api.options import checked_seconds, checked_timeout_s, slot_timeout_s
+from kvtier.api.options import checked_flag, checked_seconds, checked_timeout_s, slot_timeout_s
 from kvtier.api.pool.agreement import AllReduce
 from kvtier.api.pool.calls import RequestCalls
 from kvtier.api.pool.jobs import Jobs
@@ -39,6 +39,7 @@ class PoolOptions(NamedTuple):
     hash_tokens: int | None
     all_reduce: AllReduce | None
     state_copies: int
+    by_layer: bool
 
 
 class BasePool:
@@ -50,7 +51,7 @@ class BasePool:
         from kvtier.tensors.attached import AttachedTensors  # these import torch
         from kvtier.tensors.state_copies import StateCopy
 
-        (engine, calls, jobs, keep), (hash_tokens, all_reduce, state_copies) = cache, options
+        (engine, calls, jobs, keep), (hash_tokens, all_reduce, state_copies, by_layer) = cache, options
         engine.check()
         tensors = AttachedTensors(calls.layout, pool, axes, page_tokens)
         self._hash_tokens = None if hash_tokens is None else whole_number(hash_tokens, "hash_tokens")
@@ -62,9 +63,13 @@ class BasePool:
             raise KVTierError(f"all_reduce must be a function that takes a tensor, not {type(all_reduce).__name__}.")
         if not (state_copies := whole_number(state_copies, "state_copies")):
             raise KVTierError("state_copies must be 1 or more.")
+        by_layer = checked_flag(by_layer, "by_layer")
+        if tensors.gpu is not None and engine.settings.enabled:
+            engine.gpus.require_scratch(tensors.gpu)
+            engine.on_loop(partial(engine.gpus.use, tensors.gpu))
         count = state_copies if tensors.layout.states and engine.settings.enabled else 0
         self._tracker = Tracker(all_reduce, [StateCopy(tensors.layout, tensors.device) for _ in range(count)])
-        self._parts = PoolParts(engine, calls, jobs, tensors, self._tracker, self._woken.set, keep)
+        self._parts = PoolParts(engine, calls, jobs, tensors, self._tracker, self._woken.set, keep, by_layer)
 
     def request(
         self,
@@ -95,6 +100,16 @@ class BasePool:
             keys = HashKeys(calls, tokens, self._hash_tokens, whole_number(length, "length"), tenant, adapter)
         own = RequestCalls(engine, calls, keys, kind, prompt_id, slot_timeout_s(engine.settings, timeout))
         return PoolRequest(self._parts, keys, own, owner)
+
+    def wait_layer(self, layer: int) -> None:
+        """In a pool with `by_layer`, call this before each layer of each step. Any thread may, beside the pool's own.
+
+        It does what `Hit.wait_layer` does, for all the loads that polls have reported.
+        """
+        layer = whole_number(layer, "layer")
+        for copy in self._tracker.arriving:
+            if copy.needs_wait or not copy.copied.done():
+                copy.wait(layer)
 
     def report_step(self, seconds: float) -> None:
         """Say how long the step took whose tokens `computed` has told of since the last poll.

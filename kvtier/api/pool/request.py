@@ -18,6 +18,7 @@ from kvtier.api.pool.load import PoolLoad
 from kvtier.api.pool.promises import Promise
 from kvtier.api.pool.tracker import PagesInUse, Tracker
 from kvtier.api.results import Hit, Stored
+from kvtier.engine.calls.layered import LayeredCopy
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
 from kvtier.errors import KVTierError, Reason
@@ -47,6 +48,7 @@ class PoolParts:
     """Ends the wait of a poll."""
     cache: object
     """A blocking cache closes when nothing refers to it."""
+    by_layer: bool
     decoding: "WeakSet[PoolRequest]" = field(default_factory=WeakSet)
 
 
@@ -68,6 +70,7 @@ class PoolRequest:
         self._computed_from = 0  # the tokens before this were loaded, and may lack their windows
         self._has_begun = False
         self._load: PoolLoad | None = None
+        self._layered: LayeredCopy | None = None
         self._promise: Promise | None = None
 
     @property
@@ -101,10 +104,13 @@ class PoolRequest:
             (own * self._chunk_tokens for own in chunks if own * self._chunk_tokens > self._count), default=MAX_TOKENS
         )
 
-    def load(self, table: Any, *, start: int = 0, stop: int | None = None, timeout: float | None = None) -> None:
+    def load(
+        self, table: Any, *, start: int = 0, stop: int | None = None, timeout: float | None = None, after: Any = None
+    ) -> None:
         """Begin to load the cached prefix into these pages. A poll reports the hit, which is never the last token.
 
         The loop has the first `start` tokens already. The table must reach to the last chunk's edge before `stop`.
+        `after` is as for a get.
         """
         self._check()
         if self._has_begun:
@@ -114,9 +120,13 @@ class PoolRequest:
         stop = self._length - 1 if stop is None else min(whole_number(stop, "stop"), self._length - 1)
         stop = max(stop - stop % self._chunk_tokens, start)
         views, held = self._pool.tensors.views(table, stop), self.held
+        after, by_layer = self._pool.tensors.fence_for_load(after), self._pool.by_layer
 
         def begin(stop: int) -> PoolJob[Hit]:
-            return self._transfer(self._calls.load(views, self._length, start, stop, timeout))
+            job = self._transfer(self._calls.load(views, self._length, start, stop, timeout, after, by_layer))
+            if by_layer:
+                self._transfer(self._calls.finish_layers())
+            return job
 
         self._load = PoolLoad(views, start, stop, begin, partial(self._note_hit, start))
         self._pool.tracker.add(self._load)
@@ -175,6 +185,8 @@ class PoolRequest:
 
     def _note_hit(self, start: int, hit: Hit) -> Any:
         self._load, self._count, self._computed_from, self._matched = None, hit.tokens, hit.tokens, hit.matched
+        if (layered := hit._layered) is not None:
+            self._layered, self._pool.tracker.arriving = layered, [*self._pool.tracker.arriving, layered]
         if self._saved == self._edge(start):  # otherwise the cache lacks some of what the loop had by itself
             self._saved = self._edge(hit.tokens)
         if self._promise is not None:
@@ -189,6 +201,11 @@ class PoolRequest:
             raise KVTierError(
                 f"count is {count}, but {self._count} tokens were computed already. It cannot go back: "
                 "count a draft token only once it is accepted, and call preempt() to start again."
+            )
+        if self._layered is not None and self._layered.needs_wait and count > self._count:
+            raise KVTierError(
+                "The model has not waited for the last layer of the request's load, so its KV may be wrong. "
+                "In a pool with by_layer, call wait_layer before each layer."
             )
         if (stop := self._edge(count)) > self._saved and count > self._count:
             self._save(stop, tokens, table, with_states=stop == count)
@@ -238,6 +255,8 @@ class PoolRequest:
                 self._calls.stop_loads()
         if self._promise is not None:
             pool.tracker.promises.cut(self._promise, self._saved // self._chunk_tokens)
+        if self._layered is not None:
+            self._layered.needs_wait = False
         pool.decoding.discard(self)
         self._hand_back(pages)
 

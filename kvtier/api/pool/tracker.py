@@ -10,6 +10,7 @@ from kvtier.api.pool.agreement import AllReduce, Figures, agreed
 from kvtier.api.pool.jobs import PoolJob
 from kvtier.api.pool.promises import Promises
 from kvtier.api.results import Hit
+from kvtier.engine.calls.layered import LayeredCopy
 
 if TYPE_CHECKING:
     from kvtier.tensors.state_copies import StateCopy  # imports torch
@@ -67,6 +68,8 @@ class Tracker:
         self.prefills: list[tuple[int, int]] = []
         """The start and stop of each piece of a prompt that was computed since the last poll."""
         self.awaited: list[Awaited] = []
+        self.arriving: Sequence[LayeredCopy] = ()
+        """The copies of loads that have been reported. The model's thread reads this, so it is only ever replaced."""
         self.awaits_other_ranks = False
         """Whether the last poll found something that had ended on this rank, but not on all."""
         self._saves: list[tuple[PoolJob[Any], Callable[[], None]]] = []
@@ -91,6 +94,8 @@ class Tracker:
 
     def collect(self) -> Progress:
         self.prefills.clear()
+        if self.arriving:
+            self.arriving = [copy for copy in self.arriving if copy.needs_wait or not copy.copied.done()]
         self.awaits_other_ranks = False
         own = [awaited.figures() for awaited in self.awaited]
         for save in [save for save in self._saves if save[0].has_ended]:

@@ -215,10 +215,10 @@ def _hbm(hbm: HbmSettings) -> Diagnosis:
         return Diagnosis("HBM", "ok", "hbm.device is cpu, so the tier is in ordinary RAM.")
     import torch
 
-    from kvtier.memory.hbm_pool import resolve_device
+    from kvtier.memory.gpu import resolve_device
 
     try:
-        device = resolve_device(hbm.device)
+        device = resolve_device(hbm.device, "hbm.device")
     except KVTierError as error:
         return Diagnosis("HBM", "fail", str(error))
     free_bytes = torch.cuda.mem_get_info(device)[0]

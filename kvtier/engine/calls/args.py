@@ -1,12 +1,17 @@
 """What the public classes pass to the engine, and what they get back."""
 
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
+from kvtier.engine.calls.layered import LayeredCopy
 from kvtier.errors import Reason
 from kvtier.keys import Chain, SideChain
 from kvtier.memory.buffers import Buffers
 from kvtier.metrics import CallCounters
 from kvtier.transfer.flow import Label
+
+if TYPE_CHECKING:
+    from kvtier.memory.gpu import Gpu  # imports torch
 
 
 @dataclass(slots=True)
@@ -16,6 +21,8 @@ class RequestUsage:
     label: Label
     counted: int = 0
     """How many leading blocks have been counted as used. A request counts once for each, however often it asks."""
+    copies: set[LayeredCopy] = field(default_factory=set)
+    """The copies that its gets leave running when they return."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +43,10 @@ class CallArgs:
     """By how much it is shorter."""
     label: Label | None = None
     """For side blocks, the label of their request. They have no `use`, which counts by position in the chain."""
+    gpu: "Gpu | None" = None
+    """The GPU that `buffers` are on."""
+    layered: LayeredCopy | None = None
+    """For a get that loads layer by layer: what takes over the blocks that are in memory."""
 
     def up_to(self, stop: int) -> "CallArgs":
         """Return the arguments without the blocks from `stop` on, which then count as misses."""

@@ -118,12 +118,12 @@ class Call(ABC):
                     if self._pacing.is_full(len(self._window), self._window_bytes, self.depth):
                         await self.wait_for_own_batch()
                         continue
-                    if count - position > _SHORT_CALL_BLOCKS:
+                    if count - position > _SHORT_CALL_BLOCKS and not (self._window and self._pacing.plans_at_once):
                         await self.transfers.turnstile.enter()
                     while self.expiry.due_ns():
                         await self.expiry.sweep()
                     position += await self.advance(position)
-                    if self._window and position < count:
+                    if self._window and position < count and not self._pacing.plans_at_once:
                         await asyncio.sleep(0)  # the batch gets going, and other calls get a turn
                 while self._window and not (self._is_broken and self._window[0].first >= self.limit):
                     await self.wait_for_own_batch()

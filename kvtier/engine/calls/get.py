@@ -3,6 +3,7 @@
 - Only verified bytes reach the caller. With `zero_copy` the drive writes to `dest`, and a failed block is zeroed.
 - In a chain, no block that comes after a failed one is delivered or promoted.
 - A get promotes only into room that is free or can be freed at once. It never waits for room.
+- A get that loads layer by layer leaves the blocks that are in memory to its `LayeredCopy`.
 """
 
 import asyncio
@@ -67,7 +68,7 @@ class Get(Call):
         self.allocator: ChainAllocator[Tier] = ChainAllocator(args.chain)
         self.preempts = args.use is not None and flow.priority is Priority.WAITED
         """Only a running request's promotions take room that other requests have reserved."""
-        self._reads, self._turn = reads, turn
+        self._reads, self._turn, self._layered = reads, turn, args.layered
         self._has_refreshed = False
         self._backfills: dict[Tier, Backfill] = {}
         self._served: dict[Batch, tuple[Tier, Sequence[int]]] = {}  # each batch's tier, and its blocks' sizes
@@ -281,6 +282,11 @@ class Get(Call):
         if dest is not None:
             with self.loan():
                 for start, stop in spans:
+                    if self._layered is not None:
+                        await dest.ready()
+                        keys = self.chain.keys[batch.first + start : batch.first + stop]
+                        if self._layered.hold(self.tiers.roles.memory, batch.first + start, keys, dest):
+                            continue
                     await copy(arrived.cut(start, stop), dest.cut(start, stop), self.flow)
 
 

@@ -1,7 +1,7 @@
 """How large a call's batches are, and how many it keeps in flight."""
 
 from kvtier.memory.buffers import Buffers
-from kvtier.memory.copier import GPU_COPY_BYTES, GPU_THREADS
+from kvtier.memory.copier import GPU_COPY_BYTES, QUEUED_COPIES
 from kvtier.policy.tiering import TierRoles
 from kvtier.runtime import clock
 from kvtier.settings import Settings
@@ -11,6 +11,7 @@ BATCH_BLOCKS = 256
 
 _WINDOW_BYTES = 64 << 20
 _MAX_BATCHES = 64
+_LARGE_BLOCK_BYTES = 2 << 20  # a batch has so few of these that planning it is quick
 
 
 class Pacing:
@@ -27,6 +28,10 @@ class Pacing:
             # A put's batch is written back whole, so it has to be a small part of each drive.
             drives_bytes = [tier.blocks.capacity_bytes // 32 for tier in roles.drives]
             self.max_batch_bytes = max(self._local_bytes, min([GPU_COPY_BYTES, *drives_bytes]))
+        self.plans_at_once = (
+            self._on_bus and buffers is not None and min(buffers.sizes, default=0) >= _LARGE_BLOCK_BYTES
+        )
+        """Whether a call fills its window in one turn of the loop. Beside a busy thread, each turn can take 5 ms."""
 
     def read_bytes(self, tier: Tier) -> int:
         """Return the largest batch to read from a tier behind I/O."""
@@ -39,5 +44,5 @@ class Pacing:
         """
         links = self._drive_links
         ahead_bytes = 2 * links.read.link.window.width_bytes(clock.now_s()) if links else _WINDOW_BYTES
-        min_batches = max(depth, GPU_THREADS + 1) if self._on_bus else depth
+        min_batches = max(depth, QUEUED_COPIES + 1) if self._on_bus else depth
         return batches >= _MAX_BATCHES or (batches >= min_batches and size_bytes >= ahead_bytes)

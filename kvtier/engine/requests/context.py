@@ -144,13 +144,13 @@ class RequestContext:
         found = zip(self.keys, tier.blocks.table.find_all(self.keys), strict=True)
         self.reserve(tiers, [key for key, slot in found if slot not in slots])
 
-    def stop_loads(self) -> list[RunningLoad]:
-        """End its gets as soon as their copies in flight allow, and return them."""
+    def stop_loads(self) -> list[Fence]:
+        """End its gets as soon as their copies in flight allow, and return them, with the copies of earlier ones."""
         self.stops += 1
         for load in self.loads:
             if not load.deadline.expired():
                 load.deadline.reschedule(0)
-        return list(self.loads)
+        return [*self.loads, *self.use.copies]
 
     def stop_prefetch(self) -> None:
         if self.prefetch is not None:
