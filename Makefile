@@ -7,6 +7,7 @@ SERVERS := .venv/servers/bin/valkey-server
 PARALLEL := --numprocesses 4 --dist worksteal
 IN_PAIRS := --numprocesses 2 --dist worksteal
 ENVIRONMENT := $(PYTHON) -m tests.system.environments
+STAND_IN := $(BIN)/python -m tests.system.cuda.environment
 BY_FILE := --dist loadfile
 # These check arithmetic at length. On other versions of Python and the libraries, shorter tests run the same code.
 NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_replay.py tools/plan tools/wear \
@@ -14,9 +15,9 @@ NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_r
 # Tests start hundreds of Python processes. Without bytecode files, each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu fdp fdp-all valkey sglang vllm
+.PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu gpu-report cuda-stand-in fdp fdp-all valkey sglang vllm
 .PHONY: bench-vllm bench-vllm-gate bench-vllm-eviction
-.PHONY: lint fetch bench bench-gpu bench-sglang bench-gate bench-shared bench-checkpoints
+.PHONY: lint fetch bench bench-gpu bench-layers bench-sglang bench-gate bench-shared bench-checkpoints
 
 # One thread for each model: torch's threads spin while they wait for a core that another test process has.
 test test-pure test-lowest test-slow: export OMP_NUM_THREADS := 1
@@ -71,6 +72,16 @@ test-long: $(READY)
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu --no-skips $(ARGS)
 
+# It runs on the machine's own torch, and so makes no environment.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
+
+# A CUDA build of torch on a stand-in for the CUDA runtime. It needs g++ and 1.2 GB in the user's cache directory.
+cuda-stand-in: $(READY)
+	$(STAND_IN) -m pytest -m stand_in --no-skips tests/system/cuda $(ARGS)
+	$(STAND_IN) benchmarks/gpu_report.py --stand-in --out bench-results/stand-in-report.md
+	$(STAND_IN) -m tests.system.cuda.count_calls
+
 fdp: $(READY)
 	$(BIN)/pytest -m fdp --no-skips tests/system/fdp -k 'not 6.12' $(ARGS)
 
@@ -116,6 +127,9 @@ bench: $(READY)
 
 bench-gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+bench-layers: $(READY)
+	$(BIN)/python -m benchmarks.by_layer $(ARGS)
 
 bench-sglang:
 	$(PYTHON) -m tests.system.sglang.environment benchmarks/sglang_pages.py $(ARGS)

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import click
 import harness
@@ -16,9 +18,10 @@ from kvtier.settings.units import GIB, MIB
 DEVICE = "cuda"
 MODELS = {"Llama-3-8B": (32, 8, 128), "Llama-3-70B": (80, 8, 128), "SmolLM2-135M": (30, 3, 64)}
 FORMS = ("dense", "paged", "paged per layer", "token slots per layer")
-PARTS = ("host", "hbm", "ssd", "matmul", "short")
+PARTS = ("host", "hbm", "ssd", "matmul", "short", "busy", "both", "numa", "layers", "pool")
 CHUNK_TOKENS, PAGE_TOKENS = 256, 16
-MATRIX, PRODUCTS = 8192, 250
+PRODUCTS = 250
+NUMA_NODES = Path("/sys/devices/system/node")
 READ_BYTES, READERS = 2 * MIB, 16
 
 
@@ -72,13 +75,14 @@ class Sequence:
 class Trials:
     """One model's. Each returns {(work, form): (its figure, the reference's)}, measured side by side."""
 
-    def __init__(self, model, total_bytes, directory, order):
+    def __init__(self, model, total_bytes, matrix_rows, directory, order):
         layers, heads, dim = MODELS[model]
         self.spec = kvtier.KVSpec(model=model, layers=layers, kv_heads=heads, head_dim=dim, dtype="bfloat16")
         chunks = max(total_bytes // (CHUNK_TOKENS * self.spec.bytes_per_token), 1)
         self.tokens = list(range(chunks * CHUNK_TOKENS))
         self.size_bytes = len(self.tokens) * self.spec.bytes_per_token
         self.directory, self.order, self.caches = directory, order, {}
+        self.matrix = torch.randn(matrix_rows, matrix_rows, dtype=torch.bfloat16, device=DEVICE)
         self.on_gpu = torch.empty(self.size_bytes, dtype=torch.uint8, device=DEVICE).random_()
         self.pinned = self.on_gpu.cpu().pin_memory()
 
@@ -97,9 +101,32 @@ class Trials:
             trials += [self.from_disk, partial(self.round_trip, "host+ssd", FORMS[2])]
         trials += [partial(self.beside_matmul, work) for work in ("put", "get") if "matmul" in parts]
         for name, tiers in setups.items():
-            settings = kvtier.Settings(eviction="lru", transfer={"timeout": 60}, **tiers)
-            self.caches[name] = await stack.enter_async_context(kvtier.KVCache(self.spec, settings))
-        return trials + [self.short_get] * ("short" in parts)
+            self.caches[name] = await stack.enter_async_context(self.cache(**tiers))
+        if "numa" in parts and (node := self.far_node()) is not None:
+            far = self.cache(host=room, gpu={"device": DEVICE, "numa_node": node})
+            self.caches["host on the far NUMA node"] = await stack.enter_async_context(far)
+            trials.append(partial(self.round_trip, "host on the far NUMA node", FORMS[2]))
+        for interval_s in (sys.getswitchinterval(), harness.SHORT_SWITCH_INTERVAL_S) if "busy" in parts else ():
+            trials.append(partial(self.beside_busy_thread, interval_s))
+        others = {"short": self.short_get, "both": self.both_ways, "layers": self.by_layer, "pool": self.attached}
+        return trials + [trial for part, trial in others.items() if part in parts]
+
+    def cache(self, **given):
+        settings = {"eviction": "lru", "transfer": {"timeout": 60}, "gpu": {"device": DEVICE}}
+        return kvtier.KVCache(self.spec, kvtier.Settings(**settings | given))
+
+    def host_facts(self):
+        host = self.caches["host"].stats()["tiers"]["host"]
+        return {name: host[name] for name in ("capacity_bytes", "pinned_bytes", "numa_node")}
+
+    def far_node(self):
+        """Return the NUMA node with memory that is furthest from the GPU's, or None if that is unknown or the same."""
+        if (own := self.host_facts()["numa_node"]) is None:
+            return None
+        nodes = sorted(int(path.name[4:]) for path in NUMA_NODES.glob("node[0-9]*"))
+        distances = dict(zip(nodes, map(int, (NUMA_NODES / f"node{own}/distance").read_text().split()), strict=True))
+        has_memory = [n for n in nodes if int((NUMA_NODES / f"node{n}/meminfo").read_text().split()[3])]
+        return max((node for node in has_memory if node != own), key=distances.get, default=None)
 
     def pair(self, form):
         return [Sequence(self.spec, len(self.tokens), form, filled=filled) for filled in (True, False)]
@@ -124,7 +151,7 @@ class Trials:
         put_s, _ = await seconds(cache.put, self.tokens, source.kv)
         await cache.flush()
         get_s, hit = await seconds(cache.get, self.tokens, dest.kv)
-        self.check(hit, name.split("+")[0], source, dest)
+        self.check(hit, name.replace("+", " ").split()[0], source, dest)
         return {
             (f"put to {name}", form): (self.rate(put_s), await self.bus("put")),
             (f"get from {name}", form): (self.rate(get_s), await self.bus("get")),
@@ -190,7 +217,7 @@ class Trials:
                     torch.mm(matrix, matrix, out=product)
                 ended.record()
             began_s = time.perf_counter()
-            while transfer and not ended.query():
+            while transfer and not (moves and ended.query()):
                 await transfer()
                 moves += 1
             ended.synchronize()
@@ -205,7 +232,7 @@ class Trials:
             require(self.hit.reason is None, "a get fell short")
 
         cache, (source, dest), latest = await self.emptied("host"), self.pair(FORMS[2]), {}
-        matrix = torch.randn(MATRIX, MATRIX, dtype=torch.bfloat16, device=DEVICE)
+        matrix = self.matrix
         product, compute = matrix @ matrix, torch.cuda.Stream()
         await put()
         ends = (self.pinned, self.on_gpu) if work == "put" else (self.on_gpu, self.pinned)
@@ -237,3 +264,95 @@ class Trials:
         leading = source.bits().view(planes, len(self.tokens), -1)[:, :CHUNK_TOKENS]
         require(torch.equal(short.bits(), leading.flatten()), "the bytes differ")
         return {("one chunk's get, beside a long one and alone", "ms"): tuple(taken_ms)}
+
+    async def beside_busy_thread(self, interval_s):
+        """The reference runs beside the same thread."""
+        cache, (source, dest) = await self.emptied("host"), self.pair(FORMS[2])
+        with harness.busy_thread(interval_s):
+            put_s, _ = await seconds(cache.put, self.tokens, source.kv)
+            get_s, hit = await seconds(cache.get, self.tokens, dest.kv)
+            rates = {"put": (self.rate(put_s), await self.bus("put")), "get": (self.rate(get_s), await self.bus("get"))}
+        self.check(hit, "host", source, dest)
+        beside = f"beside a busy Python thread, switch interval {1000 * interval_s:g} ms"
+        return {(f"{work} {beside}", FORMS[2]): both for work, both in rates.items()}
+
+    async def both_ways(self):
+        async def own():
+            stored, hit = await asyncio.gather(
+                cache.put(self.tokens, source.kv, tenant="other"), cache.get(self.tokens, dest.kv)
+            )
+            require(stored.reason is None, "a put fell short")
+            return hit
+
+        async def bare():
+            for stream, ends in zip(streams, [(self.on_gpu, self.pinned), (pinned, on_gpu)], strict=True):
+                with torch.cuda.stream(stream):
+                    ends[0].copy_(ends[1], non_blocking=True)
+            torch.cuda.synchronize()
+
+        cache, (source, dest) = await self.emptied("host"), self.pair(FORMS[2])
+        streams, on_gpu = [torch.cuda.Stream(), torch.cuda.Stream()], self.on_gpu.clone()
+        pinned = torch.empty_like(self.pinned, pin_memory=True)
+        await cache.put(self.tokens, source.kv)
+        (own_s, hit), (bare_s, _) = await seconds(own), await seconds(bare)
+        self.check(hit, "host", source, dest)
+        return {("a put and a get at once", FORMS[2]): (2 * self.rate(own_s), 2 * self.rate(bare_s))}
+
+    async def by_layer(self):
+        """The prefill is a product for each layer, as often as makes it about as long as the load."""
+
+        async def load(by_layer, layers, products):
+            hit = await cache.get(self.tokens, dest.kv, by_layer=by_layer)
+            for layer in range(layers):
+                hit.wait_layer(layer)
+                for _ in range(products):
+                    torch.mm(matrix, matrix, out=product)
+            torch.cuda.current_stream().synchronize()
+            return hit
+
+        async def timed(*arguments):
+            taken_s, hit = await seconds(load, *arguments)
+            await hit.copied
+            return 1000 * taken_s, hit
+
+        cache, (source, dest), layers = await self.emptied("host"), self.pair(FORMS[2]), self.spec.layers
+        matrix = self.matrix[: len(self.matrix) // 2, : len(self.matrix) // 2].contiguous()
+        product = matrix @ matrix
+        await cache.put(self.tokens, source.kv)
+        all_ms, hit = await timed(True, layers, 0)
+        self.check(hit, "host", source, dest)
+        (first_ms, _), (plain_ms, _), (one_each_ms, _) = [
+            await timed(*own) for own in [(True, 1, 0), (False, 0, 0), (False, layers, 1)]
+        ]
+        products = min(max(round(plain_ms / max(one_each_ms - plain_ms, 1e-3)), 1), PRODUCTS // layers * 4)
+        overlapped_ms, in_turn_ms = [(await timed(by_layer, layers, products))[0] for by_layer in (True, False)]
+        return {
+            ("get by layer", FORMS[2]): (self.rate(all_ms / 1000), await self.bus("get")),
+            ("the first layer of a get, by layer and not", "ms"): (first_ms, plain_ms),
+            ("a load and a prefill, by layer and not", "ms"): (overlapped_ms, in_turn_ms),
+        }
+
+    async def attached(self):
+        async def save():
+            request.computed(len(self.tokens), tokens, source.table)
+            await cache.flush()
+
+        async def load():
+            request.load(dest.table)
+            while not (loaded := (await pools[1].poll(timeout=60)).loaded):
+                pass
+            return loaded[0][1]
+
+        cache, (source, dest), tokens = await self.emptied("host"), self.pair(FORMS[2]), [*self.tokens, 0]
+        pools = [cache.attach(own.layers) for own in (source, dest)]
+        request = pools[0].request(tokens)
+        save_s, _ = await seconds(save)
+        request.release()
+        request = pools[1].request(tokens)
+        load_s, hit = await seconds(load)
+        request.release()
+        self.check(hit, "host", source, dest)
+        return {
+            ("an attached pool's save", FORMS[2]): (self.rate(save_s), await self.bus("put")),
+            ("an attached pool's load", FORMS[2]): (self.rate(load_s), await self.bus("get")),
+        }

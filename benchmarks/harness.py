@@ -4,7 +4,9 @@ import asyncio
 import mmap
 import os
 import re
+import sys
 import tempfile
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +15,8 @@ import numpy as np
 import uvloop
 
 from kvtier.settings.units import MIB
+
+SHORT_SWITCH_INTERVAL_S = 0.0001
 
 directory_option = click.option(
     "--dir", "parent", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to test."
@@ -44,6 +48,25 @@ def scratch(parent):
     with tempfile.TemporaryDirectory(prefix="kvtier-bench-", dir=parent) as directory:
         yield Path(directory)
     os.sync()  # so that the next run does not pay for this one's discards
+
+
+@contextmanager
+def busy_thread(switch_interval_s):
+    """Run Python that never gives the GIL up by itself."""
+
+    def spin():
+        while not stop.is_set():
+            sum(range(100))
+
+    stop, before_s = threading.Event(), sys.getswitchinterval()
+    sys.setswitchinterval(switch_interval_s)
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(before_s)
 
 
 def row(*cells):

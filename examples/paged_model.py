@@ -34,13 +34,13 @@ class PagedModel:
         self.pool = torch.zeros(layers, 2, pages, PAGE_TOKENS, heads, dim, device=self.device)
 
     @torch.inference_mode()
-    def step(self, batch):
-        """Run a batch of pieces, and return the token that follows each."""
+    def step(self, batch, before_layer=lambda layer: None):
+        """Run a batch of pieces, and return the token that follows each. A layer's pages are used after its hook."""
         tokens = self._tensor([token for piece in batch for token in piece.tokens[piece.start : piece.stop]])
         positions = self._tensor([at for piece in batch for at in range(piece.start, piece.stop)])
         slots = [self._slots(piece) for piece in batch]
         counts = [piece.stop - piece.start for piece in batch]
-        paged = {"pool": self.pool.flatten(2, 3), "slots": slots, "counts": counts}
+        paged = {"pool": self.pool.flatten(2, 3), "slots": slots, "counts": counts, "before_layer": before_layer}
         hidden = self.model.model(tokens[None], position_ids=positions[None], use_cache=False, **paged)
         last = hidden.last_hidden_state[0, self._tensor(counts).cumsum(0) - 1]
         return self.model.lm_head(last).argmax(-1).tolist()
@@ -54,8 +54,9 @@ class PagedModel:
         return torch.tensor(numbers, device=self.device)
 
 
-def paged_attention(module, queries, keys, values, _mask, *, pool, slots, counts, scaling, **_):
+def paged_attention(module, queries, keys, values, _mask, *, pool, slots, counts, before_layer, scaling, **_):
     """Write each sequence's new keys and values to its pages, and attend to all that it has there."""
+    before_layer(module.layer_idx)
     layer, outputs = pool[module.layer_idx], []
     new = torch.cat([keys, values]).transpose(1, 2).split(counts, 1)
     for own_queries, own_new, own_slots in zip(queries.split(counts, 2), new, slots, strict=True):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kvtier.errors import KVTierError
 from kvtier.memory.arena import Arena
 from kvtier.memory.copier import SCRATCH_BYTES
+from kvtier.runtime import clock
 from kvtier.runtime.waiting import Tasks
 from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
@@ -17,6 +18,9 @@ from kvtier.settings.units import format_size
 
 if TYPE_CHECKING:
     from kvtier.memory.gpu import Gpu  # imports torch
+
+RETRY_S = 5.0
+"""Between tries to take scratch on a full GPU. Each makes torch empty its cache, which waits for the device."""
 
 log = logging.getLogger("kvtier")
 
@@ -30,7 +34,8 @@ class CacheGpus:
         """The `torch.device` that `hbm.device` names."""
         self.with_scratch: set[Gpu] = set()
         self._first: Gpu | None = None
-        self._is_named = self._has_warned = False
+        self._is_named = False
+        self._retry_at_s: float | None = None
         self._unpinned: Sequence[Arena] = ()
 
     def choose(self, *, may_guess: bool) -> None:
@@ -78,10 +83,11 @@ class CacheGpus:
         if self._unpinned:
             arenas, self._unpinned = self._unpinned, ()
             self._tasks.spawn(self._pin(arenas, gpu))
-        if not (has_scratch := self._reserve(gpu)) and not self._has_warned:
-            self._has_warned = True
-            log.warning("%s Until it has, gets and puts end with the reason 'full'.", _no_room(gpu))
-        return has_scratch
+        if gpu not in self.with_scratch and clock.now_s() >= (self._retry_at_s or 0) and not self._reserve(gpu):
+            if self._retry_at_s is None:
+                log.warning("%s Until it has, gets and puts end with the reason 'full'.", _no_room(gpu))
+            self._retry_at_s = clock.now_s() + RETRY_S
+        return gpu in self.with_scratch
 
     def close(self) -> None:
         while self.with_scratch:

@@ -58,10 +58,11 @@ class Chunks:
 
     @property
     def on_gpu(self) -> bool:
-        return self.stream.gpu is not None
+        return self.stream.fence is not None
 
     def cut(self, start: int, stop: int) -> "Chunks":
-        return replace(self, first=self.first + start, count=stop - start, whole=self._whole())
+        given = self.view, self.block, self.step, self.first + start, stop - start, self.start, self.stream
+        return Chunks(*given, self.layers, self._whole(), self.tables)  # several times as fast as `replace`
 
     def lend(self) -> HostBuffers | None:
         """Return the chunks for a drive to use in place, if they are on the CPU and every run is whole memory pages."""

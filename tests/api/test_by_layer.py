@@ -287,8 +287,9 @@ async def test_a_hit_does_not_keep_a_pool_alive_once_it_is_copied():
         assert copy.copied
 
 
-async def test_misses_and_plain_gets_have_nothing_to_wait_for_and_misuse_is_refused():
-    async with open_cache(MODEL) as cache:
+@pytest.mark.parametrize("enabled", [True, False])
+async def test_misses_and_plain_gets_have_nothing_to_wait_for_and_misuse_is_refused(enabled):
+    async with open_cache(MODEL, enabled=enabled) as cache:
         for hit in await cache.get(TOKENS, by_layer=True), await cache.get(TOKENS):
             hit.wait_layer(LAST)
             assert hit.copied and hit.tokens == 0

@@ -57,6 +57,7 @@ def test_the_footprint_counts_scratch_if_the_settings_name_a_gpu():
 
 async def test_a_gpu_without_room_for_scratch_is_named_as_the_cause(late_gpu, monkeypatch, caplog):
     async with open_cache(MODEL) as cache:
+        monkeypatch.setattr("kvtier.engine.gpus.RETRY_S", 0)
         with monkeypatch.context() as full:
             full.setattr(Lane, "_allocate", no_room)
             with pytest.raises(kvtier.KVTierError, match=r"no room for the 280 ?MiB"):

@@ -5,21 +5,20 @@ The speed shows only whether the host keeps the bus busy. Kernels take no time.
 
 import statistics
 import sys
-import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 
 import kvtier
+from benchmarks.harness import SHORT_SWITCH_INTERVAL_S, busy_thread
 from tests.system.cuda import stand_in
 
 BUS_BYTES_PER_S = 50e9
 SPEC = kvtier.KVSpec(model="Llama-3-8B", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16")
 TOKENS = list(range(8192))
 ROUNDS = 15
-SHORT_SWITCH_INTERVAL_S = 0.0001
 
 
 def forms():
@@ -30,32 +29,6 @@ def forms():
     slots = [[empty(16384, 8, 128) for _ in range(2)] for _ in range(32)]
     table = torch.randperm(16384)[:8192]
     yield "token slots", kvtier.Paged(slots, table, axes="layer kv token head dim", page_tokens=1)
-
-
-@contextmanager
-def busy_thread():
-    def spin():
-        while not stop.is_set():
-            sum(range(100))
-
-    stop = threading.Event()
-    (thread := threading.Thread(target=spin)).start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
-@contextmanager
-def busy_thread_that_yields_soon():
-    before_s = sys.getswitchinterval()
-    sys.setswitchinterval(SHORT_SWITCH_INTERVAL_S)
-    try:
-        with busy_thread():
-            yield
-    finally:
-        sys.setswitchinterval(before_s)
 
 
 def calls_on(cache):
@@ -91,13 +64,13 @@ def share_of_bus(prepare, call, beside):
 
 def main():
     stand_in.simulate_bus(BUS_BYTES_PER_S)
-    print("| Call | Kernels | Copies | Pageable | Table bytes | Bus used | Beside a busy thread | That yields soon |")
+    beside = [nullcontext, *(partial(busy_thread, own) for own in (sys.getswitchinterval(), SHORT_SWITCH_INTERVAL_S))]
+    print("| Call | Kernels | Copies | Pageable | Table bytes | Bus used ", end="")
+    print("| Beside a busy thread | The same, switch interval 0.1 ms |")
     print("|---" * 8 + "|")
     with kvtier.BlockingKVCache(SPEC, kvtier.Settings(host={"capacity": "1GiB"})) as cache:
         for name, prepare, call in calls_on(cache):
-            shares = [
-                share_of_bus(prepare, call, own) for own in (nullcontext, busy_thread, busy_thread_that_yields_soon)
-            ]
+            shares = [share_of_bus(prepare, call, own) for own in beside]
             prepare()
             with stand_in.logged() as calls:
                 call()
