@@ -16,10 +16,10 @@ from tests.support.paged_engine import PagedEngine, WrongKv, settings, settle
 MODELS = {"rows": (FULL, INDEX), "windows": (FULL, SHORT, LONG), "states": (SSM,), "all": EVERY_KIND}
 
 
-async def serve(cache, seed, turns=14):
+async def serve(cache, seed, turns=14, by_layer=False):
     """Run conversations with chunked prefill, drafts, preemption and aborts. Return what happened how often."""
     chance, engine, seen = random.Random(seed), PagedEngine(cache.spec), Counter()
-    pool, waiting, running = cache.attach(engine.pools), [], []
+    pool, waiting, running = cache.attach(engine.pools, by_layer=by_layer), [], []
     moments = itertools.count(1)
 
     def arrive(before):
@@ -62,6 +62,7 @@ async def serve(cache, seed, turns=14):
                 waiting.append(seq)
         loaded, free = await pool.poll(timeout=chance.choice([0, 0, 10]))
         engine.take_back(free)
+        pool.wait_layer(FULL.layers - 1)
         for seq, hit in loaded:
             assert hit.tokens < len(seq.tokens)
             engine.check(seq.tokens, hit.tokens, seq.table)
@@ -82,6 +83,14 @@ async def test_every_hit_is_right_and_every_page_comes_back_before_and_after_a_r
         async with kvtier.KVCache(hybrid(*MODELS[model]), own) as cache:
             seen = await serve(cache, seed)
         assert seen[tier] and seen["preempted"]
+
+
+async def test_every_hit_is_right_layer_by_layer_when_ram_is_too_small_for_all(store, layer_gate):
+    layer_gate.let()
+    own = settings(host={"capacity": "256KiB"}, ssd={"path": store, "capacity": "16MiB"})
+    async with kvtier.KVCache(hybrid(*EVERY_KIND), own) as cache:
+        seen = await serve(cache, 0, by_layer=True)
+    assert seen["host"] + seen["ssd"] and seen["preempted"]
 
 
 async def test_a_loop_needs_no_change_when_the_cache_is_off(store):

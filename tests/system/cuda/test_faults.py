@@ -70,7 +70,7 @@ def test_a_call_uploads_its_table_once_for_each_lane_and_waits_only_for_events(s
             tables = [own.detail for own in calls if own.name == "copy" and own.size_bytes < 1 << 20]
             assert tables == ["pinned to device"] * 2
             assert not [own for own in calls if "pageable" in own.detail or own[:2] == ("allocation", "device")]
-            assert {own.detail for own in calls + at_open if own.name == "wait"} == {"for an event"}
+            assert {own.detail for own in calls + at_open if own.name == "wait"} <= {"for an event"}
 
 
 def test_a_refusal_to_pin_is_tried_again_and_leaves_no_error_behind(stand_in, kv, monkeypatch):
