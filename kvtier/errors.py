@@ -13,6 +13,10 @@ class Overloaded(KVTierError):
     """A request got no slot in time."""
 
 
+class StoreUnavailable(KVTierError):
+    """A store is absent, damaged or busy. Unlike a mistake in the settings, that may pass."""
+
+
 @contextmanager
 def explained(what: str) -> Iterator[None]:
     """Turn an error of the system into misuse, with `what` before its cause."""

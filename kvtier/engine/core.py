@@ -148,6 +148,8 @@ class Engine(Lifecycle):
                 if not ((task := asyncio.current_task()) and task.cancelling()):
                     self.check()  # the caller was not cancelled: a close has cancelled the work that it waited for
                 raise
+            if self._tasks.was_stopped:
+                self.check()
         return first if self.purges.due else self._held_until(keys, first)
 
     async def sizes(self, keys: Sequence[Key], timeout_s: float | None) -> list[int | None]:

@@ -53,4 +53,4 @@ class Flusher:
         return True
 
     def _written_bytes(self) -> int:
-        return sum(tier.links.write.link.meter.moved_bytes for tier in self._tiers if tier.links)
+        return sum(links.write.link.meter.moved_bytes for tier in self._tiers for links in tier.link_sets.values())

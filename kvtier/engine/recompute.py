@@ -60,11 +60,13 @@ class LoadEstimator:
         starts = zip((args.first, *(stretch.stop for stretch in stretches)), stretches, strict=False)
         first_read = next((chain.keys[start] for start, stretch in starts if io_queues.keys() & stretch.links), None)
 
+        devices = {f"{name}_read": len(tier.link_sets) for tier in self._tiers for name in tier.link_sets}
+
         @cache
         def announced(link: str) -> dict[Flow, int]:
             """Return what the other gets will move over a link. Gets that begin at the same block share their reads."""
             return {
-                other: 0 if link in io_queues and key == first_read else link_bytes[link]
+                other: 0 if link in io_queues and key == first_read else link_bytes[link] // devices.get(link, 1)
                 for other, (key, link_bytes) in self._accepted.items()
             }
 
@@ -73,7 +75,9 @@ class LoadEstimator:
             stretches,
             self._prefill[chain.namespace],
             self._chunk_tokens,
-            lambda link, size_bytes: queues[link].link.estimate_s(size_bytes, chain.tenant, announced(link), now_s),
+            lambda link, size_bytes: queues[link].link.estimate_s(
+                size_bytes // devices.get(link, 1), chain.tenant, announced(link), now_s
+            ),
             ends,
             beside,
         )

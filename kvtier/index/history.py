@@ -23,6 +23,7 @@ class MissCause(Enum):
     PURGED = "purged", "was purged from {tier}"
     DAMAGED = "damaged", "failed its checksum on {tier}"
     IO_ERROR = "damaged", "met an I/O error on {tier}"
+    DRIVE_OUT = "out_of_service", "lay on a drive of {tier} that went out of service"
     SHORT_PREFIX = "not_admitted", "was kept off {tier}, because its prefix is under {tier}.min_prefix_tokens"
     DECODE = "not_admitted", "was kept off {tier}, because {tier}.admit_decode is off"
     WRITE_BUDGET = "not_admitted", "was kept off {tier}, because ssd.write_budget_per_day was spent"

@@ -19,7 +19,7 @@ except ImportError as error:
 __all__ = ["Collector"]
 
 _OWN_LABELS = (
-    *("call", "direction", "error", "handle", "kind", "le", "length"),
+    *("call", "direction", "drive", "error", "handle", "kind", "le", "length"),
     *("link", "list", "reason", "sign", "source", "state", "tier"),
 )
 _PRESSURE_SIGNS = "cgroup", "ram", "swap", "psi"  # each has a series, whether or not this machine has its reading
@@ -34,6 +34,12 @@ def _by(label: str, found: _Stats) -> _Rows:
 
 def _ssd(stats: _Stats) -> _Rows:
     return [({}, stats["tiers"]["ssd"])] if "ssd" in stats["tiers"] else []
+
+
+def _drives(stats: _Stats) -> _Rows:
+    """A store on one drive has no label for it."""
+    drives = stats["tiers"]["ssd"]["drives"] if "ssd" in stats["tiers"] else []
+    return [({"drive": own["path"]} if drives[1:] else {}, own) for own in drives]
 
 
 def _shared(stats: _Stats) -> _Rows:
@@ -106,7 +112,7 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         },
     ),
     (
-        _ssd,
+        _drives,
         {
             "flash_written_bytes_total": ("flash_bytes", "Payloads, rewrites and index pages from this process."),
             "flash_rewritten_bytes_total": ("rewritten_bytes", "Bytes that reclaim wrote again."),
@@ -119,7 +125,7 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         },
     ),
     (
-        lambda stats: [({}, ssd["drive"]) for _, ssd in _ssd(stats) if ssd["drive"]],
+        lambda stats: [(labels, own["drive"]) for labels, own in _drives(stats) if own["drive"]],
         {
             "drive_host_written_bytes_total": ("host_written_bytes", "What an FDP drive has been sent, by anyone."),
             "drive_media_written_bytes_total": ("media_written_bytes", "What an FDP drive has written to its media."),

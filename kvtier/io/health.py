@@ -33,10 +33,16 @@ class MonitoredDrive:
     """A `Drive` behind a circuit breaker."""
 
     def __init__(
-        self, drive: Drive, probe_offset: int, timeout_s: float, tasks: Tasks, on_change: Callable[[], None]
+        self,
+        drive: Drive,
+        probe_offset: int,
+        timeout_s: float,
+        tasks: Tasks,
+        on_change: Callable[[], None],
+        where: object = "ssd.path",
     ) -> None:
         """Probes write to the page at `probe_offset`. `on_change` is called when `in_service` has changed."""
-        self.in_service = True
+        self.in_service, self._where = True, where
         self.outages = self.failed_syncs = 0
         self._drive, self._probe_offset, self._tasks, self._on_change = drive, probe_offset, tasks, on_change
         self._timeout_s = max(timeout_s, MIN_TIMEOUT_S)
@@ -48,6 +54,10 @@ class MonitoredDrive:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._probe_s, self._back_s = _FIRST_PROBE_S, 0.0
         self._closed = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
 
     def read(self, commands: list[Command], keep: object) -> asyncio.Future[None]:
         return self._watch("read", commands, self._drive.read(commands, keep)) if self.in_service else _refuse(commands)
@@ -73,9 +83,9 @@ class MonitoredDrive:
         self._stop_timers()
         self._drive.close()
 
-    async def unless_hung(self, work: asyncio.Future[Any]) -> None:
+    async def unless_hung(self, work: asyncio.Future[Any], timeout_s: float | None = None) -> None:
         """Wait for work, but only while the drive is in service. The caller must never reuse the work's memory."""
-        await asyncio.wait([work, self._gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([work, self._gone], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
 
     def _watch(self, kind: str, commands: list[Command], work: asyncio.Future[Any]) -> asyncio.Future[Any]:
         self._running[work] = self._ticks
@@ -110,7 +120,7 @@ class MonitoredDrive:
             return
         self.in_service, self.outages = False, self.outages + 1
         self._gone.set_result(None)
-        log.warning("The SSD is out of service: %s. %s.", why, then)
+        log.warning("The SSD is out of service at %s: %s. %s.", self._where, why, then)
         if clock.now_s() - self._back_s > _STABLE_S:
             self._probe_s = _FIRST_PROBE_S
         self._probe_later()
@@ -128,7 +138,7 @@ class MonitoredDrive:
             return
         self.in_service, self._back_s, self._gone = True, clock.now_s(), self._loop.create_future()
         self._failures = dict.fromkeys(self._failures, 0)
-        log.warning("The SSD is back in service.")
+        log.warning("The SSD is back in service at %s.", self._where)
         self._on_change()
 
     async def _answers(self) -> bool:

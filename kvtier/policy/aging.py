@@ -17,7 +17,7 @@ from kvtier.columns import Numbers, column, extend, fill, lacking
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import STORED, BlockIndex, Space
 from kvtier.index.tags import Scope
-from kvtier.policy.reclaim import SegmentFacts, live_capacity_bytes, spares
+from kvtier.policy.reclaim import SegmentFacts, spares
 
 _REWRITE_SHARE = 0.08  # the bytes that reclaim may rewrite for each byte that is put
 _MAX_BALANCE = 0.1  # the limit on credit and on debt, as a share of the log
@@ -29,12 +29,12 @@ _SCANS_PER_LOG = 128  # a scan for idle blocks reads a column of all blocks, so 
 class LogBlockIndex(BlockIndex):
     """The index of a log. It also keeps each block's time of last use, and reclaim's balance."""
 
-    def __init__(self, segments: int, segment_bytes: int, policy: Policy, space: Space) -> None:
+    def __init__(self, capacity_bytes: int, log_bytes: int, policy: Policy, space: Space) -> None:
         self._used_at = column("Q")
         self._now = self._scan_at = self._crowded_until = 0
-        self._segments, self._segment_bytes = segments, segment_bytes
-        self._balance_bytes = self._max_balance_bytes = _MAX_BALANCE * segments * segment_bytes
-        super().__init__(live_capacity_bytes(segments, segment_bytes), policy, space)
+        self._log_bytes = log_bytes
+        self._balance_bytes = self._max_balance_bytes = _MAX_BALANCE * log_bytes
+        super().__init__(capacity_bytes, policy, space)
 
     def commit(self, slots: Sequence[int]) -> None:
         super().commit(slots)
@@ -48,29 +48,47 @@ class LogBlockIndex(BlockIndex):
         """Once the log has been filled, a spare block would cost wear, and the room of blocks that can still hit."""
         return min(self.capacity_bytes - self._now, super().spare_room_bytes(scope))
 
+    def limit(self, capacity_bytes: int) -> None:
+        """Change the capacity, as a drive comes or goes. The next eviction goes by it."""
+        self.capacity_bytes = capacity_bytes
+
+    def renew(self, slots: Sequence[int], newer_bytes: int) -> None:
+        """Make these live blocks the most recent, with an idle time of `newer_bytes`. It does not count as a use."""
+        self.policy.renew(slots)
+        fill(self._used_at, slots, max(self._now - newer_bytes, 0))
+        if self.quotas is not None:
+            self.quotas.touch(slots)
+
+    def evict_down_to(self, used_bytes: int) -> None:
+        self._evict(used_bytes)
+
     def note_rewritten(self, size_bytes: int) -> None:
         self._credit(-size_bytes)
 
     def evict_idle(
-        self, candidates: Callable[[], Iterable[SegmentFacts]], first_segments: Callable[[Numbers], Numbers]
+        self,
+        segments: int,
+        segment_bytes: int,
+        candidates: Callable[[], Iterable[SegmentFacts]],
+        first_segments: Callable[[Numbers], Numbers],
     ) -> bool:
         """If reclaim is in debt, evict the idle blocks of the cheapest segments. Return whether one became a spare.
 
         Segments are compared by their live bytes, with each block discounted for its idle time beyond the limit.
-        `first_segments` gives the number of the segment in which each block begins.
+        `first_segments` gives the number of the segment in which each block begins, or less than 0 on another drive.
         """
         if self._balance_bytes >= 0 or self._now < self._scan_at:
             return False
         # While every tenant fits in its quota, one tenant's writes must not age out another's blocks.
         if self.quotas and self._now >= self._crowded_until:
             return False
-        count = max(self._segments // _SCANS_PER_LOG, 1)
-        self._scan_at = self._now + (count - 1) * self._segment_bytes
+        count = max(segments // _SCANS_PER_LOG, 1)
+        self._scan_at = self._now + (count - 1) * segment_bytes
         debt = -self._balance_bytes / self._max_balance_bytes
-        max_idle = _LONGEST_IDLE * (_SHORTEST_IDLE / _LONGEST_IDLE) ** debt * self._segments * self._segment_bytes
+        max_idle = _LONGEST_IDLE * (_SHORTEST_IDLE / _LONGEST_IDLE) ** debt * self._log_bytes
         slots, lost_worth = self._idle(max_idle)
         numbers = first_segments(slots)
-        discount = np.bincount(numbers, lost_worth, self._segments).tolist()
+        discount = np.bincount(numbers[numbers >= 0], lost_worth[numbers >= 0], segments).tolist()
         live = (facts for facts in candidates() if facts.live_bytes)
         cheapest = heapq.nsmallest(count, live, lambda facts: facts.kept_bytes - discount[facts.number])
         chosen = [facts.number for facts in cheapest]
@@ -106,7 +124,7 @@ class LogBlockIndex(BlockIndex):
 
     def _evict(self, down_to_bytes: int) -> bool:
         if self.used_bytes > down_to_bytes:
-            self._crowded_until = self._now + round(_LONGEST_IDLE * self._segments * self._segment_bytes)
+            self._crowded_until = self._now + round(_LONGEST_IDLE * self._log_bytes)
         return super()._evict(down_to_bytes)
 
     def _set_live(self, slots: Sequence[int], costs: Sequence[int], live: bool) -> None:

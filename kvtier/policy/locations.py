@@ -4,7 +4,6 @@ A placed block has one valid copy, of one or more extents. While the block is li
 segment that has one of those extents, since reclaiming any of them rewrites all of it.
 """
 
-from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,10 +13,9 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, scatter
-from kvtier.eviction.base import Policy
 from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.packing import Extent
-from kvtier.policy.reclaim import SegmentFacts
+from kvtier.policy.reclaim import SegmentFacts, live_capacity_bytes
 
 
 class Geometry(Protocol):
@@ -46,21 +44,20 @@ class SegmentUsage:
 S = TypeVar("S", bound=SegmentUsage)
 
 
-class BlockLocations(ABC, Generic[S]):
-    """One process's index of a log, with the place of each block. It is the `Space` of that index."""
+class BlockLocations(Generic[S]):
+    """The place of each block in one log, as one process knows it. The index's `Space` must pass its calls on."""
 
-    keeps_evicted = True
-
-    def __init__(self, geometry: Geometry, segments: list[S], policy: Policy) -> None:
+    def __init__(self, geometry: Geometry, segments: list[S], blocks: LogBlockIndex) -> None:
         self.segments = segments
         self._header_bytes, self._stride_bytes = geometry.header_bytes, geometry.stride_bytes
         self._offset = column("Q")  # of each slot's first extent, or 0 if it is not placed
         self._split: dict[int, Sequence[Extent]] = {}  # all extents of the blocks that have several
-        self.blocks = LogBlockIndex(len(segments), geometry.segment_bytes, policy, self)
-
-    @abstractmethod
-    def cost(self, size_bytes: int) -> int:
-        """Return how much of a segment a block of this size uses up."""
+        self._segment_bytes = geometry.segment_bytes
+        self.blocks = blocks
+        self.live_bytes = 0
+        """The cost of the live blocks that lie here. Unlike in a segment's figure, each counts once."""
+        self.capacity_bytes = live_capacity_bytes(len(segments), geometry.segment_bytes)
+        self.grow(len(blocks.state) - len(self._offset))
 
     def grow(self, extra: int) -> None:
         extend(extra, self._offset)
@@ -122,7 +119,7 @@ class BlockLocations(ABC, Generic[S]):
 
     def evict_idle(self, candidates: Callable[[], Iterable[SegmentFacts]]) -> bool:
         """Reclaim's first step: evict idle blocks if it has rewritten too much. Return whether that made a spare."""
-        return self.blocks.evict_idle(candidates, self._first_segments)
+        return self.blocks.evict_idle(len(self.segments), self._segment_bytes, candidates, self._first_segments)
 
     def _locate(
         self, slots: Sequence[int], offsets: Sequence[int], split: dict[int, Sequence[Extent]]
@@ -133,6 +130,7 @@ class BlockLocations(ABC, Generic[S]):
         for number, own in (groups := self.by_segment(slots)).items():
             self.segments[number].members.extend(own)
             self._count_in(number, having(self.blocks.live, own), 1)
+        self.live_bytes += sum(self.blocks.costs(having(self.blocks.live, slots)))
         return groups
 
     def _spanning(self, slots: Sequence[int]) -> Iterable[int]:
@@ -142,8 +140,10 @@ class BlockLocations(ABC, Generic[S]):
         return (np.frombuffer(self._offset, np.int64)[slots] - self._header_bytes) // self._stride_bytes
 
     def _count(self, slots: Sequence[int], sign: int) -> None:
-        for number, own in self.by_segment(slots).items():
-            self._count_in(number, own, sign)
+        if placed := having(self._offset, slots):
+            self.live_bytes += sign * sum(self.blocks.costs(placed))
+            for number, own in self.by_segment(placed).items():
+                self._count_in(number, own, sign)
 
     def _count_in(self, number: int, slots: Sequence[int], sign: int) -> None:
         self.segments[number].live_bytes += sign * sum(self.blocks.costs(slots))

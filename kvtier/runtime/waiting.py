@@ -121,6 +121,7 @@ class Tasks:
 
     def __init__(self) -> None:
         self.running: set[asyncio.Task[Any]] = set()
+        self.was_stopped = False
 
     def spawn(self, work: Coroutine[Any, Any, T], *, logged: bool = True) -> asyncio.Task[T]:
         """An exception that ends the task is logged, unless the caller handles it and turns `logged` off."""
@@ -131,7 +132,7 @@ class Tasks:
 
     async def stop(self, timeout_s: float) -> bool:
         """Cancel them all. Return whether they ended in time: one that waits for a hung device cannot."""
-        deadline_s = asyncio.get_running_loop().time() + timeout_s
+        deadline_s, self.was_stopped = asyncio.get_running_loop().time() + timeout_s, True
         while self.running and (left_s := deadline_s - asyncio.get_running_loop().time()) > 0:
             for task in self.running:
                 task.cancel()
@@ -140,8 +141,12 @@ class Tasks:
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self.running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            log_failure(error)
+        log_task_failure(task)
+
+
+def log_task_failure(task: asyncio.Future[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        log_failure(error)
 
 
 def log_failure(error: BaseException) -> None:

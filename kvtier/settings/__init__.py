@@ -26,6 +26,7 @@ from kvtier.settings.kinds import (
     at_least,
     few_unknown_names,
     path_of,
+    paths_of,
 )
 from kvtier.settings.quoting import quoted
 from kvtier.settings.units import GIB, KIB, MIB, Seconds, Size, as_typed
@@ -74,13 +75,13 @@ class HostSettings(TierSettings):
     """Resident from open to close, per process."""
 
 
-class SsdSettings(PersistentTierSettings):
-    """The tier on flash. The bytes of a block that reaches its `ttl` are erased from the drive."""
+class FlashSettings(PersistentTierSettings):
+    """All of the SSD tier's section but its path. A block that reaches its `ttl` has its bytes erased."""
 
-    path: Annotated[Path, path_of("a directory or a device")]
-    """A directory (missing, empty or a store), or a device that `kvtier store init` has prepared."""
     capacity: Annotated[Size, at_least(MIB)] | None = None
-    """The whole store's, fixed when it is made. Leave it out to open an existing store as it is."""
+    """The whole store's, on all drives. A store that exists is opened at the size that it has."""
+    required: bool = True
+    """When off, the cache opens without a store that is absent or damaged, and takes it up when it is back."""
     io: Annotated[Literal["auto", "passthru", "uring", "threads"], Folded] = "auto"
     """`auto` takes the best way, and warns if it falls back. An explicit choice that cannot be had is an error."""
     placement: Annotated[Literal["lifetime", "prompt", "phase", "worker", "none"], Folded] = "phase"
@@ -104,6 +105,26 @@ class SsdSettings(PersistentTierSettings):
         if self.write_burst and self.write_burst >= (self.write_budget_per_day or 0):
             raise ValueError("ssd.write_burst is a part of ssd.write_budget_per_day, so set that, and set it higher")
         return self
+
+
+class DriveSettings(FlashSettings):
+    """The settings of one drive of a store."""
+
+    path: Annotated[Path, path_of("a directory or a device")]
+
+
+class SsdSettings(FlashSettings):
+    """The tier on flash."""
+
+    path: Annotated[Path | tuple[Path, ...], paths_of("a directory or a device")]
+    """A directory (missing, empty or a store), a device that `kvtier store init` has prepared, or a list of such."""
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.path if isinstance(self.path, tuple) else (self.path,)
+
+    def drives(self) -> list[DriveSettings]:
+        return [DriveSettings.model_construct(None, **dict(self) | {"path": path}) for path in self.paths]
 
 
 class SharedSettings(PersistentTierSettings):
@@ -325,7 +346,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _trace_outside_the_store(self) -> Self:
-        if self.trace and self.ssd and self.trace.path.absolute().is_relative_to(self.ssd.path.absolute()):
+        stores = self.ssd.paths if self.ssd else ()
+        if self.trace and any(self.trace.path.absolute().is_relative_to(path.absolute()) for path in stores):
             raise ValueError("trace.path must lie outside ssd.path, which is for the store alone")
         return self
 

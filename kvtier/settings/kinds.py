@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Collection
-from itertools import islice
+from itertools import islice, pairwise
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -55,14 +56,30 @@ def _device(value: object) -> str:
 
 
 def path_of(what: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: _path(value, what))
+
+
+def paths_of(what: str) -> BeforeValidator:
     def check(value: object) -> object:
-        if isinstance(value, list | tuple | set):
-            raise ValueError(f"must name {what}, not a list. Several places are not supported")
-        if not isinstance(value, str | os.PathLike):
-            raise ValueError(f"must name {what}, in text. In YAML, put it in quotation marks")
-        return parse_path(value, what)
+        if not isinstance(value, list | tuple):
+            return Path(_path(value, what))
+        if not 1 <= len(value) <= MAX_DRIVES:
+            raise ValueError(f"must list from 1 to {MAX_DRIVES} places, not {len(value)}")
+        paths = tuple(Path(_path(own, what)) for own in value)
+        places = sorted(Path(os.path.realpath(path)) for path in paths)
+        if any(later.is_relative_to(earlier) for earlier, later in pairwise(places)):
+            raise ValueError("names one place twice, or one inside another")
+        return paths
 
     return BeforeValidator(check)
+
+
+def _path(value: object, what: str) -> str:
+    if isinstance(value, list | tuple | set):
+        raise ValueError(f"must name {what}, not a {type(value).__name__}")
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"must name {what}, in text. In YAML, put it in quotation marks")
+    return parse_path(value, what)
 
 
 def _ttl(seconds: float) -> float:
@@ -114,6 +131,8 @@ Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value
 DeviceName = Annotated[str, BeforeValidator(_device)]
 Url = Annotated[SecretStr, AfterValidator(_url)]
 KeyPrefix = Annotated[str, AfterValidator(_key_prefix)]
+
+MAX_DRIVES = 64
 
 
 class Section(BaseModel):

@@ -10,7 +10,7 @@ _MAX_CHARACTERS = 4095
 _VARIABLE = re.compile(r"(?<! )\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/)[^?#]*)", re.IGNORECASE)
 _NO_PATH = ("none", "null", "nil", "undefined", "true", "false", "yes", "no", "on", "off")
-_ONE_PLACE = "looks like a list, and several places are not supported. Name one"
+_ONE_PLACE = 'looks like several places in one text. Name one, or for ssd.path write a list: ["/one/kv", "/other/kv"]'
 _ELSEWHERE = "is not on this machine. Write a plain path, or file:///path"
 
 _NEVER = {

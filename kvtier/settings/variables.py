@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_settings import EnvSettingsSource
 
@@ -11,6 +11,8 @@ from kvtier.errors import KVTierError
 from kvtier.settings.files import parse_json
 from kvtier.settings.quoting import shortened
 from kvtier.settings.units import as_typed
+
+T = TypeVar("T")
 
 PREFIX = "kvtier_"
 KEY_VARIABLES = {
@@ -44,7 +46,11 @@ class Variables(EnvSettingsSource):
                     f"{shortened(variable, 80)} cannot keep the case of a tenant's name. "
                     'Give JSON in KVTIER_QUOTA_TENANT_SHARES, such as {"Acme": 0.5}.'
                 )
-            if rest:
+            if (name, rest) == ("ssd", "path") and text.lstrip().startswith("["):
+                values.setdefault(name, {})[rest] = _parsed(
+                    variable, text, list, 'list, such as ["/one/kv", "/other/kv"]'
+                )
+            elif rest:
                 values.setdefault(name, {})[rest] = _object(variable, text) if rest == "tenant_shares" else text
             else:
                 values[name] = _object(variable, text) if self._is_section(name) else text
@@ -79,12 +85,16 @@ def one_value(spellings: Iterable[str]) -> str:
 
 
 def _object(variable: str, text: str) -> dict[str, Any]:
+    return _parsed(variable, text, dict, "object")
+
+
+def _parsed(variable: str, text: str, kind: type[T], what: str) -> T:
     try:
         value = parse_json(text)
     except (ValueError, RecursionError) as error:
         cause = shortened(str(error))
     else:
-        if isinstance(value, dict):
+        if isinstance(value, kind):
             return value
         cause = "it holds another kind of value"
-    raise KVTierError(f"{variable} must hold a JSON object ({cause}). One setting is given like KVTIER_HOST_CAPACITY.")
+    raise KVTierError(f"{variable} must hold a JSON {what} ({cause}). One setting is given like KVTIER_HOST_CAPACITY.")

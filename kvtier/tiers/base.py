@@ -10,7 +10,7 @@ blocks it is offered. Every tier keeps these rules:
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -71,6 +71,11 @@ class Tier(Protocol):
         return True
 
     @property
+    def link_sets(self) -> Mapping[str, Links]:
+        """The queues of each of the tier's devices, by a name for the metrics. Blocks are spread evenly over those."""
+        return {self.name: self.links} if self.links else {}
+
+    @property
     def losses(self) -> int:
         """A count that grows whenever an admitted block may have been lost. A flush fails if it has grown."""
         return sum(self.blocks.counters.dropped_writes.values())
@@ -113,7 +118,7 @@ class Tier(Protocol):
 
     def route(self, last_link: str) -> Sequence[str]:
         """Return the links that a get from this tier crosses, given the one from host RAM to its destination."""
-        return f"{self.name}_read", last_link
+        return *(f"{name}_read" for name in self.link_sets), last_link
 
     def admission(self, put: PutInfo) -> Admission:
         """For a persistent tier: return the policy that decides which of one put's blocks are written here."""

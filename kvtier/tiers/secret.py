@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from kvtier.errors import KVTierError
-from kvtier.settings import SharedSettings, SsdSettings
+from kvtier.settings import FlashSettings, SharedSettings
 from kvtier.settings.variables import KEY_VARIABLES
 
 _KEY_BYTES, _MAX_FILE_BYTES = 32, 1024
@@ -27,7 +27,7 @@ class Secret:
         self._key, self.source = key, source
 
     @classmethod
-    def find(cls, settings: SsdSettings | SharedSettings) -> Self | None:
+    def find(cls, settings: FlashSettings | SharedSettings) -> Self | None:
         """Return the key of the section's `key_file`, else that of its variable, else None. This blocks."""
         if settings.key_file is not None:
             source = f"{_section(settings)}.key_file"
@@ -57,15 +57,15 @@ class Secret:
         return self.derive(b"check", owner)[:16]
 
 
-def is_given(settings: SsdSettings) -> bool:
+def is_given(settings: FlashSettings) -> bool:
     return settings.key_file is not None or bool(_variable(settings))
 
 
-def _section(settings: SsdSettings | SharedSettings) -> str:
-    return "ssd" if isinstance(settings, SsdSettings) else "shared"
+def _section(settings: FlashSettings | SharedSettings) -> str:
+    return "ssd" if isinstance(settings, FlashSettings) else "shared"
 
 
-def _variable(settings: SsdSettings | SharedSettings) -> str:
+def _variable(settings: FlashSettings | SharedSettings) -> str:
     return next((name for name in os.environ if name.upper() in KEY_VARIABLES[_section(settings)]), "")
 
 

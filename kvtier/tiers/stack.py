@@ -109,7 +109,7 @@ class TierStack:
 
 def link_queues(tiers: Sequence[Tier]) -> dict[str, LinkQueue]:
     """Return these tiers' own links, under the names that the metrics give them."""
-    linked = [(tier.name, tier.links._asdict()) for tier in tiers if tier.links]
+    linked = [(name, links._asdict()) for tier in tiers for name, links in tier.link_sets.items()]
     return {f"{name}_{direction}": queue for name, links in linked for direction, queue in links.items()}
 
 

@@ -60,8 +60,11 @@ async def test_what_would_not_open_fails(doctor, store, tmpfs):
     async with ssd_cache(store, 4 * MIB):
         pass
     assert "holds a store of 4 MiB" in doctor(ssd={"path": store}).stdout
+    other_size = checks(doctor("--json", ssd={"path": store, "capacity": "8MiB"}))["capacity"]
+    assert other_size["status"] == "warn" and "has 4MiB, and is used as it is" in other_size["found"]
+    both = checks(doctor("--json", ssd={"path": [str(store), str(new := store.parent / "new")], "capacity": "10MiB"}))
+    assert "A store of 6 MiB will be made" in both[f"disk {new}"]["found"] and "capacity" not in both
     for name, cause, settings in [
-        ("disk", "was made with 4MiB", {"ssd": {"path": store, "capacity": "8MiB"}}),
         ("disk", "is free", {"ssd": {"path": store.parent / "new", "capacity": "200TiB"}}),
         ("disk", "not a kvtier store", {"ssd": {"path": store.parent, "capacity": "8MiB"}}),
         ("O_DIRECT", "tmpfs", {"ssd": {"path": tmpfs, "capacity": "4MiB", "io": "uring"}}),

@@ -44,7 +44,8 @@ class Store:
         """Return the number of the latest rule that is erased, and each rule's kind, digest and number."""
         if pages := self.format == 2 and self._latest((20 * KIB, 52 * KIB), 12 * KIB, _RULES_SEED + 256):
             erased, count = struct.unpack_from("<II", pages, 16)
-            return erased, list(struct.iter_unpack("<B16s20xI8x", pages[2256:][: 49 * count]))
+            rules = struct.iter_unpack("<B16s20xI8x", pages[2264:][: 49 * count])
+            return erased, [(kind & 0x7F, digest, number) for kind, digest, number in rules]
         pages = self._latest((20 * KIB, 52 * KIB), 12 * KIB, _RULES_SEED)
         erased, count = struct.unpack_from("<II", pages, 16)
         return erased, list(struct.iter_unpack("<B4sI", pages[72:][: 9 * count]))

@@ -6,11 +6,17 @@ import pytest
 
 from kvtier.eviction import POLICIES
 from kvtier.keys import NO_KEY
+from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.locations import BlockLocations, SegmentUsage
 from kvtier.policy.reclaim import SegmentFacts, stranded, victims
 
 
 class Locations(BlockLocations):
+    keeps_evicted = True
+
+    def __init__(self, geometry, segments, policy):
+        super().__init__(geometry, segments, LogBlockIndex(400, 800, policy, self))
+
     def cost(self, size_bytes):
         return size_bytes
 

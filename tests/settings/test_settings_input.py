@@ -45,7 +45,7 @@ def test_a_path_is_the_place_that_was_meant(monkeypatch, text):
 @pytest.mark.parametrize(
     ("cause", "values"),
     [
-        ("list", ["/a,/b", "/a, /b", "/a:/b", "/a;/b", "/a /b", "a,b", "a:b", "/a,", '["/a"]', ["/a", "/b"], ("/a",)]),
+        ("list", ["/a,/b", "/a, /b", "/a:/b", "/a;/b", "/a /b", "a,b", "a:b", "/a,", '["/a"]']),
         ("this machine", ["s3://bucket/kv", "nas:/export", "file://mnt/kv", "file:kv", "C:\\kv", Path("s3://b/kv")]),
         ("variable", ["$UNSET/kv", "${UNSET}/kv", "/mnt/$BLANK", "${UNSET:-/mnt}/kv", "$(POD)/kv"]),
         ("placeholder", ["/mnt/kv{rank}", "/mnt/{{ dir }}/kv", "%TEMP%/kv", "/mnt/kv%d", "<dir>/kv", "$NESTED"]),

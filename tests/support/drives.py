@@ -1,6 +1,8 @@
 """A real drive with faults in front of it."""
 
 import asyncio
+import os
+from pathlib import Path
 
 from kvtier.tiers.ssd.store import access
 
@@ -14,13 +16,15 @@ class Faults:
         self.errno = {}
         """Commands of these kinds fail."""
         self.only = lambda commands: True
+        self.at = None
+        """If set, only the drive at this path has the faults."""
         self.waiting = []
         self.issued = []
         open_drive = access.open_drive
 
         def open_faulty(*arguments):
             drive, how = open_drive(*arguments)
-            return _Drive(drive, self), how
+            return _Drive(drive, self, Path(os.readlink(f"/proc/self/fd/{arguments[0].fileno()}")).parent), how
 
         monkeypatch.setattr(access, "open_drive", open_faulty)
 
@@ -43,8 +47,8 @@ class _Commands(list):
 
 
 class _Drive:
-    def __init__(self, drive, faults):
-        self._drive, self._faults = drive, faults
+    def __init__(self, drive, faults, path):
+        self._drive, self._faults, self._path = drive, faults, path
 
     def read(self, commands, keep):
         return self._run("read", commands, keep, lambda: self._drive.read(commands, keep))
@@ -66,7 +70,11 @@ class _Drive:
         faults, batch = self._faults, _Commands(commands)
         batch.keep = keep
         faults.issued.append((kind, batch))
-        if not faults.only(batch) or (kind not in faults.hung and kind not in faults.errno):
+        if (
+            faults.at not in (None, self._path)
+            or not faults.only(batch)
+            or (kind not in faults.hung and kind not in faults.errno)
+        ):
             return issue()
         future = asyncio.get_running_loop().create_future()
         if kind in faults.errno:

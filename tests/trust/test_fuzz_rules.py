@@ -45,7 +45,7 @@ def rule_bodies(draw):
     head = rule_pages._HEADER.pack(*fields, draw(st.sampled_from([bytes(16), clock.boot_id()])))
     if is_short:
         return b"1" + head + b"".join(rule_pages._SHORT_RULE.pack(*rule) for rule in rules)
-    fleets = rule_pages._FLEETS.pack(draw(st.binary(max_size=70)), draw(st.just(0) | unsigned(64)), b"bits")
+    fleets = rule_pages._FLEETS.pack(draw(st.binary(max_size=70)), draw(*time), draw(*time), b"bits")
     return b"2" + head + fleets + b"".join(rule_pages._RULE.pack(*rule) for rule in rules)
 
 

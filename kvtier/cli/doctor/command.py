@@ -18,7 +18,7 @@ from kvtier.cli.common.options import PathOption, echo_result, json_option
 from kvtier.cli.doctor.check import Diagnosis, Severity
 from kvtier.cli.doctor.model import check_model
 from kvtier.cli.doctor.shared import check_shared
-from kvtier.cli.doctor.store import check_key, check_store, check_volume
+from kvtier.cli.doctor.store import check_store
 from kvtier.cli.doctor.vllm import VllmFlags, check_vllm, under_vllm
 from kvtier.engine.footprint import Footprint
 from kvtier.engine.recording.file import TraceFile
@@ -111,8 +111,6 @@ def run_checks(settings: Settings, footprint: Footprint) -> list[Diagnosis]:
         _swap(footprint),
         *check_store(ssd, settings.worker, if_missing),
     ]
-    if ssd:
-        checks += filter(None, [check_key(ssd), check_volume(ssd)])
     if settings.shared:
         checks += check_shared(settings)
     if not settings.enabled:

@@ -1,16 +1,14 @@
 """`kvtier doctor`'s checks of a model: whether a cache would take its parts, and how much of it each tier holds."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from kvtier.cli.doctor.check import Diagnosis
+from kvtier.cli.doctor.store import existing_layout, planned_drives
 from kvtier.errors import KVTierError
-from kvtier.io.block import is_device
 from kvtier.policy.reclaim import live_capacity_bytes
-from kvtier.settings import Settings, SsdSettings
+from kvtier.settings import DriveSettings, Settings
 from kvtier.settings.units import format_size
-from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tools.sizing.blocks import ReplicaLayout, writers
 from kvtier.tools.sizing.model import ModelSize
@@ -48,8 +46,8 @@ def check_model(
     tiers = {
         name: (own.capacity * ranks, in_memory) for name, own in (("hbm", settings.hbm), ("host", settings.host)) if own
     }
-    if settings.ssd and (layout := _store_layout(settings.ssd)):
-        size_bytes = max(live_capacity_bytes(layout.segments, layout.segment_bytes), 0)
+    if settings.ssd and (layouts := list(filter(None, map(_store_layout, planned_drives(settings.ssd))))):
+        size_bytes = sum(max(live_capacity_bytes(own.segments, own.segment_bytes), 0) for own in layouts)
         tiers["ssd"] = size_bytes, ReplicaLayout(model, chunk_tokens, writers(model, ranks))
     chunks = -(-conversation_tokens // chunk_tokens)
     rooms = {name: TierFit.of(size, blocks, chunks) for name, (size, blocks) in tiers.items()}
@@ -57,11 +55,9 @@ def check_model(
     return checks + [_diagnosis(name, room, chunks * chunk_tokens) for name, room in rooms.items()], rooms
 
 
-def _store_layout(ssd: SsdSettings) -> Superblock | None:
+def _store_layout(ssd: DriveSettings) -> Superblock | None:
     """Return the layout of the store that is there or would be made. The disk check reports why there is neither."""
-    with suppress(KVTierError), survey.opened(ssd.path) as opened:
-        return opened[0]
-    return Superblock.plan(b"", ssd.capacity, 0) if ssd.capacity and not is_device(ssd.path) else None
+    return Superblock.plan(b"", ssd.capacity, 0) if ssd.capacity else existing_layout(ssd)
 
 
 def _diagnosis(tier: str, room: TierFit, tokens: int) -> Diagnosis:

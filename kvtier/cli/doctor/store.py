@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kvtier.cli.doctor.check import Diagnosis, Severity
@@ -13,9 +14,10 @@ from kvtier.io.block import BlockDevice, is_device
 from kvtier.placement.base import Streams
 from kvtier.placement.handles import Roles
 from kvtier.runtime import machine
-from kvtier.settings import SsdSettings, WorkerSettings
+from kvtier.settings import DriveSettings, SsdSettings, WorkerSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.secret import Secret
+from kvtier.tiers.ssd import capacities
 from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store import access, directory, header, hints, secret
@@ -27,10 +29,38 @@ _HUB_VARIABLES = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "h
 
 
 def check_store(ssd: SsdSettings | None, worker: WorkerSettings, if_missing: Severity) -> list[Diagnosis]:
-    """Check the store and its drive. `if_missing` is the severity to report if direct I/O is not available."""
+    """Check the store and its drives. `if_missing` is the severity to report if direct I/O is not available."""
     if ssd is None:
         none = Diagnosis("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
         return [_direct_io(Path.cwd(), if_missing), none]
+    checks, sizes = [], {}
+    for drive, layout in zip(drives := planned_drives(ssd), map(existing_layout, drives), strict=True):
+        own = [*_check_drive(drive, worker, if_missing), *filter(None, [check_key(drive), check_volume(drive)])]
+        checks += [replace(check, name=f"{check.name} {drive.path}") for check in own] if drives[1:] else own
+        sizes[drive.path] = layout.capacity_bytes if layout else drive.capacity or 0
+    if all(sizes.values()) and (difference := capacities.difference(ssd.capacity, sizes)):
+        checks.append(Diagnosis("capacity", "warn", difference))
+    return checks
+
+
+def planned_drives(ssd: SsdSettings) -> list[DriveSettings]:
+    """Return the settings of each drive, with the capacity that a cache would give it if it has no store."""
+    drives = ssd.drives()
+    existing = [layout.capacity_bytes for layout in map(existing_layout, drives) if layout]
+    new = [drive.path for drive in drives if capacities.is_new(drive.path)] if ssd.capacity else []
+    sizes = capacities.for_new_drives(ssd.capacity or 0, existing, new, len(drives) - len(existing) - len(new))
+    by_path = dict(zip(new, sizes, strict=True))
+    return [drive.model_copy(update={"capacity": by_path.get(drive.path)}) for drive in drives]
+
+
+def existing_layout(drive: DriveSettings) -> Superblock | None:
+    """Return the layout of the store that is there. The disk check reports why there is none."""
+    with suppress(KVTierError), survey.opened(drive.path) as opened:
+        return opened[0]
+    return None
+
+
+def _check_drive(ssd: DriveSettings, worker: WorkerSettings, if_missing: Severity) -> list[Diagnosis]:
     if is_device(ssd.path):
         return _device(ssd, worker)
     if directory.is_missing_device(ssd.path):
@@ -55,9 +85,9 @@ def _direct_io(path: Path, if_missing: Severity) -> Diagnosis:
     return Diagnosis("O_DIRECT", "ok", f"Works at {path} ({machine.filesystem_type(path)}).")
 
 
-def _disk(ssd: SsdSettings) -> Diagnosis:
+def _disk(ssd: DriveSettings) -> Diagnosis:
     try:
-        if store := directory.inspect(ssd):
+        if store := directory.inspect(ssd.path):
             target, needed_bytes = ssd.path / directory.STORE_NAME, 0
             found = f"{ssd.path} holds a store of {format_size(store.capacity_bytes)}."
         else:
@@ -74,7 +104,7 @@ def _disk(ssd: SsdSettings) -> Diagnosis:
     return Diagnosis("disk", "ok", found)
 
 
-def _file_hints(ssd: SsdSettings) -> Diagnosis:
+def _file_hints(ssd: DriveSettings) -> Diagnosis:
     support, under = hints.on_file(ssd), BlockDevice.under(ssd.path)
     if support.kind == "write_life":
         return Diagnosis(
@@ -88,7 +118,7 @@ def _file_hints(ssd: SsdSettings) -> Diagnosis:
     return Diagnosis("hints", "ok", found)
 
 
-def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Diagnosis]:
+def _device(ssd: DriveSettings, worker: WorkerSettings) -> list[Diagnosis]:
     checks = []
     try:
         with header.explaining_errors(ssd.path), closing(Device(ssd.path)) as device:
@@ -105,7 +135,7 @@ def _device(ssd: SsdSettings, worker: WorkerSettings) -> list[Diagnosis]:
     return [*checks, _device_hints(ssd, worker, device, layout, how.io), *time_limit]
 
 
-def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: str) -> list[Diagnosis]:
+def _unit_time_limit(ssd: DriveSettings, device: Device, layout: Superblock, how: str) -> list[Diagnosis]:
     if device.namespace is None or not hints.on_device(ssd, how, layout, device).names_handles:
         return []
     if not (limit_s := device.namespace.unit_time_limit_s(device.file.fileno())):
@@ -118,13 +148,15 @@ def _unit_time_limit(ssd: SsdSettings, device: Device, layout: Superblock, how: 
     return [Diagnosis("reclaim units", "warn", found, fix)]
 
 
-async def _try_drive(ssd: SsdSettings, device: Device) -> access.Access:
+async def _try_drive(ssd: DriveSettings, device: Device) -> access.Access:
     drive, how = access.open_drive(device.file, None, ssd.io, device)
     drive.close()
     return how
 
 
-def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str) -> Diagnosis:
+def _device_hints(
+    ssd: DriveSettings, worker: WorkerSettings, device: Device, layout: Superblock, how: str
+) -> Diagnosis:
     support = hints.on_device(ssd, how, layout, device)
     if not support.names_handles or device.namespace is None:
         found = f"None reach the drive: {support.why_none}."
@@ -147,11 +179,9 @@ def _device_hints(ssd: SsdSettings, worker: WorkerSettings, device: Device, layo
     return Diagnosis("hints", "ok", found)
 
 
-def check_key(ssd: SsdSettings) -> Diagnosis | None:
+def check_key(ssd: DriveSettings) -> Diagnosis | None:
     """Check the encryption key, without ever showing it. Return None if no key is given or needed."""
-    layout = None
-    with suppress(KVTierError), survey.opened(ssd.path) as opened:  # the disk check reports a missing store
-        layout = opened[0]
+    layout = existing_layout(ssd)
     try:
         key = Secret.find(ssd)
         if layout is not None:
@@ -166,7 +196,7 @@ def check_key(ssd: SsdSettings) -> Diagnosis | None:
     return Diagnosis("key", "ok", found)
 
 
-def check_volume(ssd: SsdSettings) -> Diagnosis | None:
+def check_volume(ssd: DriveSettings) -> Diagnosis | None:
     """Warn if the store shares a volume with Hugging Face's model cache. Return None for a store on a device."""
     if is_device(ssd.path) or directory.is_missing_device(ssd.path):
         return None

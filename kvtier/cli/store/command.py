@@ -1,13 +1,14 @@
 """`kvtier store`: the commands that create, inspect, resize and verify an SSD store."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 import click
 
 from kvtier.cli.common.options import CommandGroup, echo_result, json_option
-from kvtier.cli.store.options import key_errors_name_the_option, key_file_option, ssd_settings
+from kvtier.cli.store.options import drive_settings, key_errors_name_the_option, key_file_option, ssd_settings
 from kvtier.cli.store.purge import purge
 from kvtier.errors import KVTierError
 from kvtier.io.block import is_device
@@ -41,7 +42,7 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
 
     A device that is mounted, held, partitioned or carries another signature is refused, even with --erase.
     """
-    settings = ssd_settings(path, capacity=capacity, key_file=key_file)
+    settings = drive_settings(path, capacity=capacity, key_file=key_file)
     with key_errors_name_the_option():
         key = Secret.find(settings)
     if is_device(settings.path):
@@ -60,7 +61,7 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
 @json_option
 def inspect(path: str, as_json: bool) -> None:
     """Show what the store at PATH holds, and how its drive wears. It may be in use."""
-    found = survey.survey(ssd_settings(path).path)
+    found = survey.survey(drive_settings(path).path)
     rows = {"Store": f"{found['path']}, format {found['format']}, made {found['created']}", **_shape(found)}
     rows["In use"] = "yes" if found["in_use"] else "not through this path"
     if found["missing_bytes"]:
@@ -79,16 +80,16 @@ def inspect(path: str, as_json: bool) -> None:
 
 
 @store.command()
-@click.argument("path")
-@click.option("--capacity", metavar="SIZE", required=True, help="Such as 2TiB.")
-@click.option("--yes", is_flag=True, help="Do not ask before emptying the store.")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--capacity", metavar="SIZE", required=True, help="Of all drives together, such as 2TiB.")
+@click.option("--yes", is_flag=True, help="Do not ask if a drive has to be emptied.")
 @json_option
-def resize(path: str, capacity: str, yes: bool, as_json: bool) -> None:
-    """Change the capacity of the store at PATH, which no process may have open.
+def resize(paths: Sequence[str], capacity: str, yes: bool, as_json: bool) -> None:
+    """Change the capacity of the store at PATH, which no process may have open. Name all of its drives.
 
-    Growing keeps its blocks. Shrinking empties it, and asks first. If it is cut short, run it again.
+    It keeps all blocks that fit, the most useful first. If it is cut short, run it again.
     """
-    settings = ssd_settings(path, capacity=capacity)
+    settings = ssd_settings(paths, capacity=capacity)
     try:
         done = resize_store(settings, may_empty=yes)
     except WouldEmpty as loss:
@@ -96,16 +97,16 @@ def resize(path: str, capacity: str, yes: bool, as_json: bool) -> None:
             raise KVTierError(f"{loss} Add --yes to go ahead. It was left as it is.") from None
         click.confirm(f"{loss} Go ahead?", abort=True, err=True)
         done = resize_store(settings, may_empty=True)
-    was_bytes, found = done.before.capacity_bytes, survey.describe(settings.path, done.after)
-    if done.before == done.after:
-        text = f"The store at {settings.path} has {exact_size(was_bytes)} already."
-    else:
-        text = (
-            f"Resized the store at {settings.path} from {exact_size(was_bytes)} to "
-            f"{exact_size(done.after.capacity_bytes)}, of which {format_size(found['usable_bytes'])} is usable. "
-            + ("It is empty." if done.emptied else "It has all its blocks.")
-        )
-    echo_result(as_json, found | {"previous_capacity_bytes": was_bytes, "emptied": done.emptied}, text)
+    drives = [
+        survey.describe(path, own.after)
+        | {
+            "previous_capacity_bytes": own.before.capacity_bytes,
+            "emptied": own.emptied,
+            "dropped_blocks": own.dropped_blocks,
+        }
+        for path, own in zip(settings.paths, done, strict=True)
+    ]
+    echo_result(as_json, {"drives": drives} if drives[1:] else drives[0], "\n".join(map(_resized, drives)))
 
 
 @store.command()
@@ -116,10 +117,25 @@ def verify(path: str, as_json: bool) -> None:
 
     It changes nothing and needs no key, and the store may be in use. Exits with 1 if there is damage.
     """
-    found = verify_store(ssd_settings(path).path)
+    found = verify_store(drive_settings(path).path)
     echo_result(as_json, found, _verdict(found))
     if not found["ok"]:
         raise SystemExit(1)
+
+
+def _resized(drive: dict[str, Any]) -> str:
+    before, after = exact_size(drive["previous_capacity_bytes"]), exact_size(drive["capacity_bytes"])
+    if before == after:
+        return f"The store at {drive['path']} has {before} already."
+    kept = (
+        f"Its {drive['dropped_blocks']} least useful blocks did not fit."
+        if drive["dropped_blocks"]
+        else "It has all its blocks."
+    )
+    return (
+        f"Resized the store at {drive['path']} from {before} to {after}, of which {format_size(drive['usable_bytes'])} "
+        f"is usable. {'It is empty.' if drive['emptied'] else kept}"
+    )
 
 
 def _verdict(found: dict[str, Any]) -> str:

@@ -1,13 +1,13 @@
 """What the `kvtier store` commands share: turning their options into settings, and finding the key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import click
 import pydantic
 
 from kvtier.errors import KVTierError
-from kvtier.settings import SsdSettings
+from kvtier.settings import DriveSettings, SsdSettings
 from kvtier.settings.variables import one_value
 
 _OPTION_OF_SETTING = {"path": "PATH", "capacity": "--capacity", "key_file": "--key-file", "erase": "--erase"}
@@ -34,10 +34,14 @@ key_file_option = click.option(
 )
 
 
-def ssd_settings(path: str, **given: str | None) -> SsdSettings:
+def drive_settings(path: str, **given: str | None) -> DriveSettings:
+    return ssd_settings([path], **given).drives()[0]
+
+
+def ssd_settings(paths: Sequence[str], **given: str | None) -> SsdSettings:
     """Validate the options as SSD settings. An error names the option that is at fault."""
     try:
-        return SsdSettings.model_validate({"path": path, **given})
+        return SsdSettings.model_validate({"path": paths, **given})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         hint = _OPTION_OF_SETTING[str(problem["loc"][0])]

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("path", required=False)
+@click.argument("paths", metavar="[PATH]...", nargs=-1)
 @click.option(
     "--settings", "file", metavar="FILE", help="In place of PATH: purge this file's store and its shared tier."
 )
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 @key_file_option
 @json_option
 def purge(
-    path: str | None,
+    paths: Sequence[str],
     file: str | None,
     tenants: Sequence[str],
     namespaces: Sequence[str],
@@ -72,11 +72,11 @@ def purge(
     key_file: str | None,
     as_json: bool,
 ) -> None:
-    """Remove blocks from the store at PATH, and from the RAM of every process that has it open.
+    """Remove blocks from the store at PATH, and from the RAM of every process that has it open. Name all of its drives.
 
     Once this succeeds they are never served again, and their bytes are erased. An option may be given many times.
     """
-    if (path is None) == (file is None):
+    if bool(paths) == (file is not None):
         raise click.UsageError("Give the store's PATH, or --settings.")
     if bool(tenants) + bool(namespaces or ids) + everything != 1:
         advice = " The tenant of a prefix is --prefix-tenant." if prefixes and tenants else ""
@@ -98,31 +98,32 @@ def purge(
         targets += [Target(Kind.TENANT, tenant_digest(tenant)) for tenant in tenants]
         targets += [Target(Kind.NAMESPACE, space) for space in spaces] + [EVERYTHING] * everything
 
-    if path is None:
+    if not paths:
         source = click.get_current_context().get_parameter_source
         if click.core.ParameterSource.COMMANDLINE in (source("erase"), source("key_file")):
             raise click.UsageError("With --settings, --erase and --key-file come from the file.")
         _purge_fleet(Settings.from_file(str(file)), targets, chains, as_json)
     else:
-        _purge_store(ssd_settings(path, erase=erase, key_file=key_file), targets, chains, as_json)
+        _purge_store(ssd_settings(paths, erase=erase, key_file=key_file), targets, chains, as_json)
 
 
 def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
     """Purge the store that PATH names."""
-    with survey.opened(ssd.path) as (layout, _, _):
-        if secret.is_given(ssd) and not layout.features & ENCRYPTED:
-            raise KVTierError(
-                f"The store at {ssd.path} is not encrypted, but a key was given. Nothing was purged. "
-                "Leave out --key-file, and unset KVTIER_SSD_KEY and KVTIER_SSD__KEY_FILE."
-            )
+    for path in ssd.paths:
+        with survey.opened(path) as (layout, _, _):
+            if secret.is_given(ssd) and not layout.features & ENCRYPTED:
+                raise KVTierError(
+                    f"The store at {path} is not encrypted, but a key was given. Nothing was purged. "
+                    "Leave out --key-file, and unset KVTIER_SSD_KEY and KVTIER_SSD__KEY_FILE."
+                )
     with key_errors_name_the_option():
         blocks, _ = asyncio.run(_purge(ssd, None, targets, chains))
     if blocks:
-        text = f"Purged and erased {blocks} of the blocks at {ssd.path}. No process serves them again."
+        text = f"Purged and erased {blocks} of the blocks at {_where(ssd)}. No process serves them again."
     else:
         advice = "" if EVERYTHING in targets else " If you expected some, check the spelling."
-        text = f"No block at {ssd.path} matched. Any that were only in a process's RAM are purged.{advice}"
-    echo_result(as_json, {"path": str(ssd.path), "purged_blocks": blocks, "erase": ssd.erase}, text)
+        text = f"No block at {_where(ssd)} matched. Any that were only in a process's RAM are purged.{advice}"
+    echo_result(as_json, {"path": _where(ssd), "purged_blocks": blocks, "erase": ssd.erase}, text)
 
 
 def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
@@ -131,12 +132,14 @@ def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain],
     if ssd is None and shared is None:
         raise KVTierError("The settings name no store and no shared tier, so nothing can be purged from outside.")
     if ssd is not None:
-        with survey.opened(ssd.path):  # raises if there is no store, where the engine would create one
-            pass
+        ssd = ssd.model_copy(update={"capacity": None, "required": True})  # so that no store is made
+        if not ssd.paths[1:]:
+            with survey.opened(ssd.paths[0]):  # its error is plainer than the engine's
+                pass
     blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains))
     servers = shared and str(parse_url(shared.url.get_secret_value()))
-    local = {"path": ssd and str(ssd.path), "purged_blocks": blocks, "erase": ssd and ssd.erase}
-    lines = [f"Purged and erased {blocks} of the blocks at {ssd.path}."] if ssd else []
+    local = {"path": ssd and _where(ssd), "purged_blocks": blocks, "erase": ssd and ssd.erase}
+    lines = [f"Purged and erased {blocks} of the blocks at {_where(ssd)}."] if ssd else []
     if shared is None and not blocks and EVERYTHING not in targets:
         lines.append("If you expected some, check the spelling.")
     if shared is not None:
@@ -161,6 +164,10 @@ async def _purge(
         return blocks, cast("SharedTier", tiers["shared"]).eraser.erased_keys if shared else 0
     finally:
         await engine.close()
+
+
+def _where(ssd: SsdSettings) -> str:
+    return ", ".join(map(str, ssd.paths))
 
 
 def _from_hex(text: str, option: str, size_bytes: int | None = None) -> bytes:

@@ -241,7 +241,7 @@ class Get(Call):
     def _join(self, read: Read, batch: Batch) -> None:
         read.join(batch)
         if self.flow.priority is Priority.WAITED and read.flow.priority is not Priority.WAITED:
-            raise_priority(read.flow, [tier.links.read for tier in self.tiers if tier.links])
+            raise_priority(read.flow, [links.read for tier in self.tiers for links in tier.link_sets.values()])
         if self.chain.linked:
             is_whole = self._is_whole = asyncio.get_running_loop().create_future()
             batch.cleanups.append(lambda: _settle(is_whole, False))

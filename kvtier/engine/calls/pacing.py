@@ -18,7 +18,7 @@ class Pacing:
     """The limits on one call's batches."""
 
     def __init__(self, settings: Settings, roles: TierRoles[Tier], buffers: Buffers | None) -> None:
-        self._drive_links = next((tier.links for tier in roles.drives), None)
+        self._drive_links = roles.drives[0].link_sets.values() if roles.drives else ()
         self.max_batch_bytes = self._local_bytes = min(tier.batch_bytes for tier in roles.local or roles.remote)
         hbm, transfer = settings.hbm, settings.transfer
         on_gpu = buffers.on_gpu if buffers is not None else hbm is not None and hbm.device != "cpu"
@@ -42,7 +42,7 @@ class Pacing:
 
         To plan further ahead would only be a burst of work for the loop.
         """
-        links = self._drive_links
-        ahead_bytes = 2 * links.read.link.window.width_bytes(clock.now_s()) if links else _WINDOW_BYTES
+        ahead_bytes = 2 * sum(links.read.link.window.width_bytes(clock.now_s()) for links in self._drive_links)
+        ahead_bytes = ahead_bytes or _WINDOW_BYTES
         min_batches = max(depth, QUEUED_COPIES + 1) if self._on_bus else depth
         return batches >= _MAX_BATCHES or (batches >= min_batches and size_bytes >= ahead_bytes)

@@ -270,8 +270,8 @@ class Put(Call):
         """Wait for room. If write-backs to a drive have taken it, the wait counts as saturation of its link."""
         with ExitStack() as waits:
             for tier in self.tiers.roles.drives if self.flow.priority is Priority.WAITED else ():
-                if tier.links and tier.blocks.pending_bytes:
-                    waits.enter_context(tier.links.write.awaited())
+                for links in tier.link_sets.values() if tier.blocks.pending_bytes else ():
+                    waits.enter_context(links.write.awaited())
             return await self.wait_for_room(batch)
 
     def _refuse(self, batch: Batch, refusals: _Refusals, sizes: Sequence[int]) -> int:

@@ -1,10 +1,11 @@
 """What a purge names, and the numbered rules by which a store remembers that."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import starmap
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -137,6 +138,14 @@ class Rules:
     """The time of each rule that no fleet was told of. A shared tier may still have older blocks that it covers."""
     forgotten: Forgotten = field(default_factory=Forgotten)
     """A summary of those local rules that were forgotten."""
+    times_ns: Mapping[Target, int] = field(default_factory=dict)
+    """The time of each rule, which is the same on all drives of a store. Rules of format 1 have none."""
+    floor_ns: int = 0
+    """The time of the latest rule that was forgotten."""
+
+    @cached_property
+    def latest_ns(self) -> int:
+        return max([self.floor_ns, *self.times_ns.values()])
 
     @cached_property
     def local_index(self) -> TargetIndex:
@@ -167,16 +176,49 @@ class Rules:
         """Return how many targets can be added so that only rules which have been erased are forgotten."""
         return max(max_rules - sum(number > self.erased for number in self.numbers.values()), 0)
 
-    def with_rules(self, targets: Collection[Target], max_rules: int, local_ns: int = 0) -> "Rules":
-        """Targets that are purged together share a number. The oldest rules make room."""
-        numbers, floor = dict(self.numbers) | dict.fromkeys(targets, self.epoch + 1), self.floor
-        times_ns, forgotten = dict(self.local_ns) | dict.fromkeys(targets, local_ns), self.forgotten
-        for target in sorted(numbers, key=numbers.__getitem__)[: max(len(numbers) - max_rules, 0)]:
-            floor = max(floor, numbers.pop(target))
-            if time_ns := times_ns.pop(target, 0):
+    def with_rules(
+        self, targets: Collection[Target], max_rules: int, now_ns: int = 0, *, is_local: bool = False
+    ) -> "Rules":
+        """Targets that are purged together share a number and a time, which is later than any before."""
+        times_ns = dict.fromkeys(targets, now_ns and max(now_ns, self.latest_ns + 1))
+        return self._with(times_ns, targets if is_local else (), max_rules)
+
+    def lacking(self, others: Sequence["Rules"]) -> dict[Target, int]:
+        """Return the rules of a store's other drives that this drive has yet to get, with their times."""
+        pairs = sorted((time_ns, target) for other in others for target, time_ns in other.times_ns.items())
+        return {target: time_ns for time_ns, target in pairs if time_ns > self.times_ns.get(target, self.floor_ns)}
+
+    def must_be_emptied(self, others: Sequence["Rules"], max_rules: int) -> bool:
+        """Whether this drive has missed rules that the others have forgotten, or more than it has room for."""
+        return any(other.floor_ns > self.latest_ns for other in others) or len(self.lacking(others)) > self.room(
+            max_rules
+        )
+
+    def caught_up(self, others: Sequence["Rules"], max_rules: int) -> "Rules":
+        """Return these rules with all that the others have. A floor that is not erased yet empties the drive."""
+        own, everyone = self, [self, *others]
+        if self.must_be_emptied(others, max_rules):
+            summaries = [rules.forgotten for rules in everyone]
+            forgotten = Forgotten(max(own.latest_ns for own in summaries), reduce(or_, (own.bits for own in summaries)))
+            floor_ns = max(rules.floor_ns for rules in everyone)
+            own = Rules(self.epoch + 1, self.epoch + 1, {}, self.erased, {}, forgotten, {}, floor_ns)
+        if not (times_ns := own.lacking(everyone)):
+            return own
+        local = [t for t, time_ns in times_ns.items() if any(rules.local_ns.get(t) == time_ns for rules in everyone)]
+        return own._with(times_ns, local, max_rules)
+
+    def _with(self, new_ns: Mapping[Target, int], local: Collection[Target], max_rules: int) -> "Rules":
+        """Add rules under the next number. The oldest make room."""
+        numbers, floor = dict(self.numbers) | dict.fromkeys(new_ns, self.epoch + 1), self.floor
+        times_ns, floor_ns, forgotten = {**self.times_ns, **new_ns}, self.floor_ns, self.forgotten
+        local_ns = {**self.local_ns, **dict.fromkeys(new_ns, 0), **{target: new_ns[target] for target in local}}
+        oldest = sorted(numbers, key=lambda target: (numbers[target], times_ns.get(target, 0)))
+        for target in oldest[: max(len(numbers) - max_rules, 0)]:
+            floor, floor_ns = max(floor, numbers.pop(target)), max(floor_ns, times_ns.pop(target, 0))
+            if time_ns := local_ns.pop(target, 0):
                 forgotten = forgotten.with_name(*target.shortened()[:2], time_ns)
-        times_ns = {target: time_ns for target, time_ns in times_ns.items() if time_ns}
-        return Rules(self.epoch + 1, floor, numbers, self.erased, times_ns, forgotten)
+        local_ns, times_ns = ({target: ns for target, ns in own.items() if ns} for own in (local_ns, times_ns))
+        return Rules(self.epoch + 1, floor, numbers, self.erased, local_ns, forgotten, times_ns, floor_ns)
 
     def since(self, epoch: int) -> list[Target]:
         """Return the targets of the later rules that are still known. Some are not, if `epoch` is below `floor`."""

@@ -21,8 +21,8 @@ from kvtier.tiers.shared.purge.entries import NO_STORE, PurgeEntry
 from kvtier.tiers.shared.purge.eraser import ServerEraser
 from kvtier.tiers.shared.purge.log import ServerLog
 from kvtier.tiers.ssd.format.rule_pages import RulePages
+from kvtier.tiers.ssd.open_store import OpenStore
 from kvtier.tiers.ssd.purge_log import SsdPurgeLog
-from kvtier.tiers.ssd.tier import SsdTier
 from kvtier.tiers.stack import TierStack
 
 _ANNOUNCE_TIMEOUT_S, _RECORD_TIMEOUT_S = 0.02, 0.5
@@ -36,9 +36,12 @@ class LocalTiers:
         self._ssd_log = next((log for log in stack.purge_logs.values() if isinstance(log, SsdPurgeLog)), None)
 
     @property
-    def ssd(self) -> SsdTier | None:
-        """This node's SSD tier, unless it has none or its files have been removed."""
-        return self._ssd_log.tier if self._ssd_log and not self._ssd_log.tier.is_removed else None
+    def ssd(self) -> OpenStore | None:
+        """The drive of this node's store on which purges are recorded, if it has any. The others copy them."""
+        return self._ssd_log.tier.store if self._ssd_log else None
+
+    async def refresh(self) -> None:
+        await self._stack.refresh()
 
     def indexes(self) -> list[BlockIndex]:
         return self._stack.indexes()
@@ -56,7 +59,7 @@ class LocalTiers:
         return self._rule_pages().rules
 
     def _rule_pages(self) -> RulePages:
-        return self._ssd_log.tier.store.rule_store.pages if self._ssd_log else RulePages()
+        return self._ssd_log.pages if self._ssd_log else RulePages()
 
 
 class SharedPurgeLog(PurgeLog):
@@ -111,7 +114,7 @@ class SharedPurgeLog(PurgeLog):
         """
         self._follow_store()
         ssd, problems = self._ssd, []
-        store = (ssd.store.layout.store_id, ssd.store.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
+        store = (ssd.layout.store_id, ssd.rule_store.rules.epoch) if ssd else (NO_STORE, 0)
         self._purging.update(targets)
         try:
             announcing = self._tasks.spawn(self._eraser.announce(targets, store))
@@ -147,8 +150,8 @@ class SharedPurgeLog(PurgeLog):
         log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
         # A purge that the store has recorded is applied only to blocks from before it. RAM may still have some.
-        past += [rule for rule in news if ssd and self._is_in(ssd.store.rule_store.pages, rule)]
-        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.store.rule_store.pages, rule))}
+        past += [rule for rule in news if ssd and self._is_in(ssd.rule_store.pages, rule)]
+        rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rule_store.pages, rule))}
         by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
         rules = self._covering_older_blocks(by_time, self._local.indexes()) | rules
         if ssd is not None:
@@ -193,9 +196,9 @@ class SharedPurgeLog(PurgeLog):
         if rule.position is not None and self._has_passed(pages, rule.position):
             return True
         ssd = self._ssd
-        if ssd is None or rule.store_id != ssd.store.layout.store_id:
+        if ssd is None or rule.store_id != ssd.layout.store_id:
             return False
-        return pages.rules.numbers.get(ssd.store.rule_store.expressible(rule.target), 0) > rule.store_epoch
+        return pages.rules.numbers.get(ssd.rule_store.expressible(rule.target), 0) > rule.store_epoch
 
     def _has_passed(self, pages: RulePages, position: LogPosition) -> bool:
         """Whether the store is at or beyond a position. A failover may reuse numbers, so its entry is checked too."""
@@ -206,30 +209,28 @@ class SharedPurgeLog(PurgeLog):
             stored.number, stored.checksum, stored.salt
         )
 
-    async def _record(self, ssd: SsdTier) -> None:
+    async def _record(self, ssd: OpenStore) -> None:
         if not ssd.in_service or (self._unrecorded and not await self._record_rules(ssd)):
             return
         if self._unchecked:
-            await ssd.refresh()
+            await self._local.refresh()
             unchecked, self._unchecked = self._unchecked, {}
-            self._unrecorded |= self._covering_older_blocks(unchecked, [ssd.blocks])
+            self._unrecorded |= self._covering_older_blocks(unchecked, [ssd.extents.blocks])
             if not await self._record_rules(ssd):
                 return
         position = self._settled_position()
-        if position not in (None, self._stored_position) and await ssd.store.rule_store.note_position(
+        if position not in (None, self._stored_position) and await ssd.rule_store.note_position(
             self._fleet_id, position
         ):
             self._stored_position = position
 
-    async def _record_rules(self, ssd: SsdTier) -> bool:
+    async def _record_rules(self, ssd: OpenStore) -> bool:
         while self._unrecorded:
             in_order = sorted(self._unrecorded.values(), key=lambda rule: rule.position.number if rule.position else 0)
-            for start in range(0, len(in_order), ssd.store.rule_store.max_rules):
-                self._recording_now = {
-                    rule.target: rule for rule in in_order[start : start + ssd.store.rule_store.max_rules]
-                }
+            for start in range(0, len(in_order), ssd.rule_store.max_rules):
+                self._recording_now = {rule.target: rule for rule in in_order[start : start + ssd.rule_store.max_rules]}
                 while left := list(self._recording_now):
-                    count = await ssd.store.erase_scheduler.record(left, is_local=False, fleet=self)
+                    count = await ssd.erase_scheduler.record(left, is_local=False, fleet=self)
                     if isinstance(count, str):
                         return False
                     for target in left[:count]:

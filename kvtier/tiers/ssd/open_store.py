@@ -4,36 +4,37 @@ Each part is handed the few others that it uses. No part refers to `OpenStore`, 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from kvtier.errors import KVTierError
+from kvtier.errors import StoreUnavailable
 from kvtier.index.history import MissCause
 from kvtier.io.health import MonitoredDrive
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import sort_into_streams
 from kvtier.policy.admission import WriteBudget
-from kvtier.runtime.waiting import Tasks
-from kvtier.runtime.workers import run_alone
-from kvtier.settings import Settings
-from kvtier.tiers.context import TierContext, life_cs, shares
+from kvtier.runtime.clock import AgeClock
+from kvtier.runtime.waiting import Tasks, log_task_failure
+from kvtier.runtime.workers import Workers, run_alone
+from kvtier.settings import DriveSettings, Settings
+from kvtier.tiers.base import Links
+from kvtier.tiers.context import life_cs
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 from kvtier.tiers.ssd.erase.wiper import Wiper
 from kvtier.tiers.ssd.format.superblock import PROBE_OFFSET, RESET_ADVICE
 from kvtier.tiers.ssd.index.board_view import BoardView
-from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.index.indexer import RecordIndexer
 from kvtier.tiers.ssd.index.pages import IndexPages
+from kvtier.tiers.ssd.index.store_index import StoreIndex
 from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.log.committer import RecordCommitter
 from kvtier.tiers.ssd.log.io_path import IoPath
 from kvtier.tiers.ssd.log.leases import Leases
 from kvtier.tiers.ssd.log.mover import BlockMover
 from kvtier.tiers.ssd.log.opener import SegmentOpener
-from kvtier.tiers.ssd.log.payloads import SsdPayloads, drive_links
+from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.log.pool import SegmentPool
 from kvtier.tiers.ssd.log.puts import PutWriter
 from kvtier.tiers.ssd.log.reader import LogReader
@@ -53,26 +54,47 @@ from kvtier.tiers.ssd.store.meter import WriteMeter
 if TYPE_CHECKING:
     from kvtier.tiers.cipher import Cipher
 
+T = TypeVar("T")
+
 _BURSTS_PER_DAY = 10
 _STOP_TIMEOUT_S = 1.0
 
 
+class StoreContext(NamedTuple):
+    """What the drives of a store use of their cache."""
+
+    settings: Settings
+    cpu: Workers
+    ages: AgeClock
+    on_service_change: Callable[[], None]
+    apply_up_to: Callable[[int], Awaitable[None]]
+    """Applies the drive's purges up to an epoch. `load` does not call it."""
+
+
 class OpenStore:
-    """Owns the parts of a store that this process has open, from loading its index to closing its files."""
+    """Owns the parts of one drive of a store that this process has open, until its files are closed."""
 
     def __init__(
-        self, settings: Settings, files: StoreFiles, context: TierContext, apply_up_to: Callable[[int], Awaitable[None]]
+        self,
+        ssd: DriveSettings,
+        files: StoreFiles,
+        index: StoreIndex,
+        links: Links,
+        context: StoreContext,
+        budget_share: float = 1,
     ) -> None:
-        assert settings.ssd is not None
-        ssd, layout, cpu, timeout_s = settings.ssd, files.layout, context.copier.cpu, settings.transfer.timeout
-        self.layout, self._files, self._on_service_change = layout, files, context.on_service_change
+        settings, cpu, _, _, apply_up_to = context
+        layout, timeout_s = files.layout, settings.transfer.timeout
+        self.path, self.layout, self._files = ssd.path, layout, files
+        self._index, self._on_service_change = index, context.on_service_change
         self._closed = False
         self._locks, self._tasks = locks, tasks = files.locks(), Tasks()
 
         # The drive.
         self._io = io = IoPath(ssd, settings.worker, files, locks)
-        self.drive = drive = MonitoredDrive(io.drive, PROBE_OFFSET, timeout_s, tasks, self._note_service_change)
-        self.links = links = drive_links(settings.transfer)
+        self.drive = drive = MonitoredDrive(
+            io.drive, PROBE_OFFSET, timeout_s, tasks, self._note_service_change, ssd.path
+        )
         can_discard = bool(files.device and files.device.block.discard_bytes)
 
         # What the store's processes share.
@@ -83,14 +105,16 @@ class OpenStore:
         erase_lock = SegmentEraseLock(locks, timeout_s)
         self.ledger = None
         if per_day_bytes := ssd.write_budget_per_day:
-            budget = WriteBudget(per_day_bytes, ssd.write_burst or per_day_bytes // _BURSTS_PER_DAY)
+            burst_bytes = ssd.write_burst or per_day_bytes // _BURSTS_PER_DAY
+            budget = WriteBudget(round(per_day_bytes * budget_share), round(burst_bytes * budget_share))
             self.ledger = BudgetLedger(budget, drive, layout, locks, tasks)
         self._meter = meter = WriteMeter(io.handles.roles.index_handle, links.write.link, self.ledger)
 
+        rule_store.is_behind = True
+
         # The index.
-        self.extents = extents = ExtentMap(layout, settings.eviction)
-        extents.blocks.set_quotas(shares(settings))
-        self._pages = pages = IndexPages(drive, layout, meter, io.handles.index_hint)
+        self.extents = extents = index.add(layout)
+        self.pages = pages = IndexPages(drive, layout, meter, io.handles.index_hint)
         self._board = board = BoardView(files.board, clean, locks, self.paths)
         self.tailer = tailer = LogTailer(extents, RecordIndexer(extents, retention), pages, board, tasks, apply_up_to)
 
@@ -108,8 +132,8 @@ class OpenStore:
             return LogWriter(streams, payloads, committer, extents, rule_store, self.paths)
 
         self._mover = BlockMover(extents, self.reader, writer(leases.acquire_for_reclaim), self.ledger)
-        self._reclaimer = Reclaimer(extents, pool, tailer, pages, retention, self._mover, tasks)
-        self._log = writer(partial(leases.acquire, reclaim=self._reclaimer.reclaim))
+        self.reclaimer = Reclaimer(extents, pool, tailer, pages, retention, self._mover, tasks)
+        self._log = writer(partial(leases.acquire, reclaim=self.reclaimer.reclaim))
         sort = partial(sort_into_streams, STRATEGIES[ssd.placement], io.streams, expiring=retention.ttl_cs > 0)
         self.puts = PutWriter(self._log, payloads, extents, sort, cipher)
 
@@ -119,31 +143,61 @@ class OpenStore:
         eraser = SegmentEraser(extents, pages, retention, clean, erase_lock, self._wiper, cpu)
         self.erase_scheduler = EraseScheduler(eraser, retention, extents, tailer, board, locks, tasks)
 
-    @classmethod
-    async def open(
-        cls, settings: Settings, context: TierContext, apply_up_to: Callable[[int], Awaitable[None]]
-    ) -> Self:
-        """`apply_up_to` applies the store's purges up to an epoch. It is not called while the store opens."""
-        namespaces = list(context.namespaces)
-        assert settings.ssd is not None
-        files = await run_alone(StoreFiles.open, settings.ssd)
-        try:
-            store = cls(settings, files, context, apply_up_to)
-        except BaseException:
-            files.close(idle=True)
-            raise
-        try:
-            await store._load(settings.ssd.path, namespaces)
-        except BaseException:
-            await store.close(idle=False)
-            raise
-        store._io.warn_of_fallbacks()
-        return store
-
     @property
     def in_service(self) -> bool:
         """False during an outage of the drive, and while the latest purge rules cannot be read."""
         return self.drive.in_service and self.rule_store.is_known
+
+    @property
+    def losses(self) -> int:
+        """Failed syncs count, since the kernel reports a failed write-back only once, to whoever syncs first."""
+        return self.committer.failures + self.drive.failed_syncs
+
+    async def refresh(self) -> bool:
+        """Index what other processes have written, unless the drive hangs."""
+        if not self.tailer.has_news:
+            return False
+        await self.unless_hung(self.tailer.refresh())
+        return True
+
+    async def read_rules(self) -> None:
+        if device := self._files.device:
+            self._tasks.spawn(device.lock.watch())
+            if device.namespace and device.namespace.hints:
+                self._tasks.spawn(self._meter.watch_wear(device.namespace, device.file))
+        await self.rule_store.follow()
+        if not self.rule_store.is_readable:
+            raise StoreUnavailable(
+                f"Both copies of the purge rules of {self.path} are damaged or cannot be read, so it might serve what "
+                f"was purged. {RESET_ADVICE}"
+            )
+        self._io.warn_of_fallbacks()
+
+    async def load(self, namespaces: Iterable[bytes]) -> None:
+        """Read the index and the ledger. The drive must no longer be behind."""
+        for namespace in set(namespaces) - self._retention.namespaces:
+            self._retention.add_namespace(namespace)
+        await self.tailer.load()
+        await self.erase_scheduler.store_time()  # if this fails, a later tick tries again
+        if self.ledger is not None:
+            await self.ledger.open()
+        if self.puts.ciphertext is not None and not self._payloads.commands:
+            # The first puts would otherwise have to fault it in.
+            await run_alone(self.puts.ciphertext.arena.touch, self.extents.capacity_bytes // 8)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that a close of this drive cancels."""
+        return self._tasks.spawn(work, logged=False)
+
+    async def unless_hung(self, work: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T | None:
+        """Return the work's result, or None if the drive goes out of service first. The work then goes on alone."""
+        task = self.spawn(work)
+        try:
+            await self.drive.unless_hung(task, timeout_s)
+        finally:
+            if not task.done():
+                task.add_done_callback(log_task_failure)
+        return task.result() if task.done() and not task.cancelled() else None
 
     async def flush(self) -> bool:
         """A flush fails if the store's file has been removed, since no later open would find what was written."""
@@ -191,6 +245,8 @@ class OpenStore:
         if idle and self.puts.ciphertext is not None:
             self.puts.ciphertext.arena.close()
         self._locks.abandon()
+        if idle:  # otherwise a stuck transfer may yet look its blocks up
+            self._index.maps.remove(self.extents)
         close = partial(self._files.close, idle=idle, in_use=not idle and self._io.access.io == "threads")
         if self._files.device:
             await asyncio.wait([run_alone(close)], timeout=_STOP_TIMEOUT_S)
@@ -215,30 +271,6 @@ class OpenStore:
             **self._meter.stats(),
             "write_budget": self.ledger.stats() if self.ledger else None,
         }
-
-    async def _load(self, path: Path, namespaces: list[bytes]) -> None:
-        """Read the store's rules, index and ledger."""
-        if device := self._files.device:
-            self._tasks.spawn(device.lock.watch())
-            if device.namespace and device.namespace.hints:
-                self._tasks.spawn(self._meter.watch_wear(device.namespace, device.file))
-        await self.rule_store.follow()
-        if not self.rule_store.is_known:
-            raise KVTierError(
-                f"Both copies of the purge rules of {path} are damaged or cannot be read, so it might serve what was "
-                f"purged. {RESET_ADVICE}"
-            )
-        self.rule_store.note_applied(self.rule_store.rules.epoch)
-        for namespace in namespaces:
-            self._retention.add_namespace(namespace)
-        await self.tailer.load()
-        await self.erase_scheduler.store_time()  # if this fails, a later tick tries again
-        if self.ledger is not None:
-            await self.ledger.open()
-        if self.puts.ciphertext is not None:  # fault its pages in now, so that the first puts need not
-            await run_alone(self.puts.ciphertext.arena.touch, self.extents.blocks.capacity_bytes // 8)
-        # A hung drive may have delayed a cancel. It must be raised here, where the store still gets closed.
-        await asyncio.sleep(0)
 
     def _note_service_change(self) -> None:
         self.rule_store.note_service_change()

@@ -5,27 +5,35 @@ process serves what it covers: each looks for new rules before every call.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kvtier.columns import pick
 from kvtier.errors import KVTierError
 from kvtier.index.block_index import PENDING, STORED, BlockIndex
-from kvtier.memory.staging import Staging
 from kvtier.policy.purge.coverage import covered_by, present
 from kvtier.policy.purge.lineage import Lineage
-from kvtier.policy.purge.rules import EVERYTHING, Kind, Target, TargetIndex
+from kvtier.policy.purge.rules import EVERYTHING, Kind, Rules, Target, TargetIndex
+from kvtier.runtime import clock
 from kvtier.runtime.batching import Batcher
-from kvtier.settings import Settings
+from kvtier.runtime.shutdown import start_task
 from kvtier.tiers.context import TierContext
 from kvtier.tiers.purge_log import CALLS_TIMEOUT_S, Purge, PurgeLog
-from kvtier.tiers.ssd.attachment import Reattacher
+from kvtier.tiers.ssd.erase.eraser import DRIVE_FAILED
+from kvtier.tiers.ssd.format.rule_pages import RulePages
+from kvtier.tiers.ssd.member import Member
 from kvtier.tiers.ssd.open_store import OpenStore
+from kvtier.tiers.ssd.roster import Roster
+from kvtier.tiers.ssd.sharing.path_watch import CHECK_EVERY_S
 from kvtier.tiers.ssd.tier import SsdTier
+
+T = TypeVar("T")
 
 _BULK_TARGETS, _BULK_POLL_S = 32, 0.01
 _FILES_GONE = "its files are gone"
@@ -45,63 +53,82 @@ class _QueuedTarget:
 
 
 class SsdPurgeLog(PurgeLog):
-    """The purges of whichever store is at `ssd.path`. It lasts as long as the cache, and opens each `SsdTier`."""
+    """The purges of whichever drives are at `ssd.path`. It lasts as long as the cache.
 
-    tier: SsdTier
+    Its `epoch` counts the times that it has applied rules. Each member knows its own latest rule at each of those.
+    """
 
     def __init__(self, context: TierContext) -> None:
         self._context, self._purger, self._tasks = context, context.purger, context.tasks
-        self._staging = Staging()
-        self._reattacher = Reattacher(context, self._open_store)
-        self._missed = 0  # the rule store's count of changes that could not be read, when it was last acted on
+        self._roster = Roster(context, self, self._apply_up_to)
+        self._members = self._roster.members
         self._recordings = Batcher(self._record_and_erase, context.tasks)
         self._polling: asyncio.Task[None] | None = None
+        self._emptied_s = 0.0  # when all tiers were last emptied for want of a drive on which to hear of purges
+        self._pages = RulePages()
 
     async def open(self) -> SsdTier:
-        self._use(await self._open_store(self._context.settings))
+        try:
+            await self._roster.open()
+        except BaseException:
+            await self.tier.close(idle=False)
+            raise
         return self.tier
 
     @property
+    def tier(self) -> SsdTier:
+        return self._roster.tier
+
+    @property
+    def pages(self) -> RulePages:
+        """The rules of the drive on which purges are recorded first, or of the last one that has gone."""
+        return self._pages if (store := self.tier.store) is None else store.rule_store.pages
+
+    @property
     def has_news(self) -> bool:
-        ssd, rules = self.tier, self.tier.store.rule_store
-        if ssd.store.paths is not None and (
-            ssd.store.paths.has_changed() or (rules.was_overwritten and not ssd.is_removed)
-        ):
-            return True
-        return not ssd.is_removed and (
-            rules.rules.epoch != self.epoch or rules.missed != self._missed or rules.has_changed
-        )
+        for member in self._members:
+            if (store := member.store) is None:
+                if not self.tier.stores and self._may_have_missed_a_purge(member):
+                    return True
+                continue
+            rules = store.rule_store
+            if member.may_join or (store.paths is not None and (store.paths.has_changed() or rules.was_overwritten)):
+                return True
+            if not rules.is_behind and (
+                rules.rules.epoch != member.epoch or rules.missed != member.missed or rules.has_changed
+            ):
+                return True
+        return False
 
     async def catch_up(self) -> None:
-        ssd = self.tier
-        if (
-            ssd.store.paths
-            and ssd.store.paths.has_changed()
-            and (current := await self._reattacher.follow(ssd)) is not ssd
-        ):
-            self._use(ssd := current)
-        if ssd.is_removed:
-            return
-        await ssd.store.rule_store.follow()
-        if ssd.store.rule_store.was_overwritten and ssd.store.paths is not None:
-            ssd.store.paths.note_overwritten()  # so there is news again at once, and the store counts as replaced
-            return
-        rules, missed = ssd.store.rule_store.rules, ssd.store.rule_store.missed
-        targets = set(rules.since(self.epoch))
-        if missed != self._missed:  # the store itself is out of service until its rules can be read
-            await self._purger.remove([EVERYTHING], spare=ssd.blocks)
-        if self.epoch < rules.floor:
-            await self._remove_unconfirmed(ssd)
-        if targets:
-            await self._purger.remove(targets)
-        self.epoch, self._missed = rules.epoch, missed
-        ssd.store.rule_store.note_applied(rules.epoch)
+        await self._follow_paths()
+        members = [(own, own.store) for own in self._members if own.store and (own.is_in_step or own.may_join)]
+        await asyncio.gather(*(start_task(store.rule_store.follow()) for _, store in members))
+        if any(store.rule_store.was_overwritten and store.paths for _, store in members):
+            return  # there is news again at once, and the store counts as replaced
+        joining = [member for member, _ in members if not member.is_in_step]
+        if await self._roster.share_rules():
+            await self._purger.remove([EVERYTHING])
+        # A member that has just fallen behind may be the only one with a rule.
+        news = {own: (store, store.rule_store.rules, store.rule_store.missed) for own, store in members}
+        targets = await self._apply({own: found for own, found in news.items() if own not in joining})
+        if not self.tier.stores and any(news[member][1].epoch for member in joining):
+            await self._purger.remove([EVERYTHING])  # nothing tells which of its purges came while it was away
+        self.epoch += 1
+        for member, (store, rules, missed) in news.items():
+            if member.is_in_step:
+                member.epoch, member.missed = rules.epoch, missed
+                member.note_applied(self.epoch)
+            elif member in joining and member.may_join and store.rule_store.rules is rules:
+                self._roster.join(member, self.epoch)
         if len(targets) >= _BULK_TARGETS and (self._polling is None or self._polling.done()):
-            self._polling = self._tasks.spawn(self._poll_during_bulk_purge(ssd))
+            self._polling = self._tasks.spawn(self._poll_during_bulk_purge())
 
     def check(self, targets: Sequence[Target]) -> None:
         """Refuse a purge that would take more than it names, because the store is still in format 1."""
-        rule_store, indexes = self.tier.store.rule_store, self._context.stack.indexes()
+        if (store := self.tier.store) is None:
+            return
+        rule_store, indexes = store.rule_store, self._context.stack.indexes()
         if (wider := list(map(rule_store.expressible, targets))) == list(targets):
             return
 
@@ -118,11 +145,11 @@ class SsdPurgeLog(PurgeLog):
 
     async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
         """The work goes on in the background if the caller leaves."""
-        scheduler, steps = self.tier.store.erase_scheduler, None
+        steps = None
         stall_s = 3 * self._context.settings.transfer.timeout if purge.timeout_s is None else purge.timeout_s
         work = self._recordings.submit(queued := [_QueuedTarget(target, purge.is_local) for target in purge.targets])
-        while not work.done() and steps != scheduler.steps and (steps is None or purge.timeout_s is None):
-            steps = scheduler.steps
+        while not work.done() and steps != self._steps() and (steps is None or purge.timeout_s is None):
+            steps = self._steps()
             await asyncio.wait([work], timeout=stall_s)
         if unrecorded := [each.target for each in queued if not each.is_recorded]:
             self._purger.queue(unrecorded)
@@ -142,61 +169,116 @@ class SsdPurgeLog(PurgeLog):
                 "Purge again to be sure."
             )
 
-    async def _open_store(self, settings: Settings) -> SsdTier:
-        return SsdTier(await OpenStore.open(settings, self._context, self._apply_up_to), self._staging, self)
+    def _steps(self) -> int:
+        return sum(member.store.erase_scheduler.steps for member in self._members if member.store)
 
-    def _use(self, ssd: SsdTier) -> None:
-        self.tier, self.epoch, self._missed = ssd, ssd.store.rule_store.applied, 0
+    def _may_have_missed_a_purge(self, member: Member) -> bool:
+        """Whether others may be using a store that this process lacks."""
+        return member.has_appeared or (member.may_be_in_use and clock.now_s() - self._emptied_s >= CHECK_EVERY_S)
 
-    async def _apply_up_to(self, epoch: int) -> None:
-        if epoch > self.epoch:
+    async def _follow_paths(self) -> None:
+        """Purges go to whichever stores are at the paths. So a cache must use one of those, or hold nothing."""
+        for member in self._members:
+            if (store := member.store) is None or (paths := store.paths) is None:
+                continue
+            if store.rule_store.was_overwritten:
+                paths.note_overwritten()
+            if paths.has_changed() and (paths.store_has_changed or not await store.reopen_board()):
+                if self.tier.stores == [store]:
+                    self._pages = store.rule_store.pages
+                    await self._purger.remove([EVERYTHING])
+                await self._roster.detach(member)
+        absent = [member for member in self._members if member.store is None and not self.tier.stores]
+        while any(member.has_appeared for member in absent if member.store is None):
+            await asyncio.shield(self._roster.recover())
+        if any(self._may_have_missed_a_purge(member) for member in absent if member.store is None):
+            await self._purger.remove([EVERYTHING])
+            self._emptied_s = clock.now_s()
+
+    async def _apply(self, news: Mapping[Member, tuple[OpenStore, Rules, int]]) -> set[Target]:
+        """Remove what the members' new rules cover, given each one's rules and `missed`. Return the targets."""
+        targets = {target for member, (_, rules, _) in news.items() for target in rules.since(member.epoch)}
+        # A drive itself is out of service until its rules can be read.
+        if any(missed != member.missed for member, (_, _, missed) in news.items()):
+            await self._purger.remove([EVERYTHING], spare=self.tier.blocks)
+        if any(member.epoch < rules.floor for member, (_, rules, _) in news.items()):
+            await self._remove_unconfirmed()
+        if targets:
+            await self._purger.remove(targets)
+        return targets
+
+    async def _apply_up_to(self, member: Member, epoch: int) -> None:
+        if epoch > member.epoch and member.is_in_step:
             await self._purger.apply()
 
     async def _record_and_erase(self, queued: list[_QueuedTarget]) -> str | None:
-        """Record and erase as many targets at a time as the store has rules. Return why that failed, or None."""
-        ssd, done = await self._current_store(), 0
-        with ssd.store.erase_scheduler.purging():
+        """Record and erase as many targets at a time as a drive has rules. Return why that failed, or None."""
+        await self._apply_afresh()
+        done, problems = 0, list[str]()
+        with ExitStack() as purging:
+            for store in self.tier.stores:
+                purging.enter_context(store.erase_scheduler.purging())
             while done < len(queued):
-                if ssd.is_removed:
-                    return _FILES_GONE
-                is_local, batch = next(
-                    groupby(queued[done : done + ssd.store.rule_store.max_rules], attrgetter("is_local"))
-                )
-                count = await ssd.store.erase_scheduler.record([each.target for each in batch], is_local=is_local)
-                if isinstance(count, str):
+                if isinstance(count := await self._record_some(queued[done:]), str):
                     return count
-                if await self._current_store() is not ssd or ssd.is_removed:
-                    return _FILES_GONE
                 for each in queued[done : done + count]:
                     each.is_recorded = True
                 done += count
-                if problem := await ssd.store.erase_scheduler.erase_purged():
-                    return problem
+                problems = list(filter(None, await asyncio.gather(*map(start_task, map(self._erase, self._members)))))
+                if len(problems) == len(self._members):
+                    break
         await self._purger.apply()
-        return None
+        return next(iter(problems), None)
 
-    async def _current_store(self) -> SsdTier:
-        """Check the store's paths afresh and apply all that is due. Return the tier that is in use then."""
-        if self.tier.store.paths is not None:
-            self.tier.store.paths.has_changed(now=True)
+    async def _record_some(self, queued: Sequence[_QueuedTarget]) -> int | str:
+        """Record the leading targets on one drive, from which the others copy them. Return how many, or why none."""
+        result: int | str = _FILES_GONE
+        for store in sorted(self.tier.stores, key=lambda store: not store.in_service):
+            is_local, batch = next(groupby(queued[: store.rule_store.max_rules], attrgetter("is_local")))
+            recording = store.erase_scheduler.record([each.target for each in batch], is_local=is_local)
+            if isinstance(result := await self._on(store, recording) or DRIVE_FAILED, int):
+                await self._apply_afresh()
+                return result if any(member.store is store for member in self._members) else _FILES_GONE
+        return result
+
+    async def _erase(self, member: Member) -> str | None:
+        """Erase what a drive's rules cover. Return why that failed, or None."""
+
+        async def erase(store: OpenStore) -> str:
+            await self._roster.wait_until_loaded(member)
+            return await store.erase_scheduler.erase_purged() or ""
+
+        problem = await self._on(member.store, erase(member.store)) if member.store and member.is_in_step else None
+        if len(self._members) == 1:
+            return DRIVE_FAILED if problem is None else problem or None
+        return None if problem == "" else f"{problem or 'its drive is out of service'} at {member.path}"
+
+    async def _on(self, store: OpenStore, work: Coroutine[Any, Any, T]) -> T | None:
+        """Wait for a drive's part of a purge. If there are others, only for as long as it is in service."""
+        return await (store.unless_hung(work) if len(self._members) > 1 else work)
+
+    async def _apply_afresh(self) -> None:
+        """Check the drives' paths now, and apply all that is due."""
+        for store in self.tier.stores:
+            if store.paths is not None:
+                store.paths.has_changed(now=True)
         await self._purger.apply()
-        return self.tier
 
-    async def _poll_during_bulk_purge(self, ssd: SsdTier) -> None:
+    async def _poll_during_bulk_purge(self) -> None:
         """Another process's purge of many targets waits for this one after each batch, so poll often while it lasts."""
-        while ssd.store.erase_scheduler.is_purging_elsewhere:
+        while any(store.erase_scheduler.is_purging_elsewhere for store in self.tier.stores):
             await asyncio.sleep(_BULK_POLL_S)
             self._purger.tick()
 
-    async def _remove_unconfirmed(self, ssd: SsdTier) -> None:
-        """Catch up with rules that the store forgot before this process had read them.
+    async def _remove_unconfirmed(self) -> None:
+        """Catch up with rules that a drive forgot before this process had read them.
 
         Their blocks have been erased, so the store's records tell what is left. Other tiers keep only copies of that.
         """
         await self._purger.stop_all_calls()
-        if not await ssd.store.recheck():
+        if not all([await store.recheck() for store in self.tier.stores]):
             return await self._purger.remove([EVERYTHING])
-        stored = ssd.blocks
+        stored = self.tier.blocks
 
         def unconfirmed(blocks: BlockIndex) -> list[int]:
             slots: list[int] = np.flatnonzero(present(blocks)).tolist()

@@ -2,32 +2,41 @@
 
 A store is a log of segments that any number of processes share, with no daemon. From the bottom up, `format` has its
 bytes, `sharing` its locks and purge rules, `store` its files, `index` what this process knows of it, `log` the writing,
-reading and reclaiming, and `erase` the removal of purged bytes. `OpenStore` joins them. They ensure that:
+reading and reclaiming, and `erase` the removal of purged bytes. `OpenStore` joins them for one drive. They ensure that:
 
 - A read returns the bytes that were put, or a fault. Damage to the store can only cause misses.
 - A block survives a kill once its record is written, and a power cut once `flush` has returned True.
-- No block is served while the drive is out of service, or while the purge rules cannot be read.
+- No block is served from a drive that is out of service, or whose purge rules cannot be read or lack another drive's.
+
+Each drive has a whole log of its own. What they share is the index, so that one eviction order covers them all.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from kvtier.columns import having
-from kvtier.errors import Faults
+from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
 from kvtier.keys import Key, Origin
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.memory.staging import Staging
+from kvtier.policy.purge.coverage import disown
 from kvtier.policy.purge.lineage import Place
+from kvtier.policy.striping import Striper
 from kvtier.policy.tiering import Traits
+from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_alone
 from kvtier.tiers.admission import Admission, PutInfo
-from kvtier.tiers.base import Tier
+from kvtier.tiers.base import Links, Tier
 from kvtier.tiers.purge_log import PurgeLog
+from kvtier.tiers.ssd import spread
 from kvtier.tiers.ssd.admission import BudgetAdmission
+from kvtier.tiers.ssd.index.store_index import StoreIndex
+from kvtier.tiers.ssd.member import Member
 from kvtier.tiers.ssd.open_store import OpenStore
+from kvtier.tiers.ssd.stats import store_stats
 from kvtier.transfer.flow import Flow, Priority
 
 _BATCH_BYTES = 16 << 20
@@ -35,28 +44,65 @@ _BATCH_S = 0.25
 
 
 class SsdTier(Tier):
-    """The tier of one open store. If its files are replaced, a new tier takes over the staging and the purge log."""
+    """The tier over one index. If all its drives have gone, a new tier takes over when one is back."""
 
     name = "ssd"
     traits = Traits(persistent=True)
 
-    def __init__(self, store: OpenStore, staging: Staging, purge_log: PurgeLog) -> None:
-        self.store, self.staging, self.purge_log = store, staging, purge_log
-        self.blocks, self.links = store.extents.blocks, store.links
-        self.is_removed = False
-        self._earlier_losses = 0
-        # Under a low rate, batches are small, so that a call that times out has moved at least some blocks.
-        limits = [int(rate * _BATCH_S) for queue in store.links if (rate := queue.link.rate)]
-        self.batch_bytes = min(_BATCH_BYTES, store.layout.capacity_bytes // 32, *limits)
+    def __init__(
+        self,
+        members: Sequence[Member],
+        index: StoreIndex,
+        staging: Staging,
+        purge_log: PurgeLog,
+        upkeep: Callable[[], None],
+    ) -> None:
+        """`upkeep` is called every second, to look after the drives that are absent or behind."""
+        self._upkeep = upkeep
+        self.members, self.index, self.staging, self.purge_log = members, index, staging, purge_log
+        self.blocks, self.links = index.blocks, members[0].links
+        self._link_sets = {f"ssd{at}" if members[1:] else "ssd": own.links for at, own in enumerate(members)}
+        self._striper = Striper[Member]()
+        self.stores: list[OpenStore] = []
+        """Those of the members that are in step, the oldest first."""
+        self.note_members()
+
+    @property
+    def link_sets(self) -> Mapping[str, Links]:
+        return self._link_sets
+
+    @property
+    def store(self) -> OpenStore | None:
+        """The drive on which a purge is recorded first."""
+        return next((store for store in self.stores if store.in_service), self.stores[0] if self.stores else None)
 
     @property
     def in_service(self) -> bool:
-        return self.store.in_service
+        for store in self.stores:  # noqa: SIM110 - every batch asks, and `any` is slower
+            if store.in_service:
+                return True
+        return False
 
     @property
     def losses(self) -> int:
-        """Failed syncs count, since the kernel reports a failed write-back only once, to whoever syncs first."""
-        return super().losses + self._earlier_losses + self.store.committer.failures + self.store.drive.failed_syncs
+        return super().losses + sum(
+            own.earlier["losses"] + (own.store.losses if own.store else 0) for own in self.members
+        )
+
+    def note_members(self) -> None:
+        """Learn that a drive has come into step, or has fallen behind or gone."""
+        in_step = [
+            own.store
+            for own in self.members
+            if own.store and own.is_in_step and own.store.extents.blocks is self.blocks
+        ]
+        self.stores = stores = sorted(in_step, key=lambda store: (store.layout.created_ns, store.layout.store_id))
+        if stores:
+            self.blocks.limit(sum(store.extents.capacity_bytes for store in stores))
+            # Under a low rate, batches are small, so that a call that times out has moved at least some blocks.
+            limits = [int(rate * _BATCH_S) for queue in self.members[0].links if (rate := queue.link.rate)]
+            each_bytes = min(*(store.layout.capacity_bytes // 32 for store in stores), *limits, _BATCH_BYTES)
+            self.batch_bytes = min(each_bytes * len(stores), _BATCH_BYTES)
 
     async def start(self) -> None:
         """Fault the staging pages in now. The first reads would do it as they are submitted, and stall the loop."""
@@ -65,64 +111,79 @@ class SsdTier(Tier):
         await wait_uninterrupted(asyncio.ensure_future(touching))
 
     def admission(self, put: PutInfo) -> Admission:
-        ledger = self.store.ledger
-        return BudgetAdmission(self, self.name, put, ledger) if ledger else Admission(self, self.name, put)
+        ledgers = [store.ledger for store in self.stores if store.ledger and (store.in_service or store is self.store)]
+        return BudgetAdmission(self, self.name, put, ledgers) if ledgers else Admission(self, self.name, put)
 
     def add_namespace(self, namespace: bytes) -> None:
-        if not self.is_removed:
-            self.store.erase_scheduler.add_namespace(namespace)
+        for store in self.stores:
+            store.erase_scheduler.add_namespace(namespace)
 
     async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
         assert isinstance(source, HostBuffers)
-        return await self.store.puts.write(slots, source, origin, flow)
+        if self.members[1:]:
+            return await spread.write(self._own_members(), self._striper, slots, source, origin, flow)
+        if not self.stores or (epoch := self.members[0].epoch_at(origin.epoch)) is None:
+            return dict.fromkeys(range(len(slots)), Reason.IO_ERROR)
+        return await self.stores[0].puts.write(slots, source, replace(origin, epoch=epoch), flow)
 
     async def read(self, slots: list[int], dest: Buffers, flow: Flow) -> Faults:
         assert isinstance(dest, HostBuffers)
-        return await self.store.reader.read(slots, dest, flow)
+        if self.members[1:] or not self.stores:
+            return await spread.read(self._own_members(), slots, dest, flow)
+        return await self.stores[0].reader.read(slots, dest, flow)
 
     async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:
-        assert self.staging is not None
-        flow = Flow(Priority.BACKGROUND, size_bytes * len(keys))
-        if (staged := await self.staging.take([size_bytes] * len(keys), flow, read=True)) is None:
+        staging, flow, headers = self.staging, Flow(Priority.BACKGROUND, size_bytes * len(keys)), dict[Key, bytes]()
+        assert staging is not None
+        if (staged := await staging.take([size_bytes] * len(keys), flow, read=True)) is None:
             return {}
         try:
-            return await self.store.reader.read_headers(keys, staged.buffers, flow)
+            for store in self.stores:
+                headers |= await store.reader.read_headers(keys, staged.buffers, flow)
+            return headers
         finally:
-            self.staging.give(staged)
+            staging.give(staged)
 
     def remove(self, slots: list[int], cause: MissCause) -> None:
-        self.store.extents.remove(slots, cause)
+        """Any drive's map removes blocks from all drives."""
+        if self.index.maps:
+            self.index.maps[0].remove(slots, cause)
+        else:
+            disown(self.blocks, slots, cause)
 
     def discarded(self, keys: set[Key]) -> list[Place]:
-        return self.store.extents.discarded(keys) + self.store.extents.removed_while_pending(keys)
+        return [place for own in self.index.maps[:1] for place in own.discarded(keys) + own.removed_while_pending(keys)]
 
     async def refresh(self) -> bool:
-        return self.in_service and await self.store.tailer.refresh()
+        news = [await own.store.refresh() for own in self._own_members() if own.store and own.is_ready]
+        return any(news)
 
     async def flush(self) -> bool:
-        return await self.store.flush()
+        """A drive that is behind has nothing in the index. What it had not made durable counts among the `losses`."""
+        flushes = [start_task(store.flush()) for store in self.stores]
+        try:
+            return all(await asyncio.gather(*flushes)) and bool(flushes)
+        finally:
+            for flush in flushes:
+                flush.cancel()
 
     def unchecked(self, slots: list[int]) -> list[int]:
-        return having(self.store.extents.unchecked, slots)
+        found = [own.unchecked_here(slots) for own in self.index.maps]
+        return found[0] if len(found) == 1 else list(filter(set().union(*found).__contains__, slots))
 
     def tick(self) -> None:
-        if not self.is_removed:
-            self.store.extents.drop_disowned()
-            self.store.erase_scheduler.tick()
-
-    def note_removed(self) -> None:
-        """Note that the store's file is no longer at its path. All that it held is lost."""
-        self.is_removed, self._earlier_losses = True, self._earlier_losses + 1
-        self.store.drive.retire("its files were removed or replaced, and it is used again once a store is there")
-
-    def take_over_counters(self, old: "SsdTier") -> None:
-        """Continue the counts of a tier whose store was removed, so that the next flush reports its losses."""
-        self.blocks.counters = old.blocks.counters
-        self._earlier_losses = old._earlier_losses + old.store.committer.failures
-        self.store.drive.outages, self.store.drive.failed_syncs = old.store.drive.outages, old.store.drive.failed_syncs
+        for member in self._own_members():
+            if member.store is not None and member.is_loaded:
+                member.store.extents.drop_disowned()
+                member.store.erase_scheduler.tick()
+        self._upkeep()
 
     async def close(self, *, idle: bool) -> None:
-        await self.store.close(idle=idle)
+        closing = [start_task(member.store.close(idle=idle)) for member in self.members if member.store]
+        await wait_uninterrupted(asyncio.gather(*closing))
 
     def stats(self) -> dict[str, Any]:
-        return self.store.stats()
+        return store_stats(self.members)
+
+    def _own_members(self) -> list[Member]:
+        return [member for member in self.members if member.store in self.stores]

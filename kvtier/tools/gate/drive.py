@@ -53,7 +53,7 @@ def locate(store: Path) -> Path:
             raise KVTierError(f"{store}: {problems(error)}") from None
         if ssd is None:
             raise KVTierError(f"The settings in {store} have no ssd.path, so there is no drive to measure.")
-        store = ssd.path
+        store = ssd.paths[0]
     if not (is_device(store) or os.path.isdir(store)):
         raise KVTierError(f"--store leads to {store}, which is no directory, device or settings file.")
     return store

@@ -8,8 +8,9 @@ from operator import not_
 
 from kvtier.columns import pick, scatter
 from kvtier.eviction.base import Policy
+from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.locations import BlockLocations, SegmentUsage
-from kvtier.policy.reclaim import SegmentFacts, stranded
+from kvtier.policy.reclaim import SegmentFacts, live_capacity_bytes, stranded
 from kvtier.tiers.ssd.format.superblock import Superblock
 
 
@@ -27,12 +28,15 @@ class SimSegment:
 class LogView(BlockLocations[SegmentUsage]):
     """One simulated process's index. Which blocks are live differs between processes, since each sees only its hits."""
 
+    keeps_evicted = True
+
     def __init__(self, layout: Superblock, shared: list[SimSegment], policy: Policy) -> None:
         self.changed: set[int] = set()
         """The segments whose place in the reclaim order may be out of date."""
         self._shared, self._layout = shared, layout
         self._costs: dict[int, int] = {}  # by size, for every size that has been here
-        super().__init__(layout, [SegmentUsage(segment.number) for segment in shared], policy)
+        sizes = live_capacity_bytes(len(shared), layout.segment_bytes), len(shared) * layout.segment_bytes
+        super().__init__(layout, [SegmentUsage(own.number) for own in shared], LogBlockIndex(*sizes, policy, self))
         # The reclaim order is kept sorted, since a large store has too many segments to sort for each lease.
         self._entries = list(map(self._entry, range(len(shared))))
         self._order = sorted(self._entries)

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -23,18 +24,19 @@ from kvtier.tiers.ssd.admin.resize import resize_store
 from kvtier.tiers.ssd.admin.verify import verify_store
 from kvtier.tiers.ssd.format import resize_plan
 from kvtier.tiers.ssd.format.superblock import DEVICE_BOARD_OFFSET, Superblock, board_size_bytes
+from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from tests.cli.commands import OTHER_KEY, key_file, layout_of, snapshot, store_command, store_json
 from tests.support import processes
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, payload, prefilled, put, ssd_cache, tier
 
 OLD = 2 * MIB
-WAYS = {"extended": 5 * MIB, "copied": 80 * MIB, "shrunk": MIB}
+WAYS = {"extended": 5 * MIB, "copied": 80 * MIB, "shrunk": 1400 * KIB, "shrunk in place": 1700 * KIB}
 SMALL, LARGE, PURGED = chain("small", 20), chain("large", 3), chain("purged", 2)
 LARGE_BYTES = 100 * KIB + 1  # more than a segment
 
 
-async def fill(store, **ssd):
-    async with ssd_cache(store, OLD, ssd=ssd) as cache:
+async def fill(store, capacity=OLD, **ssd):
+    async with ssd_cache(store, capacity, ssd=ssd) as cache:
         await put(cache, PURGED, tenant="gone")
         await put(cache, SMALL)
         await put(cache, LARGE, LARGE_BYTES)
@@ -55,17 +57,15 @@ def holds_old_payloads(store):
     return any(payload(key)[:64] in content for content in snapshot(store).values() for key in SMALL)
 
 
-async def test_the_command_in_the_refusal_of_a_changed_capacity_applies_it(tmp_path, monkeypatch):
+async def test_the_command_in_the_warning_of_a_changed_capacity_applies_it(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     await fill(store := Path("-it's a $store; really"))
-    with pytest.raises(KVTierError, match="keeps its blocks") as refusal:
-        await ssd_cache(store, 5 * MIB + 123).open()
-    command = re.search("Run `(.*)`", str(refusal.value))[1]
+    assert await hits(store, 5 * MIB + 123) == 23
+    command = re.search("Run `(.*)`", caplog.text)[1]
     variables = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(Path(__file__).parents[3])}
     await asyncio.to_thread(subprocess.run, command, shell=True, cwd="/", env=variables, check=True)
-    assert await hits(store, 5 * MIB + 123) == 23
-    with pytest.raises(KVTierError, match="--capacity 1MiB`, which empties it"):
-        await ssd_cache(store, MIB).open()
+    caplog.clear()
+    assert await hits(store, 5 * MIB + 123) == 23 and not caplog.text
 
 
 @pytest.mark.parametrize("way", ["extended", "copied"])
@@ -105,11 +105,38 @@ async def test_a_copy_that_does_not_fit_is_given_up(store, monkeypatch):
     assert snapshot(store) == before
 
 
+def fill_the_disk(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1, free=0))
+
+
+@pytest.mark.parametrize(("drives", "is_copied"), [(1, True), (1, False), (3, True), (3, False)])
+async def test_a_shrunk_store_keeps_the_newest_blocks_that_fit_and_their_old_prefix(
+    tmp_path, monkeypatch, drives, is_copied
+):
+    paths, system, size = [tmp_path / str(number) for number in range(drives)], chain("system", 12), 70 * KIB + 1
+    chains = [system + chain(number, 8) for number in range(drives * 30)]  # the log wraps
+    await prefilled(paths, drives * 16 * MIB, chains, size)
+    if not is_copied:
+        fill_the_disk(monkeypatch)
+    before, done = layout_of(paths[0]), await store_json("resize", *paths, f"--capacity={drives * 6}MiB")
+    assert (layout_of(paths[0]).segment_bytes < before.segment_bytes) == is_copied
+    assert all(own["dropped_blocks"] and not own["emptied"] for own in done.get("drives", [done]))
+    assert sum(map(allocated_bytes, paths)) <= drives * 6 * MIB
+    async with ssd_cache(paths, None) as cache:
+        whole = [(await get(cache, keys, size)).blocks == len(keys) for keys in chains]
+        fitting = (tier(cache, "ssd")["capacity_bytes"] // (72 * KIB) - 12) // 8
+        assert all(whole[-fitting * 2 // 3 :]) and sum(whole) >= 0.8 * fitting and not whole[0]
+        assert (await put(cache, more := chain("more", 20), size)).blocks == 20 == (await get(cache, more, size)).blocks
+    for path in paths:
+        assert (await store_json("verify", path))["ok"]
+
+
 @pytest.mark.parametrize("can_punch", [True, False])
-async def test_a_shrunk_store_is_empty_and_its_old_bytes_are_gone(store, monkeypatch, can_punch):
+async def test_a_store_that_can_neither_be_copied_nor_keep_its_segments_is_emptied(store, monkeypatch, can_punch):
     if not can_punch:
         monkeypatch.setattr(resize_contents, "_punch", lambda *_: False)
-    await fill(store)
+    await fill(store, 16 * MIB)
+    fill_the_disk(monkeypatch)
     assert holds_old_payloads(store)
     assert (await store_json("resize", store, "--capacity=1MiB", "--yes"))["emptied"]
     assert not holds_old_payloads(store) and 0.8 * MIB < allocated_bytes(store) <= MIB
@@ -118,8 +145,9 @@ async def test_a_shrunk_store_is_empty_and_its_old_bytes_are_gone(store, monkeyp
     assert await hits(store) == 20
 
 
-async def test_shrinking_asks_first_and_refuses_without_a_terminal(store, monkeypatch):
-    await fill(store)
+async def test_emptying_asks_first_and_refuses_without_a_terminal(store, monkeypatch):
+    await fill(store, 16 * MIB)
+    fill_the_disk(monkeypatch)
     before, shrink = snapshot(store), ("resize", store, "--capacity=1MiB")
     refused = await store_command(*shrink, input="y\n")
     assert refused.exit_code == 1 and "erases every block" in refused.stderr and "Add --yes" in refused.stderr
@@ -135,7 +163,7 @@ async def test_a_resize_needs_no_key_and_keeps_the_stores(store, tmp_path, way):
     pytest.importorskip("cryptography")
     await fill(store, key_file=key_file(tmp_path))
     assert (await store_json("resize", store, f"--capacity={WAYS[way]}B", "--yes"))["encrypted"]
-    assert await hits(store, key_file=key_file(tmp_path)) == (0 if way == "shrunk" else 23)
+    assert await hits(store, key_file=key_file(tmp_path)) == 23
     with pytest.raises(KVTierError, match="wrong key"):
         await hits(store, key_file=key_file(tmp_path, OTHER_KEY))
 
@@ -209,6 +237,7 @@ def states_of_a_resize(store, capacity, monkeypatch):
         for name in ("pwrite", "fsync", "posix_fallocate", "ftruncate", "truncate", "rename"):
             watch(os, name)
         watch(resize_contents, "_punch")
+        watch(Reclaimer, "_move_out")
         resize(store, capacity)
     return states
 
@@ -219,20 +248,17 @@ async def check_after_a_cut(store, way):
     assert damage <= ({"superblock", "rules_copy"} if "torn" in store.name else set())
     subprocess.run(["cp", "-r", "--sparse=always", store, opened := store.with_name("opened")], check=True)
     found, capacity = await hits(opened), layout_of(opened).capacity_bytes
-    assert (capacity, found) in ([(OLD, 23), (OLD, 0), (MIB, 0)] if way == "shrunk" else [(OLD, 23), (WAYS[way], 23)])
+    assert (capacity, found) in [(OLD, 23), (WAYS[way], 23)]
     assert sum(path.stat().st_size for path in opened.iterdir()) <= capacity
     await asyncio.to_thread(resize, store, WAYS[way])
     assert sum(path.stat().st_size for path in store.iterdir()) <= WAYS[way]
-    assert await hits(store, WAYS[way]) == (0 if way == "shrunk" else 23)
-    assert way != "shrunk" or not holds_old_payloads(store)
+    assert await hits(store, WAYS[way]) == 23
     for path in (opened, store):
         shutil.rmtree(path)
     return capacity
 
 
-@pytest.mark.parametrize(
-    "way", ["extended", *(pytest.param(way, marks=pytest.mark.slow) for way in ("copied", "shrunk"))]
-)
+@pytest.mark.parametrize("way", ["extended", *(pytest.param(way, marks=pytest.mark.slow) for way in list(WAYS)[1:])])
 async def test_a_resize_cut_at_any_step_leaves_a_whole_store_and_can_be_finished(store, monkeypatch, way):
     await fill(store)
     states = await asyncio.to_thread(states_of_a_resize, store, WAYS[way], monkeypatch)
@@ -290,14 +316,14 @@ _CAPACITIES = st.integers(20, 44).flatmap(lambda power: st.integers(2**power, 2 
 def test_any_growth_is_laid_out_within_the_capacity_as_a_store_that_opens(one, other):
     small, large = sorted((one, other))
     old = Superblock.plan(bytes(16), small, 0)
-    new = resize_plan.extended_file(old, large)
+    new = resize_plan.same_segments_in_file(old, large)
     if resize_plan.needs_copy(old, new, fresh := Superblock.plan(bytes(16), large, 0)):
         assert fresh.segment_bytes > old.segment_bytes and fresh.records_per_segment >= old.records_per_segment
     else:
         assert Superblock.decode([new.encode()], "") == new and new.data_offset(3) == old.data_offset(3)
     assert 0.9 * large < new.file_bytes + board_size_bytes(new.segments) < large and new.segments >= old.segments
     old = Superblock.plan_device(bytes(16), small, 0, 0)
-    new = resize_plan.extended_device(old, min(large, resize_plan.max_on_device_bytes(old)))
+    new = resize_plan.same_segments_on_device(old, min(large, resize_plan.max_on_device_bytes(old)))
     assert Superblock.decode([new.encode()], "") == new and new.segments >= old.segments
     assert DEVICE_BOARD_OFFSET + board_size_bytes(new.segments) <= new.header_bytes
-    assert resize_plan.extended_device(old, small) == old
+    assert resize_plan.same_segments_on_device(old, small) == old

@@ -103,10 +103,10 @@ def test_what_is_not_a_store_is_refused_by_name_and_never_written(drive, tmp_pat
     assert guest.write_commands(drive) != before
 
 
-def test_a_capacity_must_fit_and_then_match(drive):
+def test_a_capacity_must_fit_and_another_is_warned_of(drive):
     assert "which has 128MiB" in guest.kvtier("store", "init", drive, "--capacity=1GiB", "--erase").stderr
     guest.kvtier_json("store", "init", drive, "--capacity=32MiB", "--erase")
-    assert "was made with 32MiB" in guest.doctor(path=drive, capacity="64MiB")["disk"]["found"]
+    assert "has 32MiB" in guest.doctor(path=drive, capacity="64MiB")["capacity"]["found"]
     assert "erase the kvtier store" in guest.kvtier("store", "init", drive).stderr
     assert "no such device" in guest.doctor(path="/dev/nvme99n1", capacity="64MiB")["disk"]["found"]
 

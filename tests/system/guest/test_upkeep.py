@@ -66,23 +66,39 @@ async def test_verify_passes_a_namespace_in_use_and_finds_a_spoilt_payload():
     assert found.exit_code == 1 and [damage["kind"] for damage in json.loads(found.stdout)["damage"]] == ["payloads"]
 
 
-async def test_a_namespaces_store_grows_with_its_blocks_and_shrinks_without_a_trace_of_them():
+async def test_a_namespaces_store_grows_and_shrinks_with_the_blocks_that_fit():
     async with cache_on(path := guest.store_on("fdp", CAPACITY)) as cache:
         await fill(cache)
         assert "in use" in (await store_command("resize", path, "--capacity=20MiB")).stderr
-    with pytest.raises(KVTierError, match=f"kvtier store resize {path} --capacity 20MiB`, which keeps"):
-        await cache_on(path, capacity=20 * MIB).open()
     assert (await store_json("resize", path, "--capacity=20MiB"))["segments"] == 18
+    chains = [chain(number, 10) for number in range(12)]
     async with cache_on(path, capacity=20 * MIB) as cache:
         assert await hits(cache) == [12, 2]
-    assert "Add --yes" in (await store_command("resize", path, "--capacity=10MiB")).stderr
-    assert on_the_drive(path) == [300, 50]
-    assert (await store_json("resize", path, "--capacity=10MiB", "--yes"))["emptied"]
-    assert on_the_drive(path) == [0, 0]
+        for keys in chains:
+            await put(cache, keys, BLOCK_BYTES)
+    assert not (await store_json("resize", path, "--capacity=10MiB"))["emptied"]
+    assert not any(guest.read_raw(path, CAPACITY, CAPACITY))
     async with cache_on(path, capacity=CAPACITY) as cache:
-        assert await hits(cache) == [0, 0]
+        assert [(await get(cache, keys, BLOCK_BYTES)).blocks for keys in chains[-3:]] == [10] * 3
         await fill(cache)
-    assert (await store_json("verify", path))["checked_blocks"] == 14
+    assert (await store_json("verify", path))["ok"]
+
+
+async def test_one_store_on_two_namespaces_places_on_both_and_a_purge_reaches_the_one_that_was_away():
+    names = "fdp", "few"
+    paths, keys = [guest.store_on(name, 20 * MIB) for name in names], chain("long", 40)
+    async with open_cache(ssd={"path": paths}, transfer={"timeout": 60}) as cache:
+        for tenant in CHAINS:
+            await put(cache, keys, BLOCK_BYTES, tenant=tenant)
+        assert await cache.flush()
+        for name, drive in zip(names, cache.stats()["tiers"]["ssd"]["drives"], strict=True):
+            assert drive["hints"] != "none" and guest.filled(name), drive
+            assert drive["used_bytes"] == pytest.approx(40 * BLOCK_BYTES, rel=0.2)
+    async with cache_on(paths[0]) as cache:
+        await cache.purge(tenant="gone")
+    async with cache_on(paths[::-1]) as cache:
+        held = [sum(map(bool, await cache.sizes(keys, tenant=tenant))) for tenant in CHAINS]
+        assert held == [0, 40] and (await get(cache, keys, BLOCK_BYTES, tenant="kept")).blocks == 40
 
 
 async def test_an_encrypted_namespace_shows_no_payload_and_opens_only_with_its_key(tmp_path):

@@ -25,7 +25,7 @@ async def move(cache, keys):
     ssd.store._log.pause()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_reclaim", lambda *_: number)
-        assert await ssd.store._reclaimer.reclaim()
+        assert await ssd.store.reclaimer.reclaim()
     assert home(cache, keys).number != number
 
 
@@ -123,7 +123,7 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
     keys = chain("both", 1)
     async with ssd_cache(store, 8 * MIB) as first, ssd_cache(store, None) as second:
         ssd, refuse = open_tier(second, "ssd"), asyncio.Event()
-        extents, write = ssd.store.extents, ssd.store._pages.write
+        extents, write = ssd.store.extents, ssd.store.pages.write
 
         async def refused_late(number, page, records):
             if not any(extents.unrecorded.values()):  # a lease
@@ -134,7 +134,7 @@ async def test_another_copy_counts_if_the_record_of_the_later_one_is_refused(sto
         await put(first, keys)
         assert await first.flush()
         with monkeypatch.context() as patch:
-            patch.setattr(ssd.store._pages, "write", refused_late)
+            patch.setattr(ssd.store.pages, "write", refused_late)
             with monkeypatch.context() as deaf:
                 deaf.setattr(BoardView, "changes", lambda *_: {})
                 deaf.setattr(BoardView, "is_current", lambda *_: True)
@@ -156,12 +156,12 @@ async def test_a_writer_learns_of_a_record_that_landed_although_it_was_refused(s
     """Another process may count on it, so the writer must not take its segment for empty."""
     async with ssd_cache(store, 8 * MIB) as cache:
         ssd = open_tier(cache, "ssd")
-        write = ssd.store._pages.write
+        write = ssd.store.pages.write
 
         async def lands_and_fails(number, page, records):
             return await write(number, page, records) and not any(ssd.store.extents.unrecorded.values())
 
-        monkeypatch.setattr(ssd.store._pages, "write", lands_and_fails)
+        monkeypatch.setattr(ssd.store.pages, "write", lands_and_fails)
         await put(cache, keys := chain("landed", 1))
         assert not await cache.flush()
         open_tier(cache, "ssd").store._log.pause()
@@ -197,15 +197,15 @@ async def test_a_block_stays_where_it_was_if_the_record_of_its_move_is_refused(s
         await put(cache, keys := chain("moved", 3))
         assert await cache.flush()
         ssd, old = open_tier(cache, "ssd"), home(cache, keys)
-        write = ssd.store._pages.write
+        write = ssd.store.pages.write
 
         async def leases_only(number, page, records):
             return len(records) == 1 and await write(number, page, records)
 
-        monkeypatch.setattr(ssd.store._pages, "write", leases_only)
+        monkeypatch.setattr(ssd.store.pages, "write", leases_only)
         monkeypatch.setattr("kvtier.tiers.ssd.log.reclaim.next_to_reclaim", lambda *_: old.number)
         ssd.store._log.pause()
-        await ssd.store._reclaimer.reclaim()
+        await ssd.store.reclaimer.reclaim()
         assert cache.stats()["tiers"]["ssd"]["io_errors"] == 1
         assert (await get(cache, keys)).blocks == 3 and home(cache, keys) is old and old.live_bytes
 

@@ -67,14 +67,16 @@ async def test_a_newer_format_is_refused_and_left_as_it_is(store):
     assert snapshot(store) == before
 
 
-async def test_a_wrong_capacity_is_refused_and_nothing_is_lost(store):
+async def test_a_store_is_opened_at_the_size_that_it_has(store, caplog):
     await refused(store, "Set ssd.capacity", None)
     await refused(store, "is free", "200TiB")
     async with ssd_cache(store) as cache:
         await put(cache, chain("a", 2))
-    await refused(store, "ssd.capacity is 32MiB, but .* was made with 16MiB", 32 * MIB)
-    async with ssd_cache(store, None) as cache:
-        assert (await get(cache, chain("a", 2))).blocks == 2
+    for capacity in None, 32 * MIB:
+        assert "ssd.capacity" not in caplog.text
+        async with ssd_cache(store, capacity) as cache:
+            assert (await get(cache, chain("a", 2))).blocks == 2 and tier(cache, "ssd")["store_bytes"] == 16 * MIB
+    assert f"ssd.capacity is 32MiB, but the store at {store} has 16MiB" in caplog.text
 
 
 @given(st.integers(20, 47).flatmap(lambda power: st.integers(2**power, 2 ** (power + 1))))

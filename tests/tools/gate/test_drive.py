@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.io.drive import Command
-from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd.store import access, directory
 from kvtier.tools.gate import drive
 from tests.support.blocks import ssd_cache
@@ -45,7 +44,7 @@ def as_device(store, monkeypatch):
 
     def opened(path, mode):
         assert mode == os.O_RDONLY
-        file, layout = access.open_file(path / directory.STORE_NAME, mode)[0], directory.inspect(SsdSettings(path=path))
+        file, layout = access.open_file(path / directory.STORE_NAME, mode)[0], directory.inspect(path)
         return SimpleNamespace(file=file, close=file.close, recognise=lambda: layout)
 
     def over(offset, buffer):

@@ -35,16 +35,18 @@ def empty(fd: int, layout: Superblock) -> None:
         purged = found._replace(sequence=found.sequence + 2, rules=rules)
         # The newest copy is written last, so that a power cut never tears the only good one.
         for offset, _ in sorted(zip(RULES_OFFSETS, copies, strict=True), key=lambda copy: copy[1] is found):
-            _write(fd, encode_rules(layout, purged), offset)
+            write_all(fd, encode_rules(layout, purged), offset)
             os.fsync(fd)
-    _clear(fd, header.FIXED_BYTES, layout.file_bytes)
-    os.fsync(fd)
-    header.uncache(fd, layout.file_bytes)
+    clear(fd, header.FIXED_BYTES, layout.file_bytes)
+
+
+def copy_header(fd: int, source_fd: int) -> None:
+    """Give a file of zeros a store's rules and ledger. The caller replaces the superblocks."""
+    write_all(fd, os.pread(source_fd, header.FIXED_BYTES, 0), 0)
 
 
 def copy_into(fd: int, new: Superblock, source: io.FileIO, old: Superblock) -> None:
-    """Fill a file of zeros with a store's rules, ledger and blocks. The superblocks are left to the caller."""
-    _write(fd, os.pread(source.fileno(), header.FIXED_BYTES, 0), 0)
+    """Copy all of a store's segments into a file of zeros, which has larger ones."""
     meter = WriteMeter()
     with closing(ThreadDrive(source)) as drive:
         asyncio.run(_copy_segments(fd, new, source.fileno(), old, IndexPages(drive, old, meter)))
@@ -65,7 +67,7 @@ async def _copy_segments(fd: int, new: Superblock, source_fd: int, old: Superblo
         count, end_bytes = sum(map(len, parts)), max(found.end_bytes() for found in parts)
         if not encoded or used_bytes + end_bytes > new.segment_bytes or len(encoded) + count > new.records_per_segment:
             if encoded:
-                _write(fd, index_image(encoded), new.index_offset(target))
+                write_all(fd, index_image(encoded), new.index_offset(target))
             if (target := target + 1) == new.segments:
                 raise KVTierError(
                     f"At {exact_size(new.capacity_bytes)} the store needs larger segments, and its blocks do not fit "
@@ -77,10 +79,10 @@ async def _copy_segments(fd: int, new: Superblock, source_fd: int, old: Superblo
             encoded += writer.extents(_moved(record, used_bytes) for record in found.each())
         for start in range(0, end_bytes, _PIECE_BYTES):
             piece = os.pread(source_fd, min(_PIECE_BYTES, end_bytes - start), old.data_offset(segment) + start)
-            _write(fd, piece, new.data_offset(target) + used_bytes + start)
+            write_all(fd, piece, new.data_offset(target) + used_bytes + start)
         used_bytes += end_bytes
     if encoded:
-        _write(fd, index_image(encoded), new.index_offset(target))
+        write_all(fd, index_image(encoded), new.index_offset(target))
 
 
 def _moved(record: Record, by_bytes: int) -> Entry:
@@ -88,23 +90,28 @@ def _moved(record: Record, by_bytes: int) -> Entry:
     return record.description(), record.checksum, extent, record.block_page, record.copy
 
 
-def _clear(fd: int, start: int, end: int) -> None:
-    """Zero a range: by punching a hole if that is possible, and else by a discard and then writes where needed."""
-    if _punch(fd, start, end - start):
-        return
+def clear(fd: int, start: int, end: int) -> None:
+    """Zero a range for good: by punching a hole if possible, and else by a discard and then writes where needed."""
+    if not _punch(fd, start, end - start):
+        _overwrite(fd, start, end)
+    os.fsync(fd)
+    header.uncache(fd, end)
+
+
+def _overwrite(fd: int, start: int, end: int) -> None:
     if stat.S_ISBLK(os.fstat(fd).st_mode):
         block.discard(fd, [Command(start, [], end - start)])
     for offset in range(start, end, _PIECE_BYTES):
         piece = os.pread(fd, min(_PIECE_BYTES, end - offset), offset)
         if piece != (zeros := bytes(len(piece))):
-            _write(fd, zeros, offset)
+            write_all(fd, zeros, offset)
 
 
 def _punch(fd: int, offset: int, size_bytes: int) -> bool:
     return not fallocate(fd, _PUNCH_HOLE, offset, size_bytes)
 
 
-def _write(fd: int, content: bytes, offset: int) -> None:
+def write_all(fd: int, content: bytes | memoryview, offset: int) -> None:
     done_bytes = 0
     while done_bytes < len(content):
         done_bytes += os.pwrite(fd, content[done_bytes:], offset + done_bytes)

@@ -16,7 +16,6 @@ from kvtier.io.threads import ThreadDrive
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.placement.handles import Roles
 from kvtier.policy.reclaim import live_capacity_bytes
-from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd.format.records import RECORDS_PER_PAGE
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, USERS_LOCK, Superblock
 from kvtier.tiers.ssd.index.pages import IndexPages
@@ -49,7 +48,7 @@ def opened(path: Path) -> Iterator[tuple[Superblock, io.FileIO, Device | None]]:
         if is_device(path):
             device = stack.enter_context(closing(Device(path, os.O_RDONLY)))
             layout, file = device.recognise(), device.file
-        elif found := directory.inspect(SsdSettings(path=path)):
+        elif found := directory.inspect(path):
             layout, file = found, stack.enter_context(access.open_file(path / directory.STORE_NAME, os.O_RDONLY)[0])
         else:
             raise KVTierError(f"There is no store at {path}.")

@@ -24,15 +24,15 @@ def max_on_device_bytes(layout: Superblock) -> int:
     return layout.index_offset(segments + 1) - 1
 
 
-def extended_device(layout: Superblock, capacity_bytes: int) -> Superblock:
-    """Return the layout with more segments of the same size, and everything else where it is."""
-    return _extended(layout, capacity_bytes, capacity_bytes)
+def same_segments_on_device(layout: Superblock, capacity_bytes: int) -> Superblock:
+    """Return the layout with more or fewer segments of the same size, and everything else where it is."""
+    return _with_segments(layout, capacity_bytes, capacity_bytes)
 
 
-def extended_file(layout: Superblock, capacity_bytes: int) -> Superblock:
-    """Return the layout with more segments of the same size, leaving room for the board and the filesystem."""
+def same_segments_in_file(layout: Superblock, capacity_bytes: int) -> Superblock:
+    """Return the layout with more or fewer segments of the same size, and room for the board and the filesystem."""
     board_bytes = round_up(board_size_bytes(capacity_bytes // layout.stride_bytes))
-    return _extended(layout, capacity_bytes, capacity_bytes - board_bytes - filesystem_bytes(capacity_bytes))
+    return _with_segments(layout, capacity_bytes, capacity_bytes - board_bytes - filesystem_bytes(capacity_bytes))
 
 
 def reshaped(layout: Superblock, fresh: Superblock) -> Superblock:
@@ -54,6 +54,12 @@ def needs_copy(old: Superblock, extended: Superblock, fresh: Superblock) -> bool
     return extended.segments > _MANY_SEGMENTS and each > 1 and 4 * old.segments <= each * fresh.segments
 
 
-def _extended(layout: Superblock, capacity_bytes: int, room_bytes: int) -> Superblock:
-    segments = max((room_bytes - layout.header_bytes) // layout.stride_bytes, layout.segments)
+def is_better_copied(in_place: Superblock, fresh: Superblock) -> bool:
+    """Whether a store that shrinks should get smaller segments. With few segments, less of a store can be used."""
+    return 4 * in_place.segments < 3 * fresh.segments
+
+
+def _with_segments(layout: Superblock, capacity_bytes: int, room_bytes: int) -> Superblock:
+    segments = (room_bytes - layout.header_bytes) // layout.stride_bytes
+    segments = (max if capacity_bytes >= layout.capacity_bytes else min)(segments, layout.segments)
     return replace(layout, capacity_bytes=capacity_bytes, segments=segments)

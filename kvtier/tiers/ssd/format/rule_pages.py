@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import NamedTuple
 
 from kvtier.index.tags import CENTISECOND_NS
@@ -14,14 +15,15 @@ from kvtier.tiers.ssd.format.superblock import RULES_BYTES, RULES_LOCK, Superblo
 
 # Sequence; epoch, floor, erased, count; the shortest and longest time to live; the anchor.
 _HEADER = struct.Struct("<Q IIII II QQQ16s")
-_RULE = struct.Struct("<B 16s 16s I I Q")  # the target's fields, its number, and its time if it is local
+_RULE = struct.Struct("<B 16s 16s I I Q")  # the target's fields, its number, and its time
+_LOCAL = 0x80  # set in the kind of a rule that no fleet was told of
 _SHORT_RULE = struct.Struct("<B 4s I")  # a rule in format 1: kind, short digest, number
 # Checksum seeds, which also tell the two formats apart.
 _RULES_SEED, _SHORT_RULES_SEED = RULES_LOCK + (1 << 8), RULES_LOCK
 _MAX_FLEETS = 4
 _POSITION = struct.Struct("<8s 16s I I")  # a fleet's id, and the position in its log
-# The positions, and a filter of the forgotten rules.
-_FLEETS = struct.Struct(f"<{_MAX_FLEETS * _POSITION.size}s Q {FILTER_BYTES}s")
+# The positions; the times of the latest forgotten rule and of the latest local one; a filter of the local ones.
+_FLEETS = struct.Struct(f"<{_MAX_FLEETS * _POSITION.size}s Q Q {FILTER_BYTES}s")
 LAST_EPOCH = 2**32 - 3
 
 
@@ -68,8 +70,12 @@ def encode_rules(layout: Superblock, pages: RulePages) -> bytes:
         return layout.seal(header + b"".join(listed), RULES_BYTES, _SHORT_RULES_SEED)
     latest_positions = list(positions.items())[-_MAX_FLEETS:]
     fleets = b"".join(_POSITION.pack(fleet, *at) for fleet, at in latest_positions)
-    header += _FLEETS.pack(fleets, rules.forgotten.latest_ns, rules.forgotten.bits.to_bytes(FILTER_BYTES, "little"))
-    listed = (_RULE.pack(*target, number, rules.local_ns.get(target, 0)) for target, number in rules.numbers.items())
+    bits = rules.forgotten.bits.to_bytes(FILTER_BYTES, "little")
+    header += _FLEETS.pack(fleets, rules.floor_ns, rules.forgotten.latest_ns, bits)
+    listed = (
+        _RULE.pack(own.kind | _LOCAL * (own in rules.local_ns), *own[1:], number, rules.times_ns.get(own, 0))
+        for own, number in rules.numbers.items()
+    )
     return layout.seal(header + b"".join(listed), RULES_BYTES, _RULES_SEED)
 
 
@@ -80,24 +86,28 @@ def decode_rules(layout: Superblock, pages: bytes) -> RulePages | None:
     sequence, epoch, floor, erased, count, shortest_cs, longest_cs, *anchor = _HEADER.unpack_from(pages)
     if count > max_rules(1 if is_short else layout.version):
         return None
-    rest, fleets, forgotten_ns, bits = pages[_HEADER.size :], b"", 0, b""
+    rest, fleets, floor_ns, forgotten_ns, bits = pages[_HEADER.size :], b"", 0, 0, b""
+    are_local = [False] * count
     if is_short:
         short_rules = _SHORT_RULE.iter_unpack(rest[: count * _SHORT_RULE.size])
         listed = [(kind, digest.ljust(KEY_BYTES, b"\0"), NO_KEY, 0, number, 0) for kind, digest, number in short_rules]
     else:
-        fleets, forgotten_ns, bits = _FLEETS.unpack_from(rest)
-        listed = list(_RULE.iter_unpack(rest[_FLEETS.size :][: count * _RULE.size]))
+        fleets, floor_ns, forgotten_ns, bits = _FLEETS.unpack_from(rest)
+        rows = list(_RULE.iter_unpack(rest[_FLEETS.size :][: count * _RULE.size]))
+        listed, are_local = [(row[0] & ~_LOCAL, *row[1:]) for row in rows], [row[0] >= _LOCAL for row in rows]
     if (
-        max(sequence, forgotten_ns, *anchor[:3], *(rule[-1] for rule in listed)) > 3 * LATEST_NS // 2
+        max(sequence, floor_ns, forgotten_ns, *anchor[:3], *(rule[-1] for rule in listed)) > 3 * LATEST_NS // 2
         or max(floor, erased) > epoch
         or any(kind > (Kind.ROOT if is_short else Kind.BRANCH) or number > epoch for kind, *_, number, _ in listed)
     ):
         return None
     targets = [Target(Kind(kind), digest, root, depth) for kind, digest, root, depth, _, _ in listed]
     numbers = {target: rule[-2] for target, rule in zip(targets, listed, strict=True)}
-    local_ns = {target: rule[-1] for target, rule in zip(targets, listed, strict=True) if rule[-1]}
+    times_ns = {target: rule[-1] for target, rule in zip(targets, listed, strict=True) if rule[-1]}
+    local_ns = {target: times_ns[target] for target in compress(targets, are_local) if target in times_ns}
     positions = {fleet: LogPosition(*at) for fleet, *at in _POSITION.iter_unpack(fleets) if any(fleet)}
-    rules = Rules(epoch, floor, numbers, erased, local_ns, Forgotten(forgotten_ns, int.from_bytes(bits, "little")))
+    forgotten = Forgotten(forgotten_ns, int.from_bytes(bits, "little"))
+    rules = Rules(epoch, floor, numbers, erased, local_ns, forgotten, times_ns, floor_ns)
     return RulePages(sequence, rules, shortest_cs, longest_cs, Anchor(*anchor), positions)
 
 

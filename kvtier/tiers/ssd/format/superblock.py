@@ -6,7 +6,7 @@ from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.memory.buffers import PAGE_BYTES, round_up
 from kvtier.policy.admission import Spending
 from kvtier.policy.reclaim import MIN_SEGMENTS
@@ -96,7 +96,7 @@ class Superblock:
         claimed = [page.ljust(PAGE_BYTES, b"\0") for page in pages if page.startswith(MAGIC)]
         intact = [page for page in claimed if page == _envelop(page[_ENVELOPE.size :], _version(page))]
         if not claimed:
-            raise KVTierError(f"{where} is not a kvtier store: it has no superblock. It was left as it is.")
+            raise StoreUnavailable(f"{where} is not a kvtier store: it has no superblock. It was left as it is.")
         if (version := max(map(_version, intact or claimed))) > FORMAT:
             raise KVTierError(
                 f"{where} has format {version}, which is newer than format {FORMAT} of this kvtier. "
@@ -110,7 +110,7 @@ class Superblock:
                 raise KVTierError(f"{where} uses features ({found.features:#x}) of a newer kvtier. Upgrade kvtier.")
             if found._plausible():
                 return found
-        raise KVTierError(f"Both superblocks of {where} are damaged. {RESET_ADVICE}")
+        raise StoreUnavailable(f"Both superblocks of {where} are damaged. {RESET_ADVICE}")
 
     def encode(self) -> bytes:
         *fields, version = astuple(self)

@@ -11,13 +11,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress, filterfalse
 
+import numpy as np
+
 from kvtier.columns import column, extend, extremes, fill, having, pick, scatter
-from kvtier.eviction import POLICIES
 from kvtier.index.block_index import PENDING, STORED
 from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, Runs, merge, padded_sizes
+from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.locations import BlockLocations, SegmentUsage
 from kvtier.policy.purge.coverage import covered_by, disown
 from kvtier.policy.purge.lineage import Lineage, Place
@@ -65,10 +67,11 @@ class Segment(SegmentUsage):
 
 
 class ExtentMap(BlockLocations[Segment]):
-    """The SSD's block index, with each block's extents. An extent is an offset and a length of whole pages."""
+    """The extents of the blocks on one drive. An extent is an offset and a length of whole pages."""
 
-    def __init__(self, layout: Superblock, eviction: str) -> None:
-        self.layout = layout
+    def __init__(self, layout: Superblock, blocks: LogBlockIndex, drives: Sequence["ExtentMap"]) -> None:
+        """`drives` are the maps of all drives that share `blocks`, this one too."""
+        self.layout, self._drives = layout, drives
         self.checksum, self.moves = column("Q"), column("B")
         self.unchecked = column("B")
         """Set for a block that was found at open and has not been read since. A power cut may have torn it."""
@@ -77,11 +80,7 @@ class ExtentMap(BlockLocations[Segment]):
         """By segment, the slots whose records this process has queued and has not finished writing."""
         self.fallback_segments: set[int] = set()
         """Segments with another process's copy of an unrecorded or pending block. It is needed if ours never lands."""
-        self._min_cost = layout.cost_bytes(0)
-        super().__init__(layout, [Segment(number) for number in range(layout.segments)], POLICIES[eviction])
-
-    def cost(self, size_bytes: int) -> int:
-        return size_bytes + -size_bytes % PAGE_BYTES if size_bytes > self._min_cost else self._min_cost
+        super().__init__(layout, [Segment(number) for number in range(layout.segments)], blocks)
 
     def grow(self, extra: int) -> None:
         super().grow(extra)
@@ -91,6 +90,17 @@ class ExtentMap(BlockLocations[Segment]):
 
     def placed(self, slots: Sequence[int]) -> list[bool]:
         return [True] * len(slots) if extremes(self._offset, slots)[0] else list(map(bool, pick(self._offset, slots)))
+
+    def placed_slots(self) -> list[int]:
+        slots: list[int] = np.flatnonzero(np.frombuffer(self._offset, np.uint64)).tolist()
+        return slots
+
+    def unchecked_here(self, slots: Sequence[int]) -> list[int]:
+        found = having(self.unchecked, slots)
+        return found and having(self._offset, found)
+
+    def drive_of(self, slot: int) -> "ExtentMap | None":
+        return next((drive for drive in self._drives if drive.offset_of(slot)), None)
 
     def offset_of(self, slot: int) -> int:
         """Return where a block begins, or 0 if it is not placed."""
@@ -133,6 +143,7 @@ class ExtentMap(BlockLocations[Segment]):
         self, slots: Sequence[int], extents: Sequence[Runs], checksums: Sequence[int], seals: Sequence[bytes]
     ) -> None:
         """Record where each block's one valid copy is. Only an encrypted store has seals."""
+        self._unplace_elsewhere(slots)
         self._describe(slots, self.locate(slots, extents), checksums, seals)
 
     def place_records(self, slots: Sequence[int], number: int, found: Records, split: dict[int, Runs]) -> None:
@@ -154,20 +165,22 @@ class ExtentMap(BlockLocations[Segment]):
             super().unplace(placed)
 
     def drop(self, slots: Iterable[int], cause: MissCause | None, *, reused: Segment | None = None) -> None:
-        """Forget those of these blocks that are stored."""
+        """Forget those of these blocks that are stored, on whichever drive."""
         self.blocks.drop(stored := self._stored(slots), cause)
         self.unplace(stored, reused=reused)
+        self._unplace_elsewhere(stored)
 
     def remove(self, slots: Sequence[int], cause: MissCause) -> None:
         """Make sure that no key leads to these blocks, stored or pending.
 
         A discarded block stays readable while it is pinned, since a write-back to a slower tier may depend on it.
         """
-        if cause is MissCause.DISCARDED:
-            self._note_discarded(slots)
+        for drive in self._drives if cause is MissCause.DISCARDED else ():
+            drive._note_discarded(slots)
         self.drop(filterfalse(self.blocks.pinned, slots) if cause is MissCause.DISCARDED else slots, cause)
         in_use = having(self.blocks.state, slots)
-        self._note_stale(having(self._offset, in_use), None)
+        for drive in self._drives:
+            drive._note_stale(having(drive._offset, in_use), None)
         disown(self.blocks, in_use, cause)
 
     def drop_disowned(self) -> None:
@@ -194,8 +207,8 @@ class ExtentMap(BlockLocations[Segment]):
         )
 
     def discarded(self, keys: set[Key]) -> list[Place]:
-        """Return the places of the discarded blocks with these keys that still lie in the log."""
-        noted = (segment.discarded for segment in self.segments if segment.discarded)
+        """Return the places of the discarded blocks with these keys that still lie on any drive."""
+        noted = (segment.discarded for drive in self._drives for segment in drive.segments if segment.discarded)
         return [place for own in noted for key in own.keys() & keys for place in own[key]]
 
     def removed_while_pending(self, keys: set[Key]) -> list[Place]:
@@ -206,6 +219,11 @@ class ExtentMap(BlockLocations[Segment]):
 
     def lineage(self) -> Lineage:
         return Lineage([self.blocks], discarded=self.discarded)
+
+    def _unplace_elsewhere(self, slots: Sequence[int]) -> None:
+        for drive in self._drives:
+            if drive is not self:
+                drive.unplace(slots)
 
     def _offsets(self, number: int, found: Records) -> list[int]:
         offsets: list[int] = (self.layout.data_offset(number) + found.numbers("segment_page") * PAGE_BYTES).tolist()

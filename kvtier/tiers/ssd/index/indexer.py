@@ -136,8 +136,9 @@ class RecordIndexer:
     def _replaces(self, slot: int, moves: int, offset: int) -> bool:
         """Whether the copy at this offset wins over the indexed copy of the same put."""
         extents = self._extents
-        if not (old := extents.offset_of(slot)):
-            return True
+        if not (old := extents.offset_of(slot)):  # a block that is written again while its drive is out goes to another
+            other = extents.drive_of(slot)
+            return other is None or extents.layout.store_id > other.layout.store_id
         if moves != extents.moves[slot]:
             return is_later(moves, extents.moves[slot])
         # The offset breaks a tie, since two processes can give their leases the same number.

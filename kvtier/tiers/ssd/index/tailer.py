@@ -10,6 +10,7 @@ Opening after a kill and following another process are the same job: read the re
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -48,13 +49,29 @@ class LogTailer:
         self._tasks, self._apply_up_to = tasks, apply_up_to
         self._queued: asyncio.Task[None] | None = None
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._board.changes())
+
     async def load(self) -> None:
-        self._board.reset()
-        await self.catch_up(range(len(self._extents.segments)), at_open=True)
+        """Read all records, as the store opens or after `unload`."""
+        async with self.lock:
+            self._board.reset()
+            for segment in self._extents.segments:
+                segment.unread = 0
+            await self.catch_up(range(len(self._extents.segments)), at_open=True)
+
+    async def unload(self) -> None:
+        """Take all of the drive's blocks out of the index. Their descendants on other drives stay."""
+        slots = self._extents.placed_slots()
+        for start in range(0, len(slots), _SLICE):
+            some = slots[start : start + _SLICE]
+            self._extents.drop(compress(some, self._extents.placed(some)), MissCause.DRIVE_OUT)
+            await asyncio.sleep(0)
 
     async def refresh(self) -> bool:
         """Index all that was announced before this call. Return whether there was anything."""
-        if not self._board.changes():
+        if not self.has_news:
             return False
         self._queued = self._queued or self._tasks.spawn(self._refresh_under_lock())
         await asyncio.shield(self._queued)

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from kvtier.placement.base import Streams
-from kvtier.settings import SsdSettings, WorkerSettings
+from kvtier.settings import DriveSettings, WorkerSettings
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.log.handles import FdpHandles, HandleAllocator, NoHandles
 from kvtier.tiers.ssd.sharing.locks import Locks
@@ -18,7 +18,7 @@ log = logging.getLogger("kvtier")
 class IoPath:
     """A store's drive, opened in the best way that works here, with the handles and the streams that this allows."""
 
-    def __init__(self, settings: SsdSettings, worker: WorkerSettings, files: StoreFiles, locks: Locks) -> None:
+    def __init__(self, settings: DriveSettings, worker: WorkerSettings, files: StoreFiles, locks: Locks) -> None:
         self._settings, self._files = settings, files
         self.drive, self.access = access.open_drive(files.store, files.why_buffered, settings.io, files.device)
         if files.device:

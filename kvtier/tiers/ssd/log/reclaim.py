@@ -9,7 +9,7 @@ import asyncio
 
 from kvtier.index.history import MissCause
 from kvtier.keys import Key
-from kvtier.policy.reclaim import next_to_reclaim
+from kvtier.policy.reclaim import MAX_RECLAIMS, next_to_reclaim, spares
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.ssd.format.records import Records
 from kvtier.tiers.ssd.index.extents import ExtentMap, Segment
@@ -18,6 +18,8 @@ from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.log.mover import BlockMover
 from kvtier.tiers.ssd.log.pool import SegmentPool
 from kvtier.tiers.ssd.sharing.retention import Retention
+
+_SPARES_TO_VACATE = 2  # one to move into, and one with which to make the next
 
 
 class Reclaimer:
@@ -54,8 +56,43 @@ class Reclaimer:
             number = next_to_reclaim(pool.candidates(), extents.layout.segment_bytes)
             if number is None or not pool.lock(number):
                 return False
-        victim, scanned, moved = extents.segments[number], list[Records](), list[Key]()
-        counters = extents.blocks.counters
+        try:
+            return await self._move_out(extents.segments[number])
+        finally:
+            pool.unlock(number)
+
+    async def vacate_from(self, first: int) -> None:
+        """Move the live blocks of the segments from `first` on to the others, which must have room for them.
+
+        No other process may have the store open. Blocks that cannot be moved are dropped.
+        """
+        extents = self._extents
+        await self._make_spares_before(first)  # these may be moved into the later segments first
+        later = [segment for segment in extents.segments[first:] if self._pool.lock(segment.number)]
+        for segment in sorted(later, key=lambda segment: segment.lease):
+            live_bytes = None
+            while segment.live_bytes and live_bytes != (live_bytes := segment.live_bytes):
+                await self._make_spares_before(first)
+                await self._move_out(segment)
+            extents.drop(extents.residents(segment, segment.members), MissCause.OVERWRITTEN)
+
+    async def _make_spares_before(self, stop: int) -> None:
+        extents, pool = self._extents, self._pool
+        for _ in range(MAX_RECLAIMS):
+            await pool.wait_for_releases()
+            in_order = [facts for facts in pool.candidates() if facts.number < stop]
+            spare_count, number = len(list(spares(in_order))), next_to_reclaim(in_order, extents.layout.segment_bytes)
+            if spare_count >= _SPARES_TO_VACATE or number is None or not pool.lock(number):
+                return
+            try:
+                if not await self._move_out(victim := extents.segments[number]) and not spare_count:
+                    extents.drop(extents.residents(victim, victim.members), MissCause.OVERWRITTEN)
+            finally:
+                pool.unlock(number)
+
+    async def _move_out(self, victim: Segment) -> bool:
+        """Move a locked segment's live blocks for good. Return whether none is left."""
+        scanned, moved, counters = list[Records](), list[Key](), self._extents.blocks.counters
         io_errors = counters.io_errors
         try:
             return await self._empty(victim, scanned, moved)
@@ -66,7 +103,6 @@ class Reclaimer:
                     self._restore_lost(victim, scanned, moved)
             finally:
                 self._mover.log.pause()  # so that other processes' reclaim can fill the same segment
-                pool.unlock(number)
 
     async def _empty(self, victim: Segment, scanned: list[Records], moved: list[Key]) -> bool:
         retention = self._retention

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.runtime.forks import keep_private
 from kvtier.tiers.ssd.format.superblock import USERS_LOCK
 
@@ -39,7 +39,7 @@ def join(file: io.FileIO, where: Path) -> None:
     deadline_s = time.monotonic() + _MIGRATION_S
     while not try_lock(file, USERS_LOCK, fcntl.F_RDLCK):
         if time.monotonic() > deadline_s:
-            raise KVTierError(f"`kvtier store init` or `resize` is at work on {where}. Try again when it is done.")
+            raise StoreUnavailable(f"`kvtier store init` or `resize` is at work on {where}. Try again when it is done.")
         time.sleep(0.01)
 
 

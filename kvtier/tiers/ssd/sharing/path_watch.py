@@ -41,10 +41,6 @@ class PathWatch:
     def store_has_changed(self) -> bool:
         return self._found[0] != self._expected[0]
 
-    @property
-    def store_exists(self) -> bool:
-        return self._found[0] is not None
-
     def expect_board(self, board_fd: int) -> None:
         """Expect this file as the board from now on, and show the store's other users by a lock which one it is."""
         self._expected, self.opened_s = (self._expected[0], board := file_identity(board_fd)), clock.now_s()
@@ -66,9 +62,3 @@ class PathWatch:
     def note_overwritten(self) -> None:
         """Count the store as replaced, although its file is the same."""
         self._expected = b"", self._expected[1]
-
-    def expect_nothing(self) -> None:
-        """Note that the tier has closed its store. From the next check on, any store at the path is a change."""
-        self._paths = self._paths[0], b""
-        self._expected = self._found = None, None
-        self._checked_s = clock.now_s()

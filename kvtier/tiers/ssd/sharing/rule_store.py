@@ -59,6 +59,8 @@ class RuleStore:
         """How often the rules have changed, and could not be read."""
         self.was_overwritten = False
         """Whether the rules have gone back, as when a backup is copied over the store."""
+        self.is_behind = False
+        """Set while the store's other drives may have rules that this one lacks."""
         self.applied = 0
         """The number of the latest rule that this process has applied."""
         self.max_rules = max_rules(layout.version)
@@ -74,7 +76,11 @@ class RuleStore:
 
     @property
     def is_known(self) -> bool:
-        """False while there may be a rule that could not be read."""
+        """False while there may be a rule that could not be read, or that only other drives have."""
+        return self._retry_s is None and not self.is_behind
+
+    @property
+    def is_readable(self) -> bool:
         return self._retry_s is None
 
     @property
@@ -105,17 +111,27 @@ class RuleStore:
         Return how many were recorded, once they are durable and announced, or None if that failed. A purge `is_local`
         if no fleet is told of it.
         """
-        count, local_ns = 0, min(clock.wall_ns(), clock.LATEST_NS) * is_local
+        count, now_ns = 0, min(clock.wall_ns(), clock.LATEST_NS)
 
         def change(pages: RulePages) -> RulePages:
             nonlocal count
             leading = targets[: pages.rules.room(self.max_rules)]
             count = len(leading)
             if new := [self.expressible(t) for t in leading if fleet is None or not fleet.is_recorded(pages, t)]:
-                pages = pages._replace(rules=pages.rules.with_rules(new, self.max_rules, local_ns))
+                pages = pages._replace(rules=pages.rules.with_rules(new, self.max_rules, now_ns, is_local=is_local))
             return fleet.after(pages, leading) if fleet and leading else pages
 
         return count if await self._update(change) else None
+
+    async def copy_from(self, others: Sequence[Rules]) -> bool:
+        """Record the rules of the store's other drives that this one lacks. Return whether it has them all now."""
+        if self.rules.lacking(others) or self.rules.must_be_emptied(others, self.max_rules):
+            if not await self._update(
+                lambda pages: pages._replace(rules=pages.rules.caught_up(others, self.max_rules))
+            ):
+                return False
+            await self.follow()
+        return self.is_readable
 
     def invalidate(self) -> None:
         """Make the next `follow` read the rules, whatever the board says."""
@@ -123,7 +139,7 @@ class RuleStore:
 
     def note_service_change(self) -> None:
         """Have unknown rules read as soon as the drive is back, since the tier is of no use until they are known."""
-        if self._drive.in_service and not self.is_known:
+        if self._drive.in_service and not self.is_readable:
             self._retry_s = -math.inf
 
     async def note_erased(self, epoch: int) -> bool:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.io import block, occupancy
 from kvtier.io.block import BlockDevice
 from kvtier.io.drive import Command
@@ -17,10 +17,9 @@ from kvtier.io.namespace import Namespace
 from kvtier.memory.buffers import PAGE_BYTES, round_up
 from kvtier.policy.reclaim import MIN_SEGMENTS
 from kvtier.runtime.forks import open_private
-from kvtier.settings import SsdSettings
+from kvtier.settings import DriveSettings
 from kvtier.settings.units import GIB, MIB, exact_size, format_size
 from kvtier.tiers.secret import Secret
-from kvtier.tiers.ssd.format.resize_plan import max_on_device_bytes
 from kvtier.tiers.ssd.format.superblock import DEVICE_BOARD_OFFSET, MAGIC, Superblock, board_size_bytes
 from kvtier.tiers.ssd.sharing import locks
 from kvtier.tiers.ssd.store import header, secret
@@ -67,7 +66,7 @@ class Device:
         if not any(page.startswith(MAGIC) for page in pages):
             found = occupancy.uses(self.block) + self._foreign_contents()
             advice = f"`kvtier store init {self.path} --erase` makes one."
-            raise KVTierError(
+            raise StoreUnavailable(
                 f"{self.path} is not a kvtier store. {f'It {_listed(found)}.' if found else advice} {_UNTOUCHED}"
             )
         layout = Superblock.decode(pages, self.path)
@@ -81,14 +80,10 @@ class Device:
             raise KVTierError(f"{self.path} has shrunk to {size}, which is less than its store. {_UNTOUCHED}")
         return layout
 
-    def enter(self, settings: SsdSettings) -> Superblock:
+    def enter(self, settings: DriveSettings) -> Superblock:
         """Become one of the store's users. Nothing is written."""
         locks.join(self.file, self.path)
         layout = self._layout = self.recognise()
-        if settings.capacity not in (None, layout.capacity_bytes):
-            # Raises first, since no resize could reach a capacity that does not fit.
-            self.checked_capacity(settings.capacity)
-            header.check_capacity(settings, layout, max_on_device_bytes(layout))
         self.lock.take()
         if settings.io == "passthru" or (settings.io == "auto" and self.prefers_passthru):
             self._open_generic()

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.runtime.forks import private_descriptor
 from kvtier.runtime.machine import filesystem_type
-from kvtier.settings import SsdSettings
+from kvtier.settings import DriveSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.format.superblock import MAGIC, RESET_ADVICE, Superblock
@@ -36,25 +36,23 @@ def draft_path(directory: Path, superblock: Superblock) -> Path:
     return board_path(directory, superblock).with_suffix(".new")
 
 
-def inspect(settings: SsdSettings) -> Superblock | None:
+def inspect(path: Path) -> Superblock | None:
     """Return the store's superblock, or None where a store may be made. Nothing is written."""
-    path, store = settings.path, settings.path / STORE_NAME
+    store = path / STORE_NAME
     with explaining_errors(path):
         if not _holds_a_store(path):
             return None
         pages = header.read(store)
         if not any(page.startswith(MAGIC) for page in pages) and any(path.glob("kvtier-*.board")):
-            raise KVTierError(f"{store} has no superblock left. {RESET_ADVICE}")
-        superblock = Superblock.decode(pages, store)
-    header.check_capacity(settings, superblock)
-    return superblock
+            raise StoreUnavailable(f"{store} has no superblock left. {RESET_ADVICE}")
+        return Superblock.decode(pages, store)
 
 
 @contextmanager
-def prepared(settings: SsdSettings, key: Secret | None) -> Iterator[Superblock]:
+def prepared(settings: DriveSettings, key: Secret | None) -> Iterator[Superblock]:
     """Make the store if there is none, or else repair it. Nobody can replace it until the `with` block ends."""
     with locked(settings) as directory_fd:
-        superblock = inspect(settings)
+        superblock = inspect(settings.path)
         if superblock is None:
             superblock = _create(settings, directory_fd, key)
         else:
@@ -63,13 +61,13 @@ def prepared(settings: SsdSettings, key: Secret | None) -> Iterator[Superblock]:
         yield superblock
 
 
-def make_store(settings: SsdSettings, *, erase: bool, key: Secret | None = None) -> Superblock:
+def make_store(settings: DriveSettings, *, erase: bool, key: Secret | None = None) -> Superblock:
     path, store, key = settings.path, settings.path / STORE_NAME, key or Secret.find(settings)
     with explaining_errors(path), locked(settings) as directory_fd:
         if not _holds_a_store(path):
             return _create(settings, directory_fd, key)
         if not any(page.startswith(MAGIC) for page in header.read(store)) and not any(path.glob("kvtier-*.board")):
-            inspect(settings)  # raises, to say that the file is not a store
+            inspect(path)  # raises, to say that the file is not a store
         if not erase:
             raise KVTierError(f"{path} already holds a store. Add --erase to replace it with an empty one.")
         with io.FileIO(store, "r+") as old:
@@ -86,9 +84,9 @@ def is_missing_device(path: Path) -> bool:
     return in_dev and not os.path.exists(path)
 
 
-def capacity_for_new_store(settings: SsdSettings) -> int:
+def capacity_for_new_store(settings: DriveSettings) -> int:
     if settings.capacity is None:
-        raise KVTierError(f"There is no store at {settings.path} yet. Set ssd.capacity to make one.")
+        raise StoreUnavailable(f"There is no store at {settings.path} yet. Set ssd.capacity to make one.")
     return settings.capacity
 
 
@@ -97,9 +95,9 @@ def _holds_a_store(path: Path) -> bool:
     store = path / STORE_NAME
     if not path.exists():
         if path.is_symlink() and not is_missing_device(path):
-            raise KVTierError(f"{path} is a link that leads nowhere.")
+            raise StoreUnavailable(f"{path} is a link that leads nowhere.")
         if is_missing_device(path):
-            raise KVTierError(f"Cannot use {path}: there is no such device.")
+            raise StoreUnavailable(f"Cannot use {path}: there is no such device.")
         return False
     if not path.is_dir():
         raise KVTierError(f"{path} is not a directory or a device, so it is not a kvtier store.")
@@ -117,20 +115,20 @@ def _holds_a_store(path: Path) -> bool:
     return not was_a_store or store.stat().st_size > 0  # a store that was truncated to nothing counts as none
 
 
-def _check_room(settings: SsdSettings, freed_bytes: int = 0) -> None:
+def _check_room(settings: DriveSettings, freed_bytes: int = 0) -> None:
     capacity_bytes, path = capacity_for_new_store(settings), settings.path
     if capacity_bytes > (free_bytes := shutil.disk_usage(path).free + freed_bytes):
-        raise KVTierError(
+        raise StoreUnavailable(
             f"ssd.capacity is {format_size(capacity_bytes)}, but only {format_size(free_bytes)} is free at {path}."
         )
 
 
 @contextmanager
-def locked(settings: SsdSettings) -> Iterator[int]:
+def locked(settings: DriveSettings) -> Iterator[int]:
     """Keep out every other process that would make, open or resize the store. Yield the directory's descriptor."""
     path = settings.path
     if not path.is_dir():
-        inspect(settings)
+        inspect(path)
         capacity_for_new_store(settings)
         path.mkdir(0o700, parents=True, exist_ok=True)
     with private_descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
@@ -140,7 +138,7 @@ def locked(settings: SsdSettings) -> Iterator[int]:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             if time.monotonic() > deadline_s:
-                raise KVTierError(f"Another process has held the lock on {path} for {_LOCK_TIMEOUT_S:.0f} s.")
+                raise StoreUnavailable(f"Another process has held the lock on {path} for {_LOCK_TIMEOUT_S:.0f} s.")
             time.sleep(0.01)
         try:
             yield fd
@@ -148,7 +146,7 @@ def locked(settings: SsdSettings) -> Iterator[int]:
             fcntl.flock(fd, fcntl.LOCK_UN)  # a child that has just been forked may not have closed its copy yet
 
 
-def _create(settings: SsdSettings, directory_fd: int, key: Secret | None) -> Superblock:
+def _create(settings: DriveSettings, directory_fd: int, key: Secret | None) -> Superblock:
     """Build the store under another name, so that a kill leaves either a whole store or none."""
     path, capacity_bytes = settings.path, capacity_for_new_store(settings)
     superblock = secret.with_key(Superblock.plan(os.urandom(16), capacity_bytes, time.time_ns()), key)

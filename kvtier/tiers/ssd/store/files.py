@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from kvtier.io.block import is_device
-from kvtier.settings import SsdSettings
+from kvtier.settings import DriveSettings
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.format.superblock import FORMAT, Superblock
 from kvtier.tiers.ssd.sharing import locks
@@ -31,7 +31,7 @@ class StoreFiles:
     """The absolute paths of the store and the board. None on a device, which has no files that could be removed."""
 
     @classmethod
-    def open(cls, settings: SsdSettings) -> Self:
+    def open(cls, settings: DriveSettings) -> Self:
         key = Secret.find(settings)
         with header.explaining_errors(settings.path), ExitStack() as undo:
             if is_device(settings.path):

@@ -2,15 +2,12 @@
 
 import dataclasses
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.memory.buffers import PAGE_BYTES
-from kvtier.settings import SsdSettings
-from kvtier.settings.units import exact_size
 from kvtier.tiers.ssd.format.rule_pages import first_pages
 from kvtier.tiers.ssd.format.superblock import FORMAT, RULES_BYTES, RULES_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
 
@@ -19,12 +16,13 @@ FIXED_BYTES = RULES_OFFSETS[-1] + RULES_BYTES
 
 
 @contextmanager
-def explaining_errors(path: Path) -> Iterator[None]:
+def explaining_errors(path: Path | str) -> Iterator[None]:
     """Turn an `OSError` into a `KVTierError` that names the path."""
     try:
         yield
     except OSError as error:
-        raise KVTierError(f"Cannot use {path}: {error}.") from None
+        kind = KVTierError if isinstance(error, PermissionError) else StoreUnavailable
+        raise kind(f"Cannot use {path}: {error}.") from None
 
 
 def read(store: Path) -> list[bytes]:
@@ -77,20 +75,6 @@ def repair(store: Path, superblock: Superblock) -> None:
     if damaged := tuple(offset for offset, page in copies if page != superblock.encode()):
         with store.open("r+b") as file:
             _write(file.fileno(), superblock, damaged)
-
-
-def check_capacity(settings: SsdSettings, superblock: Superblock, max_bytes: int | None = None) -> None:
-    """Raise if `ssd.capacity` is not the store's. The store can grow to `max_bytes` without losing its blocks."""
-    if settings.capacity is None or settings.capacity == superblock.capacity_bytes:
-        return
-    asked = exact_size(settings.capacity)
-    command = shlex.join(["kvtier", "store", "resize", str(settings.path.absolute()), "--capacity", asked])
-    keeps = superblock.capacity_bytes < settings.capacity <= (max_bytes or settings.capacity)
-    raise KVTierError(
-        f"ssd.capacity is {asked}, but the store at {settings.path} was made with "
-        f"{exact_size(superblock.capacity_bytes)}. Run `{command}`, which "
-        f"{'keeps its blocks' if keeps else 'empties it'}, or set ssd.capacity back."
-    )
 
 
 def uncache(fd: int, size_bytes: int = FIXED_BYTES) -> None:

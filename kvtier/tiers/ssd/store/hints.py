@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from kvtier.io.block import BlockDevice
 from kvtier.io.drive import Command, Drive
 from kvtier.runtime.machine import kernel_version
-from kvtier.settings import SsdSettings
+from kvtier.settings import DriveSettings
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store.device import Device
 
@@ -33,7 +33,7 @@ class HintSupport(NamedTuple):
 _NOT_ASKED = HintSupport("none", "ssd.placement is 'none'")
 
 
-def on_file(settings: SsdSettings) -> HintSupport:
+def on_file(settings: DriveSettings) -> HintSupport:
     if settings.placement == "none":
         return _NOT_ASKED
     under = BlockDevice.under(settings.path)
@@ -43,7 +43,7 @@ def on_file(settings: SsdSettings) -> HintSupport:
     return HintSupport("none", f"the store's file has write-life hints, but {why}")
 
 
-def on_device(settings: SsdSettings, how: str, layout: Superblock, device: Device) -> HintSupport:
+def on_device(settings: DriveSettings, how: str, layout: Superblock, device: Device) -> HintSupport:
     if settings.placement == "none":
         return _NOT_ASKED
     if device.why_no_fdp:
