@@ -13,7 +13,7 @@ from functools import cache
 from hashlib import sha256
 from itertools import islice
 from operator import xor
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,6 +76,15 @@ class LazyKeys(Sequence[Key]):
         return self._fetch(chosen.start, chosen.stop) if chosen.step == 1 else [self[at] for at in chosen]
 
 
+class Shard(NamedTuple):
+    """Says that a chain's blocks are one rank's shards of chunks, of which other ranks have the rest."""
+
+    ranks: int
+    """How many have a shard of each chunk, at most."""
+    id_at: Callable[[int], int]
+    """Returns the id of the chunk at a position. `kvtier.chunk_ids` makes those."""
+
+
 @dataclass(frozen=True, slots=True)
 class Chain:
     """The keys of one call, from the root on, with the digests of their namespace and tenant."""
@@ -90,6 +99,7 @@ class Chain:
 
     The first key then has no parent, so that every tier takes it.
     """
+    shard: Shard | None = None
 
     @property
     def reach(self) -> int:
@@ -105,6 +115,10 @@ class Chain:
     def depth(self, position: int) -> int:
         """Return how many blocks come before this one in its whole chain."""
         return position + (self.gap[1] if self.gap else 0) if self.linked else 0
+
+    def chunk_id(self, position: int) -> int:
+        assert self.shard is not None
+        return self.shard.id_at(position + (self.gap[1] if self.gap else 0))
 
     def places(self, first: int, count: int) -> tuple[bytes, Sequence[int]]:
         """Return some blocks' roots, one after the other, and their depths."""

@@ -14,6 +14,7 @@ from kvtier.api.notes import checked_note_bytes
 from kvtier.api.options import call_timeout_s, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.api.subscriptions import Subscriptions, announcing, announcing_side
+from kvtier.chunk_ids import RankGroup
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.events import BlockEvent
 from kvtier.engine.explain import Explanation
@@ -43,15 +44,24 @@ class BlockCache(BaseCache):
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
         return self._view(namespace_digest(name), None)
 
-    def scoped(self, scope: bytes) -> "BlockCache":
+    def scoped(self, scope: bytes, *, shard_of: bytes | None = None) -> "BlockCache":
         """Return a view of this namespace whose keys are hashed with `scope`, in place of the namespace and the tenant.
 
         In the view, `tenant=` only says whose blocks a put stores, for purges and quotas. So the caller's keys must
         keep tenants apart, and `scope` must cover the namespace. Make it with `kvtier.digest`.
+
+        Ranks that each store a shard of the same keys give the same digest as `shard_of`. A store then admits and
+        evicts their blocks together.
         """
         if not isinstance(scope, bytes) or len(scope) != KEY_BYTES:
             raise KVTierError(f"scope must be {KEY_BYTES} bytes. Make it with kvtier.digest.")
-        return self._view(self._namespace, scope)
+        if shard_of is None:
+            return self._view(self._namespace, scope)
+        if not isinstance(shard_of, bytes) or len(shard_of) != KEY_BYTES:
+            raise KVTierError(
+                f"shard_of must be {KEY_BYTES} bytes, the same on every rank. Make it with kvtier.digest."
+            )
+        return self._view(self._namespace, scope, RankGroup(shard_of, self.settings.worker.count))
 
     async def close(self) -> None:
         if not self._is_view:
@@ -266,10 +276,10 @@ class BlockCache(BaseCache):
         first = whole_number(start, "start")
         await self._purge(tenant, chain, first, everything, timeout, prefix_tenant=prefix_tenant, start=first or None)
 
-    def _view(self, namespace: bytes, scope: bytes | None) -> "BlockCache":
+    def _view(self, namespace: bytes, scope: bytes | None, ranks: RankGroup | None = None) -> "BlockCache":
         view = copy.copy(self)
         view._is_view = True
-        view._calls = BlockCalls(self._engine, self._subscriptions, (namespace, scope), self.note_bytes)
+        view._calls = BlockCalls(self._engine, self._subscriptions, (namespace, scope), self.note_bytes, ranks)
         view._serve(namespace)
         return view
 

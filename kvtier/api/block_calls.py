@@ -15,6 +15,7 @@ from kvtier.api.notes import PutHeaders, checked_notes, with_headers
 from kvtier.api.options import slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.api.subscriptions import NamedChain, PartName, Subscriptions, ViewId, announcing, announcing_side
+from kvtier.chunk_ids import NamedIds, RankGroup
 from kvtier.engine.block_headers import Description, HeaderFormat
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
@@ -27,6 +28,7 @@ from kvtier.keys import (
     Chain,
     Key,
     LazyKeys,
+    Shard,
     block_keys,
     checked_names,
     digest,
@@ -42,8 +44,15 @@ from kvtier.runtime import clock
 class BlockCalls:
     """The calls of one view of an engine. With a `scope`, names are hashed with it, not with namespace and tenant."""
 
-    def __init__(self, engine: Engine, subscriptions: Subscriptions, view: ViewId, note_bytes: int | None) -> None:
-        self._engine, self._subscriptions, self.view = engine, subscriptions, view
+    def __init__(
+        self,
+        engine: Engine,
+        subscriptions: Subscriptions,
+        view: ViewId,
+        note_bytes: int | None,
+        ranks: RankGroup | None = None,
+    ) -> None:
+        self._engine, self._subscriptions, self.view, self._ranks = engine, subscriptions, view, ranks
         self._namespace, self._scope = view
         self._chunk_tokens = engine.settings.chunk_tokens
         self._hash_scope = self._scope or self._namespace
@@ -65,15 +74,16 @@ class BlockCalls:
         """Return the chain of a prefix and a batch, and where the batch begins in it."""
         owner = tenant_digest(tenant)
         check_key_count(length(prefix) + length(names))
-        if feeds := self._subscriptions.feeds.get(self.view):  # an iterator can be read only once
+        if (feeds := self._subscriptions.feeds.get(self.view)) or self._ranks:  # an iterator can be read only once
             prefix, names = checked_names(prefix), checked_names(names)
         keys, first = self._keys_behind(prefix, names, owner, distinct=is_put and linked)
         if first and not linked:
             raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
+        shard = Shard(self._ranks.size, NamedIds(self._ranks, [*prefix, *names])) if self._ranks else None
         if feeds:
-            whole = [*prefix, *names]
-            return NamedChain(keys, self._namespace, owner, linked, names=whole, tenant_name=tenant, feeds=feeds), first
-        return Chain(keys, self._namespace, owner, linked), first
+            named = partial(NamedChain, names=[*prefix, *names], tenant_name=tenant, feeds=feeds)
+            return named(keys, self._namespace, owner, linked, shard=shard), first
+        return Chain(keys, self._namespace, owner, linked, shard=shard), first
 
     def side(self, part: object, span: object, chain: Chain, *names: Sequence[bytes]) -> SideKeys:
         """Return a part's side blocks along a chain, which was made of `names`, one list after the other."""

@@ -10,6 +10,7 @@ from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.options import call_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.api.subscriptions import NamedChain, announcing
+from kvtier.chunk_ids import NamedIds
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
@@ -96,6 +97,8 @@ class BlockRequest(BaseRequest):
         self._distinct.update(added)
         if isinstance(chain, NamedChain):
             chain.names.extend(names)
+        if chain.shard is not None and isinstance(chain.shard.id_at, NamedIds):
+            chain.shard.id_at.names += names
         if self._calls.listing:
             self._names += names
         return self._grow(added, len(self._distinct) * self._chunk_tokens)

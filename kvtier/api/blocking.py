@@ -200,9 +200,9 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
         return self._view(self._inner.namespace(name))
 
-    def scoped(self, scope: bytes) -> "BlockingBlockCache":
+    def scoped(self, scope: bytes, *, shard_of: bytes | None = None) -> "BlockingBlockCache":
         """Return a view of this namespace whose keys are hashed with `scope`. See `BlockCache.scoped`."""
-        return self._view(self._inner.scoped(scope))
+        return self._view(self._inner.scoped(scope, shard_of=shard_of))
 
     def _view(self, inner: BlockCache) -> "BlockingBlockCache":
         view = copy.copy(self)

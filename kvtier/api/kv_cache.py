@@ -21,7 +21,7 @@ from kvtier.limits import whole_number
 from kvtier.settings import Settings
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import KV
-from kvtier.tensors.spec import KVSpec, namespace_digest, parts_of
+from kvtier.tensors.spec import KVSpec, namespace_digest, parts_of, rank_group
 from kvtier.token_keys import TokenHasher
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class KVCache(BaseCache):
         layout = BlockLayout(parts_of(spec), self._chunk_tokens, is_named=bool(spec.parts))
         super().__init__(settings, None if layout.sides else layout.chunk_bytes)
         self._serve(namespace_digest(spec, self._chunk_tokens))
-        self._calls, self._jobs = KVCalls(self._engine, layout, self._namespace), Jobs(self._engine)
+        self._calls = KVCalls(self._engine, layout, self._namespace, rank_group(spec, self._chunk_tokens))
+        self._jobs = Jobs(self._engine)
 
     async def close(self) -> None:
         """Let running calls and the pools' saves end, flush, and release everything. Bounded, and safe to repeat."""

@@ -15,6 +15,7 @@ from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.options import call_timeout_s, checked_flag
 from kvtier.api.results import Hit, Stored
 from kvtier.api.subscriptions import NamedChain, Subscriptions, announcing
+from kvtier.chunk_ids import ChainedIds, RankGroup
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.prefixes import MIN_NOTED_BLOCKS
 from kvtier.engine.core import Engine
@@ -27,6 +28,7 @@ from kvtier.keys import (
     Key,
     LazyKeys,
     Media,
+    Shard,
     Tokens,
     pack_tokens,
     tenant_digest,
@@ -72,8 +74,8 @@ class TokenSpan:
 class KVCalls:
     """The puts and gets of one model's KV on an engine."""
 
-    def __init__(self, engine: Engine, layout: BlockLayout, namespace: bytes) -> None:
-        self._engine, self.layout, self.namespace = engine, layout, namespace
+    def __init__(self, engine: Engine, layout: BlockLayout, namespace: bytes, ranks: RankGroup | None) -> None:
+        self._engine, self.layout, self.namespace, self.ranks = engine, layout, namespace, ranks
         self.chunk_tokens = layout.chunk_tokens
         self.subscriptions = Subscriptions(engine)
 
@@ -142,11 +144,15 @@ class KVCalls:
         """Return a prompt's chain, and its seed. To a subscriber, the chunks' keys are also their names."""
         owner = tenant_digest(tenant)
         seed = ChainSeed.of(self.namespace, owner, adapter, media, self.chunk_tokens)
-        keys = seed.keys(packed)
+        keys, shard = seed.keys(packed), None
+        if self.ranks is not None:
+            common = ChainSeed.of(self.ranks.name, owner, adapter, media, self.chunk_tokens)
+            shard = Shard(self.ranks.size, ChainedIds(common, packed))
         if not (feeds := self.subscriptions.feeds.get((self.namespace, None))):
-            return Chain(keys, self.namespace, owner), seed
+            return Chain(keys, self.namespace, owner, shard=shard), seed
         notes = ChunkNotes(packed, self.chunk_tokens, adapter, media)
-        return NamedChain(keys, self.namespace, owner, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes), seed
+        named = partial(NamedChain, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes)
+        return named(keys, self.namespace, owner, shard=shard), seed
 
     def request_prompt(self, tokens: int, chain: Chain, usage: RequestUsage) -> HashedPrompt:
         return HashedPrompt(tokens, chain, usage)

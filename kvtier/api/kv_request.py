@@ -9,6 +9,7 @@ from kvtier.api.base_request import BaseRequest, no_pages
 from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.results import Hit, Stored
 from kvtier.api.subscriptions import NamedChain, announcing
+from kvtier.chunk_ids import extend_ids, retracted, trim_ids
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
 from kvtier.errors import KVTierError, Reason
@@ -115,6 +116,7 @@ class Request(BaseRequest):
             self._has_output, self._in_prefill, self._was_preempted = True, False, False
             self._ready_tokens = max(self._tokens - 1, 0)  # where a prefill of these tokens would begin
         added, chain = self._hasher.extend(packed), self._chain
+        extend_ids(chain, packed)
         if isinstance(chain, NamedChain) and isinstance(chain.note, ChunkNotes):
             chain.names.extend(added)
             chain.note.packed += packed
@@ -130,12 +132,14 @@ class Request(BaseRequest):
         self._ready_tokens, chain = min(self._ready_tokens, max(left - 1, 0)), self._chain
         if isinstance(chain, NamedChain) and isinstance(chain.note, ChunkNotes) and tokens:
             chain = replace(chain, names=chain.names[: self._calls.chunks(left)], note=chain.note.up_to(left))
-        if self._calls.chunks(left) < len(chain.keys):  # running calls share the old list, so it must stay as it is
+        if self._calls.chunks(left) < len(chain.keys):  # running calls share the old lists, so those stay as they are
             keys = list(chain.keys[: self._calls.chunks(left)])
-            chain = replace(chain, keys=keys)
+            chain = replace(chain, keys=keys, shard=retracted(chain.shard, left))
             self._engine.on_loop(
                 partial(self._engine.requests.shrink, self._context, keys, chain, self._calls.sides(keys))
             )
+        else:
+            trim_ids(chain, left)
         self._chain = chain
 
     def report_prefill(self, tokens: int, seconds: float) -> None:

@@ -243,10 +243,9 @@ class BlockIndex:
         fill(self.state, slots, STORED)
         self._tell_listeners(slots)
         self.stored_count += len(slots)
-        self.counters.writes += len(slots)
         size_bytes = sum(self.sizes(slots))
-        self.counters.written_bytes += size_bytes
         self.pending_bytes -= size_bytes
+        self._count_writes(slots, size_bytes)
 
     def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
         """Record absent blocks that turned out to be stored, in any order. The caller must then `revive` them."""
@@ -332,6 +331,10 @@ class BlockIndex:
         """Take these blocks' keys away, so that no lookup finds them. Their slots and their room stay in use."""
         self._tell_listeners(slots)
         self.table.hide(slots)
+
+    def _count_writes(self, slots: Sequence[int], size_bytes: int) -> None:
+        self.counters.writes += len(slots)
+        self.counters.written_bytes += size_bytes
 
     def _order_sides(self) -> SideOrder:
         if self.sides is None:

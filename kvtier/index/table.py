@@ -68,6 +68,14 @@ class KeyTable:
             slot = self._next[slot]
         return slot
 
+    def find_fingerprint(self, low: int) -> int:
+        """Return the slot of a key with this first half, or 0."""
+        bucket = low & self._mask
+        slot: int = self._buckets[bucket if bucket < len(self._buckets) else low & (self._mask >> 1)]
+        while slot and (self._low[slot] != low or slot in self.hidden):
+            slot = self._next[slot]
+        return slot
+
     @with_c_version
     def find_all(self, keys: Sequence[Key], /) -> list[int]:
         return list(map(self.find, keys))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic.dataclasses import dataclass
 from pydantic_core import ArgsKwargs
 
+from kvtier.chunk_ids import RankGroup
 from kvtier.errors import KVTierError
 from kvtier.keys import digest
 from kvtier.limits import MAX_NAME_LENGTH, MAX_PARTS
@@ -192,6 +193,13 @@ def namespace_digest(spec: KVSpec, chunk_tokens: int) -> bytes:
             "chunk_tokens": chunk_tokens,
         }
     )
+
+
+def rank_group(spec: KVSpec, chunk_tokens: int) -> RankGroup | None:
+    """Return the ranks that share each chunk with this one, if any do. Sizes differ by rank, so they are left out."""
+    size = (1 if spec.latent_dim else spec.tp_size) * spec.pp_size * spec.dcp_size
+    fields = {name: getattr(spec, name) for name in ("model", "revision", "dtype", "tp_size", "pp_size", "dcp_size")}
+    return RankGroup(digest(fields | {"chunk_tokens": chunk_tokens}), size) if size > 1 else None
 
 
 def _part_digest(part: Part) -> bytes:

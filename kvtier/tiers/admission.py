@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kvtier.index.history import MissCause
+from kvtier.keys import Chain
 from kvtier.policy.admission import min_blocks
 from kvtier.policy.tiering import TierRoles, TierView
 from kvtier.settings import PersistentTierSettings, Settings
@@ -32,6 +33,7 @@ class PutInfo(NamedTuple):
     """The call's."""
     is_backfill: bool = False
     """Whether the blocks are a get's, from a slower tier. A get hardly waits for admission."""
+    chain: Chain | None = None
 
 
 class Admission:

@@ -18,7 +18,7 @@ from kvtier.errors import Faults
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
 from kvtier.index.reservations import Reservations
-from kvtier.keys import Key, Origin
+from kvtier.keys import Chain, Key, Origin
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY, Buffers, HostBuffers, leading_runs
 from kvtier.memory.copier import COPY_BYTES
@@ -147,6 +147,10 @@ class Tier(Protocol):
     async def refresh(self) -> bool:
         """Add to the index what other processes on this node have stored. Return whether there was anything."""
         return False
+
+    def share_use(self, chain: Chain, start: int, stop: int, *, is_hit: bool) -> None:
+        """Tell the other processes on this tier that some blocks have hit, in whichever tier, or were put again."""
+        return
 
     async def look_up(self, keys: Sequence[Key], purpose: Purpose, timeout_s: float | None, *, linked: bool) -> None:
         """For a remote tier: bring the index up to date for these keys. If they are `linked`, a miss ends the rest."""

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.subscriptions import NamedChain
+from kvtier.chunk_ids import HASH_BYTES, ChainedIds, extend_ids, packed_hashes
 from kvtier.errors import KVTierError
-from kvtier.keys import TOKEN_BYTES, Chain, Digest, Key, Media, Tokens, checked_names, digest, tenant_digest
+from kvtier.keys import TOKEN_BYTES, Chain, Digest, Key, Media, Shard, Tokens, checked_names, digest, tenant_digest
 from kvtier.limits import check_token_count, length
 from kvtier.token_keys import ChainSeed, TokenHasher, keys_of_hashes
 
@@ -61,6 +62,7 @@ class TokenKeys(GrowingKeys):
 
     def _hash(self, items: Tokens) -> list[Key]:
         added = self._hasher.extend(packed := self._calls.pack(items, self._known))
+        extend_ids(self.chain, packed)
         if isinstance(self.chain, NamedChain) and isinstance(self.chain.note, ChunkNotes):
             self.chain.names.extend(added)
             self.chain.note.packed += packed
@@ -87,11 +89,18 @@ class HashKeys(GrowingKeys):
         seed = ChainSeed.of(calls.namespace, owner := tenant_digest(tenant), adapter, None, calls.chunk_tokens)
         self._seed = digest({"seed": seed.first, "hash_tokens": hash_tokens})
         keys = keys_of_hashes(self._seed, hashes[:known], self._per_chunk)
-        self.chain = Chain(keys, calls.namespace, owner)
+        shard = None
+        if calls.ranks is not None:
+            common = ChainSeed.of(calls.ranks.name, owner, adapter, None, self._per_chunk)
+            shard = Shard(calls.ranks.size, ChainedIds(common, packed_hashes(hashes[:known]), HASH_BYTES))
+        self.chain = Chain(keys, calls.namespace, owner, shard=shard)
         super().__init__(keys, hashes, known, hash_tokens)
 
     def _hash(self, items: Sequence[bytes]) -> list[Key]:
-        return keys_of_hashes(self.keys[-1] if self.keys else self._seed, checked_names(items), self._per_chunk)
+        hashes = checked_names(items)
+        if self.chain.shard is not None:
+            extend_ids(self.chain, packed_hashes(hashes))
+        return keys_of_hashes(self.keys[-1] if self.keys else self._seed, hashes, self._per_chunk)
 
 
 def _plain(items: Any) -> list[Any]:

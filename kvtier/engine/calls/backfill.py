@@ -25,7 +25,7 @@ class Backfill:
         self._get, self._drive, self._chain = get, drive, get.chain
         held = get.tiers.held_until(get.chain.keys, get.first, get.expiry.due_ns())
         whole = held if get.chain.linked else math.inf
-        put = PutInfo(get.settings, get.tiers.roles, get.chain.linked, whole, None, get.timeout_s, is_backfill=True)
+        put = PutInfo(get.settings, get.tiers.roles, get.chain.linked, whole, None, get.timeout_s, True, get.chain)
         self._admission = drive.admission(put)
         self._has_gap = False  # whether a batch was left out, so that later ones would lack their parent
 

@@ -79,7 +79,8 @@ class Get(Call):
 
     async def advance(self, position: int) -> int:
         plan = plan_get(runs := self.survey(position))
-        if (plan is None or plan.is_remote) and not self._has_refreshed:
+        # Another rank's shard may have been written over, and this rank's is then not worth reading.
+        if (plan is None or plan.is_remote or (plan.needs_read and self.chain.shard)) and not self._has_refreshed:
             self._has_refreshed = True
             if await self.tiers.refresh():
                 return 0
@@ -176,6 +177,8 @@ class Get(Call):
         for tier, _, slots in plan.other_copies:
             tier.blocks.touch(slots[skip:count])
             tier.blocks.damper.reset(slots[:count])  # their promotion has paid off
+        for tier in self.tiers.roles.drives if skip < count else ():
+            tier.share_use(self.chain, position + skip, position + count, is_hit=True)
 
     async def _ask_backfill(self, drive: Tier, position: int, serving: TierRun[Tier]) -> bool:
         """Ask a drive's admission policy about blocks of a slower tier. Return True if that took a wait."""

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 
+from kvtier.columns import lacking
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints
 from kvtier.engine.calls.batch import Batch
 from kvtier.engine.calls.call import Call, Runs
@@ -69,7 +70,9 @@ class Put(Call):
         self._hints, self._born_ns = hints, expiry.now_ns()
         known_blocks = max(len(chain.keys), hints.prompt_blocks) if chain.linked else hints.prompt_blocks or math.inf
         whole_blocks = math.inf if hints.more else known_blocks
-        self._info = PutInfo(settings, tiers.roles, chain.linked, whole_blocks, hints.decode_from, args.timeout_s)
+        self._info = PutInfo(
+            settings, tiers.roles, chain.linked, whole_blocks, hints.decode_from, args.timeout_s, chain=chain
+        )
         self._admissions: dict[Tier, Admission] = {}
         self._prefix: HeldPrefix | None = None
         if chain.linked and len(chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
@@ -161,15 +164,21 @@ class Put(Call):
         held = prefix.look_up(self.first)
         while position < held:
             having, stop = prefix.next_stretch(position)
-            lacking = lacking_below(self.tiers.all, having, after_remote=self._after_remote)
-            if any(tier not in self._first_refusals for tier in lacking):
+            without = lacking_below(self.tiers.all, having, after_remote=self._after_remote)
+            if any(tier not in self._first_refusals for tier in without):
                 break
             position = min(stop, held)
             self._after_remote |= having[0] in roles.remote
             for tier in having:
                 if tier in roles.persistent:  # to revive the last block revives its ancestors too
-                    tier.blocks.revive([tier.blocks.table.find(self.chain.keys[position - 1])])
+                    self._revive(tier, [tier.blocks.table.find(self.chain.keys[position - 1])], position - 1)
         return position - start
+
+    def _revive(self, tier: Tier, slots: list[int], position: int) -> None:
+        """Have a tier keep the blocks from `position` on, which it may have evicted and can still read."""
+        if lacking(tier.blocks.live, slots):
+            tier.blocks.revive(slots)
+            tier.share_use(self.chain, position, position + len(slots), is_hit=False)
 
     async def _read_back(self, position: int, tier: Tier, slots: list[int]) -> int:
         """Read a tier's unchecked blocks. It removes those that are torn, and the put then writes them again."""
@@ -216,7 +225,7 @@ class Put(Call):
     async def _copy_down(self, position: int, held: TierRun[Tier], plan: PutPlan[Tier]) -> int:
         """Start a write-back of stored blocks to the slower tiers that lack them."""
         for tier, _, slots in plan.revive:
-            tier.blocks.revive(slots)
+            self._revive(tier, slots, position)
         if not plan.targets:
             return len(held.slots)
         sizes = held.tier.blocks.sizes(held.slots)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from kvtier.chunk_ids import beside
 from kvtier.engine.expiry import Expiry
 from kvtier.keys import SIDE_BLOCK, Chain, Key, SideChain
 from kvtier.policy.hits import SideKeys, hit_ends, needed
@@ -96,15 +97,17 @@ class SideLookup:
 
         They take their place from their parents as those are held, since a caller's keys may begin in mid-chain.
         """
-        keys, positions = list[Key](), list[int]()
+        keys, positions, side_spans = list[Key](), list[int](), list[int]()
         for side, own in spans:
             keys += side.at(own)
             positions += own
+            side_spans += [side.span] * len(own)
         places = {position: self._place(chain, position) for position in set(positions)}
         return SideChain(
             keys,
             chain.namespace,
             chain.tenant,
+            shard=beside(chain, positions, side_spans),
             parents=[chain.keys[position] for position in positions],
             roots=[places[position][0] for position in positions],
             depths=[(places[position][1] + 1) | SIDE_BLOCK for position in positions],

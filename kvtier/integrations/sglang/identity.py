@@ -37,7 +37,8 @@ _FILES = """quantization_param_path rl_quant_profile decrypted_config_file decry
 _WEIGHTS_FROM_ELSEWHERE = "modelopt_checkpoint_restore_path kt_weight_path"
 # Environment variables. Some of them reorder a page's bytes, which nothing else would show.
 _VARIABLES = re.compile(r"SGLANG_\w*(LAYOUT|KV_CACHE|KVCACHE)\w*")
-_SHAPE = "tp_size pp_size attn_cp_size dcp_size is_mla_model"
+_SIZES = "tp_size pp_size attn_cp_size dcp_size"
+_SHAPE = f"{_SIZES} is_mla_model"
 _RANKS = "pp_rank attn_cp_rank dcp_rank"
 _GEOMETRY = """layout page_size dtype size_per_token layer_num start_layer end_layer head_num head_dim v_head_dim
     kv_lora_rank qk_rope_head_dim conv_dtype temporal_dtype"""
@@ -116,6 +117,12 @@ class ServerIdentity:
                 "process": _THIS_PROCESS + b"%d" % weight_updates() if self.is_private else None,
             }
         )
+
+    def shard_of(self, name: str, form: str) -> bytes | None:
+        """Return what all ranks call one pool, if there are several. Replicated KV counts: states hang off it."""
+        if all(getattr(self._config, size, 1) in (None, 1) for size in _SIZES.split()):
+            return None
+        return digest({"namespace": self.namespace, "pool": name, "form": form, "updates": weight_updates()})
 
     def _namespace(self, weights_name: str | None) -> bytes:
         fields = {name: repr(argument(part, name)) for part, names in _ARGUMENTS.items() for name in names.split()}

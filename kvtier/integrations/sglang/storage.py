@@ -206,7 +206,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         form = form or (pool.form if pool else "flat")
         if (key := (name, form, weight_updates())) not in self._views:
             scope = self._identity.pool_scope(name, pool and pool.host, form)
-            self._views[key] = scope, self._cache().scoped(scope)
+            self._views[key] = scope, self._cache().scoped(scope, shard_of=self._identity.shard_of(name, form))
         return self._views[key]
 
     def _look_up(self, names: list[str], transfers: list[Any], info: Any) -> tuple[int, dict[str, int], list[int]]:
