@@ -19,7 +19,18 @@ from kvtier.settings.units import GIB, format_size
 
 SHARED_MEMORY = "/dev/shm"
 _MODULE = "kvtier.integrations.vllm"
-_SHORT_FLAGS = {"-n": "--nnodes", "-dp": "--data-parallel-size", "-dpl": "--data-parallel-size-local"}
+_SHORT_FLAGS = {
+    "-n": "--nnodes",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-dpn": "--data-parallel-rank",
+    "-dpe": "--data-parallel-external-lb",
+    "-dpb": "--data-parallel-backend",
+}
+_PARALLEL_SIZES = [f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "prefill-context", "data")]
 _USE_OURS = "Use the flags that `kvtier vllm-flags` prints."
 
 
@@ -28,7 +39,7 @@ class VllmFlags:
     """The flags of one `vllm serve`, as far as they concern kvtier."""
 
     values: dict[str, str] | None
-    """Each flag's first value, by its long name. It is None if only the JSON of --kv-transfer-config was given."""
+    """The word after each flag, by its long name. It is None if only the JSON of --kv-transfer-config was given."""
     connector: dict[str, Any]
     """That JSON, or the part of a MultiConnector's that is about offloading."""
 
@@ -60,7 +71,17 @@ class VllmFlags:
     @property
     def replicas(self) -> int:
         """How many engines the server has on this host."""
-        return max(int(self.number("--data-parallel-size-local") or self.number("--data-parallel-size")), 1)
+        if (self.values or {}).keys() & {"--data-parallel-rank", "--data-parallel-external-lb"}:
+            return 1
+        evenly = self.number("--data-parallel-size") // max(self.number("--nnodes"), 1)
+        return max(int(self.number("--data-parallel-size-local") or evenly), 1)
+
+    @property
+    def executor_may_span_hosts(self) -> bool:
+        """Whether the connector would refuse the executor that vLLM chooses."""
+        values, has_ranks = self.values or {}, any(self.number(flag) > 1 for flag in _PARALLEL_SIZES)
+        default = "ray" if has_ranks and values.get("--data-parallel-backend") == "ray" else "mp"
+        return not config.stays_on_one_host(values.get("--distributed-executor-backend", default), has_ranks=has_ranks)
 
     @property
     def host_bytes(self) -> int | None:
@@ -161,13 +182,16 @@ def _server(flags: VllmFlags) -> Iterator[Diagnosis]:
         return
     if unread := [flag for flag in values if flag == "--config" or flag.startswith("--kv-transfer-config.")]:
         yield Diagnosis("flags", "warn", f"What {unread[0]} sets is not checked.", "Pass it as plain flags and JSON.")
+    if "--kv-offloading-size" in values and values.get("--kv-offloading-backend", "native") != "native":
+        found = "With --kv-offloading-backend, vLLM replaces the connector, so kvtier is not loaded."
+        yield Diagnosis("connector", "fail", found, "Leave --kv-offloading-backend and --kv-offloading-size out.")
     if not flags.number("--shutdown-timeout"):
         found = "SIGTERM would kill the engine at once, lose its latest writes, and leave its RAM tier in /dev/shm."
         yield Diagnosis("shutdown", "warn", found, "Pass --shutdown-timeout 10.")
     if flags.number("--nnodes") > max(flags.number("--data-parallel-size"), 1):
         found = "An engine would span several hosts, and kvtier reads all of its ranks' rows from one host's memory."
         yield Diagnosis("hosts", "fail", found, "Run a replica on each host, and join them with the shared tier.")
-    if values.get("--distributed-executor-backend", "mp") not in ("mp", "uni", "external_launcher"):
+    if flags.executor_may_span_hosts:
         found = "With this executor, an engine's ranks may span hosts, so kvtier refuses it."
         yield Diagnosis("hosts", "fail", found, "Pass --distributed-executor-backend mp.")
     algorithm = values.get("--prefix-caching-hash-algo", "")

@@ -39,6 +39,11 @@ def host_bytes(settings: Settings) -> int:
     return settings.host.capacity if settings.host else DEFAULT_HOST_BYTES
 
 
+def stays_on_one_host(executor: object, *, has_ranks: bool) -> bool:
+    """Whether an executor keeps an engine on one host, unless `--nnodes` spreads it. `has_ranks` means several."""
+    return executor in ("mp", "uni") or (executor == "external_launcher" and not has_ranks)
+
+
 def transfer_config(path: Path) -> dict[str, Any]:
     """Return the value of `--kv-transfer-config`, which `vllm.LLM` takes as `kv_transfer_config`."""
     settings = read_settings(path)

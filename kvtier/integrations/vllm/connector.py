@@ -11,6 +11,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import LookupResult
 
 from kvtier import KVTierError
+from kvtier.integrations.vllm.config import stays_on_one_host
 from kvtier.integrations.vllm.metrics import serve_metrics
 from kvtier.integrations.vllm.padding import RowPadding, row_padding
 from kvtier.integrations.vllm.tier import STARTING, EngineConfig, KVTier
@@ -118,7 +119,7 @@ def _check_one_host(parallel: Any) -> None:
     executor = parallel.distributed_executor_backend
     if parallel.nnodes_within_dp > 1:
         raise KVTierError(f"kvtier cannot serve an engine that spans {parallel.nnodes_within_dp} hosts (--nnodes).")
-    if executor not in ("mp", "uni") and (parallel.world_size > 1 or executor != "external_launcher"):
+    if not stays_on_one_host(executor, has_ranks=parallel.world_size > 1):
         raise KVTierError(
             f"kvtier cannot serve an engine with the executor {executor!r}, whose ranks may span hosts. "
             "Pass --distributed-executor-backend mp."
