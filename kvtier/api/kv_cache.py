@@ -47,20 +47,22 @@ class KVCache(BaseCache):
         self._serve(namespace_digest(spec, self._chunk_tokens))
         self._calls = KVCalls(self._engine, layout, self._namespace, rank_group(spec, self._chunk_tokens))
         self._jobs = Jobs(self._engine)
+        self._engine.wait_for_queued_puts = self._jobs.wait_for_saves
 
     async def close(self) -> None:
         """Let running calls and the pools' saves end, flush, and release everything. Bounded, and safe to repeat."""
         try:
-            await self._jobs.wait(self.settings.transfer.timeout)
+            await self._jobs.wait_for_saves(self.settings.transfer.timeout)
         finally:
             await super().close()
+        await self._jobs.wait_after_close()
 
     async def flush(self) -> bool:
         """Wait until what was put, or computed in an attached pool, and then admitted survives a crash.
 
         Return False if some of it does not. `BaseCache.flush` has the causes.
         """
-        have_ended = await self._jobs.wait(self.settings.transfer.timeout)
+        have_ended = await self._jobs.wait_for_saves(self.settings.transfer.timeout)
         return await super().flush() and have_ended
 
     def _open(self, call_on_loop: CallOnLoop | None) -> Coroutine[Any, Any, None]:

@@ -69,6 +69,8 @@ class TokenSpan:
     beyond_blocks: int = 0
     """How many chunks were cut off the end of `chain` because they are known to miss."""
     by_layer: bool = False
+    earlier_chunks: int = 0
+    """For a put: how many chunks before `start` have had their rows stored, but not their windows."""
 
 
 class KVCalls:
@@ -227,7 +229,7 @@ class KVCalls:
         args = self._args(span, view, stream)
         with announcing(self._engine, args.chain, args.first, is_put=True):
             if self.layout.sides:
-                source = SideSource(view, stream, span.prompt.chain.keys, len(span.chain.keys))
+                source = SideSource(view, stream, span.prompt.chain.keys, len(span.chain.keys), span.earlier_chunks)
                 outcome = await self._engine.save(args, hints, source)
             else:
                 outcome = await self._engine.put(args, hints)

@@ -35,6 +35,8 @@ class Lifecycle(ABC):
         self._drain_timeout: asyncio.Timeout | None = None
         self._has_opened = False
         self._shutdown = ShutdownHook(self._close_at_exit)
+        self.wait_for_queued_puts: Callable[[float], Coroutine[Any, Any, object]] | None = None
+        """Set by an owner that queues puts. A close at exit first awaits it, with a timeout in seconds."""
 
     @abstractmethod
     async def _drain(self) -> bool:
@@ -127,6 +129,8 @@ class Lifecycle(ABC):
 
         timer = asyncio.get_running_loop().call_later(flush_s, give_up)
         try:
+            if self.wait_for_queued_puts is not None:
+                await self.wait_for_queued_puts(flush_s / 2)
             await self.close()
         finally:
             timer.cancel()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvtier.errors import KVTierError
+from kvtier.keys import as_integers
 from kvtier.limits import check_after
 from kvtier.memory import gpu
 from kvtier.tensors.layout import BlockLayout
@@ -50,6 +51,17 @@ class AttachedTensors:
                 raise KVTierError(f"{name} is too short: it has pages for {room} tokens, and {stop} need them.")
         return PartViews(self.layout, views)
 
+    def listed(self, pages: Any) -> list[Any]:
+        """Check pages that are to be handed back. Return their numbers, or for a mapping (part, page) pairs."""
+        if not (self.layout.is_named and isinstance(pages, Mapping)):
+            return _checked_pages(pages, "pages", max(pool.pages for pool in self.pools.values()))
+        self._by_part(pages, "pages", is_optional=True)
+        return [
+            (name, page)
+            for name, own in pages.items()
+            for page in _checked_pages(own, f"pages[{name!r}]", self.pools[name].pages)
+        ]
+
     def fence_for_load(self, after: Any) -> Any:
         """Check a load's `after=`, and return what its copies wait for.
 
@@ -90,3 +102,14 @@ class AttachedTensors:
         if not is_optional and (missing := [name for name in names if given.get(name) is None]):
             raise KVTierError(f"{argument} lacks the part {missing[0]!r}.")
         return {name: given.get(name) for name in names}
+
+
+def _checked_pages(pages: Any, name: str, pool_pages: int) -> list[int]:
+    numbers = as_integers(pages, name)
+    listed: list[int] = numbers[numbers != -1].tolist()
+    if listed and not 0 <= min(listed) <= max(listed) < pool_pages:
+        outside = next(page for page in listed if not 0 <= page < pool_pages)
+        raise KVTierError(f"{name} has the page {outside}, but the pool has pages 0 to {pool_pages - 1}.")
+    if len(set(listed)) < len(listed):
+        raise KVTierError(f"{name} names a page twice, which would then come back twice. Pad a table with -1.")
+    return listed

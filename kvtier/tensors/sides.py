@@ -107,16 +107,23 @@ class _SideTensors:
 
 
 class SideSource(_SideTensors):
-    """A put's `CheckpointSource`. Its states are at the position `end` of the prompt."""
+    """A put's `CheckpointSource`. Its states are at the position `end` of the prompt.
 
-    def __init__(self, tensors: PartViews, stream: CallerStream, prompt: Sequence[Key], end: int) -> None:
+    It has windows for the put's own chunks, and for `earlier_chunks` before them.
+    """
+
+    def __init__(
+        self, tensors: PartViews, stream: CallerStream, prompt: Sequence[Key], end: int, earlier_chunks: int = 0
+    ) -> None:
         super().__init__(tensors, stream, prompt)
+        self._earlier_chunks = earlier_chunks
         self.is_whole, self.prompt, self._end = len(self._layouts) == len(tensors.layout.sides), prompt, end
         self.are_windows = [bool(own.tokens) for own in self._layouts]
         self.has_states = bool(tensors.layout.states)
 
     def given(self, first: int, stop: int) -> list[list[int]]:
         at_end = [stop - 1] if stop == self._end > 0 else []
+        first -= self._earlier_chunks
         return [list(self._whole_chunks(own, first, stop)) if own.tokens else at_end for own in self._layouts]
 
     def buffers(self, positions: Sequence[Sequence[int]]) -> Buffers:

@@ -54,6 +54,10 @@ class KVView:
         return self.tensors[0].tensor.device
 
     @property
+    def pages(self) -> int:
+        return self.shape[2]
+
+    @property
     def page_tokens(self) -> int:
         return self.shape[3]
 
@@ -105,7 +109,7 @@ class KVView:
         return self.table[start // self.page_tokens : -(-stop // self.page_tokens)]
 
     def _checked_entries(self, start: int, stop: int, lowest: int) -> NDArray[np.int64]:
-        used, pages = self._entries(start, stop), self.shape[2]
+        used, pages = self._entries(start, stop), self.pages
         if used.size and (outside := np.flatnonzero((used < lowest) | (used >= pages))).size:
             at = start // self.page_tokens + outside[0]
             raise KVTierError(

@@ -10,7 +10,7 @@ from kvtier.api.pool.keys import GrowingKeys
 from kvtier.api.results import Hit, Stored
 from kvtier.engine.calls.args import CallArgs, PutHints
 from kvtier.engine.core import Engine
-from kvtier.errors import Overloaded, Reason
+from kvtier.errors import KVTierError, Overloaded, Reason
 from kvtier.policy.states import Event
 
 if TYPE_CHECKING:  # these import torch
@@ -47,6 +47,10 @@ class RequestCalls(BaseRequest):
                 return await self._load_unless_stopped(stops, get, partial(no_hit, Reason.CANCELLED))
             except Overloaded:
                 return no_hit(Reason.BUSY)
+            except KVTierError:
+                if self._engine.is_open:
+                    raise
+                return no_hit(Reason.CLOSED)
 
         return load()
 
@@ -54,15 +58,23 @@ class RequestCalls(BaseRequest):
         self._engine.on_loop(self._context.stop_loads)
 
     def save(
-        self, views: "PartViews", start: int, stop: int, copy_states: Callable[["PartViews"], "PartViews"] | None
+        self,
+        views: "PartViews",
+        start: int,
+        stop: int,
+        windows_start: int,
+        copy_states: Callable[["PartViews"], "PartViews"] | None,
     ) -> Coroutine[Any, Any, Stored]:
-        """Store the chunks from `start` to `stop`, whose keys must be known."""
+        """Store the chunks from `start` to `stop`, whose keys must be known.
+
+        A checkpoint takes its windows from as far back as `windows_start`.
+        """
         calls, hints, chunks = self._calls, self._hints, self._calls.chunks(stop)
         prompt = calls.request_prompt(max(stop, self._keys.prompt_tokens), self._keys.chain, self._context.use)
         span, views = calls.source(prompt, views, start, stop, None, False)
-        views.check_pages(
-            start, stop, writable=True
-        )  # a page that is named twice shows a table padded with a real page
+        span = replace(span, earlier_chunks=calls.chunks(start - windows_start))
+        # This refuses a page that is named twice, which shows a table that is padded with a real page.
+        views.check_pages(windows_start, stop, writable=True)
         if copy_states is not None:
             views = copy_states(views)
         # Only an answer's last checkpoint is worth its wear on flash, and `close_in_turn` sees to that one.
@@ -83,9 +95,13 @@ class RequestCalls(BaseRequest):
     async def preempt_in_turn(self) -> None:
         self._send(Event.PREEMPT)
 
+    def saves_at_close(self, *, done: bool) -> bool:
+        """Whether the close has the answer's last checkpoint to write to flash."""
+        return bool(self._answer_chunks) and not done
+
     async def close_in_turn(self, *, done: bool) -> None:
         try:
-            if self._answer_chunks and not done:
+            if self.saves_at_close(done=done):
                 chain = replace(self._chain, keys=self._chain.keys[: self._answer_chunks])
                 args = CallArgs(chain, 0, None, self._engine.settings.transfer.timeout, False)
                 await self._engine.persist(args, PutHints(prompt_id=self._hints.prompt_id), self._context.sides)

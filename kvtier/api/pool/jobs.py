@@ -11,6 +11,8 @@ from kvtier.runtime.waiting import Tasks, log_failure, running_loop
 
 T = TypeVar("T")
 
+_LAST_JOBS_S = 1.0
+
 
 @dataclass(eq=False, slots=True)
 class PoolJob(Generic[T]):
@@ -25,24 +27,31 @@ class Jobs:
     """The jobs of all pools that are attached to one cache."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._tasks = engine, Tasks()
+        self._engine, self._saves, self._others = engine, Tasks(), Tasks()
 
-    def start(self, work: Coroutine[Any, Any, T], turn: asyncio.Lock, on_end: Callable[[], None]) -> PoolJob[T]:
+    def start(
+        self, work: Coroutine[Any, Any, T], turn: asyncio.Lock, on_end: Callable[[], None], *, is_save: bool
+    ) -> PoolJob[T]:
         """Run `work` after the earlier jobs that have the same `turn`. This never waits for the event loop."""
-        job, loop = PoolJob[T](), self._engine.loop
+        job, loop, tasks = PoolJob[T](), self._engine.loop, self._saves if is_save else self._others
         assert loop is not None
         if loop is running_loop():
-            self._tasks.spawn(self._run(job, work, turn, on_end))
+            tasks.spawn(self._run(job, work, turn, on_end))
         else:
-            loop.call_soon_threadsafe(self._tasks.spawn, self._run(job, work, turn, on_end))
+            loop.call_soon_threadsafe(tasks.spawn, self._run(job, work, turn, on_end))
         return job
 
-    async def wait(self, timeout_s: float) -> bool:
-        """Wait for the jobs that have been started. Return whether they ended in time."""
-        if not (self._tasks.running and self._engine.is_open):
+    async def wait_for_saves(self, timeout_s: float) -> bool:
+        """Wait for the saves that have been started. Return whether they ended in time."""
+        if not (self._saves.running and self._engine.is_open):
             return True
         self._engine.check_loop()
-        return not (await asyncio.wait(self._tasks.running, timeout=timeout_s))[1]
+        return not (await asyncio.wait(self._saves.running, timeout=timeout_s))[1]
+
+    async def wait_after_close(self) -> None:
+        """Let the jobs that a close has cut short end, so that a last poll can report them."""
+        if running := [task for task in (*self._saves.running, *self._others.running) if _runs_here(task)]:
+            await asyncio.wait(running, timeout=_LAST_JOBS_S)
 
     async def _run(
         self, job: PoolJob[T], work: Coroutine[Any, Any, T], turn: asyncio.Lock, on_end: Callable[[], None]
@@ -57,3 +66,8 @@ class Jobs:
         finally:
             job.has_ended = True
             on_end()
+
+
+def _runs_here(task: asyncio.Task[Any]) -> bool:
+    """It does not in a forked child, or if the cache is closed again from another event loop."""
+    return task.get_loop() is running_loop()

@@ -1,21 +1,34 @@
 """The keys of a pool's request, from the serving loop's own list of its tokens or of its block hashes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import MutableSequence, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvtier.api.chunk_notes import ChunkNotes
 from kvtier.api.subscriptions import NamedChain
 from kvtier.chunk_ids import HASH_BYTES, ChainedIds, extend_ids, packed_hashes
 from kvtier.errors import KVTierError
-from kvtier.keys import TOKEN_BYTES, Chain, Digest, Key, Media, Shard, Tokens, checked_names, digest, tenant_digest
+from kvtier.keys import (
+    TOKEN_BYTES,
+    Chain,
+    Digest,
+    Key,
+    Media,
+    Shard,
+    Tokens,
+    checked_names,
+    digest,
+    pack_tokens,
+    tenant_digest,
+)
 from kvtier.limits import check_token_count, length
 from kvtier.token_keys import ChainSeed, TokenHasher, keys_of_hashes
 
 if TYPE_CHECKING:
     from kvtier.api.kv_calls import KVCalls  # imports torch
 
-_COMPARED = 16  # of the last items that are known, to catch a list that is not the request's
+_COMPARED_AGAIN = 16  # of the items that have been compared already, to catch another request's list
 
 
 class GrowingKeys(ABC):
@@ -24,28 +37,41 @@ class GrowingKeys(ABC):
     chain: Chain
     prompt_tokens: int
 
-    def __init__(self, keys: list[Key], items: Any, known: int, item_tokens: int) -> None:
+    def __init__(self, keys: list[Key], known: MutableSequence[Any], item_tokens: int) -> None:
         self.keys, self._known, self._item_tokens = keys, known, item_tokens
-        self._last = _plain(items[max(known - _COMPARED, 0) : known])
+        self._compared = 0  # the leading items that the loop has shown again since it began to compute
 
     def check(self, items: Any, stop: int) -> None:
         """Raise unless these are the request's items, up to token `stop` at least."""
         if (given := length(items) * self._item_tokens) < stop:
             raise KVTierError(f"{stop} tokens are computed, but tokens has only {given}. Pass all, from the first on.")
-        first = self._known - len(self._last)
-        if stop > self._known * self._item_tokens and _plain(items[first : self._known]) != self._last:
-            raise KVTierError("tokens differs from what the request has had so far. Pass its prompt, then its output.")
+        # The keys come from the known items, so KV of any others would be stored as theirs.
+        end = min(stop // self._item_tokens, len(self._known))
+        first = max(min(self._compared, end) - _COMPARED_AGAIN, 0)
+        if self._read(items[first:end]) != self._known[first:end]:
+            raise KVTierError(
+                "tokens differs from what the request has had so far. Pass its prompt, then its output. "
+                "To change either, release the request and make a new one."
+            )
 
-    def extend(self, items: Any, stop: int) -> list[Key]:
-        """Take in checked items up to a chunk's edge. Return the new keys."""
-        if (known := stop // self._item_tokens) <= self._known:
-            return []
-        self.keys += (added := self._hash(items[self._known : known]))
-        self._known, self._last = known, _plain(items[max(known - _COMPARED, 0) : known])
-        return added
+    def extend(self, items: Any, stop: int) -> None:
+        """Take in checked items up to a chunk's edge."""
+        if (end := stop // self._item_tokens) > len(self._known):
+            self.keys += self._hash(added := self._read(items[len(self._known) : end]))
+            self._known += added
+        self._compared = end
+
+    def compare_anew(self) -> None:
+        """The loop will compute its items again."""
+        self._compared = 0
 
     @abstractmethod
-    def _hash(self, items: Any) -> list[Key]: ...
+    def _read(self, items: Any) -> MutableSequence[Any]:
+        """Check some of the loop's items, and return them in the form in which they are kept."""
+
+    @abstractmethod
+    def _hash(self, added: Any) -> list[Key]:
+        """Return the keys of the chunks that these kept items complete."""
 
 
 class TokenKeys(GrowingKeys):
@@ -54,19 +80,23 @@ class TokenKeys(GrowingKeys):
     def __init__(
         self, calls: "KVCalls", tokens: Tokens, tenant: str | None, adapter: Digest | None, media: Media | None
     ) -> None:
-        self._calls = calls
+        self._chunk_tokens = calls.chunk_tokens
         self.chain, seed = calls.chain(packed := calls.pack(tokens), tenant, adapter, media)
         self.prompt_tokens, self._hasher = len(packed) // TOKEN_BYTES, TokenHasher(seed, packed, self.chain.keys)
         assert isinstance(self.chain.keys, list)
-        super().__init__(self.chain.keys, tokens, self.prompt_tokens, 1)
+        super().__init__(self.chain.keys, array("I", bytes(packed)), 1)
 
-    def _hash(self, items: Tokens) -> list[Key]:
-        added = self._hasher.extend(packed := self._calls.pack(items, self._known))
+    def _read(self, items: Tokens) -> "array[int]":
+        return array("I", bytes(pack_tokens(items)))
+
+    def _hash(self, added: "array[int]") -> list[Key]:
+        check_token_count(len(self._known) + len(added), self._chunk_tokens)
+        keys = self._hasher.extend(packed := memoryview(added.tobytes()))
         extend_ids(self.chain, packed)
         if isinstance(self.chain, NamedChain) and isinstance(self.chain.note, ChunkNotes):
-            self.chain.names.extend(added)
+            self.chain.names.extend(keys)
             self.chain.note.packed += packed
-        return added
+        return keys
 
 
 class HashKeys(GrowingKeys):
@@ -94,14 +124,12 @@ class HashKeys(GrowingKeys):
             common = ChainSeed.of(calls.ranks.name, owner, adapter, None, self._per_chunk)
             shard = Shard(calls.ranks.size, ChainedIds(common, packed_hashes(hashes[:known]), HASH_BYTES))
         self.chain = Chain(keys, calls.namespace, owner, shard=shard)
-        super().__init__(keys, hashes, known, hash_tokens)
+        super().__init__(keys, hashes[:known], hash_tokens)
 
-    def _hash(self, items: Sequence[bytes]) -> list[Key]:
-        hashes = checked_names(items)
+    def _read(self, items: Sequence[bytes]) -> list[bytes]:
+        return checked_names(items)
+
+    def _hash(self, added: Sequence[bytes]) -> list[Key]:
         if self.chain.shard is not None:
-            extend_ids(self.chain, packed_hashes(hashes))
-        return keys_of_hashes(self.keys[-1] if self.keys else self._seed, hashes, self._per_chunk)
-
-
-def _plain(items: Any) -> list[Any]:
-    return items.tolist() if hasattr(items, "tolist") else list(items)
+            extend_ids(self.chain, packed_hashes(added))
+        return keys_of_hashes(self.keys[-1] if self.keys else self._seed, added, self._per_chunk)

@@ -96,6 +96,10 @@ class BasePool:
             keys = TokenKeys(calls, tokens, tenant, adapter, media)
         elif media is not None:
             raise KVTierError("media= cannot go with block hashes, which must cover the media themselves.")
+        elif length is None:
+            raise KVTierError(
+                "The pool was attached with hash_tokens=, so pass the prompt's number of tokens as length=."
+            )
         else:
             keys = HashKeys(calls, tokens, self._hash_tokens, whole_number(length, "length"), tenant, adapter)
         own = RequestCalls(engine, calls, keys, kind, prompt_id, slot_timeout_s(engine.settings, timeout))

@@ -32,9 +32,14 @@ class Promises:
         self._remove(promise, promise.keys[promise.first : stop])
         promise.first = max(promise.first, stop)
 
-    def cut(self, promise: Promise, first: int) -> None:
-        """Take back the chunks from `first` on, since their request will not compute them."""
-        self._remove(promise, promise.keys[first:])
+    def cut(self, promise: Promise, first: int, stop: int | None = None) -> None:
+        """Take back the chunks from `first` to `stop`, since their request will not save them."""
+        self._remove(promise, promise.keys[first:stop])
+
+    def first_promised(self, keys: Sequence[Key], position: int, own: Promise | None) -> int | None:
+        """Return the first of a chain's chunks from `position` on that another request has promised."""
+        later = range(position, len(keys)) if self._by_key else ()
+        return next((at for at in later if self._by_key.get(keys[at]) not in (None, own)), None)
 
     def reach(self, keys: Sequence[Key], position: int, own: Promise | None) -> int:
         """Return how far the others' promises continue a chain from `position`, and tell the last that it is wanted."""

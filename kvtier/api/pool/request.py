@@ -5,12 +5,13 @@
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
+from kvtier.api.options import checked_flag
 from kvtier.api.pool.calls import RequestCalls
 from kvtier.api.pool.jobs import Jobs, PoolJob
 from kvtier.api.pool.keys import GrowingKeys
@@ -22,7 +23,7 @@ from kvtier.engine.calls.layered import LayeredCopy
 from kvtier.engine.core import Engine
 from kvtier.engine.requests.context import Ready
 from kvtier.errors import KVTierError, Reason
-from kvtier.keys import Key, Tokens, as_integers
+from kvtier.keys import Key, Tokens
 from kvtier.limits import MAX_TOKENS, whole_number
 
 if TYPE_CHECKING:  # these import torch
@@ -68,6 +69,7 @@ class PoolRequest:
         self._next_edge = 0  # `computed` has nothing to do before this count, which is 0 until the prefill has ended
         self._saved = 0  # the tokens that are cached or being saved
         self._computed_from = 0  # the tokens before this were loaded, and may lack their windows
+        self._rows_only_from: int | None = None  # where the latest saves began to leave out windows and states
         self._has_begun = False
         self._load: PoolLoad | None = None
         self._layered: LayeredCopy | None = None
@@ -91,8 +93,10 @@ class PoolRequest:
     @property
     def coming(self) -> int:
         """How many tokens beyond `held` the pool's running requests are about to save."""
-        held = self.held // self._chunk_tokens
-        return (self._pool.tracker.promises.reach(self._wanted_keys(), held, self._promise) - held) * self._chunk_tokens
+        promises, keys, held = self._pool.tracker.promises, self._wanted_keys(), self.held // self._chunk_tokens
+        # A hit ends only at a checkpoint, so the chunks between `held` and a promise may have been saved already.
+        first = promises.first_promised(keys, held, self._promise) if self._pool.tensors.layout.sides else held
+        return 0 if first is None else (promises.reach(keys, first, self._promise) - held) * self._chunk_tokens
 
     @property
     def next_checkpoint(self) -> int:
@@ -146,7 +150,9 @@ class PoolRequest:
     def recycle(self, pages: Any) -> None:
         """Have a poll hand back pages that the request no longer needs, such as those behind its window."""
         self._check()
-        self._hand_back(_listed(pages))
+        if self._load is not None:  # ranks may need to load again
+            raise KVTierError("The request's load has not ended. Recycle pages only once a poll has reported it.")
+        self._hand_back(self._pool.tensors.listed(pages))
 
     def preempt(self, pages: Any = ()) -> None:
         """Stop a load, and wait again. A poll hands `pages` back once what was computed has been saved."""
@@ -154,15 +160,17 @@ class PoolRequest:
         self._stop(pages)
         self._start(self._calls.preempt_in_turn())
         self._length = max(self._length, self._count)
+        self._keys.compare_anew()
         self._wait_again()
 
     def release(self, pages: Any = (), *, done: bool = False) -> None:
         """End the request as `preempt` interrupts it. `done` says that its conversation is over too."""
         if self._is_released:
             raise KVTierError("The request has been released already.")
+        done = checked_flag(done, "done")
         self._stop(pages)
         if self._pool.engine.is_open:
-            self._start(self._calls.close_in_turn(done=done))
+            self._start(self._calls.close_in_turn(done=done), is_save=self._calls.saves_at_close(done=done))
         self._is_released, self._next_edge, self._promise = True, 0, None
 
     def _check(self) -> None:
@@ -225,9 +233,13 @@ class PoolRequest:
         views = tensors.views(table, stop, with_sides=copy is not None or not tensors.layout.states)
         self._keys.extend(tokens, stop)
         if not views.by_name:  # a model that has only states, between two of them
+            if self._promise is not None:
+                tracker.promises.cut(self._promise, start // self._chunk_tokens, stop // self._chunk_tokens)
             return
         views = tensors.hide_windows_before(views, self._computed_from)
-        job = self._transfer(self._calls.save(views, start, stop, copy.take if copy else None))
+        earliest = start if self._rows_only_from is None else min(self._rows_only_from, start)
+        save = self._calls.save(views, start, stop, earliest if copy else start, copy.take if copy else None)
+        job, self._rows_only_from = self._transfer(save, is_save=True), None if views.has_sides else earliest
         if copy is not None:
             tracker.state_copies.pop()
         self._begin(0)
@@ -247,7 +259,7 @@ class PoolRequest:
 
     def _stop(self, pages: Any) -> None:
         """Stop a load, and take back the promise of all that no save has been started for."""
-        pool, pages = self._pool, _listed(pages)
+        pool, pages = self._pool, self._pool.tensors.listed(pages)
         if self._load is not None:
             pool.tracker.awaited.remove(self._load)
             self._load = None
@@ -264,17 +276,10 @@ class PoolRequest:
         if pages:
             self._pool.tracker.add(PagesInUse(pages, self._last_transfer))
 
-    def _transfer(self, work: Coroutine[Any, Any, T]) -> PoolJob[T]:
-        self._last_transfer = job = self._start(work)
+    def _transfer(self, work: Coroutine[Any, Any, T], *, is_save: bool = False) -> PoolJob[T]:
+        """Start a job that uses the request's pages."""
+        self._last_transfer = job = self._start(work, is_save=is_save)
         return job
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> PoolJob[T]:
-        return self._pool.jobs.start(work, self._turn, self._pool.wake)
-
-
-def _listed(pages: Any) -> list[Any]:
-    if isinstance(pages, Mapping):
-        return [(name, page) for name, own in pages.items() for page in _listed(own)]
-    numbers = as_integers(pages, "pages")
-    listed: list[int] = numbers[numbers >= 0].tolist()
-    return listed
+    def _start(self, work: Coroutine[Any, Any, T], *, is_save: bool = False) -> PoolJob[T]:
+        return self._pool.jobs.start(work, self._turn, self._pool.wake, is_save=is_save)

@@ -25,9 +25,6 @@ class Progress(NamedTuple):
     """The pages that kvtier no longer uses. Those that were given in a mapping come as (part, page)."""
 
 
-_NO_PROGRESS = Progress((), ())
-
-
 class Awaited(ABC):
     """Something that a poll reports, once it has ended on every rank."""
 
@@ -102,7 +99,7 @@ class Tracker:
             self._saves.remove(save)
             save[1]()
         if not own:
-            return _NO_PROGRESS
+            return Progress([], [])
         figures = own if self._all_reduce is None else agreed(self._all_reduce, [a.id for a in self.awaited], own)
         self.awaits_other_ranks = any(mine and not theirs for mine, theirs in zip(own, figures, strict=True))
         loaded, free = list[tuple[Any, Hit]](), list[Any]()

@@ -79,6 +79,20 @@ async def test_windows_that_a_load_left_unwritten_are_never_saved():
         ]
 
 
+async def test_a_checkpoint_has_its_whole_window_after_steps_that_ended_between_chunks():
+    engine, tokens = PagedEngine(model := hybrid(FULL, LONG, SSM)), prompt("a", 6)
+    async with kvtier.KVCache(model, settings()) as cache:
+        pool, table = cache.attach(engine.pools), engine.allocate(len(tokens))
+        request = pool.request(tokens)
+        for start, stop in (0, 20), (20, 50), (50, 70), (70, 80):
+            engine.compute(tokens, start, stop, table)
+            request.computed(stop, tokens, table)
+            request.recycle(engine.slide(table, stop))
+            await settle(pool, engine)
+        assert await cache.positions(tokens) == [80]
+        assert (await restore(cache, tokens)).tokens == 80
+
+
 async def test_a_running_request_does_not_bring_back_what_was_purged(cache, engine, pool):
     _, request, table = await prefill(pool, engine, TOKENS[:40], release=False, tenant="acme")
     await cache.purge(tenant="acme")
@@ -171,6 +185,26 @@ async def test_three_requests_with_one_system_prompt_compute_it_once(model):
         assert [(request.held, request.coming) for request in others] == [(48, 0)] * 2
 
 
+@pytest.mark.parametrize("model", [STATES, hybrid(SSM)], ids=["rows and states", "states"])
+async def test_a_shared_prompts_state_is_awaited_through_steps_that_end_between_chunks(model):
+    engine, system = PagedEngine(model), prompt("system", 3)
+    tokens, count = prompt("a", 4, system), 0
+    async with kvtier.KVCache(model, settings()) as cache:
+        pool = cache.attach(engine.pools)
+        first, second, table = pool.request(tokens), pool.request(prompt("b", 1, system)), engine.allocate(112)
+        first.load(table)
+        await settle(pool)
+        for held, coming in (0, 48), (0, 48), (48, 0), (48, 0), (48, 0):
+            assert second.coming == 48 - second.held
+            start, count = count, min(count + 19, first.next_checkpoint)
+            engine.compute(tokens, start, count, table)
+            first.computed(count, tokens, table)
+            await settle(pool)
+            assert (second.held, second.coming) == (held, coming)
+        late = pool.request([*tokens[:80], *prompt("c", 1)])
+        assert (late.held, late.coming) == (48, 0), "the first has passed their last shared chunk, and kept no state"
+
+
 @pytest.mark.parametrize("how", ["release", "preempt", "drop"])
 async def test_nobody_waits_for_a_request_that_will_not_compute(how, engine, pool):
     first, second = pool.request(TOKENS), pool.request(TOKENS)
@@ -246,13 +280,27 @@ def test_a_blocking_pool_of_a_plain_model_keeps_its_cache_open_and_a_close_waits
         cache.attach(layers, **options).request(TOKENS).computed(64, TOKENS, list(range(8)))
     pool = kvtier.BlockingKVCache(spec(), own).attach(layers, **options)
     gc.collect()
-    assert pool.poll(timeout=60) == ((), ()), "with nothing running there is nothing to wait for"
+    assert pool.poll(timeout=60) == ([], []), "with nothing running there is nothing to wait for"
     (request := pool.request([*TOKENS, 1], owner="mine")).load(table := list(range(8, 16)))
     ((owner, hit),) = pool.poll(timeout=60).loaded
     assert (owner, hit.tokens) == ("mine", 64) and same(kv[:, :, 64:], kv[:, :, :64])
     request.release([*table, -1])
     assert pool.poll(timeout=60).free == table
     pool._parts.cache.close()
+
+
+def test_a_cache_that_is_left_open_at_exit_finishes_the_queued_saves(store, engine):
+    async def serve():
+        await (cache := kvtier.KVCache(ROWS, own)).open()
+        request = cache.attach(engine.pools).request(TOKENS)
+        engine.compute(TOKENS, 0, 64, table := engine.allocate(64))
+        for count in 16, 32, 48, 64:
+            request.computed(count, TOKENS, table)
+
+    own = settings(ssd={"path": store, "capacity": "16MiB"})
+    asyncio.run(serve())
+    with kvtier.BlockingKVCache(ROWS, own) as cache:
+        assert cache.lookup(TOKENS) == 64
 
 
 async def test_a_load_that_gets_no_slot_is_a_miss(engine):
@@ -262,6 +310,16 @@ async def test_a_load_that_gets_no_slot_is_a_miss(engine):
         assert first.ready and not second.ready
         second.load(engine.allocate(64))
         assert (await settle(pool))[second].reason == "busy"
+
+
+def test_a_flush_and_a_close_do_not_wait_for_a_load_that_waits_for_its_slot(engine):
+    own = settings(long_context={"threshold_tokens": 8, "slots": 1}, transfer={"timeout": 5})
+    with kvtier.BlockingKVCache(ROWS, own) as cache:
+        pool = cache.attach(engine.pools)
+        first, second = pool.request(TOKENS), pool.request(TOKENS, timeout=60)
+        second.load(engine.allocate(64))
+        assert first.ready and cache.flush()
+    assert [(owner, hit.reason) for owner, hit in pool.poll().loaded] == [(second, "closed")]
 
 
 TABLE = list(range(16))
@@ -306,6 +364,14 @@ def advanced(request):
         (lambda r: released(r).computed(32, TOKENS, TABLE), "has been released"),
         (lambda r: released(r).preempt(), "has been released"),
         (lambda r: r.release("pages"), "pages must be"),
+        (lambda r: r.release([3, 256]), "has the page 256, but the pool has pages 0 to 255"),
+        (lambda r: r.preempt({"full": [-2]}), r"pages\['full'\] has the page -2"),
+        (lambda r: r.recycle([4, 5, 0, 0]), "names a page twice"),
+        (lambda r: r.release({"ful": TABLE}), "has a part 'ful'"),
+        (lambda r: r.release(done="no"), "done must be"),
+        (lambda r: loading(r).recycle(TABLE), "load has not ended"),
+        (lambda r: r.computed(32, [0, *TOKENS], TABLE), "tokens differs"),
+        (lambda r: r.computed(64, [TOKENS[0] + 1, *TOKENS[1:]], TABLE), "tokens differs"),
     ],
 )
 async def test_misuse_is_refused_by_name_and_stores_nothing(misuse, words, cache, pool):
@@ -320,9 +386,34 @@ async def test_a_refused_call_can_be_made_again(cache, engine, pool):
     engine.compute(TOKENS, 0, 64, table)
     with pytest.raises(KVTierError, match="pages 0 to 255"):
         request.computed(64, TOKENS, [999] * 16)
+    with pytest.raises(KVTierError, match="pages 0 to 255"):
+        request.release([999])
     request.computed(64, TOKENS, table)
     await settle(pool)
     assert (await restore(cache, TOKENS)).tokens == 64
+
+
+async def test_other_output_after_a_preemption_is_not_stored_as_the_first(cache, engine, pool):
+    _, request, table = await prefill(pool, engine, TOKENS[:10], release=False, tenant="acme")
+    engine.compute(TOKENS, 10, 64, table)
+    request.computed(64, TOKENS, table)
+    request.preempt(table)
+    await settle(pool, engine)
+    await cache.purge(tenant="acme")
+    other = [*TOKENS[:10], TOKENS[10] + 1, *TOKENS[11:]]
+    engine.compute(other, 0, 64, table := engine.allocate(64))
+    with pytest.raises(KVTierError, match="tokens differs"):
+        request.computed(64, other, table)
+    await settle(pool)
+    assert cache.lookup(TOKENS, tenant="acme") == 0
+
+
+async def test_hashes_that_are_not_the_requests_are_refused(cache, engine):
+    pool = cache.attach(engine.pools, hash_tokens=8)
+    with pytest.raises(KVTierError, match="as length="):
+        pool.request(hashes_of(TOKENS))
+    with pytest.raises(KVTierError, match="tokens differs"):
+        pool.request(hashes_of(TOKENS), length=64).computed(32, hashes_of(TOKENS[::-1]), TABLE)
 
 
 @pytest.mark.parametrize(
