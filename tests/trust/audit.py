@@ -15,14 +15,13 @@ _FILL_BYTES, _FILL_CHAIN = 64 * KIB, 4
 _MIN_ROOM_SHARE = 0.97  # where the log wraps moves the count by a segment, which is 1/64
 
 
-def check_disk_use(store, capacity_bytes):
-    """Return what the directory takes on its filesystem. Others may be at work in it."""
+def check_disk_use(stores, capacity_bytes):
+    """Return what the directories take on their filesystem. Others may be at work in them."""
     blocks = {}
-    with suppress(FileNotFoundError):
-        for path in (store, *store.iterdir()):
-            with suppress(FileNotFoundError):
-                found = path.stat()
-                blocks[found.st_ino] = found.st_blocks
+    for path in (path for store in stores for path in (store, *store.glob("*"))):
+        with suppress(FileNotFoundError):
+            found = path.stat()
+            blocks[found.st_ino] = found.st_blocks
     used_bytes = 512 * sum(blocks.values())
     require(used_bytes <= capacity_bytes, f"disk use: {used_bytes} bytes, over the capacity of {capacity_bytes}")
     return used_bytes

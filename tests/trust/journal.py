@@ -27,6 +27,8 @@ class Event(IntEnum):
     REWROTE = auto()
     EVICTED = auto()
     MISSED = auto()
+    STRUCK = auto()
+    UNERASED = auto()
 
 
 _AMOUNTS = (Event.CHECKED, Event.REWROTE, Event.EVICTED)

@@ -1,17 +1,21 @@
 """SIGKILLs under load: python -m tests.trust.kills --kills 1000 [--seed S] [--ssd JSON]
 
-Four workers share a store, and each is replaced when it is killed. Rounds alternate between two stores:
+Four workers share a store, and each is replaced when it is killed. Rounds alternate between two kinds of store:
 
 - A keeping store is new each time. Purges leave it under half full while its log wraps, so reclaim moves blocks with no
   need to evict, and every flushed entry must hit. Should a worker evict all the same, it says so first, and each
   block that it evicts excuses one entry.
 - A churning store lasts the whole run, and is always full.
 
+A store has one drive, or two or three of unequal sizes. Of several, the smallest is *weak*: it is unmounted now and
+then, and for some workers it fails or hangs. Puts and purges go on meanwhile.
+
 The seed fixes each worker's choices, and the machine the rest. A failed run leaves its stores behind.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import shutil
@@ -23,6 +27,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvtier.settings import SsdSettings
+from kvtier.tiers.ssd.store.directory import make_store
 from tests.support.blocks import MIB
 from tests.trust import audit, worker
 from tests.trust.children import Broken, Child, require
@@ -31,6 +37,8 @@ from tests.trust.journal import Event, Journal
 SEATS, ROUND_KILLS = 4, 25
 CAPACITY_BYTES = 8 * MIB
 _STUCK_S = 90.0
+_MADE_AHEAD = {1: [], 2: [2 * MIB], 3: [3 * MIB // 2, 4 * MIB]}
+"""By the number of drives, the sizes of all but the last, which the first worker makes from what is left."""
 
 
 def aside(function, *arguments):
@@ -53,17 +61,21 @@ class Run:
     def __init__(self, directory, seed, ssd):
         self.counts, self.disk_share, self.room_share = Counter(), 0.0, 2.0
         self._directory, self._seed, self._ssd = directory, seed, ssd
-        self._choose, self._lives, self._fresh_bytes = random.Random(seed), 0, None
+        self._choose, self._lives, self._fresh_bytes = random.Random(seed), 0, {}
 
     def run(self, kills):
-        churning = self._scene("churning", keeps=False)
+        churning, shapes = {}, zip(itertools.cycle([3, 1, 2, 1]), itertools.cycle([1, 3]))
         while left := kills - self.counts["kills"]:
-            keeping, most = self._scene("keeping", keeps=True), min(ROUND_KILLS, (left + 1) // 2)
+            keeping_drives, drives = next(shapes)
+            keeping, most = self._scene("keeping", keeping_drives, keeps=True), min(ROUND_KILLS, (left + 1) // 2)
             self._round(keeping, most - self._kill_creators(keeping, most // 8))
             self._retire(keeping)
-            self._round(churning, min(ROUND_KILLS, kills - self.counts["kills"]))
+            if drives not in churning:
+                churning[drives] = self._scene(f"churning-{drives}", drives, keeps=False)
+            self._round(churning[drives], min(ROUND_KILLS, kills - self.counts["kills"]))
             print(f"{self.counts['kills']} of {kills} kills", file=sys.stderr)
-        self._retire(churning)
+        for scene in churning.values():
+            self._retire(scene)
 
     def summary(self):
         counts = self.counts
@@ -77,14 +89,25 @@ class Run:
             f"{counts['flushed']} flushed entries hit at the end of their round, through"
             f" {counts['put_bytes'] // CAPACITY_BYTES} wraps and {counts['rewritten_bytes'] / MIB:.1f} MiB of rewrites:"
             f" none lost, but for {counts['missed']} more to {counts['excuses']} evictions\n"
+            f"{counts['on several']} kills on several drives, with {counts['unmounts']} unmounts,"
+            f" {counts[Event.STRUCK]} failures or hangs, and {counts[Event.UNERASED]} purges that missed a drive\n"
             f"{counts['purged']} purged entries: none served\n"
             f"disk use at most {self.disk_share:.2%} of the capacity, room at least {self.room_share:.1%} of a fresh"
             " store's, no locks or stray files"
         )
 
-    def _scene(self, name, *, keeps):
-        ssd = self._ssd | {"path": self._directory / name, "capacity": CAPACITY_BYTES}
-        return worker.Scene(ssd, Journal(self._directory / f"{name}.journal", keeps), keeps)
+    def _scene(self, name, drives, *, keeps):
+        home = self._directory / name
+        return worker.Scene(home, self._store(home, drives), Journal(home / "journal", keeps), keeps)
+
+    def _store(self, home, drives):
+        """Return the settings of a new store. Each drive is mounted at a directory of its own."""
+        ssd = self._ssd | {"path": [home / str(number) / "kv" for number in range(drives)], "capacity": CAPACITY_BYTES}
+        for path in ssd["path"]:
+            path.parent.mkdir(parents=True)
+        for drive, size_bytes in zip(SsdSettings(**ssd).drives(), _MADE_AHEAD[drives], strict=False):
+            make_store(drive.model_copy(update={"capacity": size_bytes}), erase=False)
+        return ssd
 
     def _start(self, scene, seat):
         self._lives += 1
@@ -97,15 +120,16 @@ class Run:
         life.child.kill()
         scene.journal.follow()
         self.counts["kills"] += 1
+        self.counts["on several"] += scene.weak is not None
         self.counts["opening"] += life.number not in scene.journal.opened
         self._check_disk_use(scene)
 
     def _check_disk_use(self, scene):
-        self.disk_share = max(self.disk_share, audit.check_disk_use(scene.ssd["path"], CAPACITY_BYTES) / CAPACITY_BYTES)
+        self.disk_share = max(self.disk_share, audit.check_disk_use(scene.paths, CAPACITY_BYTES) / CAPACITY_BYTES)
 
     def _kill_creators(self, scene, most):
         """Kill lone workers just after they have begun a file, until one gets the store made. Return how many."""
-        store = scene.ssd["path"]
+        store = scene.paths[-1]
         for killed in range(most):
             if (store / "kvtier.store").exists():
                 return killed
@@ -119,8 +143,11 @@ class Run:
 
     def _round(self, scene, kills):
         journal, first, seated = scene.journal, len(scene.journal.entries), {}
+        remount_s = time.monotonic()
         try:
             while kills or seated:
+                if scene.weak is not None and time.monotonic() > remount_s:
+                    remount_s = time.monotonic() + self._remount(scene) * self._choose.uniform(0.05, 1)
                 for seat in range(SEATS):
                     if kills and seat not in seated:
                         seated[seat], kills = self._start(scene, seat), kills - 1
@@ -137,21 +164,35 @@ class Run:
             for life in seated.values():
                 with suppress(Broken):
                     life.child.kill()
-        if (scene.ssd["path"] / "kvtier.store").exists():
-            audit.check_locks(scene.ssd["path"])
+        if scene.weak is not None and not scene.weak.exists():
+            self._remount(scene)
+        for store in scene.paths:
+            if (store / "kvtier.store").exists():
+                audit.check_locks(store)
         self.counts[Event.CHECKED] += aside(worker.check_all, scene, first)
         journal.follow()
-        audit.check_files(scene.ssd["path"])
+        for store in scene.paths:
+            audit.check_files(store)
+
+    def _remount(self, scene):
+        """Unmount the weak drive, or mount it again. Return for how long at most it stays so."""
+        mount = scene.weak.parent
+        if not mount.exists():
+            mount.with_suffix(".away").rename(mount)
+            return 3.0
+        mount.rename(mount.with_suffix(".away"))
+        self.counts["unmounts"] += 1
+        return 1.0
 
     def _retire(self, scene):
-        store, journal = scene.ssd["path"], scene.journal
-        if self._fresh_bytes is None:
-            self._fresh_bytes = aside(audit.room_bytes, scene.ssd | {"path": self._directory / "fresh"})
+        drives, journal = len(scene.paths), scene.journal
+        if drives not in self._fresh_bytes:
+            self._fresh_bytes[drives] = aside(audit.room_bytes, self._store(self._directory / "fresh", drives))
             shutil.rmtree(self._directory / "fresh")
         held_bytes = aside(audit.room_bytes, scene.ssd)
-        audit.check_room(held_bytes, self._fresh_bytes)
+        audit.check_room(held_bytes, self._fresh_bytes[drives])
         self._check_disk_use(scene)
-        self.room_share = min(self.room_share, held_bytes / self._fresh_bytes)
+        self.room_share = min(self.room_share, held_bytes / self._fresh_bytes[drives])
         self.counts.update(journal.counts, stores=1, purged=len(journal.purged))
         if scene.keeps:
             self.counts.update(
@@ -162,8 +203,7 @@ class Run:
                 rewritten_bytes=journal.counts[Event.REWROTE],
             )
         journal.close()
-        shutil.rmtree(store)
-        store.with_suffix(".journal").unlink()
+        shutil.rmtree(scene.home)
 
 
 def main(arguments=None):

@@ -63,9 +63,9 @@ def test_the_audit_notices_segments_that_stay_locked(store):
 async def test_the_audit_notices_a_stray_file(store):
     await prefilled(store, MIB, [])
     audit.check_files(store)
-    audit.check_disk_use(store, MIB)
+    audit.check_disk_use([store], MIB)
     (store / "draft").write_bytes(b"x" * MIB)
     with pytest.raises(Broken, match=r"^stray files"):
         audit.check_files(store)
     with pytest.raises(Broken, match=r"^disk use"):
-        audit.check_disk_use(store, MIB)
+        audit.check_disk_use([store], MIB)

@@ -18,7 +18,7 @@ def test_many_seeds_meet_every_fault_and_keep_every_promise():
     assert {seed: result.problems for seed, result in results.items() if result.problems} == {}
     met = {name for result in results.values() for name, count in result.counts.items() if count}
     assert met >= {*LOUD, *SILENT, "power_cut", "kill", "clock_step", "outages", "rewritten_bytes", "flushed_blocks"}
-    assert met >= {"exceptions", "repeated_keys", "removed_board"}
+    assert met >= {"exceptions", "repeated_keys", "removed_board", "several_drives", "unmounted", "unerased_purges"}
 
 
 @pytest.mark.slow

@@ -1,12 +1,19 @@
 """The processes of a kill run: those that are killed, and those that look at what they left."""
 
 import asyncio
+import errno
 import itertools
 import random
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+import pytest
+
+import kvtier
+from kvtier.io import health
 from tests.support.blocks import MIB, empties, open_cache, open_tier, payload, put, tier
+from tests.support.drives import Faults
 from tests.trust.children import require
 from tests.trust.journal import Event, Journal, own_tenant
 
@@ -15,10 +22,20 @@ _LASTING_SHARE, _SEAT_SHARE = 0.3, 0.04  # of the capacity
 
 @dataclass
 class Scene:
+    home: Path
+    """The directory with all its files."""
     ssd: dict
     journal: Journal
     keeps: bool
     """Whether what has not been purged always fits in half of the store, so that flushed entries have to hit."""
+
+    @property
+    def paths(self):
+        return self.ssd["path"]
+
+    @property
+    def weak(self):
+        return self.paths[0] if self.paths[1:] else None
 
 
 async def read(cache, keys, size_bytes, tenant):
@@ -35,12 +52,20 @@ def check_bytes(keys, buffers, each):
         require(untouched or buffer == payload(key, len(buffer)), f"wrong bytes: {key}, of {len(buffer)}")
 
 
-async def check(cache, scene, entry):
+def _drives_in_use(cache):
+    """Return a value that changes if a drive goes or comes, or None while one is missing."""
+    members = open_tier(cache, "ssd").members
+    return [own.earlier["losses"] for own in members] if all(own.is_ready for own in members) else None
+
+
+async def check(cache, scene, entry, *, has_faults=False):
     """Hold a get to what had been promised when it began. Return how many blocks hit."""
     journal = scene.journal
     journal.follow()
     flushed, purged = entry in journal.flushed, entry in journal.purged
+    drives = _drives_in_use(cache)
     hit = await read(cache, *entry)
+    flushed &= scene.weak is None or (not has_faults and drives is not None and drives == _drives_in_use(cache))
     journal.follow()
     require(not (purged and hit.blocks), f"purged but served: {entry}, {hit}")
     if scene.keeps and flushed and entry in journal.flushed and hit.blocks < len(entry.keys):
@@ -55,6 +80,7 @@ async def check_all(scene, first):
     entries = scene.journal.entries
     chosen = entries[first:] + random.Random(first).sample(entries[:first], min(first, 200))
     async with open_cache(ssd=scene.ssd) as cache:
+        require(_drives_in_use(cache), f"a drive does not open: {tier(cache, 'ssd')['drives']}")
         return sum([await check(cache, scene, entry) for entry in chosen])
 
 
@@ -75,17 +101,33 @@ class Worker:
     def __init__(self, scene, seat, life, seed):
         self._scene, self._journal, self._seat, self._life = scene, scene.journal, seat, life
         self._choose, self._numbers = random.Random(f"{seed}/{life}"), itertools.count()
+        self._has_faults = scene.weak is not None and self._choose.random() < 0.3
 
     async def run(self):
         pick = self._choose.choice
         ssd = {"io": pick(["auto", "threads"]), "placement": pick(["phase", "phase", "none", "lifetime"])}
         cache = open_cache(ssd=ssd | self._scene.ssd, host=pick([None, {"capacity": 4 * MIB}]))
+        strikes = [self._strike(cache, Faults(pytest.MonkeyPatch()))] if self._has_faults else []
         self._note(Event.OPENING)
         await cache.open()
         counters = open_tier(cache, "ssd").blocks.counters
         counters.evictions = _Evictions(counters.evictions, partial(self._note, Event.EVICTED))
         self._note(Event.OPENED)
-        await asyncio.gather(self._write(cache), self._read(cache))
+        await asyncio.gather(self._write(cache), self._read(cache), *strikes)
+
+    async def _strike(self, cache, faults):
+        """Have the weak drive fail or hang for a while, time and again. It is given up on and probed early."""
+        choose, faults.at, health._FIRST_PROBE_S = self._choose, self._scene.weak, 0.05
+        while True:
+            await asyncio.sleep(choose.uniform(0, 0.3))
+            if store := open_tier(cache, "ssd").members[0].store:
+                store.drive._timeout_s = 0.1
+            kinds = choose.sample(["read", "write", "sync"], choose.choice([1, 3]))
+            faults.hung, faults.errno = choose.choice([(set(kinds), {}), (set(), dict.fromkeys(kinds, errno.EIO))])
+            self._note(Event.STRUCK)
+            await asyncio.sleep(choose.uniform(0, 0.4))
+            faults.errno.clear()
+            faults.release()
 
     def _note(self, event, number=0):
         self._journal.note(event, self._seat, self._life, number)
@@ -98,15 +140,23 @@ class Worker:
         while True:
             self._journal.follow()
             if self._exceeds(self._journal.own_bytes[self._seat], _SEAT_SHARE) or choose.random() < 0.03:
-                self._note(Event.PURGING)
-                await cache.purge(tenant=own_tenant(self._seat), timeout=60)
-                self._note(Event.PURGED)
+                await self._purge(cache)
             await asyncio.gather(*(self._put(cache) for _ in range(choose.randint(1, 4))))
             if choose.random() < 0.5:
                 self._note(Event.FLUSHED if await cache.flush() else Event.NOT_FLUSHED)
             if more_bytes := tier(cache, "ssd")["rewritten_bytes"] - rewritten_bytes:
                 self._note(Event.REWROTE, more_bytes)
                 rewritten_bytes += more_bytes
+
+    async def _purge(self, cache):
+        """The other drives record a purge that misses the weak one, and then it holds all the same."""
+        self._note(Event.PURGING)
+        try:
+            await cache.purge(tenant=own_tenant(self._seat), timeout=60)
+        except kvtier.KVTierError as error:
+            require("is recorded" in str(error) and f"at {self._scene.weak}." in str(error), f"purge: {error}")
+            self._note(Event.UNERASED)
+        self._note(Event.PURGED)
 
     async def _put(self, cache):
         entry = self._journal.entry(self._seat, self._life, number := next(self._numbers))
@@ -122,4 +172,5 @@ class Worker:
         while True:
             await asyncio.sleep(0.015)
             if recent := self._journal.entries[-self._choose.choice([10, 100, 1000]) :]:
-                self._note(Event.CHECKED, await check(cache, self._scene, self._choose.choice(recent)))
+                entry = self._choose.choice(recent)
+                self._note(Event.CHECKED, await check(cache, self._scene, entry, has_faults=self._has_faults))

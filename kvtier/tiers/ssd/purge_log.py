@@ -231,14 +231,21 @@ class SsdPurgeLog(PurgeLog):
         return next(iter(problems), None)
 
     async def _record_some(self, queued: Sequence[_QueuedTarget]) -> int | str:
-        """Record the leading targets on one drive, from which the others copy them. Return how many, or why none."""
+        """Record the leading targets on one drive, from which the others copy them. Return how many, or why none.
+
+        If that drive goes before the others have its rules, the next one takes its place.
+        """
         result: int | str = _FILES_GONE
-        for store in sorted(self.tier.stores, key=lambda store: not store.in_service):
+        tried: list[OpenStore] = []
+        while left := [store for store in self.tier.stores if store not in tried]:
+            tried.append(store := max(left, key=attrgetter("in_service")))
             is_local, batch = next(groupby(queued[: store.rule_store.max_rules], attrgetter("is_local")))
             recording = store.erase_scheduler.record([each.target for each in batch], is_local=is_local)
             if isinstance(result := await self._on(store, recording) or DRIVE_FAILED, int):
                 await self._apply_afresh()
-                return result if any(member.store is store for member in self._members) else _FILES_GONE
+                if store in self.tier.stores and (store.in_service or len(self.tier.stores) == 1):
+                    return result
+                result = DRIVE_FAILED if any(member.store is store for member in self._members) else _FILES_GONE
         return result
 
     async def _erase(self, member: Member) -> str | None:

@@ -85,14 +85,15 @@ async def test_a_namespaces_store_grows_and_shrinks_with_the_blocks_that_fit():
 
 
 async def test_one_store_on_two_namespaces_places_on_both_and_a_purge_reaches_the_one_that_was_away():
-    names = "fdp", "few"
-    paths, keys = [guest.store_on(name, 20 * MIB) for name in names], chain("long", 40)
+    handles = {"fdp": {1, 3, 4}, "few": {0, 2}}  # for index pages, and for the streams that each drive can afford
+    paths, keys = [guest.store_on(name, 20 * MIB) for name in handles], chain("long", 40)
     async with open_cache(ssd={"path": paths}, transfer={"timeout": 60}) as cache:
-        for tenant in CHAINS:
-            await put(cache, keys, BLOCK_BYTES, tenant=tenant)
+        for tenant, phase in zip(CHAINS, ("prefill", "decode"), strict=True):
+            await put(cache, keys, BLOCK_BYTES, tenant=tenant, phase=phase)
         assert await cache.flush()
-        for name, drive in zip(names, cache.stats()["tiers"]["ssd"]["drives"], strict=True):
-            assert drive["hints"] != "none" and guest.filled(name), drive
+        for (name, own), drive in zip(handles.items(), cache.stats()["tiers"]["ssd"]["drives"], strict=True):
+            assert set(map(int, drive["handle_bytes"])) == own == set(guest.filled(name)) - ({0} - own), drive
+            assert drive["drive"]["host_written_bytes"] <= guest.host_written_bytes(name)
             assert drive["used_bytes"] == pytest.approx(40 * BLOCK_BYTES, rel=0.2)
     async with cache_on(paths[0]) as cache:
         await cache.purge(tenant="gone")

@@ -140,6 +140,24 @@ async def test_a_drive_that_returns_revives_nothing_that_was_purged(paths, how, 
         assert await held(cache, KEYS, tenant="gone") == 24
 
 
+@pytest.mark.parametrize("how", ["is unmounted", "fails"])
+async def test_a_purge_holds_if_the_drive_that_recorded_it_goes_before_the_others_copy_it(paths, how, monkeypatch):
+    await prefilled(paths, 48 * MIB, [KEYS], SIZE)
+    async with cache_on(paths) as cache:
+        first = open_tier(cache, "ssd").store
+        record = first.erase_scheduler.record
+
+        async def record_and_go(*targets, **options):
+            count = await record(*targets, **options)
+            unmount(first.path) if how == "is unmounted" else first.drive.retire("it has failed")
+            return count
+
+        monkeypatch.setattr(first.erase_scheduler, "record", record_and_go)
+        with pytest.raises(kvtier.KVTierError, match="is recorded"):
+            await cache.purge(everything=True)
+        assert await held(cache, KEYS) == 0
+
+
 async def test_control_without_the_other_drives_rules_a_purge_is_undone(paths, monkeypatch):
     monkeypatch.setattr(Rules, "lacking", lambda *_: {})
     await prefilled(paths, 48 * MIB, [KEYS], SIZE)

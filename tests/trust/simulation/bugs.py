@@ -4,6 +4,7 @@ import asyncio
 
 from kvtier.engine.expiry import Expiry
 from kvtier.io.slices import Slices
+from kvtier.policy.purge.rules import Rules
 from kvtier.tiers.ssd.erase.wiper import Wiper
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing import retention
@@ -46,6 +47,10 @@ def free_room_taken_for_clean(monkeypatch):
     monkeypatch.setattr(CleanTracker, "is_clean", lambda *_: True)
 
 
+def rules_not_copied_between_drives(monkeypatch):
+    monkeypatch.setattr(Rules, "lacking", lambda *_: {})
+
+
 SYMPTOMS = {
     no_checksum: "wrong bytes",
     no_flush: "flushed block",
@@ -54,4 +59,5 @@ SYMPTOMS = {
     no_erasure: "still in the store",
     no_expiry: "was served",
     free_room_taken_for_clean: "still in the store",
+    rules_not_copied_between_drives: "purged version",
 }

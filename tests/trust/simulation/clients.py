@@ -23,15 +23,15 @@ _POINTS = [(Copier, "copy"), (Staging, "take"), (SsdTier, "read"), (SsdTier, "wr
 
 
 class Clients:
-    def __init__(self, machine, drive, model, random, note):
+    def __init__(self, machine, drives, model, random, note):
         self.names = {}
         """The model's name for each of the engine's keys."""
-        self._machine, self._drive, self._model, self._random, self._note = machine, drive, model, random, note
+        self._machine, self._drives, self._model, self._random, self._note = machine, drives, model, random, note
         self._chains, self._returned, self._unflushed, self._unsettled = [], [], {}, {}
         self._sizes = random.sample(_SIZES, random.randint(1, 4))
         self._cancel_odds = random.choice([0, 0.1, 0.4])
         self._acts = {self.put: 8, self.get: 8, self.request: 3, self.flush: 3, self.find: 1, self.pause: 1}
-        self._acts[self.purge] = random.choice([0, 0.3, 1])
+        self._acts[self.purge] = random.choice([0, 0.3, 1] if len(drives.each) == 1 else [0, 1, 3])
         self._injector = Injector(machine.monkeypatch, _POINTS)
         self._acts[self.set_trap] = random.choice([0, 0, 2])
         self._acts[self.get_twice] = 1
@@ -164,10 +164,12 @@ class Clients:
         try:
             await cache.purge(**how)
         except kvtier.KVTierError as error:
+            if "is recorded" in str(error) and len(self._drives.weak) == 1:  # or all that have its rule may be away
+                model.note_recorded(purge)
             return self._note(process, "purge failed", error)
         self._note(process, "purged")
         model.end_purge(purge)
-        return model.check_erased(self._drive.image())
+        return model.check_erased(self._drives.image())
 
     def some_chain(self, odds_of_new):
         random = self._random

@@ -13,7 +13,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from kvtier.memory.buffers import MEMORY, PAGE_BYTES
-from kvtier.tiers.ssd.store import access
 from tests.trust.simulation.machine import PROCESS
 
 SECTOR = 512
@@ -30,8 +29,8 @@ class _Unflushed(NamedTuple):
 
 
 class FaultyDrive:
-    def __init__(self, monkeypatch, random, on_fault, on_write):
-        self.odds = {}
+    def __init__(self, random, name, on_fault, on_write):
+        self.name, self.odds = name, {}
         """Of each fault, for one command."""
         self.faults = Counter()
         self.on_command = lambda: None
@@ -41,7 +40,13 @@ class FaultyDrive:
         self._random, self._on_fault, self._on_write = random, on_fault, on_write
         self._fd, self._size = None, 0
         self._unflushed, self._hung_until_s = [], 0.0
-        monkeypatch.setattr(access, "open_drive", self._open)
+
+    def open(self, file):
+        if self._fd is None:
+            self._fd = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDWR)
+            self._size = os.fstat(self._fd).st_size
+        PROCESS.get().drives.append(opened := _Open(self, file))
+        return opened
 
     def image(self):
         return os.pread(self._fd, self._size, 0) if self._size else b""
@@ -58,7 +63,6 @@ class FaultyDrive:
                 if self._random.random() < odds:
                     os.pwrite(self._fd, write.new[at : at + step], write.offset + at)
         self.flushed, self._hung_until_s = self.landed, 0.0
-        self.faults["power_cut"] += 1
 
     def close(self):
         if self._fd is not None:
@@ -138,15 +142,8 @@ class FaultyDrive:
     def _strikes(self, fault):
         if struck := fault in self.odds and self._random.random() < self.odds[fault]:
             self.faults[fault] += 1
-            self._on_fault(fault)
+            self._on_fault(self, fault)
         return struck
-
-    def _open(self, file, *_):
-        if self._fd is None:
-            self._fd = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDWR)
-            self._size = os.fstat(self._fd).st_size
-        PROCESS.get().drive = opened = _Open(self, file)
-        return opened, access.Access("simulated", True)
 
 
 class _Open:

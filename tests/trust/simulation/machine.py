@@ -22,7 +22,7 @@ class Process:
     """Whatever is spawned in it, and all that this starts, stops where it stands when it is killed."""
 
     def __init__(self, name):
-        self.name, self.dead, self.cache, self.drive = name, False, None, None
+        self.name, self.dead, self.cache, self.drives = name, False, None, []
         self.context = contextvars.Context()
         self.context.run(PROCESS.set, self)
 

@@ -39,6 +39,7 @@ class Version:
     settled: float = math.inf
     """The event from which a purge that begins has to cover it."""
     purged: bool = False
+    erased: bool = False
 
     def payload(self):
         size_bytes = self.chain.sizes[self.position]
@@ -114,10 +115,23 @@ class Model:
         self._purges.append(purge := Purge(covers, self.event()))
         return purge
 
+    def note_recorded(self, purge):
+        """A purge that could not erase on every drive still keeps its blocks from being served."""
+        self.checked["unerased_purges"] += 1
+        for version in self._covered(purge):
+            version.purged = True
+
     def end_purge(self, purge):
         purge.ended = self.event()
-        for version in self._versions[1:]:
-            version.purged |= version.settled < purge.began and purge.covers(version.chain, version.position)
+        for version in self._covered(purge):
+            version.purged = version.erased = True
+
+    @property
+    def has_unfinished_purge(self):
+        return any(purge.ended == math.inf for purge in self._purges)
+
+    def _covered(self, purge):
+        return [v for v in self._versions[1:] if v.settled < purge.began and purge.covers(v.chain, v.position)]
 
     def check_erased(self, image, older_than_s=math.inf):
         words = np.frombuffer(image, np.uint64)[:: SECTOR // 8]
@@ -129,7 +143,7 @@ class Model:
         elif self.honest:
             self.checked["erasures"] += 1
             for version in found:
-                self.require(not version.purged, f"purged version {version.number} is still in the store")
+                self.require(not version.erased, f"purged version {version.number} is still in the store")
                 is_late = self.now_s() - version.born_s > older_than_s
                 self.require(not is_late, f"expired version {version.number} is still in the store")
 
@@ -154,13 +168,14 @@ class Model:
         claims = [claim for claim in self._claims if claim.flushed and claim.began > self._all_excused]
         return list({claim.chain: claim for claim in claims}.values()) if self.honest and self.readable else []
 
-    def check_kept(self, claim, each):
+    def check_kept(self, claim, each, away):
+        """`away` has the names of the blocks that were written to a drive which is not mounted."""
         chain = claim.chain
         for position, name in enumerate(chain.names()):
             purged = any(purge.ended > claim.began and purge.covers(chain, position) for purge in self._purges)
             aged = self.now_s() - self._first_put_s[name] > 0.95 * self.ttl_s
             torn = any(at > claim.began and writer is not claim.process for at, writer in self._torn.get(name, ()))
-            if purged or aged or torn or name in self._excused or claim.began < self._all_excused:
+            if purged or aged or torn or name in self._excused or name in away or claim.began < self._all_excused:
                 if chain.linked:
                     return
             else:
