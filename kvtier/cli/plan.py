@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from kvtier.cli.common.options import PathOption, Quantity, json_option
 from kvtier.cli.common.replay import TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
-from kvtier.settings.kinds import MAX_CAPACITY_BYTES
+from kvtier.settings.kinds import MAX_CAPACITY_BYTES, MAX_DRIVES
 from kvtier.settings.units import MIB, parse_rate, parse_seconds, parse_size
 from kvtier.tools.plan.assumptions import OPTIONS, Assumptions
 from kvtier.tools.plan.output import export, report, summary
@@ -27,6 +27,7 @@ from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 
 _NAMES = {"settings": "kvtier.toml", "result": "result.json", "report": "report.html"}
+_ONE_DRIVE, _EACH_DRIVE = "/mnt/nvme/kv", "/mnt/nvme{}/kvtier/store"
 
 
 def _share(text: str) -> float:
@@ -40,6 +41,7 @@ def _share(text: str) -> float:
 
 _TYPES: dict[str, Any] = {
     "count": Quantity("n", int, lambda number: 1 <= number <= 1 << 30, "from 1 to about a billion"),
+    "drives": Quantity("n", int, lambda number: 1 <= number <= MAX_DRIVES, f"from 1 to {MAX_DRIVES}"),
     "spares": Quantity("n", int, lambda number: 0 <= number <= 16, "from 0 to 16"),
     "share": Quantity("share", _share, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "number": Quantity("number", float, lambda number: 1e-9 <= number <= 1e12, "above 0, and at most 1e12"),
@@ -73,10 +75,10 @@ def _assumption_options(command: Callable[..., None]) -> Callable[..., None]:
 @chunk_option
 @click.option(
     "--ssd-path",
+    "ssd_paths",
     type=PathOption(readable=False),
-    default="/mnt/nvme/kv",
-    show_default=True,
-    help="For the settings. It is not touched.",
+    multiple=True,
+    help=f"For the settings, once for each drive. It is not touched.  [default: {_ONE_DRIVE}]",
 )
 @click.option(
     "--out",
@@ -88,7 +90,7 @@ def plan(
     trace: Trace,
     model: ModelSize,
     chunk_tokens: int | None,
-    ssd_path: Path,
+    ssd_paths: Sequence[Path],
     out: Path | None,
     as_json: bool,
     **values: Any,
@@ -99,8 +101,7 @@ def plan(
     on H100s, so give your own. With --nodes, it also sizes a shared tier on Valkey for a fleet of such nodes.
     """
     assumed, out = Assumptions(**values), out or _new_name()
-    if not str(ssd_path).isprintable():
-        raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
+    ssd_paths = _one_for_each(ssd_paths, assumed.drives)
     trace = in_cache_chunks(trace, model, chunk_tokens)
     if taken := [name for name in _NAMES.values() if os.path.lexists(out / name)]:
         raise KVTierError(f"{out / taken[0]} exists, and a plan replaces nothing. Remove it, or choose another --out.")
@@ -109,7 +110,7 @@ def plan(
         with progress(max_replays * len(trace), "Replaying") as advance:
             capacity_plan = make_plan(trace, model, assumed, advance)
             advance((max_replays - len(capacity_plan.trials)) * len(trace))
-        result, texts = export.result(capacity_plan, ssd_path), {}
+        result, texts = export.result(capacity_plan, ssd_paths), {}
         if result["settings"]:
             texts["settings"] = export.toml(result["settings"])
         try:
@@ -125,6 +126,17 @@ def plan(
                 with (out / _NAMES[kind]).open("x", encoding="utf-8", errors="backslashreplace") as file:
                     file.write(text)
     click.echo(_printable(f"Wrote {', '.join(result['files'].values())}"), err=True)
+
+
+def _one_for_each(paths: Sequence[Path], drives: int) -> Sequence[Path]:
+    """Return the paths for the settings: those that were given, or else examples."""
+    if not paths:
+        return [Path(_EACH_DRIVE.format(number) if drives > 1 else _ONE_DRIVE) for number in range(drives)]
+    if not all(str(path).isprintable() for path in paths):
+        raise click.BadParameter("must name a directory or a device.", param_hint="--ssd-path")
+    if not len(set(paths)) == len(paths) == drives:
+        raise click.BadParameter(f"must name another place for each of --drives ({drives}).", param_hint="--ssd-path")
+    return paths
 
 
 def _new_name() -> Path:

@@ -1,14 +1,17 @@
+import asyncio
 import json
+import shutil
+from contextlib import nullcontext
 
 import pytest
 from click.testing import CliRunner
 
-from kvtier import KVCache, KVSpec, Part, Settings
+from kvtier import KVCache, KVSpec, KVTierError, Part, Settings
 from kvtier.cli import main
 from kvtier.runtime import machine
 from tests.cli.commands import KEY, OTHER_KEY, key_file, snapshot, store_json
 from tests.support import processes
-from tests.support.blocks import MIB, ssd_cache
+from tests.support.blocks import MIB, prefilled, ssd_cache
 
 
 @pytest.fixture
@@ -72,6 +75,43 @@ async def test_what_would_not_open_fails(doctor, store, tmpfs):
     ]:
         check = checks(doctor("--json", **settings))[name]
         assert check["status"] == "fail" and cause in check["found"]
+
+
+@pytest.mark.parametrize(
+    ("case", "required", "opens", "words"),
+    [
+        ("new", True, True, "on one filesystem"),
+        ("one unmounted", True, True, "There is no directory"),
+        ("one damaged", True, True, "would go on without"),
+        ("both damaged", True, False, "no superblock"),
+        ("both damaged", False, True, "0 of 2 would be used"),
+        ("a copy", False, False, "one store twice"),
+        ("other files", False, False, "is not empty"),
+    ],
+)
+async def test_a_list_fails_exactly_if_a_cache_would_not_open_it(doctor, tmp_path, case, required, opens, words):
+    a, b = paths = [tmp_path / name / "kv" for name in "ab"]
+    if case != "new":
+        await prefilled(paths, 2 * MIB, [])
+    for path in {"one damaged": [b], "both damaged": paths}.get(case, []):
+        (path / "kvtier.store").write_bytes(bytes(MIB))
+    if case in ("one unmounted", "a copy", "other files"):
+        shutil.rmtree(b.parent)
+    if case == "a copy":
+        shutil.copytree(a, b)
+    if case == "other files":
+        (b / "photos").mkdir(parents=True)
+    ran = await asyncio.to_thread(doctor, ssd={"path": list(map(str, paths)), "capacity": "2MiB", "required": required})
+    assert (ran.exit_code == 0) == opens and words in ran.stdout and "ssd.capacity is" not in ran.stdout
+    with nullcontext() if opens else pytest.raises(KVTierError):
+        async with ssd_cache(paths, 2 * MIB, ssd={"required": required}):
+            pass
+
+
+def test_directories_that_fit_one_filesystem_only_one_at_a_time_fail(doctor, tmp_path):
+    capacity = shutil.disk_usage(tmp_path).free * 3 // 2
+    found = checks(doctor("--json", ssd={"path": [tmp_path / "a", tmp_path / "b"], "capacity": capacity}))
+    assert [found[name]["status"] for name in (f"disk {tmp_path / 'a'}", "drives")] == ["ok", "fail"]
 
 
 def test_bad_settings_are_named_without_a_traceback(doctor):

@@ -58,6 +58,15 @@ async def test_the_written_settings_give_each_process_its_part(tmp_path):
         assert (await put(cache, [b"a", b"b"])).blocks == 2
 
 
+def test_the_written_settings_list_every_drive(tmp_path):
+    paths = tmp_path / "a", tmp_path / "b"
+    options = "--drives", 2, "--ssd-path", paths[0], "--ssd-path", paths[1], "--requests", 200, "--max-host", 0
+    found = json.loads(plan(*READING, *options, "--out", tmp_path, "--json").stdout)["recommended"]
+    ssd = kvtier.Settings.from_file(tmp_path / "kvtier.toml").ssd
+    assert (ssd.path, ssd.capacity) == (paths, found["tiers"]["ssd"]["size_bytes"])
+    assert found["wear"]["rated_bytes_per_day"] == 2 * 3 * 10**10
+
+
 def test_a_fleets_plan_is_in_every_output(tmp_path):
     ran = plan(*FLEET, "--shared-replicas", 1, "--out", tmp_path)
     found, page = json.loads((tmp_path / "result.json").read_text()), (tmp_path / "report.html").read_text()
@@ -101,6 +110,9 @@ def test_no_file_is_replaced(tmp_path):
         ("--layers 1000 --head-dim 65536", "A chunk would take 62.5 GiB"),
         ("--requests 1", "at once"),
         ("--affinity 0", "Give --nodes too"),
+        ("--drives 65", "from 1 to 64"),
+        ("--drives 2 --ssd-path a", "each of --drives"),
+        ("--drives 2 --ssd-path a --ssd-path a", "each of --drives"),
         ("--nodes 0", "from 1"),
         ("--nodes 8 --affinity 90", "from 0 to 1"),
         ("--nodes 8 --affinity sticky", "from 0 to 1"),

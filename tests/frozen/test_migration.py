@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 
 import kvtier
+from kvtier.cli.doctor.drives import check_together, planned_drives
 from kvtier.keys import tenant_digest
 from kvtier.policy.purge.rules import Kind, Rules, Target
+from kvtier.settings import SsdSettings
 from kvtier.tiers.ssd.format.rule_pages import RulePages, encode_rules
 from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS, Superblock
 from kvtier.tiers.ssd.sharing import locks
@@ -45,6 +47,18 @@ async def test_the_first_to_open_a_store_alone_migrates_it(frozen, kind):
     assert read(frozen, kind).format == 1
     assert await differences(settings_for(frozen, kind)) == []
     assert read(frozen, kind).format == 2
+
+
+@plain_only
+async def test_a_list_is_refused_while_others_keep_its_store_in_format_1(frozen, kind, tmp_path):
+    ssd = SsdSettings(path=[frozen, tmp_path / "new"], capacity="8MiB")
+    settings = settings_for(frozen, kind).model_copy(update={"ssd": ssd})
+    with another_user(frozen):
+        assert check_together(planned_drives(settings.ssd)).status == "fail"
+        with pytest.raises(kvtier.KVTierError, match="format 1"):
+            await open_blocks(settings).open()
+    assert check_together(planned_drives(settings.ssd)).status != "fail"
+    assert await differences(settings) == [] and format_of(frozen) == 2
 
 
 @pytest.mark.parametrize("landed_bytes", [0, 512, 4096, 4096 + 512])

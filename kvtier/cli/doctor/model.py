@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from kvtier.cli.doctor.check import Diagnosis
-from kvtier.cli.doctor.store import existing_layout, planned_drives
+from kvtier.cli.doctor.drives import PlannedDrive, planned_drives
 from kvtier.errors import KVTierError
 from kvtier.policy.reclaim import live_capacity_bytes
-from kvtier.settings import DriveSettings, Settings
+from kvtier.settings import Settings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tools.sizing.blocks import ReplicaLayout, writers
@@ -55,9 +55,9 @@ def check_model(
     return checks + [_diagnosis(name, room, chunks * chunk_tokens) for name, room in rooms.items()], rooms
 
 
-def _store_layout(ssd: DriveSettings) -> Superblock | None:
+def _store_layout(drive: PlannedDrive) -> Superblock | None:
     """Return the layout of the store that is there or would be made. The disk check reports why there is neither."""
-    return Superblock.plan(b"", ssd.capacity, 0) if ssd.capacity else existing_layout(ssd)
+    return Superblock.plan(b"", drive.capacity_bytes, 0) if drive.settings.capacity else drive.layout
 
 
 def _diagnosis(tier: str, room: TierFit, tokens: int) -> Diagnosis:

@@ -4,11 +4,12 @@ import asyncio
 import os
 import shutil
 import stat
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from kvtier.cli.doctor.check import Diagnosis, Severity
+from kvtier.cli.doctor.drives import check_together, existing_layout, planned_drives
 from kvtier.errors import KVTierError
 from kvtier.io.block import BlockDevice, is_device
 from kvtier.placement.base import Streams
@@ -18,7 +19,6 @@ from kvtier.settings import DriveSettings, SsdSettings, WorkerSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd import capacities
-from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store import access, directory, header, hints, secret
 from kvtier.tiers.ssd.store.device import Device
@@ -33,31 +33,19 @@ def check_store(ssd: SsdSettings | None, worker: WorkerSettings, if_missing: Sev
     if ssd is None:
         none = Diagnosis("disk", "ok", "No SSD tier is set. Set ssd.path and ssd.capacity to add one.")
         return [_direct_io(Path.cwd(), if_missing), none]
-    checks, sizes = [], {}
-    for drive, layout in zip(drives := planned_drives(ssd), map(existing_layout, drives), strict=True):
-        own = [*_check_drive(drive, worker, if_missing), *filter(None, [check_key(drive), check_volume(drive)])]
-        checks += [replace(check, name=f"{check.name} {drive.path}") for check in own] if drives[1:] else own
-        sizes[drive.path] = layout.capacity_bytes if layout else drive.capacity or 0
+    checks, drives = [], planned_drives(ssd)
+    can_open = not ssd.required or not all(drive.why_absent for drive in drives)
+    for drive in drives:
+        own = drive.settings
+        if can_open and drive.why_absent:
+            found = [Diagnosis("disk", "warn", f"The cache would go on without {own.path}. {drive.why_absent}")]
+        else:
+            found = [*_check_drive(own, worker, if_missing), *filter(None, [check_key(own), check_volume(own)])]
+        checks += [replace(check, name=f"{check.name} {own.path}") for check in found] if drives[1:] else found
+    sizes = {drive.settings.path: drive.capacity_bytes for drive in drives}
     if all(sizes.values()) and (difference := capacities.difference(ssd.capacity, sizes)):
         checks.append(Diagnosis("capacity", "warn", difference))
-    return checks
-
-
-def planned_drives(ssd: SsdSettings) -> list[DriveSettings]:
-    """Return the settings of each drive, with the capacity that a cache would give it if it has no store."""
-    drives = ssd.drives()
-    existing = [layout.capacity_bytes for layout in map(existing_layout, drives) if layout]
-    new = [drive.path for drive in drives if capacities.is_new(drive.path)] if ssd.capacity else []
-    sizes = capacities.for_new_drives(ssd.capacity or 0, existing, new, len(drives) - len(existing) - len(new))
-    by_path = dict(zip(new, sizes, strict=True))
-    return [drive.model_copy(update={"capacity": by_path.get(drive.path)}) for drive in drives]
-
-
-def existing_layout(drive: DriveSettings) -> Superblock | None:
-    """Return the layout of the store that is there. The disk check reports why there is none."""
-    with suppress(KVTierError), survey.opened(drive.path) as opened:
-        return opened[0]
-    return None
+    return [*checks, check_together(drives)] if drives[1:] else checks
 
 
 def _check_drive(ssd: DriveSettings, worker: WorkerSettings, if_missing: Severity) -> list[Diagnosis]:

@@ -73,11 +73,11 @@ class Attacher:
             await asyncio.gather(*(start_task(open_unless_new(member)) for member in members))
             existing = [own.layout.capacity_bytes for own in opened.values()]
             existing += [store.layout.capacity_bytes for store in self._stores()]
-            # Where other drives have stores, a missing parent is most likely a drive that is not mounted.
-            if existing or not (self._ssd.required and at_open):
-                for member in [member for member in new if not member.path.parent.is_dir()]:
-                    new.remove(member)
-                    member.problem = StoreUnavailable(f"There is no directory {member.path.parent}.")
+            is_first_open = at_open and self._ssd.required and not existing
+            unmounted = capacities.unmounted([member.path for member in new], is_first_open=is_first_open)
+            for member in [member for member in new if member.path in unmounted]:
+                new.remove(member)
+                member.problem = unmounted[member.path]
             if new and self._ssd.capacity:
                 absent, paths = len(self._members) - len(existing) - len(new), [member.path for member in new]
                 sizes = await run_alone(capacities.for_new_drives, self._ssd.capacity, existing, paths, absent)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvtier.errors import KVTierError
+from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.io.block import is_device
 from kvtier.runtime.machine import nearest_directory
 from kvtier.settings.units import MIB, exact_size
@@ -32,6 +32,15 @@ def is_new(path: Path) -> bool:
     with suppress(KVTierError):
         return not is_device(path) and directory.inspect(path) is None
     return False
+
+
+def unmounted(new: Sequence[Path], *, is_first_open: bool) -> dict[Path, StoreUnavailable]:
+    """Return those of the paths without a store at which none may be made, and why.
+
+    A missing parent is most likely a drive that is not mounted, unless this is the first open of a required store.
+    """
+    missing = [] if is_first_open else [path for path in new if not path.parent.is_dir()]
+    return {path: StoreUnavailable(f"There is no directory {path.parent}.") for path in missing}
 
 
 def difference(capacity_bytes: int | None, sizes: dict[Path, int]) -> str | None:

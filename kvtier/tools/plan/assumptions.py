@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, TIB, exact_size
 
-ValueKind = Literal["count", "spares", "number", "share", "price", "size", "rate", "time", "policy"]
+ValueKind = Literal["count", "drives", "spares", "number", "share", "price", "size", "rate", "time", "policy"]
 
 
 class OptionSpec(NamedTuple):
@@ -50,9 +50,10 @@ class Assumptions:
     )
     hbm_bytes: int = _option(16 * GIB, "--hbm", "size", "Each GPU's memory that is free for cached KV.")
     max_host_bytes: int = _option(TIB, "--max-host", "size", "The most RAM that the node could give. 0 for none.")
-    drive_bytes: int = _option(12_800 * 10**9, "--drive", "size", "The flash that would be bought. 0 for none.")
+    drive_bytes: int = _option(12_800 * 10**9, "--drive", "size", "The size of a drive to buy. 0 for none.")
+    drives: int = _option(1, "--drives", "drives", "How many such drives the node's store would be spread over.")
     pcie_bytes_per_s: int = _option(50 * 10**9, "--pcie-bandwidth", "rate", "Between RAM and one GPU, each way.")
-    read_bytes_per_s: int = _option(12 * 10**9, "--read-bandwidth", "rate", "The drive's, or all drives' together.")
+    read_bytes_per_s: int = _option(12 * 10**9, "--read-bandwidth", "rate", "One drive's.")
     write_bytes_per_s: int = _option(6 * 10**9, "--write-bandwidth", "rate", "The same for writes.")
     read_latency_s: float = _option(0.002, "--read-latency", "time", "What a get from flash takes beyond its bytes.")
     drive_writes_per_day: float = _option(3.0, "--dwpd", "number", "The drive writes a day that it is rated for.")

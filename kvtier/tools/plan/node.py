@@ -54,7 +54,7 @@ class TierSpec:
     writes: Sequence[str] = ()
     """The links that a put crosses."""
     rated_bytes_per_day: int | None = None
-    """The drive's rated endurance. It is set only for flash, which is replayed with a log and admission."""
+    """The rated endurance of all drives. It is set only for flash, which is replayed with a log and admission."""
 
 
 class PrefillModel(Prefill):
@@ -90,13 +90,14 @@ class NodeSpec:
         bus = LinkSpec(
             copies, assumed.pcie_bytes_per_s * assumed.gpus, assumed.pcie_bytes_per_s * assumed.tensor_parallel
         )
+        # A prefix lies on all drives, so even one request has the bandwidth of all.
+        read_rate, write_rate = assumed.read_bytes_per_s * assumed.drives, assumed.write_bytes_per_s * assumed.drives
+        flash_bytes = assumed.drive_bytes * assumed.drives
         self.links = {
             "to_gpu": bus,
             "from_gpu": bus,
-            "ssd_read": LinkSpec(
-                copies, assumed.read_bytes_per_s, assumed.read_bytes_per_s, assumed.read_latency_s, True
-            ),
-            "ssd_write": LinkSpec(1, assumed.write_bytes_per_s, assumed.write_bytes_per_s, 0.0, True),
+            "ssd_read": LinkSpec(copies, read_rate, read_rate, assumed.read_latency_s, True),
+            "ssd_write": LinkSpec(1, write_rate, write_rate, 0.0, True),
         }
         hours = assumed.years * YEAR_S / 3600
         self.tiers = (
@@ -113,12 +114,12 @@ class NodeSpec:
             TierSpec(
                 "ssd",
                 1,
-                min(assumed.drive_bytes, MAX_CAPACITY_BYTES),
+                min(flash_bytes, MAX_CAPACITY_BYTES),
                 1,
-                lambda _: assumed.drive_bytes / 1e12 * assumed.drive_price_per_tb / hours,
+                lambda _: flash_bytes / 1e12 * assumed.drive_price_per_tb / hours,
                 reads=("ssd_read", "to_gpu"),
                 writes=("from_gpu", "ssd_write"),
-                rated_bytes_per_day=max(round(assumed.drive_bytes * assumed.drive_writes_per_day), 1),
+                rated_bytes_per_day=max(round(flash_bytes * assumed.drive_writes_per_day), 1),
             ),
         )
         """The local tiers, fastest first. The node has the first one already."""

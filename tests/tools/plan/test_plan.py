@@ -183,6 +183,13 @@ def test_a_slow_or_saturated_link_is_not_planned_on():
     assert advice(pcie_bytes_per_s=10 * KIB)[0].recommended is None
 
 
+def test_four_drives_plan_like_one_with_four_times_their_room_speed_and_price():
+    small = {"drive_bytes": GIB // 4, "write_bytes_per_s": 20 * KIB, "drive_writes_per_day": 0.35, "max_host_bytes": 0}
+    four = advice(**small, drives=4, read_bytes_per_s=MIB)[0]
+    one = advice(**small | {"drive_bytes": GIB, "write_bytes_per_s": 80 * KIB}, read_bytes_per_s=4 * MIB)[0]
+    assert four.trials == one.trials != advice(**small, read_bytes_per_s=MIB)[0].trials
+
+
 def test_a_drive_that_would_wear_out_gets_a_write_budget():
     best = advice(drive_writes_per_day=0.35, max_host_bytes=0)[0].recommended
     assert best.budget_bytes == round(0.35 * GIB) and best.wear.life_years >= 5

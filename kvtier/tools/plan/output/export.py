@@ -1,6 +1,7 @@
 """A plan in machine-readable form: the JSON result, and a settings file for the cache."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,12 @@ _REMARKS = {
     "worker": "Give each process its own rank too, as in KVTIER_WORKER_RANK.",
     "hbm": "For each process. Leave it out if the engine keeps a prefix cache of its own on the GPU, as SGLang does.",
     "host": "For each process.",
-    "ssd": "All processes share it.",
+    "ssd": "All processes share it. Its capacity and any budget are those of all drives together.",
     "shared": "Put a server's address here. The tier's size is the servers' own maxmemory, with volatile-lru.",
 }
 
 
-def result(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any]:
+def result(plan: CapacityPlan, ssd_paths: Sequence[Path]) -> dict[str, Any]:
     return {
         "simulated": True,
         "gains": plan.recommended is not None,
@@ -34,12 +35,12 @@ def result(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any]:
         "by_gpus": asdict(plan.by_gpus),
         "recommended": plan.recommended and asdict(plan.recommended),
         "fleet": _fleet(plan),
-        "settings": settings(plan, ssd_path),
+        "settings": settings(plan, ssd_paths),
         "runs": [asdict(trial) for trial in plan.trials],
     }
 
 
-def settings(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any] | None:
+def settings(plan: CapacityPlan, ssd_paths: Sequence[Path]) -> dict[str, Any] | None:
     """Return the cache settings that match the recommended trial, or None if there is no such trial."""
     if (best := plan.recommended) is None:
         return None
@@ -53,7 +54,8 @@ def settings(plan: CapacityPlan, ssd_path: Path) -> dict[str, Any] | None:
         if spec.name in best.tiers:
             values[spec.name] = section = dict[str, Any](capacity=exact_size(best.sizes[spec.name] // spec.processes))
             if spec.rated_bytes_per_day:
-                section |= {"path": str(ssd_path), "min_prefix_tokens": node.break_even_tokens(spec)}
+                path = list(map(str, ssd_paths)) if ssd_paths[1:] else str(ssd_paths[0])
+                section |= {"path": path, "min_prefix_tokens": node.break_even_tokens(spec)}
                 if best.budget_bytes:
                     section["write_budget_per_day"] = exact_size(best.budget_bytes)
     if best.valkey:
@@ -83,6 +85,6 @@ def toml(values: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _line(name: str, value: str | int) -> str:
+def _line(name: str, value: str | int | list[str]) -> str:
     # JSON's escapes are TOML's too, but for surrogate pairs, and TOML escapes one more character.
     return f"{name} = " + json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -199,7 +199,7 @@ def _wear(trial: Trial) -> str:
     text = f"A store of {format_size(trial.sizes['ssd'])} takes {terabytes(wear.bytes_per_day)} a day"
     if trial.budget_bytes:
         text += " under its write budget"
-    text += f", and the drive is rated for {terabytes(wear.rated_bytes_per_day)}."
+    text += f", and the flash is rated for {terabytes(wear.rated_bytes_per_day)}."
     return text + (f" It lasts {format_duration(wear.life_years * YEAR_S)}." if wear.life_years else "")
 
 
