@@ -37,7 +37,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The SSD hangs or keeps failing. The other tiers serve, and it is probed until it answers."
+          summary: "The SSD {{ with $labels.drive }}at {{ . }} {{ end }}is absent, hangs or keeps failing. It is tried until it answers."
       - alert: KvtierSharedTierOutOfService
         expr: kvtier_shared_in_service == 0
         for: 1m
