@@ -22,7 +22,7 @@ from kvtier.engine.events import BlockEvent
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.explain import Explainer, Explanation
 from kvtier.engine.flush import Flusher
-from kvtier.engine.footprint import Footprint
+from kvtier.engine.footprint import Footprint, check_ram
 from kvtier.engine.gpus import CacheGpus
 from kvtier.engine.hybrid.lookup import Reach, SideLookup
 from kvtier.engine.hybrid.put import SidePut
@@ -337,6 +337,7 @@ class Engine(Lifecycle):
 
     async def _open_tiers(self) -> None:
         settings = self.settings
+        check_ram(settings)
         if settings.trace is not None:
             self._recorder = await Recorder.open(settings.trace, settings.chunk_tokens, self.tiers, self._held_until)
         self.expiry.note_opening()
@@ -350,6 +351,7 @@ class Engine(Lifecycle):
             purger=self.purges,
             namespaces=self.expiry.namespaces,
             on_service_change=self._transfers.cancel_stranded_write_backs,
+            check_ram=partial(check_ram, settings),
             block_bytes=self._block_bytes,
             device=self.gpus.hbm_device,
             numa_node=await self.gpus.open(),

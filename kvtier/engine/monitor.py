@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvtier import machine
 from kvtier.memory.copier import Copier
 from kvtier.policy import pressure
-from kvtier.runtime import clock, machine
+from kvtier.runtime import clock
 from kvtier.runtime.waiting import Tasks
 from kvtier.runtime.workers import run_alone
 from kvtier.settings import OverloadSettings

@@ -13,10 +13,11 @@ from kvtier.errors import KVTierError
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
 from kvtier.keys import Chain
-from kvtier.policy.purge.coverage import covered_by, covers_call, present
+from kvtier.policy.purge.coverage import covers_call, present
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import Target, TargetIndex
 from kvtier.runtime.waiting import Tasks
+from kvtier.tiers.base import Tier
 from kvtier.tiers.purge_log import CALLS_TIMEOUT_S, Purge, PurgeLog, Purger
 from kvtier.tiers.stack import TierStack
 
@@ -72,18 +73,28 @@ class Purges(Purger):
     def queue(self, targets: Collection[Target]) -> None:
         self._queued += targets
 
-    async def remove(self, targets: Collection[Target], *, spare: BlockIndex | None = None) -> None:
+    async def remove(
+        self, targets: Collection[Target], *, spare: Collection[BlockIndex] = (), stamps: Mapping[Target, int] = {}
+    ) -> None:
+        for tier in self._tiers:
+            if tier.blocks not in spare:
+                await tier.prepare_purge(targets, stamps)
         index, indexes = TargetIndex.of(targets), self._tiers.indexes()
         lineage = Lineage(indexes)
         await self._stop(lambda chain: covers_call(index, chain, indexes, lineage))
-        await self.remove_chosen(lambda blocks: [] if blocks is spare else covered_by(blocks, index, lineage))
+        await self._remove_from_each(lambda tier: [] if tier.blocks in spare else tier.covered(index, lineage))
 
     async def stop_all_calls(self) -> None:
         await self._stop(lambda _: True)
 
     async def remove_chosen(self, choose: Callable[[BlockIndex], list[int]]) -> None:
+        for tier in self._tiers:
+            await tier.prepare_purge([], {})
+        await self._remove_from_each(lambda tier: choose(tier.blocks))
+
+    async def _remove_from_each(self, choose: Callable[[Tier], list[int]]) -> None:
         """A prefetch may promote blocks meanwhile, so this goes on until none is left in any tier."""
-        while found := [(tier, slots) for tier in self._tiers if (slots := choose(tier.blocks))]:
+        while found := [(tier, slots) for tier in self._tiers if (slots := choose(tier))]:
             keys = {tier: tier.blocks.table.fingerprints(slots) for tier, slots in found}
             for tier, slots in reversed(found):
                 for start in range(0, len(slots), _SLICE):

@@ -93,6 +93,10 @@ class BlockIndex:
             self.quotas = Quotas(shares, self.capacity_bytes, self.tags, self.live, view, self.costs)
 
     @property
+    def free_bytes(self) -> int:
+        return self.capacity_bytes - self.used_bytes
+
+    @property
     def version(self) -> tuple[int, ...]:
         """Changes whenever blocks may have left in another order than from the tail of their chains."""
         return self.gap_count, self.table.hidden_count, self.counters.evictions["expired"]
@@ -247,16 +251,21 @@ class BlockIndex:
         self.pending_bytes -= size_bytes
         self._count_writes(slots, size_bytes)
 
-    def adopt(self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key]) -> list[int]:
+    def adopt(
+        self, keys: Sequence[Key], sizes: Sequence[int], parent_keys: Sequence[Key], *, state: int = STORED
+    ) -> list[int]:
         """Record absent blocks that turned out to be stored, in any order. The caller must then `revive` them."""
         slots, has_parent = self.table.intern(keys), list(map(NO_KEY.__ne__, parent_keys))
-        fill(self.state, slots, STORED)
+        fill(self.state, slots, state)
         self._tell_listeners(slots)
         scatter(self.size, slots, sizes)
         parents = self.table.intern(list(compress(parent_keys, has_parent)))
         self.tree.attach(list(compress(slots, has_parent)), parents)
         self.gap_count += bool(lacking(self.state, parents))
-        self.stored_count += len(slots)
+        if state == STORED:
+            self.stored_count += len(slots)
+        else:
+            self.pending_bytes += sum(sizes)
         return slots
 
     def revive(self, slots: Sequence[int]) -> None:
@@ -316,6 +325,10 @@ class BlockIndex:
         self._unref(slots)
         self._recycle(unpinned)
 
+    def reserve(self, slots: Sequence[int], change: int) -> None:
+        """Pin slots for a request's reservation, which uses no block's memory. A `change` of -1 ends it."""
+        (self.pin if change > 0 else self.unpin)(slots)
+
     def pinned(self, slot: int) -> bool:
         return self._pins[slot] > 0
 
@@ -368,7 +381,7 @@ class BlockIndex:
             down_to_bytes = self.capacity_bytes - sum(costs)
             while not self._evict(down_to_bytes) and preempt and self.used_bytes > self.hard_pinned_bytes and preempt():
                 pass
-            slots, costs = self._cut(slots, costs, self.capacity_bytes - self.used_bytes)
+            slots, costs = self._cut(slots, costs, self.free_bytes)
             self._space.mark_live(slots, self.size)
             self._set_live(slots, costs, True)
             self._recycle(self.policy.insert(slots, costs))

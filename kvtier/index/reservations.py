@@ -41,7 +41,7 @@ class Reservations:
 
     def take(self, keys: Sequence[Key], level: ReservationLevel) -> Reservation:
         reservation = Reservation(self._blocks.table.intern(keys), level)
-        self._blocks.pin(reservation.slots)
+        self._blocks.reserve(reservation.slots, 1)
         self._blocks.finished.difference_update(reservation.slots)
         self._by_level[level][reservation] = None
         self._count(reservation, 1)
@@ -68,7 +68,7 @@ class Reservations:
     def _end(self, reservation: Reservation) -> None:
         del self._by_level[reservation.level][reservation]
         self._count(reservation, -1)
-        self._blocks.unpin(reservation.slots)
+        self._blocks.reserve(reservation.slots, -1)
 
     def _count(self, reservation: Reservation, change: int) -> None:
         blocks = self._blocks

@@ -44,6 +44,10 @@ class KeyTable:
     def key(self, slot: int) -> Key:
         return _HALVES.pack(self._low[slot], self._high[slot])
 
+    def keys(self, slots: Sequence[int]) -> list[Key]:
+        """Slot 0 has `NO_KEY`."""
+        return list(map(_HALVES.pack, pick(self._low, slots), pick(self._high, slots)))
+
     def original_key(self, slot: int) -> Key:
         """Return the key under which a slot was added, even if that is hidden now."""
         return self.hidden.get(slot) or self.key(slot)

@@ -1,6 +1,7 @@
 """Each block's owner, place in its chain and time to live. These *tags* go with it from tier to tier."""
 
 from collections.abc import Sequence
+from operator import sub
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -163,6 +164,12 @@ class TagColumns:
         if slots:
             lives_cs = [shorter_life(own_cs, ttl_cs) for own_cs in pick(self.ttl_cs, slots)]
             self._limit(slots, pick(self.born_ns, slots), lives_cs, 0)
+
+    def end_by(self, slots: Sequence[int], until_ns: Sequence[int]) -> None:
+        """Have these copies expire no later than these times."""
+        scatter(self.until_ns, slots, list(map(min, pick(self.until_ns, slots), until_ns)))
+        self.next_ns = min(self.next_ns, *until_ns)
+        self._shortest_ns = min(self._shortest_ns, max(min(map(sub, until_ns, pick(self.born_ns, slots))), 1))
 
     def ended(self, by_ns: int, present: NDArray[np.bool_]) -> list[int]:
         """Return the `present` slots that expire by then. If there is none, bring `next_ns` up to date."""

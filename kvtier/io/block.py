@@ -16,9 +16,9 @@ from typing import Self
 
 from kvtier.errors import KVTierError
 from kvtier.io.drive import Command
+from kvtier.machine import nearest_directory, read_text
 from kvtier.memory.buffers import PAGE_BYTES
 from kvtier.runtime.libc import fallocate
-from kvtier.runtime.machine import nearest_directory, read_text
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.workers import run_on_descriptor
 

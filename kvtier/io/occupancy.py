@@ -7,9 +7,9 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from kvtier import machine
 from kvtier.errors import KVTierError
 from kvtier.io.block import BlockDevice
-from kvtier.runtime import machine
 
 _EDGE_BYTES = 1 << 20
 _TIMEOUT_S = 60

@@ -13,6 +13,8 @@ import os
 import platform
 import struct
 import threading
+import weakref
+from array import array
 
 from kvtier.memory.buffers import address_of
 from kvtier.runtime.forks import keep_private
@@ -48,6 +50,17 @@ def _bind(library: ctypes.CDLL) -> "ctypes._NamedFuncPointer":
 
 
 _syscall, _quick_syscall = _bind(libc), _bind(quick_libc)
+
+
+_outlasting: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+def keep_open_with_rings(file: io.FileIO) -> None:
+    """Have each ring that is made from now on keep a file open, and so keep its locks after a kill.
+
+    The kernel frees a ring only when its last command has ended, which may be well after its process has.
+    """
+    _outlasting.add(file)
 
 
 def _checked(result: int) -> int:
@@ -114,8 +127,8 @@ class Ring:
         reading, writing = os.pipe()
         self._freed = keep_private(io.FileIO(reading))
         with keep_private(io.FileIO(writing, "w")):
-            handle = ctypes.c_int(writing)
-            _checked(_syscall(_REGISTER, self._fd, _REGISTER_FILES, ctypes.addressof(handle), 1, 0, 0))
+            fds = array("i", [writing, *(file.fileno() for file in list(_outlasting) if not file.closed)])
+            _checked(_syscall(_REGISTER, self._fd, _REGISTER_FILES, *fds.buffer_info(), 0, 0))
 
     def abandon(self) -> io.FileIO:
         """Close the ring, from any thread. Return a pipe that turns readable once no operation touches memory."""

@@ -32,11 +32,12 @@ Register = Callable[[int, int], Registration]
 class Arena:
     """One private mapping. Its pages take no RAM until they are used or `populate` is called."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, align_bytes: int = HUGE_PAGE_BYTES) -> None:
         size_bytes -= size_bytes % PAGE_BYTES
-        self._map = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapped_bytes = round_up(size_bytes, align_bytes) + align_bytes
+        self._map = mmap.mmap(-1, mapped_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         mapped_at = address_of(memoryview(self._map))
-        self.address = round_up(mapped_at, HUGE_PAGE_BYTES)
+        self.address = round_up(mapped_at, align_bytes)
         self.pages = Pages(self.address, size_bytes, PAGE_BYTES)
         self.pinning, self.pinned_bytes = "none", 0
         self.numa_node: int | None = None
@@ -79,7 +80,7 @@ class Arena:
         start, size_bytes = ctypes.c_void_p(self.address), min(round_up(size_bytes), self.pages.capacity_bytes)
         with self._closing:  # a close does not wait long for the open that asked for this
             if not self._map.closed and libc.madvise(start, ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE) != 0:
-                ctypes.memset(start, 0, size_bytes)  # before Linux 5.14
+                self._fault_in(size_bytes)
 
     def register(self, register: Register) -> None:
         """Pin the arena for a GPU's DMA. Slow: not for the event loop."""
@@ -96,6 +97,10 @@ class Arena:
             if unregister is not None:
                 unregister()
             self._map.close()
+
+    def _fault_in(self, size_bytes: int) -> None:
+        """For kernels before 5.14."""
+        ctypes.memset(self.address, 0, size_bytes)
 
     def __del__(self) -> None:
         # A driver that still had these addresses registered would copy to the old pages after their reuse.

@@ -14,8 +14,8 @@ SHARES = {"write": 96 << 20, "read": 96 << 20, "short_read": 16 << 20}
 A large share is the drive's window and two batches, so the drive stays busy while those are checked and copied.
 """
 
-REMOTE_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
-"""A remote tier's. It has its own, so that a slow server holds up nothing on its way to or from the drive."""
+SMALL_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
+"""For a drive behind a pool of RAM, and for a remote tier. That has its own, so that it never holds up a drive."""
 
 _SHORT_BYTES = 4 << 20
 

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from kvtier.errors import KVTierError
@@ -27,6 +27,7 @@ from kvtier.settings.kinds import (
     few_unknown_names,
     path_of,
     paths_of,
+    size_or_share_of_ram,
 )
 from kvtier.settings.quoting import quoted
 from kvtier.settings.units import GIB, KIB, MIB, Seconds, Size, as_typed
@@ -71,8 +72,10 @@ class HbmSettings(TierSettings):
 class HostSettings(TierSettings):
     """The tier in pinned host RAM."""
 
-    capacity: Annotated[Size, at_least(4 * KIB)]
-    """Resident from open to close, per process."""
+    capacity: Annotated[Size, BeforeValidator(size_or_share_of_ram), at_least(4 * KIB)]
+    """A size, or a share such as `50%`. It is each process's from open to close, or with a `path` the whole pool's."""
+    path: Annotated[Path, path_of("a directory")] | None = None
+    """A directory on tmpfs or hugetlbfs. All processes that name it share one pool, which outlives them."""
 
 
 class FlashSettings(PersistentTierSettings):

@@ -19,9 +19,10 @@ from pydantic import (
     model_validator,
 )
 
+from kvtier.machine import memory_limit_bytes
 from kvtier.settings.paths import parse_path
 from kvtier.settings.quoting import quoted, shortened
-from kvtier.settings.units import KIB, TIB, YEAR_S, Rate, Seconds, exact_size
+from kvtier.settings.units import KIB, MIB, TIB, YEAR_S, Rate, Seconds, exact_size
 from kvtier.settings.url import parse_url
 
 MAX_CAPACITY_BYTES = 256 * TIB
@@ -40,6 +41,20 @@ def at_least(min_bytes: int) -> AfterValidator:
         return size_bytes
 
     return AfterValidator(check)
+
+
+def size_or_share_of_ram(value: object) -> object:
+    """Turn a percentage into a size. It is of the container's memory limit, or else of the machine's RAM."""
+    if not (isinstance(value, str) and "%" in value):
+        if isinstance(value, float) and 0 < value < 1:
+            raise ValueError(f"{value} has no unit. Write a share like '{100 * value:g}%', or a size like '{value}GiB'")
+        return value
+    found = re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]{1,6})?)\s*%\s*", value)
+    if not found or not 0 < float(found[1]) < 100:
+        raise ValueError(f"{quoted(value)} is not a share of RAM above 0% and below 100%, such as '50%'")
+    if (limit_bytes := memory_limit_bytes()) is None:
+        raise ValueError(f"{quoted(value)} is a share of RAM, whose size cannot be read here. Give a size")
+    return f"{int(limit_bytes * float(found[1]) / 100) // MIB}MiB"
 
 
 def _not_bool(value: object) -> object:

@@ -10,7 +10,7 @@ blocks it is offered. Every tier keeps these rules:
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -23,8 +23,9 @@ from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY, Buffers, HostBuffers, leading_runs
 from kvtier.memory.copier import COPY_BYTES
 from kvtier.memory.staging import Staging
-from kvtier.policy.purge.coverage import evict
-from kvtier.policy.purge.lineage import Place
+from kvtier.policy.purge.coverage import covered_by, evict
+from kvtier.policy.purge.lineage import Lineage, Place
+from kvtier.policy.purge.rules import Target, TargetIndex
 from kvtier.policy.tiering import Traits
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.tiers.admission import Admission, PutInfo
@@ -127,6 +128,14 @@ class Tier(Protocol):
     def remove(self, slots: list[int], cause: MissCause) -> None:
         """Remove these stored or pending blocks, even if they are pinned. No key may lead to them afterwards."""
         evict(self.blocks, slots, cause)
+
+    async def prepare_purge(self, targets: Collection[Target], stamps: Mapping[Target, int]) -> None:
+        """For a tier in memory that processes share: learn of a purge, just before `covered` is asked."""
+        return
+
+    def covered(self, targets: TargetIndex, lineage: Lineage) -> list[int]:
+        """Return the slots that a purge should remove."""
+        return covered_by(self.blocks, targets, lineage)
 
     def discarded(self, keys: set[Key]) -> list[Place]:
         """For a tier in which a discarded block can come back: return the places of such blocks, for a purge."""

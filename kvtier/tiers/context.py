@@ -1,6 +1,6 @@
 """What a tier is given when it opens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from kvtier.index.block_index import BlockIndex, Space
 from kvtier.index.quotas import Shares
 from kvtier.index.tags import centiseconds
 from kvtier.memory.copier import Copier
+from kvtier.memory.staging import SHARES, SMALL_SHARES
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Signal, Tasks
 from kvtier.settings import PersistentTierSettings, Settings
@@ -35,6 +36,8 @@ class TierContext:
     """The digests of the namespaces that the cache serves. More may be appended."""
     on_service_change: Callable[[], None]
     """For the tier to call when its `in_service` has changed."""
+    check_ram: Callable[[int], None]
+    """Raises unless so many bytes of RAM are available beside the process's own footprint. Any thread may call it."""
     block_bytes: int | None
     """The size of every block, if they all have the same."""
     device: Any
@@ -57,6 +60,11 @@ def life_cs(settings: Settings) -> int:
     tiers = list(settings.tiers.values())
     lowest = [tier for tier in tiers if isinstance(tier, PersistentTierSettings)] or tiers[-1:]
     return centiseconds(min((tier.ttl for tier in lowest if tier.ttl), default=None))
+
+
+def drive_staging(settings: Settings) -> Mapping[str, int]:
+    """Return the shares of the SSD's staging. Nearly all blocks go straight between the drive and a pool."""
+    return SMALL_SHARES if settings.host and settings.host.path else SHARES
 
 
 def shares(settings: Settings) -> Shares:

@@ -6,7 +6,6 @@ from kvtier.errors import KVTierError
 from kvtier.memory.arena import Arena
 from kvtier.policy.states import Home
 from kvtier.policy.tiering import Traits
-from kvtier.runtime.machine import available_ram_bytes
 from kvtier.runtime.workers import run_alone
 from kvtier.settings.units import format_size
 from kvtier.tiers.context import TierContext
@@ -32,10 +31,6 @@ class HostTier(MemoryTier):
         settings = context.settings.host
         assert settings is not None
         asked = f"host.capacity is {format_size(settings.capacity)}"
-        available_bytes = available_ram_bytes()
-        # Populating more than there is would call the OOM killer, not fail.
-        if available_bytes is not None and settings.capacity > available_bytes:
-            raise KVTierError(f"{asked}, but only {format_size(available_bytes)} of RAM is available. Lower it.")
         try:
             arena = Arena(settings.capacity)
         except OSError as error:

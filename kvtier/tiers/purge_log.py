@@ -5,7 +5,7 @@ The log reads and writes that record. The purger removes the blocks from this pr
 """
 
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from kvtier.index.block_index import BlockIndex
@@ -25,6 +25,19 @@ class Purge(NamedTuple):
     """False if a remote tier is carrying it to the other nodes."""
     is_applied: bool = False
     """Set by a log whose `catch_up` removes the blocks from this process. If none does, the engine removes them."""
+
+
+class PurgeHistory(NamedTuple):
+    """What a log remembers, for a pool of RAM that may have been closed while purges were made.
+
+    A purge's *stamp* is a number other than 0 that, with its target, names it in every process.
+    """
+
+    sources: frozenset[bytes]
+    """The ids of the records that the log follows. It is empty if none can be read."""
+    stamps: Mapping[Target, int]
+    floor: int = 0
+    """The stamp of the latest purge that it has forgotten."""
 
 
 class PurgeLog(Protocol):
@@ -53,6 +66,9 @@ class PurgeLog(Protocol):
         """Raise `KVTierError` if the log cannot express these targets. No log has recorded them yet."""
         return
 
+    def history(self) -> PurgeHistory | None:
+        return None
+
 
 class Purger(Protocol):
     """Removes purged blocks from all of this process's tiers."""
@@ -69,8 +85,13 @@ class Purger(Protocol):
     def queue(self, targets: Collection[Target]) -> None:
         """Have the next `apply` remove these targets, which no log has."""
 
-    async def remove(self, targets: Collection[Target], *, spare: BlockIndex | None = None) -> None:
-        """For `catch_up`: stop the calls that these targets cover, and remove their blocks from all tiers but one."""
+    async def remove(
+        self, targets: Collection[Target], *, spare: Collection[BlockIndex] = (), stamps: Mapping[Target, int] = {}
+    ) -> None:
+        """For `catch_up`: stop the calls that these targets cover, and remove their blocks from all tiers but `spare`.
+
+        With `stamps`, a pool is purged only by the first of its processes to hear.
+        """
 
     async def stop_all_calls(self) -> None:
         """For `catch_up`: end every running call, as a purge of everything would."""

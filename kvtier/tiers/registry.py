@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from kvtier.errors import KVTierError
-from kvtier.memory.staging import REMOTE_SHARES, SHARES
+from kvtier.memory.staging import SHARES, SMALL_SHARES
 from kvtier.settings import PersistentTierSettings, Settings
 from kvtier.tiers import secret
 from kvtier.tiers.base import Tier
-from kvtier.tiers.context import TierContext
+from kvtier.tiers.context import TierContext, drive_staging
 from kvtier.tiers.host import HostTier
+from kvtier.tiers.host_pool.file import file_bytes
+from kvtier.tiers.host_pool.tier import HostPoolTier
 from kvtier.tiers.shared import require_client
 from kvtier.tiers.ssd.purge_log import open_ssd
 from kvtier.tiers.stack import TierStack
@@ -25,6 +27,8 @@ class MemoryUse(NamedTuple):
 
     ram_bytes: int
     gpu_bytes: int = 0
+    pool_bytes: int = 0
+    """RAM that it takes once for all processes."""
 
 
 class TierType(NamedTuple):
@@ -84,6 +88,11 @@ async def _open_hbm(context: TierContext) -> Tier:
     return await HbmTier.open(context)
 
 
+async def _open_host(context: TierContext) -> Tier:
+    assert context.settings.host is not None
+    return await (HostPoolTier if context.settings.host.path else HostTier).open(context)
+
+
 async def _open_shared(context: TierContext) -> Tier:
     require_client()
     from kvtier.tiers.shared.tier import SharedTier
@@ -98,18 +107,19 @@ def _hbm_memory(settings: Settings) -> MemoryUse:
 
 def _host_memory(settings: Settings) -> MemoryUse:
     assert settings.host is not None
-    return MemoryUse(settings.host.capacity)
+    host = settings.host
+    return MemoryUse(0, pool_bytes=file_bytes(host.capacity)) if host.path else MemoryUse(host.capacity)
 
 
 def _ssd_memory(settings: Settings) -> MemoryUse:
     """An encrypted store has one more share of staging, for the ciphertext."""
     assert settings.ssd is not None
-    return MemoryUse(_STAGING_BYTES + (SHARES["write"] if secret.is_given(settings.ssd) else 0))
+    return MemoryUse(sum(drive_staging(settings).values()) + (SHARES["write"] if secret.is_given(settings.ssd) else 0))
 
 
 TIER_TYPES = [
     TierType("hbm", _open_hbm, _hbm_memory),
-    TierType("host", HostTier.open, _host_memory),
+    TierType("host", _open_host, _host_memory),
     TierType("ssd", open_ssd, _ssd_memory),
-    TierType("shared", _open_shared, lambda _: MemoryUse(sum(REMOTE_SHARES.values()) + _IN_TRANSIT_BYTES)),
+    TierType("shared", _open_shared, lambda _: MemoryUse(sum(SMALL_SHARES.values()) + _IN_TRANSIT_BYTES)),
 ]

@@ -6,12 +6,12 @@ from contextlib import nullcontext
 import pytest
 from click.testing import CliRunner
 
-from kvtier import KVCache, KVSpec, KVTierError, Part, Settings
+from kvtier import KVCache, KVSpec, KVTierError, Part, Settings, machine
 from kvtier.cli import main
-from kvtier.runtime import machine
 from tests.cli.commands import KEY, OTHER_KEY, key_file, snapshot, store_json
 from tests.support import processes
 from tests.support.blocks import MIB, prefilled, ssd_cache
+from tests.support.host_pools import pool_cache
 
 
 @pytest.fixture
@@ -34,6 +34,17 @@ def test_sound_settings_pass_and_nothing_is_left_behind(doctor, store, needs_uri
     assert ", ".join(found) == "io_uring, C module, huge pages, memlock, RAM, swap, O_DIRECT, disk, hints, volume"
     assert [found[name]["status"] for name in ("io_uring", "O_DIRECT", "RAM", "disk")] == ["ok"] * 4
     assert [path.name for path in store.parent.iterdir()] == ["kv.json"]
+
+
+async def test_a_pool_is_checked_and_counts_once_for_all_processes(doctor, tmpfs, monkeypatch):
+    monkeypatch.setattr(machine, "available_ram_bytes", lambda: 100 * MIB)
+    host = {"capacity": "64MiB", "path": tmpfs}
+    found = checks(doctor("--json", "--processes=8", host=host))
+    assert [found[name]["status"] for name in ("host pool", "RAM")] == ["ok", "ok"] and not any(tmpfs.iterdir())
+    async with pool_cache(tmpfs, 64 * MIB):
+        monkeypatch.setattr(machine, "available_ram_bytes", lambda: 30 * MIB)
+        assert doctor("--processes=8", host=host).exit_code == 0
+    assert "--shm-size" in checks(doctor("--json", host=host | {"capacity": "15TiB"}))["host pool"]["fix"]
 
 
 def test_totals_are_shown_per_process_and_per_host(doctor, monkeypatch):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvtier.runtime import machine
+from kvtier import machine
 from tests.support.blocks import MIB, open_cache, tier
 from tests.support.fake_time import on_fake_time
 

@@ -45,6 +45,7 @@ def test_an_eviction_policy_that_is_set_orders_vllms_pool_too(eviction, schedule
         ({"host": {"capacity": "1GiB"}}, "there is no store"),
         ({"ssd": {"path": "p"}, "hbm": {"capacity": "1GiB"}}, "Leave hbm out"),
         ({"ssd": {"path": "p"}, "host": {"capacity": "1GiB", "ttl": "1h"}}, "Leave host.ttl out"),
+        ({"ssd": {"path": "p"}, "host": {"capacity": "1GiB", "path": "/dev/shm/kv"}}, "Leave host.path out"),
     ],
 )
 def test_settings_that_cannot_hold_under_vllm_are_refused(settings, cause):

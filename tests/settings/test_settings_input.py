@@ -153,7 +153,7 @@ def test_a_slip_in_a_variable_is_refused_by_name(monkeypatch, variables, cause):
 def test_a_variable_for_one_setting_overrides_that_for_its_section(monkeypatch):
     monkeypatch.setenv("KVTIER_HOST_TTL", "5s")
     monkeypatch.setenv("KVTIER_HOST", '{"capacity": "1MiB", "ttl": 9}')
-    assert Settings().host.model_dump() == {"capacity": 1 << 20, "ttl": 5}
+    assert Settings().host.model_dump() == {"capacity": 1 << 20, "ttl": 5, "path": None}
 
 
 @pytest.mark.parametrize(("item", "max_events"), [("[" * 200 + "]" * 200, 30), ("a", 70_000)], ids=["deep", "long"])

@@ -16,7 +16,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from kvtier.cli import main
-from kvtier.runtime.machine import kernel_version, read_text
+from kvtier.machine import kernel_version, read_text
 from kvtier.tiers.ssd.store.device import Device
 from tests.support.emulated import DRIVES
 

@@ -35,6 +35,7 @@ DEVICES = {
     "fabrics": ("fabrics", "auto"),
 }
 SETUPS += [pytest.param(name, marks=pytest.mark.guest) for name in DEVICES]
+SETUPS += ["pool", "all+pool"]
 SETUPS += ["archive", "all+archive"]  # the example of CONTRIBUTING.md, which the engine has never heard of
 of_our_own_capacity = pytest.mark.parametrize("tiers", SETUPS.copy(), indirect=True)
 SETUPS += [
@@ -65,6 +66,9 @@ def sections(name, request, store):
         return {"ssd": {"path": request.getfixturevalue("tmpfs"), "capacity": CAPACITY}}
     if name == "host":
         return {"host": {"capacity": CAPACITY}}
+    if name == "pool":
+        capacity = MIB if "all" in request.param else CAPACITY
+        return {"host": {"capacity": capacity, "path": request.getfixturevalue("tmpfs") / "pool"}}
     if name == "all":
         return {
             "hbm": {"capacity": 256 * KIB, "device": "cpu"},

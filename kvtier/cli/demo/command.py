@@ -19,8 +19,8 @@ from kvtier.cli.demo.model import DemoAnswer, DemoModel
 from kvtier.errors import KVTierError
 from kvtier.integrations.transformers import PrefixCache
 from kvtier.integrations.transformers.probe import inspect_model
+from kvtier.machine import filesystem_type
 from kvtier.memory.buffers import round_up
-from kvtier.runtime.machine import filesystem_type
 from kvtier.settings import Settings
 from kvtier.settings.units import MIB, format_size
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from kvtier import native
+from kvtier import machine, native
 from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import PathOption, echo_result, json_option
 from kvtier.cli.doctor.check import Diagnosis, Severity
@@ -25,9 +25,9 @@ from kvtier.engine.recording.file import TraceFile
 from kvtier.errors import KVTierError
 from kvtier.integrations.vllm import config as vllm_config
 from kvtier.io.ring import Ring
-from kvtier.runtime import machine
 from kvtier.settings import HbmSettings, Settings, TraceSettings
 from kvtier.settings.units import format_size
+from kvtier.tiers.host_pool import file as pool_file
 from kvtier.tools.sizing.model import ModelSize
 
 _SAFE_RAM_SHARE = 0.8
@@ -100,15 +100,17 @@ def doctor(
 
 def run_checks(settings: Settings, footprint: Footprint) -> list[Diagnosis]:
     """Run every check that applies to these settings."""
-    ssd = settings.ssd
+    ssd, pool = settings.ssd, settings.host and settings.host.path
+    taken_bytes = pool_file.allocated_bytes(pool) if pool else 0
     if_missing: Severity = "fail" if ssd and ssd.io in ("uring", "passthru") else "warn"
     checks = [
         _io_uring(if_missing),
         _c_module(),
         _huge_pages(),
         _memlock(settings.host.capacity if settings.host else 0),
-        _ram(footprint),
-        _swap(footprint),
+        _ram(footprint, taken_bytes),
+        _swap(footprint, taken_bytes),
+        *([_pool(pool, settings.host.capacity)] if pool and settings.host else []),
         *check_store(ssd, settings.worker, if_missing),
     ]
     if settings.shared:
@@ -170,10 +172,21 @@ def _memlock(host_bytes: int) -> Diagnosis:
     )
 
 
-def _ram(footprint: Footprint) -> Diagnosis:
-    available_bytes = machine.available_ram_bytes()
-    if available_bytes is None:
+def _pool(directory: Path, capacity_bytes: int) -> Diagnosis:
+    try:
+        pool_file.check_place(directory, capacity_bytes)
+    except KVTierError as error:
+        return Diagnosis("host pool", "fail", f"No pool can be opened at {directory}.", str(error))
+    if taken_bytes := pool_file.allocated_bytes(directory):
+        return Diagnosis("host pool", "ok", f"There is one at {directory}, which takes {format_size(taken_bytes)}.")
+    return Diagnosis("host pool", "ok", f"The first process will make one at {directory}.")
+
+
+def _ram(footprint: Footprint, taken_bytes: int) -> Diagnosis:
+    """`taken_bytes` are those of a pool that is there already."""
+    if (available_bytes := machine.available_ram_bytes()) is None:
         return Diagnosis("RAM", "warn", f"The cache takes {footprint}, and free RAM cannot be read.", "Mount /proc.")
+    available_bytes += taken_bytes
     found = f"The cache takes {footprint}. {format_size(available_bytes)} is available."
     if footprint.host_ram_bytes <= _SAFE_RAM_SHARE * available_bytes:
         return Diagnosis("RAM", "ok", found)
@@ -181,9 +194,10 @@ def _ram(footprint: Footprint) -> Diagnosis:
     return Diagnosis("RAM", status, found, "Lower host.capacity, if set, run fewer processes, or add RAM.")
 
 
-def _swap(footprint: Footprint) -> Diagnosis:
+def _swap(footprint: Footprint, taken_bytes: int) -> Diagnosis:
     if (room := machine.ram_before_swap()) is None:
         return Diagnosis("swap", "warn", "Whether the cache would be swapped out cannot be told.", "Mount /proc.")
+    room = room._replace(size_bytes=room.size_bytes + taken_bytes)
     if footprint.host_ram_bytes <= _SAFE_RAM_SHARE * room.size_bytes:
         return Diagnosis(
             "swap", "ok", "The cache fits without it." if room.swaps else "There is none, and none is needed."
@@ -196,7 +210,10 @@ def _swap(footprint: Footprint) -> Diagnosis:
     else:
         found += f"There is no swap to use, so the kernel {verb} stall or kill a process."
     max_bytes = int(_SAFE_RAM_SHARE * room.size_bytes) // footprint.processes
-    fix = f"Lower host.capacity until each process takes {format_size(max_bytes)} or less, or give {room.bound} more."
+    what = f"each process takes {format_size(max_bytes)}"
+    if footprint.pool_bytes:
+        what = f"the cache takes {format_size(max_bytes * footprint.processes)}"
+    fix = f"Lower host.capacity until {what} or less, or give {room.bound} more."
     return Diagnosis("swap", "warn", found, fix)
 
 

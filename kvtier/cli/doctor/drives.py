@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvtier.cli.doctor.check import Diagnosis
 from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.io.block import is_device
-from kvtier.runtime.machine import nearest_directory
+from kvtier.machine import nearest_directory
 from kvtier.settings import DriveSettings, SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd import capacities

@@ -46,6 +46,8 @@ def check_model(
     tiers = {
         name: (own.capacity * ranks, in_memory) for name, own in (("hbm", settings.hbm), ("host", settings.host)) if own
     }
+    if settings.host and settings.host.path:
+        tiers["host"] = settings.host.capacity, ReplicaLayout(model, chunk_tokens, writers(model, ranks))
     if settings.ssd and (layouts := list(filter(None, map(_store_layout, planned_drives(settings.ssd))))):
         size_bytes = sum(max(live_capacity_bytes(own.segments, own.segment_bytes), 0) for own in layouts)
         tiers["ssd"] = size_bytes, ReplicaLayout(model, chunk_tokens, writers(model, ranks))

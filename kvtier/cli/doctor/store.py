@@ -8,13 +8,13 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from kvtier import machine
 from kvtier.cli.doctor.check import Diagnosis, Severity
 from kvtier.cli.doctor.drives import check_together, existing_layout, planned_drives
 from kvtier.errors import KVTierError
 from kvtier.io.block import BlockDevice, is_device
 from kvtier.placement.base import Streams
 from kvtier.placement.handles import Roles
-from kvtier.runtime import machine
 from kvtier.settings import DriveSettings, SsdSettings, WorkerSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.secret import Secret

@@ -22,9 +22,10 @@ from kvtier.keys import KEY_BYTES, Chain, block_keys, tenant_digest
 from kvtier.policy.purge.coverage import covered_by
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import EVERYTHING, Kind, Target, TargetIndex
-from kvtier.settings import Settings, SharedSettings, SsdSettings
+from kvtier.settings import HostSettings, Settings, SharedSettings, SsdSettings
 from kvtier.settings.url import parse_url
 from kvtier.tiers import secret
+from kvtier.tiers.host_pool.file import existing_capacity
 from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
 @click.option(
-    "--settings", "file", metavar="FILE", help="In place of PATH: purge this file's store and its shared tier."
+    "--settings", "file", metavar="FILE", help="In place of PATH: purge this file's pool, store and shared tier."
 )
 @click.option("--tenant", "tenants", metavar="NAME", multiple=True, help="Its blocks, in every namespace.")
 @click.option("--namespace", "namespaces", metavar="NAME", multiple=True, help="As a BlockCache names it.")
@@ -128,19 +129,24 @@ def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], a
 
 def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
     """Purge the store and the shared tier that a settings file names."""
-    ssd, shared = settings.ssd, settings.shared
-    if ssd is None and shared is None:
-        raise KVTierError("The settings name no store and no shared tier, so nothing can be purged from outside.")
+    ssd, shared, pool = settings.ssd, settings.shared, _existing_pool(settings.host)
+    if ssd is None and shared is None and pool is None:
+        raise KVTierError(
+            "The settings name no store and no shared tier, and no pool of RAM that exists, so nothing can be purged "
+            "from outside."
+        )
     if ssd is not None:
         ssd = ssd.model_copy(update={"capacity": None, "required": True})  # so that no store is made
         if not ssd.paths[1:]:
             with survey.opened(ssd.paths[0]):  # its error is plainer than the engine's
                 pass
-    blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains))
+    blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains, pool))
     servers = shared and str(parse_url(shared.url.get_secret_value()))
     local = {"path": ssd and _where(ssd), "purged_blocks": blocks, "erase": ssd and ssd.erase}
     lines = [f"Purged and erased {blocks} of the blocks at {_where(ssd)}."] if ssd else []
-    if shared is None and not blocks and EVERYTHING not in targets:
+    if pool is not None:
+        lines.append(f"Purged the pool at {pool.path}.")
+    if ssd is not None and shared is None and not blocks and EVERYTHING not in targets:
         lines.append("If you expected some, check the spelling.")
     if shared is not None:
         advice = "" if keys else " If you expected some, check the spelling, and shared.prefix."
@@ -149,12 +155,16 @@ def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain],
 
 
 async def _purge(
-    ssd: SsdSettings | None, shared: SharedSettings | None, targets: list[Target], chains: list[Chain]
+    ssd: SsdSettings | None,
+    shared: SharedSettings | None,
+    targets: list[Target],
+    chains: list[Chain],
+    pool: HostSettings | None = None,
 ) -> tuple[int, int]:
     """Run the purge. Return the number of blocks that it covered in the store, and of keys deleted on the servers."""
     # `Settings(...)` would read the environment. On a serving host, this command would then allocate that server's
     # RAM tiers and write to its trace.
-    engine = Engine(Settings.model_construct(ssd=ssd, shared=shared))
+    engine = Engine(Settings.model_construct(host=pool, ssd=ssd, shared=shared))
     await engine.open()
     try:
         targets = targets + [target for chain in chains for target in await engine.targets_of(chain, 0)]
@@ -164,6 +174,12 @@ async def _purge(
         return blocks, cast("SharedTier", tiers["shared"]).eraser.erased_keys if shared else 0
     finally:
         await engine.close()
+
+
+def _existing_pool(host: HostSettings | None) -> HostSettings | None:
+    """Return settings that open the pool as it is."""
+    capacity_bytes = existing_capacity(host.path) if host and host.path else None
+    return host.model_copy(update={"capacity": capacity_bytes}) if host and capacity_bytes else None
 
 
 def _where(ssd: SsdSettings) -> str:

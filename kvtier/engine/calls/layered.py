@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import KVTierError
+from kvtier.index.block_index import STORED
 from kvtier.keys import Key
 from kvtier.memory.buffers import Buffers
 from kvtier.memory.copier import QUEUED_COPIES, link_between
@@ -93,7 +94,8 @@ class LayeredCopy:
     def hold(self, tiers: Sequence[Tier], position: int, keys: Sequence[Key], dest: Buffers) -> bool:
         """Pin these blocks in the first of some tiers in memory that has them all. Return False if none has."""
         for tier in tiers:
-            if len(slots := tier.blocks.stored(keys)) == len(keys):
+            state, slots = tier.blocks.run(keys)
+            if state == STORED and len(slots) == len(keys):
                 source = tier.memory(slots[:1])
                 assert source is not None
                 self._held.append(_Held(position, Pin(tier, slots), link_between(source, dest)))

@@ -21,6 +21,8 @@ def read_settings(given: object) -> Settings:
         raise KVTierError(f"{source}: vLLM keeps GPU memory for itself. Leave hbm out.")
     if settings.host is not None and settings.host.ttl is not None:
         raise KVTierError(f"{source}: the RAM tier is vLLM's, which has no time to live. Leave host.ttl out.")
+    if settings.host is not None and settings.host.path is not None:
+        raise KVTierError(f"{source}: the RAM tier is vLLM's, which no other server can share. Leave host.path out.")
     if settings.ssd is None and settings.shared is None:
         raise KVTierError(f"{source}: there is no store. Set ssd.path and ssd.capacity, or shared.url.")
     return settings

@@ -148,6 +148,11 @@ class Rules:
         return max([self.floor_ns, *self.times_ns.values()])
 
     @cached_property
+    def stamps(self) -> Mapping[Target, int]:
+        """What tells each rule from an earlier one for its target, on every drive."""
+        return {target: self.times_ns.get(target, number) for target, number in self.numbers.items()}
+
+    @cached_property
     def local_index(self) -> TargetIndex:
         return TargetIndex(self.local_ns)
 

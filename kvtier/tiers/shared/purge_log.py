@@ -16,7 +16,7 @@ from kvtier.policy.purge.coverage import born_before
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import LogPosition, Rules, Target
 from kvtier.tiers.context import TierContext
-from kvtier.tiers.purge_log import Purge, PurgeLog
+from kvtier.tiers.purge_log import Purge, PurgeHistory, PurgeLog
 from kvtier.tiers.shared.purge.entries import NO_STORE, PurgeEntry
 from kvtier.tiers.shared.purge.eraser import ServerEraser
 from kvtier.tiers.shared.purge.log import ServerLog
@@ -83,8 +83,13 @@ class SharedPurgeLog(PurgeLog):
 
     async def catch_up(self) -> None:
         self._follow_store()
-        if self.has_news and (targets := await self._take_news()):
-            await self._purger.remove(targets)
+        if self.has_news and (stamps := await self._take_news()):
+            await self._purger.remove(stamps, stamps=stamps)
+
+    def history(self) -> PurgeHistory | None:
+        """The server's whole log is tried on the blocks at open. So all that matters is that it is the same log."""
+        source = self._log.identity
+        return PurgeHistory(frozenset([source]), {}) if source else None
 
     async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
         """The work goes on in the background if the caller leaves."""
@@ -145,21 +150,23 @@ class SharedPurgeLog(PurgeLog):
             )
         return " ".join(problems) or None
 
-    async def _take_news(self) -> set[Target]:
-        """Return the targets to remove here. The store's own rules must have been read and applied."""
+    async def _take_news(self) -> dict[Target, int]:
+        """Return the targets to remove here, with their stamps. The store's rules must have been read and applied."""
         log, ssd = self._log, self._ssd
         news, past, log.news, log.past = log.news, log.past, [], []
         # A purge that the store has recorded is applied only to blocks from before it. RAM may still have some.
         past += [rule for rule in news if ssd and self._is_in(ssd.rule_store.pages, rule)]
         rules = {rule.target: rule for rule in news if not (ssd and self._is_in(ssd.rule_store.pages, rule))}
         by_time = {rule.target: rule for rule in sorted(past, key=attrgetter("wall_ns"))}
-        rules = self._covering_older_blocks(by_time, self._local.indexes()) | rules
+        older = self._covering_older_blocks(by_time, self._local.indexes())
+        rules = older | rules
         if ssd is not None:
             self._unchecked |= by_time
             self._unrecorded |= {target: rule for target, rule in rules.items() if target not in self._purging}
             if self._unrecorded and (recording := self.record_in_store()) is not None:
                 await asyncio.wait([recording], timeout=_RECORD_TIMEOUT_S)
-        return set(rules)
+        # An old rule that still covers blocks must be applied to a pool, even if that has had it.
+        return {target: 0 if target in older else rule.wall_ns for target, rule in rules.items()}
 
     def record_in_store(self) -> asyncio.Task[None] | None:
         """Start to record in the store what it lacks: rules, and then how far into the log it has got."""

@@ -14,7 +14,7 @@ from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
 from kvtier.keys import Key, Origin, digest
 from kvtier.memory.buffers import Buffers, HostBuffers, zero
-from kvtier.memory.staging import REMOTE_SHARES, Staging
+from kvtier.memory.staging import SMALL_SHARES, Staging
 from kvtier.policy.tiering import Traits
 from kvtier.runtime import clock
 from kvtier.runtime.link_queue import LinkQueue
@@ -62,7 +62,7 @@ class SharedTier(Tier):
         assert settings.shared is not None
         self._stack, self._purger = context.stack, context.purger
         self._tasks, self._released, self._timeout_s = context.tasks, context.released, settings.transfer.timeout
-        self.staging = Staging(REMOTE_SHARES)
+        self.staging = Staging(SMALL_SHARES)
         local = LocalTiers(context.stack, fleet_id(settings))
         self._names, self._cipher = KeyNames(settings.shared.prefix), None
         if secret is not None:

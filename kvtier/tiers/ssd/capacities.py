@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvtier.errors import KVTierError, StoreUnavailable
 from kvtier.io.block import is_device
-from kvtier.runtime.machine import nearest_directory
+from kvtier.machine import nearest_directory
 from kvtier.settings.units import MIB, exact_size
 from kvtier.tiers.ssd.store import directory
 

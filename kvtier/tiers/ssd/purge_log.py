@@ -24,7 +24,7 @@ from kvtier.runtime import clock
 from kvtier.runtime.batching import Batcher
 from kvtier.runtime.shutdown import start_task
 from kvtier.tiers.context import TierContext
-from kvtier.tiers.purge_log import CALLS_TIMEOUT_S, Purge, PurgeLog
+from kvtier.tiers.purge_log import CALLS_TIMEOUT_S, Purge, PurgeHistory, PurgeLog
 from kvtier.tiers.ssd.erase.eraser import DRIVE_FAILED
 from kvtier.tiers.ssd.format.rule_pages import RulePages
 from kvtier.tiers.ssd.member import Member
@@ -124,6 +124,10 @@ class SsdPurgeLog(PurgeLog):
         if len(targets) >= _BULK_TARGETS and (self._polling is None or self._polling.done()):
             self._polling = self._tasks.spawn(self._poll_during_bulk_purge())
 
+    def history(self) -> PurgeHistory:
+        rules, sources = self.pages.rules, frozenset(store.layout.store_id for store in self.tier.stores)
+        return PurgeHistory(sources, rules.stamps, rules.floor_ns or rules.floor)
+
     def check(self, targets: Sequence[Target]) -> None:
         """Refuse a purge that would take more than it names, because the store is still in format 1."""
         if (store := self.tier.store) is None:
@@ -200,11 +204,12 @@ class SsdPurgeLog(PurgeLog):
         targets = {target for member, (_, rules, _) in news.items() for target in rules.since(member.epoch)}
         # A drive itself is out of service until its rules can be read.
         if any(missed != member.missed for member, (_, _, missed) in news.items()):
-            await self._purger.remove([EVERYTHING], spare=self.tier.blocks)
+            await self._purger.remove([EVERYTHING], spare=[self.tier.blocks])
         if any(member.epoch < rules.floor for member, (_, rules, _) in news.items()):
             await self._remove_unconfirmed()
         if targets:
-            await self._purger.remove(targets)
+            stamps = [rules.stamps for _, rules, _ in news.values()]
+            await self._purger.remove(targets, stamps={t: max(own.get(t, 0) for own in stamps) for t in targets})
         return targets
 
     async def _apply_up_to(self, member: Member, epoch: int) -> None:

@@ -15,7 +15,7 @@ from kvtier.policy.purge.rules import Rules
 from kvtier.runtime import clock
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import log_task_failure
-from kvtier.tiers.context import TierContext
+from kvtier.tiers.context import TierContext, drive_staging
 from kvtier.tiers.purge_log import PurgeLog
 from kvtier.tiers.ssd import capacities
 from kvtier.tiers.ssd.attachment import Attacher
@@ -38,7 +38,7 @@ class Roster:
         self._context, self._ssd, self._purge_log = context, context.settings.ssd, purge_log
         self.members = [Member(own, context.settings.transfer) for own in self._ssd.drives()]
         self._attacher = Attacher(context, self.members, self._note_service_change, apply_up_to)
-        self.tier = SsdTier(self.members, self._attacher.index, Staging(), purge_log, self._tick)
+        self.tier = SsdTier(self.members, self._attacher.index, self._new_staging(), purge_log, self._tick)
         self._is_open = False
         self._recovering: asyncio.Task[None] | None = None
         self._said: dict[Member, str] = {}  # the latest problem of each that was logged
@@ -173,6 +173,9 @@ class Roster:
             has_rules = await store.unless_hung(store.rule_store.copy_from(self._rules_of_others(member)))
             member.may_join = bool(has_rules) and member.store is store and not member.is_in_step
 
+    def _new_staging(self) -> Staging:
+        return Staging(drive_staging(self._context.settings))
+
     def _staging(self) -> Staging:
         assert self.tier.staging is not None
         return self.tier.staging
@@ -198,7 +201,7 @@ class Roster:
         for transfer in member.transfers:
             transfer.cancel()
         if member.transfers and not store.drive.in_service and not store.drive.is_idle:
-            self.tier.staging = Staging()  # the stuck batches keep their buffers, which the other drives need
+            self.tier.staging = self._new_staging()  # the stuck batches keep theirs, and the other drives need some
         self._unload(member)
         if why is not None:
             log.warning("The cache goes on without %s for now, because %s.", member.path, why)

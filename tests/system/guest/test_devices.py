@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kvtier import KVTierError
-from kvtier.runtime.machine import kernel_version
+from kvtier.machine import kernel_version
 from kvtier.tiers.ssd.store.device_lock import open_exclusively
 from kvtier.tools.gate.drive import measure
 from tests.support import guest

@@ -18,9 +18,9 @@ from kvtier.io.drive import Command
 from kvtier.io.namespace import Namespace
 from kvtier.io.passthru import PassthruDrive
 from kvtier.io.ring import Ring
+from kvtier.machine import kernel_version
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY
-from kvtier.runtime.machine import kernel_version
 from tests.support import guest
 from tests.support.blocks import BLOCK, KIB, MIB, chain, check, get, open_cache, payloads, put, tier
 from tests.support.emulated import DRIVES

@@ -10,7 +10,8 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from kvtier.runtime import clock, machine, shutdown, workers
+from kvtier import machine
+from kvtier.runtime import clock, shutdown, workers
 from tests.support.fake_time import FakeTime
 
 PROCESS = contextvars.ContextVar("process", default=None)

@@ -75,6 +75,11 @@ class ServerLog:
     def position(self) -> LogPosition | None:
         return self.window.position if self.window.entries else None
 
+    @property
+    def identity(self) -> bytes:
+        """It changes whenever the server has lost or dropped entries. It is empty until the log has been read."""
+        return self._header.salt and self._header.salt + self._header.trimmed.to_bytes(8)
+
     def poll_command(self) -> tuple[int, Command]:
         """Return the number of the last known entry, and a command that reads the log from that entry on."""
         return (start := max(self.window.end - 1, 0)), self._range(start, _PAGE)

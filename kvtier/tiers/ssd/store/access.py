@@ -11,8 +11,8 @@ from kvtier.io.drive import Drive
 from kvtier.io.passthru import PassthruDrive
 from kvtier.io.threads import ThreadDrive
 from kvtier.io.uring import UringDrive
+from kvtier.machine import filesystem_type
 from kvtier.runtime.forks import open_private
-from kvtier.runtime.machine import filesystem_type
 from kvtier.tiers.ssd.store.device import Device
 
 _IN_MEMORY = ("tmpfs", "ramfs")  # newer kernels accept O_DIRECT on these filesystems, and ignore it

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvtier.errors import KVTierError, StoreUnavailable
+from kvtier.machine import filesystem_type
 from kvtier.runtime.forks import private_descriptor
-from kvtier.runtime.machine import filesystem_type
 from kvtier.settings import DriveSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.secret import Secret

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from kvtier.io.block import BlockDevice
 from kvtier.io.drive import Command, Drive
-from kvtier.runtime.machine import kernel_version
+from kvtier.machine import kernel_version
 from kvtier.settings import DriveSettings
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store.device import Device

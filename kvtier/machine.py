@@ -38,6 +38,12 @@ def available_ram_bytes() -> int | None:
     return min(limits, default=None)
 
 
+def memory_limit_bytes() -> int | None:
+    """Return the RAM of this process's container, or else of the machine, if it can be told."""
+    total = _sizes(_PROC / "meminfo").get("MemTotal")
+    return min([limit for _, limit in _cgroup_use()] + ([total] if total else []), default=None)
+
+
 def ram_before_swap() -> Room | None:
     """Return the RAM that is available before the kernel starts to reclaim: a cgroup's memory.high counts too."""
     host, own = _sizes(_PROC / "meminfo"), _own_cgroup()

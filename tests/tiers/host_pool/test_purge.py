@@ -1,0 +1,161 @@
+"""Purges and a pool of RAM, which has several users and outlives them."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+
+from kvtier import KVTierError
+from kvtier.tiers.host_pool import purge_log, rules
+from tests.cli.commands import store_command
+from tests.support.blocks import MIB, chain, get, open_cache, open_tier, put, ssd_cache, until
+from tests.support.host_pools import in_pool, pool_cache
+
+A, B = chain("a", 4), chain("b", 4)
+HBM = {"capacity": MIB, "device": "cpu"}
+
+
+@pytest.fixture(
+    params=[
+        "",
+        "ssd",
+        pytest.param("shared", marks=pytest.mark.valkey),
+        pytest.param("ssd+shared", marks=pytest.mark.valkey),
+    ]
+)
+def below(request, store):
+    """The tiers under the pool."""
+    tiers = {"ssd": {"path": store, "capacity": 16 * MIB}} if "ssd" in request.param else {}
+    return tiers | ({"shared": {"url": request.getfixturevalue("valkey").url}} if "shared" in request.param else {})
+
+
+async def both(cache):
+    await put(cache, A, tenant="gone")
+    await put(cache, B, tenant="kept")
+    assert await cache.flush()
+
+
+async def sources(cache):
+    return [(await get(cache, keys, tenant=tenant)).by_tier for keys, tenant in ((A, "gone"), (B, "kept"))]
+
+
+async def test_a_purge_reaches_every_cache_and_its_own_memory_and_erases_the_bytes(tmpfs, below):
+    async with pool_cache(tmpfs, **below) as one, pool_cache(tmpfs, hbm=HBM, **below) as other:
+        await both(other)
+        await until(lambda: in_pool(tmpfs, A + B) == 8)
+        await one.purge(tenant="gone")
+        assert await other.find(A, tenant="gone") == 0
+        assert await sources(other) == [{}, {"hbm": 4}] and await sources(one) == [{}, {"host": 4}]
+        assert (in_pool(tmpfs, A), in_pool(tmpfs, B)) == (0, 4)
+
+
+async def test_a_cache_that_hears_late_spares_what_was_put_after_the_purge(tmpfs, below):
+    async with pool_cache(tmpfs, **below) as one, pool_cache(tmpfs, **below) as late:
+        await both(late)
+        late._engine.purges.tick = lambda: None
+        await one.purge(tenant="gone")
+        await put(one, A, tenant="gone")
+        assert await sources(late) == await sources(one) == [{"host": 4}] * 2
+    async with pool_cache(tmpfs, **below) as restarted:
+        assert await sources(restarted) == [{"host": 4}] * 2
+
+
+async def test_a_purge_while_nobody_has_the_pool_open_holds(tmpfs, below):
+    async with pool_cache(tmpfs, **below) as cache:
+        await both(cache)
+    async with open_cache(**below) as elsewhere:
+        await elsewhere.purge(tenant="gone")
+    async with pool_cache(tmpfs, **below) as cache:
+        assert await cache.find(A, tenant="gone") == (0 if below else 4)
+        assert await sources(cache) == [{} if below else {"host": 4}, {"host": 4}]
+        await until(lambda: in_pool(tmpfs, A) == (0 if below else 4))
+
+
+@pytest.mark.parametrize("loss", ["forgotten", "replaced", "absent"])
+async def test_a_pool_that_cannot_tell_what_was_purged_is_emptied(tmpfs, store, loss):
+    ssd = {"path": store, "capacity": None if loss == "absent" else 16 * MIB, "required": loss != "absent"}
+    async with pool_cache(tmpfs, ssd=ssd | {"capacity": 16 * MIB}) as cache:
+        await both(cache)
+    async with ssd_cache(store) as elsewhere:
+        await elsewhere.purge(tenant="gone")
+        if loss == "forgotten":
+            await elsewhere.purge(prefix=chain("many", 250), chained=False)
+    if loss != "forgotten":
+        shutil.rmtree(store)
+    async with pool_cache(tmpfs, ssd=ssd) as cache:
+        assert await sources(cache) == [{}, {"ssd": 4} if loss == "forgotten" else {}]
+        await both(cache) if loss != "absent" else None
+    if loss != "absent":
+        async with pool_cache(tmpfs, ssd=ssd) as cache:
+            assert await sources(cache) == [{"host": 4}] * 2
+
+
+@pytest.mark.valkey
+async def test_so_is_one_whose_server_has_lost_its_log(tmpfs, valkey):
+    async with pool_cache(tmpfs, shared={"url": valkey.url}) as cache:
+        await both(cache)
+    valkey("FLUSHALL")
+    async with pool_cache(tmpfs, shared={"url": valkey.url}) as cache:
+        assert await sources(cache) == [{}, {}]
+
+
+async def test_a_put_that_began_before_a_purge_adds_nothing_after_it(tmpfs):
+    async with pool_cache(tmpfs, 8 * MIB) as one, pool_cache(tmpfs, 8 * MIB) as other:
+        keys, purged = chain("long", 2000), asyncio.Event()
+        other._engine.purges.tick = lambda: None
+        turnstile, turns = other._engine._transfers.turnstile, iter([False, True])
+        enter = turnstile.enter
+        turnstile.enter = lambda: purged.wait() if next(turns, False) else enter()
+        putting = asyncio.create_task(put(other, keys, 4096, chained=False, tenant="gone", timeout=0.3))
+        await until(lambda: one.lookup(keys[:1], tenant="gone"))
+        await one.purge(tenant="gone")
+        purged.set()
+        await putting
+        assert not any(await one.sizes(keys, tenant="gone"))
+
+
+async def test_a_purge_whose_maker_died_is_finished_by_the_next_to_open(tmpfs, monkeypatch):
+    async with pool_cache(tmpfs) as cache:
+        await both(cache)
+        with monkeypatch.context() as dying:
+            dying.setattr(purge_log.PoolPurgeLog, "covered", lambda *_: [])
+            dying.setattr(rules.RuleTable, "note_applied", lambda table, _: table.unapplied.clear())
+            await cache.purge(tenant="gone")
+        assert in_pool(tmpfs, A) == 4
+    async with pool_cache(tmpfs) as cache:
+        assert await sources(cache) == [{}, {"host": 4}]
+
+
+async def test_a_cache_that_misses_rules_drops_only_its_own_memory(tmpfs, monkeypatch):
+    monkeypatch.setattr(rules, "RULES", 16)
+    monkeypatch.setattr(purge_log, "_TARGETS_AT_ONCE", 4)
+    async with pool_cache(tmpfs) as one, pool_cache(tmpfs, hbm=HBM) as late:
+        await both(late)
+        late._engine.purges.tick = lambda: None
+        await one.purge(tenant="gone")
+        await one.purge(prefix=chain("many", 40), chained=False)
+        assert await sources(late) == [{}, {"host": 4}]
+
+
+async def test_a_cache_whose_pool_was_replaced_serves_nothing_from_ram(tmpfs, caplog):
+    async with pool_cache(tmpfs / "pool") as old:
+        await both(old)
+        shutil.rmtree(tmpfs / "pool")
+        await asyncio.sleep(0.02)
+        assert await sources(old) == [{"host": 4}] * 2
+        async with pool_cache(tmpfs / "pool") as new:
+            await new.purge(tenant="gone")
+        assert await sources(old) == [{}, {}] and "was replaced" in caplog.text
+        assert not open_tier(old, "host").in_service
+        with pytest.raises(KVTierError, match="could not be recorded in the pool"):
+            await old.purge(tenant="gone")
+
+
+async def test_the_command_purges_a_pool_that_nobody_has_open_and_makes_none(tmpfs, tmp_path):
+    (file := tmp_path / "kv.json").write_text(json.dumps({"host": {"path": str(tmpfs), "capacity": "2MiB"}}))
+    assert "no pool of RAM that exists" in (await store_command("purge", "--settings", file, "--tenant=gone")).stderr
+    async with pool_cache(tmpfs) as cache:
+        await both(cache)
+    assert "Purged the pool" in (await store_command("purge", "--settings", file, "--tenant=gone")).stdout
+    assert (in_pool(tmpfs, A), in_pool(tmpfs, B)) == (0, 4)
