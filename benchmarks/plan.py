@@ -18,6 +18,7 @@ ROUNDS = {
     "scaling": 3,
     "steady": 1,
     "opening": 1,
+    "node": 3,
 }
 """Each suite, which is a module of `suites`, with its rounds in a full run."""
 

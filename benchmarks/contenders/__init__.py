@@ -19,7 +19,7 @@ LIBRARIES = ("LMCache raw block", "LMCache fs_native", "LMCache", "vLLM fs", "SG
 class Variant(NamedTuple):
     store: str
     options: dict[str, Any]
-    suites: tuple[str, ...] = ("throughput", "latency")
+    suites: tuple[str, ...] = ("throughput", "latency", "node")
 
     def open(self, directory: Path, arena: Arena, room: Room) -> Store:
         return self.load()(directory, arena, room, **self.options)
@@ -49,10 +49,10 @@ _PEERS = {
     "LMCache fs_native: 8 MiB of reads in flight": Variant(
         "lmcache_l2.FsNative", {"num_workers": 16, "read_max_bytes_in_flight": 8 * MIB}, _BESIDE_BULK
     ),
-    "vLLM fs: 1 job": Variant("vllm_fs.FsTier", {"jobs": 1}, _BESIDE_BULK),
+    "vLLM fs: 1 job": Variant("vllm_fs.FsTier", {"jobs": 1}, (*_BESIDE_BULK, "node")),
     "vLLM fs: 4 jobs": Variant("vllm_fs.FsTier", {"jobs": 4}),
     "vLLM fs: 16 jobs": Variant("vllm_fs.FsTier", {"jobs": 16}),
-    "SGLang fast_file: 4 readers": Variant("sglang_file.FastFile", {"read_workers": 4}, _ALONE),
+    "SGLang fast_file: 4 readers": Variant("sglang_file.FastFile", {"read_workers": 4}, (*_ALONE, "node")),
     "SGLang fast_file: 16 readers": Variant("sglang_file.FastFile", {"read_workers": 16}),
     "NIXL": Variant("nixl_posix.Posix", {}, _ALONE),
 }

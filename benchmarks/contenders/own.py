@@ -1,4 +1,4 @@
-"""kvtier's SSD tier alone, through `BlockCache`."""
+"""kvtier's SSD tier alone, or its host pool, through `BlockCache`."""
 
 import secrets
 from collections.abc import Sequence
@@ -78,6 +78,15 @@ class KVTier(Store):
 
     async def close(self) -> None:
         await self._cache.close()
+
+
+class Pool(KVTier):
+    """A host pool in the directory, with no SSD."""
+
+    def __init__(self, directory: Path, arena: Arena, room: Room) -> None:
+        Store.__init__(self, directory, arena, room)
+        host = {"path": directory, "capacity": room.blocks * room.block_bytes}
+        self._zero_copy, self._cache = False, kvtier.BlockCache("benchmark", settings(host=host))
 
 
 class Unbounded(KVTier):

@@ -4,6 +4,9 @@ At 2 MiB, calls of 256 MiB go into a full tier and come back, beside `memmove` o
 copy on several threads, so its CPU time is given too. Evicting puts are chains of 128 blocks into a full tier of 4,096.
 LMCache's backend only hands out buffers, so its figure has no copy in it; kvtier's blocks are 64 bytes there, and it
 does copy them. A lookup hashes a Python list of 32,768 tokens, in chunks of 256, and finds them all.
+
+A pool does the same copies as a private tier, and both do some in smaller calls. Attaching is the whole open of a pool of
+8 GiB that is full of 2 MiB blocks, with locking it in RAM and without pinning it for a GPU.
 """
 
 import ctypes
@@ -11,6 +14,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +25,11 @@ from benchmarks import checks, harness
 from benchmarks.contenders import own
 from benchmarks.memory import Arena, Chain, arena_for, in_calls, keys_of
 from benchmarks.plan import Case, Cases, Figures, Plan
-from kvtier.settings.units import KIB, MIB
+from kvtier.settings.units import GIB, KIB, MIB, format_size
 
 BLOCK_BYTES, CALL_BLOCKS, PASSES = 2 * MIB, 128, 3
 TINY_BYTES, PAGE_BYTES, TIER_BLOCKS, CHAINS = 64, 4 * KIB, 4096, 256
+SMALLER_CALLS, MAX_CALLS, POOL_GIB = [(2 * MIB, 1), (192 * KIB, 32), (16 * KIB, 256), (16 * KIB, 1)], 1024, 8
 TOKENS, LOOKUPS = 32768, 200
 
 
@@ -32,7 +37,7 @@ def cases(plan: Plan) -> Cases:
     arena, chains = arena_for(plan), plan.scaled(CHAINS, 4)
     tokens = random.Random(0).choices(range(128_000), k=TOKENS)
     copies = {
-        "kvtier": partial(copies_of_kvtier, arena),
+        **_private_and_pool(arena, BLOCK_BYTES, CALL_BLOCKS),
         "memcpy: by block": partial(copies_of_memcpy, arena, BLOCK_BYTES),
         "memcpy: by call": partial(copies_of_memcpy, arena, min(CALL_BLOCKS * BLOCK_BYTES, arena.half_bytes)),
     }
@@ -40,25 +45,55 @@ def cases(plan: Plan) -> Cases:
     if plan.peers:
         puts["LMCache"], lookups["LMCache"] = partial(puts_of_lmcache, chains), partial(lookup_of_lmcache, tokens)
     yield Case("2 MiB", copies)
+    for block_bytes, call_blocks in SMALLER_CALLS:
+        yield Case(f"{call_blocks} of {format_size(block_bytes)}", _private_and_pool(arena, block_bytes, call_blocks))
+    yield Case("attaching", {"kvtier pool": partial(attaching, arena, plan.scaled(POOL_GIB))})
     yield Case("evicting put", puts)
     yield Case("lookup of 32k tokens", lookups)
 
 
-async def copies_of_kvtier(arena: Arena, directory: Path) -> Figures:
-    slots, put, get = arena.slots(BLOCK_BYTES), checks.Stopwatch(), checks.Stopwatch()
-    # Room for every pass, because ARC keeps what was read in preference to what is new.
-    settings = own.settings(host={"capacity": arena.half_bytes * (PASSES + 1)})
-    async with kvtier.BlockCache("benchmark", settings) as cache:
-        await own.wrap(cache, arena.batch(Chain("filler", BLOCK_BYTES, slots[:CALL_BLOCKS])))
-        for turn in range(PASSES):
-            chains = in_calls(f"pass {turn}", BLOCK_BYTES, slots[turn:] + slots[:turn], CALL_BLOCKS)
-            arena.dest[:] = 0
-            for watch, call, where in ((put, cache.put, chains), (get, cache.get, map(arena.landing, chains))):
-                for batch in list(map(arena.batch, where)):
-                    with watch:
-                        checks.whole(await call(*batch))
-            checks.same(arena.source, arena.dest)
-    return _rates(put, get, PASSES * arena.half_bytes)
+def _private_and_pool(arena: Arena, block_bytes: int, call_blocks: int) -> dict[str, Callable]:
+    work = partial(copies_of_kvtier, arena, block_bytes, call_blocks)
+    return {"kvtier": partial(work, False), "kvtier pool": partial(work, True)}
+
+
+async def copies_of_kvtier(arena: Arena, block_bytes: int, call_blocks: int, is_pool: bool, directory: Path) -> Figures:
+    slots, put, get = arena.slots(block_bytes)[: MAX_CALLS * call_blocks], checks.Stopwatch(), checks.Stopwatch()
+    with harness.scratch("/dev/shm") as place:
+        # Room for every pass, because ARC keeps what was read in preference to what is new.
+        host = {"capacity": len(slots) * block_bytes * (PASSES + 1), "path": place if is_pool else None}
+        async with kvtier.BlockCache("benchmark", own.settings(host=host)) as cache:
+            await own.wrap(cache, arena.batch(Chain("filler", block_bytes, slots[:CALL_BLOCKS])))
+            for turn in range(PASSES):
+                chains = in_calls(f"pass {turn}", block_bytes, slots[turn:] + slots[:turn], call_blocks)
+                arena.dest[:] = 0
+                for watch, call, where in ((put, cache.put, chains), (get, cache.get, map(arena.landing, chains))):
+                    for batch in list(map(arena.batch, where)):
+                        with watch:
+                            checks.whole(await call(*batch))
+                for chain in chains:
+                    arena.verify(chain, arena.landing(chain))
+    return _rates(put, get, PASSES * len(slots) * block_bytes)
+
+
+async def attaching(arena: Arena, size_gib: int, directory: Path) -> Figures:
+    chain, making, opening = (
+        Chain("a", BLOCK_BYTES, arena.slots(BLOCK_BYTES)[:8]),
+        checks.Stopwatch(),
+        checks.Stopwatch(),
+    )
+    with harness.scratch("/dev/shm") as place:
+        settings = own.settings(host={"capacity": size_gib * GIB, "path": place})
+        async with AsyncExitStack() as stack:
+            with making:
+                cache = await stack.enter_async_context(kvtier.BlockCache("benchmark", settings))
+            await own.wrap(cache, arena.batch(chain))
+            checks.whole(await cache.put(*arena.batch(chain)))
+        async with AsyncExitStack() as stack:
+            with opening:
+                cache = await stack.enter_async_context(kvtier.BlockCache("benchmark", settings))
+            checks.whole(await cache.get(*arena.batch(arena.landing(chain))))
+    return {"ms a GiB to make": making.wall_s * 1e3 / size_gib, "ms a GiB to attach": opening.wall_s * 1e3 / size_gib}
 
 
 async def copies_of_memcpy(arena: Arena, piece_bytes: int, directory: Path) -> Figures:
