@@ -138,6 +138,12 @@ TARGETS = (
     ),
     Target("host", "2 MiB", "put GiB/s", "kvtier", families("memcpy"), least=0.85),
     Target("host", "2 MiB", "get GiB/s", "kvtier", families("memcpy"), least=0.85),
+    *(
+        Target("host", case, f"{work} GiB/s", "kvtier pool", families("kvtier"), least=0.9)
+        for case in ("2 MiB", "1 of 2 MiB", "32 of 192 KiB", "256 of 16 KiB", "1 of 16 KiB")
+        for work in ("put", "get")
+    ),
+    Target("host", "attaching", "ms a GiB to attach", "kvtier pool", None, most=10),
     Target("host", "evicting put", "µs a block", "kvtier", families("LMCache"), most=0.2),
     Target("host", "lookup of 32k tokens", "µs", "kvtier", families("LMCache"), most=1),
     *(
@@ -156,5 +162,11 @@ TARGETS = (
     *(
         Target("scaling", grown, "µs an operation", "kvtier 10x", families("kvtier 1x"), most=1.3)
         for grown in ("blocks in RAM", "blocks on the SSD", "requests", "tenants")
+    ),
+    *(
+        Target("node", f"{where}, {size}", f"{work} GiB/s", contender, THE_BEST, least=1)
+        for where, contender in (("RAM", "kvtier pool"), ("flash", ZERO_COPY))
+        for size in ("192 KiB", "2 MiB")
+        for work in ("put", "get")
     ),
 )

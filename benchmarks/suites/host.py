@@ -5,8 +5,8 @@ copy on several threads, so its CPU time is given too. Evicting puts are chains 
 LMCache's backend only hands out buffers, so its figure has no copy in it; kvtier's blocks are 64 bytes there, and it
 does copy them. A lookup hashes a Python list of 32,768 tokens, in chunks of 256, and finds them all.
 
-A pool does the same copies as a private tier, and both do some in smaller calls. Attaching is the whole open of a pool of
-8 GiB that is full of 2 MiB blocks, with locking it in RAM and without pinning it for a GPU.
+A pool does the same copies as a private tier, and both do some in smaller calls. Attaching is the whole open of a
+pool of 4 GiB that is full of 2 MiB blocks. That includes locking it in RAM, but not pinning it for a GPU.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ from kvtier.settings.units import GIB, KIB, MIB, format_size
 
 BLOCK_BYTES, CALL_BLOCKS, PASSES = 2 * MIB, 128, 3
 TINY_BYTES, PAGE_BYTES, TIER_BLOCKS, CHAINS = 64, 4 * KIB, 4096, 256
-SMALLER_CALLS, MAX_CALLS, POOL_GIB = [(2 * MIB, 1), (192 * KIB, 32), (16 * KIB, 256), (16 * KIB, 1)], 1024, 8
+SMALLER_CALLS, MAX_CALLS, POOL_GIB = [(2 * MIB, 1), (192 * KIB, 32), (16 * KIB, 256), (16 * KIB, 1)], 1024, 4
 TOKENS, LOOKUPS = 32768, 200
 
 

@@ -10,6 +10,8 @@ Four workers share a store, and each is replaced when it is killed. Rounds alter
 A store has one drive, or two or three of unequal sizes. Of several, the smallest is *weak*: it is unmounted now and
 then, and for some workers it fails or hangs. Puts and purges go on meanwhile.
 
+Half of the workers share a pool of RAM, a quarter have RAM of their own, and the rest have none.
+
 The seed fixes each worker's choices, and the machine the rest. A failed run leaves its stores behind.
 """
 
@@ -61,6 +63,7 @@ class Run:
     def __init__(self, directory, seed, ssd):
         self.counts, self.disk_share, self.room_share = Counter(), 0.0, 2.0
         self._directory, self._seed, self._ssd = directory, seed, ssd
+        self._pools = tempfile.TemporaryDirectory(prefix="kvtier-kills-", dir="/dev/shm")
         self._choose, self._lives, self._fresh_bytes = random.Random(seed), 0, {}
 
     def run(self, kills):
@@ -91,6 +94,8 @@ class Run:
             f" none lost, but for {counts['missed']} more to {counts['excuses']} evictions\n"
             f"{counts['on several']} kills on several drives, with {counts['unmounts']} unmounts,"
             f" {counts[Event.STRUCK]} failures or hangs, and {counts[Event.UNERASED]} purges that missed a drive\n"
+            f"{counts['from the pool']} blocks hit in a pool of RAM whose users had all been killed, and no page of it"
+            " was lost\n"
             f"{counts['purged']} purged entries: none served\n"
             f"disk use at most {self.disk_share:.2%} of the capacity, room at least {self.room_share:.1%} of a fresh"
             " store's, no locks or stray files"
@@ -98,7 +103,8 @@ class Run:
 
     def _scene(self, name, drives, *, keeps):
         home = self._directory / name
-        return worker.Scene(home, self._store(home, drives), Journal(home / "journal", keeps), keeps)
+        pool = {"path": Path(self._pools.name, name), "capacity": 2 * MIB}
+        return worker.Scene(home, self._store(home, drives), Journal(home / "journal", keeps), keeps, pool)
 
     def _store(self, home, drives):
         """Return the settings of a new store. Each drive is mounted at a directory of its own."""
@@ -169,6 +175,7 @@ class Run:
         for store in scene.paths:
             if (store / "kvtier.store").exists():
                 audit.check_locks(store)
+        self.counts["from the pool"] += aside(worker.check_pool, scene)
         self.counts[Event.CHECKED] += aside(worker.check_all, scene, first)
         journal.follow()
         for store in scene.paths:
@@ -204,6 +211,7 @@ class Run:
             )
         journal.close()
         shutil.rmtree(scene.home)
+        shutil.rmtree(scene.pool["path"], ignore_errors=True)
 
 
 def main(arguments=None):

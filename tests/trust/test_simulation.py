@@ -19,6 +19,7 @@ def test_many_seeds_meet_every_fault_and_keep_every_promise():
     met = {name for result in results.values() for name, count in result.counts.items() if count}
     assert met >= {*LOUD, *SILENT, "power_cut", "kill", "clock_step", "outages", "rewritten_bytes", "flushed_blocks"}
     assert met >= {"exceptions", "repeated_keys", "removed_board", "several_drives", "unmounted", "unerased_purges"}
+    assert met >= {"host_pool", "pool_hits_after_open"}
 
 
 @pytest.mark.slow

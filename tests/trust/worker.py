@@ -12,7 +12,8 @@ import pytest
 
 import kvtier
 from kvtier.io import health
-from tests.support.blocks import MIB, empties, open_cache, open_tier, payload, put, tier
+from tests.support import host_pools
+from tests.support.blocks import MIB, empties, open_cache, open_tier, payload, put, settled, tier, until
 from tests.support.drives import Faults
 from tests.trust.children import require
 from tests.trust.journal import Event, Journal, own_tenant
@@ -28,6 +29,8 @@ class Scene:
     journal: Journal
     keeps: bool
     """Whether what has not been purged always fits in half of the store, so that flushed entries have to hit."""
+    pool: dict
+    """The settings of a pool of RAM, which half of the workers share."""
 
     @property
     def paths(self):
@@ -75,6 +78,16 @@ async def check(cache, scene, entry, *, has_faults=False):
     return hit.blocks
 
 
+async def check_pool(scene):
+    """Read the pool as the dead have left it, and check that none of its room is lost. Return how many blocks hit."""
+    async with open_cache(ssd=scene.ssd, host=scene.pool) as cache:
+        hits = sum([await check(cache, scene, entry) for entry in scene.journal.entries[-200:]])
+        await until(lambda: tier(cache, "host")["processes"] == 1)
+        await settled(cache)
+        host_pools.audit(cache)
+        return min(hits, tier(cache, "host")["hits"])
+
+
 async def check_all(scene, first):
     """Check the entries from `first` on, and a sample of the earlier ones. Return how many blocks hit."""
     entries = scene.journal.entries
@@ -106,7 +119,7 @@ class Worker:
     async def run(self):
         pick = self._choose.choice
         ssd = {"io": pick(["auto", "threads"]), "placement": pick(["phase", "phase", "none", "lifetime"])}
-        cache = open_cache(ssd=ssd | self._scene.ssd, host=pick([None, {"capacity": 4 * MIB}]))
+        cache = open_cache(ssd=ssd | self._scene.ssd, host=pick([None, {"capacity": 4 * MIB}, *[self._scene.pool] * 2]))
         strikes = [self._strike(cache, Faults(pytest.MonkeyPatch()))] if self._has_faults else []
         self._note(Event.OPENING)
         await cache.open()

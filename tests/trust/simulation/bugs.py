@@ -5,6 +5,7 @@ import asyncio
 from kvtier.engine.expiry import Expiry
 from kvtier.io.slices import Slices
 from kvtier.policy.purge.rules import Rules
+from kvtier.tiers.host_pool.entries import PoolEntries
 from kvtier.tiers.ssd.erase.wiper import Wiper
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing import retention
@@ -51,6 +52,10 @@ def rules_not_copied_between_drives(monkeypatch):
     monkeypatch.setattr(Rules, "lacking", lambda *_: {})
 
 
+def pool_reuses_held_blocks(monkeypatch):
+    monkeypatch.setattr(PoolEntries, "claims_of_others", lambda *_: {})
+
+
 SYMPTOMS = {
     no_checksum: "wrong bytes",
     no_flush: "flushed block",
@@ -60,4 +65,5 @@ SYMPTOMS = {
     no_expiry: "was served",
     free_room_taken_for_clean: "still in the store",
     rules_not_copied_between_drives: "purged version",
+    pool_reuses_held_blocks: "wrong bytes",
 }

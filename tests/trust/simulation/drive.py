@@ -173,6 +173,10 @@ class _Open:
             _fail(future, commands)
         self._let_go()
 
+    @property
+    def is_busy(self):
+        return bool(self._running)
+
     def die(self, *, powered):
         self._left, self._powered = True, powered
         self._let_go()

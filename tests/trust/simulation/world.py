@@ -23,6 +23,7 @@ from tests.trust.simulation.drives import Drives
 from tests.trust.simulation.excuses import Excuses
 from tests.trust.simulation.machine import PROCESS, Machine, Process
 from tests.trust.simulation.model import POISON, Model
+from tests.trust.simulation.pool import HostPool
 
 _TIMEOUT_S = 600
 _CALM = {"timeout": 30, "zero_copy": False}
@@ -56,6 +57,8 @@ class World:
             self.counts["several_drives"] += 1
             self.drives.make_unequal_stores()
             monkeypatch.setattr(striping, "_MIN_STRIPE_BYTES", random.choice([4 * KIB, 4 * KIB, 256 * KIB]))
+        self.pool = HostPool(monkeypatch, directory / "pool")
+        self.counts["host_pool"] += "path" in (self.settings["host"] or {})
         self.clients = Clients(machine, self.drives, self.model, random, self.note)
         self.faults = [fault for fault in LOUD if random.random() < 0.35]
         self.faults += random.sample(SILENT, random.choice([0, 0, 0, 1, 4]))
@@ -147,6 +150,7 @@ class World:
             else:
                 process.dead = True
                 self.clients.note_death(process)
+                self.pool.note_kill(process)
         for process in self.everyone if how == "power_cut" else victims if how == "kill" else ():
             for opened in process.drives:
                 opened.die(powered=how == "kill")
@@ -154,6 +158,7 @@ class World:
             self.excuses.before_power_cut()
             for drive in self.drives:
                 drive.cut_power()
+            self.pool.cut_power()
             self.machine.reboot()
 
     async def _audit(self):
@@ -170,6 +175,13 @@ class World:
             await auditor.spawn(self.clients.get(auditor, options=_CALM))
         self.alive.remove(auditor)
         await auditor.spawn(auditor.cache.close())
+        if self.counts["host_pool"]:
+            auditor = await self._open(host=self.settings["host"])
+            for _ in range(6):
+                hit = await auditor.spawn(self.clients.get(auditor, options=_CALM))
+                self.counts["pool_hits_after_open"] += hit.by_tier.get("host", 0)
+            self.alive.remove(auditor)
+            await auditor.spawn(auditor.cache.close())
 
     async def _check_recovery(self):
         """Once the faults are over, nothing stays held, every drive is back, and what has expired is erased."""
@@ -211,6 +223,8 @@ class World:
         process = Process(f"p{len(self.everyone)}")
         ssd = self.settings["ssd"]
         changes["ssd"] = ssd | {"path": self.random.sample(ssd["path"], len(ssd["path"]))}
+        if self.counts["host_pool"] and self.random.random() < 0.2:  # its purges reach the pool only through the store
+            changes.setdefault("host", None)
         process.cache = kvtier.BlockCache(NAMESPACES[0], kvtier.Settings(**self.settings | changes))
         self.everyone.append(process)
         self.alive.append(process)
@@ -251,6 +265,7 @@ class World:
         await asyncio.sleep(20)  # for the last commands
         for drive in self.drives:
             drive.close()
+        self.pool.close()
 
     def _unmount(self):
         if self.drives.away is None:
@@ -302,11 +317,16 @@ def _settings(random, directory):
     """Choose the settings that all of a seed's processes share. Their files lie under `directory`."""
     return {
         "ssd": _ssd_settings(random, directory),
-        "host": random.choice([None, {"capacity": 128 * KIB}, {"capacity": MIB}, {"capacity": MIB, "ttl": 2}]),
+        "host": _host_settings(random, directory),
         "eviction": random.choice(["arc", "arc", "lru", "learned"]),
         "transfer": {"timeout": 2, "when_busy": random.choice(["wait", "wait", "drop"])},
         "quota": {"tenant_share": random.choice([1, 1, 1, 0.4])},
     }
+
+
+def _host_settings(random, directory):
+    host = random.choice([None, {"capacity": 128 * KIB}, {"capacity": MIB}, {"capacity": MIB, "ttl": 2}])
+    return host | {"path": directory / "pool"} if host and random.random() < 0.45 else host
 
 
 def _ssd_settings(random, directory):
