@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu gpu-report cuda-stand-in fdp fdp-all valkey sglang vllm
 .PHONY: bench-vllm bench-vllm-gate bench-vllm-eviction
-.PHONY: lint fetch bench bench-gpu bench-layers bench-sglang bench-gate bench-shared bench-checkpoints
+.PHONY: lint fetch bench bench-gpu bench-layers bench-sglang bench-gate bench-shared bench-checkpoints bench-ranks
 
 # One thread for each model: torch's threads spin while they wait for a core that another test process has.
 test test-pure test-lowest test-slow: export OMP_NUM_THREADS := 1
@@ -139,6 +139,9 @@ bench-gate: $(READY)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
+
+bench-ranks: $(READY)
+	$(BIN)/python -m benchmarks.ranks $(ARGS)
 
 bench-shared: $(READY) $(SERVERS)
 	$(BIN)/python -m benchmarks.shared $(ARGS)

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.columns import Numbers, column, extend, fill, lacking
+from kvtier.columns import Numbers, column, extend, fill, lacking, pick
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import STORED, BlockIndex, Space
+from kvtier.index.chunks import ChunkMembers
 from kvtier.index.tags import Scope
+from kvtier.keys import Key
 from kvtier.policy.reclaim import SegmentFacts, spares
 
 _REWRITE_SHARE = 0.08  # the bytes that reclaim may rewrite for each byte that is put
@@ -30,19 +32,23 @@ class LogBlockIndex(BlockIndex):
     """The index of a log. It also keeps each block's time of last use, and reclaim's balance."""
 
     def __init__(self, capacity_bytes: int, log_bytes: int, policy: Policy, space: Space) -> None:
+        self.chunks = ChunkMembers()
+        self.orphaned: dict[Key, int] = {}
+        """The latest shards that were dropped with their chunks, each with the time of its put."""
+        self.written_elsewhere: set[int] = set()
+        """The pending blocks that another process has written. Their commit counts as no write."""
         self._used_at = column("Q")
         self._now = self._scan_at = self._crowded_until = 0
         self._log_bytes = log_bytes
         self._balance_bytes = self._max_balance_bytes = _MAX_BALANCE * log_bytes
         super().__init__(capacity_bytes, policy, space)
 
-    def commit(self, slots: Sequence[int]) -> None:
-        super().commit(slots)
-        self._credit(_REWRITE_SHARE * sum(self.sizes(slots)))
-
     def touch(self, slots: Sequence[int]) -> None:
         fill(self._used_at, slots, self._now)
         super().touch(slots)
+        if self.chunks:  # the other ranks are about to read their shards, which must not be written over first
+            ends = set(slots).difference(pick(self.tree.parent, slots))
+            self.revive([shard for slot in sorted(ends) for shard in self.chunks.shards(slot)])
 
     def spare_room_bytes(self, scope: Scope) -> int:
         """Once the log has been filled, a spare block would cost wear, and the room of blocks that can still hit."""
@@ -118,6 +124,18 @@ class LogBlockIndex(BlockIndex):
             self._remove(branch)
             self.counters.evictions["reclaim"] += len(branch)
 
+    def _count_writes(self, slots: Sequence[int], size_bytes: int) -> None:
+        if self.written_elsewhere:
+            own = [slot for slot in slots if slot not in self.written_elsewhere]
+            self.written_elsewhere.difference_update(slots)
+            slots, size_bytes = own, sum(self.sizes(own))
+        super()._count_writes(slots, size_bytes)
+        self._credit(_REWRITE_SHARE * size_bytes)
+
+    def _clear(self, slots: Sequence[int]) -> None:
+        self.chunks.leave(slots)
+        super()._clear(slots)
+
     def _credit(self, size_bytes: float) -> None:
         max_bytes = self._max_balance_bytes
         self._balance_bytes = min(max(self._balance_bytes + size_bytes, -max_bytes), max_bytes)
@@ -135,4 +153,5 @@ class LogBlockIndex(BlockIndex):
 
     def _grow(self, extra: int) -> None:
         extend(extra, self._used_at)
+        self.chunks.grow(extra)
         super()._grow(extra)

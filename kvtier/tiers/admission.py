@@ -81,12 +81,16 @@ class Admission:
 
     def must_wait(self, position: int, sizes: Sequence[int]) -> bool:
         """Return whether these blocks have to `wait` before they can be admitted, or else set `refusal`."""
-        if self.drops_when_busy and self.roles.memory:
-            # Blocks stay pinned in RAM until they are written here. Those of other puts may take up half of it.
-            others_bytes = self.tier.blocks.pending_bytes - self.admitted_bytes
-            if others_bytes >= self.roles.memory[-1].blocks.capacity_bytes // 2:
-                self.refusal = MissCause.BUSY
+        if self.is_backlogged():
+            self.refusal = MissCause.BUSY
         return False
+
+    def is_backlogged(self, share: float = 0.5) -> bool:
+        """Blocks stay pinned in RAM until they are written here. Those of other puts may take up this share of it."""
+        if not (self.drops_when_busy and self.roles.memory):
+            return False
+        others_bytes = self.tier.blocks.pending_bytes - self.admitted_bytes
+        return others_bytes >= int(self.roles.memory[-1].blocks.capacity_bytes * share)
 
     async def wait(self, position: int, sizes: Sequence[int]) -> None:
         """Wait until these blocks can be admitted, or set `refusal`."""

@@ -2,6 +2,7 @@
 
 Each block has a key of its own, derived from the store's and its name, and each write a random nonce. So nothing is
 counted that a crash or another process could count again, and GCM's limit of 2³² random nonces holds for each name.
+The nonce of a rank's shard has 64 random bits. So for a shard, the same odds hold for 2¹⁶ writes under one name.
 """
 
 import hmac
@@ -29,11 +30,13 @@ class Cipher:
     def __init__(self, key: bytes) -> None:
         self._key = key
 
-    def encrypt(self, keys: Sequence[Key], source: Sequence[Runs], dest: Sequence[Runs]) -> list[bytes]:
+    def encrypt(
+        self, keys: Sequence[Key], source: Sequence[Runs], dest: Sequence[Runs], nonce_starts: Sequence[bytes] = ()
+    ) -> list[bytes]:
         """Return the seals."""
         seals = []
-        for key, plain, hidden in zip(keys, source, dest, strict=True):
-            nonce = os.urandom(NONCE_BYTES)
+        for key, plain, hidden, fixed in zip(keys, source, dest, nonce_starts or [b""] * len(keys), strict=True):
+            nonce = fixed + os.urandom(NONCE_BYTES - len(fixed))
             encryptor = _Cipher(self._aes(key), modes.GCM(nonce)).encryptor()
             for start, target, length in pair(plain, hidden):
                 encryptor.update_into(MEMORY[start : start + length], MEMORY[target : target + length + _SLACK_BYTES])

@@ -99,6 +99,10 @@ class Put(Call):
         return [run for run in runs if run.tier in self.tiers.roles.memory] if self._hints.ram_only else runs
 
     async def advance(self, position: int) -> int:
+        if self.chain.shard and not self._has_refreshed:  # another rank's loss may have cost this one its prefix
+            self._has_refreshed = True
+            if await self.tiers.refresh():
+                return 0
         if self._prefix and position < self.first and (skipped := self._skip_held(self._prefix, position)):
             return skipped
         runs = self.survey(position)

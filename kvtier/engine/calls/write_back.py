@@ -74,8 +74,9 @@ class WriteBack:
         if epoch := self._epochs.get(pin.tier.name):
             origin = replace(origin, epoch=epoch)
         faults = await pin.tier.write(pin.slots, source, origin, flow)
+        writes = blocks.counters.writes
         pin.commit(faults)
-        blocks.counters.decode_writes += (origin.phase == "decode") * (len(pin) - len(faults))
+        blocks.counters.decode_writes += (origin.phase == "decode") * (blocks.counters.writes - writes)
         for position, reason in faults.items():
             key = origin.chain.keys[origin.first + position]
             blocks.history.note_keys([key], _FAILURES.get(reason, MissCause.IO_ERROR))

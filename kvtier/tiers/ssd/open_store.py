@@ -23,7 +23,7 @@ from kvtier.tiers.context import life_cs
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
 from kvtier.tiers.ssd.erase.wiper import Wiper
-from kvtier.tiers.ssd.format.superblock import PROBE_OFFSET, RESET_ADVICE
+from kvtier.tiers.ssd.format.superblock import FIRST_CLAIM_LOCK, PROBE_OFFSET, RESET_ADVICE
 from kvtier.tiers.ssd.index.board_view import BoardView
 from kvtier.tiers.ssd.index.indexer import RecordIndexer
 from kvtier.tiers.ssd.index.pages import IndexPages
@@ -45,9 +45,12 @@ from kvtier.tiers.ssd.log.writer import LogWriter
 from kvtier.tiers.ssd.sharing.clean import CleanTracker
 from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
+from kvtier.tiers.ssd.sharing.marks import Marks
 from kvtier.tiers.ssd.sharing.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing.retention import Retention
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
+from kvtier.tiers.ssd.sharing.use_ring import UseRing
+from kvtier.tiers.ssd.sharing.verdicts import Verdicts
 from kvtier.tiers.ssd.store.files import StoreFiles
 from kvtier.tiers.ssd.store.meter import WriteMeter
 
@@ -85,9 +88,9 @@ class OpenStore:
     ) -> None:
         settings, cpu, _, _, apply_up_to = context
         layout, timeout_s = files.layout, settings.transfer.timeout
-        self.path, self.layout, self._files = ssd.path, layout, files
+        self.path, self.layout, self.timeout_s, self._files = ssd.path, layout, timeout_s, files
         self._index, self._on_service_change = index, context.on_service_change
-        self._closed = False
+        self.is_closed = False
         self._locks, self._tasks = locks, tasks = files.locks(), Tasks()
 
         # The drive.
@@ -103,6 +106,8 @@ class OpenStore:
         self._retention = retention = Retention(rule_store, locks, context.ages, life_cs(settings))
         self._clean = clean = CleanTracker(layout, files.board, locks)
         erase_lock = SegmentEraseLock(locks, timeout_s)
+        self.use_ring, self.verdicts = UseRing(files.board), Verdicts(files.board.file)
+        self.claims = Marks(files.board.file, FIRST_CLAIM_LOCK)
         self.ledger = None
         if per_day_bytes := ssd.write_budget_per_day:
             burst_bytes = ssd.write_burst or per_day_bytes // _BURSTS_PER_DAY
@@ -116,7 +121,9 @@ class OpenStore:
         self.extents = extents = index.add(layout)
         self.pages = pages = IndexPages(drive, layout, meter, io.handles.index_hint)
         self._board = board = BoardView(files.board, clean, locks, self.paths)
-        self.tailer = tailer = LogTailer(extents, RecordIndexer(extents, retention), pages, board, tasks, apply_up_to)
+        self.indexer = indexer = RecordIndexer(extents, retention)
+        self.tailer = tailer = LogTailer(extents, indexer, pages, board, index.uses, tasks, apply_up_to)
+        index.uses.rings.append(self.use_ring)
 
         # The log. Reclaim has a writer of its own, since the writer of the puts waits for reclaim.
         cipher = _cipher(files)
@@ -141,12 +148,17 @@ class OpenStore:
         discards = ssd.erase == "deallocate" and (can_discard or not files.device)
         self._wiper = Wiper(payloads, layout.segment_bytes, discards=discards, is_file=not files.device)
         eraser = SegmentEraser(extents, pages, retention, clean, erase_lock, self._wiper, cpu)
-        self.erase_scheduler = EraseScheduler(eraser, retention, extents, tailer, board, locks, tasks)
+        self.erase_scheduler = EraseScheduler(eraser, retention, extents, tailer, board, locks, tasks, self.use_ring)
 
     @property
     def in_service(self) -> bool:
         """False during an outage of the drive, and while the latest purge rules cannot be read."""
         return self.drive.in_service and self.rule_store.is_known
+
+    @property
+    def has_company(self) -> bool:
+        """Whether another process has the drive open."""
+        return self._locks.has_company
 
     @property
     def losses(self) -> int:
@@ -225,9 +237,9 @@ class OpenStore:
         return True
 
     async def close(self, *, idle: bool) -> None:
-        if self._closed:
+        if self.is_closed:
             return
-        self._closed, tasks = True, self._tasks
+        self.is_closed, tasks = True, self._tasks
         idle = await tasks.stop(_STOP_TIMEOUT_S) and idle
         if idle:
             last = [
@@ -240,6 +252,10 @@ class OpenStore:
         if self.ledger is not None:
             self.ledger.close()
         self._clean.close()
+        self._index.uses.rings.remove(self.use_ring)
+        self.use_ring.close(idle=idle)
+        self.claims.close()
+        self.verdicts.marks.close()
         self._pause_writers()
         self.drive.close()
         if idle and self.puts.ciphertext is not None:

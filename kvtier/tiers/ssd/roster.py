@@ -55,6 +55,7 @@ class Roster:
             self.join(member, 0)
         await asyncio.gather(*(start_task(self.wait_until_loaded(member)) for member in self.members))
         await self.tier.index.order_by_age()
+        await self.tier.index.drop_broken_chunks()
         # A hung drive may have delayed a cancel, which must be raised while the tier gets closed.
         await asyncio.sleep(0)
         self._is_open = True

@@ -18,25 +18,27 @@ from typing import Any
 
 from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
-from kvtier.keys import Key, Origin
+from kvtier.keys import Chain, Key, Origin
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.memory.staging import Staging
 from kvtier.policy.purge.coverage import disown
 from kvtier.policy.purge.lineage import Place
 from kvtier.policy.striping import Striper
 from kvtier.policy.tiering import Traits
+from kvtier.policy.uses import uses_of
 from kvtier.runtime.shutdown import start_task
-from kvtier.runtime.waiting import wait_uninterrupted
+from kvtier.runtime.waiting import log_task_failure, wait_uninterrupted
 from kvtier.runtime.workers import run_alone
 from kvtier.tiers.admission import Admission, PutInfo
 from kvtier.tiers.base import Links, Tier
 from kvtier.tiers.purge_log import PurgeLog
 from kvtier.tiers.ssd import spread
-from kvtier.tiers.ssd.admission import BudgetAdmission
+from kvtier.tiers.ssd.admission import BudgetAdmission, ShardAdmission
 from kvtier.tiers.ssd.index.store_index import StoreIndex
 from kvtier.tiers.ssd.member import Member
 from kvtier.tiers.ssd.open_store import OpenStore
 from kvtier.tiers.ssd.stats import store_stats
+from kvtier.tiers.ssd.write_once import WriteOnce
 from kvtier.transfer.flow import Flow, Priority
 
 _BATCH_BYTES = 16 << 20
@@ -63,6 +65,8 @@ class SsdTier(Tier):
         self.blocks, self.links = index.blocks, members[0].links
         self._link_sets = {f"ssd{at}" if members[1:] else "ssd": own.links for at, own in enumerate(members)}
         self._striper = Striper[Member]()
+        self._once = WriteOnce(self._write, self.refresh, lambda: self.stores)
+        self._following: asyncio.Task[None] | None = None
         self.stores: list[OpenStore] = []
         """Those of the members that are in step, the oldest first."""
         self.note_members()
@@ -112,6 +116,9 @@ class SsdTier(Tier):
 
     def admission(self, put: PutInfo) -> Admission:
         ledgers = [store.ledger for store in self.stores if store.ledger and (store.in_service or store is self.store)]
+        may_refuse = ledgers or put.settings.transfer.when_busy == "drop"
+        if may_refuse and put.chain and put.chain.shard and (store := self.store) and store.has_company:
+            return ShardAdmission(self, self.name, put, ledgers, store.verdicts)
         return BudgetAdmission(self, self.name, put, ledgers) if ledgers else Admission(self, self.name, put)
 
     def add_namespace(self, namespace: bytes) -> None:
@@ -120,6 +127,11 @@ class SsdTier(Tier):
 
     async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
         assert isinstance(source, HostBuffers)
+        if (store := self.store) and store.has_company:
+            return await self._once.write(store, slots, source, origin, flow)
+        return await self._write(slots, source, origin, flow)
+
+    async def _write(self, slots: list[int], source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
         if self.members[1:]:
             return await spread.write(self._own_members(), self._striper, slots, source, origin, flow)
         if not self.stores or (epoch := self.members[0].epoch_at(origin.epoch)) is None:
@@ -158,6 +170,12 @@ class SsdTier(Tier):
         news = [await own.store.refresh() for own in self._own_members() if own.store and own.is_ready]
         return any(news)
 
+    def share_use(self, chain: Chain, start: int, stop: int, *, is_hit: bool) -> None:
+        for store in self.stores:
+            if store.has_company and store.in_service:
+                return store.use_ring.post(uses_of(chain, start, stop, is_hit=is_hit))
+        return None
+
     async def flush(self) -> bool:
         """A drive that is behind has nothing in the index. What it had not made durable counts among the `losses`."""
         flushes = [start_task(store.flush()) for store in self.stores]
@@ -176,6 +194,12 @@ class SsdTier(Tier):
             if member.store is not None and member.is_loaded:
                 member.store.extents.drop_disowned()
                 member.store.erase_scheduler.tick()
+                member.store.claims.expire()
+                member.store.verdicts.marks.expire()
+        is_following = self._following is not None and not self._following.done()
+        if (store := self.store) and not is_following and (self.index.uses.has_news or self.blocks.chunks):
+            self._following = store.spawn(self._keep_up())
+            self._following.add_done_callback(log_task_failure)
         self._upkeep()
 
     async def close(self, *, idle: bool) -> None:
@@ -184,6 +208,13 @@ class SsdTier(Tier):
 
     def stats(self) -> dict[str, Any]:
         return store_stats(self.members)
+
+    async def _keep_up(self) -> None:
+        """An idle process follows the others too. Later, their uses and their shards might be gone unseen."""
+        await self.index.uses.follow()
+        if self.index.uses.has_unknown or self.blocks.chunks:
+            await self.refresh()
+            self.index.uses.retry(is_last=True)
 
     def _own_members(self) -> list[Member]:
         return [member for member in self.members if member.store in self.stores]

@@ -50,9 +50,9 @@ class Excuses:
             evicted(blocks, slots[(count := admit(blocks, slots, *others)) :])
             return count
 
-        async def watched_secure(ledger, *sizes):
+        async def watched_secure(ledger, *sizes, **options):
             """A ledger that was torn counts as spent, and then flash admits nothing."""
-            if not (granted := await secure(ledger, *sizes)) and not ledger.failing:
+            if not (granted := await secure(ledger, *sizes, **options)) and not ledger.failing:
                 model.excuse_all()
             return granted
 

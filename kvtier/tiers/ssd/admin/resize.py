@@ -187,8 +187,9 @@ class _InDirectory:
 
     def _fit_board(self, layout: Superblock) -> None:
         board = directory.board_path(self.path, layout)
-        if board.is_file() and not board.is_symlink() and board.stat().st_size > board_size_bytes(layout.segments):
-            os.truncate(board, board_size_bytes(layout.segments))
+        size_bytes = board_size_bytes(layout.segments) + layout.uses_bytes(on_device=False)
+        if board.is_file() and not board.is_symlink() and board.stat().st_size > size_bytes:
+            os.truncate(board, size_bytes)
 
 
 def _layout_in(path: Path) -> Superblock:

@@ -23,6 +23,7 @@ from kvtier.tiers.ssd.sharing.erase_lock import PURGING_LOCK
 from kvtier.tiers.ssd.sharing.locks import Locks
 from kvtier.tiers.ssd.sharing.retention import Retention
 from kvtier.tiers.ssd.sharing.rule_store import FleetRules
+from kvtier.tiers.ssd.sharing.use_ring import UseRing
 
 _ROUNDS_PER_LIFE, _SHORTEST_ROUND_S, _LONGEST_ROUND_S = 10, 1.0, 60.0
 _RETRY_S = 10.0
@@ -43,11 +44,12 @@ class EraseScheduler:
         board: BoardView,
         locks: Locks,
         tasks: Tasks,
+        use_ring: UseRing,
     ) -> None:
         self.failures = 0
         self._eraser, self._retention, self._rule_store = eraser, retention, retention.rule_store
         self._extents, self._tailer, self._board, self._locks, self._tasks = extents, tailer, board, locks, tasks
-        self._erasing = asyncio.Lock()
+        self._use_ring, self._erasing = use_ring, asyncio.Lock()
         self._recordings = 0
         self._namespaces: set[bytes] = set()  # those in which this process's time to live erases blocks
         self._spared: set[bytes] = set()  # namespaces whose blocks may have outlived this process's time to live
@@ -113,7 +115,7 @@ class EraseScheduler:
             numbers = self._extents.segments_with(TargetIndex.of(rules.since(rules.erased))) | self._eraser.dirty()
             if problem := await self._erase(sorted(numbers), stuck):
                 return problem
-            return None if await rule_store.note_erased(rules.epoch) else DRIVE_FAILED
+            return None if await self._use_ring.wipe() and await rule_store.note_erased(rules.epoch) else DRIVE_FAILED
 
     def tick(self) -> None:
         """Start whatever is due. Call it every second or so."""

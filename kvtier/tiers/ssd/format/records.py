@@ -2,7 +2,8 @@
 
 The index is a list of records of one size, each with a checksum of its own. A record has three parts: the *description*
 of a block, a header that names the segment's lease, and the place of one extent of the block. In an encrypted store the
-description ends with the block's *seal*, which is its nonce and its authentication tag.
+description ends with the block's *seal*, which is its nonce and its authentication tag. The
+nonce of a rank's shard begins with its chunk's id, also in a store that is not encrypted.
 """
 
 import struct
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from kvtier.keys import NO_KEY, Key, Origin, SideChain
+from kvtier.keys import KEY_BYTES, NO_KEY, Key, Origin, SideChain
 from kvtier.memory.buffers import PAGE_BYTES, Run
 from kvtier.native import with_c_version, with_c_version_if
 from kvtier.tiers.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
@@ -23,6 +24,8 @@ from kvtier.tiers.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
 LEASE, EXTENT, TOMBSTONE = 1, 2, 3
 SEAL_BYTES = 28
 PHASES = {"prefill": 0, "decode": 1}
+SHARD, CHUNK_ID_BYTES = 0x80, 4
+"""The bit in `Record.phase` which says that the nonce begins with a chunk's id, and that id's size."""
 MOVES = 256
 """`Record.copy` counts a block's moves modulo this. Its upper bytes are a random id if the copy has several extents."""
 
@@ -81,6 +84,8 @@ def is_later(moves: int, other: int) -> bool:
 _TYPES = [f"V{code[:-1]}" if code.endswith("s") else f"<{code}" for code in _RECORD.format[1:].split()]
 _ROW = np.dtype({"names": Record._fields, "formats": _TYPES, "itemsize": RECORD_BYTES})
 _SCOPE = np.dtype({"names": ["scope"], "formats": ["V32"], "offsets": [48], "itemsize": RECORD_BYTES})
+_PHASE = _DESCRIPTION.size - SEAL_BYTES - 1
+_CHUNK_NAME = np.r_[_PHASE + 1 : _PHASE + 1 + CHUNK_ID_BYTES, 92:96, 64:72]  # the id, the depth, and half of the tenant
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +143,13 @@ class Records:
         """Return each record's namespace and tenant, as one string of bytes."""
         scopes: list[bytes] = np.frombuffer(self._rows, _SCOPE)["scope"].tolist()
         return scopes
+
+    def chunk_names(self) -> tuple[list[int], list[Key]]:
+        """Return the rows that are of shards, and for each a digest that all shards of its chunk have."""
+        if not (rows := np.flatnonzero(self["phase"] & SHARD)).size:
+            return [], []
+        names = np.frombuffer(self._rows, np.uint8).reshape(-1, RECORD_BYTES)[rows][:, _CHUNK_NAME]
+        return rows.tolist(), np.frombuffer(names.tobytes(), f"V{KEY_BYTES}").tolist()
 
     def each(self) -> list[Record]:
         return list(map(Record._make, self._table().tolist()))
@@ -214,7 +226,16 @@ def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_c
         names = NO_KEY, chain.parent(at), chain.root(at), chain.namespace, chain.tenant
         first = _DESCRIPTION.pack(*names, born, 0, chain.depth(at), origin.epoch, ttl, phase, b"", b"")
         described += describe_blocks(first, chain.keys[at : at + len(own)], own, chain.linked or is_side)
-    return described
+    if chain.shard is None:
+        return described
+    ids = (chain.chunk_id(origin.first + at).to_bytes(8, "little")[:CHUNK_ID_BYTES] for at in range(len(described)))
+    flag = bytes([phase | SHARD])
+    return [own[:_PHASE] + flag + chunk.ljust(SEAL_BYTES, b"\0") for own, chunk in zip(described, ids, strict=True)]
+
+
+def nonce_start(description: bytes) -> bytes:
+    """Return the part of a block's nonce that its description dictates."""
+    return description[_PHASE + 1 : _PHASE + 1 + CHUNK_ID_BYTES] if description[_PHASE] & SHARD else b""
 
 
 @with_c_version

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvtier.memory.buffers import round_up
+from kvtier.memory.buffers import PAGE_BYTES, round_up
 from kvtier.settings.units import GIB
 from kvtier.tiers.ssd.format.superblock import (
     BOARD_ENTRY_BYTES,
@@ -18,10 +18,10 @@ _MANY_SEGMENTS = 1024  # beyond this, larger segments are better: each lease tak
 
 def max_on_device_bytes(layout: Superblock) -> int:
     """Return how far a store on a device can grow in place. Its board lies before the segments, and cannot grow."""
-    segments = (layout.header_bytes - DEVICE_BOARD_OFFSET) // BOARD_ENTRY_BYTES - 1
+    segments = (layout.header_bytes - DEVICE_BOARD_OFFSET - PAGE_BYTES) // BOARD_ENTRY_BYTES - 1  # a page for the uses
     if layout.segment_bytes < GIB:
         segments = min(segments, MAX_SMALL_SEGMENTS)
-    return layout.index_offset(segments + 1) - 1
+    return layout.index_offset(max(segments, layout.segments) + 1) - 1
 
 
 def same_segments_on_device(layout: Superblock, capacity_bytes: int) -> Superblock:

@@ -22,17 +22,20 @@ LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 RULES_OFFSETS, RULES_BYTES = (20 * KIB, 52 * KIB), 12 * KIB
 LEDGER_LOCK = 1 << 40
 """Locks are on byte offsets of the store's file. Byte `n` stands for segment `n`, and all others lie far beyond."""
-USERS_LOCK, DEVICE_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 6)
+USERS_LOCK, DEVICE_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK, USES_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 7)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
 FIRST_ERASER_LOCK = 1 << 41
 FIRST_CLEAN_WRITER_LOCK = 1 << 42
 FIRST_EPOCH_LOCK = 1 << 43
 FIRST_BOARD_LOCK = 1 << 44
+MARK_BYTES = 1 << 60
+FIRST_CLAIM_LOCK, FIRST_VERDICT_LOCK = MARK_BYTES, 2 * MARK_BYTES
 FIRST_TTL_LOCK = 1 << 62
 DEVICE_BOARD_OFFSET = 64 * KIB
 """Where a device's board begins. It goes through the page cache, so it must share no memory page with other data."""
 ENCRYPTED = KNOWN_FEATURES = 1
 BOARD_ENTRY_BYTES = 8
+_MIN_USES_BYTES, _MAX_USES_BYTES = 16 * KIB, 256 * KIB
 
 # The envelope is the magic, the version, and a checksum of the rest of the page that is seeded with the version. Every
 # format has the same, so that any release can tell a newer store from a damaged one.
@@ -84,7 +87,7 @@ class Superblock:
         segment_bytes = _segment_bytes(capacity_bytes - 2 * DEVICE_BOARD_OFFSET)
         if unit_bytes:
             segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * MAX_SMALL_SEGMENTS))
-        board_bytes = board_size_bytes(capacity_bytes // segment_bytes)
+        board_bytes = board_size_bytes(capacity_bytes // segment_bytes) + _uses_bytes(capacity_bytes)
         header_bytes = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET)
         segments = (capacity_bytes - header_bytes) // _stride_bytes(segment_bytes)
         geometry = header_bytes, segment_bytes, segments, _index_pages(segment_bytes)
@@ -127,6 +130,13 @@ class Superblock:
     @property
     def records_per_segment(self) -> int:
         return self.index_pages * RECORDS_PER_PAGE
+
+    def uses_bytes(self, *, on_device: bool) -> int:
+        """Return the size of the board's ring of uses. On a device it has what the tokens leave of the header."""
+        room_bytes = self.header_bytes - DEVICE_BOARD_OFFSET - board_size_bytes(self.segments)
+        return (
+            max(min(_uses_bytes(self.capacity_bytes), room_bytes), 0) if on_device else _uses_bytes(self.capacity_bytes)
+        )
 
     def cost_bytes(self, size_bytes: int) -> int:
         """Return how much of a segment a block uses up. Small ones run out of records before they run out of pages."""
@@ -182,6 +192,11 @@ def filesystem_bytes(capacity_bytes: int) -> int:
 def board_size_bytes(segments: int) -> int:
     """Return the size of a board: a token for each segment, and then one for the purge rules."""
     return (segments + 1) * BOARD_ENTRY_BYTES
+
+
+def _uses_bytes(capacity_bytes: int) -> int:
+    """In a directory, the ring takes at most half of what is left to the filesystem."""
+    return min(_MIN_USES_BYTES + capacity_bytes // (512 * MIB) * PAGE_BYTES, _MAX_USES_BYTES)
 
 
 def _envelop(body: bytes, version: int) -> bytes:

@@ -9,7 +9,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, compress, filterfalse
+from itertools import accumulate, compress, filterfalse, islice
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from kvtier.policy.reclaim import SegmentFacts
 from kvtier.tiers.ssd.format.records import Records
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, Superblock
 from kvtier.tiers.ssd.index import stale
+
+_MAX_ORPHANED = 1 << 14
 
 
 @dataclass(slots=True)
@@ -155,6 +157,12 @@ class ExtentMap(BlockLocations[Segment]):
         self._describe(slots, by_segment, found["checksum"].tolist(), found.seals() if self.seals else ())
         scatter(self.moves, slots, found.moves())
 
+    def join_chunks(self, slots: Sequence[int], found: Records) -> None:
+        """Learn from each block's record of which chunk it is a shard, if of any."""
+        rows, names = found.chunk_names()
+        if rows:
+            self.blocks.chunks.join([slots[row] for row in rows], names)
+
     def unplace(self, slots: Sequence[int], *, reused: Segment | None = None) -> None:
         """Forget where these blocks are: they have moved or left, or they are pending and will not be committed.
 
@@ -169,6 +177,14 @@ class ExtentMap(BlockLocations[Segment]):
         self.blocks.drop(stored := self._stored(slots), cause)
         self.unplace(stored, reused=reused)
         self._unplace_elsewhere(stored)
+
+    def drop_orphans(self, slots: Sequence[int]) -> None:
+        """Forget the shards of broken chunks, so that not even a move which is under way brings them back."""
+        blocks = self.blocks
+        blocks.orphaned.update(zip(map(blocks.table.key, slots), pick(blocks.tags.born_ns, slots), strict=True))
+        for key in list(islice(blocks.orphaned, max(len(blocks.orphaned) - _MAX_ORPHANED, 0))):
+            del blocks.orphaned[key]
+        self.drop(slots, MissCause.OVERWRITTEN)
 
     def remove(self, slots: Sequence[int], cause: MissCause) -> None:
         """Make sure that no key leads to these blocks, stored or pending.

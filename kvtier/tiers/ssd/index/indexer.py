@@ -6,17 +6,19 @@
 - A record that has expired or been purged is never indexed. Its payload is noted as stale.
 """
 
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 
-from kvtier.columns import fill, having, pick
+from kvtier.columns import fill, having, pick, scatter
 from kvtier.index.block_index import PENDING, STORED
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, Run, Runs, round_up
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.tiers.ssd.format.records import MOVES, Lease, Record, Records, is_later
 from kvtier.tiers.ssd.index import stale
+from kvtier.tiers.ssd.index.copies import Copy, identity, joined, whole_copies
 from kvtier.tiers.ssd.index.extents import ExtentMap, Segment
 from kvtier.tiers.ssd.sharing.retention import Mask, Retention, branches_since, on_branches
 
@@ -77,9 +79,42 @@ class RecordIndexer:
             if self._extents.is_current(segment):
                 self.add(segment, found)
 
+    def copies(self, slots: Sequence[int]) -> dict[int, Copy]:
+        """Return the copies of these pending blocks that other processes have written, and that may be served."""
+        extents, retention = self._extents, self._retention
+        current = (pair for pair in self._deferred if retention.rule_store.is_known and extents.is_current(pair[0]))
+        judged = ((segment, found.extents()) for segment, found in current)
+        alive = (
+            (s, found.pick(~retention.dead(found, retention.namespaces, extents.lineage()))) for s, found in judged
+        )
+        return whole_copies(extents, alive, slots)
+
+    def take(self, copies: Mapping[int, Copy]) -> None:
+        """Place pending blocks at those copies. The caller must have them committed before the loop's next turn."""
+        if not copies:
+            return
+        extents, slots, records = self._extents, list(copies), [copy.record for copy in copies.values()]
+        described = Records.described([record.description() for record in records])
+        extents.blocks.tags.write(slots, self._retention.block_tags(described))
+        extents.place(
+            slots, [own.runs for own in copies.values()], [own.checksum for own in records], described.seals()
+        )
+        scatter(extents.moves, slots, [record.copy % MOVES for record in records])
+        extents.join_chunks(slots, described)
+        extents.blocks.written_elsewhere.update(slots)
+        taken = set(map(identity, records))
+        left = (
+            (segment, found.pick([row for row, record in enumerate(found.each()) if identity(record) not in taken]))
+            for segment, found in self._deferred
+        )
+        self._deferred = [(segment, found) for segment, found in left if found]
+
     def _add(self, segment: Segment, found: Records, dead: Mask, at_open: bool) -> None:
         """Index whole new blocks in bulk. Parts of blocks and copies of known ones are `special`, and go one by one."""
         extents, blocks = self._extents, self._extents.blocks
+        if blocks.orphaned and any(found.moves()):
+            puts = zip(found["key"].tolist(), found["born_ns"].tolist(), strict=True)
+            dead = dead | [blocks.orphaned.get(key) == born_ns for key, born_ns in puts]
         if dead.any():
             segment.stale += stale.of_records(found.pick(dead))
             found = found.pick(~dead)
@@ -104,6 +139,7 @@ class RecordIndexer:
             found, keys = found.pick(list(rows.values())), list(rows)
         slots = blocks.adopt(keys, found["size_bytes"].tolist(), found["parent"].tolist())
         blocks.tags.write(slots, self._retention.block_tags(found))
+        extents.join_chunks(slots, found)
         split = {keys.index(key): runs for key, runs in assembled.items() if len(runs) > 1}
         extents.place_records(slots, segment.number, found, split)
         fill(extents.unchecked, moved + slots, at_open)
@@ -150,11 +186,7 @@ class RecordIndexer:
         parts = self._fragments.setdefault(copy, {})
         parts[record.block_page] = extent
         segment.fragments[copy] = note = stale.of_records(Records.described([record.description()]))
-        runs, page = [], 0
-        while page in parts:
-            runs.append(parts[page])
-            page += parts[page][1] // PAGE_BYTES
-        if page * PAGE_BYTES != round_up(record.size_bytes):
+        if not (runs := joined(parts, record.size_bytes)):
             return ()
         del self._fragments[copy]
         for spanned in (self._extents.segment_at(offset) for offset, _ in runs):

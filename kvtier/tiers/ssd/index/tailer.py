@@ -6,6 +6,8 @@ Opening after a kill and following another process are the same job: read the re
 - Segments are read oldest lease first, so a block that reclaim has moved is at its new place before the old one goes.
 - The purges that a record's writer had applied are applied here before the record is indexed. Applied later, they would
   also remove the blocks that were put after them.
+- Other processes' hits are counted before a segment is chosen, since every such choice follows the store first.
+- A shard counts as lost only after one more look at the board, which would show where reclaim has moved it.
 """
 
 import asyncio
@@ -18,6 +20,7 @@ from kvtier.columns import having, lacking, pick
 from kvtier.index.history import MissCause
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
 from kvtier.policy.reclaim import stranded
+from kvtier.policy.shards import LostShard, lost_shards, orphans
 from kvtier.runtime import clock
 from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import Tasks
@@ -26,6 +29,7 @@ from kvtier.tiers.ssd.index.board_view import BoardView
 from kvtier.tiers.ssd.index.extents import ExtentMap, Segment
 from kvtier.tiers.ssd.index.indexer import RecordIndexer
 from kvtier.tiers.ssd.index.pages import IndexPages
+from kvtier.tiers.ssd.index.shared_uses import SharedUses
 
 _SLICE = 256  # how many blocks or segments are handled before the event loop gets a turn
 
@@ -39,6 +43,7 @@ class LogTailer:
         indexer: RecordIndexer,
         pages: IndexPages,
         board: BoardView,
+        uses: SharedUses,
         tasks: Tasks,
         apply_up_to: Callable[[int], Awaitable[None]],
     ) -> None:
@@ -46,12 +51,13 @@ class LogTailer:
         self.lock = asyncio.Lock()
         """Held by whoever reads a segment's records into the index, or starts a lease."""
         self._extents, self._indexer, self._pages, self._board = extents, indexer, pages, board
-        self._tasks, self._apply_up_to = tasks, apply_up_to
+        self._uses, self._tasks, self._apply_up_to = uses, tasks, apply_up_to
+        self._lost_shards: list[LostShard] = []
         self._queued: asyncio.Task[None] | None = None
 
     @property
     def has_news(self) -> bool:
-        return bool(self._board.changes())
+        return bool(self._board.changes() or self._lost_shards)
 
     async def load(self) -> None:
         """Read all records, as the store opens or after `unload`."""
@@ -80,15 +86,29 @@ class LogTailer:
     async def follow(self) -> None:
         """Do what `refresh` does, for a caller that holds `lock`."""
         self._indexer.add_deferred()
-        changes = self._board.changes()
-        await self.catch_up(list(changes))
-        self._board.mark_seen(changes)
+        await self._uses.follow()
+        for _ in range(2):
+            lost, changes = self._lost_shards[:], self._board.changes()
+            await self.catch_up(list(changes))
+            self._board.mark_seen(changes)
+            for start in range(0, len(lost), _SLICE):
+                self._extents.drop_orphans(orphans(self._extents.blocks, lost[start : start + _SLICE]))
+                await asyncio.sleep(0)
+            del self._lost_shards[: len(lost)]
+            if changes:
+                self._uses.retry()
+                await self._uses.follow()
+            if not self._lost_shards:
+                break
 
     async def catch_up(self, numbers: Sequence[int], *, at_open: bool = False) -> None:
         """Read the new records of these segments, whatever the board says."""
         leases: list[Lease] = []
         for start in range(0, len(numbers), _SLICE):
             leases += await asyncio.gather(*map(start_task, map(self._pages.lease, numbers[start : start + _SLICE])))
+        for lease, number in zip(leases, numbers, strict=True):  # first, since new records would hide some losses
+            if lease.number and lease.number != (segment := self._extents.segments[number]).lease:
+                await self._note_lost_shards(segment, lease.number)
         lost: list[bytes] = []
         for lease, number in sorted(zip(leases, numbers, strict=True)):
             segment = self._extents.segments[number]
@@ -102,6 +122,7 @@ class LogTailer:
 
     async def start_lease(self, old: Segment, stream: int, handle: int) -> Segment:
         """Drop a locked segment's blocks and their descendants, and return its state under a new lease."""
+        await self._note_lost_shards(old, clock.wall_ns())
         await self._drop_stranded(await self._vacate(old), even_live=True)
         # Lease numbers only grow: the clock ensures that across a power cut, and the maximum across a clock step.
         # A number that no clock could have given is ignored, since its successor might not fit in a record.
@@ -163,6 +184,14 @@ class LogTailer:
         # copies, and the others their new ones.
         if has_moves and self._board.has_unannounced_records(segment):
             await self._board.ask_all_to_reread(segment)
+
+    async def _note_lost_shards(self, segment: Segment, at_ns: int) -> None:
+        extents = self._extents
+        for start in range(0, len(segment.members), _SLICE) if extents.blocks.chunks else ():
+            if start:
+                await asyncio.sleep(0)
+            slots = extents.residents(segment, segment.members[start : start + _SLICE])
+            self._lost_shards += lost_shards(extents.blocks, slots, at_ns)
 
     async def _vacate(self, segment: Segment) -> list[bytes]:
         """Drop a segment's blocks. Return the keys of those that leave children behind."""

@@ -9,7 +9,7 @@ from kvtier.keys import Origin
 from kvtier.memory.buffers import HostBuffers
 from kvtier.memory.staging import SHARES, Staging
 from kvtier.runtime.link_queue import LinkQueue
-from kvtier.tiers.ssd.format.records import SEAL_BYTES, describe
+from kvtier.tiers.ssd.format.records import SEAL_BYTES, Records, describe, nonce_start
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.log.payloads import WIDEST_BYTES, SsdPayloads
 from kvtier.tiers.ssd.log.writer import AppendBatch, LogWriter
@@ -44,6 +44,8 @@ class PutWriter:
         keys, blocks = origin.chain.keys[origin.first : origin.first + len(slots)], self._extents.blocks
         descriptions = describe(origin, source.sizes, pick(blocks.tags.born_ns, slots), pick(blocks.tags.ttl_cs, slots))
         batch = AppendBatch(slots, keys, descriptions, origin.epoch)
+        if origin.chain.shard is not None:
+            self._extents.join_chunks(slots, Records.described(descriptions))
         async with self._unwritten.turn(sum(source.sizes), flow):
             faults = await (self._append_encrypted if self._cipher else self._append)(batch, source, origin, flow)
         blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
@@ -55,7 +57,8 @@ class PutWriter:
             return dict.fromkeys(range(len(batch.slots)), Reason.FULL)
         try:
             dest, encrypt = staged.buffers, self._cipher.encrypt
-            seals = await self._payloads.compute(encrypt, batch.keys, source.runs, dest.runs, over=dest, flow=flow)
+            arguments = batch.keys, source.runs, dest.runs, list(map(nonce_start, batch.descriptions))
+            seals = await self._payloads.compute(encrypt, *arguments, over=dest, flow=flow)
             sealed = [bare[:-SEAL_BYTES] + seal for bare, seal in zip(batch.descriptions, seals, strict=True)]
             return await self._append(batch._replace(descriptions=sealed), dest, origin, flow)
         finally:

@@ -14,11 +14,12 @@ from functools import partial
 from kvtier.index.block_index import fitting
 from kvtier.io.drive import Command, Drive
 from kvtier.memory.buffers import PAGE_BYTES, aligned, round_up
-from kvtier.policy.admission import GRANT_LIFE_S, Spending, WriteBudget
+from kvtier.policy.admission import GRANT_LIFE_S, BudgetPromises, Spending, WriteBudget
 from kvtier.runtime import clock
 from kvtier.runtime.waiting import Tasks, wait_uninterrupted
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import LEDGER_LOCK, LEDGER_OFFSETS, Superblock
+from kvtier.tiers.ssd.sharing import marks
 from kvtier.tiers.ssd.sharing.locks import Locks
 
 _GRANTS_PER_BURST = 64
@@ -39,6 +40,7 @@ class BudgetLedger:
         self._spending = Spending()  # the ledger's contents when they were last read or written
         self._seen_s = -math.inf
         self._credit_bytes = 0  # what is left of the grant. Index pages are never refused, so they can make it negative
+        self._promises = BudgetPromises(marks.LIFE_S)
         self._warned = self._closed = False
         self._timer: asyncio.TimerHandle | None = None
         self._drawing: asyncio.Task[bool] | None = None
@@ -78,15 +80,40 @@ class BudgetLedger:
         self._closed = True
         self._settle_later()
 
-    async def secure(self, needed_bytes: int, requested_bytes: int = 0) -> bool:
-        """Make the grant cover `needed_bytes`, and `requested_bytes` if possible. Return False if it cannot."""
+    def promise(self, size_bytes: int) -> None:
+        """Note that the ranks are about to draw so much between them."""
+        self._promises.add(size_bytes, self._spending, clock.now_s())
+
+    def free_bytes(self) -> int:
+        """Return what was left in the ledger when it was last read, with the refill since and less the promises."""
+        owed_bytes = self._promises.owed_bytes(self._spending, clock.now_s())
+        return self.budget.available_bytes(self._spending, clock.wall_ns()) - owed_bytes
+
+    async def look(self) -> None:
+        """Read the ledger. It needs no lock, since one of its two pages is always whole."""
+
+        async def load() -> bool:
+            try:
+                await self._load()
+                return True
+            finally:
+                self._drawing = None
+
+        self._drawing = self._drawing or self._tasks.spawn(load())
+        await asyncio.shield(self._drawing)
+
+    async def secure(self, needed_bytes: int, requested_bytes: int = 0, *, is_exact: bool = False) -> bool:
+        """Make the grant cover `needed_bytes`, and `requested_bytes` if possible. Return False if it cannot.
+
+        Unless it `is_exact`, a grant has more for later writes.
+        """
         while not self.covers(needed_bytes):
             if self._drawing is not None:
                 await asyncio.shield(self._drawing)
                 continue
             if clock.now_s() - self._seen_s < _RETRY_S and self.available_bytes() < needed_bytes:
                 return False
-            usual_bytes = min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MAX_GRANT_BYTES)
+            usual_bytes = 0 if is_exact else min(self.budget.burst_bytes // _GRANTS_PER_BURST, _MAX_GRANT_BYTES)
             self._drawing = self._tasks.spawn(
                 self.settle(needed_bytes, max(requested_bytes, needed_bytes) + usual_bytes)
             )

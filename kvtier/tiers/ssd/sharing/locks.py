@@ -3,8 +3,10 @@
 No lock ever needs recovery, because the kernel drops the locks of a process that dies.
 """
 
+import ctypes
 import fcntl
 import io
+import math
 import os
 import struct
 import time
@@ -14,11 +16,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvtier.errors import KVTierError, StoreUnavailable
+from kvtier.runtime import clock
 from kvtier.runtime.forks import keep_private
+from kvtier.runtime.libc import quick_libc
 from kvtier.tiers.ssd.format.superblock import USERS_LOCK
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _MIGRATION_S = 1.0  # for how long another opener may have the store to itself
+_USERS_CHECKED_EVERY_S = 0.01
 
 
 def try_lock(file: io.FileIO, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
@@ -32,6 +37,17 @@ def try_lock(file: io.FileIO, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
 def is_locked_elsewhere(file: io.FileIO, byte: int, count: int = 1) -> bool:
     """Whether another open file has a lock on any of `count` bytes from this one on."""
     return count > 0 and _call(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte, count) != fcntl.F_UNLCK
+
+
+def set_range(file: io.FileIO, kind: int, start: int, stop: int) -> bool:
+    """Lock or unlock some bytes, and keep the GIL meanwhile. Return whether that worked."""
+    return _call_quickly(file, fcntl.F_OFD_SETLK, kind, start, stop) is not None
+
+
+def find_range(file: io.FileIO, kind: int, start: int, stop: int) -> tuple[int, int, int] | None:
+    """Return the kind, start and stop of some lock of another open file that excludes this one. It keeps the GIL."""
+    found = _call_quickly(file, fcntl.F_OFD_GETLK, kind, start, stop)
+    return None if found is None or found[0] == fcntl.F_UNLCK else found
 
 
 def join(file: io.FileIO, where: Path) -> None:
@@ -69,6 +85,15 @@ class Locks:
         self._files = tuple(map(keep_private, files))
         self.held: set[int] = set()
         self._sharers: Counter[int] = Counter()
+        self._has_company, self._company_checked_s = False, -math.inf
+
+    @property
+    def has_company(self) -> bool:
+        """Whether the store has another user, or had one a moment ago. Every hit and every write asks."""
+        if (now_s := clock.now_s()) - self._company_checked_s >= _USERS_CHECKED_EVERY_S:
+            self._company_checked_s = now_s
+            self._has_company = any(find_range(own, fcntl.F_WRLCK, USERS_LOCK, USERS_LOCK + 1) for own in self._files)
+        return self._has_company
 
     def is_free(self, byte: int) -> bool:
         return byte not in self.held and not any(file.closed or is_locked_elsewhere(file, byte) for file in self._files)
@@ -115,6 +140,14 @@ class Locks:
     def abandon(self) -> None:
         """Leave the remaining locks to the kernel, which drops them when the last command has ended."""
         self._files = ()
+
+
+def _call_quickly(file: io.FileIO, command: int, kind: int, start: int, stop: int) -> tuple[int, int, int] | None:
+    flock = ctypes.create_string_buffer(_FLOCK.pack(kind, os.SEEK_SET, start, stop - start, 0), _FLOCK.size)
+    if file.closed or quick_libc.fcntl(file.fileno(), command, flock):
+        return None
+    kind, _, start, length, _ = _FLOCK.unpack(flock.raw)
+    return kind, start, start + length
 
 
 def _call(file: io.FileIO, command: int, kind: int, byte: int, count: int = 1) -> int:

@@ -40,15 +40,15 @@ class StoreFiles:
                 secret.check(layout, key, settings.path)
                 header.repair(device.node, layout)
                 layout = _migrated(device.file, device.node, layout)
-                files = cls(layout, device.file, None, ChangeBoard.on_device(device.node, layout.segments), key, device)
+                board = ChangeBoard.on_device(device.node, layout.segments, layout.uses_bytes(on_device=True))
+                files = cls(layout, device.file, None, board, key, device)
             else:
                 with directory.prepared(settings, key) as layout:
                     store, why_buffered = access.open_file(store_path := settings.path / directory.STORE_NAME)
                     locks.join(undo.enter_context(store), settings.path)
                     layout = _migrated(store, store_path, layout)
-                    board = ChangeBoard.in_file(
-                        board_path := directory.board_path(settings.path, layout), store, layout.segments
-                    )
+                    board_path = directory.board_path(settings.path, layout)
+                    board = ChangeBoard.in_file(board_path, store, layout.segments, layout.uses_bytes(on_device=False))
                 paths = store_path.absolute(), board_path.absolute()
                 files = cls(layout, store, why_buffered, board, key, paths=paths)
             undo.pop_all()
