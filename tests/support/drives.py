@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 from pathlib import Path
 
 from kvtier.tiers.ssd.store import access
@@ -82,5 +83,10 @@ class _Drive:
                 command.errno = faults.errno[kind]
             future.set_result(faults.errno[kind] if kind == "sync" else None)
         else:
-            faults.waiting.append(lambda: issue().add_done_callback(lambda done: future.set_result(done.result())))
+            faults.waiting.append(lambda: issue().add_done_callback(partial(_pass_on, future)))
         return future
+
+
+def _pass_on(future, done):
+    if not future.done():
+        future.cancel() if done.cancelled() else future.set_result(done.result())

@@ -12,7 +12,7 @@ from tests.trust.children import require
 
 _FLOCK = struct.Struct("hhqqi4x")
 _FILL_BYTES, _FILL_CHAIN = 64 * KIB, 4
-_MIN_ROOM_SHARE = 0.97  # where the log wraps moves the count by a segment, which is 1/64
+_ROOM_TOLERANCE = 0.03  # for each drive: where its log wraps moves the count by a segment, which is 1/64
 
 
 def check_disk_use(stores, capacity_bytes):
@@ -72,5 +72,6 @@ async def room_bytes(ssd):
         return _FILL_BYTES * sum(map(cache.lookup, chains))
 
 
-def check_room(held_bytes, fresh_bytes):
-    require(held_bytes >= _MIN_ROOM_SHARE * fresh_bytes, f"room: {held_bytes} bytes, and {fresh_bytes} when fresh")
+def check_room(held_bytes, fresh_bytes, drives=1):
+    least_bytes = (1 - drives * _ROOM_TOLERANCE) * fresh_bytes
+    require(held_bytes >= least_bytes, f"room: {held_bytes} bytes, and {fresh_bytes} when fresh")

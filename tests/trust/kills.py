@@ -152,7 +152,8 @@ class Run:
         remount_s = time.monotonic()
         try:
             while kills or seated:
-                if scene.weak is not None and time.monotonic() > remount_s:
+                # The last store would get another size if it were made while a drive is away.
+                if scene.weak is not None and time.monotonic() > remount_s and any(scene.paths[-1].glob("*.board")):
                     remount_s = time.monotonic() + self._remount(scene) * self._choose.uniform(0.05, 1)
                 for seat in range(SEATS):
                     if kills and seat not in seated:
@@ -197,7 +198,7 @@ class Run:
             self._fresh_bytes[drives] = aside(audit.room_bytes, self._store(self._directory / "fresh", drives))
             shutil.rmtree(self._directory / "fresh")
         held_bytes = aside(audit.room_bytes, scene.ssd)
-        audit.check_room(held_bytes, self._fresh_bytes[drives])
+        audit.check_room(held_bytes, self._fresh_bytes[drives], drives)
         self._check_disk_use(scene)
         self.room_share = min(self.room_share, held_bytes / self._fresh_bytes[drives])
         self.counts.update(journal.counts, stores=1, purged=len(journal.purged))

@@ -105,6 +105,7 @@ class Attacher:
             if store is None:
                 files.close(idle=True)
             else:
+                self.index.maps.remove(store.extents)
                 await store.close(idle=False)
             if not isinstance(error, KVTierError):
                 raise

@@ -33,6 +33,8 @@ class Member:
         self.path = settings.path.absolute()
         self.settings = settings.model_copy(update={"path": self.path})
         self.store: OpenStore | None = None
+        self.leaving: list[OpenStore] = []
+        """Its earlier stores that stay open until the drive has ended their commands."""
         self.store_id: bytes | None = None
         self.problem: KVTierError | None = None
         """Why it is absent."""

@@ -23,7 +23,7 @@ from kvtier.tiers.ssd.member import Member
 from kvtier.tiers.ssd.tier import SsdTier
 
 _COPY_TIMEOUT_S = 5.0  # for a rule to reach a drive that is in step. No call starts meanwhile
-_IDLE_TIMEOUT_S, _POLL_S = 1.0, 0.005
+_IDLE_TIMEOUT_S, _POLL_S, _STUCK_POLL_S = 1.0, 0.005, 0.05
 
 log = logging.getLogger("kvtier")
 
@@ -124,17 +124,27 @@ class Roster:
         """Close a member whose files have gone, which gives their room back to the disk. All that it held is lost."""
         store, blocks = member.store, self.tier.blocks
         assert store is not None
-        self._fall_behind(member, None)
         store.drive.retire("its files were removed or replaced, and it is used again once a store is there")
-        deadline_s = clock.now_s() + _IDLE_TIMEOUT_S
+        self._fall_behind(member, None)
+        transfers = set(member.transfers)
 
         def is_idle() -> bool:
-            return not member.transfers if len(self.members) > 1 else not blocks.pin_count
+            return all(own.done() for own in transfers) if len(self.members) > 1 else not blocks.pin_count
 
-        while not is_idle() and clock.now_s() < deadline_s:
-            await asyncio.sleep(_POLL_S)
+        async def close() -> None:
+            # To close a drive ends the wait for its commands, and their memory would be reused while it has them.
+            while not store.drive.is_idle:
+                await asyncio.sleep(_STUCK_POLL_S)
+            deadline_s = clock.now_s() + _IDLE_TIMEOUT_S
+            while not is_idle() and clock.now_s() < deadline_s:
+                await asyncio.sleep(_POLL_S)
+            await store.tailer.unload()
+            await store.close(idle=is_idle())
+            member.leaving.remove(store)
+
+        member.leaving.append(store)
         await store.tailer.unload()
-        await store.close(idle=is_idle())
+        await asyncio.wait([self._context.tasks.spawn(close())], timeout=_IDLE_TIMEOUT_S)
         member.earlier["outages"] += store.drive.outages
         member.earlier["losses"] += store.losses
         member.note_removed()

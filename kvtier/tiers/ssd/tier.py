@@ -203,7 +203,8 @@ class SsdTier(Tier):
         self._upkeep()
 
     async def close(self, *, idle: bool) -> None:
-        closing = [start_task(member.store.close(idle=idle)) for member in self.members if member.store]
+        stores = [store for member in self.members for store in (member.store, *member.leaving) if store]
+        closing = [start_task(store.close(idle=idle)) for store in dict.fromkeys(stores)]
         await wait_uninterrupted(asyncio.gather(*closing))
 
     def stats(self) -> dict[str, Any]:

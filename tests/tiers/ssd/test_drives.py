@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import mmap
 import os
 import shutil
 
@@ -12,6 +13,8 @@ import kvtier
 from kvtier.integrations.prometheus import Collector
 from kvtier.io import health
 from kvtier.policy.purge.rules import Rules
+from kvtier.tiers.ssd import roster
+from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS
 from kvtier.tiers.ssd.sharing import rule_store
 from tests.cli.commands import OTHER_KEY, key_file, layout_of, store_command, store_json
 from tests.support.blocks import (
@@ -220,6 +223,37 @@ async def test_a_drive_whose_files_are_removed_costs_only_its_own_blocks(paths):
         assert in_service(cache) == [False, True, True] and not paths[0].exists()
         assert tier(cache, "ssd")["blocks"] == sum(on_disk(path, KEYS) for path in paths[1:]) > 12
         assert tier(cache, "host")["blocks"] == in_ram
+
+
+@pytest.mark.parametrize("count", [1, 3])
+async def test_a_hung_drive_that_is_unmounted_keeps_a_callers_memory_until_it_answers(paths, count, monkeypatch):
+    monkeypatch.setattr(roster, "_IDLE_TIMEOUT_S", 0.01)
+    faults = Faults(monkeypatch)
+    await prefilled(paths[:count], 48 * MIB, [KEYS], SIZE)
+    async with cache_on(paths[:count]) as cache:
+        faults.at, faults.hung, member = paths[0], {"read"}, open_tier(cache, "ssd").members[0]
+        buffers = [mmap.mmap(-1, SIZE) for _ in KEYS]
+        getting = asyncio.create_task(cache.get(KEYS, buffers, zero_copy=True))
+        await until(lambda: faults.waiting)
+        unmount(paths[0])
+        while member.store is not None:
+            await cache.find(OTHERS)
+            await asyncio.sleep(0.01)
+        assert faults.waiting and not getting.done()
+        faults.release()
+        await getting
+        await until(lambda: not member.leaving)
+        await settled(cache)
+
+
+async def test_each_try_of_a_damaged_drive_leaves_nothing_behind(paths):
+    await prefilled(paths, 48 * MIB, [])
+    with (paths[0] / "kvtier.store").open("r+b") as file:
+        for offset in RULES_OFFSETS:
+            os.pwrite(file.fileno(), b"damage", offset)
+    async with cache_on(paths) as cache:
+        await (ssd := open_tier(cache, "ssd")).purge_log._roster.recover()
+        assert in_service(cache) == [False, True, True] and len(ssd.index.maps) == 2
 
 
 async def test_drives_are_added_and_removed_with_the_others_blocks_kept(paths, caplog):
