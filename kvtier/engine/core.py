@@ -351,6 +351,7 @@ class Engine(Lifecycle):
             purger=self.purges,
             namespaces=self.expiry.namespaces,
             on_service_change=self._transfers.cancel_stranded_write_backs,
+            on_stuck=self._transfers.give_up_on,
             check_ram=partial(check_ram, settings),
             block_bytes=self._block_bytes,
             device=self.gpus.hbm_device,

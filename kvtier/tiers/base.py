@@ -12,6 +12,7 @@ blocks it is offered. Every tier keeps these rules:
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 from kvtier.errors import Faults
@@ -23,7 +24,7 @@ from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY, Buffers, HostBuffers, leading_runs
 from kvtier.memory.copier import COPY_BYTES
 from kvtier.memory.staging import Staging
-from kvtier.policy.purge.coverage import covered_by, evict
+from kvtier.policy.purge.coverage import covered_by, evict, present
 from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import Target, TargetIndex
 from kvtier.policy.tiering import Traits
@@ -202,6 +203,10 @@ class Pin:
         arrived = self._pending
         self.tier.blocks.commit([s for p, s in enumerate(arrived) if p not in faults] if faults else arrived)
         self._pending = [arrived[position] for position in faults]
+
+    def remove_pending(self) -> None:
+        """Take their keys from the pending blocks, which keep their room until the pin is released."""
+        self.tier.remove(list(compress(self._pending, present(self.tier.blocks, self._pending))), MissCause.DRIVE_OUT)
 
     def shorten(self, count: int) -> None:
         """Release all but the first `count` slots. Call it only before `commit`."""

@@ -1,5 +1,6 @@
 """What a tier is given when it opens."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,8 @@ class TierContext:
     """The digests of the namespaces that the cache serves. More may be appended."""
     on_service_change: Callable[[], None]
     """For the tier to call when its `in_service` has changed."""
+    on_stuck: Callable[[asyncio.Task[Any]], None]
+    """For a tier that stays in service to call with the task whose `read` or `write` a hung device holds."""
     check_ram: Callable[[int], None]
     """Raises unless so many bytes of RAM are available beside the process's own footprint. Any thread may call it."""
     block_bytes: int | None

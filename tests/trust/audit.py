@@ -12,7 +12,7 @@ from tests.trust.children import require
 
 _FLOCK = struct.Struct("hhqqi4x")
 _FILL_BYTES, _FILL_CHAIN = 64 * KIB, 4
-_ROOM_TOLERANCE = 0.03  # for each drive: where its log wraps moves the count by a segment, which is 1/64
+_MIN_ROOM_SHARE = 0.97  # where the log wraps moves the count by a segment, which is 1/64
 
 
 def check_disk_use(stores, capacity_bytes):
@@ -72,6 +72,6 @@ async def room_bytes(ssd):
         return _FILL_BYTES * sum(map(cache.lookup, chains))
 
 
-def check_room(held_bytes, fresh_bytes, drives=1):
-    least_bytes = (1 - drives * _ROOM_TOLERANCE) * fresh_bytes
+def check_room(held_bytes, fresh_bytes):
+    least_bytes = min(_MIN_ROOM_SHARE * fresh_bytes, fresh_bytes - _FILL_CHAIN * _FILL_BYTES)
     require(held_bytes >= least_bytes, f"room: {held_bytes} bytes, and {fresh_bytes} when fresh")

@@ -30,7 +30,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvtier.settings import SsdSettings
-from kvtier.tiers.ssd.store.directory import make_store
+from kvtier.tiers.ssd.store.directory import inspect, make_store
 from tests.support.blocks import MIB
 from tests.trust import audit, worker
 from tests.trust.children import Broken, Child, require
@@ -102,18 +102,15 @@ class Run:
         )
 
     def _scene(self, name, drives, *, keeps):
+        """Each drive is mounted at a directory of its own."""
         home = self._directory / name
         pool = {"path": Path(self._pools.name, name), "capacity": 2 * MIB}
-        return worker.Scene(home, self._store(home, drives), Journal(home / "journal", keeps), keeps, pool)
-
-    def _store(self, home, drives):
-        """Return the settings of a new store. Each drive is mounted at a directory of its own."""
         ssd = self._ssd | {"path": [home / str(number) / "kv" for number in range(drives)], "capacity": CAPACITY_BYTES}
         for path in ssd["path"]:
             path.parent.mkdir(parents=True)
         for drive, size_bytes in zip(SsdSettings(**ssd).drives(), _MADE_AHEAD[drives], strict=False):
             make_store(drive.model_copy(update={"capacity": size_bytes}), erase=False)
-        return ssd
+        return worker.Scene(home, ssd, Journal(home / "journal", keeps), keeps, pool)
 
     def _start(self, scene, seat):
         self._lives += 1
@@ -192,15 +189,20 @@ class Run:
         self.counts["unmounts"] += 1
         return 1.0
 
-    def _retire(self, scene):
-        drives, journal = len(scene.paths), scene.journal
-        if drives not in self._fresh_bytes:
-            self._fresh_bytes[drives] = aside(audit.room_bytes, self._store(self._directory / "fresh", drives))
+    def _check_room(self, store):
+        """Each drive is filled alone. Logs that wrap side by side cut chains at points that differ from run to run."""
+        ssd = self._ssd | {"path": store, "capacity": (size_bytes := inspect(store).capacity_bytes)}
+        if size_bytes not in self._fresh_bytes:
+            self._fresh_bytes[size_bytes] = aside(audit.room_bytes, ssd | {"path": self._directory / "fresh"})
             shutil.rmtree(self._directory / "fresh")
-        held_bytes = aside(audit.room_bytes, scene.ssd)
-        audit.check_room(held_bytes, self._fresh_bytes[drives], drives)
+        audit.check_room(held_bytes := aside(audit.room_bytes, ssd), self._fresh_bytes[size_bytes])
+        self.room_share = min(self.room_share, held_bytes / self._fresh_bytes[size_bytes])
+
+    def _retire(self, scene):
+        journal = scene.journal
+        for store in scene.paths:
+            self._check_room(store)
         self._check_disk_use(scene)
-        self.room_share = min(self.room_share, held_bytes / self._fresh_bytes[drives])
         self.counts.update(journal.counts, stores=1, purged=len(journal.purged))
         if scene.keeps:
             self.counts.update(

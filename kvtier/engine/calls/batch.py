@@ -72,6 +72,7 @@ class Batch:
         """
 
         def ended(task: asyncio.Task[None]) -> None:
+            self._transfers.on_stuck.pop(task, None)
             if not task.cancelled() and (error := task.exception()):
                 (on_error if self.faults is None else log_failure)(error)
             self.fail(Reason.CLOSED if task.cancelled() else Reason.IO_ERROR)
@@ -79,7 +80,13 @@ class Batch:
 
         self.task = self._transfers.tasks.spawn(work, logged=False)
         self.task.add_done_callback(ended)
+        self._transfers.on_stuck[self.task] = self.step_aside
         return self.task
+
+    def step_aside(self) -> None:
+        """Give up the keys of the blocks that have yet to arrive, so that they can be stored again."""
+        for pin in self.pins:
+            pin.remove_pending()
 
     def hand_over(self) -> "Batch":
         """Return a new batch that has taken over this one's pins and cleanups."""

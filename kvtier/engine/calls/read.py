@@ -73,6 +73,10 @@ class Read(Batch):
                 future.set_result(None)
         super().land(faults)
 
+    def step_aside(self) -> None:
+        self._unlist()
+        super().step_aside()
+
     def release(self) -> None:
         if not self._users:
             super().release()

@@ -46,7 +46,8 @@ class Member:
         """Reads its blocks into the index, or takes them out."""
         self.epoch = self.missed = 0
         """Its latest rule that has been applied, and its rule store's `missed` at that time."""
-        self.transfers: set[asyncio.Task[None]] = set()
+        self.transfers: dict[asyncio.Task[None], asyncio.Task[Any] | None] = {}
+        """Its parts of batches, each with the task of the whole batch."""
         self.writing_bytes, self.wrote_s = 0, 0.0
         self.earlier: dict[str, int] = {"outages": 0, "losses": 0}
         """Counts from the stores that it has had before."""
@@ -110,6 +111,6 @@ class Member:
 
     def start(self, transfer: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run its part of a batch. That is cancelled if it falls behind, which frees what waits in its queue."""
-        self.transfers.add(task := start_task(transfer))
-        task.add_done_callback(self.transfers.discard)
+        self.transfers[task := start_task(transfer)] = asyncio.current_task()
+        task.add_done_callback(self.transfers.pop)
         return task

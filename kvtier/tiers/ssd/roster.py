@@ -7,7 +7,8 @@ blocks are read again, and a process that lists only some of the drives still he
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 from kvtier.errors import StoreUnavailable
 from kvtier.memory.staging import Staging
@@ -211,11 +212,19 @@ class Roster:
         self.tier.note_members()
         for transfer in member.transfers:
             transfer.cancel()
+        if member.transfers:
+            store.spawn(self._give_up_on_stuck(dict(member.transfers))).add_done_callback(log_task_failure)
         if member.transfers and not store.drive.in_service and not store.drive.is_idle:
             self.tier.staging = self._new_staging()  # the stuck batches keep theirs, and the other drives need some
         self._unload(member)
         if why is not None:
             log.warning("The cache goes on without %s for now, because %s.", member.path, why)
+
+    async def _give_up_on_stuck(self, transfers: Mapping[asyncio.Task[None], asyncio.Task[Any] | None]) -> None:
+        """A batch that waits for one hung drive would keep its blocks from being stored on, or read from, the rest."""
+        for transfer in (await asyncio.wait(transfers, timeout=_STUCK_POLL_S))[1]:
+            if batch := transfers[transfer]:
+                self._context.on_stuck(batch)
 
     def _unload(self, member: Member) -> None:
         async def unload(loading: asyncio.Task[None] | None) -> None:

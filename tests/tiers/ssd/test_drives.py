@@ -31,7 +31,7 @@ from tests.support.blocks import (
     tier,
     until,
 )
-from tests.support.drives import Faults
+from tests.support.drives import Faults, is_index
 
 SIZE = 128 * KIB
 KEYS, OTHERS = chain("a", 24), chain("b", 24)
@@ -198,6 +198,28 @@ async def test_a_drive_that_goes_out_of_service_costs_only_its_own_blocks(paths,
         await all_ready(cache)
         assert [await held(cache, KEYS, timeout=20), await held(cache, OTHERS, tenant="gone")] == [24, 0]
         await settled(cache)
+
+
+@pytest.mark.parametrize("kind", ["read", "write"])
+@pytest.mark.parametrize("host", [None, {"capacity": "16MiB"}], ids=["alone", "under RAM"])
+async def test_a_batch_that_a_hung_drive_holds_blocks_no_key_and_no_flush(
+    paths, kind, host, quick_breaker, monkeypatch
+):
+    faults, keys = Faults(monkeypatch), KEYS[:6]
+    await prefilled(paths, 192 * MIB, [keys] * (kind == "read"), SIZE)
+    async with cache_on(paths, None, transfer={"timeout": 0.3}, host=host) as cache:
+        faults.at, faults.hung, faults.only = paths[2], {kind}, lambda commands: not is_index(commands)
+        waiting = asyncio.create_task((get if kind == "read" else put)(cache, keys, SIZE, timeout=60))
+        await until(lambda: not in_service(cache)[2] and not tier(cache, "ssd")["drives"][2]["used_bytes"])
+        await asyncio.sleep(0.1)
+        assert faults.waiting and not await cache.flush()
+        assert (await put(cache, keys, SIZE, timeout=20)).blocks == 6 == await held(cache, keys, timeout=20)
+        assert await cache.flush() and sum(on_disk(path, keys) for path in paths[:2]) >= 6
+        faults.release()
+        await waiting
+        await all_ready(cache)
+        await settled(cache)
+        assert (await get(cache, keys, SIZE, timeout=20)).blocks == 6
 
 
 async def test_a_drive_that_hangs_at_the_start_does_not_keep_the_cache_from_opening(paths, quick_breaker, monkeypatch):
