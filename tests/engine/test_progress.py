@@ -40,7 +40,8 @@ def drive(monkeypatch):
 
 @pytest.fixture
 def two_staging_buffers(monkeypatch):
-    monkeypatch.setattr(staging, "SHARES", dict.fromkeys(staging.SHARES, 2 * BLOCK))
+    for use in staging.SHARES:
+        monkeypatch.setitem(staging.SHARES, use, 2 * BLOCK)
 
 
 async def hold_every_staging_buffer(cache, drive):
