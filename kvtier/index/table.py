@@ -44,9 +44,11 @@ class KeyTable:
     def key(self, slot: int) -> Key:
         return _HALVES.pack(self._low[slot], self._high[slot])
 
-    def keys(self, slots: Sequence[int]) -> list[Key]:
-        """Slot 0 has `NO_KEY`."""
-        return list(map(_HALVES.pack, pick(self._low, slots), pick(self._high, slots)))
+    def packed_keys(self, slots: Sequence[int]) -> bytes:
+        """Return the keys one after the other. Slot 0 has `NO_KEY`."""
+        halves = [0] * (2 * len(slots))
+        halves[::2], halves[1::2] = pick(self._low, slots), pick(self._high, slots)
+        return struct.pack(f"<{len(halves)}Q", *halves)
 
     def original_key(self, slot: int) -> Key:
         """Return the key under which a slot was added, even if that is hidden now."""

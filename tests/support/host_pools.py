@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvtier.index.digests import as_digests
 from kvtier.tiers.host_pool.file import NAME
 from kvtier.tiers.host_pool.tables import Word
 from tests.support.blocks import MIB, open_cache, open_tier, payload
@@ -47,4 +48,4 @@ def audit(cache):
     spare = tables.spare_entries[: tables.words[Word.SPARE_ENTRIES]].tolist()
     assert sorted(used + spare) == list(range(1, tables.words[Word.ENTRIES] + 1))
     assert tables.words[Word.USED_BYTES] == sum(blocks.cost(tables.size[entry]) for entry in used) == blocks.used_bytes
-    assert len(blocks.stored(entries.read(used, 0).keys)) == len(used) == blocks.stored_count
+    assert len(blocks.stored(as_digests(entries.read(used, 0).keys).tolist())) == len(used) == blocks.stored_count

@@ -6,6 +6,7 @@ still alive. Whoever frees an entry first sees it dead, and then checks that nob
 other's write.
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -14,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.columns import fill, having, pick, pick_bytes, scatter, scatter_bytes
+from kvtier.columns import extremes, fill, having, pick, pick_bytes, scatter, scatter_bytes
 from kvtier.index.tags import BlockTags
-from kvtier.keys import KEY_BYTES, Key
+from kvtier.keys import KEY_BYTES
 from kvtier.memory.buffers import PAGE_BYTES, Runs, padded_sizes, zero, zero_padding
 from kvtier.runtime import clock
 from kvtier.runtime.libc import quick_libc
@@ -37,8 +38,9 @@ _CLEAR_PAGES = 512  # in one turn with the lock
 class Described(NamedTuple):
     """What the entries of some blocks say."""
 
-    keys: Sequence[Key]
-    parents: Sequence[Key]
+    keys: bytes
+    """One after the other, as are the `parents`."""
+    parents: bytes
     sizes: Sequence[int]
     tags: BlockTags
     until_ns: Sequence[int]
@@ -68,8 +70,8 @@ class PoolEntries:
         self._seat.announce(lost)
         return held
 
-    def kill(self, entries: Sequence[int]) -> None:
-        """Mark entries as dead. They must be held. The caller announces them."""
+    def kill_orphans(self, entries: Sequence[int]) -> None:
+        """Mark as dead the entries that a dead process holds. It may not have got as far as checking them."""
         found = zip(entries, pick(self.tables.serial, entries), strict=True)
         dead = {entry: serial | DEAD for entry, serial in found if serial and not serial & DEAD}
         scatter(self.tables.serial, dead, dead.values())
@@ -84,9 +86,10 @@ class PoolEntries:
     def read(self, entries: Sequence[int], now_ns: int) -> Described:
         """The answer is right for those entries whose serial number is the same afterwards as it was before."""
         tables = self.tables
-        keys, parents = (_each(own, KEY_BYTES, entries) for own in (tables.keys, tables.parents))
+        keys, parents = (pick_bytes(own, KEY_BYTES, entries) for own in (tables.keys, tables.parents))
         numbers = (pick(own, entries) for own in (tables.depth, tables.born_ns, tables.ttl_cs))
-        scopes, roots = _each(tables.scopes, 2 * KEY_BYTES, entries), pick_bytes(tables.roots, KEY_BYTES, entries)
+        scopes = np.frombuffer(pick_bytes(tables.scopes, 2 * KEY_BYTES, entries), f"V{2 * KEY_BYTES}").tolist()
+        roots = pick_bytes(tables.roots, KEY_BYTES, entries)
         tags = BlockTags(scopes, roots, next(numbers), next(numbers), next(numbers), now_ns)
         return Described(keys, parents, pick(tables.size, entries), tags, pick(tables.until_ns, entries))
 
@@ -135,20 +138,18 @@ class PoolEntries:
 
     def add(self, blocks: Described, cost_bytes: int) -> tuple[list[int], list[int]]:
         """Give blocks pages and pending entries, which this seat holds. Return those, and their serial numbers."""
-        tables, words, tags, count = self.tables, self._words, blocks.tags, len(blocks.keys)
+        tables, words, tags, count = self.tables, self._words, blocks.tags, len(blocks.sizes)
         spare, highest = words[Word.SPARE_ENTRIES], words[Word.ENTRIES]
         reused = min(spare, count)
-        entries = tables.spare_entries[spare - reused : spare].tolist() + list(
-            range(highest + 1, highest + 1 + count - reused)
-        )
+        entries = [*tables.spare_entries[spare - reused : spare], *range(highest + 1, highest + 1 + count - reused)]
         words[Word.SPARE_ENTRIES], words[Word.ENTRIES] = spare - reused, highest + count - reused
         words[Word.USED_BYTES] += cost_bytes
         scatter(tables.first_page, entries, self._heap.take(blocks.sizes))
         if padded_sizes(blocks.sizes) is not blocks.sizes:
             # The rest of a last page would keep an earlier block's bytes, where no purge of it could clear them.
             zero_padding(self.runs(entries, blocks.sizes))
-        scatter_bytes(tables.keys, KEY_BYTES, entries, b"".join(blocks.keys))
-        scatter_bytes(tables.parents, KEY_BYTES, entries, b"".join(blocks.parents))
+        scatter_bytes(tables.keys, KEY_BYTES, entries, blocks.keys)
+        scatter_bytes(tables.parents, KEY_BYTES, entries, blocks.parents)
         scatter_bytes(tables.scopes, 2 * KEY_BYTES, entries, b"".join(tags.scopes))
         scatter_bytes(tables.roots, KEY_BYTES, entries, tags.roots)
         for table, values in (
@@ -170,20 +171,17 @@ class PoolEntries:
     def free(self, entries: Sequence[int]) -> tuple[list[int], set[int]]:
         """Free those of the entries that are dead and that no other seat holds. Return those, and the held ones."""
         tables, words = self.tables, self._words
-        dead = list(compress(entries, [serial & DEAD for serial in pick(tables.serial, entries)]))
+        dead = list(compress(entries, map(DEAD.__and__, pick(tables.serial, entries))))
         fence()
         held = {entry for entry, claim in self.claims_of_others(dead).items() if claim == HELD}
         if freed := [entry for entry in dead if entry not in held] if held else dead:
             fill(tables.serial, freed, 0)
             fence()
             self._heap.give(pick(tables.first_page, freed))
-            words[Word.USED_BYTES] -= sum(map(self.cost, pick(tables.size, freed)))
+            words[Word.USED_BYTES] -= self._cost_of(freed)
             spare = words[Word.SPARE_ENTRIES]
-            scatter(tables.spare_entries, range(spare, spare + len(freed)), freed)
+            tables.spare_entries[spare : spare + len(freed)] = array("I", freed)
             words[Word.SPARE_ENTRIES] = spare + len(freed)
-            for table in (tables.keys, tables.parents, tables.roots, tables.scopes):
-                width = len(table) // len(tables.serial)
-                scatter_bytes(table, width, freed, bytes(width * len(freed)))
         return freed, held
 
     def clear_some(self) -> bool:
@@ -194,6 +192,17 @@ class PoolEntries:
             left -= found[1]
         return left < _CLEAR_PAGES
 
+    def clear_names(self) -> None:
+        """Fill the keys and the owners in the free entries with zeros."""
+        tables = self.tables
+        spare = np.frombuffer(tables.spare_entries, np.uint32, self._words[Word.SPARE_ENTRIES])
+        for table in (tables.keys, tables.parents, tables.roots, tables.scopes):
+            np.frombuffer(table, np.uint64).reshape(len(tables.serial), -1)[spare] = 0
+
+    def _cost_of(self, entries: Sequence[int]) -> int:
+        low, high = extremes(self.tables.size, entries)
+        return self.cost(low) * len(entries) if low == high else sum(map(self.cost, pick(self.tables.size, entries)))
+
     def _mend(self) -> None:
         """Work out from the entries all else that the lock guards."""
         tables, words = self.tables, self._words
@@ -201,10 +210,5 @@ class PoolEntries:
         used, spare = (np.flatnonzero(serials) + 1).tolist(), (np.flatnonzero(serials == 0) + 1).tolist()
         self._heap.rebuild(pick(tables.first_page, used))
         scatter(tables.spare_entries, range(len(spare)), spare)
-        words[Word.SPARE_ENTRIES], words[Word.USED_BYTES] = len(spare), sum(map(self.cost, pick(tables.size, used)))
+        words[Word.SPARE_ENTRIES], words[Word.USED_BYTES] = len(spare), self._cost_of(used)
         self._seat.announce_all()
-
-
-def _each(table: bytearray, width: int, entries: Sequence[int]) -> list[bytes]:
-    found: list[bytes] = np.frombuffer(pick_bytes(table, width, entries), f"V{width}").tolist()
-    return found

@@ -64,7 +64,7 @@ class Heap:
     def runs(self, firsts: Sequence[int], sizes: Sequence[int], address: int) -> list[Runs]:
         """Return where these blocks lie, if the pages are mapped at `address`. The caller must hold them."""
         base = address - PAGE_BYTES
-        runs: list[Runs] = list(zip(zip([base + first * PAGE_BYTES for first in firsts], sizes, strict=True)))
+        runs: list[Runs] = [((base + first * PAGE_BYTES, size),) for first, size in zip(firsts, sizes, strict=True)]
         for at, first in enumerate(firsts) if having(self._following, firsts) else ():
             page, left_bytes, own = first, sizes[at], list[Run]()
             while page:

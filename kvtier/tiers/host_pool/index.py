@@ -178,11 +178,8 @@ class PoolIndex(Replica):
         """Give this process's new blocks their entries."""
         if not slots:
             return
-        now_ns, table = self._ages.now_ns(), self.table
-        keys = table.keys(slots)
-        parents = pick(self.tree.parent, slots)
-        parent_keys = table.keys(parents[:1]) + keys[:-1] if parents[1:] == slots[:-1] else table.keys(parents)
-        tags, until_ns = self.tags.read(slots, now_ns), pick(self.tags.until_ns, slots)
+        keys, parent_keys = self.table.packed_keys(slots), self.table.packed_keys(pick(self.tree.parent, slots))
+        tags, until_ns = self.tags.read(slots, 0), pick(self.tags.until_ns, slots)
         entries, serials = self._entries.add(
             Described(keys, parent_keys, self.sizes(slots), tags, until_ns), sum(self.costs(slots))
         )
@@ -190,7 +187,6 @@ class PoolIndex(Replica):
         fill(self._held, slots, True)
         is_spare = self.sides is not None and self.sides.marks[slots[0]] & SPARE
         self._note_use(slots, Use.SPARE if is_spare else Use.PUT)
-        self._settle_soon(slots)
 
     @property
     def free_bytes(self) -> int:
@@ -229,6 +225,8 @@ class PoolIndex(Replica):
 
     def _count_foreign_claims(self) -> None:
         """Give each block that another process claims a reference, so that the policy passes over it."""
+        if not self._reclaimed:
+            return
         entries, self._reclaimed = having(self._slot, self._reclaimed), set()
         claims = self._entries.claims_of_others(entries)
         slots = pick(self._slot, entries)
@@ -248,11 +246,12 @@ class PoolIndex(Replica):
         self._unref(reserved)
         return bool(reserved)
 
-    def _hold(self, slots: Sequence[int]) -> list[int]:
+    def _hold(self, slots: Sequence[int], *, settles: bool = True) -> list[int]:
         """Hold these slots' entries. Return the slots whose blocks turn out to have gone."""
         if self._is_closed or not (wanted := lacking(self._held, slots)):
             return []
-        self._settle_soon(wanted)
+        if settles:
+            self._settle_soon(wanted)
         if (held := self._entries.hold(pick(self._entry, wanted), pick(self._serial, wanted))) is None:
             fill(self._held, wanted, True)
             return []
@@ -263,10 +262,10 @@ class PoolIndex(Replica):
         """Remove these slots' blocks from the pool, unless they have gone already."""
         if self._is_closed:
             return
-        self._hold(slots)
+        self._hold(slots, settles=False)
         held = having(self._held, slots)
-        self._entries.kill(entries := pick(self._entry, held))
-        scatter(self._serial, held, [serial | DEAD for serial in pick(self._serial, held)])
+        scatter(self._serial, held, serials := list(map(DEAD.__or__, pick(self._serial, held))))
+        scatter(self._tables.serial, entries := pick(self._entry, held), serials)
         self._dead.update(pick(self._entry, slots))
         self._unannounced += entries
 
@@ -300,7 +299,7 @@ class PoolIndex(Replica):
     def announce(self) -> None:
         if self._unannounced and not self._is_closed:
             entries, self._unannounced = self._unannounced, []
-            self._seat.announce(list(dict.fromkeys(entries)))
+            self._seat.announce(entries)
 
     def _settle_soon(self, slots: Sequence[int]) -> None:
         self._unsettled += slots

@@ -16,6 +16,7 @@ import numpy as np
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import PENDING, STORED, BlockIndex, Space
+from kvtier.index.digests import as_digests
 from kvtier.index.history import MissCause
 from kvtier.index.sides import SPARE
 from kvtier.index.tags import NEVER
@@ -140,9 +141,10 @@ class Replica(BlockIndex, Space):
         """Add the blocks of these entries, as pending and not yet live. Return their slots."""
         if not (blocks := self._read_steadily(serials, now_ns := self._ages.now_ns())):
             return []
+        keys, parents = as_digests(blocks.keys).tolist(), as_digests(blocks.parents).tolist()
         # A key gets a new entry only after its old one has died.
-        self._lose(having(self._entry, self.table.find_all(blocks.keys)))
-        slots = self.adopt(blocks.keys, blocks.sizes, blocks.parents, state=PENDING)
+        self._lose(having(self._entry, self.table.find_all(keys)))
+        slots = self.adopt(keys, blocks.sizes, parents, state=PENDING)
         self._bind(slots, list(serials), list(serials.values()))
         self.tags.write(slots, blocks.tags)
         if min(blocks.until_ns) < NEVER:

@@ -123,7 +123,7 @@ class HostPoolTier(Tier):
         return {}
 
     async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:
-        return await super().read_headers(self.blocks.table.keys(self.blocks.held(keys)), size_bytes)
+        return await super().read_headers(list(map(self.blocks.table.key, self.blocks.held(keys))), size_bytes)
 
     async def refresh(self) -> bool:
         return self.blocks.follow()
@@ -146,6 +146,7 @@ class HostPoolTier(Tier):
                 is_all_free = self.blocks.free_dead()
                 self.blocks.announce()
                 if not self._entries.clear_some():
+                    self._entries.clear_names()
                     return is_all_free
         return False
 
@@ -191,7 +192,7 @@ class HostPoolTier(Tier):
         self._polling = asyncio.get_running_loop().call_later(delay_s, self._poll)
 
     def _free_the_dead(self) -> None:
-        self._seat.free_the_dead(self._context.ages.now_ns(), self._entries.kill)
+        self._seat.free_the_dead(self._context.ages.now_ns(), self._entries.kill_orphans)
 
     def _follow_clock(self) -> None:
         """A step back of the wall clock must not make the blocks younger to a process that starts afterwards."""

@@ -143,6 +143,26 @@ def test_with_mla_one_rank_writes_and_all_read(tmp_path):
         assert writes[0] >= 25 and writes[1] == 0
 
 
+def test_two_ranks_on_one_pool_and_two_drives_hit_from_both_after_a_kill(tmp_path, tmpfs):
+    def hits(tier):
+        return [server.metric("kvtier_hit_blocks_total", tier=tier, tp_rank=rank) for rank in "01"]
+
+    drives = [str(tmp_path / name) for name in ("nvme0", "nvme1")]
+    settings = {"host": {"path": str(tmpfs), "capacity": "1MiB"}, "ssd": {"path": drives}}  # RAM for two prompts
+    arguments, prompts = (*_TWO_RANKS, *backend_flags(tmp_path, settings)), [prompt(seed) for seed in range(4)]
+    with tiny(tmp_path, "mha", *arguments) as server:
+        first = [server.again(tokens) for tokens in prompts]
+        wait_for(lambda: min(by_rank(server, "kvtier_written_blocks_total")) >= 25 * len(prompts))
+        assert all(server.metric("kvtier_flash_written_bytes_total", drive=drive) > 200_000 for drive in drives)
+    with tiny(tmp_path, "mha", *arguments) as server:
+        latest = server.generate(prompts[-1])
+        assert latest.from_storage == HIT and latest.agrees_with(first[-1], 1e-4)
+        wait_for(lambda: (hits("host"), hits("ssd")) == ([24, 24], [0, 0]))
+        oldest = server.again(prompts[0])
+        assert oldest.from_storage == HIT and oldest.agrees_with(first[0], 1e-4)
+        wait_for(lambda: min(hits("ssd")) > 0)
+
+
 def test_a_sliding_windows_pool_is_restored_with_the_kv(tmp_path):
     with tiny(tmp_path, "window", *backend_flags(tmp_path)) as server:
         tokens = prompt(0)

@@ -49,6 +49,18 @@ def test_a_restarted_engine_hits_and_generates_the_same_tokens(kind, ranks, tmp_
         assert wiped.cached == HIT and wiped.tokens != cold.tokens
 
 
+def test_two_replicas_on_two_drives_hit_each_others_rows_before_and_after_a_restart(tmp_path):
+    model, drives = save_tiny(tmp_path / "model", "full"), [str(tmp_path / name) for name in ("nvme0", "nvme1")]
+    settings = {"ssd": {"path": drives}}
+    with with_kvtier(model, tmp_path, settings) as one, with_kvtier(model, tmp_path, settings) as other:
+        cold = [engine.generate(prompt(seed)) for seed, engine in enumerate([one, other] * 3)]
+        assert one.call(flushed) and other.generate(prompt(0)) == (cold[0].tokens, HIT)
+    with with_kvtier(model, tmp_path, {"ssd": {"path": drives[::-1]}}) as restarted:
+        assert [restarted.generate(prompt(seed)) for seed in range(6)] == [(own.tokens, HIT) for own in cold]
+        links = stats(restarted)["links"]
+        assert all(links[f"ssd{number}_read"]["moved_bytes"] for number in range(2))
+
+
 @pytest.mark.parametrize("is_encrypted", [True, False])
 def test_an_encrypted_store_hits_and_has_none_of_the_rows_bytes(is_encrypted, tmp_path):
     (key := tmp_path / "kv.key").touch(0o600)
@@ -61,6 +73,10 @@ def test_an_encrypted_store_hits_and_has_none_of_the_rows_bytes(is_encrypted, tm
         assert engine.generate(prompt(1)) == (cold.tokens, HIT)
     with (tmp_path / "store/kvtier.store").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as raw:
         assert (raw.find(sample) == -1) == is_encrypted
+
+
+def flushed(llm):
+    return (tier := tier_of(llm)).thread.submit(tier.store.cache.flush()).result()
 
 
 def with_faults():

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from kvtier import KVTierError
+from kvtier.keys import tenant_digest
 from kvtier.tiers.host_pool import purge_log, rules
 from tests.cli.commands import store_command
 from tests.support.blocks import MIB, chain, get, open_cache, open_tier, put, ssd_cache, until
@@ -48,6 +49,8 @@ async def test_a_purge_reaches_every_cache_and_its_own_memory_and_erases_the_byt
         assert await other.find(A, tenant="gone") == 0
         assert await sources(other) == [{}, {"hbm": 4}] and await sources(one) == [{}, {"host": 4}]
         assert (in_pool(tmpfs, A), in_pool(tmpfs, B)) == (0, 4)
+        scopes = open_tier(one, "host")._file.tables.scopes.tobytes()
+        assert tenant_digest("gone") not in scopes and tenant_digest("kept") in scopes
 
 
 async def test_a_cache_that_hears_late_spares_what_was_put_after_the_purge(tmpfs, below):
