@@ -15,6 +15,7 @@ MAX_NAME_LENGTH = 4096
 """In characters, or in bytes for a digest that is given as bytes."""
 MAX_MEDIA = 1 << 16
 MAX_PARTS = 256
+MAX_ABOUT_FIELDS = 128
 MAX_STATE_BYTES = 16 << 30
 MAX_NOTE_BYTES = 1 << 20
 

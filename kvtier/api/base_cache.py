@@ -8,6 +8,7 @@ from kvtier.engine.core import Engine
 from kvtier.engine.lifecycle import CallOnLoop
 from kvtier.errors import KVTierError
 from kvtier.keys import Chain, tenant_digest
+from kvtier.policy.catalog import Fields
 from kvtier.policy.purge.rules import Kind, Target
 from kvtier.settings import Settings
 
@@ -98,8 +99,11 @@ class BaseCache:
             targets = [Target(Kind.TENANT, tenant_digest(tenant))]
         await self._engine.purge(targets, timeout_s)
 
-    def _serve(self, namespace: bytes) -> None:
+    def _serve(self, namespace: bytes, *names: Fields) -> None:
+        """`names` are what operators see of the namespace. Of two with one model, the later counts."""
         self._namespace = namespace
+        for fields in {own.get("model"): own for own in names}.values():
+            self._engine.names.add(namespace, fields)
         self._engine.expiry.add_namespace(namespace)
 
 

@@ -11,7 +11,7 @@ from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.block_request import BlockRequest
 from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.notes import checked_note_bytes
-from kvtier.api.options import call_timeout_s, put_hints, slot_timeout_s
+from kvtier.api.options import About, call_timeout_s, checked_about, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.api.subscriptions import Subscriptions, announcing, announcing_side
 from kvtier.chunk_ids import RankGroup
@@ -29,20 +29,26 @@ class BlockCache(BaseCache):
 
     With `note_bytes`, each block is stored with its key and a note of up to that size, so that `held` can list it.
     Buffers may be on a GPU. Their copies then wait for the caller's stream, or for `after=`, as a `KVCache`'s do.
+    `about` is what `kvtier store` shows of the namespace, such as its `model` and `revision`. It is in no key.
     """
 
-    def __init__(self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None) -> None:
+    def __init__(
+        self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None, about: About = None
+    ) -> None:
         named = namespace_digest(namespace)
         self._is_view = False
         super().__init__(settings)
         self.note_bytes = checked_note_bytes(note_bytes, self.settings)
-        self._serve(named)
+        fields = checked_about(about)
+        self._serve(named, fields if "model" in fields else {"namespace": namespace, **fields})
         self._subscriptions = Subscriptions(self._engine)
         self._calls = BlockCalls(self._engine, self._subscriptions, (named, None), self.note_bytes)
 
     def namespace(self, name: str) -> "BlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
-        return self._view(namespace_digest(name), None)
+        view = self._view(named := namespace_digest(name), None)
+        view._serve(named, {"namespace": name})
+        return view
 
     def scoped(self, scope: bytes, *, shard_of: bytes | None = None) -> "BlockCache":
         """Return a view of this namespace whose keys are hashed with `scope`, in place of the namespace and the tenant.
@@ -140,6 +146,7 @@ class BlockCache(BaseCache):
         span: int | None = None,
         notes: Sequence[bytes] | None = None,
         tenant: str | None = None,
+        adapter: str | None = None,
         prefix: Sequence[bytes] = (),
         allow_gap: bool = False,
         more: bool = False,
@@ -163,6 +170,8 @@ class BlockCache(BaseCache):
         `span` too, so that the older ones along `prefix` are the first to leave.
 
         `notes` has a note for each key, which `held` and events show. They need a cache with `note_bytes`.
+
+        `adapter` names the adapter that computed the blocks, for `kvtier store`. The keys must cover it themselves.
         """
         if part is not None:
             prefix, keys = _part_names(prefix, keys, chained)
@@ -171,6 +180,8 @@ class BlockCache(BaseCache):
         elif self.note_bytes is not None:  # an iterator can be read only once
             prefix, keys = checked_names(prefix), checked_names(keys)
         args = self._args(keys, buffers, tenant, prefix, chained, timeout, zero_copy, after, writable=False)
+        if adapter is not None:
+            args = replace(args, chain=self._calls.with_adapter(args.chain, adapter))
         whole = _prompt_blocks(prompt_blocks)
         hints = put_hints(phase, prompt_id, args.first, more=more, prompt_blocks=whole, decode_from=decode_from)
         if (hints.decode_from or 0) > len(args.chain.keys):
@@ -217,13 +228,15 @@ class BlockCache(BaseCache):
         keys: Sequence[bytes],
         *,
         tenant: str | None = None,
+        adapter: str | None = None,
         kind: str = "",
         prompt_id: int | None = None,
         timeout: float | None = None,
     ) -> BlockRequest:
-        """Announce a request for this chain. `timeout` is how long it may wait for a slot."""
+        """Announce a request for this chain. `timeout` is how long it may wait for a slot. `adapter` is as in `put`."""
         chain = self._calls.chain(keys := checked_names(keys), tenant)
         check_distinct(chain.keys)
+        chain = chain if adapter is None else self._calls.with_adapter(chain, adapter)
         timeout_s = slot_timeout_s(self.settings, timeout)
         return BlockRequest(self._engine, self._calls, chain, keys, tenant, kind, prompt_id, timeout_s)
 
@@ -280,7 +293,6 @@ class BlockCache(BaseCache):
         view = copy.copy(self)
         view._is_view = True
         view._calls = BlockCalls(self._engine, self._subscriptions, (namespace, scope), self.note_bytes, ranks)
-        view._serve(namespace)
         return view
 
     def _args(

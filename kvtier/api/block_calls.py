@@ -85,6 +85,13 @@ class BlockCalls:
             return named(keys, self._namespace, owner, linked, shard=shard), first
         return Chain(keys, self._namespace, owner, linked, shard=shard), first
 
+    def with_adapter(self, chain: Chain, adapter: object) -> Chain:
+        """Return a chain whose blocks are tagged as an adapter's. Its keys stay as they are."""
+        if not isinstance(adapter, str):
+            raise KVTierError(f"adapter must be a str or None, not {type(adapter).__name__}.")
+        check_name("adapter", adapter)
+        return replace(chain, namespace=self._engine.names.tag(self._namespace, adapter))
+
     def side(self, part: object, span: object, chain: Chain, *names: Sequence[bytes]) -> SideKeys:
         """Return a part's side blocks along a chain, which was made of `names`, one list after the other."""
         if (span := whole_number(span, f"The span of the part {part!r:.60}")) < 1:

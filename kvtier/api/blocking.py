@@ -17,6 +17,7 @@ from kvtier.api.block_cache import BlockCache
 from kvtier.api.block_request import BlockRequest
 from kvtier.api.kv_cache import KVCache
 from kvtier.api.kv_request import Request
+from kvtier.api.options import About
 from kvtier.api.pool.agreement import AllReduce
 from kvtier.api.pool.pool import BlockingPool, PoolOptions
 from kvtier.api.runner import Runner
@@ -159,8 +160,8 @@ def _request_form(
 class BlockingKVCache(_BlockingCache[KVCache]):
     """A `KVCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
 
-    def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
-        super().__init__(KVCache(spec, settings))
+    def __init__(self, spec: KVSpec, settings: Settings | None = None, *, about: About = None) -> None:
+        super().__init__(KVCache(spec, settings, about=about))
         self.spec = spec
 
     def attach(
@@ -192,8 +193,10 @@ class BlockingKVCache(_BlockingCache[KVCache]):
 class BlockingBlockCache(_BlockingCache[BlockCache]):
     """A `BlockCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
 
-    def __init__(self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None) -> None:
-        super().__init__(BlockCache(namespace, settings, note_bytes=note_bytes))
+    def __init__(
+        self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None, about: About = None
+    ) -> None:
+        super().__init__(BlockCache(namespace, settings, note_bytes=note_bytes, about=about))
         self.note_bytes = self._inner.note_bytes
 
     def namespace(self, name: str) -> "BlockingBlockCache":

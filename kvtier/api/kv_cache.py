@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvtier.api.base_cache import BaseCache, checked_settings
 from kvtier.api.kv_request import Request
-from kvtier.api.options import put_hints, slot_timeout_s
+from kvtier.api.options import About, checked_about, put_hints, slot_timeout_s
 from kvtier.api.pool.agreement import AllReduce
 from kvtier.api.pool.jobs import Jobs
 from kvtier.api.pool.pool import CacheParts, Pool, PoolOptions
@@ -21,7 +21,7 @@ from kvtier.limits import whole_number
 from kvtier.settings import Settings
 from kvtier.tensors.layout import BlockLayout
 from kvtier.tensors.paged import KV
-from kvtier.tensors.spec import KVSpec, namespace_digest, parts_of, rank_group
+from kvtier.tensors.spec import KVSpec, namespace_digest, parts_of, rank_group, spec_fields
 from kvtier.token_keys import TokenHasher
 
 if TYPE_CHECKING:
@@ -33,9 +33,10 @@ class KVCache(BaseCache):
 
     GPU copies wait for the work that is queued on the caller's stream when `put` or `get` is called. Their
     `after=` names an event to wait for in its place, or with False nothing.
+    `about` adds to what `kvtier store` shows of the spec, such as another name for its `model`. It is in no key.
     """
 
-    def __init__(self, spec: KVSpec, settings: Settings | None = None) -> None:
+    def __init__(self, spec: KVSpec, settings: Settings | None = None, *, about: About = None) -> None:
         from kvtier.api.kv_calls import KVCalls  # imports torch, which `import kvtier` must not
 
         if not isinstance(spec, KVSpec):
@@ -44,7 +45,8 @@ class KVCache(BaseCache):
         self.spec, self._chunk_tokens = spec, settings.chunk_tokens
         layout = BlockLayout(parts_of(spec), self._chunk_tokens, is_named=bool(spec.parts))
         super().__init__(settings, None if layout.sides else layout.chunk_bytes)
-        self._serve(namespace_digest(spec, self._chunk_tokens))
+        fields = spec_fields(spec, self._chunk_tokens)
+        self._serve(namespace_digest(spec, self._chunk_tokens), fields, fields | checked_about(about))
         self._calls = KVCalls(self._engine, layout, self._namespace, rank_group(spec, self._chunk_tokens))
         self._jobs = Jobs(self._engine)
         self._engine.wait_for_queued_puts = self._jobs.wait_for_saves

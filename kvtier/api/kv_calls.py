@@ -146,15 +146,19 @@ class KVCalls:
         """Return a prompt's chain, and its seed. To a subscriber, the chunks' keys are also their names."""
         owner = tenant_digest(tenant)
         seed = ChainSeed.of(self.namespace, owner, adapter, media, self.chunk_tokens)
-        keys, shard = seed.keys(packed), None
+        keys, shard, tag = seed.keys(packed), None, self.tag(adapter)
         if self.ranks is not None:
             common = ChainSeed.of(self.ranks.name, owner, adapter, media, self.chunk_tokens)
             shard = Shard(self.ranks.size, ChainedIds(common, packed))
         if not (feeds := self.subscriptions.feeds.get((self.namespace, None))):
-            return Chain(keys, self.namespace, owner, shard=shard), seed
+            return Chain(keys, tag, owner, shard=shard), seed
         notes = ChunkNotes(packed, self.chunk_tokens, adapter, media)
         named = partial(NamedChain, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes)
-        return named(keys, self.namespace, owner, shard=shard), seed
+        return named(keys, tag, owner, shard=shard), seed
+
+    def tag(self, adapter: Digest | None) -> bytes:
+        """Return the namespace tag for the blocks of an adapter that has been checked."""
+        return self._engine.names.tag(self.namespace, adapter)
 
     def request_prompt(self, tokens: int, chain: Chain, usage: RequestUsage) -> HashedPrompt:
         return HashedPrompt(tokens, chain, usage)

@@ -1,16 +1,18 @@
 """Checks on the keyword options that both caches and their requests take."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import get_args
 
 from kvtier.engine.calls.args import PutHints
 from kvtier.errors import KVTierError
 from kvtier.keys import Phase
-from kvtier.limits import whole_number
+from kvtier.limits import MAX_ABOUT_FIELDS, whole_number
 from kvtier.settings import Settings
 
 MAX_REPORTED = 2**32
+About = Mapping[str, str | int | None] | None
 
 _PHASES = get_args(Phase)
 
@@ -58,6 +60,20 @@ def put_hints(
     else:
         decode_position = first + whole_number(decode_from, "decode_from")
     return PutHints(decode_position, prompt_id, more, prompt_blocks=prompt_blocks)
+
+
+def checked_about(about: About) -> dict[str, str | int]:
+    """Return the fields of an `about=` that have a value."""
+    if about is None:
+        return {}
+    if not isinstance(about, Mapping) or len(about) > MAX_ABOUT_FIELDS:
+        raise KVTierError(f"about must map up to {MAX_ABOUT_FIELDS} names to values, such as {{'model': 'org/name'}}.")
+    for name, value in about.items():
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 64):
+            raise KVTierError(f"A name in about must be 1 to 64 printable characters, not {name!r:.80}.")
+        if not isinstance(value, str | int | None) or (isinstance(value, int) and value.bit_length() > 64):
+            raise KVTierError(f"about[{name!r}] must be a str, a 64-bit int or None, not this {type(value).__name__}.")
+    return {name: value for name, value in about.items() if value is not None and value != ""}
 
 
 def checked_flag(value: object, name: str) -> bool:

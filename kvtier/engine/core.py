@@ -57,6 +57,7 @@ from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
 from kvtier.tiers import registry
 from kvtier.tiers.base import Purpose
+from kvtier.tiers.catalog import ServedNames
 from kvtier.tiers.context import TierContext, life_cs
 from kvtier.tiers.stack import TierStack, leading_sizes
 from kvtier.transfer.flow import Flow, Label, Priority
@@ -104,7 +105,7 @@ class Engine(Lifecycle):
         self._loader = Loader(
             self._running, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
         )
-        self._kinds = Kinds()
+        self._kinds, self.names = Kinds(), ServedNames()
         self.gpus = CacheGpus(settings, self._tasks)
         self._recorder: Recorder | None = None
 
@@ -350,6 +351,7 @@ class Engine(Lifecycle):
             stack=self.tiers,
             purger=self.purges,
             namespaces=self.expiry.namespaces,
+            names=self.names,
             on_service_change=self._transfers.cancel_stranded_write_backs,
             on_stuck=self._transfers.give_up_on,
             check_ram=partial(check_ram, settings),

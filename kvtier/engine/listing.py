@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from kvtier.engine.block_headers import Description, HeaderFormat
 from kvtier.engine.events import BlockEvent, Feed, as_events
 from kvtier.index.block_index import PENDING, STORED, BlockIndex
-from kvtier.index.digests import heads, same
+from kvtier.index.digests import heads, same_namespace
 from kvtier.index.tags import NAMESPACE
 from kvtier.keys import SIDE_BLOCK, Key
 from kvtier.runtime.waiting import Tasks
@@ -63,7 +63,7 @@ class Listing:
     def may_be_own(self, blocks: BlockIndex, slot: int) -> bool:
         """Whether a block is stored, and could be the view's. Only its header can tell."""
         is_large = blocks.state[slot] == STORED and blocks.size[slot] > self.headers.size_bytes
-        return is_large and same(blocks.tags.scope_at(slot)[NAMESPACE], self._namespace)
+        return is_large and same_namespace(blocks.tags.scope_at(slot)[NAMESPACE], self._namespace)
 
     def size_bytes(self, tier: Tier, key: Key) -> int:
         return tier.blocks.size[tier.blocks.table.find(key)] - self.headers.size_bytes

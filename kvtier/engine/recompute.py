@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kvtier.engine.calls.args import CallArgs
 from kvtier.engine.calls.pacing import BATCH_BLOCKS
 from kvtier.errors import Reason
+from kvtier.index.digests import namespace_start
 from kvtier.keys import Key
 from kvtier.memory.copier import Copier
 from kvtier.policy.recompute import Prefill, Stretch, worth_loading
@@ -40,10 +41,10 @@ class LoadEstimator:
         self._accepted: dict[Flow, tuple[Key | None, Counter[str]]] = {}  # first block to be read, and bytes by link
 
     def report_prefill(self, namespace: bytes, start: int, stop: int, seconds: float) -> None:
-        self._prefill.setdefault(namespace, Prefill()).report(start, stop, seconds)
+        self._prefill.setdefault(namespace_start(namespace), Prefill()).report(start, stop, seconds)
 
     def may_decline(self, args: CallArgs) -> bool:
-        return args.chain.linked and args.chain.namespace in self._prefill
+        return args.chain.linked and namespace_start(args.chain.namespace) in self._prefill
 
     def decline(
         self, args: CallArgs, flow: Flow, ends: Sequence[int] | None, checkpoint: Sequence[Key]
@@ -73,7 +74,7 @@ class LoadEstimator:
         stop, load_s, recompute_s = worth_loading(
             args.first,
             stretches,
-            self._prefill[chain.namespace],
+            self._prefill[namespace_start(chain.namespace)],
             self._chunk_tokens,
             lambda link, size_bytes: queues[link].link.estimate_s(
                 size_bytes // devices.get(link, 1), chain.tenant, announced(link), now_s

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick
 from kvtier.eviction.base import EvictionView
-from kvtier.index.tags import NAMESPACE, NO_SCOPE, TENANT, Scope, TagColumns
+from kvtier.index.digests import namespace_start
+from kvtier.index.tags import NO_SCOPE, TENANT, Scope, TagColumns
 from kvtier.keys import tenant_digest
 
 _MIN_COMPACT_SLOTS = 256
@@ -39,7 +40,7 @@ class _Owner(NamedTuple):
     digest: bytes
 
     def owns(self, scope: Scope) -> bool:
-        return scope != NO_SCOPE and scope[TENANT if self.is_tenant else NAMESPACE] == self.digest
+        return scope != NO_SCOPE and (scope[TENANT] if self.is_tenant else namespace_start(scope)) == self.digest
 
 
 class Quotas:
@@ -145,7 +146,7 @@ class Quotas:
     def _limits(self, scope: Scope) -> Iterator[tuple[_Owner, int]]:
         if scope == NO_SCOPE:
             return
-        tenant, namespace = _Owner(True, scope[TENANT]), _Owner(False, scope[NAMESPACE])
+        tenant, namespace = _Owner(True, scope[TENANT]), _Owner(False, namespace_start(scope))
         for owner, usual in (tenant, self._shares.tenant), (namespace, self._shares.namespace):
             if (share := self._own_shares.get(owner, usual)) < 1:
                 yield owner, int(share * self._capacity_bytes)

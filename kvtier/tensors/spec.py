@@ -195,11 +195,25 @@ def namespace_digest(spec: KVSpec, chunk_tokens: int) -> bytes:
     )
 
 
+def spec_fields(spec: KVSpec, chunk_tokens: int) -> dict[str, str | int]:
+    """Return what `namespace_digest` covers, for people to read."""
+    fields = spec.model_dump(exclude={"parts"}) | {"chunk_tokens": chunk_tokens}
+    fields["parts"] = ", ".join(sorted(map(_part_text, spec.parts)))
+    if spec.latent_dim:
+        del fields["tp_rank"]
+    return {name: value for name, value in fields.items() if value not in (None, "")}
+
+
 def rank_group(spec: KVSpec, chunk_tokens: int) -> RankGroup | None:
     """Return the ranks that share each chunk with this one, if any do. Sizes differ by rank, so they are left out."""
     size = (1 if spec.latent_dim else spec.tp_size) * spec.pp_size * spec.dcp_size
     fields = {name: getattr(spec, name) for name in ("model", "revision", "dtype", "tp_size", "pp_size", "dcp_size")}
     return RankGroup(digest(fields | {"chunk_tokens": chunk_tokens}), size) if size > 1 else None
+
+
+def _part_text(part: Part) -> str:
+    kind = " state" if part.state else f" window {part.window}" if part.window else f" every {part.every}"
+    return f"{part.name} {'x'.join(map(str, (part.layers, *part.shape)))} {part.dtype}{kind.removesuffix(' every 1')}"
 
 
 def _part_digest(part: Part) -> bytes:

@@ -14,6 +14,7 @@ from kvtier.memory.staging import SHARES, SMALL_SHARES
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Signal, Tasks
 from kvtier.settings import PersistentTierSettings, Settings
+from kvtier.tiers.catalog import ServedNames
 from kvtier.tiers.purge_log import Purger
 from kvtier.tiers.stack import TierStack
 
@@ -35,6 +36,8 @@ class TierContext:
     purger: Purger
     namespaces: Sequence[bytes]
     """The digests of the namespaces that the cache serves. More may be appended."""
+    names: ServedNames
+    """Their names, for a tier that keeps a catalog. More may be added."""
     on_service_change: Callable[[], None]
     """For the tier to call when its `in_service` has changed."""
     on_stuck: Callable[[asyncio.Task[Any]], None]

@@ -1,7 +1,9 @@
 """A second reader of formats 1 and 2, written from docs/format.md. It shares no code with kvtier."""
 
 import hmac
+import json
 import struct
+import zlib
 from collections import namedtuple
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -49,6 +51,16 @@ class Store:
         pages = self._latest((20 * KIB, 52 * KIB), 12 * KIB, _RULES_SEED)
         erased, count = struct.unpack_from("<II", pages, 16)
         return erased, list(struct.iter_unpack("<B4sI", pages[72:][: 9 * count]))
+
+    def catalog(self):
+        """Return the time since which adapters are tagged, the namespaces' entries, and the adapters' names."""
+        pairs = (4 * KIB, 12 * KIB), (36 * KIB, 40 * KIB)
+        copies = [b"".join(self._raw[offset : offset + PAGE] for offset in pair) for pair in pairs]
+        copy = max((own for own in copies if self._is_intact(own, 2**40 + 16)), key=lambda own: _number(own[:4]))
+        body = copy[8:][: _number(copy[4:8])]
+        if self._key:
+            body = AESGCM(self._derive(b"kvtier names")).decrypt(body[:12], body[12:], None)
+        return json.loads(zlib.decompress(body))
 
     def extents(self, key):
         """Return the records of a block's latest copy, in order, whatever the rules say of it."""

@@ -133,6 +133,17 @@ def test_weights_that_are_swapped_after_the_start_are_noticed(tmp_path, swap, no
     assert processes.run(code, tmp_path, swap).stdout.strip() == str(noticed)
 
 
+def test_a_pages_adapter_is_found_by_the_id_in_its_extra_key(monkeypatch):
+    monkeypatch.setattr(plugin, "HOOK_STATE", state := plugin.HookState())
+    plugin._before_loading_adapter(None, SimpleNamespace(lora_id=(lora_id := "5a" * 16), lora_name="sql"))
+    state.backends = 1
+    extra_keys = [None, "the caller's", lora_id, f"a|b{lora_id}", f"{lora_id}|elastic_ep_size=8"]
+    core = SimpleNamespace(prefetch_anchor_info=lambda key: (key, None), get_hash_values=lambda key: [str(key)])
+    for key in extra_keys:
+        plugin._before_write_from_tree(SimpleNamespace(tree_core=core), key)
+    assert [state.adapters.get(str(key)) for key in extra_keys] == [None, None, "sql", "sql", "sql"]
+
+
 def test_a_pages_tenant_is_known_when_it_is_offered_however_many_prompts_came_since(monkeypatch):
     monkeypatch.setattr(plugin, "HOOK_STATE", state := plugin.HookState())
     state.backends = 1

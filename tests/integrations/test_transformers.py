@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 import kvtier
 from kvtier import KVTierError
 from kvtier.integrations.transformers import PrefixCache
+from kvtier.tiers.ssd.admin.survey import survey
 from tests.support.models import prompt, tiny
 
 CHUNK = 16
@@ -54,6 +55,14 @@ def test_a_hit_after_a_restart_is_identical_to_one_from_memory(store, kind, chan
         restored = prefixes.generate(second, **GREEDY)
         assert prefixes.last_hit.by_tier == {"ssd": 2 * CHUNK}
     assert identical(restored, from_memory(model, computed.cache, 2 * CHUNK, second))
+
+
+def test_a_store_shows_the_model_by_the_name_that_it_was_loaded_with(store):
+    (model := tiny("llama")).config.name_or_path = "org/tiny"
+    with PrefixCache(model, settings(ssd={"path": store, "capacity": "8MiB"}), revision="v1") as prefixes:
+        prefixes.generate(prompt(CHUNK + 1), adapter="sql", **GREEDY)
+    (held,) = survey(store)["namespaces"]
+    assert (held["model"], held["revision"], held["adapters"][0]["name"]) == ("org/tiny", "v1", "sql")
 
 
 def test_control_other_kv_under_the_same_tokens_changes_the_answer():

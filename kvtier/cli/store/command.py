@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from kvtier.cli.common.options import CommandGroup, echo_result, json_option
+from kvtier.cli.store.contents import contents_table
 from kvtier.cli.store.options import drive_settings, key_errors_name_the_option, key_file_option, ssd_settings
 from kvtier.cli.store.purge import purge
 from kvtier.errors import KVTierError
@@ -15,6 +16,7 @@ from kvtier.io.block import is_device
 from kvtier.settings.units import exact_size, format_size
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.admin import survey
+from kvtier.tiers.ssd.admin.holdings import Holdings
 from kvtier.tiers.ssd.admin.resize import WouldEmpty, resize_store
 from kvtier.tiers.ssd.admin.verify import verify_store
 from kvtier.tiers.ssd.store import directory, header
@@ -57,26 +59,21 @@ def init(path: str, capacity: str | None, erase: bool, key_file: str | None, as_
 
 
 @store.command()
-@click.argument("path")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@key_file_option
 @json_option
-def inspect(path: str, as_json: bool) -> None:
-    """Show what the store at PATH holds, and how its drive wears. It may be in use."""
-    found = survey.survey(drive_settings(path).path)
-    rows = {"Store": f"{found['path']}, format {found['format']}, made {found['created']}", **_shape(found)}
-    rows["In use"] = "yes" if found["in_use"] else "not through this path"
-    if found["missing_bytes"]:
-        rows["Damage"] = f"its file is short by {format_size(found['missing_bytes'])}, and blocks that lay there miss"
-    rows["Holds"] = f"{found['blocks']} blocks, in {found['used_segments']} of its segments"
-    if found["read_errors"]:
-        rows["Holds"] += f", or more: {found['read_errors']} reads of the index failed"
-    for handle in found["handles"]:
-        rows[f"Handle {handle['handle']}"] = f"{format_size(handle['stored_bytes'])} ({handle['role']})"
-    listed = [f"{space['id']} ({space['blocks']} blocks)" for space in found["namespaces"]]
-    if len(listed) > _MAX_LINES:
-        listed[_MAX_LINES:] = [f"and {len(listed) - _MAX_LINES} more, which --json lists"]
-    rows["Namespaces"] = f"\n{'':12}".join(listed) or "none"
-    rows["Drive"] = _wear(found["drive"]) if found["drive"] else f"no counters: {found['why_no_drive_counters']}"
-    echo_result(as_json, found, _table(rows))
+def inspect(paths: Sequence[str], key_file: str | None, as_json: bool) -> None:
+    """Show which models the store at PATH holds, and how its drives wear. It may be in use.
+
+    Name all of its drives. An encrypted store shows names only with its key.
+    """
+    settings, holdings = ssd_settings(paths, key_file=key_file), Holdings()
+    with key_errors_name_the_option():
+        key = Secret.find(settings)
+        drives = [survey.survey(path, key, holdings) for path in settings.paths]
+    found = {"drives": drives} | holdings.as_json() if drives[1:] else drives[0]
+    tables = [*map(_inspected, drives), *([contents_table(found["namespaces"])] if found["namespaces"] else [])]
+    echo_result(as_json, found, "\n\n".join(tables))
 
 
 @store.command()
@@ -121,6 +118,22 @@ def verify(path: str, as_json: bool) -> None:
     echo_result(as_json, found, _verdict(found))
     if not found["ok"]:
         raise SystemExit(1)
+
+
+def _inspected(found: dict[str, Any]) -> str:
+    rows = {"Store": f"{found['path']}, format {found['format']}, made {found['created']}", **_shape(found)}
+    rows["In use"] = "yes" if found["in_use"] else "not through this path"
+    if found["missing_bytes"]:
+        rows["Damage"] = f"its file is short by {format_size(found['missing_bytes'])}, and blocks that lay there miss"
+    rows["Holds"] = f"{found['blocks']} blocks, in {found['used_segments']} of its segments"
+    if found["read_errors"]:
+        rows["Holds"] += f", or more: {found['read_errors']} reads of the index failed"
+    for handle in found["handles"]:
+        rows[f"Handle {handle['handle']}"] = f"{format_size(handle['stored_bytes'])} ({handle['role']})"
+    if found["why_no_names"]:
+        rows["Names"] = f"not shown: {found['why_no_names']}"
+    rows["Drive"] = _wear(found["drive"]) if found["drive"] else f"no counters: {found['why_no_drive_counters']}"
+    return _table(rows)
 
 
 def _resized(drive: dict[str, Any]) -> str:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from kvtier.api.block_cache import namespace_digest
 from kvtier.cli.common.options import echo_result, json_option
+from kvtier.cli.store.names import GivenNames, Resolved, resolve
 from kvtier.cli.store.options import (
     key_errors_name_the_option,
     key_file_option,
@@ -38,6 +39,9 @@ if TYPE_CHECKING:
 @click.option(
     "--settings", "file", metavar="FILE", help="In place of PATH: purge this file's pool, store and shared tier."
 )
+@click.option("--model", "models", metavar="NAME", multiple=True, help="On all ranks, as `store inspect` names it.")
+@click.option("--revision", "revisions", metavar="NAME", multiple=True, help="Only this revision of --model.")
+@click.option("--adapter", "adapters", metavar="NAME", multiple=True, help="Its blocks, in every model or in --model.")
 @click.option("--tenant", "tenants", metavar="NAME", multiple=True, help="Its blocks, in every namespace.")
 @click.option("--namespace", "namespaces", metavar="NAME", multiple=True, help="As a BlockCache names it.")
 @click.option("--namespace-id", "ids", metavar="HEX", multiple=True, help="Any namespace, as `store inspect` lists it.")
@@ -62,6 +66,9 @@ if TYPE_CHECKING:
 def purge(
     paths: Sequence[str],
     file: str | None,
+    models: Sequence[str],
+    revisions: Sequence[str],
+    adapters: Sequence[str],
     tenants: Sequence[str],
     namespaces: Sequence[str],
     ids: Sequence[str],
@@ -76,12 +83,18 @@ def purge(
     """Remove blocks from the store at PATH, and from the RAM of every process that has it open. Name all of its drives.
 
     Once this succeeds they are never served again, and their bytes are erased. An option may be given many times.
+    If a model, revision, adapter or namespace is not known, it purges nothing, and exits with 1.
     """
     if bool(paths) == (file is not None):
         raise click.UsageError("Give the store's PATH, or --settings.")
-    if bool(tenants) + bool(namespaces or ids) + everything != 1:
+    if revisions and len(models) != 1:
+        raise click.UsageError("--revision needs one --model.")
+    if bool(models or adapters) + bool(tenants) + bool(namespaces or ids) + everything != 1:
         advice = " The tenant of a prefix is --prefix-tenant." if prefixes and tenants else ""
-        raise click.UsageError(f"Give exactly one of --tenant, --namespace (or its id) and --everything.{advice}")
+        raise click.UsageError(
+            f"Give exactly one of --model (or --adapter), --tenant, --namespace (or its id) and --everything.{advice}"
+        )
+    names = GivenNames(models, revisions, adapters, namespaces)
     spaces = [*map(namespace_digest, namespaces), *(_from_hex(text, "--namespace-id", KEY_BYTES) for text in ids)]
     targets, chains = list[Target](), list[Chain]()
     if prefixes:
@@ -103,12 +116,14 @@ def purge(
         source = click.get_current_context().get_parameter_source
         if click.core.ParameterSource.COMMANDLINE in (source("erase"), source("key_file")):
             raise click.UsageError("With --settings, --erase and --key-file come from the file.")
-        _purge_fleet(Settings.from_file(str(file)), targets, chains, as_json)
+        _purge_fleet(Settings.from_file(str(file)), names, targets, chains, as_json)
     else:
-        _purge_store(ssd_settings(paths, erase=erase, key_file=key_file), targets, chains, as_json)
+        _purge_store(ssd_settings(paths, erase=erase, key_file=key_file), names, targets, chains, as_json)
 
 
-def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
+def _purge_store(
+    ssd: SsdSettings, names: GivenNames, targets: list[Target], chains: list[Chain], as_json: bool
+) -> None:
     """Purge the store that PATH names."""
     for path in ssd.paths:
         with survey.opened(path) as (layout, _, _):
@@ -118,16 +133,19 @@ def _purge_store(ssd: SsdSettings, targets: list[Target], chains: list[Chain], a
                     "Leave out --key-file, and unset KVTIER_SSD_KEY and KVTIER_SSD__KEY_FILE."
                 )
     with key_errors_name_the_option():
-        blocks, _ = asyncio.run(_purge(ssd, None, targets, chains))
+        named = resolve(names, ssd, None, None)
+        blocks, _ = asyncio.run(_purge(ssd, None, targets + named.targets, chains))
     if blocks:
         text = f"Purged and erased {blocks} of the blocks at {_where(ssd)}. No process serves them again."
     else:
-        advice = "" if EVERYTHING in targets else " If you expected some, check the spelling."
+        advice = "" if EVERYTHING in targets or named.targets else " If you expected some, check the spelling."
         text = f"No block at {_where(ssd)} matched. Any that were only in a process's RAM are purged.{advice}"
-    echo_result(as_json, {"path": _where(ssd), "purged_blocks": blocks, "erase": ssd.erase}, text)
+    _report(as_json, {"path": _where(ssd), "purged_blocks": blocks, "erase": ssd.erase}, text, named)
 
 
-def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain], as_json: bool) -> None:
+def _purge_fleet(
+    settings: Settings, names: GivenNames, targets: list[Target], chains: list[Chain], as_json: bool
+) -> None:
     """Purge the store and the shared tier that a settings file names."""
     ssd, shared, pool = settings.ssd, settings.shared, _existing_pool(settings.host)
     if ssd is None and shared is None and pool is None:
@@ -140,18 +158,19 @@ def _purge_fleet(settings: Settings, targets: list[Target], chains: list[Chain],
         if not ssd.paths[1:]:
             with survey.opened(ssd.paths[0]):  # its error is plainer than the engine's
                 pass
-    blocks, keys = asyncio.run(_purge(ssd, shared, targets, chains, pool))
+    named = resolve(names, ssd, shared, pool)
+    blocks, keys = asyncio.run(_purge(ssd, shared, targets + named.targets, chains, pool))
     servers = shared and str(parse_url(shared.url.get_secret_value()))
     local = {"path": ssd and _where(ssd), "purged_blocks": blocks, "erase": ssd and ssd.erase}
     lines = [f"Purged and erased {blocks} of the blocks at {_where(ssd)}."] if ssd else []
     if pool is not None:
         lines.append(f"Purged the pool at {pool.path}.")
-    if ssd is not None and shared is None and not blocks and EVERYTHING not in targets:
+    if ssd is not None and shared is None and not blocks and EVERYTHING not in targets and not named.targets:
         lines.append("If you expected some, check the spelling.")
     if shared is not None:
-        advice = "" if keys else " If you expected some, check the spelling, and shared.prefix."
+        advice = "" if keys or named.targets else " If you expected some, check the spelling, and shared.prefix."
         lines.append(f"Deleted {keys} keys at {servers}. Other nodes drop their copies as they hear of it.{advice}")
-    echo_result(as_json, local | {"shared": servers, "deleted_keys": keys}, "\n".join(lines))
+    _report(as_json, local | {"shared": servers, "deleted_keys": keys}, "\n".join(lines), named)
 
 
 async def _purge(
@@ -180,6 +199,12 @@ def _existing_pool(host: HostSettings | None) -> HostSettings | None:
     """Return settings that open the pool as it is."""
     capacity_bytes = existing_capacity(host.path) if host and host.path else None
     return host.model_copy(update={"capacity": capacity_bytes}) if host and capacity_bytes else None
+
+
+def _report(as_json: bool, result: dict[str, Any], text: str, named: Resolved) -> None:
+    echo_result(as_json, result | {"warnings": named.warnings} if named.targets else result, text)
+    for warning in named.warnings:
+        click.echo(f"Warning: {warning}", err=True)
 
 
 def _where(ssd: SsdSettings) -> str:

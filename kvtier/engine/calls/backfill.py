@@ -8,7 +8,7 @@ from dataclasses import replace
 from kvtier.engine.calls.batch import Batch
 from kvtier.engine.calls.call import Call
 from kvtier.engine.calls.write_back import WriteBack
-from kvtier.index.digests import as_digests, same
+from kvtier.index.digests import as_digests, namespace_start, same
 from kvtier.index.history import MissCause
 from kvtier.index.tags import NAMESPACE, TENANT, BlockTags
 from kvtier.keys import NO_KEY, Origin
@@ -42,6 +42,8 @@ class Backfill:
         block_tags = blocks.tags.read(stored[:count], self._get.expiry.now_ns())
         if self._chain.tenant == NO_KEY:  # a get whose keys are the same for all tenants may name none
             self._chain = replace(self._chain, tenant=block_tags.scopes[0][TENANT])
+        if namespace_start(tag := block_tags.scopes[0][NAMESPACE]) == namespace_start(self._get.chain.namespace):
+            self._chain = replace(self._chain, namespace=tag)  # a get of a `BlockCache` names no adapter
         chain = self._chain
         # The drive records each block's owner and place in its chain. A get that begins mid-chain has these wrong.
         own = BlockTags.new(chain, first, count, 0, 0)

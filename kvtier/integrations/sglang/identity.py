@@ -15,6 +15,7 @@ from sglang.srt import runtime_context
 
 from kvtier import digest
 from kvtier.integrations import weights
+from kvtier.integrations.about import short_fields
 from kvtier.integrations.sglang import plugin
 
 # The arguments that change the KV, by their section of SGLang's configuration. Any that a version lacks count as unset.
@@ -67,21 +68,33 @@ def weight_updates() -> int:
 class ServerIdentity:
     """The namespace of a server's pages, and the scope of the keys of each pool on one of its ranks."""
 
-    _latest: ClassVar[bytes | None] = None
+    _latest: ClassVar[dict[str, Any] | None] = None
 
     def __init__(self, config: Any, weights_name: str | None) -> None:
         self._config = config
         self.is_replicated = bool(getattr(config, "is_rank_replicated", config.is_mla_model))
         self._weights_are_known = True
         # After a weight update a new backend keeps the old namespace, so that `clear` covers the earlier pages too.
-        self.namespace = (weight_updates() and ServerIdentity._latest) or self._namespace(weights_name)
+        ServerIdentity._latest = fields = (weight_updates() and ServerIdentity._latest) or self._fields(weights_name)
+        self.namespace = digest(fields)
         """What `clear` purges. Every rank has the same namespace."""
-        ServerIdentity._latest = self.namespace
+        self._namespace_fields = fields
 
     @property
     def is_private(self) -> bool:
         """Whether no other process may hit this one's pages, because its weights cannot be identified."""
         return not self._weights_are_known or weight_updates() > 0
+
+    def about(self, pool: Any) -> dict[str, str | int | None]:
+        """Return what `kvtier store` shows of the namespace. `pool` is the KV's, whose layout is in the keys too."""
+        fields, path = self._namespace_fields, argument("model", "model_path")
+        rest = short_fields({name: value for name, value in fields.items() if value != "None"})
+        return rest | {
+            "model": str(fields["name"] if path in _NO_MODEL else path),
+            "revision": argument("model", "revision") or rest.get("weights"),
+            **{name: getattr(self._config, name, None) for name in _SIZES.split()},
+            **{name: str(getattr(pool, name, "")) for name in ("page_size", "layout")},
+        }
 
     def writer_rank(self) -> tuple[int, int]:
         """Return this rank's number among the server's ranks that write, and how many those are."""
@@ -124,13 +137,13 @@ class ServerIdentity:
             return None
         return digest({"namespace": self.namespace, "pool": name, "form": form, "updates": weight_updates()})
 
-    def _namespace(self, weights_name: str | None) -> bytes:
+    def _fields(self, weights_name: str | None) -> dict[str, Any]:
         fields = {name: repr(argument(part, name)) for part, names in _ARGUMENTS.items() for name in names.split()}
         fields |= {name: repr(value) for name, value in _set_arguments(_OPTIONS).items()}
         fields |= {name: self._contents(str(path)) for name, path in _set_arguments(_FILES).items()}
         fields |= {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
         fields |= _attributes(self._config, _SHAPE) | {"sglang": sglang.__version__}
-        return digest({**fields, "name": self._config.model_name, "weights": weights_name or self._weights()})
+        return {**fields, "name": self._config.model_name, "weights": weights_name or self._weights()}
 
     def _contents(self, path: str) -> str:
         try:

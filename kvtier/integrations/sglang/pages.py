@@ -4,7 +4,7 @@ Each pool has a scoped view of the cache, so keys do not depend on the tenant. S
 no tenant when it reads. A trace gets one line for each prompt, from its lookup and the writes of its KV pool.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +39,8 @@ class PageSpan:
         return as_keys(self.prefix) if self.chained else []
 
 
-def open_cache(namespace: bytes, settings: Settings) -> BlockingBlockCache:
-    return BlockingBlockCache(f"sglang {namespace.hex()}", settings)
+def open_cache(namespace: bytes, settings: Settings, about: Mapping[str, Any] | None = None) -> BlockingBlockCache:
+    return BlockingBlockCache(f"sglang {namespace.hex()}", settings, about=about)
 
 
 def as_keys(names: Sequence[str]) -> list[bytes]:
@@ -87,7 +87,13 @@ def load(spans: Sequence[PageSpan], prompt_pages: int) -> list[list[bool]]:
 
 
 def store(
-    spans: Sequence[PageSpan], *, tenant: str | None, decode_pages: int, prompt_pages: int, admit: bool
+    spans: Sequence[PageSpan],
+    *,
+    tenant: str | None,
+    decode_pages: int,
+    prompt_pages: int,
+    admit: bool,
+    adapter: str | None = None,
 ) -> list[list[bool]]:
     """Return which pages of each span are cached now.
 
@@ -103,6 +109,7 @@ def store(
             part=span.part,
             span=span.trailing_pages,
             tenant=tenant,
+            adapter=adapter,
             prefix=span.prefix_keys,
             allow_gap=True,
             chained=span.chained,

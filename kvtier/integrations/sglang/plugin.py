@@ -1,4 +1,4 @@
-"""Hooks that tell the backend what SGLang's storage calls do not: tenant, phase, and that weights were updated.
+"""Hooks that tell the backend what SGLang's storage calls do not: tenant, adapter, phase and updates of weights.
 
 SGLang loads this from an entry point, whether or not kvtier is its backend. The hooks only watch, except that one makes
 SGLang report a clear that failed.
@@ -6,6 +6,7 @@ SGLang report a clear that failed.
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -16,6 +17,7 @@ _BUFFER = "sglang.srt.mem_cache.buffer_mode.pipeline.BufferModePipeline"
 _DECODE_OFFLOAD = "sglang.srt.disaggregation.decode_kvcache_offload_manager.DecodeKVCacheOffloadManager"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _WEIGHT_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_ADAPTER_ID_LENGTH = 32
 _DERIVED_SALT = "sglang-mm-"  # for a prompt with media, SGLang makes a salt of its own out of the caller's
 
 log = logging.getLogger("kvtier")
@@ -33,6 +35,10 @@ class HookState:
         """The tenant, or "" for none, of each page that SGLang has queued for storage."""
         self.tenants: RecentMap[str] = RecentMap()
         """Tenants by the key of a chain's first page, which no two salts share, and by a salt that SGLang derived."""
+        self.adapter_names: dict[str, str] = {}
+        """By SGLang's id. One that is unloaded stays, since its pages may still be offered."""
+        self.adapters: RecentMap[str] = RecentMap()
+        """The adapter of each page that has one, and that SGLang has queued for storage."""
         self.decoded: RecentMap[bool] = RecentMap()
         self.has_failed = False
         self.clear_failed = False
@@ -57,6 +63,8 @@ def register() -> None:
     # Every update calls `_observe_weight_load`, except one that writes into the weights until `end_weight_update`.
     for method in ("_observe_weight_load", "end_weight_update"):
         HookRegistry.register(f"{_WEIGHT_UPDATER}.{method}", _before_weight_update, HookType.BEFORE)
+    for method in ("load_lora_adapter", "load_lora_adapter_from_tensors"):
+        HookRegistry.register(f"{_SCHEDULER}.{method}", _before_loading_adapter, HookType.BEFORE)
     HookRegistry.register(f"{_SCHEDULER}.flush_cache", _after_flush, HookType.AFTER)
     HookRegistry.register(f"{_SCHEDULER}.clear_hicache_storage_wrapped", _after_clear, HookType.AFTER)
 
@@ -64,6 +72,12 @@ def register() -> None:
 def _before_weight_update(*_: Any, **__: Any) -> None:
     HOOK_STATE.weight_updates += 1
     HOOK_STATE.holds_old_pages = True
+
+
+def _before_loading_adapter(_scheduler: Any, recv_req: Any = None, *_: Any, **__: Any) -> None:
+    """Note an adapter's name even without a backend, since one may be attached later."""
+    with suppress(AttributeError):
+        HOOK_STATE.adapter_names[recv_req.lora_id] = recv_req.lora_name
 
 
 def _after_flush(flushed: bool, *_: Any, **__: Any) -> None:
@@ -103,20 +117,23 @@ def _before_checkpoint(tree: Any, request: Any, *, up_to: int, **_: Any) -> None
 @_guarded
 def _before_write_from_tree(tree: Any, node_id: Any) -> None:
     """Read the tenant of pages that are being offered from SGLang's tree, which keeps their salt as long as them."""
-    _, salt = tree.tree_core.prefetch_anchor_info(node_id)
-    _note_offer(tree.tree_core.get_hash_values(node_id), salt)
+    extra_key, salt = tree.tree_core.prefetch_anchor_info(node_id)
+    _note_offer(pages := tree.tree_core.get_hash_values(node_id), salt)
+    _note_adapter(pages, extra_key)
 
 
 @_guarded
 def _before_write_from_buffer(pipeline: Any, ack_id: int) -> None:
     node = pipeline.ongoing_write_through[ack_id].intent.snapshot
     _note_offer(node.hash_values, node.key.cache_salt)
+    _note_adapter(node.hash_values, node.key.extra_key)
 
 
 @_guarded
 def _after_naming_decoded_pages(pages: list[str], _manager: Any, request: Any, *_: Any, **__: Any) -> None:
     """Record the tenant on a decode-only server, which writes a request's pages without a tree."""
     HOOK_STATE.offered.set(pages, _tenant(request) or "")
+    _note_adapter(pages, request.extra_key)
 
 
 def _tenant(request: Any) -> str | None:
@@ -129,6 +146,14 @@ def _note_offer(pages: Sequence[str], salt: str | None) -> None:
     HOOK_STATE.has_tenants |= tenant != ""
     if tenant is not None:
         HOOK_STATE.offered.set(pages, tenant)
+
+
+def _note_adapter(pages: Sequence[str], extra_key: str | None) -> None:
+    """SGLang appends an adapter's id to the request's own extra key, and may append more after a bar."""
+    for part in reversed(extra_key.split("|")) if extra_key else ():
+        if (name := HOOK_STATE.adapter_names.get(part[-_ADAPTER_ID_LENGTH:])) is not None:
+            return HOOK_STATE.adapters.set(pages, name)
+    return None
 
 
 def _note_request(tree: Any, request: Any, up_to: int) -> None:

@@ -182,7 +182,10 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             if self._closed:
                 raise KVTierError("The backend is closed.")
             if self._opened is None:
-                self._opened = pages.open_cache(self._identity.namespace, self._settings())
+                about = self._identity.about(self._pools[_KV].host if _KV in self._pools else None)
+                self._opened = pages.open_cache(self._identity.namespace, self._settings(), about)
+                for adapter in argument("lora", "lora_paths") or ():
+                    HOOK_STATE.adapter_names[adapter.lora_id] = adapter.lora_name
                 self._worker = BackgroundWorker(self._opened, self._rank)
                 HOOK_STATE.backends += 1
             return self._opened
@@ -259,7 +262,12 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         assert self._worker is not None
         with self._worker.timing("backup", spans) as taken:
             taken += pages.store(
-                spans, tenant=tenant or None, decode_pages=decode_pages, prompt_pages=prompt_pages, admit=admit
+                spans,
+                tenant=tenant or None,
+                decode_pages=decode_pages,
+                prompt_pages=prompt_pages,
+                admit=admit,
+                adapter=HOOK_STATE.adapters.get(names[0]),
             )
         return taken
 

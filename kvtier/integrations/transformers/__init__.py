@@ -20,7 +20,7 @@ from kvtier.integrations.transformers.batches import join, run_padding
 from kvtier.integrations.transformers.hooks import refusing_hooks_that_edit
 from kvtier.integrations.transformers.images import Image, find_images, media_token_ids
 from kvtier.integrations.transformers.layout import KVLayout
-from kvtier.integrations.transformers.models import model_name
+from kvtier.integrations.transformers.models import about_model, model_name
 from kvtier.integrations.transformers.options import checked_options, unpadded
 from kvtier.integrations.transformers.prefill import PromptPrefill, forget_position_offset, position_ids
 from kvtier.integrations.transformers.prefix_store import PrefixStore, Prompt
@@ -50,7 +50,7 @@ class PrefixCache:
         self._inspected: dict[str, set[str]] = {self._initial.setup: set()}
         """For each setup that can be served, which of padding and images it was tried with."""
         spec = self._layout.spec(model_name(model), self._reader.name(self._initial, revision))
-        self.cache = BlockingKVCache(spec, settings)
+        self.cache = BlockingKVCache(spec, settings, about=about_model(model, revision, spec.revision))
         self._prefixes = PrefixStore(self.cache, self._layout)
         self._hook = None
         if self._layout.states:

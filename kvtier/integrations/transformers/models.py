@@ -14,6 +14,12 @@ def model_name(model: Any) -> str:
     return f"transformers/{model.config.model_type}"
 
 
+def about_model(model: Any, revision: str | None, weights: str) -> dict[str, str | None]:
+    """Return the names by which an operator knows a model. `weights` is the hash that stands for it in keys."""
+    name, commit = (getattr(model.config, field, None) for field in ("name_or_path", "_commit_hash"))
+    return {"model": name and str(name), "revision": str(revision or commit or weights[:12]), "weights": weights[:12]}
+
+
 def fingerprint(model: Any, revision: str | None) -> str:
     """Hash the configuration and, unless the caller vouches for them with a revision, the weights."""
     config = model.config.to_dict()

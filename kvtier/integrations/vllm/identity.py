@@ -14,6 +14,7 @@ from typing import Any
 
 from kvtier import digest
 from kvtier.integrations import weights
+from kvtier.integrations.about import short_fields
 from kvtier.integrations.vllm.version import installed_version
 
 # Each field of these sections of vLLM's configuration counts, but for those listed, which cannot change the KV. A
@@ -37,6 +38,8 @@ _SECTIONS = {
     "additional_config": "",
     "num_hash_lookahead_tokens": "",
 }
+_SHOWN = """model_config.dtype model_config.quantization model_config.max_model_len cache_config.cache_dtype
+    cache_config.block_size"""
 _PARALLEL = "world_size tp_size pp_size pcp_size dcp_size"
 _ROW_LAYOUT = "groups cache worker_kv_bytes_per_block replicated_layout canonical_layout kv_cache_layout"
 # Environment variables. Some of them scale or reorder a page's bytes, which nothing else would show.
@@ -70,6 +73,8 @@ class ModelIdentity:
         for role, model in models.items():
             fields[f"{role} weights"] = model and (weights_name or self._checksum(model))
         self.namespace = f"vllm {digest(fields).hex()}"
+        self.about = _about(config, offloading.parallel, fields)
+        """What `kvtier store` shows of the namespace."""
 
     def _checksum(self, model: Any) -> bytes:
         name, load = model.model_weights or model.model, self._config.load_config
@@ -84,6 +89,17 @@ class ModelIdentity:
                 doubt,
             )
         return summed
+
+
+def _about(config: Any, parallel: Any, fields: Mapping[str, str | bytes | None]) -> dict[str, str | int | None]:
+    """Return the arguments that operators change most, and then all that goes into the namespace, in short."""
+    model, summed = config.model_config, fields["model weights"]
+    weights_name = summed.hex()[:12] if isinstance(summed, bytes) else summed
+    about: dict[str, str | int | None] = {"model": str(model.model), "revision": model.revision or weights_name}
+    about |= {name: getattr(parallel, name) for name in _PARALLEL.split()}
+    about |= {path.rpartition(".")[2]: str(_attribute(config, path)) for path in _SHOWN.split()}
+    rest = {name: value for name, value in fields.items() if not name.startswith("parallel ") and value != "None"}
+    return about | short_fields(rest)
 
 
 def _attribute(thing: Any, path: str) -> Any:

@@ -50,6 +50,8 @@ class RequestRows:
     """The place of each hash in `hashes`, as far as any call has needed it."""
     notes: Callable[[Group, Sequence[int]], list[bytes]] | None = None
     """Makes the notes of the rows that end at these places, if KV events are on."""
+    adapter_name: str | None = None
+    """What the request calls its adapter, and `kvtier store` too."""
 
 
 class _Run(NamedTuple):
@@ -194,6 +196,7 @@ class RowStore:
             if request.notes
             else None,
             tenant=request.tenant,
+            adapter=request.adapter_name,
             prefix=run.prefix,
             allow_gap=run.group.span is not None,  # vLLM may hand over a state before the rows of its chunk
             prompt_blocks=request.prompt_hashes // self.first_group.stride,

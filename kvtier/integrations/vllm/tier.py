@@ -111,7 +111,9 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         replica = parallel.data_parallel_index
         own = config.for_engine(given, replica, max(parallel.data_parallel_size, replica + 1), chunk_tokens)
         self._notes = notes = RowNotes(*engine, offloading) if events.are_on(engine.vllm) else None
-        cache = BlockCache(identity.namespace, own, note_bytes=notes.size_bytes if notes else None)
+        cache = BlockCache(
+            identity.namespace, own, note_bytes=notes.size_bytes if notes else None, about=identity.about
+        )
         self.store = RowStore(cache, groups, rows)
         self._requests: dict[str, _OpenRequest] = {}
         self._unasked: list[_OpenRequest] = []
@@ -139,6 +141,7 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         adapter = request.lora_request and self.adapters.of(request.lora_request)
         prompt_hashes = request.num_prompt_tokens // self.hash_tokens
         rows = RequestRows(request.block_hashes, prompt_hashes, request.cache_salt or None, adapter)
+        rows.adapter_name = request.lora_request and request.lora_request.lora_name
         rows.notes = partial(self._notes.of, request) if self._notes else None
         self._requests[request.request_id] = own = _OpenRequest(rows, is_identified)
         # vLLM offers only the chunks that it computes. Without those before them, they could not be stored.

@@ -1,5 +1,6 @@
 """Finding the blocks and the calls that a purge covers, and taking such blocks out of a tier."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter
@@ -11,7 +12,7 @@ from kvtier.columns import fill, having
 from kvtier.index.block_index import ABSENT, BlockIndex
 from kvtier.index.digests import same_as
 from kvtier.index.history import MissCause
-from kvtier.index.tags import scope_of
+from kvtier.index.tags import NAMESPACE, scope_of
 from kvtier.keys import SIDE_BLOCK, Chain, SideChain
 from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import Kind, Target, TargetIndex
@@ -55,6 +56,14 @@ def present(blocks: BlockIndex, among: list[int] | NDArray[np.intp] | slice = sl
 
 def only_present(blocks: BlockIndex, slots: list[int]) -> list[int]:
     return list(compress(slots, present(blocks, slots).tolist()))
+
+
+def namespace_tags(blocks: BlockIndex) -> Counter[bytes]:
+    """Return how many of a tier's blocks have each namespace tag."""
+    counts, found = np.bincount(np.frombuffer(blocks.tags.scope, np.uint32)[present(blocks)]), Counter[bytes]()
+    for number in np.flatnonzero(counts).tolist():
+        found[blocks.tags.scopes.by_number[number][NAMESPACE]] += int(counts[number])
+    return found
 
 
 def covered_by(blocks: BlockIndex, targets: TargetIndex, lineage: Lineage) -> list[int]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.index.digests import Digests, head, heads, same, shorten
+from kvtier.index.digests import Digests, head, heads, same, same_namespace, shorten
 from kvtier.index.tags import NAMESPACE, TENANT, Scope
 from kvtier.keys import NO_KEY, Key
 from kvtier.policy.purge.forgotten import Forgotten
@@ -27,6 +27,11 @@ class Kind(IntEnum):
     """Every chain that begins with one key."""
     BRANCH = 4
     """One block in the middle of a chain, and all that follow it in any chain."""
+    ADAPTER = 5
+    """The blocks of one namespace that were computed with one adapter."""
+
+
+_LISTED_UNDER = {Kind.BRANCH: Kind.ROOT, Kind.ADAPTER: Kind.NAMESPACE}
 
 
 class Target(NamedTuple):
@@ -34,7 +39,7 @@ class Target(NamedTuple):
 
     kind: Kind
     digest: bytes = NO_KEY
-    """The namespace's or the tenant's digest, or the key of the first block to go."""
+    """The namespace's or the tenant's digest, an adapter's namespace tag, or the key of the first block to go."""
     root: Key = NO_KEY
     """For a branch: the first key of its chain."""
     depth: int = 0
@@ -42,8 +47,11 @@ class Target(NamedTuple):
 
     def shortened(self) -> "Target":
         """Return the narrowest target of format 1 that covers all that this one does."""
-        kind, digest = (Kind.ROOT, self.root) if self.kind is Kind.BRANCH else self[:2]
-        return Target(kind, shorten(digest))
+        digest = self.root if self.kind is Kind.BRANCH else self.digest
+        return Target(_LISTED_UNDER.get(self.kind, self.kind), shorten(digest))
+
+    def names(self, digest: bytes) -> bool:
+        return (same_namespace if self.kind is Kind.NAMESPACE else same)(self.digest, digest)
 
 
 EVERYTHING = Target(Kind.EVERYTHING)
@@ -83,7 +91,7 @@ class TargetIndex:
         if target.kind is Kind.BRANCH:
             self.branches[target] = max(self.branches.get(target, 0), number)
         # A caller may also have put a branch's first block as the start of a chain of its own.
-        kind = Kind.ROOT if target.kind is Kind.BRANCH else target.kind
+        kind = _LISTED_UNDER.get(target.kind, target.kind)
         numbers = self._by_head[kind].setdefault(head(target.digest), {})
         numbers[target] = max(numbers.get(target, 0), number)
 
@@ -94,7 +102,7 @@ class TargetIndex:
         """Return a target's own number, or 0."""
         if target.kind is Kind.EVERYTHING:
             return self.everything
-        return self.naming(Kind.ROOT if target.kind is Kind.BRANCH else target.kind, target.digest).get(target, 0)
+        return self.naming(_LISTED_UNDER.get(target.kind, target.kind), target.digest).get(target, 0)
 
     def heads(self, kind: Kind) -> NDArray[np.uint32]:
         return np.fromiter(self._by_head[kind], np.uint32)
@@ -117,9 +125,9 @@ class TargetIndex:
         return numbers
 
     def naming(self, kind: Kind, digest: bytes) -> dict[Target, int]:
-        """Return the targets of one kind that name a digest. Branches count among the roots."""
+        """Return the targets of one kind that name a digest. Branches count as roots, and adapters as namespaces."""
         numbers = self._by_head[kind].get(head(digest), {})
-        return {target: number for target, number in numbers.items() if same(target.digest, digest)}
+        return {target: number for target, number in numbers.items() if target.names(digest)}
 
 
 @dataclass(frozen=True)

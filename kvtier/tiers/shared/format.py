@@ -112,10 +112,15 @@ class KeyNames:
 
     def __init__(self, prefix: str) -> None:
         self.log = f"{prefix}:purges".encode()
+        self.catalog = f"{prefix}:names".encode()
         self._start = f"{prefix}:{{".encode()
+        self.heads_pattern = b"%b%b}" % (self._start, b"[0-9a-f]" * 2 * KEY_BYTES)
 
     def head(self, key: Key) -> bytes:
         return b"%b%b}" % (self._start, hexlify(key))
+
+    def key_of_head(self, name: bytes) -> Key:
+        return unhexlify(name[len(self._start) : -1])
 
     def pieces(self, key: Key, head: bytes, size_bytes: int) -> list[bytes]:
         stem = b"%b%b}:%b:" % (self._start, hexlify(key), hexlify(head[:_LABEL_BYTES]))

@@ -26,6 +26,7 @@ from kvtier.tiers.base import Links, Purpose, Tier
 from kvtier.tiers.context import TierContext, life_cs
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.shared.admission import BacklogAdmission
+from kvtier.tiers.shared.catalog import ServerCatalog
 from kvtier.tiers.shared.finder import KEYS_AT_ONCE, HeadFinder
 from kvtier.tiers.shared.format import KeyNames
 from kvtier.tiers.shared.lookup_cache import LookupCache
@@ -74,6 +75,8 @@ class SharedTier(Tier):
         self.log = ServerLog(self.server, self._names.log, secret, local, self.blocks.forget_all)
         purge_filter = PurgeFilter(self.log, local)
         self.eraser = ServerEraser(self.server, self._names, self.log, purge_filter)
+        names_key = secret.derive(b"shared names", settings.shared.prefix.encode()) if secret else None
+        self.catalog = ServerCatalog(self.server, self.log, self._names, names_key, context.names)
         self._payloads = SharedPayloads(self.server, cpu, settings.transfer, self._cipher)
         self._finder = HeadFinder(self.server, self._names, self.log, purge_filter, self.blocks)
         self._writer = SharedWriter(
@@ -107,6 +110,14 @@ class SharedTier(Tier):
         await self._purger.apply()
         if (recording := self.purge_log.record_in_store()) is not None:
             await asyncio.wait([recording], timeout=self._timeout_s)
+        await self.flush()
+
+    async def flush(self) -> bool:
+        """Only names can be left to write, and losing those is no failure."""
+        if (recording := self.catalog.record()) is not None:
+            waits: list[asyncio.Future[None]] = [recording, self.server.lag]
+            await asyncio.wait(waits, timeout=self._timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        return True
 
     def accepts(self, source: Buffers) -> bool:
         """A write copies what it sends, so it lets go of the caller's memory even if the server hangs."""
@@ -216,6 +227,7 @@ class SharedTier(Tier):
     def tick(self) -> None:
         self._poll_server()
         self.purge_log.record_in_store()
+        self.catalog.record()
 
     def _poll_server(self) -> None:
         """Read the purge log, which also shows whether a server that lagged still does."""

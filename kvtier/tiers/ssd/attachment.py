@@ -96,6 +96,7 @@ class Attacher:
             context.ages,
             self._on_service_change,
             partial(self._apply_up_to, member),
+            context.names,
         )
         try:
             self._check_beside_others(member, files)

@@ -19,6 +19,7 @@ from kvtier.runtime.waiting import Tasks, log_task_failure
 from kvtier.runtime.workers import Workers, run_alone
 from kvtier.settings import DriveSettings, Settings
 from kvtier.tiers.base import Links
+from kvtier.tiers.catalog import ServedNames
 from kvtier.tiers.context import life_cs
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
@@ -42,6 +43,7 @@ from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from kvtier.tiers.ssd.log.segment import OpenSegment
 from kvtier.tiers.ssd.log.streams import StreamAllocator
 from kvtier.tiers.ssd.log.writer import LogWriter
+from kvtier.tiers.ssd.sharing.catalog_store import CatalogStore
 from kvtier.tiers.ssd.sharing.clean import CleanTracker
 from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
@@ -72,6 +74,7 @@ class StoreContext(NamedTuple):
     on_service_change: Callable[[], None]
     apply_up_to: Callable[[int], Awaitable[None]]
     """Applies the drive's purges up to an epoch. `load` does not call it."""
+    names: ServedNames
 
 
 class OpenStore:
@@ -86,7 +89,7 @@ class OpenStore:
         context: StoreContext,
         budget_share: float = 1,
     ) -> None:
-        settings, cpu, _, _, apply_up_to = context
+        settings, cpu, _, _, apply_up_to, names = context
         layout, timeout_s = files.layout, settings.transfer.timeout
         self.path, self.layout, self.timeout_s, self._files = ssd.path, layout, timeout_s, files
         self._index, self._on_service_change = index, context.on_service_change
@@ -124,6 +127,10 @@ class OpenStore:
         self.indexer = indexer = RecordIndexer(extents, retention)
         self.tailer = tailer = LogTailer(extents, indexer, pages, board, index.uses, tasks, apply_up_to)
         index.uses.rings.append(self.use_ring)
+
+        self.catalog = CatalogStore(
+            drive, layout, files.key, locks, tasks, retention, names, extents.blocks, self.ledger
+        )
 
         # The log. Reclaim has a writer of its own, since the writer of the puts waits for reclaim.
         cipher = _cipher(files)
@@ -213,6 +220,7 @@ class OpenStore:
 
     async def flush(self) -> bool:
         """A flush fails if the store's file has been removed, since no later open would find what was written."""
+        await self.catalog.record()
         synced = await self._log.sync()
         return synced and not (self.paths and self.paths.has_changed(now=True) and self.paths.store_has_changed)
 

@@ -37,6 +37,7 @@ from kvtier.tiers.ssd.admission import BudgetAdmission, ShardAdmission
 from kvtier.tiers.ssd.index.store_index import StoreIndex
 from kvtier.tiers.ssd.member import Member
 from kvtier.tiers.ssd.open_store import OpenStore
+from kvtier.tiers.ssd.sharing.catalog_store import record_at_open
 from kvtier.tiers.ssd.stats import store_stats
 from kvtier.tiers.ssd.write_once import WriteOnce
 from kvtier.transfer.flow import Flow, Priority
@@ -113,6 +114,8 @@ class SsdTier(Tier):
         assert self.staging is not None
         touching = run_alone(self.staging.arena.touch, self.blocks.capacity_bytes // 8)
         await wait_uninterrupted(asyncio.ensure_future(touching))
+        loaded = [member.store.catalog for member in self.members if member.store and member.is_ready]
+        await record_at_open(loaded, self.blocks)
 
     def admission(self, put: PutInfo) -> Admission:
         ledgers = [store.ledger for store in self.stores if store.ledger and (store.in_service or store is self.store)]
@@ -194,6 +197,7 @@ class SsdTier(Tier):
             if member.store is not None and member.is_loaded:
                 member.store.extents.drop_disowned()
                 member.store.erase_scheduler.tick()
+                member.store.catalog.tick()
                 member.store.claims.expire()
                 member.store.verdicts.marks.expire()
         is_following = self._following is not None and not self._following.done()

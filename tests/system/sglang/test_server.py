@@ -6,6 +6,7 @@ import pytest
 
 import kvtier
 from kvtier.integrations.prometheus import Collector
+from kvtier.tiers.ssd.admin.survey import survey
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.store import header
 from tests.support.valkey import Valkey
@@ -76,6 +77,11 @@ class TestAfterARestart:
         answer = server.generate(DOCUMENT)
         assert (first_answer.from_storage, answer.from_storage) == (0, HIT)
         assert answer.agrees_with(first_answer, 1e-4)
+
+    def test_the_store_shows_the_model_by_name(self, server, folder):
+        (held,) = survey(folder / "store")["namespaces"]
+        assert held["model"] == server.call("GET", "/model_info").json()["model_path"] and held["revision"]
+        assert (held["rank"], held["spec"]["page_size"]) == ("0/1", str(PAGE))
 
     def test_all_of_kvtiers_metrics_are_on_the_servers_page(self, server, folder):
         wait_for(lambda: server.metric("kvtier_hit_blocks_total", tier="ssd", tp_rank="0") == HIT / PAGE)

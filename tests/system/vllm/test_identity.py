@@ -6,13 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
+from click.testing import CliRunner
 from vllm import EngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from kvtier import KVTierError
+from kvtier.cli import main
 from kvtier.integrations.vllm import connector
 from kvtier.integrations.vllm.config import transfer_config
 from kvtier.integrations.vllm.identity import ModelIdentity
+from kvtier.tiers.ssd.admin.survey import survey
 from tests.system.vllm.engine import EngineFailed, running
 from tests.system.vllm.models import prompt, save_adapter, save_tiny
 from tests.system.vllm.offloading import forget, settings_file, with_kvtier
@@ -95,6 +98,15 @@ def test_an_adapter_that_is_swapped_under_a_request_stores_nothing_and_a_clean_s
     with with_kvtier(model, tmp_path, **options) as engine:
         assert engine.generate(TOKENS, lora_request=old).cached == 0
         assert engine.generate(TOKENS, lora_request=clean) == (cold.tokens, HIT)
+        engine.generate(TOKENS)
+        forget(engine)
+        (held,) = survey(tmp_path / "store")["namespaces"]
+        assert (held["model"], held["rank"], held["spec"]["tp_size"]) == (str(model), "0/1", 1)
+        assert clean.name in [adapter["name"] for adapter in held["adapters"]]
+        assert (
+            not CliRunner().invoke(main, ["store", "purge", str(tmp_path / "store"), "--adapter", clean.name]).exit_code
+        )
+        assert [engine.generate(TOKENS, lora_request=lora).cached for lora in (clean, None)] == [0, HIT]
 
 
 @pytest.fixture(scope="module")

@@ -150,7 +150,7 @@ async def test_a_write_under_a_log_that_is_lost_fails_its_flush(valkey, monkeypa
     monkeypatch.setattr(SharedPayloads, "send", lambda *arguments: valkey("DEL", "kvtier:purges") and send(*arguments))
     async with node(valkey) as cache:
         await put(cache, KEYS)
-        assert not await cache.flush() and valkey("KEYS", "*") == [b"kvtier:purges"]
+        assert not await cache.flush() and sorted(valkey("KEYS", "*")) == [b"kvtier:names", b"kvtier:purges"]
 
 
 async def test_a_restarted_server_is_filled_again(valkey):

@@ -19,6 +19,7 @@ from kvtier.policy.reclaim import live_capacity_bytes
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.workers import Workers
 from kvtier.settings import DriveSettings, Settings
+from kvtier.tiers.catalog import ServedNames
 from kvtier.tiers.ssd.admin.resize_contents import write_all
 from kvtier.tiers.ssd.format.records import MOVES, Lease, Record, RecordWriter, index_image
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, Superblock
@@ -49,7 +50,7 @@ def keep_most_useful(drives: Sequence[Shrinking]) -> list[int]:
 async def _keep_most_useful(drives: Sequence[Shrinking]) -> list[int]:
     settings, cpu = Settings.model_construct(), Workers("resize", 1)
     index = StoreIndex([drive.old for drive in drives], settings.eviction, len(drives))
-    context = StoreContext(settings, cpu, AgeClock(), lambda: None, lambda _: asyncio.sleep(0))
+    context = StoreContext(settings, cpu, AgeClock(), lambda: None, lambda _: asyncio.sleep(0), ServedNames())
     async with AsyncExitStack() as stack:
         stack.callback(cpu.shutdown)
         stores = []

@@ -18,6 +18,7 @@ from kvtier.tiers.ssd.admin.verify_index import Flaws, index_flaws
 from kvtier.tiers.ssd.admin.verify_payloads import check_payloads
 from kvtier.tiers.ssd.admin.verify_reader import StoreReader
 from kvtier.tiers.ssd.admin.verify_report import Damage, DamageReport
+from kvtier.tiers.ssd.format.catalog_pages import CatalogFormat
 from kvtier.tiers.ssd.format.superblock import LEDGER_OFFSETS, SUPERBLOCK_OFFSETS, Superblock
 from kvtier.tiers.ssd.index.pages import IndexPages
 from kvtier.tiers.ssd.sharing import locks
@@ -68,6 +69,8 @@ async def _header_flaws(reader: StoreReader) -> Flaws:
     kinds = [_ledger_damage(reader), _BY_INTACT_RULES[reader.load_rules()]]
     if not all(_is_superblock(page, reader.layout) for page in _superblocks(reader)):
         kinds.append(Damage.SUPERBLOCK)
+    if not all(map(CatalogFormat(reader.layout, None).is_intact_or_unused, survey.catalog_copies(reader.read))):
+        kinds.append(Damage.CATALOG)
     return {(kind, 0, 0) for kind in kinds if kind}
 
 

@@ -18,6 +18,7 @@ class Damage(StrEnum):
     LEDGER = "ledger"
     RULES_COPY = "rules_copy"
     RULES = "rules"
+    CATALOG = "catalog"
     TRUNCATED = "truncated"
     RECORDS = "records"
     UNREADABLE_INDEX = "unreadable_index"
@@ -39,6 +40,10 @@ _WORDS = {  # what was found, and what it costs
     Damage.RULES: (
         "Both copies of the purge rules are damaged.",
         f"The store does not open, since it might serve what was purged. Its segments were not checked. {RESET_ADVICE}",
+    ),
+    Damage.CATALOG: (
+        "A copy of the catalog of names is damaged.",
+        "No block is lost. If both are, a model shows by its id until it is served again. The next cache mends it.",
     ),
     Damage.TRUNCATED: (
         "The store's file is short by {count} bytes.",

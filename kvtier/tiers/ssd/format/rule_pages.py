@@ -98,7 +98,7 @@ def decode_rules(layout: Superblock, pages: bytes) -> RulePages | None:
     if (
         max(sequence, floor_ns, forgotten_ns, *anchor[:3], *(rule[-1] for rule in listed)) > 3 * LATEST_NS // 2
         or max(floor, erased) > epoch
-        or any(kind > (Kind.ROOT if is_short else Kind.BRANCH) or number > epoch for kind, *_, number, _ in listed)
+        or any(kind > (Kind.ROOT if is_short else max(Kind)) or number > epoch for kind, *_, number, _ in listed)
     ):
         return None
     targets = [Target(Kind(kind), digest, root, depth) for kind, digest, root, depth, _, _ in listed]

@@ -20,10 +20,13 @@ SUPERBLOCK_OFFSETS = (0, 32 * KIB)
 PROBE_OFFSET = 8 * KIB
 LEDGER_OFFSETS = (16 * KIB, 48 * KIB)
 RULES_OFFSETS, RULES_BYTES = (20 * KIB, 52 * KIB), 12 * KIB
+CATALOG_OFFSETS = (4 * KIB, 12 * KIB), (36 * KIB, 40 * KIB)
+"""The pages of each copy."""
 LEDGER_LOCK = 1 << 40
 """Locks are on byte offsets of the store's file. Byte `n` stands for segment `n`, and all others lie far beyond."""
 USERS_LOCK, DEVICE_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK, USES_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 7)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
+CATALOG_LOCK = LEDGER_LOCK + 16
 FIRST_ERASER_LOCK = 1 << 41
 FIRST_CLEAN_WRITER_LOCK = 1 << 42
 FIRST_EPOCH_LOCK = 1 << 43

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.index.digests import head, same_as
+from kvtier.index.digests import head, namespace_start, same_as
 from kvtier.index.tags import CENTISECOND_NS, NEVER, BlockTags
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import Rules, Target
@@ -42,6 +42,11 @@ class Retention:
         group = head(namespace) % _LOCK_GROUPS if len(self.namespaces) <= _MAX_NAMESPACE_LOCKS else _LOCK_GROUPS
         self._locks.share(_ttl_lock(group, self.ttl_cs or _NO_TTL_CS), True)
 
+    def is_served(self, namespace: bytes) -> bool:
+        """Whether a running process serves a namespace, as one of its first 64."""
+        group = head(namespace) % _LOCK_GROUPS
+        return namespace in self.namespaces or self._locks.any_elsewhere(_ttl_lock(group, 0), _ttl_lock(group + 1, 0))
+
     def namespaces_to_erase(self) -> set[bytes]:
         """Return the namespaces whose blocks no running process serves for longer than this one's time to live."""
 
@@ -57,7 +62,10 @@ class Retention:
         theirs, own = found.numbers("ttl_cs"), self.ttl_cs
         if not own or not (longer := (theirs == 0) | (theirs > own)).any():
             return theirs
-        ours = np.fromiter((namespace in namespaces for namespace in found["namespace"].tolist()), np.bool_, len(found))
+        starts = set(map(namespace_start, namespaces))
+        ours = np.fromiter(
+            (namespace_start(tag) in starts for tag in found["namespace"].tolist()), np.bool_, len(found)
+        )
         return np.where(longer & ours, own, theirs)
 
     def expires_ns(self, found: Records, namespaces: Collection[bytes]) -> NDArray[np.int64]:
