@@ -1,6 +1,7 @@
 """A purge or a flush that reports success holds: in RAM, and when the store's files are removed."""
 
 import asyncio
+import errno
 import shutil
 import time
 
@@ -23,6 +24,7 @@ from tests.support.blocks import (
     tier,
     until,
 )
+from tests.support.drives import Faults
 from tests.support.fake_time import on_fake_time
 
 A, B = chain("a", 4), chain("b", 4)
@@ -172,6 +174,20 @@ async def test_a_cache_that_cannot_open_the_new_store_keeps_nothing(store, tmp_p
             await asyncio.sleep(0.02)
             assert (await get(cache, A)).blocks == 0
     assert "is encrypted" in caplog.text
+
+
+async def test_a_copy_of_the_rules_is_written_only_while_the_other_is_durable(store, monkeypatch):
+    faults = Faults(monkeypatch)
+    async with ssd_cache(store) as cache:
+        faults.only = lambda _: any(kind == "write" for kind, _ in faults.issued)  # so the sync after a write fails
+        faults.errno["sync"] = errno.EIO
+        faults.issued.clear()
+        with pytest.raises(kvtier.KVTierError, match="could not be recorded"):
+            await cache.purge(tenant="one")
+        faults.errno.clear()
+        faults.issued.clear()
+        await cache.purge(tenant="other")
+        assert next(kind for kind, _ in faults.issued if kind != "read") == "sync"
 
 
 def tear(store, key, nth=0):

@@ -191,6 +191,9 @@ class RuleStore:
             await self._wait_for_readers(found.rules.floor, changed.rules.floor)
             buffer = aligned(RULES_BYTES)
             buffer[:] = encode_rules(self._layout, changed := changed._replace(sequence=changed.sequence + 1))
+            # After a kill or a failed sync, one copy may not be durable yet. A power cut could then tear both.
+            if await wait_uninterrupted(self._drive.sync()):
+                return False
             # Both copies are written, so that losing one revives nothing. The newest goes last, so that a power cut
             # leaves a good one.
             for offset in RULES_OFFSETS[:: -1 if copies[0] is found and copies[1] != found else 1]:
