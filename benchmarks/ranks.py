@@ -1,7 +1,9 @@
-"""Eight ranks, each a process, in step on one full store: how much of what they load can all of them use?
+"""Eight ranks, each a process, in step on one full store or pool: how much of what they load can all of them use?
 
 A prefix is of use only as far as every rank has loaded it. `usable` counts those chunks, and `agree` is their share of
-what a rank loads. `flash` is what all ranks wrote to the drives, as a multiple of one copy of the chunks that missed.
+what a rank loads. `written` is what all ranks wrote to the store or the pool, as a multiple of one copy of the chunks
+that missed.
+
 `--whole` runs the same requests in one process that stores all shards in one block, which is the most to hope for.
 """
 
@@ -31,6 +33,8 @@ class Case(NamedTuple):
     eviction: str = "arc"
     restart_every: int = 10**9
     budget: dict | None = None
+    is_pool: bool = False
+    """Whether the capacity is that of a host pool, with no store."""
 
 
 CASES = {
@@ -45,6 +49,11 @@ CASES = {
     "chats, hybrid": Case(model="hybrid", shard_kib=32, capacity_mib=96),
     "documents, budget": Case("documents", 512, 32, budget={"write_budget_per_day": "64GiB", "write_burst": "32MiB"}),
     "chats, MLA": Case(model="mla", shard_kib=256, capacity_mib=64, host_mib=16),
+    "chats, pool": Case(is_pool=True),
+    "chats, small pool": Case(capacity_mib=32, is_pool=True),
+    "documents, pool, learned": Case("documents", 48, 32, eviction="learned", is_pool=True),
+    "chats, pool, hybrid": Case(model="hybrid", shard_kib=32, capacity_mib=48, is_pool=True),
+    "chats, pool, MLA": Case(model="mla", shard_kib=256, capacity_mib=64, is_pool=True),
 }
 
 
@@ -77,11 +86,14 @@ def spec_of(case, rank, ranks):
 def serve(case, rank, ranks, folder, barrier, results):
     logging.getLogger("kvtier").setLevel(logging.ERROR)
     spec, paths = spec_of(case, rank, ranks), [f"{folder}/{drive}" for drive in range(case.drives)]
+    tiers = {
+        "host": {"capacity": case.host_mib * MIB * RANKS // ranks} if case.host_mib else None,
+        "ssd": {"path": paths, "capacity": case.capacity_mib * MIB, **(case.budget or {})},
+    }
     settings = kvtier.Settings(
         chunk_tokens=CHUNK_TOKENS,
         eviction=case.eviction,
-        host={"capacity": case.host_mib * MIB * RANKS // ranks} if case.host_mib else None,
-        ssd={"path": paths, "capacity": case.capacity_mib * MIB, **(case.budget or {})},
+        **({"host": {"path": folder, "capacity": case.capacity_mib * MIB}} if case.is_pool else tiers),
         worker={"rank": rank, "count": ranks},
         transfer={"timeout": 60},
     )
@@ -98,14 +110,15 @@ def serve(case, rank, ranks, folder, barrier, results):
                 barrier.wait(120)  # as the ranks of a model do, when they compute the rest
                 cache.put(tokens, kv or torch.full(spec.shape(len(tokens)), value))
             cache.flush()
-            flash_bytes += cache.stats()["tiers"]["ssd"]["flash_bytes"]
+            *_, last = cache.stats()["tiers"].values()
+            flash_bytes += last.get("flash_bytes", last["written_bytes"])
         barrier.wait(120)
     results.put((hits, flash_bytes))
 
 
 def measure(case, ranks, parent):
     context = multiprocessing.get_context("fork")
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if case.is_pool else parent) as folder:
         barrier, results = context.Barrier(ranks), context.Queue()
         workers = [context.Process(target=serve, args=(case, n, ranks, folder, barrier, results)) for n in range(ranks)]
         for worker in workers:
@@ -128,7 +141,7 @@ def main():
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()!r}")
     torch.set_num_threads(1)
-    print(f"{'case':<24}{'usable':>8}{'agree':>8}{'flash':>8}")
+    print(f"{'case':<24}{'usable':>8}{'agree':>8}{'written':>8}")
     for name in options.cases or CASES:
         usable, agree, flash = measure(CASES[name], 1 if options.whole else RANKS, options.dir)
         print(f"{name:<24}{usable:>8}{agree:>8.1%}{flash:>8.2f}", flush=True)

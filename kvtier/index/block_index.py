@@ -242,6 +242,9 @@ class BlockIndex:
             self._clear(slots[len(taken) :])
         return taken
 
+    def note_shards(self, slots: Sequence[int], chunk_ids: Iterable[int], ranks: int) -> None:
+        """Learn that these pending blocks are one rank's shards of chunks. Only a pool has other ranks' too."""
+
     def commit(self, slots: Sequence[int]) -> None:
         """Make pending blocks stored, now that their bytes have arrived."""
         fill(self.state, slots, STORED)

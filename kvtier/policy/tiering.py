@@ -243,6 +243,9 @@ class ChainAllocator(Generic[T]):
             slots = allocate(tier.blocks, self._chain, position, sizes, parent, block_tags, give_way)
         if slots:
             self._full_from.pop(tier, None)
+            if (shard := self._chain.shard) is not None:
+                chunk_ids = map(self._chain.chunk_id, range(position, position + len(slots)))
+                tier.blocks.note_shards(slots, chunk_ids, shard.ranks)
         if len(slots) < len(sizes):
             self._full_from.setdefault(tier, position + len(slots))
         return slots

@@ -161,6 +161,7 @@ class PoolEntries:
         ):
             scatter(table, entries, values)
         fill(tables.is_stored, entries, False)
+        fill(tables.chunk_id, entries, 0)
         fill(self._seat.claims, entries, HELD)
         serials = list(range(words[Word.SERIAL] + 2, words[Word.SERIAL] + 2 * count + 1, 2))
         words[Word.SERIAL] = serials[-1]
@@ -196,7 +197,7 @@ class PoolEntries:
         """Fill the keys and the owners in the free entries with zeros."""
         tables = self.tables
         spare = np.frombuffer(tables.spare_entries, np.uint32, self._words[Word.SPARE_ENTRIES])
-        for table in (tables.keys, tables.parents, tables.roots, tables.scopes):
+        for table in (tables.keys, tables.parents, tables.roots, tables.scopes, tables.chunk_id):
             np.frombuffer(table, np.uint64).reshape(len(tables.serial), -1)[spare] = 0
 
     def _cost_of(self, entries: Sequence[int]) -> int:

@@ -6,8 +6,10 @@ that nothing pins.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+from itertools import compress, groupby
+from operator import itemgetter
 from typing import Protocol
 
 from kvtier.columns import Column, bump, column, extend, fill, having, lacking, pick, scatter
@@ -15,13 +17,14 @@ from kvtier.eviction.base import Policy
 from kvtier.index.block_index import PENDING, STORED
 from kvtier.index.history import MissCause
 from kvtier.index.sides import SPARE
-from kvtier.index.tags import NO_SCOPE, BlockTags, Scope
+from kvtier.index.tags import NEVER, NO_SCOPE, BlockTags, Scope
 from kvtier.keys import Key
 from kvtier.memory.buffers import Runs
 from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.host_pool.entries import DEAD, Described, PoolEntries
 from kvtier.tiers.host_pool.replica import Replica, Use
 from kvtier.tiers.host_pool.seat import RESERVED, Seat
+from kvtier.tiers.host_pool.tables import SEATS
 
 
 class Driver(Protocol):
@@ -43,6 +46,7 @@ class PoolIndex(Replica):
         self._driver, self._loop = driver, asyncio.get_running_loop()
         self._unsettled: list[int] = []  # slots whose claims may have to change
         self._unannounced: list[int] = []  # entries
+        self._stranded: list[tuple[int, int, str, MissCause]] = []  # slot and serial, and why their chunk lost a shard
         self._settling: asyncio.Handle | None = None
         self._is_closed = self._has_lock = False
         super().__init__(entries, seat, policy, ages)
@@ -129,6 +133,11 @@ class PoolIndex(Replica):
     def has_room(self, parent_key: Key, size_bytes: int, scope: Scope = NO_SCOPE) -> bool:
         return not self._entries.is_stuck and super().has_room(parent_key, size_bytes, scope)
 
+    def note_shards(self, slots: Sequence[int], chunk_ids: Iterable[int], ranks: int) -> None:
+        scatter(self._tables.chunk_id, entries := pick(self._entry, slots), chunk_ids := list(chunk_ids))
+        fill(self._tables.ranks, entries, ranks := min(ranks, SEATS))
+        self._shards.join(slots, chunk_ids, ranks, self._ages.now_ns())
+
     def commit(self, slots: Sequence[int]) -> None:
         super().commit(slots)
         if not self._is_closed:
@@ -196,11 +205,37 @@ class PoolIndex(Replica):
     def _evict(self, down_to_bytes: int) -> bool:
         need_bytes, before_bytes = self.capacity_bytes - down_to_bytes, -1
         while True:
+            self._evict_stranded()
             self.free_dead()
-            if (short_bytes := need_bytes - self.free_bytes) <= 0 or before_bytes == self.used_bytes:
-                return short_bytes <= 0
+            if (short_bytes := need_bytes - self.free_bytes) <= 0:
+                return True
+            if before_bytes == self.used_bytes and not self._shards.end_waits():
+                return False
             self._count_foreign_claims()
             super()._evict((before_bytes := self.used_bytes) - short_bytes)
+
+    def _admit(self, slots: Sequence[int], preempt: Callable[[], bool] | None = None) -> int:
+        if self._shards and slots and not self.quotas:
+            self._shards.wait(self._shards.others(self._parents(slots[:1])), self._ages.now_ns())
+        return super()._admit(slots, preempt)
+
+    def _note_evicted(self, victims: list[int], reason: str, cause: MissCause) -> None:
+        if self._shards:
+            self._stranded += [(slot, self._serial[slot], reason, cause) for slot in self._shards.others(victims)]
+        super()._note_evicted(victims, reason, cause)
+
+    def _evict_stranded(self) -> None:
+        """Evict the other shards of the chunks that have lost one, unless they are in use. They come tail first."""
+        stranded, self._stranded = self._stranded, []
+        for (reason, cause), group in groupby(stranded, itemgetter(2, 3)):
+            going, freed_refs = list[int](), Counter[int]()
+            for slot, serial, _, _ in group:
+                if self._serial[slot] == serial and self._refs[slot] == freed_refs[slot]:
+                    going.append(slot)
+                    freed_refs[slot] = -1
+                    freed_refs[self.tree.parent[slot]] += 1
+            self._retire(going)
+            super()._note_evicted(going, reason, cause)
 
     def _with_lock(
         self, allocate: Callable[[Callable[[], bool] | None], list[int]], preempt: Callable[[], bool] | None
@@ -211,6 +246,8 @@ class PoolIndex(Replica):
             with self._entries.locked():
                 try:
                     self.follow()
+                    if self._shards:  # a quota's own evictions come first, and could not end the waits
+                        self._shards.end_waits(NEVER if self.quotas else self._ages.now_ns())
                     if self.quotas is not None:
                         self._count_foreign_claims()
                     if self._driver.may_add_blocks:

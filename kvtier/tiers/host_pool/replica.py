@@ -14,7 +14,7 @@ from typing import cast
 import numpy as np
 
 from kvtier.columns import Column, bump, column, extend, extremes, fill, having, lacking, pick, scatter
-from kvtier.eviction.base import Policy
+from kvtier.eviction.base import EvictionView, Policy
 from kvtier.index.block_index import PENDING, STORED, BlockIndex, Space
 from kvtier.index.digests import as_digests
 from kvtier.index.history import MissCause
@@ -25,6 +25,7 @@ from kvtier.policy.purge.coverage import disown
 from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.host_pool.entries import DEAD, Described, PoolEntries
 from kvtier.tiers.host_pool.seat import Seat
+from kvtier.tiers.host_pool.shards import Shards
 from kvtier.tiers.host_pool.tables import Word, fence
 
 _MAX_BATCHES = 64  # beyond so many at once, neighbours in time are applied together
@@ -61,10 +62,18 @@ class Replica(BlockIndex, Space):
         self._foreign_pending: dict[int, int] = {}
         """The slots that other processes are filling, each with the time at which that began."""
         super().__init__(self._tables.shape.capacity_bytes, policy, self)
-        self.cost = entries.cost
+        self.cost, self._shards = (
+            entries.cost,
+            Shards(self.tags, EvictionView(self._refs, self.tree.parent), self._unref),
+        )
 
     def grow(self, extra: int) -> None:
         extend(extra, self._entry, self._serial, self._used_ns, self._held, self._foreign)
+        self._shards.grow(extra)
+
+    def touch(self, slots: Sequence[int]) -> None:
+        for own in self._shards.hits(slots) if self._shards else (slots,):
+            super().touch(having(self.live, own))
 
     def pinned(self, slot: int) -> bool:
         """A request's reservation does not use a block's memory, so only a held block must stay where it is."""
@@ -114,17 +123,23 @@ class Replica(BlockIndex, Space):
             disown(self, having(self.tags.scope, held), MissCause.EVICTED)
         if free:
             self._unbind(free)
-            sides = list(filter(self.sides.is_side, free)) if self.sides else []
-            self.policy.remove(sides)
-            self.policy.retire([slot for slot in free if not self.tags.depth[slot] & SIDE_BLOCK] if sides else free)
-            self._mark_evicted(free)
-            self._unref(self._parents(free))
+            self._retire(free)
             now_ns = self._ages.now_ns() + self.tags.lead_ns
             for has_expired, own in groupby(free, lambda slot: self.tags.until_ns[slot] <= now_ns):
                 self.history.note(self.table.fingerprints(own), MissCause.EXPIRED if has_expired else MissCause.EVICTED)
             self._clear(free)
 
+    def _retire(self, slots: list[int]) -> None:
+        """Treat blocks as evicted, although this policy did not choose them. The caller clears them."""
+        sides = list(filter(self.sides.is_side, slots)) if self.sides else []
+        self.policy.remove(sides)
+        self.policy.retire([slot for slot in slots if not self.tags.depth[slot] & SIDE_BLOCK] if sides else slots)
+        self._mark_evicted(slots)
+        self._unref(self._parents(slots))
+
     def _unbind(self, slots: Sequence[int]) -> None:
+        if self._shards:
+            self._shards.leave(slots)
         fill(self._slot, pick(self._entry, slots), 0)
         bump(self._refs, having(self._foreign, slots), -1)
         for own in (self._entry, self._serial, self._used_ns, self._held, self._foreign):
@@ -174,6 +189,10 @@ class Replica(BlockIndex, Space):
         for slot in slots:
             del self._foreign_pending[slot]
         fill(self.state, slots, STORED)
+        fence()
+        entries = pick(self._entry, slots)
+        if any(chunk_ids := pick(self._tables.chunk_id, entries)):
+            self._shards.join(slots, chunk_ids, extremes(self._tables.ranks, entries)[1], self._ages.now_ns())
         self._tell_listeners(slots)
         self.stored_count += len(slots)
         self.pending_bytes -= sum(self.sizes(slots))
@@ -208,7 +227,7 @@ class Replica(BlockIndex, Space):
     def _apply(self, use: Use, slots: list[int]) -> None:
         match use:
             case Use.HIT:
-                BlockIndex.touch(self, having(self.live, slots))
+                Replica.touch(self, slots)
             case Use.FINISHED:
                 BlockIndex.finish(self, slots)
             case Use.SPARE if self.sides:

@@ -120,6 +120,8 @@ class PoolTables:
         self.scopes = self._bytes(2 * KEY_BYTES * entries)
         self.depth, self.ttl_cs = table("I", entries), table("I", entries)
         self.born_ns, self.until_ns = table("Q", entries), table("Q", entries)
+        self.chunk_id, self.ranks = table("Q", entries), table("B", entries)
+        """For a rank's shard of a chunk. The id is 0 for other blocks. Both are set before the block is stored."""
         self.spare_entries = table("I", entries)
         """A stack of the free entries."""
 

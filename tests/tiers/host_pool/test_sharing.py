@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
 
+import kvtier
 from kvtier.runtime import clock
 from tests.support import hybrids, tensors
 from tests.support.blocks import BLOCK, KIB, MIB, Replica, chain, get, open_tier, put, settled, tier, until
@@ -54,6 +56,26 @@ async def test_a_hit_in_one_cache_counts_for_eviction_in_all(tmpfs, eviction):
             await fill(writer, turn, FITTING // 4)
         assert await counts(reader, A, B) == [8, 0]
         assert (await reader.explain(B)).cause == "evicted"
+
+
+@pytest.mark.parametrize("are_shards", [True, False])
+async def test_ranks_keep_and_lose_the_shards_of_a_chunk_together(tmpfs, are_shards):
+    rng, turns, lengths = random.Random(0), Counter(), []
+    async with AsyncExitStack() as stack:
+        caches = [await stack.enter_async_context(pool_cache(tmpfs, worker={"count": 3})) for _ in range(3)]
+        shard_of = kvtier.digest({"pool": "kv"}) if are_shards else None
+        ranks = [cache.scoped(kvtier.digest({"rank": n}), shard_of=shard_of) for n, cache in enumerate(caches)]
+        for step in range(60):
+            turns[chat := step // 4 + rng.randrange(5)] += 1
+            keys, hits = chain(chat, 2 + 2 * turns[chat]), []
+            for rank in rng.sample(ranks, 3):  # each is through with its put before the next one's get
+                hits.append((await get(rank, keys)).blocks)
+                await put(rank, keys)
+            lengths.append(hits)
+        await settled(caches[0])
+        await asyncio.sleep(0)
+        audit(caches[0])
+    assert sum(map(min, lengths)) > 50 and all(min(own) == max(own) for own in lengths) == are_shards
 
 
 async def test_a_restart_keeps_the_order_and_which_blocks_were_reused(tmpfs):
@@ -189,14 +211,17 @@ async def test_random_calls_from_three_caches_give_right_bytes_and_leak_nothing(
                 await cache.purge(tenant=tenant)
 
     async with AsyncExitStack() as stack:
-        settings = {"eviction": eviction, "quota": {"tenant_share": 1 - 0.5 * (seed == 1)}}
+        settings = {"worker": {"count": 3}, "eviction": eviction, "quota": {"tenant_share": 1 - 0.5 * (seed == 1)}}
         caches = [await stack.enter_async_context(pool_cache(tmpfs, **settings)) for _ in range(3)]
-        await asyncio.gather(*map(client, caches * 2))
+        shard_of = kvtier.digest({"pool": "kv"})
+        ranks = [cache.scoped(kvtier.digest({"rank": n}), shard_of=shard_of) for n, cache in enumerate(caches)]
+        await asyncio.gather(*map(client, caches + ranks))
         for cache in caches:
             await cache.find(A), await settled(cache)
         await asyncio.sleep(0.01)
         for cache in caches:
             audit(cache)
         assert all(tier(cache, "host")["hits"] for cache in caches)
-        await caches[0].purge(everything=True)
+        for tenant in "xyz":
+            await caches[0].purge(tenant=tenant)
         assert not in_pool(tmpfs, [key for family in range(12) for key in chain(family, 6)])
