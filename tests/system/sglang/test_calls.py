@@ -24,6 +24,7 @@ from sglang.srt.mem_cache.utils import get_hash_str
 from kvtier import KVTierError
 from kvtier.integrations import weights
 from kvtier.integrations.sglang import KVTierStorage
+from kvtier.integrations.sglang.identity import ServerIdentity
 from kvtier.integrations.sglang.plugin import HOOK_STATE
 from tests.support.drives import Faults
 
@@ -275,6 +276,16 @@ def test_the_write_budget_holds_and_each_rank_has_its_placement_group(store):
     with backend(extra, tp_size=4, tp_rank=3) as storage:
         assert 0 < sum(write(storage, 0, 128)) < 512 / 12
         assert tuple(storage._cache().settings.worker.model_dump().values()) == (3, 4)
+
+
+@pytest.mark.parametrize("are_grouped", [True, False], ids=["ranks", "control"])
+def test_ranks_spend_the_write_budget_on_the_same_pages(store, monkeypatch, are_grouped):
+    if not are_grouped:
+        monkeypatch.setattr(ServerIdentity, "shard_of", lambda *_: None)
+    extra = extra_config(store, {"write_budget_per_day": "2MiB", "write_burst": "512KiB"})
+    with backend(extra, tp_size=2) as first, backend(extra, tp_size=2, tp_rank=1) as second:
+        counts = [sum(write(storage, 0, 128)) for storage in (first, second)]
+        assert counts[0] > 0 and (counts[0] == counts[1]) == are_grouped
 
 
 @pytest.mark.parametrize("fault", ["errno", "hung", "closed", "misuse"])
