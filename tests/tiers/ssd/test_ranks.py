@@ -6,6 +6,7 @@ import io
 import os
 import random
 import signal
+import tempfile
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -287,6 +288,24 @@ async def test_a_hit_in_one_process_keeps_a_block_from_the_writes_of_another(
         for turn in range(12 * drives):
             await put(writer, chain(turn, 8), 64 * KIB)
         assert (await get(writer, hot)).blocks == (4 if is_shared else 0)
+
+
+@pytest.mark.parametrize("is_shared", [True, False], ids=["shared", "control"])
+@on_fake_time
+async def test_a_hit_from_a_pool_counts_although_its_process_has_not_read_the_record(
+    fake, tmp_path, monkeypatch, is_shared
+):
+    if not is_shared:
+        monkeypatch.setattr(SsdTier, "share_use", lambda *_, **__: None)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        pool, hot = {"path": f"{folder}/pool", "capacity": 4 * MIB}, chain("hot", 4)
+        async with opened(tmp_path, 2, 4 * MIB, host=pool) as (first, reader), ssd_cache(tmp_path, 4 * MIB) as writer:
+            await put(first, hot)
+            await asyncio.sleep(1.1)
+            assert (await get(reader, hot)).by_tier == {"host": 4} and not tier(reader, "ssd")["blocks"]
+            for turn in range(12):
+                await put(writer, chain(turn, 8), 64 * KIB)
+            assert (await get(writer, hot)).blocks == (4 if is_shared else 0)
 
 
 @on_fake_time
