@@ -54,6 +54,7 @@ _TYPES: dict[str, Any] = {
     ),
     "rate": Quantity("rate", parse_rate, lambda rate: 0 < rate <= 1 << 60, "above 0, and at most 1024PiB/s"),
     "time": Quantity("time", parse_seconds, lambda seconds: seconds < 1, "under 1s. Write it like '2ms'"),
+    "host": click.Choice(["private", "pool"], case_sensitive=False),
     "policy": click.Choice(list(POLICIES), case_sensitive=False),
 }
 

@@ -58,6 +58,13 @@ async def test_the_written_settings_give_each_process_its_part(tmp_path):
         assert (await put(cache, [b"a", b"b"])).blocks == 2
 
 
+def test_the_written_settings_give_a_pool_its_whole_size(tmp_path):
+    arguments = *READING, "--requests", 200, "--max-host", "8MiB", "--drive", 0, "--host", "pool", "--out", tmp_path
+    planned = json.loads(plan(*arguments, "--json").stdout)["recommended"]["tiers"]["host"]
+    host = kvtier.Settings.from_file(tmp_path / "kvtier.toml").host
+    assert (host.capacity, host.path) == (planned["size_bytes"], Path("/dev/shm/kvtier"))
+
+
 def test_the_written_settings_list_every_drive(tmp_path):
     paths = tmp_path / "a", tmp_path / "b"
     options = "--drives", 2, "--ssd-path", paths[0], "--ssd-path", paths[1], "--requests", 200, "--max-host", 0

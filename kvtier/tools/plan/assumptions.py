@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, TIB, exact_size
 
-ValueKind = Literal["count", "drives", "spares", "number", "share", "price", "size", "rate", "time", "policy"]
+ValueKind = Literal["count", "drives", "spares", "number", "share", "price", "size", "rate", "time", "policy", "host"]
 
 
 class OptionSpec(NamedTuple):
@@ -50,6 +50,7 @@ class Assumptions:
     )
     hbm_bytes: int = _option(16 * GIB, "--hbm", "size", "Each GPU's memory that is free for cached KV.")
     max_host_bytes: int = _option(TIB, "--max-host", "size", "The most RAM that the node could give. 0 for none.")
+    host: str = _option("private", "--host", "host", "Whether each process has its own RAM tier, or all share a pool.")
     drive_bytes: int = _option(12_800 * 10**9, "--drive", "size", "The size of a drive to buy. 0 for none.")
     drives: int = _option(1, "--drives", "drives", "How many such drives the node's store would be spread over.")
     pcie_bytes_per_s: int = _option(50 * 10**9, "--pcie-bandwidth", "rate", "Between RAM and one GPU, each way.")

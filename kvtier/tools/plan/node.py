@@ -104,9 +104,9 @@ class NodeSpec:
             TierSpec("hbm", copies, assumed.hbm_bytes * assumed.gpus, assumed.gpus, self._added_gpus_price),
             TierSpec(
                 "host",
-                copies,
+                1 if assumed.host == "pool" else copies,
                 assumed.max_host_bytes,
-                assumed.gpus,
+                1 if assumed.host == "pool" else assumed.gpus,
                 lambda size_bytes: size_bytes / GIB * assumed.ram_price_per_gib / hours,
                 reads=("to_gpu",),
                 writes=("from_gpu",),

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.fdp, pytest.mark.timeout(3600)]
 # The first two take about as long as each other, and start first. Only `make fdp-all` boots the last.
 GUESTS = {
     "newest": ("newest", ["placement units passthru faults devices upkeep"]),
-    "reboot": ("newest", ["conformance before_reboot", "after_reboot"]),
+    "reboot": ("newest", ["conformance host_pool before_reboot", "after_reboot"]),
     "6.1": ("6.1", ["passthru placement"]),
     "6.12": ("6.12", ["placement passthru faults before_reboot", "after_reboot"]),
 }

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 import pytest
 
 from kvtier import KVTierError
-from kvtier.tiers.host_pool import entries, seat
+from kvtier.io.ring import Ring
+from kvtier.tiers.host_pool import entries, locks, seat
 from tests.support import processes
-from tests.support.blocks import BLOCK, MIB, chain, get, put, settled, tier, until
+from tests.support.blocks import BLOCK, MIB, chain, get, open_tier, put, settled, tier, until
 from tests.support.host_pools import audit, pool_cache
 
 A, WHOLE = chain("a", 8), chain("whole", MIB // BLOCK)
@@ -85,6 +86,17 @@ async def test_a_write_that_a_stopped_process_never_ends_is_taken_over(tmpfs):
             process.send_signal(signal.SIGCONT)
             await asyncio.to_thread(process.stdout.readline)
             assert (await get(cache, keys)).blocks == 8
+
+
+async def test_a_dead_processes_seat_lasts_until_the_kernel_has_freed_its_ring(tmpfs, needs_uring):
+    async with pool_cache(tmpfs) as cache:
+        file = open_tier(cache, "host")._file
+        ring, seat_file = Ring(8), file.seat_file
+        file.seat_file = file.lock_file  # for the close
+        seat_file.close()
+        assert not locks.try_lock(file.lock_file, locks.FIRST_SEAT)
+        ring.close()
+        await until(lambda: locks.try_lock(file.lock_file, locks.FIRST_SEAT))
 
 
 BUSY = """

@@ -122,6 +122,8 @@ def test_ranks_that_share_a_head_each_hold_a_copy_in_ram():
     ):
         node = NodeSpec(model, assumed, 16)
         assert [kind.copies * node.layout.chunk_bytes / 16 / model.bytes_per_token for kind in node.tiers] == copies
+    pooled = NodeSpec(model, Assumptions(tensor_parallel=4, host="pool"), 16)
+    assert [kind.copies for kind in pooled.tiers] == [4, 1, 1]
 
 
 def test_the_distributions_count_prefixes_gaps_and_uses():

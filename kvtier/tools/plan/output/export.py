@@ -10,10 +10,11 @@ from kvtier.settings.units import exact_size
 from kvtier.tools.plan.output import summary
 from kvtier.tools.plan.planner import CapacityPlan
 
+_POOL_PATH = "/dev/shm/kvtier"
 _REMARKS = {
     "worker": "Give each process its own rank too, as in KVTIER_WORKER_RANK.",
     "hbm": "For each process. Leave it out if the engine keeps a prefix cache of its own on the GPU, as SGLang does.",
-    "host": "For each process.",
+    "host": "For each process, or with a path for the pool that all of them share.",
     "ssd": "All processes share it. Its capacity and any budget are those of all drives together.",
     "shared": "Put a server's address here. The tier's size is the servers' own maxmemory, with volatile-lru.",
 }
@@ -53,6 +54,8 @@ def settings(plan: CapacityPlan, ssd_paths: Sequence[Path]) -> dict[str, Any] | 
     for spec in node.tiers:
         if spec.name in best.tiers:
             values[spec.name] = section = dict[str, Any](capacity=exact_size(best.sizes[spec.name] // spec.processes))
+            if spec.name == "host" and node.assumed.host == "pool":
+                section["path"] = _POOL_PATH
             if spec.rated_bytes_per_day:
                 path = list(map(str, ssd_paths)) if ssd_paths[1:] else str(ssd_paths[0])
                 section |= {"path": path, "min_prefix_tokens": node.break_even_tokens(spec)}
