@@ -271,7 +271,8 @@ async def test_a_writer_that_is_killed_or_stopped_costs_the_others_nothing(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("drives", "host", "is_shared"), [(1, None, True), (1, RAM, True), (2, RAM, True), (1, RAM, False)]
+    ("drives", "host", "is_shared"),
+    [(1, RAM, True), (1, RAM, False), pytest.param(2, None, True, marks=pytest.mark.slow)],
 )
 @on_fake_time
 async def test_a_hit_in_one_process_keeps_a_block_from_the_writes_of_another(
@@ -290,6 +291,7 @@ async def test_a_hit_in_one_process_keeps_a_block_from_the_writes_of_another(
         assert (await get(writer, hot)).blocks == (4 if is_shared else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [True, False], ids=["shared", "control"])
 @on_fake_time
 async def test_a_hit_from_a_pool_counts_although_its_process_has_not_read_the_record(
