@@ -67,7 +67,11 @@ async def _write_stripe(member: Member, slots: list[int], source: HostBuffers, o
         member.wrote_s = clock.now_s()
     member.writing_bytes += (size_bytes := sum(source.sizes))
     try:
-        return await store.puts.write(slots, source, origin, flow)
+        faults = await store.puts.write(slots, source, origin, flow)
+        if not store.rule_store.is_behind:
+            return faults
+        store.extents.unplace(slots)  # no flush would make them durable
+        return dict.fromkeys(range(len(slots)), Reason.IO_ERROR)
     finally:
         member.writing_bytes, member.wrote_s = member.writing_bytes - size_bytes, clock.now_s()
 

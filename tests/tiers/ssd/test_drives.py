@@ -222,6 +222,24 @@ async def test_a_batch_that_a_hung_drive_holds_blocks_no_key_and_no_flush(
         assert (await get(cache, keys, SIZE, timeout=20)).blocks == 6
 
 
+async def test_a_block_whose_record_fails_while_its_batch_waits_for_another_drive_is_put_again(paths, monkeypatch):
+    slow, failing, keys = Faults(monkeypatch), Faults(monkeypatch), KEYS[:6]
+    async with cache_on(paths, 192 * MIB) as cache:
+        await put(cache, OTHERS[:6], SIZE)
+        assert await cache.flush()
+        slow.at, slow.hung, slow.only = paths[0], {"write"}, lambda commands: not is_index(commands)
+        failing.at, failing.errno, failing.only = paths[1], {"write": errno.EIO}, is_index
+        putting = asyncio.create_task(put(cache, keys, SIZE))
+        await until(lambda: tier(cache, "ssd")["io_errors"] and slow.waiting)
+        failing.errno.clear()
+        slow.release()
+        await putting
+        assert not await cache.flush()
+        assert (await put(cache, keys, SIZE)).blocks == 6 and await cache.flush()
+    async with cache_on(paths, None) as cache:
+        assert await held(cache, keys) == 6
+
+
 async def test_a_drive_that_hangs_at_the_start_does_not_keep_the_cache_from_opening(paths, quick_breaker, monkeypatch):
     faults = Faults(monkeypatch)
     await prefilled(paths, 48 * MIB, [KEYS], SIZE)

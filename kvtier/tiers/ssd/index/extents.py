@@ -21,7 +21,7 @@ from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, Runs, merge, padded_sizes
 from kvtier.policy.aging import LogBlockIndex
 from kvtier.policy.locations import BlockLocations, SegmentUsage
-from kvtier.policy.purge.coverage import covered_by, disown
+from kvtier.policy.purge.coverage import covered_by, disown, only_present
 from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import TargetIndex
 from kvtier.policy.reclaim import SegmentFacts
@@ -198,6 +198,12 @@ class ExtentMap(BlockLocations[Segment]):
         for drive in self._drives:
             drive._note_stale(having(drive._offset, in_use), None)
         disown(self.blocks, in_use, cause)
+
+    def lose(self, slots: list[int], cause: MissCause) -> None:
+        """Forget blocks that lie on this drive. Some may be pending, since their batch waits for another drive."""
+        self.drop(slots, cause)
+        if pending := only_present(self.blocks, list(dict.fromkeys(slots))):
+            self.remove(pending, cause)
 
     def drop_disowned(self) -> None:
         """Forget the removed blocks whose transfers have ended. Reclaim could not move them out of a segment."""

@@ -72,7 +72,7 @@ class LogTailer:
         slots = self._extents.placed_slots()
         for start in range(0, len(slots), _SLICE):
             some = slots[start : start + _SLICE]
-            self._extents.drop(compress(some, self._extents.placed(some)), MissCause.DRIVE_OUT)
+            self._extents.lose(list(compress(some, self._extents.placed(some))), MissCause.DRIVE_OUT)
             await asyncio.sleep(0)
 
     async def refresh(self) -> bool:

@@ -125,7 +125,7 @@ class RecordCommitter:
             opened.broken = True
             self.note_unrecorded_payload(opened)
             segment.used_bytes = extents.layout.segment_bytes
-            extents.drop(extents.residents(segment, slots), MissCause.IO_ERROR)
+            extents.lose(extents.by_segment(slots).get(number, []), MissCause.IO_ERROR)
             extents.blocks.counters.io_errors += 1
             self.failures += 1
         del unrecorded[: len(slots)]
