@@ -100,7 +100,7 @@ class BudgetLedger:
                 self._drawing = None
 
         self._drawing = self._drawing or self._tasks.spawn(load())
-        await asyncio.shield(self._drawing)
+        await _outcome(self._drawing)
 
     async def secure(self, needed_bytes: int, requested_bytes: int = 0, *, is_exact: bool = False) -> bool:
         """Make the grant cover `needed_bytes`, and `requested_bytes` if possible. Return False if it cannot.
@@ -108,8 +108,10 @@ class BudgetLedger:
         Unless it `is_exact`, a grant has more for later writes.
         """
         while not self.covers(needed_bytes):
+            if self._tasks.was_stopped:
+                return False
             if self._drawing is not None:
-                await asyncio.shield(self._drawing)
+                await _outcome(self._drawing)
                 continue
             if clock.now_s() - self._seen_s < _RETRY_S and self.available_bytes() < needed_bytes:
                 return False
@@ -117,7 +119,7 @@ class BudgetLedger:
             self._drawing = self._tasks.spawn(
                 self.settle(needed_bytes, max(requested_bytes, needed_bytes) + usual_bytes)
             )
-            if not await asyncio.shield(self._drawing):
+            if not await _outcome(self._drawing):
                 return False
         return True
 
@@ -191,3 +193,9 @@ class BudgetLedger:
         if self._timer is not None:
             self._timer.cancel()
         self._timer = None if self._closed else asyncio.get_running_loop().call_later(GRANT_LIFE_S, settle)
+
+
+async def _outcome(drawing: asyncio.Task[bool]) -> bool:
+    """A drive that is closed while the cache goes on cancels its tasks, and that must not cancel a caller's put."""
+    await asyncio.wait([drawing])
+    return not drawing.cancelled() and drawing.result()
