@@ -76,6 +76,10 @@ class Purger(Protocol):
     removals: int
     """Grows with each round of removals, so that a lookup can tell that its answer may be stale."""
 
+    @property
+    def due(self) -> bool:
+        """Whether some log has news, or a purge is being applied."""
+
     async def apply(self) -> None:
         """Return once every log has caught up, and all queued targets have been removed."""
 

@@ -1,7 +1,7 @@
 """The pool's purge log. It carries purges between the pool's processes, and takes in those of the slower tiers.
 
-- A process adds no block while the pool has a rule that it has not applied. So once a rule's blocks have been removed,
-  no put or promotion that began earlier can bring one back.
+- A process adds no block while the pool has a rule that it has not applied, or that its slower tiers have yet to hear
+  of. So once a rule's blocks have been removed, no put or promotion can bring one back.
 - The pool outlives its processes. Each that opens it compares the other logs' histories with what the pool has had.
 """
 
@@ -12,6 +12,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from kvtier.errors import KVTierError
+from kvtier.index.block_index import STORED
+from kvtier.index.history import MissCause
 from kvtier.policy.purge.coverage import covered_by
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import EVERYTHING, Target, TargetIndex
@@ -42,6 +44,7 @@ class PoolPurgeLog(PurgeLog):
         """It is cut off once another pool has taken the place of this one."""
         self._histories: dict[str, PurgeHistory] = {}  # as they were when the pool last took them in
         self._logs_seen = 0
+        self._is_ahead = False  # whether a rule has been applied here that a slower log may still have as news
         self._was_replaced, self._checked_s = False, 0.0
 
     @property
@@ -51,6 +54,12 @@ class PoolPurgeLog(PurgeLog):
         if (now_s := clock.now_s()) - self._checked_s >= _CHECK_PATH_S:
             self._was_replaced, self._checked_s = self._file.was_replaced, now_s
         return self.table.has_news or self._was_replaced or self._logs_seen != len(self._stack.purge_logs)
+
+    @property
+    def allows_new_blocks(self) -> bool:
+        """A rule covers only the blocks that came before it. So one that a prefetch added now would stay for good."""
+        self._is_ahead = self._is_ahead and self._purger.due
+        return not (self._is_ahead or self.table.has_news)
 
     def tick(self) -> None:
         """A server may have answered for the first time, or the lock may be free again."""
@@ -79,6 +88,10 @@ class PoolPurgeLog(PurgeLog):
         if rules or self.unrecorded:
             stamps = dict(self.unrecorded.keys()) | {rule.target: rule.stamp for rule in rules.values() if rule.stamp}
             await self._purger.remove(stamps, spare=slower, stamps=stamps)
+        if rules or has_missed:
+            self._is_ahead = True
+            self._blocks.compare_held()
+            self._forget_lookups([EVERYTHING] if has_missed else [rule.target for rule in rules.values()])
         self.table.note_applied(rules)
 
     async def record(self, purge: Purge, pass_on: Callable[[Purge], Awaitable[None]]) -> None:
@@ -107,6 +120,12 @@ class PoolPurgeLog(PurgeLog):
         if self.unrecorded:
             found |= dict.fromkeys(covered_by(blocks, TargetIndex.of([own for own, _ in self.unrecorded]), lineage))
         return list(found)
+
+    def _forget_lookups(self, targets: Collection[Target]) -> None:
+        """A remote tier hears of a purge with its next lookup. Until then, it must not read what an earlier one found."""
+        for tier in self._stack.roles.remote:
+            slots = tier.covered(TargetIndex.of(targets), Lineage(self._stack.indexes()))
+            tier.remove([slot for slot in slots if tier.blocks.state[slot] == STORED], MissCause.PURGED)
 
     async def _record(self, rules: list[Stamped]) -> None:
         table, histories = self.table, self._changed_histories()

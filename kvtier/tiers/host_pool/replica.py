@@ -24,6 +24,7 @@ from kvtier.keys import SIDE_BLOCK
 from kvtier.policy.purge.coverage import disown
 from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.host_pool.entries import DEAD, Described, PoolEntries
+from kvtier.tiers.host_pool.lives import Lives
 from kvtier.tiers.host_pool.seat import Seat
 from kvtier.tiers.host_pool.shards import Shards
 from kvtier.tiers.host_pool.tables import Word, fence
@@ -56,16 +57,14 @@ class Replica(BlockIndex, Space):
         untouched = mmap(-1, 4 * len(self._tables.serial), MAP_PRIVATE | MAP_ANONYMOUS)
         self._slot = cast(Column, memoryview(untouched).cast("I"))
         self._dead: set[int] = set()
-        """PoolEntries that may be dead, and not yet free."""
+        """Entries that may be dead, and not yet free."""
         self._reclaimed: set[int] = set()
-        """PoolEntries on which the others' claims may have changed."""
+        """Entries on which the others' claims may have changed."""
         self._foreign_pending: dict[int, int] = {}
         """The slots that other processes are filling, each with the time at which that began."""
         super().__init__(self._tables.shape.capacity_bytes, policy, self)
-        self.cost, self._shards = (
-            entries.cost,
-            Shards(self.tags, EvictionView(self._refs, self.tree.parent), self._unref),
-        )
+        self.cost, self.lives = entries.cost, Lives(self)
+        self._shards = Shards(self.tags, EvictionView(self._refs, self.tree.parent), self._unref)
 
     def grow(self, extra: int) -> None:
         extend(extra, self._entry, self._serial, self._used_ns, self._held, self._foreign)
@@ -96,6 +95,10 @@ class Replica(BlockIndex, Space):
         in_order: list[int] = found[np.lexsort((serials[found], used_ns[found]))].tolist()
         return in_order
 
+    def compare_held(self) -> None:
+        """A lookup does not check a block that is held already, and its remover may have stopped before announcing."""
+        self.compare(pick(self._entry, np.flatnonzero(np.frombuffer(self._held, np.uint8)).tolist()))
+
     def compare(self, entries: Sequence[int]) -> None:
         """Make the index agree with these entries."""
         tables = self._tables
@@ -114,6 +117,10 @@ class Replica(BlockIndex, Space):
             pending = list(filter(self._foreign_pending.__contains__, slots))
             self._note_stored(list(compress(pending, pick(tables.is_stored, pick(self._entry, pending)))))
         self._apply_uses(list(filter(None, slots)), set(new))
+        # The call that is looking for news has swept already.
+        if new and (expired := self.lives.ended(new, self._ages.now_ns())):
+            self.counters.evictions["expired"] += len(expired)
+            self.drop(expired, MissCause.EXPIRED)
 
     def _lose(self, slots: list[int]) -> None:
         """Take out the blocks that another process has removed. Their entries may be other blocks' by now."""
@@ -164,6 +171,7 @@ class Replica(BlockIndex, Space):
         self.tags.write(slots, blocks.tags)
         if min(blocks.until_ns) < NEVER:
             self.tags.end_by(slots, blocks.until_ns)
+        self.lives.limit(slots)
         self._foreign_pending.update(dict.fromkeys(slots, now_ns))
         return slots
 

@@ -59,6 +59,11 @@ class Seat:
         return [number for number, taken in enumerate(bytes(self._tables.taken)) if taken and number != self.number]
 
     @property
+    def has_dead_others(self) -> bool:
+        """Whether a process has died whose claims are about to be dropped."""
+        return any(self._tables.died_ns)
+
+    @property
     def has_news(self) -> bool:
         return self._is_lost or self._tables.all_heads() != self._seen_bytes
 

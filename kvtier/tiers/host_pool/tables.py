@@ -91,7 +91,7 @@ def fence() -> None:
 
 
 class PoolTables:
-    """Views of the mapped tables. PoolEntries and pages are numbered from 1, and 0 stands for none."""
+    """Views of the mapped tables. Entries and pages are numbered from 1, and 0 stands for none."""
 
     def __init__(self, shape: PoolShape, mapped: mmap.mmap | None) -> None:
         """Without a mapping, this only works out `size_bytes`."""

@@ -19,7 +19,7 @@ from kvtier.runtime import clock
 from kvtier.runtime.waiting import wait_uninterrupted
 from kvtier.runtime.workers import run_alone
 from kvtier.tiers.base import Tier
-from kvtier.tiers.context import TierContext, shares
+from kvtier.tiers.context import TierContext, life_cs, shares
 from kvtier.tiers.host_pool.entries import PoolEntries
 from kvtier.tiers.host_pool.file import PoolFile
 from kvtier.tiers.host_pool.index import PoolIndex
@@ -51,6 +51,7 @@ class HostPoolTier(Tier):
         self.blocks = PoolIndex(self._entries, self._seat, POLICIES[context.settings.eviction], context.ages, self)
         self.blocks.set_quotas(shares(context.settings))
         self.blocks.tags.stay_cs = centiseconds(context.settings.host.ttl)
+        self.blocks.lives.set_limit(life_cs(context.settings), context.namespaces)
         self.reservations = Reservations(self.blocks)
         self.purge_log = PoolPurgeLog(file, self._entries, self.blocks, context)
         self._polling: asyncio.TimerHandle | None = None
@@ -97,7 +98,7 @@ class HostPoolTier(Tier):
 
     @property
     def may_add_blocks(self) -> bool:
-        return not self.purge_log.table.has_news
+        return self.purge_log.allows_new_blocks
 
     def hurry(self) -> None:
         if not self._is_hurried and not self.purge_log.is_closed:
@@ -135,20 +136,32 @@ class HostPoolTier(Tier):
         return self.purge_log.covered(lineage)
 
     async def scrub(self) -> bool:
-        """Zero the free pages. A removed block that a transfer in any process still uses has to wait."""
-        while not self._entries.is_stuck:
+        """Zero the free pages. A removed block that a transfer in any process still uses has to wait.
+
+        A dead process's blocks are waited for, since there may be no process left to erase them later.
+        """
+        deadline_s = clock.now_s() + 2 * GRACE_NS / 1e9
+        self._free_the_dead()
+        while True:
             await asyncio.sleep(0)  # blocks that were only looked up are let go at the end of a turn
             if not self._entries.try_lock():
+                if self._entries.is_stuck:
+                    return False
                 await asyncio.sleep(_HURRIED_POLL_S)
                 continue
             with self._entries.locked():
                 self.blocks.follow()
                 is_all_free = self.blocks.free_dead()
                 self.blocks.announce()
-                if not self._entries.clear_some():
+                if self._entries.clear_some():
+                    continue
+                if is_all_free or not self._seat.has_dead_others or clock.now_s() > deadline_s:
                     self._entries.clear_names()
                     return is_all_free
-        return False
+            await asyncio.sleep(_POLL_S)
+
+    def add_namespace(self, namespace: bytes) -> None:
+        self.blocks.lives.add_namespace(namespace)
 
     def tick(self) -> None:
         self._follow_clock()
@@ -182,7 +195,7 @@ class HostPoolTier(Tier):
         self._free_the_dead()
         if self.blocks.follow() or was_hurried:
             self._context.released.pulse()
-        if self.purge_log.table.has_news:
+        if self.purge_log.table.has_news or was_hurried:
             self._context.purger.tick()
         self._processes = len(self._seat.others()) + 1
 

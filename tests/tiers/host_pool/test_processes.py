@@ -13,20 +13,23 @@ from kvtier.io.ring import Ring
 from kvtier.tiers.host_pool import entries, locks, seat
 from tests.support import processes
 from tests.support.blocks import BLOCK, MIB, chain, get, open_tier, put, settled, tier, until
-from tests.support.host_pools import audit, pool_cache
+from tests.support.host_pools import audit, in_pool, pool_cache
 
 A, WHOLE = chain("a", 8), chain("whole", MIB // BLOCK)
 
 # It puts A, and halts after the function that argv names, in its second put.
 HALTING = """
     import signal
-    from kvtier.tiers.host_pool import entries, heap, tier
+    from kvtier.index.block_index import BlockIndex
+    from kvtier.tiers.host_pool import heap, tier
     from tests.support.host_pools import pool_cache
 
     async def main():
         async with pool_cache(sys.argv[1]) as cache:
             await put(cache, chain("a", 8))
-            owner, name = {"lock": (heap.Heap, "take"), "write": (tier.HostPoolTier, "memory")}[sys.argv[2]]
+            owner, name = {
+                "lock": (heap.Heap, "take"), "write": (tier.HostPoolTier, "memory"), "commit": (BlockIndex, "commit")
+            }[sys.argv[2]]
             function = getattr(owner, name)
 
             def halt(*arguments):
@@ -58,6 +61,30 @@ async def test_a_kill_frees_the_lock_the_pins_and_the_room(tmpfs, where, monkeyp
             assert (await put(cache, WHOLE)).blocks == len(WHOLE) == (await get(cache, WHOLE)).blocks
             await until(lambda: tier(cache, "host")["processes"] == 1)
             audit(cache)
+
+
+async def test_a_purge_straight_after_a_kill_erases_what_the_process_was_writing(tmpfs, monkeypatch):
+    monkeypatch.setattr(seat, "GRACE_NS", 2 * 10**8)
+    with processes.started(HALTING, tmpfs, "commit") as process:
+        await asyncio.to_thread(process.stdout.readline)
+        process.kill(), process.wait()
+        assert in_pool(tmpfs, chain("b", 8)) == 8
+        async with pool_cache(tmpfs) as cache:
+            await cache.purge(prefix=chain("b", 8))
+        assert (in_pool(tmpfs, A), in_pool(tmpfs, chain("b", 8))) == (8, 0)
+
+
+async def test_erasing_goes_on_once_a_process_that_was_stuck_with_the_lock_has_died(tmpfs, monkeypatch):
+    monkeypatch.setattr(entries, "_STUCK_S", 0.01)
+    async with pool_cache(tmpfs) as cache:
+        await put(cache, keys := chain("c", 64)), await cache.discard(keys)
+        with processes.started(HALTING, tmpfs, "lock") as process:
+            await asyncio.to_thread(process.stdout.readline)
+            host = open_tier(cache, "host")
+            assert not await host.scrub() and in_pool(tmpfs, keys)
+            process.kill(), process.wait()
+            await host.scrub()
+            assert not in_pool(tmpfs, keys)
 
 
 async def test_a_process_that_is_stopped_with_the_lock_holds_up_no_get_and_no_put_to_flash(tmpfs, store, monkeypatch):

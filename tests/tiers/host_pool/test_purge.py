@@ -7,7 +7,10 @@ import shutil
 import pytest
 
 from kvtier import KVTierError
+from kvtier.engine.calls.promotion import Promotion
 from kvtier.keys import tenant_digest
+from kvtier.policy.purge.coverage import present
+from kvtier.tiers.base import Pin
 from kvtier.tiers.host_pool import purge_log, rules
 from tests.cli.commands import store_command
 from tests.support.blocks import MIB, chain, get, open_cache, open_tier, put, ssd_cache, until
@@ -39,6 +42,19 @@ async def both(cache):
 
 async def sources(cache):
     return [(await get(cache, keys, tenant=tenant)).by_tier for keys, tenant in ((A, "gone"), (B, "kept"))]
+
+
+def delay(owner, name, may_go):
+    """Have a method wait for an event. Return one that is set when it is called."""
+    method, is_called = getattr(owner, name), asyncio.Event()
+
+    async def delayed(*arguments):
+        is_called.set()
+        await may_go.wait()
+        return await method(*arguments)
+
+    setattr(owner, name, delayed)
+    return is_called
 
 
 async def test_a_purge_reaches_every_cache_and_its_own_memory_and_erases_the_bytes(tmpfs, below):
@@ -116,6 +132,59 @@ async def test_a_put_that_began_before_a_purge_adds_nothing_after_it(tmpfs):
         purged.set()
         await putting
         assert not any(await one.sizes(keys, tenant="gone"))
+
+
+async def test_a_prefetch_revives_nothing_before_its_cache_has_read_the_stores_rules(tmpfs, store, monkeypatch):
+    ssd = {"path": store, "capacity": 16 * MIB}
+    async with ssd_cache(store) as cache:
+        await both(cache)
+    async with pool_cache(tmpfs, ssd=ssd) as one, pool_cache(tmpfs, ssd=ssd) as late:
+        may_hear, may_erase = asyncio.Event(), asyncio.Event()
+        hearing = delay(open_tier(late, "ssd").purge_log, "catch_up", may_hear)
+        erasing = delay(open_tier(one, "ssd").purge_log, "_erase", may_erase)
+        monkeypatch.setattr(Promotion, "advance", Promotion.advance)
+        prefetching = delay(Promotion, "advance", hearing)
+        request = late.request(A, tenant="gone")
+        await prefetching.wait()
+        purging = asyncio.create_task(one.purge(tenant="gone"))
+        await erasing.wait(), await one.find(A)
+        await hearing.wait(), await asyncio.sleep(0.05)
+        may_hear.set(), may_erase.set()
+        await purging, await request.close()
+        assert await sources(late) == [{}, {"ssd": 4}] and await sources(one) == [{}, {"host": 4}]
+        assert not in_pool(tmpfs, A)
+
+
+@pytest.mark.valkey
+async def test_a_get_revives_nothing_before_its_cache_has_read_the_servers_rules(tmpfs, valkey):
+    shared = {"url": valkey.url}
+    async with open_cache(shared=shared) as cache:
+        await both(cache)
+    async with pool_cache(tmpfs, shared=shared) as one, pool_cache(tmpfs, shared=shared) as late:
+        open_tier(late, "shared")._poll_server = lambda: None
+        erasing = delay(open_tier(one, "shared").eraser, "erase", may_erase := asyncio.Event())
+        assert await late.find(A, tenant="gone") == 4
+        purging = asyncio.create_task(one.purge(tenant="gone"))
+        await erasing.wait()
+        await one.find(A)
+        await get(late, A, tenant="gone")
+        may_erase.set()
+        await purging
+        assert await sources(one) == [{}, {"shared": 4}] and await sources(late) == [{}, {"host": 4}]
+
+
+async def test_a_block_in_use_is_purged_even_if_its_removal_was_never_announced(tmpfs):
+    async with pool_cache(tmpfs) as reader, pool_cache(tmpfs) as stopped:
+        await both(reader)
+        host = open_tier(reader, "host")
+        pin = Pin(host, host.blocks.held(list(map(host.blocks.table.key, present(host.blocks).nonzero()[0].tolist()))))
+        await stopped.find(A)
+        open_tier(stopped, "host")._seat.announce = lambda _: None
+        await stopped.discard(A, tenant="gone")
+        async with pool_cache(tmpfs) as new:
+            await new.purge(tenant="gone")
+            assert await sources(reader) == [{}, {"host": 4}]
+        pin.release()
 
 
 async def test_a_purge_whose_maker_died_is_finished_by_the_next_to_open(tmpfs, monkeypatch):

@@ -176,6 +176,38 @@ async def test_a_time_to_live_holds_for_every_cache_and_across_restarts(fake, tm
         assert cache.lookup(A) == 0 and await counts(cache, A) == [0]
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+async def test_a_caches_time_to_live_applies_to_its_own_namespace_whoever_put_the_blocks(
+    tmpfs, store, monkeypatch, is_open
+):
+    ssd, wall_ns = {"path": store, "capacity": 16 * MIB}, clock.wall_ns
+    strict = pool_cache(tmpfs, ssd=ssd | {"ttl": "1h"}, hbm={"capacity": MIB, "device": "cpu"})
+    async with AsyncExitStack() as stack:
+        if is_open:
+            await stack.enter_async_context(strict)
+        for namespace in ("test", "later", "other"):
+            async with pool_cache(tmpfs, namespace=namespace, ssd=ssd) as cache:
+                await put(cache, A), await put(cache, B)
+        if not is_open:
+            await stack.enter_async_context(strict)
+        assert (await get(strict, A)).by_tier == {"host": 8}
+        later = strict.namespace("later")
+        assert await counts(later, A) == [8]
+        monkeypatch.setattr(clock, "wall_ns", lambda: wall_ns() + 7200 * 10**9)
+        assert await counts(strict, A, B) + await counts(later, A, B) == [0] * 4
+        async with pool_cache(tmpfs, namespace="other", ssd=ssd) as cache:
+            assert (await get(cache, A)).by_tier == {"host": 8}
+
+
+async def test_a_block_that_expired_before_a_cache_heard_of_it_is_a_miss(tmpfs, monkeypatch):
+    async with pool_cache(tmpfs) as reader, pool_cache(tmpfs, host={"ttl": "1h"}) as writer:
+        open_tier(reader, "host")._polling.cancel()  # as if a model had blocked its loop
+        await put(writer, A)
+        wall_ns = clock.wall_ns
+        monkeypatch.setattr(clock, "wall_ns", lambda: wall_ns() + 7200 * 10**9)
+        assert await counts(reader, A) == [0]
+
+
 async def test_a_hybrid_models_checkpoints_are_shared(tmpfs):
     model, tokens = hybrids.hybrid(hybrids.FULL, hybrids.SSM, hybrids.LONG), hybrids.prompt("a", 8)
     host = {"path": tmpfs, "capacity": MIB}
