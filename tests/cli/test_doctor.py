@@ -43,7 +43,10 @@ async def test_a_pool_is_checked_and_counts_once_for_all_processes(doctor, tmpfs
     assert [found[name]["status"] for name in ("host pool", "RAM")] == ["ok", "ok"] and not any(tmpfs.iterdir())
     async with pool_cache(tmpfs, 64 * MIB):
         monkeypatch.setattr(machine, "available_ram_bytes", lambda: 30 * MIB)
+        assert checks(doctor("--json", "--processes=8", host=host))["host pool"]["status"] == "ok"
         assert doctor("--processes=8", host=host).exit_code == 0
+        resized = checks(doctor("--json", host=host | {"capacity": "32MiB"}))["host pool"]
+        assert resized["status"] == "warn" and "has 64 MiB" in resized["found"]
     assert "--shm-size" in checks(doctor("--json", host=host | {"capacity": "15TiB"}))["host pool"]["fix"]
 
 

@@ -28,6 +28,7 @@ from kvtier.io.ring import Ring
 from kvtier.settings import HbmSettings, Settings, TraceSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.host_pool import file as pool_file
+from kvtier.tiers.host_pool.tables import PoolShape
 from kvtier.tools.sizing.model import ModelSize
 
 _SAFE_RAM_SHARE = 0.8
@@ -175,8 +176,15 @@ def _memlock(host_bytes: int) -> Diagnosis:
 def _pool(directory: Path, capacity_bytes: int) -> Diagnosis:
     try:
         pool_file.check_place(directory, capacity_bytes)
+        found_bytes = pool_file.existing_capacity(directory)
     except KVTierError as error:
         return Diagnosis("host pool", "fail", f"No pool can be opened at {directory}.", str(error))
+    if found_bytes and found_bytes != PoolShape.of(capacity_bytes).capacity_bytes:
+        found = (
+            f"host.capacity is {format_size(capacity_bytes)}, but the pool at {directory} has "
+            f"{format_size(found_bytes)}. It keeps that size while it is in use, and is then made anew, empty."
+        )
+        return Diagnosis("host pool", "warn", found, "Stop all of its processes at once, or set host.capacity back.")
     if taken_bytes := pool_file.allocated_bytes(directory):
         return Diagnosis("host pool", "ok", f"There is one at {directory}, which takes {format_size(taken_bytes)}.")
     return Diagnosis("host pool", "ok", f"The first process will make one at {directory}.")

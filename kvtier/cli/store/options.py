@@ -1,5 +1,6 @@
 """What the `kvtier store` commands share: turning their options into settings, and finding the key."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import pydantic
 from kvtier.errors import KVTierError
 from kvtier.settings import DriveSettings, SsdSettings
 from kvtier.settings.variables import one_value
+from kvtier.tiers.host_pool import file as pool_file
 
 _OPTION_OF_SETTING = {"path": "PATH", "capacity": "--capacity", "key_file": "--key-file", "erase": "--erase"}
 
@@ -41,11 +43,15 @@ def drive_settings(path: str, **given: str | None) -> DriveSettings:
 def ssd_settings(paths: Sequence[str], **given: str | None) -> SsdSettings:
     """Validate the options as SSD settings. An error names the option that is at fault."""
     try:
-        return SsdSettings.model_validate({"path": paths, **given})
+        settings = SsdSettings.model_validate({"path": paths, **given})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         hint = _OPTION_OF_SETTING[str(problem["loc"][0])]
         raise click.BadParameter(problem["msg"].removeprefix("Value error, "), param_hint=hint) from None
+    for path in settings.paths:
+        if os.path.exists(path / pool_file.NAME):
+            raise KVTierError(f"{path} is a host pool, not a store. `kvtier store purge --settings FILE` purges one.")
+    return settings
 
 
 @contextmanager

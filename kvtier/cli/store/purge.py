@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import click
 
@@ -32,6 +32,14 @@ from kvtier.tiers.ssd.format.superblock import ENCRYPTED
 
 if TYPE_CHECKING:
     from kvtier.tiers.shared.tier import SharedTier
+
+
+class _Purged(NamedTuple):
+    """How much a purge covered."""
+
+    store_blocks: int
+    pool_blocks: int
+    server_keys: int
 
 
 @click.command()
@@ -134,7 +142,7 @@ def _purge_store(
                 )
     with key_errors_name_the_option():
         named = resolve(names, ssd, None, None)
-        blocks, _ = asyncio.run(_purge(ssd, None, targets + named.targets, chains))
+        blocks = asyncio.run(_purge(ssd, None, targets + named.targets, chains)).store_blocks
     if blocks:
         text = f"Purged and erased {blocks} of the blocks at {_where(ssd)}. No process serves them again."
     else:
@@ -159,18 +167,19 @@ def _purge_fleet(
             with survey.opened(ssd.paths[0]):  # its error is plainer than the engine's
                 pass
     named = resolve(names, ssd, shared, pool)
-    blocks, keys = asyncio.run(_purge(ssd, shared, targets + named.targets, chains, pool))
+    blocks, pool_blocks, keys = asyncio.run(_purge(ssd, shared, targets + named.targets, chains, pool))
     servers = shared and str(parse_url(shared.url.get_secret_value()))
     local = {"path": ssd and _where(ssd), "purged_blocks": blocks, "erase": ssd and ssd.erase}
     lines = [f"Purged and erased {blocks} of the blocks at {_where(ssd)}."] if ssd else []
     if pool is not None:
-        lines.append(f"Purged the pool at {pool.path}.")
-    if ssd is not None and shared is None and not blocks and EVERYTHING not in targets and not named.targets:
+        lines.append(f"Purged {pool_blocks} of the blocks in the pool at {pool.path}.")
+    if shared is None and not (blocks or pool_blocks or named.targets or EVERYTHING in targets):
         lines.append("If you expected some, check the spelling.")
     if shared is not None:
         advice = "" if keys or named.targets else " If you expected some, check the spelling, and shared.prefix."
         lines.append(f"Deleted {keys} keys at {servers}. Other nodes drop their copies as they hear of it.{advice}")
-    _report(as_json, local | {"shared": servers, "deleted_keys": keys}, "\n".join(lines), named)
+    result = local | {"shared": servers, "deleted_keys": keys} | ({"purged_pool_blocks": pool_blocks} if pool else {})
+    _report(as_json, result, "\n".join(lines), named)
 
 
 async def _purge(
@@ -179,8 +188,7 @@ async def _purge(
     targets: list[Target],
     chains: list[Chain],
     pool: HostSettings | None = None,
-) -> tuple[int, int]:
-    """Run the purge. Return the number of blocks that it covered in the store, and of keys deleted on the servers."""
+) -> _Purged:
     # `Settings(...)` would read the environment. On a serving host, this command would then allocate that server's
     # RAM tiers and write to its trace.
     engine = Engine(Settings.model_construct(host=pool, ssd=ssd, shared=shared))
@@ -188,9 +196,11 @@ async def _purge(
     try:
         targets = targets + [target for chain in chains for target in await engine.targets_of(chain, 0)]
         tiers, index = {tier.name: tier for tier in engine.tiers}, TargetIndex.of(targets)
-        blocks = len(covered_by(tiers["ssd"].blocks, index, Lineage(engine.tiers.indexes()))) if ssd else 0
+        lineage = Lineage(engine.tiers.indexes())
+        blocks = {tier.name: len(covered_by(tier.blocks, index, lineage)) for tier in engine.tiers.roles.local}
         await engine.purge(targets, None)
-        return blocks, cast("SharedTier", tiers["shared"]).eraser.erased_keys if shared else 0
+        keys = cast("SharedTier", tiers["shared"]).eraser.erased_keys if shared else 0
+        return _Purged(blocks.get("ssd", 0), blocks.get("host", 0), keys)
     finally:
         await engine.close()
 

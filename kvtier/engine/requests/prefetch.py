@@ -40,7 +40,10 @@ class Prefetcher:
     ) -> None:
         self._tiers, self._tasks, self._expiry, self._new_promotion = tiers, tasks, expiry, new_promotion
         self._sides, self._timeout_s = sides, settings.transfer.timeout
-        self._share_bytes = int(settings.transfer.prefetch_share * settings.host.capacity) if settings.host else 0
+        self._share_bytes = 0
+        if host := settings.host:
+            processes = settings.worker.count if host.path else 1
+            self._share_bytes = int(settings.transfer.prefetch_share * host.capacity) // processes
         self._share = LinkQueue.of(self._share_bytes)
         self._counters = CallCounters()
 

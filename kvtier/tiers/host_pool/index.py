@@ -1,104 +1,33 @@
-"""The host tier's `BlockIndex` when the tier is a pool: what this process does to it is done to the pool too.
+"""The host tier's `BlockIndex` when the tier is a pool. This part makes room, which alone needs the pool's lock.
 
-The engine expects a block that it has looked up to stay until the next turn of the loop, and a pinned one for as long
-as its pin. So `run` holds the entries that it finds, and each turn that has had such work ends by letting go of those
-that nothing pins.
+This process's own policy chooses the victims, and passes over the blocks that other processes claim.
 """
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, groupby
+from itertools import groupby
 from operator import itemgetter
-from typing import Protocol
 
-from kvtier.columns import Column, bump, column, extend, fill, having, lacking, pick, scatter
+from kvtier.columns import Column, bump, fill, having, lacking, pick, scatter
 from kvtier.eviction.base import Policy
-from kvtier.index.block_index import PENDING, STORED
 from kvtier.index.history import MissCause
 from kvtier.index.sides import SPARE
 from kvtier.index.tags import NEVER, NO_SCOPE, BlockTags, Scope
 from kvtier.keys import Key
-from kvtier.memory.buffers import Runs
 from kvtier.runtime.clock import AgeClock
 from kvtier.tiers.host_pool.entries import DEAD, Described, PoolEntries
-from kvtier.tiers.host_pool.replica import Replica, Use
+from kvtier.tiers.host_pool.holds import Driver, HoldingReplica
+from kvtier.tiers.host_pool.replica import Use
 from kvtier.tiers.host_pool.seat import RESERVED, Seat
 from kvtier.tiers.host_pool.tables import SEATS
 
 
-class Driver(Protocol):
-    """What the index needs of its tier."""
-
-    @property
-    def may_add_blocks(self) -> bool:
-        """False until this process has applied every purge that the pool has recorded."""
-
-    def hurry(self) -> None:
-        """Learn that a call may be waiting for another process."""
-
-
-class PoolIndex(Replica):
-    """The writing half of a process's copy of the pool's index."""
+class PoolIndex(HoldingReplica):
+    """A process's copy of the pool's index, which can also add blocks and evict for them."""
 
     def __init__(self, entries: PoolEntries, seat: Seat, policy: Policy, ages: AgeClock, driver: Driver) -> None:
-        self._reservations = column("I")
-        self._driver, self._loop = driver, asyncio.get_running_loop()
-        self._unsettled: list[int] = []  # slots whose claims may have to change
-        self._unannounced: list[int] = []  # entries
         self._stranded: list[tuple[int, int, str, MissCause]] = []  # slot and serial, and why their chunk lost a shard
-        self._settling: asyncio.Handle | None = None
-        self._is_closed = self._has_lock = False
-        super().__init__(entries, seat, policy, ages)
-
-    def grow(self, extra: int) -> None:
-        super().grow(extra)
-        extend(extra, self._reservations)
-
-    def close(self) -> None:
-        """From now on the pool is left alone."""
-        self._settle()
-        self._is_closed = True
-
-    def follow(self) -> bool:
-        """Learn what the other processes have done. Return whether there was anything."""
-        if self._is_closed or not self._seat.has_news:
-            return False
-        self.compare(self.changed_entries())
-        return True
-
-    def run(self, keys: Sequence[Key]) -> tuple[int, list[int]]:
-        self.follow()
-        while True:
-            state, slots = super().run(keys)
-            if state == PENDING and slots[0] in self._foreign_pending:
-                self._driver.hurry()
-            if state != STORED or not (lost := self._hold(slots)):
-                return state, slots
-            self.compare(pick(self._entry, lost))
-
-    def held(self, keys: Sequence[Key]) -> list[int]:
-        """Return the slots of those keys that are stored. Their memory can be used until the next turn."""
-        self._hold(slots := self.stored(keys))
-        return having(self._held, slots)
-
-    def runs(self, slots: Sequence[int], sizes: Sequence[int]) -> list[Runs]:
-        assert not lacking(self._held, slots), "only blocks that were looked up in this turn, or are pinned, stay put"
-        return self._entries.runs(pick(self._entry, slots), sizes)
-
-    def serials(self, slots: Sequence[int]) -> list[int]:
-        return pick(self._serial, slots)
-
-    def unpin(self, slots: Sequence[int]) -> None:
-        super().unpin(slots)
-        self._settle_soon(slots)
-
-    def reserve(self, slots: Sequence[int], change: int) -> None:
-        bump(self._reservations, slots, change)
-        super().reserve(slots, change)
-        self._settle_soon(slots)
-        if change > 0:
-            self.follow()
+        super().__init__(entries, seat, policy, ages, driver)
 
     def allocate(
         self,
@@ -137,39 +66,6 @@ class PoolIndex(Replica):
         scatter(self._tables.chunk_id, entries := pick(self._entry, slots), chunk_ids := list(chunk_ids))
         fill(self._tables.ranks, entries, ranks := min(ranks, SEATS))
         self._shards.join(slots, chunk_ids, ranks, self._ages.now_ns())
-
-    def commit(self, slots: Sequence[int]) -> None:
-        super().commit(slots)
-        if not self._is_closed:
-            self._entries.commit(entries := pick(self._entry, slots))
-            self._seat.announce(entries)
-
-    def hide(self, slots: Sequence[int]) -> None:
-        super().hide(slots)
-        self._kill(slots)
-        self.announce()
-        self._settle_soon(slots)
-
-    def touch(self, slots: Sequence[int]) -> None:
-        super().touch(slots)
-        self._note_use(slots, Use.HIT)
-
-    def finish(self, slots: Iterable[int]) -> None:
-        super().finish(slots := list(slots))
-        self._note_use(having(self._entry, slots), Use.FINISHED)
-
-    def keep(self, slots: Sequence[int], *, reused: bool) -> None:
-        super().keep(slots, reused=reused)
-        self._note_use(having(self._entry, slots), Use.KEPT_AS_REUSED if reused else Use.KEPT)
-
-    def demote(self, slots: Sequence[int]) -> None:
-        super().demote(slots)
-        self._note_use(having(self._entry, slots), Use.SPARE)
-
-    def abandon_stale_writes(self, before_ns: int) -> None:
-        """Remove the blocks that another process has been writing since before then, so that others can put them."""
-        if stale := [slot for slot, began_ns in self._foreign_pending.items() if began_ns < before_ns]:
-            self.drop(stale, MissCause.BUSY)
 
     def free_dead(self) -> bool:
         """For the holder of the lock: free the dead entries that nobody holds. Return whether that was all.
@@ -282,80 +178,3 @@ class PoolIndex(Replica):
         fill(self._foreign, reserved, 0)
         self._unref(reserved)
         return bool(reserved)
-
-    def _hold(self, slots: Sequence[int], *, settles: bool = True) -> list[int]:
-        """Hold these slots' entries. Return the slots whose blocks turn out to have gone."""
-        if self._is_closed or not (wanted := lacking(self._held, slots)):
-            return []
-        if settles:
-            self._settle_soon(wanted)
-        if (held := self._entries.hold(pick(self._entry, wanted), pick(self._serial, wanted))) is None:
-            fill(self._held, wanted, True)
-            return []
-        fill(self._held, compress(wanted, held), True)
-        return lacking(self._held, wanted)
-
-    def _kill(self, slots: Sequence[int]) -> None:
-        """Remove these slots' blocks from the pool, unless they have gone already."""
-        if self._is_closed:
-            return
-        self._hold(slots, settles=False)
-        held = having(self._held, slots)
-        scatter(self._serial, held, serials := list(map(DEAD.__or__, pick(self._serial, held))))
-        scatter(self._tables.serial, entries := pick(self._entry, held), serials)
-        self._dead.update(pick(self._entry, slots))
-        self._unannounced += entries
-
-    def _clear(self, slots: Sequence[int]) -> None:
-        if bound := having(self._entry, slots):
-            self._kill(bound)
-            self._unbind(bound)
-            if not self._has_lock:
-                self.announce()
-        super()._clear(slots)
-
-    def _bind(self, slots: Sequence[int], entries: Sequence[int], serials: Sequence[int]) -> None:
-        super()._bind(slots, entries, serials)
-        if reserved := having(self._reservations, slots):
-            self._settle_soon(reserved)
-
-    def _unbind(self, slots: Sequence[int]) -> None:
-        if not self._is_closed:
-            fill(self._seat.claims, pick(self._entry, slots), 0)
-        super()._unbind(slots)
-
-    def _note_use(self, slots: Sequence[int], use: Use) -> None:
-        if slots and not self._is_closed:
-            entries, now_ns = pick(self._entry, slots), self._ages.now_ns()
-            fill(self._tables.use, entries, use)
-            fill(self._tables.used_ns, entries, now_ns)
-            fill(self._used_ns, slots, now_ns)
-            self._unannounced += entries
-            self._settle_soon(())
-
-    def announce(self) -> None:
-        if self._unannounced and not self._is_closed:
-            entries, self._unannounced = self._unannounced, []
-            self._seat.announce(entries)
-
-    def _settle_soon(self, slots: Sequence[int]) -> None:
-        self._unsettled += slots
-        if self._settling is None and not self._is_closed:
-            self._settling = self._loop.call_soon(self._settle)
-
-    def _settle(self) -> None:
-        """Make this seat's claims what the pins call for, and announce all that has changed."""
-        slots, self._unsettled, self._settling = having(self._entry, self._unsettled), [], None
-        if self._is_closed:
-            return
-        free, reserved = lacking(self._pins, slots), having(self._reservations, slots)
-        reserved = [slot for slot in reserved if self._pins[slot] == self._reservations[slot]]
-        if idle := free + reserved:
-            if dead := lacking(self.tags.scope, idle):
-                self.drop(list(set(dead)))
-                idle, reserved = having(self._entry, idle), having(self._entry, reserved)
-            fill(self._held, idle, False)
-            fill(self._seat.claims, entries := pick(self._entry, idle), 0)
-            fill(self._seat.claims, pick(self._entry, reserved), RESERVED)
-            self._unannounced += entries
-        self.announce()

@@ -122,7 +122,7 @@ class PoolPurgeLog(PurgeLog):
         return list(found)
 
     def _forget_lookups(self, targets: Collection[Target]) -> None:
-        """A remote tier hears of a purge with its next lookup. Until then, it must not read what an earlier one found."""
+        """A remote tier hears of a purge with its next lookup. So it must not read what an earlier one found."""
         for tier in self._stack.roles.remote:
             slots = tier.covered(TargetIndex.of(targets), Lineage(self._stack.indexes()))
             tier.remove([slot for slot in slots if tier.blocks.state[slot] == STORED], MissCause.PURGED)

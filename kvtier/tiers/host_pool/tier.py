@@ -1,6 +1,7 @@
 """The host tier on a pool, behind the `Tier` protocol."""
 
 import asyncio
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ from kvtier.transfer.flow import Flow
 
 # How often the other processes are looked at: usually, and while a call waits for one of them.
 _POLL_S, _HURRIED_POLL_S = 0.05, 0.001
+_ERASE_EXPIRED_EVERY_S = 60
 _SLICE = 4096  # entries that are loaded between two turns of the event loop
 
 _abandoned: list[PoolFile] = []
@@ -57,6 +59,7 @@ class HostPoolTier(Tier):
         self._polling: asyncio.TimerHandle | None = None
         self._is_hurried = False
         self._processes = 0
+        self._erased_count, self._erased_s = 0, -math.inf  # how many blocks had expired at the last erasing, and when
 
     @classmethod
     async def open(cls, context: TierContext) -> Self:
@@ -87,6 +90,7 @@ class HostPoolTier(Tier):
         finally:
             await wait_uninterrupted(populating)
         self._poll()
+        self._erase_expired()
 
     @property
     def arena(self) -> Arena:
@@ -166,9 +170,9 @@ class HostPoolTier(Tier):
     def tick(self) -> None:
         self._follow_clock()
         self.purge_log.tick()
-        self.blocks.abandon_stale_writes(
-            self._context.ages.now_ns() - int(self._context.settings.transfer.timeout * 5e8)
-        )
+        half_timeout_ns = int(self._context.settings.transfer.timeout / 2 * 1e9)
+        self.blocks.abandon_stale_writes(self._context.ages.now_ns() - half_timeout_ns)
+        self._erase_expired()
 
     async def close(self, *, idle: bool) -> None:
         """If a stuck drive may still write to the pool, the seat stays taken for as long as this process lives."""
@@ -203,6 +207,13 @@ class HostPoolTier(Tier):
         if self._polling is not None:
             self._polling.cancel()
         self._polling = asyncio.get_running_loop().call_later(delay_s, self._poll)
+
+    def _erase_expired(self) -> None:
+        """A pool outlives its processes, and so would these bytes. In a busy one, puts overwrite most of them first."""
+        count, now_s = self.blocks.counters.evictions["expired"], clock.now_s()
+        if count != self._erased_count and now_s - self._erased_s >= _ERASE_EXPIRED_EVERY_S:
+            self._erased_count, self._erased_s = count, now_s
+            self._context.tasks.spawn(self.scrub())
 
     def _free_the_dead(self) -> None:
         self._seat.free_the_dead(self._context.ages.now_ns(), self._entries.kill_orphans)

@@ -229,5 +229,9 @@ async def test_the_command_purges_a_pool_that_nobody_has_open_and_makes_none(tmp
     assert "no pool of RAM that exists" in (await store_command("purge", "--settings", file, "--tenant=gone")).stderr
     async with pool_cache(tmpfs) as cache:
         await both(cache)
-    assert "Purged the pool" in (await store_command("purge", "--settings", file, "--tenant=gone")).stdout
+    assert "is a host pool" in (await store_command("purge", tmpfs, "--tenant=gone")).stderr
+    assert "check the spelling" in (await store_command("purge", "--settings", file, "--tenant=goen")).stdout
+    assert "No adapter is named" in (await store_command("purge", "--settings", file, "--adapter=none")).stderr
+    purged = await store_command("purge", "--settings", file, "--tenant=gone")
+    assert purged.stdout == f"Purged 4 of the blocks in the pool at {tmpfs}.\n"
     assert (in_pool(tmpfs, A), in_pool(tmpfs, B)) == (0, 4)

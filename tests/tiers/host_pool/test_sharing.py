@@ -199,6 +199,26 @@ async def test_a_caches_time_to_live_applies_to_its_own_namespace_whoever_put_th
             assert (await get(cache, A)).by_tier == {"host": 8}
 
 
+@on_fake_time
+async def test_expired_bytes_are_erased_within_a_minute_or_by_the_next_to_open(fake, tmpfs):
+    async with pool_cache(tmpfs, host={"ttl": "10s"}) as cache:
+        for keys in (A, B):
+            await put(cache, keys)
+            await asyncio.sleep(72)
+            assert not in_pool(tmpfs, keys)
+        await put(cache, A)
+    await asyncio.sleep(11)
+    assert in_pool(tmpfs, A) == 8
+    async with pool_cache(tmpfs):
+        await asyncio.sleep(0.1)
+        assert not in_pool(tmpfs, A)
+
+
+async def test_the_processes_of_a_pool_have_one_share_for_prefetch_between_them(tmpfs, store):
+    async with pool_cache(tmpfs, ssd={"path": store, "capacity": 16 * MIB}, worker={"count": 4}) as cache:
+        assert cache.stats()["requests"]["prefetch"]["capacity_bytes"] == MIB // 4 // 4
+
+
 async def test_a_block_that_expired_before_a_cache_heard_of_it_is_a_miss(tmpfs, monkeypatch):
     async with pool_cache(tmpfs) as reader, pool_cache(tmpfs, host={"ttl": "1h"}) as writer:
         open_tier(reader, "host")._polling.cancel()  # as if a model had blocked its loop
