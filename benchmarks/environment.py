@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
-VLLM = "0.35.0"
+VLLM = "0.36.0"
 
 _RECIPE = hashlib.sha256(REQUIREMENTS.read_bytes() + f"{VLLM} {sys.version}".encode()).hexdigest()[:12]
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvtier/peers", _RECIPE)
