@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from kvtier.tiers.shared.tier import SharedTier
 
 
-class _Purged(NamedTuple):
+class _PurgeCounts(NamedTuple):
     """How much a purge covered."""
 
     store_blocks: int
@@ -188,7 +188,7 @@ async def _purge(
     targets: list[Target],
     chains: list[Chain],
     pool: HostSettings | None = None,
-) -> _Purged:
+) -> _PurgeCounts:
     # `Settings(...)` would read the environment. On a serving host, this command would then allocate that server's
     # RAM tiers and write to its trace.
     engine = Engine(Settings.model_construct(host=pool, ssd=ssd, shared=shared))
@@ -200,7 +200,7 @@ async def _purge(
         blocks = {tier.name: len(covered_by(tier.blocks, index, lineage)) for tier in engine.tiers.roles.local}
         await engine.purge(targets, None)
         keys = cast("SharedTier", tiers["shared"]).eraser.erased_keys if shared else 0
-        return _Purged(blocks.get("ssd", 0), blocks.get("host", 0), keys)
+        return _PurgeCounts(blocks.get("ssd", 0), blocks.get("host", 0), keys)
     finally:
         await engine.close()
 

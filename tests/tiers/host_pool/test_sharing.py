@@ -59,7 +59,9 @@ async def test_a_hit_in_one_cache_counts_for_eviction_in_all(tmpfs, eviction):
 
 
 @pytest.mark.parametrize("are_shards", [True, False])
-async def test_ranks_keep_and_lose_the_shards_of_a_chunk_together(tmpfs, are_shards):
+@on_fake_time
+async def test_ranks_keep_and_lose_the_shards_of_a_chunk_together(fake, tmpfs, are_shards):
+    """Shards wait for each other only so long, and so a busy machine must not count."""
     rng, turns, lengths = random.Random(0), Counter(), []
     async with AsyncExitStack() as stack:
         caches = [await stack.enter_async_context(pool_cache(tmpfs, worker={"count": 3})) for _ in range(3)]
