@@ -15,7 +15,7 @@ class BuildExt(build_ext):
 native = Extension(
     "kvtier._native",
     sources=sorted(glob("native/*.c")),
-    depends=["native/native.h"],
+    depends=sorted(glob("native/*.h")),
     extra_compile_args=["-O2", "-fvisibility=hidden"],
     py_limited_api=True,
     optional=True,

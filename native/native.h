@@ -12,6 +12,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "cursor.h"
+
 /* The headers of Python 3.12 return None without a new reference, even to a module that is built for 3.11. */
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
@@ -66,6 +68,7 @@ bool append(PyObject *list, PyObject *fresh);
     each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs)                    \
     each(on_whole_pages) each(use_sha256) each(scoped_keys) each(chained_keys) each(pack_list)            \
     each(use_xxh3) each(payload_checksums) each(intact_rows) each(describe_blocks) each(encode_extents)   \
+    each(packing_kernels) each(pack_runs) each(unpack_runs)                                               \
     each(perform) each(open_line) each(post) each(serve) each(collect) each(stop)
 
 #define DECLARE(name) FUNCTION(name);

@@ -77,23 +77,6 @@ FUNCTION(on_whole_pages) {
     return PyBool_FromLong(!(bits & (page_bytes - 1)));
 }
 
-/* A place in a list of runs. */
-typedef struct {
-    const uint64_t *run;
-    uint64_t done;
-} Cursor;
-
-static uint64_t ahead(Cursor *cursor, uint64_t most) {
-    while (cursor->done == cursor->run[1]) cursor->run += 2, cursor->done = 0;
-    uint64_t left = cursor->run[1] - cursor->done;
-    return left < most ? left : most;
-}
-
-static uint64_t advance(Cursor *cursor, uint64_t length) {
-    cursor->done += length;
-    return cursor->run[0] + cursor->done - length;
-}
-
 #ifdef __SSE2__
 #include <emmintrin.h>
 

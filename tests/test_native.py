@@ -57,6 +57,7 @@ def test_every_function_of_the_module_is_in_use():
         for c_version in c_versions_of(owner).values()
     }
     used |= {"use_xxh3", "use_sha256", "perform", "open_line", "post", "serve", "collect", "stop"}
+    used |= {"packing_kernels", "pack_runs", "unpack_runs"}
     assert used == {name for name in dir(native.MODULE) if not name.startswith("__")}
 
 
