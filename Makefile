@@ -144,7 +144,7 @@ bench-ranks: $(READY)
 	$(BIN)/python -m benchmarks.ranks $(ARGS)
 
 bench-shared: $(READY) $(SERVERS)
-	$(BIN)/python -m benchmarks.shared $(ARGS)
+	$(BIN)/python -m benchmarks --suite shared $(ARGS)
 
 bench-vllm:
 	$(PYTHON) -m tests.system.vllm.environment benchmarks/vllm_rows.py $(ARGS)

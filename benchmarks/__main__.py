@@ -1,4 +1,4 @@
-"""Measures kvtier, its peers and fio in shuffled rounds, and writes results.json, report.md and throughput.svg.
+"""Measures kvtier, its last release, its peers and fio in shuffled rounds, and writes the results to --out.
 
 The exit status is 1 if a contender failed or a check refused a run. A missed target does not change it.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import PURE_VARIABLE, environment, harness, plot, report, traces
+from benchmarks import PURE_VARIABLE, environment, harness, plot, release, report, traces
 from benchmarks.memory import half_bytes
 from benchmarks.plan import BLOCK_SIZES, ROUNDS, Plan
 from kvtier.errors import KVTierError
@@ -32,12 +32,15 @@ def _pattern(text: str) -> str:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @harness.directory_option
 @click.option("--suite", "suites", multiple=True, type=click.Choice(list(ROUNDS)), help="Repeat it. All by default.")
-@click.option("--block", "block_sizes", multiple=True, type=parse_size, metavar="SIZE", help="Of the throughput suite.")
+@click.option(
+    "--block", "block_sizes", multiple=True, type=parse_size, metavar="SIZE", help="Of throughput, first, shared."
+)
 @click.option("--contender", "contenders", default="", type=_pattern, metavar="REGEX", help="Such as 'zero_copy|raw'.")
 @click.option("--case", "cases", default="", type=_pattern, metavar="REGEX", help="Such as 'flood' or 'lookup'.")
 @click.option("--rounds", type=click.IntRange(1), help="By default each suite has its own number.")
 @click.option("--scale", default=1.0, type=click.FloatRange(0, 1, min_open=True), help="Shrinks sizes and durations.")
 @click.option("--peers/--no-peers", default=True, help="Without them, nothing is installed.")
+@click.option("--brief", is_flag=True, help="Leave the full store and the busy thread out of the throughput suite.")
 @click.option("--pure", is_flag=True, help="Keep kvtier from importing its C module.")
 @click.option("--trace", type=_FILE, help="A trace for the steady suite, in place of generated chat.")
 @click.option("--out", default="bench-results", type=click.Path(file_okay=False, path_type=Path))
@@ -80,6 +83,7 @@ def _check(plan: Plan) -> None:
 
 def _measure(plan: Plan, out: Path, pure: bool) -> Path:
     python = environment.python_with_peers() if plan.peers else sys.executable
+    release.build()
     variables = environment.variables() | {PURE_VARIABLE: "1" if pure else ""}
     # The last results stay until there are new ones.
     (path := out / "results.partial.json").unlink(missing_ok=True)

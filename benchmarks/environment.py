@@ -15,7 +15,8 @@ REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 VLLM = "0.36.0"
 
 _RECIPE = hashlib.sha256(REQUIREMENTS.read_bytes() + f"{VLLM} {sys.version}".encode()).hexdigest()[:12]
-HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvtier/peers", _RECIPE)
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvtier")
+HOME = CACHE / "peers" / _RECIPE
 VLLM_EXTENSION, VLLM_TIER = "vllm/fs_io_C.abi3.so", "vllm/v1/kv_offload/tiering/fs/"
 
 _PYTHON = HOME / "venv/bin/python"

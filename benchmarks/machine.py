@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import kvtier
-from benchmarks import environment
-from benchmarks.contenders import fio
+from benchmarks import environment, release
+from benchmarks.contenders import fio, fleet
 from benchmarks.plan import Plan
 from kvtier.settings.units import format_size
 
@@ -24,11 +24,14 @@ def describe(plan: Plan) -> dict[str, Any]:
     versions = {
         "kvtier": kvtier.__version__,
         "commit": _output("git", "-C", environment.ROOT, "describe", "--always", "--dirty"),
+        "the release": release.COMMIT if release.is_built() else "left out, since it could not be built",
         "Python": platform.python_version(),
         "fio": fio.version(),
     }
     if plan.peers:
         versions |= {name: metadata.version(package) for name, package in _PEERS.items()} | {"vLLM": environment.VLLM}
+    if "shared" in plan.suites:
+        versions["Valkey"] = fleet.server_version() or "left out. `make bench-shared` installs it"
     hardware = {
         "CPU": _found(r"model name\s*: (.*)", "/proc/cpuinfo") or platform.machine(),
         "cores": len(os.sched_getaffinity(0)),

@@ -27,10 +27,14 @@ class Chain:
     name: str
     block_bytes: int
     offsets: Sequence[int]
+    given_keys: list[bytes] | None = None
+    """By default they are made from the name."""
+    prefix: Sequence[bytes] = ()
+    """The keys that a put of these blocks goes behind."""
 
     @property
     def keys(self) -> list[bytes]:
-        return keys_of(self.name, len(self.offsets))
+        return self.given_keys or keys_of(self.name, len(self.offsets))
 
     @property
     def size_bytes(self) -> int:
@@ -42,7 +46,7 @@ def in_calls(name: str, block_bytes: int, offsets: Sequence[int], per_call: int)
 
 
 class Arena:
-    """The first half is random and never changes. Gets land in the second."""
+    """The first half is what is put: random bytes, unless a suite fills it with others. Gets land in the second."""
 
     def __init__(self, half_bytes: int) -> None:
         self.half_bytes = half_bytes

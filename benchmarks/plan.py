@@ -10,15 +10,18 @@ from kvtier.settings.units import KIB, MIB
 BLOCK_SIZES = (16 * KIB, 192 * KIB, 2 * MIB, 32 * MIB)
 ROUNDS = {
     "throughput": 8,
+    "first": 5,
+    "short": 5,
     "latency": 3,
     "host": 5,
     "paged": 3,
     "hybrid": 3,
     "stalls": 3,
     "scaling": 3,
-    "steady": 1,
+    "steady": 2,
     "opening": 1,
     "node": 3,
+    "shared": 5,
 }
 """Each suite, which is a module of `suites`, with its rounds in a full run."""
 
@@ -36,6 +39,7 @@ class Plan:
     rounds: int | None = None
     scale: float = 1.0
     peers: bool = True
+    brief: bool = False
     trace: str | None = None
 
     def scaled(self, full: int, least: int = 1) -> int:

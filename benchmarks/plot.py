@@ -6,12 +6,13 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import DEFAULT, LIBRARIES, ZERO_COPY
+from benchmarks.contenders import DEFAULT, ENCRYPTED, FIO, LIBRARIES, RELEASE, ZERO_COPY
 from benchmarks.plan import family
 from benchmarks.targets import Runs, Spread, best, series
 
 _WORKS = {"get GiB/s": "Cold get", "put GiB/s": "Durable put", "full put GiB/s": "Durable put, full store"}
-_COLOURS = {ZERO_COPY: "#0072b2", DEFAULT: "#56b4e9"} | dict.fromkeys(LIBRARIES, "#e69f00")
+_COLOURS = {DEFAULT: "#0072b2", ZERO_COPY: "#56b4e9", ENCRYPTED: "#56b4e9", RELEASE: "#009e73"}
+_COLOURS |= dict.fromkeys(LIBRARIES, "#e69f00")
 _REFERENCE_COLOUR, _INK = "#b8bec6", "#24292f"
 _STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
 _CAPTION = (
@@ -22,12 +23,17 @@ _CAPTION = (
 
 def draw(cases: dict[str, Runs], image_format: str = "svg") -> bytes:
     names = list(dict.fromkeys(family(name) for runs in cases.values() for name in runs))
+    works = {
+        metric: title
+        for metric, title in _WORKS.items()
+        if any(any(series(runs, name, metric)) for runs in cases.values() for name in runs if name != FIO)
+    } or _WORKS
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 0.4 + len(cases) * (0.4 + 0.17 * len(names))), layout="constrained")
-        grid = figure.subplots(len(cases), len(_WORKS), sharex=True, sharey=True, squeeze=False)
+        grid = figure.subplots(len(cases), len(works), sharex=True, sharey=True, squeeze=False)
         longest = 0.0
         for row, (case, runs) in zip(grid, cases.items(), strict=True):
-            for axes, (metric, title) in zip(row, _WORKS.items(), strict=True):
+            for axes, (metric, title) in zip(row, works.items(), strict=True):
                 axes.set_title(f"{title}, {case}", loc="left", fontsize=9, fontweight="bold")
                 longest = max(longest, _bars(axes, runs, names, metric))
         grid[0][0].set(xlim=(0, 1.17 * longest or 1), ylim=(len(names) - 0.4, -0.6), xticks=[])

@@ -9,6 +9,8 @@ from benchmarks.targets import Runs, Spread, Verdict, series, verdicts
 def summary(results: dict) -> str:
     """Return what was run, what went wrong, and the table of targets."""
     facts = [results["hardware"], results["versions"] | {"C module": "yes" if results["native"] else "no"}]
+    if "steady" in results["suites"]:
+        facts.append({"Trace": results["plan"]["trace"] or "generated chat"})
     lines = (", ".join(f"{name}: {value}" for name, value in known.items()) + "." for known in facts)
     parts = [f"# Benchmark of {results['date']}", *lines, *_warnings(results)]
     if judged := verdicts(results["suites"]):
@@ -20,7 +22,7 @@ def summary(results: dict) -> str:
             "## Targets",
             f"{score}. A ratio is the median of the "
             "rounds' ratios, with their range, against the rival whose median is best. The peers all read straight "
-            "into the caller's memory, so kvtier meets them with `zero_copy=True`. Only kvtier checksums payloads.",
+            "into the caller's memory, as kvtier does with `zero_copy=True`. Only kvtier checksums payloads.",
             _table(("Work", "Figure", "Of", "Over", "Result", "Target", "Verdict"), rows),
         ]
     return "\n\n".join(parts)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchmarks.contenders import DEFAULT, FIO, LIBRARIES, UNBOUNDED, ZERO_COPY
+from benchmarks.contenders import DEFAULT, ENCRYPTED, LIBRARIES, RELEASE, UNBOUNDED, ZERO_COPY
 from benchmarks.plan import Figures, family
 
 Runs = dict[str, list[Figures | None]]
 """One case: each contender's figures in each round, or None where it failed."""
 
-BULK, NEAR_THE_BEST = "bulk GiB/s", 0.8
+BULK = "bulk GiB/s"
 
 
 class Spread(NamedTuple):
@@ -49,13 +49,12 @@ def families(label: str, *names: str) -> Rivals:
     return Rivals(label, lambda runs: [name for name in runs if family(name) in (names or [label])])
 
 
-def _fast_peers(runs: Runs) -> list[str]:
-    rates = medians(runs, THE_BEST.among(runs), BULK)
-    return [name for name, rate in rates.items() if rate >= NEAR_THE_BEST * max(rates.values())]
+def only(name: str) -> Rivals:
+    return Rivals(name, lambda runs: [name])
 
 
 THE_BEST = families("the best", *LIBRARIES)
-FAST_PEERS = Rivals("peers within 20% of the best bulk rate", _fast_peers)
+THE_QUICKEST = Rivals("the peer with the best p99", lambda runs: [best(runs, THE_BEST.among(runs), "p99 ms")])
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def judge(target: Target, runs: Runs) -> Verdict:
         rival = best(runs, target.rivals.among(runs), target.metric)
         pairs = zip(values, series(runs, rival, target.metric), strict=False)
         values = [mine / theirs for mine, theirs in pairs if mine is not None and theirs]
-        involved += (THE_BEST if target.rivals is FAST_PEERS else target.rivals).among(runs)
+        involved += (THE_BEST if target.rivals is THE_QUICKEST else target.rivals).among(runs)
     return Verdict(target, rival, Spread.of(values), any(None in runs.get(name, ()) for name in involved))
 
 
@@ -103,38 +102,54 @@ def verdicts(suites: dict) -> list[Verdict]:
     return [judge(target, runs) for target, runs in found if runs]
 
 
-_WORKS = ("get", "put", "full put")
+_WORKS = ("get", "put")
+_SIZES = ("16 KiB", "192 KiB", "2 MiB", "32 MiB")
 _LOADS, _FLOOD = "beside loads", "beside a write flood"
+_AUTO, _OFF = "kvtier compression auto", "kvtier compression off"
+_OVER_THE_BEST = {"16 KiB": (3.5, 6), "192 KiB": (1.3, 1.5), "2 MiB": (0.92, 0.92), "32 MiB": (0.92, 0.92)}
 
 TARGETS = (
-    Target("throughput", "16 KiB", "get GiB/s", ZERO_COPY, THE_BEST, least=3),
-    Target("throughput", "16 KiB", "put GiB/s", ZERO_COPY, THE_BEST, least=5),
-    Target("throughput", "192 KiB", "get GiB/s", ZERO_COPY, THE_BEST, least=1.3),
-    Target("throughput", "192 KiB", "put GiB/s", ZERO_COPY, THE_BEST, least=2),
-    Target("throughput", "192 KiB", "full put GiB/s", ZERO_COPY, THE_BEST, least=2.5),
     *(
-        Target("throughput", size, f"{work} GiB/s", ZERO_COPY, rivals, least=0.9)
-        for size in ("2 MiB", "32 MiB")
-        for rivals in (THE_BEST, families(FIO))
+        Target("throughput", size, f"{work} GiB/s", DEFAULT, THE_BEST, least=least)
+        for size, bounds in _OVER_THE_BEST.items()
+        for work, least in zip(_WORKS, bounds, strict=True)
+    ),
+    *(
+        Target("throughput", size, f"{work} GiB/s", ZERO_COPY, THE_BEST, least=0.97)
+        for size in _SIZES[2:]
         for work in _WORKS
     ),
     *(
-        Target("throughput", size, f"{work} GiB/s", DEFAULT, families(ZERO_COPY), least=0.75)
-        for size in ("16 KiB", "192 KiB", "2 MiB", "32 MiB")
+        Target("throughput", size, f"{work} GiB/s", ENCRYPTED, only(DEFAULT), least=0.6 if size == "16 KiB" else 0.8)
+        for size in _SIZES
         for work in _WORKS
     ),
-    *(Target("throughput", "192 KiB", f"{work} CPU s/GiB", ZERO_COPY, THE_BEST, most=1) for work in _WORKS),
     Target("throughput", "192 KiB", "get beside a thread GiB/s", ZERO_COPY, THE_BEST, least=1),
-    Target("latency", _LOADS, "p99 ms", ZERO_COPY, THE_BEST, most=1),
-    Target("latency", _LOADS, "p99 ms", ZERO_COPY, FAST_PEERS, most=1 / 3),
-    Target("latency", _LOADS, BULK, ZERO_COPY, THE_BEST, least=NEAR_THE_BEST),
-    Target("latency", _FLOOD, "p99 ms", ZERO_COPY, THE_BEST, most=1),
-    Target("latency", _FLOOD, "p99 ms", ZERO_COPY, FAST_PEERS, most=1 / 8),
-    Target("latency", _FLOOD, BULK, ZERO_COPY, THE_BEST, least=NEAR_THE_BEST),
+    *(Target("first", size, f"{work} GiB/s", DEFAULT, THE_BEST, least=0.92) for size in _SIZES for work in _WORKS),
     *(
-        Target("latency", case, metric, ZERO_COPY, families(UNBOUNDED), **bound)
+        Target("first", f"store sizes, {size}", "put GiB/s", f"{DEFAULT}: small", only(f"{DEFAULT}: large"), least=0.9)
+        for size in _SIZES[:3]
+    ),
+    *(
+        Target("short", f"{blocks} of {size} from {where}", "get GiB/s", DEFAULT, only(RELEASE), least=least)
+        for blocks, where, least in ((1, "RAM", 3), (3, "flash", 1.7))
+        for size in _SIZES[:2]
+    ),
+    Target("steady", "chat", "get GiB/s", DEFAULT, only(RELEASE), least=2),
+    Target("steady", "chat", "get GiB/s", DEFAULT, THE_BEST, least=1),
+    Target("latency", _LOADS, "p99 ms", DEFAULT, THE_QUICKEST, most=0.5),
+    Target("latency", _LOADS, BULK, DEFAULT, THE_QUICKEST, least=0.9),
+    Target("latency", _FLOOD, "p99 ms", DEFAULT, THE_QUICKEST, most=0.5),
+    Target("latency", _FLOOD, BULK, DEFAULT, THE_QUICKEST, least=0.9),
+    *(
+        Target("latency", case, metric, ZERO_COPY, only(UNBOUNDED), **bound)
         for case in (_LOADS, _FLOOD)
-        for metric, bound in (("p99 ms", {"most": 0.1}), (BULK, {"least": NEAR_THE_BEST}))
+        for metric, bound in (("p99 ms", {"most": 0.1}), (BULK, {"least": 0.8}))
+    ),
+    *(
+        Target("shared", size, f"{work} GiB/s", DEFAULT, only("LMCache resp://"), least=1)
+        for size in _SIZES[1:]
+        for work in _WORKS
     ),
     Target("host", "2 MiB", "put GiB/s", "kvtier", families("memcpy"), least=0.85),
     Target("host", "2 MiB", "get GiB/s", "kvtier", families("memcpy"), least=0.85),
@@ -156,7 +171,7 @@ TARGETS = (
         for tokens in (2048, 6144)
         for tier in ("ssd", "host")
     ),
-    *(Target("stalls", size, "p99 ms", "kvtier", None, most=2) for size in ("16 KiB", "192 KiB", "32 MiB")),
+    *(Target("stalls", size, "p99 ms", "kvtier", None, most=1.5) for size in _SIZES),
     Target("opening", "a full store", "open s", "kvtier", None, most=3),
     Target("opening", "a full store", "bytes a block after churn", "kvtier", None, most=300),
     *(
@@ -165,7 +180,7 @@ TARGETS = (
     ),
     *(
         Target("node", f"{where}, {size}", f"{work} GiB/s", contender, THE_BEST, least=1)
-        for where, contender in (("RAM", "kvtier pool"), ("flash", ZERO_COPY))
+        for where, contender in (("RAM", "kvtier pool"), ("flash", DEFAULT))
         for size in ("192 KiB", "2 MiB")
         for work in ("put", "get")
     ),

@@ -27,6 +27,8 @@ class Room:
     """Whether calls overlap. If not, a library that blocks is called directly, with no hop to a thread."""
     turns_over: bool = True
     """Whether further blocks will come to replace these."""
+    log_bytes: int | None = None
+    """The size of kvtier's store. By default it is ample."""
 
 
 class Store:
@@ -90,7 +92,7 @@ def sync_file_system(directory: Path) -> None:
 
 
 def preallocate(path: Path, size_bytes: int) -> Path:
-    with path.open("wb") as file:
+    with path.open("ab") as file:
         os.posix_fallocate(file.fileno(), 0, size_bytes)
     return path
 

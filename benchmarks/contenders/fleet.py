@@ -1,6 +1,8 @@
-"""What benchmarks/shared.py measures. A putter or getter is prepared off the clock, and so is `deliver`."""
+"""What the shared suite measures. A putter or getter is prepared off the clock, and so is `deliver`."""
 
 import asyncio
+import re
+import subprocess
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
@@ -9,7 +11,16 @@ from valkey.asyncio import ConnectionPool, Valkey
 
 import kvtier
 from benchmarks import checks, harness
+from benchmarks.contenders import DEFAULT, ZERO_COPY
 from kvtier.settings.units import MIB
+from tests.support.valkey import _program
+
+
+def server_version():
+    try:
+        return re.search(r"v=(\S+)", subprocess.check_output([_program("valkey-server"), "--version"], text=True))[1]
+    except FileNotFoundError:
+        return None
 
 
 class KVTier(AbstractAsyncContextManager):
@@ -75,7 +86,7 @@ class Bare(AbstractAsyncContextManager):
         return [reply for replies in await asyncio.gather(*map(send, parts)) for reply in replies]
 
 
-OWN = {"kvtier": KVTier, "kvtier zero_copy": partial(KVTier, zero_copy=True)}
+OWN = {DEFAULT: KVTier, ZERO_COPY: partial(KVTier, zero_copy=True)}
 BARE = {
     "valkey-py, one pipeline": partial(Bare, pipeline_bytes=1 << 40, lanes=1),
     "valkey-py, 4 pipelines of 2 MiB at a time": partial(Bare, pipeline_bytes=2 * MIB, lanes=4),

@@ -85,6 +85,8 @@ class RawBlockPlugin(Store):
         self._thread.start()
         self._backend = RustRawBlockBackend(host.config, host.metadata, host.backend, self._loop, "cpu")
         self._got: deque[list] = deque()
+        self._unwiped: list[Chain] = []
+        arena.dest[:] = 0
 
     def prepare(self, chain: Chain) -> Batch:
         return engine_keys(chain.keys), memory_objects(self.arena, chain)
@@ -103,7 +105,8 @@ class RawBlockPlugin(Store):
         self._got.append(self._backend.batched_get_blocking(batch[0]))
 
     def wipe(self, chain: Chain) -> None:
-        self.arena.dest[:] = 0
+        while self._unwiped:
+            self.arena.wipe(self._unwiped.pop())
 
     def landed(self, chain: Chain) -> Chain:
         objects = self._got.popleft()
@@ -111,7 +114,8 @@ class RawBlockPlugin(Store):
         offsets = [held.data_ptr - self.arena.address for held in objects]
         for held in objects:
             held.ref_count_down()
-        return replace(chain, offsets=offsets)
+        self._unwiped.append(replace(chain, offsets=offsets))
+        return self._unwiped[-1]
 
     async def remove(self, batches: Sequence[Batch]) -> None:
         for keys, _ in batches:

@@ -1,15 +1,16 @@
-"""kvtier's SSD tier alone, or its host pool, through `BlockCache`."""
+"""One tier of kvtier, or of its last release, through `BlockCache`."""
 
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Self
+from types import ModuleType
+from typing import Any, Self
 from unittest.mock import patch
 
 import kvtier
-from benchmarks import checks
+from benchmarks import checks, release
 from benchmarks.contenders.base import Batch, Room, Store
 from benchmarks.memory import Arena, Chain
 from kvtier.engine.calls import pacing
@@ -22,9 +23,9 @@ _MIN_STORE_BYTES = 64 * MIB
 _WRAPS = 1.3
 
 
-def settings(**tiers) -> kvtier.Settings:
+def settings(package: ModuleType = kvtier, transfer: dict | None = None, **tiers) -> kvtier.Settings:
     """The defaults, but for a deadline that a slow disk meets."""
-    return kvtier.Settings(**tiers, transfer={"timeout": "60s"})
+    return package.Settings(**tiers, transfer={"timeout": "60s", **(transfer or {})})
 
 
 def ssd(directory: Path, capacity_bytes: int) -> dict[str, object]:
@@ -43,50 +44,77 @@ async def wrap(cache: kvtier.BlockCache, batch: Batch) -> None:
 
 
 class KVTier(Store):
-    def __init__(self, directory: Path, arena: Arena, room: Room, *, zero_copy: bool, encrypted: bool = False) -> None:
+    """The SSD tier. Options that are not named here are settings."""
+
+    def __init__(
+        self,
+        directory: Path,
+        arena: Arena,
+        room: Room,
+        *,
+        zero_copy: bool = False,
+        encrypted: bool = False,
+        released: bool = False,
+        dtype: str | None = None,
+        **more: Any,
+    ) -> None:
         super().__init__(directory, arena, room)
-        self._zero_copy = zero_copy
-        factor = _STORE_PER_ROOM if room.turns_over else _STORE_PER_LASTING_ROOM
-        # Segments are a 64th of a store, and in one of a few megabytes, changing them is most of the work.
-        tier = ssd(directory, max(int(factor * room.blocks * room.block_bytes), 4 * arena.half_bytes))
+        self._zero_copy, tiers = zero_copy, self._tiers()
         if encrypted:
             (key_file := directory / ".key").write_text(secrets.token_hex(32))
-            tier["key_file"] = key_file
-        self._cache = kvtier.BlockCache("benchmark", settings(ssd=tier))
+            tiers["ssd"]["key_file"] = key_file
+        package, told = release.load() if released else kvtier, {"dtype": dtype} if dtype else {}
+        self.cache = package.BlockCache("benchmark", settings(package, **tiers, **more), **told)
 
     async def __aenter__(self) -> Self:
-        await self._cache.open()
+        await self.cache.open()
         return self
 
     def prepare(self, chain: Chain) -> Batch:
-        return self.arena.batch(chain)
+        return *self.arena.batch(chain), chain.prefix
 
     async def put(self, batch: Batch) -> None:
-        checks.whole(await self._cache.put(*batch, zero_copy=self._zero_copy))
+        keys, blocks, prefix = batch
+        checks.whole(await self.cache.put(keys, blocks, prefix=prefix, zero_copy=self._zero_copy))
 
     async def get(self, batch: Batch) -> None:
-        checks.whole(await self._cache.get(*batch, zero_copy=self._zero_copy))
+        keys, blocks, _ = batch
+        checks.whole(await self.cache.get(keys, blocks, zero_copy=self._zero_copy))
 
     async def sync(self) -> None:
-        checks.require(await self._cache.flush(), "a flush failed")
+        checks.require(await self.cache.flush(), "a flush failed")
 
     async def fill(self, chains: Sequence[Chain]) -> None:
-        await wrap(self._cache, self.prepare(chains[0]))
+        await wrap(self.cache, self.arena.batch(chains[0]))
 
     async def remove(self, batches: Sequence[Batch]) -> None:
         """It evicts by itself, within the put."""
 
     async def close(self) -> None:
-        await self._cache.close()
+        await self.cache.close()
+
+    def flash_bytes(self) -> int:
+        return self.cache.stats()["tiers"]["ssd"]["flash_bytes"]
+
+    def _tiers(self) -> dict[str, dict]:
+        room = self.room
+        factor = _STORE_PER_ROOM if room.turns_over else _STORE_PER_LASTING_ROOM
+        ample_bytes = max(int(factor * room.blocks * room.block_bytes), 4 * self.arena.half_bytes)
+        return {"ssd": ssd(self.directory, room.log_bytes or ample_bytes)}
+
+
+class Host(KVTier):
+    """A private host tier."""
+
+    def _tiers(self) -> dict[str, dict]:
+        return {"host": {"capacity": self.room.blocks * self.room.block_bytes}}
 
 
 class Pool(KVTier):
-    """A host pool in the directory, with no SSD."""
+    """A host pool in the directory."""
 
-    def __init__(self, directory: Path, arena: Arena, room: Room) -> None:
-        Store.__init__(self, directory, arena, room)
-        host = {"path": directory, "capacity": room.blocks * room.block_bytes}
-        self._zero_copy, self._cache = False, kvtier.BlockCache("benchmark", settings(host=host))
+    def _tiers(self) -> dict[str, dict]:
+        return {"host": {"path": self.directory, "capacity": self.room.blocks * self.room.block_bytes}}
 
 
 class Unbounded(KVTier):

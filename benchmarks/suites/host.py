@@ -25,11 +25,12 @@ from benchmarks import checks, harness
 from benchmarks.contenders import own
 from benchmarks.memory import Arena, Chain, arena_for, in_calls, keys_of
 from benchmarks.plan import Case, Cases, Figures, Plan
+from benchmarks.work import rates
 from kvtier.settings.units import GIB, KIB, MIB, format_size
 
 BLOCK_BYTES, CALL_BLOCKS, PASSES = 2 * MIB, 128, 3
 TINY_BYTES, PAGE_BYTES, TIER_BLOCKS, CHAINS = 64, 4 * KIB, 4096, 256
-SMALLER_CALLS, MAX_CALLS, POOL_GIB = [(2 * MIB, 1), (192 * KIB, 32), (16 * KIB, 256), (16 * KIB, 1)], 1024, 4
+SMALLER_CALLS, MAX_CALLS, POOL_MIB = [(2 * MIB, 1), (192 * KIB, 32), (16 * KIB, 256), (16 * KIB, 1)], 1024, 4096
 TOKENS, LOOKUPS = 32768, 200
 
 
@@ -47,7 +48,7 @@ def cases(plan: Plan) -> Cases:
     yield Case("2 MiB", copies)
     for block_bytes, call_blocks in SMALLER_CALLS:
         yield Case(f"{call_blocks} of {format_size(block_bytes)}", _private_and_pool(arena, block_bytes, call_blocks))
-    yield Case("attaching", {"kvtier pool": partial(attaching, arena, plan.scaled(POOL_GIB))})
+    yield Case("attaching", {"kvtier pool": partial(attaching, arena, plan.scaled(POOL_MIB, 64) * MIB)})
     yield Case("evicting put", puts)
     yield Case("lookup of 32k tokens", lookups)
 
@@ -73,17 +74,14 @@ async def copies_of_kvtier(arena: Arena, block_bytes: int, call_blocks: int, is_
                             checks.whole(await call(*batch))
                 for chain in chains:
                     arena.verify(chain, arena.landing(chain))
-    return _rates(put, get, PASSES * len(slots) * block_bytes)
+    return rates({"put": put, "get": get}, PASSES * len(slots) * block_bytes)
 
 
-async def attaching(arena: Arena, size_gib: int, directory: Path) -> Figures:
-    chain, making, opening = (
-        Chain("a", BLOCK_BYTES, arena.slots(BLOCK_BYTES)[:8]),
-        checks.Stopwatch(),
-        checks.Stopwatch(),
-    )
+async def attaching(arena: Arena, size_bytes: int, directory: Path) -> Figures:
+    chain, size_gib = Chain("a", BLOCK_BYTES, arena.slots(BLOCK_BYTES)[:8]), size_bytes / GIB
+    making, opening = checks.Stopwatch(), checks.Stopwatch()
     with harness.scratch("/dev/shm") as place:
-        settings = own.settings(host={"capacity": size_gib * GIB, "path": place})
+        settings = own.settings(host={"capacity": size_bytes, "path": place})
         async with AsyncExitStack() as stack:
             with making:
                 cache = await stack.enter_async_context(kvtier.BlockCache("benchmark", settings))
@@ -92,7 +90,9 @@ async def attaching(arena: Arena, size_gib: int, directory: Path) -> Figures:
         async with AsyncExitStack() as stack:
             with opening:
                 cache = await stack.enter_async_context(kvtier.BlockCache("benchmark", settings))
-            checks.whole(await cache.get(*arena.batch(arena.landing(chain))))
+            arena.wipe(landing := arena.landing(chain))
+            checks.whole(await cache.get(*arena.batch(landing)))
+            arena.verify(chain, landing)
     return {"ms a GiB to make": making.wall_s * 1e3 / size_gib, "ms a GiB to attach": opening.wall_s * 1e3 / size_gib}
 
 
@@ -105,7 +105,7 @@ async def copies_of_memcpy(arena: Arena, piece_bytes: int, directory: Path) -> F
                 for at in range(0, len(tier), piece_bytes):
                     ctypes.memmove(dest.ctypes.data + at, source.ctypes.data + at, min(piece_bytes, len(tier) - at))
         checks.same(arena.source, arena.dest)
-    return _rates(put, get, PASSES * arena.half_bytes)
+    return rates({"put": put, "get": get}, PASSES * arena.half_bytes)
 
 
 async def puts_of_kvtier(arena: Arena, chains: int, directory: Path) -> Figures:
@@ -165,9 +165,3 @@ def _lookups(look: Callable[[], int]) -> Figures:
         times_s.append(time.perf_counter() - began_s)
         checks.require(held == TOKENS, "a lookup missed")
     return {"µs": statistics.median(times_s) * 1e6}
-
-
-def _rates(put: checks.Stopwatch, get: checks.Stopwatch, size_bytes: int) -> Figures:
-    watches = {"put": put, "get": get}
-    rates = {f"{name} GiB/s": watch.gib_per_s(size_bytes) for name, watch in watches.items()}
-    return rates | {f"{name} CPU s/GiB": watch.cpu_s_per_gib(size_bytes) for name, watch in watches.items()}

@@ -20,7 +20,7 @@ from benchmarks.memory import Arena, arena_for, in_calls
 from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB, MIB, format_size
 
-BLOCK_SIZES = (16 * KIB, 192 * KIB, 32 * MIB)
+BLOCK_SIZES = (16 * KIB, 192 * KIB, 2 * MIB, 32 * MIB)
 CALL_BLOCKS = 512
 TICK_S, DURATION_MS = 0.001, 2000
 WRITERS = READERS = 2

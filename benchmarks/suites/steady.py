@@ -1,32 +1,38 @@
 """A trace, as fast as it will go, on an SSD store of 2 GiB with a block of 192 KiB for each of its ids.
 
-One request at a time gets the prefix that is held and puts the rest. A lap puts three quarters of the store's size, and
-ends with a flush. *Fresh* is the first lap and *wrapped* the sixth, so they are different stretches of the trace, and
-the first begins with nothing to hit. A trace that runs out starts again under new keys. Every get is compared.
+One request at a time gets the prefix that is held and puts the rest. A lap puts the store's size, and ends with a
+flush. The first lap starts with an empty store, and is *fresh*; the other figures are from the next two. A trace that
+runs out starts again under new keys. Every get is cold, and compared.
+
+A peer holds what kvtier's eviction policy would hold in the same space, so that all make nearly the same gets. It is
+told what it holds at no cost, and its removals count as part of its puts.
 """
 
+import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 
 import kvtier
 from benchmarks import checks, harness, traces
-from benchmarks.contenders import DEFAULT, ZERO_COPY, own
+from benchmarks.contenders import Variant, own, variants
+from benchmarks.contenders.base import Room, Store
 from benchmarks.memory import Arena, Chain, arena_for
 from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB
 
-BLOCK_BYTES = 192 * KIB
-LAP_SHARE, LAPS = 0.75, {"fresh": 1, "wrapped": 6}
-
-Request = tuple[list[bytes], list[int]]
-"""Its keys, and where each block's bytes lie in the arena."""
+BLOCK_BYTES, PAGE_BYTES = 192 * KIB, 4 * KIB
+WRAPPED_LAPS = 2
+HELD_SHARE = 0.76
+"""How much of a full log is blocks that can be got."""
+REMOVED_AT_ONCE = 64
 
 
 @dataclass
-class Lap:
+class Totals:
     get: checks.Stopwatch = field(default_factory=checks.Stopwatch)
     put: checks.Stopwatch = field(default_factory=checks.Stopwatch)
     got_bytes: int = 0
@@ -34,63 +40,101 @@ class Lap:
     requests: int = 0
 
 
+class PeerIndex:
+    """Decides what a peer holds, by keeping a byte for each block in a host tier of as many pages."""
+
+    def __init__(self, store: Store, cache: kvtier.BlockCache) -> None:
+        self._store, self._cache, self.lookup = store, cache, cache.lookup
+        self._on_disk: set[bytes] = set()
+        self._evicted: set[bytes] = set()
+        self._unsynced: set[bytes] = set()
+        cache.subscribe(lambda event: self._evicted.update(event.keys if event.kind == "removed" else ()))
+
+    async def before_get(self, chain: Chain, totals: Totals) -> None:
+        await self._cache.get(chain.keys, [bytearray(1) for _ in chain.keys])
+        if self._store.buffered and not self._unsynced.isdisjoint(chain.keys):  # the page cache keeps dirty pages
+            with totals.put:
+                await self._store.sync()
+            self._unsynced.clear()
+
+    async def before_put(self, chain: Chain, totals: Totals) -> None:
+        if len(self._evicted) >= REMOVED_AT_ONCE or not self._on_disk.isdisjoint(chain.keys):
+            stale = list(self._on_disk & {*self._evicted, *chain.keys})
+            batch = self._store.prepare(replace(chain, offsets=[chain.offsets[0]] * len(stale), given_keys=stale))
+            with totals.put:
+                await self._store.remove([batch])
+            self._on_disk.difference_update(stale)
+            self._evicted.clear()
+        checks.whole(await self._cache.put(chain.keys, [b"."] * len(chain.keys), prefix=chain.prefix))
+        self._on_disk.update(chain.keys)
+        self._unsynced.update(chain.keys)
+
+
 def cases(plan: Plan) -> Cases:
-    arena = arena_for(plan)
-    trace = traces.prompts(plan.trace or "generated:chat")
-    runs = {
-        f"{mode}: {age}": partial(measure, arena, trace, laps, mode == ZERO_COPY)
-        for mode in (ZERO_COPY, DEFAULT)
-        for age, laps in LAPS.items()
-    }
-    yield Case(Path(plan.trace).name if plan.trace else "generated chat", runs)
+    work = partial(measure, arena_for(plan), traces.prompts(plan.trace or "generated:chat"))
+    yield Case("chat", {name: partial(work, variant) for name, variant in variants(plan, "steady").items()})
 
 
-async def measure(arena: Arena, trace: traces.Trace, laps: int, zero_copy: bool, directory: Path) -> Figures:
+async def measure(arena: Arena, trace: traces.Trace, variant: Variant, directory: Path) -> Figures:
     store_bytes, requests = 4 * arena.half_bytes, _requests(arena, trace)
-    async with kvtier.BlockCache("benchmark", own.settings(ssd=own.ssd(directory, store_bytes))) as cache:
-        for _ in range(laps):
-            lap, read_before = Lap(), harness.bytes_read_from_disk()
-            flash_before = cache.stats()["tiers"]["ssd"]["flash_bytes"]
-            while lap.put_bytes < LAP_SHARE * store_bytes:
-                await _serve(cache, arena, next(requests), lap, zero_copy)
-            with lap.put:
-                checks.require(await cache.flush(), "a flush failed")
-            checks.cold_since(read_before, lap.got_bytes)
-        flash_bytes = cache.stats()["tiers"]["ssd"]["flash_bytes"]
+    held_blocks, fresh, wrapped = int(HELD_SHARE * store_bytes) // BLOCK_BYTES, Totals(), Totals()
+    room = Room(held_blocks + 2 * max(map(len, trace)) + REMOVED_AT_ONCE, BLOCK_BYTES, log_bytes=store_bytes)
+    async with AsyncExitStack() as stack:
+        store, peer = await stack.enter_async_context(variant.open(directory, arena, room)), None
+        if not isinstance(store, own.KVTier):
+            settings = kvtier.Settings(host={"capacity": held_blocks * PAGE_BYTES})
+            peer = PeerIndex(store, await stack.enter_async_context(kvtier.BlockCache("index", settings)))
+        for totals, laps in (fresh, 1), (wrapped, WRAPPED_LAPS):
+            read_before, flash_before = harness.bytes_read_from_disk(), 0 if peer else store.flash_bytes()
+            while totals.put_bytes < laps * store_bytes:
+                await _serve(store, peer, next(requests), totals)
+            with totals.put:
+                await store.sync()
+            checks.cold_since(read_before, totals.got_bytes)
+        written = {} if peer else {"written over put": (store.flash_bytes() - flash_before) / wrapped.put_bytes}
     return {
-        "get GiB/s": lap.get.gib_per_s(lap.got_bytes),
-        "put GiB/s": lap.put.gib_per_s(lap.put_bytes),
-        "hit rate": lap.got_bytes / (lap.got_bytes + lap.put_bytes),
-        "blocks a get": lap.got_bytes / BLOCK_BYTES / lap.requests,
-        "blocks a put": lap.put_bytes / BLOCK_BYTES / lap.requests,
-        "written over put": (flash_bytes - flash_before) / lap.put_bytes,
-        "stores written": flash_bytes / store_bytes,
-    }
+        "get GiB/s": wrapped.get.gib_per_s(wrapped.got_bytes),
+        "put GiB/s": wrapped.put.gib_per_s(wrapped.put_bytes),
+        "hit rate": wrapped.got_bytes / (wrapped.got_bytes + wrapped.put_bytes),
+        "blocks a get": wrapped.got_bytes / BLOCK_BYTES / wrapped.requests,
+        "blocks a put": wrapped.put_bytes / BLOCK_BYTES / wrapped.requests,
+        "fresh get GiB/s": fresh.get.gib_per_s(fresh.got_bytes),
+        "fresh put GiB/s": fresh.put.gib_per_s(fresh.put_bytes),
+    } | written
 
 
-def _requests(arena: Arena, trace: traces.Trace) -> Iterator[Request]:
+def _requests(arena: Arena, trace: traces.Trace) -> Iterator[Chain]:
     """A prompt that is longer than half of the arena is cut."""
     slots = arena.slots(BLOCK_BYTES)
     for turn in count():
         for ids in (ids[: len(slots)] for ids in trace):
-            yield [b"%d/%d" % (turn, block) for block in ids], [slots[(turn + block) % len(slots)] for block in ids]
+            keys = [hashlib.sha256(b"%d/%d" % (turn, block)).digest() for block in ids]
+            yield Chain("", BLOCK_BYTES, [slots[(turn + block) % len(slots)] for block in ids], keys)
 
 
-async def _serve(cache: kvtier.BlockCache, arena: Arena, request: Request, lap: Lap, zero_copy: bool) -> None:
-    keys, offsets = request
-    held = cache.lookup(keys)
-    arena.wipe(landing := Chain("", BLOCK_BYTES, [arena.half_bytes + at * BLOCK_BYTES for at in range(held)]))
-    source, dest = arena.blocks(Chain("", BLOCK_BYTES, offsets)), arena.blocks(landing)
-    if held:
-        with lap.get:
-            hit = await cache.get(keys[:held], dest, zero_copy=zero_copy)
-        checks.require(hit.reason in (None, "miss"), f"a get stopped short ({hit.reason})")
-        held = hit.blocks
-    for expected, found in zip(source[:held], dest, strict=False):
-        checks.same(expected, found)
+async def _serve(store: Store, peer: PeerIndex | None, request: Chain, totals: Totals) -> None:
+    arena, index, keys = store.arena, peer or store.cache, request.keys
+    if held := index.lookup(keys):
+        hit = Chain("", BLOCK_BYTES, request.offsets[:held], keys[:held])
+        store.wipe(landing := replace(hit, offsets=[arena.half_bytes + at * BLOCK_BYTES for at in range(held)]))
+        if peer:
+            await peer.before_get(hit, totals)
+        await store.chill(batch := store.prepare(landing))
+        try:
+            with totals.get:
+                await store.get(batch)
+        except checks.Refused:
+            if index.lookup(keys) < held:  # reclaim has evicted some meanwhile
+                return
+            raise
+        arena.verify(hit, store.landed(landing))
     if held < len(keys):
-        with lap.put:
-            checks.whole(await cache.put(keys[held:], source[held:], prefix=keys[:held], zero_copy=zero_copy))
-    lap.got_bytes += held * BLOCK_BYTES
-    lap.put_bytes += (len(keys) - held) * BLOCK_BYTES
-    lap.requests += 1
+        rest = Chain("", BLOCK_BYTES, request.offsets[held:], keys[held:], prefix=keys[:held])
+        if peer:
+            await peer.before_put(rest, totals)
+        batch = store.prepare(rest)
+        with totals.put:
+            await store.put(batch)
+    totals.got_bytes += held * BLOCK_BYTES
+    totals.put_bytes += (len(keys) - held) * BLOCK_BYTES
+    totals.requests += 1

@@ -7,13 +7,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from click.testing import CliRunner
 
 import kvtier
-from benchmarks import checks, measure, report, shared, targets, traces
-from benchmarks.contenders import FIO, ZERO_COPY, fleet, own
+from benchmarks import environment, measure, release, report, targets, traces
+from benchmarks.contenders import FIO, RELEASE, ZERO_COPY, own, variants
 from benchmarks.plan import ROUNDS, Plan
-from benchmarks.targets import BULK, FAST_PEERS, THE_BEST, Target, judge
+from benchmarks.targets import BULK, THE_BEST, THE_QUICKEST, Target, judge
 from kvtier.settings.units import KIB
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -50,7 +49,7 @@ def test_a_toy_run_measures_every_target_that_needs_no_peer(tmp_path):
     for verdict in verdicts:
         target = verdict.target
         assert all(targets.series(suites[target.suite]["cases"][target.case], target.contender, target.metric)), target
-        needs_peers = target.rivals in (THE_BEST, FAST_PEERS) or (target.rivals and target.rivals.label == "LMCache")
+        needs_peers = target.rivals in (THE_BEST, THE_QUICKEST) or (target.rivals and "LMCache" in target.rivals.label)
         assert (verdict.value is None) == bool(needs_peers), target
     assert "## Targets" in (tmp_path / "report.md").read_text()
     assert FIO in "".join(ElementTree.parse(tmp_path / "throughput.svg").getroot().itertext())
@@ -70,11 +69,14 @@ def test_a_filter_that_matches_nothing_leaves_the_last_results(tmp_path):
     [
         ("throughput", "zero_copy", ""),
         ("latency", "zero_copy", ""),
-        ("host", "kvtier", "MiB|put"),
+        ("host", "kvtier", "^2 MiB|put|attaching"),
         ("paged", "BlockCache", "Smol"),
         ("stalls", "kvtier", "192"),
         ("scaling", "1x", "blocks|tenants"),
-        ("steady", "zero_copy: fresh", ""),
+        ("steady", "zero_copy", ""),
+        ("first", "default", ""),
+        ("short", "default", "16"),
+        ("shared", "default", ""),
     ],
 )
 def test_one_wrong_byte_refuses_a_run(tmp_path, monkeypatch, suite, contenders, cases):
@@ -87,15 +89,15 @@ def test_one_wrong_byte_refuses_a_run(tmp_path, monkeypatch, suite, contenders, 
 
     monkeypatch.setattr(kvtier.BlockCache, "get", get)
     results = toy_run(tmp_path, suite, contenders=contenders, cases=cases)
-    assert len(results["failures"]) == len(results["suites"][suite]["cases"]) > 0
+    assert len(results["failures"]) == sum(map(len, results["suites"][suite]["cases"].values())) > 0
     assert all("wrong bytes" in failure for failure in results["failures"])
     assert "FAILED" in report.markdown(results)
 
 
-@pytest.mark.parametrize("suite", ["throughput", "latency", "paged", "steady"])
+@pytest.mark.parametrize("suite", ["throughput", "latency", "paged", "steady", "short"])
 def test_a_warm_read_refuses_a_run(tmp_path, monkeypatch, suite):
-    monkeypatch.setattr(own, "settings", lambda **tiers: kvtier.Settings(host={"capacity": "512MiB"}, **tiers))
-    results = toy_run(tmp_path, suite, contenders="default$|default: fresh|KVCache", cases="KiB|loads|Smol|chat")
+    monkeypatch.setattr(own, "settings", lambda *_, **tiers: kvtier.Settings(host={"capacity": "512MiB"}, **tiers))
+    results = toy_run(tmp_path, suite, contenders="default|KVCache", cases="^192|3 of 16|loads|Smol|chat")
     (failure,) = results["failures"]
     assert "the read was warm" in failure
 
@@ -111,14 +113,12 @@ def test_the_best_is_the_library_with_the_best_median():
     assert judge(Target("", "", GET, ZERO_COPY, THE_BEST, least=1), runs).rival == "LMCache"
 
 
-def test_a_latency_is_set_against_the_quickest_peer_or_the_quickest_of_the_fast_ones():
-    figures = {ZERO_COPY: (2, 9), "vLLM fs: slow": (1, 3.9), "vLLM fs: near": (8, 4), "LMCache": (50, 5)}
+def test_a_latency_and_its_bulk_rate_are_set_against_one_peer():
+    figures = {ZERO_COPY: (2, 8), "vLLM fs": (1, 4), "LMCache": (50, 16)}
     runs = {name: [{"p99 ms": p99_ms, BULK: rate}] for name, (p99_ms, rate) in figures.items()}
-    of_all, of_fast = (
-        judge(Target("", "", "p99 ms", ZERO_COPY, them, most=1), runs) for them in (THE_BEST, FAST_PEERS)
-    )
-    assert (of_all.rival, of_all.value.median, of_all.met) == ("vLLM fs: slow", 2, False)
-    assert (of_fast.rival, of_fast.value.median, of_fast.met) == ("vLLM fs: near", 0.25, True)
+    for metric in "p99 ms", BULK:
+        verdict = judge(Target("", "", metric, ZERO_COPY, THE_QUICKEST, most=1), runs)
+        assert (verdict.rival, verdict.value.median, verdict.met) == ("vLLM fs", 2, False)
 
 
 def test_a_peer_that_failed_puts_a_win_in_doubt():
@@ -150,12 +150,22 @@ def test_a_bad_trace_is_refused_before_anything_runs(tmp_path, text):
     assert done.returncode == 2 and str(path) in done.stderr
 
 
-def test_the_shared_tiers_benchmark_runs_and_refuses_a_wrong_byte(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    arguments = ["--no-peers", "--rounds", "1", "--prefixes", "1", "--block", "2MiB"]
-    assert "| 2 MiB | valkey-py, one pipeline |" in CliRunner().invoke(shared.main, arguments).stdout
-    monkeypatch.setattr(fleet.Bare, "deliver", lambda *_: None)
-    assert isinstance(CliRunner().invoke(shared.main, arguments).exception, checks.Refused)
+def test_the_release_runs_its_own_code_and_its_own_c_module():
+    release.build()
+    check = """if True:
+        import sys
+        from benchmarks import release
+        release.load().BlockCache
+        assert "kvtier" not in sys.modules and sys.modules["kvtier_released.native"].MODULE"""
+    subprocess.run([sys.executable, "-c", check], cwd=environment.ROOT, check=True)
+
+
+def test_without_git_history_the_release_is_left_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(environment, "ROOT", tmp_path)
+    monkeypatch.setattr(release, "HOME", tmp_path / "release")
+    release.build()
+    assert "no git history" in capsys.readouterr().err
+    assert RELEASE not in variants(Plan(peers=False), "short")
 
 
 def test_the_benchmark_of_announcing_hears_every_block(tmp_path_factory):
