@@ -14,6 +14,7 @@ from functools import partial
 from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import checks, contenders, harness
 from benchmarks.contenders import own
@@ -22,7 +23,7 @@ from benchmarks.memory import Arena, Chain, in_calls
 from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import GIB, KIB, MIB, format_size
 
-PROCESSES, PASSES, PASS_BYTES, CALL_BYTES = 8, 4, 64 * MIB, 16 * MIB
+PROCESSES, PASSES, PASS_MIB, CALL_BYTES = 8, 4, 64, 16 * MIB
 BLOCK_SIZES = 192 * KIB, 2 * MIB
 _TIMEOUT_S = 300
 
@@ -31,22 +32,29 @@ Times = dict[str, list[tuple[float, float]]]
 """When one process began and ended each timed pass of puts and of gets."""
 
 
+class Passes(NamedTuple):
+    count: int
+    size_bytes: int
+    block_bytes: int
+    in_ram: bool
+
+
 def cases(plan: Plan) -> Cases:
-    pass_bytes = plan.scaled(PASS_BYTES // CALL_BYTES) * CALL_BYTES
+    count, pass_bytes = plan.scaled(PASSES, 2), plan.scaled(PASS_MIB // 4) * 4 * MIB
     on_flash: dict[str, Opener] = {name: each.open for name, each in contenders.variants(plan, "node").items()}
     in_ram = {"kvtier pool": own.Pool} | {name: each for name, each in on_flash.items() if "kvtier" not in name}
     for block_bytes in BLOCK_SIZES:
         for where, openers in ("RAM", in_ram), ("flash", on_flash):
-            work = partial(on_a_node, where == "RAM", block_bytes, pass_bytes)
+            work = partial(on_a_node, Passes(count, pass_bytes, block_bytes, where == "RAM"))
             name = f"{where}, {format_size(block_bytes)}"
             yield Case(name, {contender: partial(work, opener) for contender, opener in openers.items()})
 
 
-async def on_a_node(in_ram: bool, block_bytes: int, pass_bytes: int, opener: Opener, directory: Path) -> Figures:
+async def on_a_node(work: Passes, opener: Opener, directory: Path) -> Figures:
+    count, pass_bytes, block_bytes, in_ram = work
     with harness.scratch("/dev/shm") if in_ram else nullcontext(directory) as place:
-        work = partial(_work, opener, place, in_ram, block_bytes, pass_bytes)
-        times = await asyncio.to_thread(_in_processes, work)
-    size_bytes, figures = PROCESSES * (PASSES - 1) * (pass_bytes - pass_bytes % block_bytes), {}
+        times = await asyncio.to_thread(_in_processes, partial(_work, opener, place, work))
+    size_bytes, figures = PROCESSES * (count - 1) * (pass_bytes - pass_bytes % block_bytes), {}
     for step in "put", "get":
         passes = zip(*(each[step] for each in times), strict=True)
         total_s = sum(max(end for _, end in spans) - min(start for start, _ in spans) for spans in passes)
@@ -78,12 +86,10 @@ def _in_processes(work: Callable) -> list[Times]:
     return found
 
 
-async def _work(
-    opener: Opener, place: Path, in_ram: bool, block_bytes: int, pass_bytes: int, rank: int, barrier: Barrier
-) -> Times:
+async def _work(opener: Opener, place: Path, work: Passes, rank: int, barrier: Barrier) -> Times:
     def chains(owner: int, turn: int) -> list[Chain]:
         """Every arena has the same bytes. Each process starts at another block, so that a mix-up would show."""
-        shift = (owner * PASSES + turn) % len(slots)
+        shift = (owner * count + turn) % len(slots)
         return in_calls(f"{owner} {turn}", block_bytes, slots[shift:] + slots[:shift], CALL_BYTES // block_bytes)
 
     async def timed(step: str, call: Callable, batches: list) -> None:
@@ -96,10 +102,11 @@ async def _work(
         times[step].append((began_s, time.monotonic()))
         await asyncio.to_thread(barrier.wait)
 
+    count, pass_bytes, block_bytes, in_ram = work
     arena, times = Arena(pass_bytes), {"put": [], "get": []}
     slots = arena.slots(block_bytes)
-    async with opener(place, arena, Room(PROCESSES * PASSES * len(slots), block_bytes, turns_over=False)) as store:
-        for turn in range(PASSES):
+    async with opener(place, arena, Room(PROCESSES * count * len(slots), block_bytes, turns_over=False)) as store:
+        for turn in range(count):
             await timed("put", store.put, list(map(store.prepare, chains(rank, turn))))
             theirs = chains((rank + 1) % PROCESSES, turn)
             batches = [store.prepare(arena.landing(chain)) for chain in theirs]
