@@ -38,6 +38,8 @@ typedef struct {
 
 size_t packing_scratch_bytes(size_t size_bytes) { return LINE_BYTES + sizeof(Scratch) + size_bytes / TILE_BYTES * 2; }
 
+static uintptr_t address_of(Cursor at) { return ahead(&at, 1), advance(&at, 0); }
+
 /* One block on its way. */
 typedef struct {
     const Kernel *kernel;
@@ -47,8 +49,7 @@ typedef struct {
 } Work;
 
 static Work begin(const Kernel *kernel, Cursor from, Cursor to, size_t size_bytes, bool bypass_caches, void *scratch) {
-    ahead(&from, 1), ahead(&to, 1);
-    bool in_place = advance(&from, 0) == advance(&to, 0);
+    bool in_place = address_of(from) == address_of(to);
     Scratch *aligned = (Scratch *)((char *)scratch + -(uintptr_t)scratch % LINE_BYTES);
     return (Work){kernel, aligned, size_bytes / TILE_BYTES, size_bytes % TILE_BYTES, in_place, bypass_caches};
 }
@@ -87,55 +88,91 @@ static void write_zeros(Cursor *to, size_t length) {
     }
 }
 
-/* Return the next bytes, in memory that the writing of their own tile leaves alone. `saved_bytes` is what the earlier
- * tiles have saved, and so how far apart the two forms of this one begin when the work is in place. */
-static const char *take(const Work *work, Cursor *from, size_t length, size_t saved_bytes) {
-    bool overlaps = work->in_place && saved_bytes < TILE_BYTES;
-    if (!overlaps && ahead(from, length) == length) return (char *)advance(from, length);
+/* Return the next bytes where they lie, or else a copy of them. */
+static const char *take(const Work *work, Cursor *from, size_t length, bool must_copy) {
+    if (!must_copy && ahead(from, length) == length) return (char *)advance(from, length);
     gather(from, work->scratch->in, length);
     return work->scratch->in;
 }
 
+/* In place, a tile's two forms begin as far apart as the earlier tiles have saved. */
+static bool may_overlap(const Work *work, size_t saved_bytes) { return work->in_place && saved_bytes < TILE_BYTES; }
+
 static void move_raw(const Work *work, Cursor *from, Cursor *to, size_t length, size_t saved_bytes) {
     if (work->in_place && !saved_bytes) *from = moved_on(*from, length), *to = moved_on(*to, length);
-    else if (length) scatter(work, to, take(work, from, length, saved_bytes), length);
+    else if (length) scatter(work, to, take(work, from, length, may_overlap(work, saved_bytes)), length);
 }
 
-static size_t pack_tile(const Work *work, Cursor *from, Cursor *to, size_t saved_bytes) {
-    const char *raw = take(work, from, TILE_BYTES, saved_bytes);
-    char *direct = contiguous(*to, TILE_BYTES), *out = direct ? direct : work->scratch->out;
-    size_t length = work->kernel->pack(raw, out, advance(from, 0));
-    if (length == TILE_BYTES) scatter(work, to, raw, length);
-    else if (direct) *to = moved_on(*to, length);
-    else scatter(work, to, out, length);
+/* Note where a raw tile lies. With no tile to prefetch, note memory that is in the cache already. */
+static void expect_raw(const Work *work, Next *next, const Cursor *tile) {
+    uintptr_t start = (uintptr_t)(tile ? contiguous(*tile, TILE_BYTES) : work->scratch->out);
+    if (start) {
+        for (int i = 0; i < TILE_BYTES / PIECE_BYTES; i++) next->raw[i] = start + i * PIECE_BYTES;
+        return;
+    }
+    Cursor at = *tile;
+    for (int i = 0; i < TILE_BYTES / PIECE_BYTES; i++, at = moved_on(at, PIECE_BYTES)) next->raw[i] = address_of(at);
+}
+
+static size_t pack_tile(const Work *work, Cursor *from, Cursor *to, size_t saved_bytes, bool is_last) {
+    Cursor rest = *from;
+    const char *raw = take(work, &rest, TILE_BYTES, false);
+    char *direct = may_overlap(work, saved_bytes) ? NULL : contiguous(*to, TILE_BYTES);
+    Next next;
+    next.packed = address_of(moved_on(*to, PATCHES_AT));
+    expect_raw(work, &next, is_last ? NULL : &rest);
+    size_t length = work->kernel->pack(raw, direct ? direct : work->scratch->out, &next);
+    if (length == TILE_BYTES) {
+        move_raw(work, from, to, length, saved_bytes);
+        return length;
+    }
+    if (direct) *to = moved_on(*to, length);
+    else scatter(work, to, work->scratch->out, length);
+    *from = rest;
     return length;
 }
 
-static void unpack_tile(const Work *work, Cursor *from, Cursor *to, size_t length, size_t saved_bytes) {
-    if (length == TILE_BYTES) return move_raw(work, from, to, length, saved_bytes);
-    const char *packed = take(work, from, length, saved_bytes);
-    char *direct = work->bypass_caches ? NULL : contiguous(*to, TILE_BYTES);
-    uintptr_t soon = advance(from, 0) - (work->in_place ? 2 * length : 0);
-    work->kernel->unpack(packed, length, direct ? direct : work->scratch->out, soon);
-    if (direct) *to = moved_on(*to, TILE_BYTES);
-    else scatter(work, to, work->scratch->out, TILE_BYTES);
+/* `next_from` and `next_to` are those of the tile that will be unpacked after this one, or NULL. */
+static void unpack_tile(const Work *work, Cursor from, Cursor to, size_t length, size_t saved_bytes,
+                        const Cursor *next_from, const Cursor *next_to) {
+    if (length == TILE_BYTES) {
+        move_raw(work, &from, &to, length, saved_bytes);
+        return;
+    }
+    const char *packed = take(work, &from, length, may_overlap(work, saved_bytes));
+    char *direct = work->bypass_caches ? NULL : contiguous(to, TILE_BYTES);
+    Next next;
+    next.packed = next_from ? address_of(*next_from) : (uintptr_t)packed;
+    expect_raw(work, &next, work->bypass_caches ? NULL : next_to);
+    work->kernel->unpack(packed, length, direct ? direct : work->scratch->out, &next);
+    if (!direct) scatter(work, &to, work->scratch->out, TILE_BYTES);
 }
 
 static void unpack_forward(const Work *work, Cursor from, Cursor to) {
-    for (size_t tile = 0; tile < work->tiles; tile++) unpack_tile(work, &from, &to, work->scratch->lengths[tile], 0);
+    for (size_t tile = 0; tile < work->tiles; tile++) {
+        size_t length = work->scratch->lengths[tile];
+        Cursor next_from = moved_on(from, length), next_to = moved_on(to, TILE_BYTES);
+        bool more = tile + 1 < work->tiles;
+        unpack_tile(work, from, to, length, 0, more ? &next_from : NULL, more ? &next_to : NULL);
+        from = next_from, to = next_to;
+    }
     move_raw(work, &from, &to, work->tail_bytes, 0);
 }
 
 /* No tile is longer than its raw form, so from the last to the first, none is overwritten before it is read. */
 static void unpack_in_place(const Work *work, Cursor start, size_t saved_bytes) {
-    Cursor from = moved_on(start, work->tiles * TILE_BYTES - saved_bytes), to = moved_on(from, saved_bytes);
-    Cursor reading = from, writing = to;
-    move_raw(work, &reading, &writing, work->tail_bytes, saved_bytes);
-    for (size_t tile = work->tiles; saved_bytes;) {
-        size_t length = work->scratch->lengths[--tile];
-        saved_bytes -= TILE_BYTES - length;
-        reading = from = moved_back(from, length), writing = to = moved_back(to, TILE_BYTES);
-        unpack_tile(work, &reading, &writing, length, saved_bytes);
+    if (!saved_bytes) return;
+    const uint16_t *lengths = work->scratch->lengths;
+    size_t tile = work->tiles - 1;
+    Cursor tail_from = moved_on(start, work->tiles * TILE_BYTES - saved_bytes);
+    Cursor tail_to = moved_on(tail_from, saved_bytes);
+    Cursor next_from = moved_back(tail_from, lengths[tile]), next_to = moved_back(tail_to, TILE_BYTES);
+    move_raw(work, &tail_from, &tail_to, work->tail_bytes, saved_bytes);
+    for (; saved_bytes; tile--) {
+        Cursor from = next_from, to = next_to;
+        if (tile) next_from = moved_back(from, lengths[tile - 1]), next_to = moved_back(to, TILE_BYTES);
+        saved_bytes -= TILE_BYTES - lengths[tile];
+        unpack_tile(work, from, to, lengths[tile], saved_bytes, &next_from, &next_to);
     }
 }
 
@@ -147,7 +184,7 @@ unsigned pack_with(const Kernel *kernel, Cursor from, Cursor to, size_t size_byt
     for (size_t tile = 0; tile < work.tiles; tile++) {
         size_t length = TILE_BYTES;
         if (tile * TILE_BYTES < raw_bytes) move_raw(&work, &from, &to, length, saved_bytes);
-        else length = pack_tile(&work, &from, &to, saved_bytes);
+        else length = pack_tile(&work, &from, &to, saved_bytes, tile + 1 == work.tiles);
         work.scratch->lengths[tile] = length;
         saved_bytes += TILE_BYTES - length;
     }
@@ -168,7 +205,6 @@ unsigned pack_with(const Kernel *kernel, Cursor from, Cursor to, size_t size_byt
 /* Copy the directory before checking it, since another process may be able to change the input. */
 static bool read_directory(const Work *work, Cursor from, size_t size_bytes, unsigned saving, size_t *saved_bytes) {
     size_t room = stored_bytes(size_bytes, saving), directory_bytes = 2 * work->tiles;
-    if (saving > MAX_SAVING || room >= size_bytes) return false;
     from = moved_on(from, room - directory_bytes);
     gather(&from, work->scratch->lengths, directory_bytes);
     for (size_t tile = 0; tile < work->tiles; tile++) {
@@ -181,7 +217,8 @@ static bool read_directory(const Work *work, Cursor from, size_t size_bytes, uns
 
 bool unpack_with(const Kernel *kernel, Cursor from, Cursor to, size_t size_bytes, unsigned saving, bool bypass_caches,
                  void *scratch) {
-    if (!size_bytes) return !saving;
+    if (saving > MAX_SAVING || (saving && stored_bytes(size_bytes, saving) >= size_bytes)) return false;
+    if (!size_bytes) return true;
     Work work = begin(kernel, from, to, size_bytes, bypass_caches, scratch);
     size_t saved_bytes = 0;
     if (saving && !read_directory(&work, from, size_bytes, saving, &saved_bytes)) return false;

@@ -7,6 +7,7 @@
 enum {
     LINE_BYTES = 64,
     TILE_BYTES = 4096,
+    PIECE_BYTES = 256, /* the shortest runs that are prefetched in full */
     GROUPS = 4, /* in a tile */
     ROWS = 16,  /* in a group */
     PACKED_ROWS = 11,
@@ -20,13 +21,18 @@ enum {
     PATCH_BITS = 0x7C00,
 };
 
-/* `soon` is memory that the next tile will probably need. It is only prefetched, so it may be any address. */
+/* Where the next tile probably lies. A kernel only prefetches these, so they may be any addresses. */
+typedef struct {
+    uintptr_t packed;
+    uintptr_t raw[TILE_BYTES / PIECE_BYTES];
+} Next;
+
 struct Kernel {
     const char *name;
     bool (*usable)(void);
     /* Returns the packed length, or TILE_BYTES if the tile is to stay raw. It writes no more than it returns. */
-    size_t (*pack)(const char *from, char *to, uintptr_t soon);
-    void (*unpack)(const char *from, size_t length, char *to, uintptr_t soon);
+    size_t (*pack)(const char *from, char *to, const Next *next);
+    void (*unpack)(const char *from, size_t length, char *to, const Next *next);
     /* Copies whole lines to an aligned address, past the caches. `fence` must follow the last copy. */
     void (*stream)(char *to, const char *from, size_t length);
     void (*fence)(void);

@@ -23,6 +23,16 @@ enum {
     MOST_FIRST_PATCHES = GROUP_VALUES / 2, /* with more in its first group, a tile is not worth finishing */
 };
 
+/* A burst of prefetches would stall the arithmetic, so each row fetches its own counterpart in the next tile. */
+INLINE void prefetch_raw(const Next *next, int group, int row) {
+    const uintptr_t *pieces = next->raw + group * (ROWS * ROW_BYTES / PIECE_BYTES);
+    __builtin_prefetch((void *)(pieces[row * ROW_BYTES / PIECE_BYTES] + row * ROW_BYTES % PIECE_BYTES));
+}
+
+INLINE void prefetch_packed(const Next *next, int line) {
+    __builtin_prefetch((void *)(next->packed + line * LINE_BYTES));
+}
+
 INLINE uint16_t choose_base(const Vector *rows) {
     Vector sum = {0};
     EACH_PART {
@@ -44,10 +54,10 @@ INLINE uint32_t take_row(const Vector *row, uint16_t base, Vector *offsets) {
 INLINE Vector with_guest(Vector host, Vector guest) { return (host & KEPT_BITS) | (guest & PATCH_BITS); }
 
 /* `marks` gets a bit for each value that needs a patch. */
-INLINE void pack_group(const Vector *from, uint16_t base, Vector *to, uint32_t *marks, uintptr_t soon) {
+INLINE void pack_group(const Vector *from, uint16_t base, Vector *to, uint32_t *marks, const Next *next, int group) {
     Vector first[PARTS], second[PARTS], third[PARTS], signs[PARTS] = {0};
     UNROLLED for (int triple = 0; triple < TRIPLES; triple++, from += 3 * PARTS, to += 2 * PARTS) {
-        UNROLLED for (int i = 0; i < 3; i++, soon += LINE_BYTES) __builtin_prefetch((void *)soon);
+        UNROLLED for (int i = 0; i < 3; i++) prefetch_raw(next, group, 3 * triple + i);
         *marks++ = take_row(from, base, first);
         *marks++ = take_row(from + PARTS, base, second);
         *marks++ = take_row(from + 2 * PARTS, base, third);
@@ -55,16 +65,18 @@ INLINE void pack_group(const Vector *from, uint16_t base, Vector *to, uint32_t *
         EACH_PART to[PARTS + part] = with_guest(second[part], third[part] << 5);
         EACH_PART signs[part] = (signs[part] | (third[part] & 0x8000)) >> 1;
     }
-    __builtin_prefetch((void *)soon);
+    prefetch_raw(next, group, ROWS - 1);
     *marks = take_row(from, base, first);
     EACH_PART to[part] = with_guest(first[part], signs[part]);
 }
 
-INLINE void unpack_group(const Vector *from, uint16_t base, Vector *to, uintptr_t soon) {
+INLINE void unpack_group(const Vector *from, uint16_t base, Vector *to, const Next *next, int group) {
+    int line = group * (PACKED_ROWS + 1);
     Vector last[PARTS];
     EACH_PART last[part] = from[2 * TRIPLES * PARTS + part];
     UNROLLED for (int triple = 0; triple < TRIPLES; triple++, from += 2 * PARTS, to += 3 * PARTS) {
-        UNROLLED for (int i = 0; i < 2; i++, soon += LINE_BYTES) __builtin_prefetch((void *)soon);
+        UNROLLED for (int i = 0; i < 2; i++) prefetch_packed(next, line++);
+        UNROLLED for (int i = 0; i < 3; i++) prefetch_raw(next, group, 3 * triple + i);
         Vector first[PARTS], second[PARTS];
         EACH_PART first[part] = from[part], second[part] = from[PARTS + part];
         EACH_PART to[part] = (first[part] & KEPT_BITS) + base;
@@ -74,7 +86,8 @@ INLINE void unpack_group(const Vector *from, uint16_t base, Vector *to, uintptr_
             to[2 * PARTS + part] = (low | (last[part] << (TRIPLES - triple) & 0x8000)) + base;
         }
     }
-    UNROLLED for (int i = 0; i < 2; i++, soon += LINE_BYTES) __builtin_prefetch((void *)soon);
+    UNROLLED for (int i = 0; i < 2; i++) prefetch_packed(next, line++);
+    prefetch_raw(next, group, ROWS - 1);
     EACH_PART to[part] = (last[part] & KEPT_BITS) + base;
 }
 
@@ -83,11 +96,13 @@ typedef union {
     uint64_t of_pair[GROUPS * ROWS / 2];
 } Marks;
 
-/* A branch for each mark would be mispredicted, so this writes places four at a time, and up to 4 too many. */
-INLINE void list_places(const Marks *marks, uint16_t *places) {
+/* A branch for each mark would be mispredicted, so this writes places four at a time, and up to 4 too many. Memory is
+ * idle meanwhile, so it also prefetches the room for the next tile. */
+INLINE void list_places(const Marks *marks, uint16_t *places, const Next *next) {
     for (int pair = 0; pair < GROUPS * ROWS / 2; pair++) {
+        prefetch_packed(next, pair * 3 / 2), prefetch_packed(next, pair * 3 / 2 + 1);
         uint64_t left = marks->of_pair[pair];
-        uint16_t *place = places;
+        volatile uint16_t *place = places; /* or GCC builds a vector of the four, which is slower */
         places += __builtin_popcountll(left);
         do {
             UNROLLED for (int i = 0; i < 4; i++, left &= left - 1) *place++ = 64 * pair + lowest_bit(left);
@@ -95,19 +110,20 @@ INLINE void list_places(const Marks *marks, uint16_t *places) {
     }
 }
 
-TARGET static size_t pack_tile(const char *from, char *to, uintptr_t soon) {
+TARGET static size_t pack_tile(const char *from, char *to, const Next *next) {
     Marks marks;
     uint16_t bases[GROUPS], places[MOST_PATCHES + 4];
     size_t count = 0;
-    for (int group = 0; group < GROUPS; group++, soon += ROWS * ROW_BYTES) {
+    for (int group = 0; group < GROUPS; group++) {
         const Vector *rows = (const Vector *)from + group * ROWS * PARTS;
         bases[group] = choose_base(rows);
-        pack_group(rows, bases[group], (Vector *)to + group * PACKED_ROWS * PARTS, marks.of_row + group * ROWS, soon);
+        Vector *packed_rows = (Vector *)to + group * PACKED_ROWS * PARTS;
+        pack_group(rows, bases[group], packed_rows, marks.of_row + group * ROWS, next, group);
         UNROLLED for (int i = 0; i < ROWS / 2; i++) count += __builtin_popcountll(marks.of_pair[group * ROWS / 2 + i]);
         if (count > (group ? MOST_PATCHES : MOST_FIRST_PATCHES)) return TILE_BYTES;
     }
     memcpy(to + BASES_AT, bases, sizeof bases);
-    list_places(&marks, places);
+    list_places(&marks, places, next);
     for (size_t i = 0; i < count; i++) {
         unsigned place = places[i], offset = ((const Word *)from)[place] - bases[place / GROUP_VALUES];
         ((Word *)(to + PATCHES_AT))[i] = (offset & PATCH_BITS) << 1 | place;
@@ -116,11 +132,11 @@ TARGET static size_t pack_tile(const char *from, char *to, uintptr_t soon) {
 }
 
 /* A place has 11 bits, so no patch can lie outside the tile. */
-TARGET static void unpack_tile(const char *from, size_t length, char *to, uintptr_t soon) {
+TARGET static void unpack_tile(const char *from, size_t length, char *to, const Next *next) {
     const Word *words = (const Word *)from;
-    for (int group = 0; group < GROUPS; group++, soon += (PACKED_ROWS + 1) * ROW_BYTES) {
+    for (int group = 0; group < GROUPS; group++) {
         const Vector *rows = (const Vector *)from + group * PACKED_ROWS * PARTS;
-        unpack_group(rows, words[BASES_AT / 2 + group], (Vector *)to + group * ROWS * PARTS, soon);
+        unpack_group(rows, words[BASES_AT / 2 + group], (Vector *)to + group * ROWS * PARTS, next, group);
     }
     for (size_t i = PATCHES_AT / 2; i < length / 2; i++) {
         unsigned patch = words[i];
