@@ -16,7 +16,7 @@ NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_r
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo check all test test-pure test-newest test-lowest test-slow test-long test-gpu gpu-report cuda-stand-in fdp fdp-all valkey sglang vllm
-.PHONY: bench-vllm bench-vllm-gate bench-vllm-eviction
+.PHONY: kernels bench-vllm bench-vllm-gate bench-vllm-eviction
 .PHONY: lint fetch bench bench-gpu bench-layers bench-sglang bench-gate bench-shared bench-checkpoints bench-ranks
 
 # One thread for each model: torch's threads spin while they wait for a core that another test process has.
@@ -37,7 +37,7 @@ check: lint test
 
 # Every test that needs no GPU.
 all: override ARGS += --no-skips
-all: lint test test-pure test-newest test-lowest test-slow valkey fdp-all sglang vllm test-long
+all: lint test test-pure test-newest test-lowest test-slow kernels valkey fdp-all sglang vllm test-long
 
 test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
@@ -61,6 +61,10 @@ test-lowest: $(READY) $(SERVERS)
 
 test-slow: $(READY) $(SERVERS)
 	$(BIN)/pytest --numprocesses 3 $(BY_FILE) --no-loadscope-reorder -m slow --no-skips $(ARGS)
+
+# The packing kernels under sanitizers, and those of other CPUs under emulation. test-long has the long form.
+kernels: $(READY)
+	$(BIN)/pytest -m kernels --no-skips tests/trust/test_fuzz_packing.py $(ARGS)
 
 # The long forms of the tests that inject faults, as docs/guarantees.md describes them.
 test-long: $(READY)

@@ -1,4 +1,4 @@
-"""Every kernel that this CPU has gives the bytes of the numpy reference. tests/trust/packing has the other CPUs."""
+"""Every kernel that this CPU has gives the bytes of the numpy reference. `make kernels` emulates other CPUs."""
 
 import hashlib
 from pathlib import Path
