@@ -85,6 +85,14 @@ class Shard(NamedTuple):
     """Returns the id of the chunk at a position. `kvtier.chunk_ids` makes those."""
 
 
+class Contents(NamedTuple):
+    """What is known of the bytes of a chain's blocks. It decides only whether they are packed."""
+
+    dtype: str | None = None
+    header_bytes: int = 0
+    """The whole pages at the start of each block that are also read on their own."""
+
+
 @dataclass(frozen=True, slots=True)
 class Chain:
     """The keys of one call, from the root on, with the digests of their namespace and tenant."""
@@ -100,6 +108,7 @@ class Chain:
     The first key then has no parent, so that every tier takes it.
     """
     shard: Shard | None = None
+    contents: Contents = Contents()  # noqa: RUF009 - it is immutable
 
     @property
     def reach(self) -> int:

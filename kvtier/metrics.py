@@ -43,6 +43,8 @@ class TierCounters:
     io_errors: int = 0
     read_bytes: int = 0
     written_bytes: int = 0
+    saved_bytes: int = 0
+    """The part of `written_bytes` that packing has kept off the drive or the server."""
     joined_reads: int = 0
     """Served by a read that another call had begun."""
     damped_promotions: int = 0

@@ -67,15 +67,16 @@ bool append(PyObject *list, PyObject *fresh);
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \
     each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs)                    \
     each(on_whole_pages) each(use_sha256) each(scoped_keys) each(chained_keys) each(pack_list)            \
-    each(use_xxh3) each(payload_checksums) each(intact_rows) each(describe_blocks) each(encode_extents)   \
+    each(use_xxh3) each(intact_rows) each(describe_blocks) each(encode_extents)                           \
     each(packing_kernels) each(pack_runs) each(unpack_runs)                                               \
+    each(use_aes) each(encode_blocks) each(decode_blocks)                                                 \
     each(perform) each(open_line) each(post) each(serve) each(collect) each(stop)
 
 #define DECLARE(name) FUNCTION(name);
 FUNCTIONS(DECLARE)
 
-/* Flatten blocks of (address, length) runs into pairs. `ends`, if given, gets the count of words after each block. */
-bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes);
+/* Flatten blocks into (address, length) pairs. They are lists of runs, or an array of them. */
+bool read_places(Numbers *runs, PyObject *places, uint64_t *total_bytes);
 
 /* Work on memory that needs nothing more from Python. */
 typedef struct Job {
@@ -95,4 +96,15 @@ PyObject *new_job(Job **job, void (*run)(Job *));
     OBJECT(name##_object) = new_job(&name, run);    \
     if (!name##_object) return NULL
 
+/* The xxhash package's own functions. */
+typedef struct {
+    uint64_t (*whole)(const void *bytes, size_t length, uint64_t seed);
+    void *(*create)(void);
+    int (*reset)(void *state, uint64_t seed);
+    int (*update)(void *state, const void *bytes, size_t length);
+    uint64_t (*digest)(const void *state);
+    int (*destroy)(void *state);
+} Xxh3;
+
+extern Xxh3 xxh3;
 bool checksum_of(const void *bytes, size_t length, uint64_t seed, uint64_t *checksum);

@@ -1,7 +1,9 @@
 /* Runs of memory: kvtier/memory/buffers.py, pieces.py and drive.py, and kvtier/api/caller_buffers.py */
 #include "native.h"
 
-bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_bytes) {
+#include "moves.h"
+
+static bool read_runs(Numbers *runs, PyObject *blocks, uint64_t *total_bytes) {
     OBJECT(all) = PySequence_Tuple(blocks);
     if (!all) return false;
     *total_bytes = 0;
@@ -14,14 +16,12 @@ bool read_runs(Numbers *runs, PyObject *blocks, Numbers *ends, uint64_t *total_b
             if (runs->count != before + 2) return refuse("a run is an address and a length");
             *total_bytes += runs->at[before + 1];
         }
-        if (ends && !make_room(ends, 1)) return false;
-        if (ends) ends->at[ends->count++] = runs->count;
     }
     return true;
 }
 
 static bool read_merged(Numbers *runs, PyObject *blocks, uint64_t *total_bytes) {
-    if (!read_runs(runs, blocks, NULL, total_bytes)) return false;
+    if (!read_runs(runs, blocks, total_bytes)) return false;
     uint64_t *at = runs->at;
     size_t kept = 0;
     for (size_t i = 0; i < runs->count; i += 2) {
@@ -29,6 +29,18 @@ static bool read_merged(Numbers *runs, PyObject *blocks, uint64_t *total_bytes) 
         else if (at[i + 1]) at[kept] = at[i], at[kept + 1] = at[i + 1], kept += 2;
     }
     runs->count = kept;
+    return true;
+}
+
+bool read_places(Numbers *runs, PyObject *places, uint64_t *total_bytes) {
+    if (!PyObject_CheckBuffer(places)) return read_merged(runs, places, total_bytes);
+    VIEW(view);
+    if (PyObject_GetBuffer(places, &view, PyBUF_CONTIG_RO) < 0) return false;
+    size_t count = view.len / (2 * sizeof *runs->at) * 2;
+    if (!make_room(runs, count + 1)) return false;
+    memcpy(runs->at, view.buf, (runs->count = count) * sizeof *runs->at);
+    *total_bytes = 0;
+    for (size_t i = 1; i < count; i += 2) *total_bytes += runs->at[i];
     return true;
 }
 
@@ -49,7 +61,7 @@ FUNCTION(zero_padding) {
     uint64_t total_bytes, page_bytes = 4096;
     ARGUMENTS("O", &blocks);
     NUMBERS(runs);
-    if (!read_runs(&runs, blocks, NULL, &total_bytes)) return NULL;
+    if (!read_runs(&runs, blocks, &total_bytes)) return NULL;
     for (size_t i = 0; i < runs.count; i += 2)
         memset((char *)runs.at[i] + runs.at[i + 1], 0, -runs.at[i + 1] % page_bytes);
     Py_RETURN_NONE;
@@ -72,34 +84,10 @@ FUNCTION(on_whole_pages) {
     uint64_t page_bytes, total_bytes, bits = 0;
     ARGUMENTS("Ok", &blocks, &page_bytes);
     NUMBERS(runs);
-    if (!read_runs(&runs, blocks, NULL, &total_bytes)) return NULL;
+    if (!read_runs(&runs, blocks, &total_bytes)) return NULL;
     for (size_t i = 0; i < runs.count; i++) bits |= runs.at[i];
     return PyBool_FromLong(!(bits & (page_bytes - 1)));
 }
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-
-#define OUTGROWS_CACHES_BYTES (4 << 20)
-#define LINE_BYTES 64
-
-/* Stores that go past the caches need not read the lines that they replace. libc keeps them for far larger copies. */
-static void move(const Job *job, char *to, const char *from, uint64_t length) {
-    uint64_t head = -(uintptr_t)to % LINE_BYTES;
-    bool apart = to + length <= from || from + length <= to;
-    if (job->size_bytes >= OUTGROWS_CACHES_BYTES && length >= 16 * LINE_BYTES && apart) {
-        memcpy(to, from, head);
-        for (to += head, from += head, length -= head; length >= LINE_BYTES; length -= LINE_BYTES)
-            _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++, to += 16, from += 16)
-                _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
-    }
-    memmove(to, from, length);
-}
-#define SETTLE() _mm_sfence()
-#else
-#define move(job, to, from, length) memmove(to, from, length)
-#define SETTLE()
-#endif
 
 static void copy(Job *job) {
     Cursor source = {job->from.at, 0}, dest = {job->to.at, 0};
@@ -107,7 +95,7 @@ static void copy(Job *job) {
         step = ahead(&dest, ahead(&source, left));
         move(job, (char *)advance(&dest, step), (char *)advance(&source, step), step);
     }
-    SETTLE();
+    settle_moves();
 }
 
 FUNCTION(copy_runs) {
@@ -124,13 +112,9 @@ FUNCTION(copy_vectors) {
     int gather;
     uint64_t other_bytes;
     ARGUMENTS("OOp", &array, &blocks, &gather);
-    VIEW(view);
     JOB(job, copy);
     Numbers *own = gather ? &job->from : &job->to, *other = gather ? &job->to : &job->from;
-    if (!read_merged(other, blocks, &other_bytes) || PyObject_GetBuffer(array, &view, PyBUF_CONTIG_RO) < 0) return NULL;
-    if (!make_room(own, view.len / sizeof *own->at + 1)) return NULL;
-    memcpy(own->at, view.buf, view.len);
-    for (size_t i = 1; i < view.len / sizeof *own->at; i += 2) job->size_bytes += own->at[i];
+    if (!read_merged(other, blocks, &other_bytes) || !read_places(own, array, &job->size_bytes)) return NULL;
     return job->size_bytes == other_bytes ? Py_NewRef(job_object) : refuse("the two sides of a copy differ in length");
 }
 

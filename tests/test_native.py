@@ -19,13 +19,14 @@ from kvtier.index.tree import Tree
 from kvtier.io import drive
 from kvtier.memory import buffers, pieces
 from kvtier.tiers import checksums
+from kvtier.tiers.codec import passes
 from kvtier.tiers.ssd.format import records
 from tests.support.index import key, new_index, put
 
 pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
 CLASSES = KeyTable, Tree, Queues
-MODULES = columns, keys, drive, buffers, pieces, caller_buffers, checksums, records
+MODULES = columns, keys, drive, buffers, pieces, caller_buffers, checksums, records, passes
 
 
 def c_versions_of(owner):
@@ -56,7 +57,7 @@ def test_every_function_of_the_module_is_in_use():
         for owner in CLASSES + MODULES
         for c_version in c_versions_of(owner).values()
     }
-    used |= {"use_xxh3", "use_sha256", "perform", "open_line", "post", "serve", "collect", "stop"}
+    used |= {"use_xxh3", "use_aes", "use_sha256", "perform", "open_line", "post", "serve", "collect", "stop"}
     used |= {"packing_kernels", "pack_runs", "unpack_runs"}
     assert used == {name for name in dir(native.MODULE) if not name.startswith("__")}
 
@@ -131,14 +132,13 @@ def scattered(choose, start, sizes):
 
 
 @given(st.integers(), st.lists(st.sampled_from([1, 100, 240, 241, 5000, 600_000]), max_size=6))
-def test_runs_are_merged_cut_hashed_and_copied_alike(seed, sizes):
+def test_runs_are_merged_cut_and_copied_alike(seed, sizes):
     choose, room = random.Random(seed), sum(sizes) + 200
     source, first, second = np.frombuffer(bytearray(choose.randbytes(room)), np.uint8), *np.zeros((2, room), np.uint8)
     blocks, shape = scattered(choose, source.ctypes.data, sizes), choose.random()
     both(buffers.merge, blocks)
     both(buffers.on_whole_pages, blocks, choose.choice([1, 2, 8]))
     both(drive.cut_commands, scattered(choose, 4096, sizes), blocks, choose.choice([3000, 1 << 20]), 3)
-    both(checksums.payload_checksums, [choose.choice([0, choose.getrandbits(64)]) for _ in sizes], blocks)
     for dest, copy in ((first, buffers.copy_runs), (second, buffers.copy_runs.__wrapped__)):
         copy(blocks, scattered(random.Random(shape), dest.ctypes.data, sizes))
     assert np.array_equal(first, second)
@@ -212,7 +212,6 @@ def test_rows_buffers_and_tokens_are_read_alike():
         lambda: KeyTable(print).find_all([b"short"]),
         lambda: KeyTable(print).remove([3]),
         lambda: buffers.copy_runs([[(4096, 2)]], [[(8192, 1)]]),
-        lambda: checksums.payload_checksums([1, 2], [[]]),
         lambda: records.describe_blocks(bytes(129), [], [1], True),
         lambda: records.encode_extents([(b"short", 0, (0, 0), 0, 0)], bytes(13), 0, 0),
         lambda: keys.chained_keys(b"", memoryview(b"1234"), 0),

@@ -11,7 +11,7 @@ from kvtier.api.block_calls import BlockCalls, check_distinct
 from kvtier.api.block_request import BlockRequest
 from kvtier.api.caller_buffers import Blocks, describe
 from kvtier.api.notes import checked_note_bytes
-from kvtier.api.options import About, call_timeout_s, checked_about, put_hints, slot_timeout_s
+from kvtier.api.options import About, call_timeout_s, checked_about, checked_dtype, put_hints, slot_timeout_s
 from kvtier.api.results import BlockHit, StoredBlocks
 from kvtier.api.subscriptions import Subscriptions, announcing, announcing_side
 from kvtier.chunk_ids import RankGroup
@@ -30,27 +30,34 @@ class BlockCache(BaseCache):
     With `note_bytes`, each block is stored with its key and a note of up to that size, so that `held` can list it.
     Buffers may be on a GPU. Their copies then wait for the caller's stream, or for `after=`, as a `KVCache`'s do.
     `about` is what `kvtier store` shows of the namespace, such as its `model` and `revision`. It is in no key.
+    `dtype` says what the bytes are. Blocks of bfloat16 are packed on flash and in the shared tier.
     """
 
     def __init__(
-        self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None, about: About = None
+        self,
+        namespace: str,
+        settings: Settings | None = None,
+        *,
+        dtype: object = None,
+        note_bytes: int | None = None,
+        about: About = None,
     ) -> None:
         named = namespace_digest(namespace)
-        self._is_view = False
+        self._is_view, self._dtype = False, checked_dtype(dtype)
         super().__init__(settings)
         self.note_bytes = checked_note_bytes(note_bytes, self.settings)
         fields = checked_about(about)
         self._serve(named, fields if "model" in fields else {"namespace": namespace, **fields})
         self._subscriptions = Subscriptions(self._engine)
-        self._calls = BlockCalls(self._engine, self._subscriptions, (named, None), self.note_bytes)
+        self._calls = BlockCalls(self._engine, self._subscriptions, (named, None), self.note_bytes, self._dtype)
 
-    def namespace(self, name: str) -> "BlockCache":
-        """Return a view of the same tiers under another namespace. Closing a view does nothing."""
-        view = self._view(named := namespace_digest(name), None)
+    def namespace(self, name: str, *, dtype: object = None) -> "BlockCache":
+        """Return a view of the same tiers under another namespace, and perhaps dtype. Closing a view does nothing."""
+        view = self._view(named := namespace_digest(name), None, dtype)
         view._serve(named, {"namespace": name})
         return view
 
-    def scoped(self, scope: bytes, *, shard_of: bytes | None = None) -> "BlockCache":
+    def scoped(self, scope: bytes, *, shard_of: bytes | None = None, dtype: object = None) -> "BlockCache":
         """Return a view of this namespace whose keys are hashed with `scope`, in place of the namespace and the tenant.
 
         In the view, `tenant=` only says whose blocks a put stores, for purges and quotas. So the caller's keys must
@@ -62,12 +69,12 @@ class BlockCache(BaseCache):
         if not isinstance(scope, bytes) or len(scope) != KEY_BYTES:
             raise KVTierError(f"scope must be {KEY_BYTES} bytes. Make it with kvtier.digest.")
         if shard_of is None:
-            return self._view(self._namespace, scope)
+            return self._view(self._namespace, scope, dtype)
         if not isinstance(shard_of, bytes) or len(shard_of) != KEY_BYTES:
             raise KVTierError(
                 f"shard_of must be {KEY_BYTES} bytes, the same on every rank. Make it with kvtier.digest."
             )
-        return self._view(self._namespace, scope, RankGroup(shard_of, self.settings.worker.count))
+        return self._view(self._namespace, scope, dtype, RankGroup(shard_of, self.settings.worker.count))
 
     async def close(self) -> None:
         if not self._is_view:
@@ -289,10 +296,14 @@ class BlockCache(BaseCache):
         first = whole_number(start, "start")
         await self._purge(tenant, chain, first, everything, timeout, prefix_tenant=prefix_tenant, start=first or None)
 
-    def _view(self, namespace: bytes, scope: bytes | None, ranks: RankGroup | None = None) -> "BlockCache":
+    def _view(
+        self, namespace: bytes, scope: bytes | None, dtype: object, ranks: RankGroup | None = None
+    ) -> "BlockCache":
         view = copy.copy(self)
-        view._is_view = True
-        view._calls = BlockCalls(self._engine, self._subscriptions, (namespace, scope), self.note_bytes, ranks)
+        view._is_view, view._dtype = True, checked_dtype(dtype) or self._dtype
+        view._calls = BlockCalls(
+            self._engine, self._subscriptions, (namespace, scope), self.note_bytes, view._dtype, ranks
+        )
         return view
 
     def _args(

@@ -26,6 +26,7 @@ from kvtier.keys import (
     KEY_BYTES,
     NO_KEY,
     Chain,
+    Contents,
     Key,
     LazyKeys,
     Shard,
@@ -50,6 +51,7 @@ class BlockCalls:
         subscriptions: Subscriptions,
         view: ViewId,
         note_bytes: int | None,
+        dtype: str | None,
         ranks: RankGroup | None = None,
     ) -> None:
         self._engine, self._subscriptions, self.view, self._ranks = engine, subscriptions, view, ranks
@@ -61,6 +63,7 @@ class BlockCalls:
         if note_bytes is not None:
             self.listing = Listing(engine.tiers, self._namespace, HeaderFormat(note_bytes, self._hash_scope))
             self._hash_scope = self.listing.headers.scope
+        self._contents = Contents(dtype, self.listing.headers.size_bytes if self.listing else 0)
 
     def keys(self, names: Iterable[bytes], owner: bytes, before: int = 0) -> list[Key]:
         return block_keys(*self._hashed_with(owner), names, before)
@@ -82,8 +85,8 @@ class BlockCalls:
         shard = Shard(self._ranks.size, NamedIds(self._ranks, [*prefix, *names])) if self._ranks else None
         if feeds:
             named = partial(NamedChain, names=[*prefix, *names], tenant_name=tenant, feeds=feeds)
-            return named(keys, self._namespace, owner, linked, shard=shard), first
-        return Chain(keys, self._namespace, owner, linked, shard=shard), first
+            return named(keys, self._namespace, owner, linked, shard=shard, contents=self._contents), first
+        return Chain(keys, self._namespace, owner, linked, shard=shard, contents=self._contents), first
 
     def with_adapter(self, chain: Chain, adapter: object) -> Chain:
         """Return a chain whose blocks are tagged as an adapter's. Its keys stay as they are."""

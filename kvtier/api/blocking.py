@@ -194,18 +194,24 @@ class BlockingBlockCache(_BlockingCache[BlockCache]):
     """A `BlockCache` that is open once made, for any thread. `submit_put` and the like return a future to poll."""
 
     def __init__(
-        self, namespace: str, settings: Settings | None = None, *, note_bytes: int | None = None, about: About = None
+        self,
+        namespace: str,
+        settings: Settings | None = None,
+        *,
+        dtype: object = None,
+        note_bytes: int | None = None,
+        about: About = None,
     ) -> None:
-        super().__init__(BlockCache(namespace, settings, note_bytes=note_bytes, about=about))
+        super().__init__(BlockCache(namespace, settings, dtype=dtype, note_bytes=note_bytes, about=about))
         self.note_bytes = self._inner.note_bytes
 
-    def namespace(self, name: str) -> "BlockingBlockCache":
+    def namespace(self, name: str, *, dtype: object = None) -> "BlockingBlockCache":
         """Return a view of the same tiers under another namespace. Closing a view does nothing."""
-        return self._view(self._inner.namespace(name))
+        return self._view(self._inner.namespace(name, dtype=dtype))
 
-    def scoped(self, scope: bytes, *, shard_of: bytes | None = None) -> "BlockingBlockCache":
+    def scoped(self, scope: bytes, *, shard_of: bytes | None = None, dtype: object = None) -> "BlockingBlockCache":
         """Return a view of this namespace whose keys are hashed with `scope`. See `BlockCache.scoped`."""
-        return self._view(self._inner.scoped(scope, shard_of=shard_of))
+        return self._view(self._inner.scoped(scope, shard_of=shard_of, dtype=dtype))
 
     def _view(self, inner: BlockCache) -> "BlockingBlockCache":
         view = copy.copy(self)

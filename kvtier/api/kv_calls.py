@@ -24,6 +24,7 @@ from kvtier.errors import KVTierError, Reason
 from kvtier.keys import (
     TOKEN_BYTES,
     Chain,
+    Contents,
     Digest,
     Key,
     LazyKeys,
@@ -34,6 +35,7 @@ from kvtier.keys import (
     tenant_digest,
 )
 from kvtier.limits import check_token_count, length, whole_number
+from kvtier.policy.compression import PACKED_DTYPE
 from kvtier.policy.hits import SideKeys
 from kvtier.tensors.capture import CallerStream, as_pages
 from kvtier.tensors.layers import RowLayers
@@ -80,6 +82,8 @@ class KVCalls:
         self._engine, self.layout, self.namespace, self.ranks = engine, layout, namespace, ranks
         self.chunk_tokens = layout.chunk_tokens
         self.subscriptions = Subscriptions(engine)
+        dtypes = [part.dtype for part in layout.parts]
+        self.contents = Contents(PACKED_DTYPE if PACKED_DTYPE in dtypes else dtypes[0])
 
     def source(
         self, prompt: HashedPrompt, kv: KV, start: int, stop: int | None, timeout: float | None, zero_copy: bool
@@ -151,10 +155,10 @@ class KVCalls:
             common = ChainSeed.of(self.ranks.name, owner, adapter, media, self.chunk_tokens)
             shard = Shard(self.ranks.size, ChainedIds(common, packed))
         if not (feeds := self.subscriptions.feeds.get((self.namespace, None))):
-            return Chain(keys, tag, owner, shard=shard), seed
+            return Chain(keys, tag, owner, shard=shard, contents=self.contents), seed
         notes = ChunkNotes(packed, self.chunk_tokens, adapter, media)
         named = partial(NamedChain, names=keys[:], tenant_name=tenant, feeds=feeds, note=notes)
-        return named(keys, tag, owner, shard=shard), seed
+        return named(keys, tag, owner, shard=shard, contents=self.contents), seed
 
     def tag(self, adapter: Digest | None) -> bytes:
         """Return the namespace tag for the blocks of an adapter that has been checked."""

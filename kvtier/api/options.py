@@ -10,16 +10,26 @@ from kvtier.errors import KVTierError
 from kvtier.keys import Phase
 from kvtier.limits import MAX_ABOUT_FIELDS, whole_number
 from kvtier.settings import Settings
+from kvtier.tensors.spec import Dtype, dtype_name
 
 MAX_REPORTED = 2**32
 About = Mapping[str, str | int | None] | None
 
-_PHASES = get_args(Phase)
+_PHASES, _DTYPES = get_args(Phase), get_args(Dtype)
 
 
 def call_timeout_s(settings: Settings, timeout: float | None) -> float | None:
     """Return how long a call may take, given its `timeout=`. A result of None means no limit."""
     return settings.transfer.timeout if timeout is None else checked_timeout_s(timeout)
+
+
+def checked_dtype(dtype: object) -> str | None:
+    """Return the name of a dtype, which may be given as a `KVSpec`'s may."""
+    if dtype is None:
+        return None
+    if (name := dtype_name(dtype)) in _DTYPES:
+        return name
+    raise KVTierError(f"dtype must be one of {', '.join(_DTYPES)}, or None if it is not known, not {dtype!r:.60}.")
 
 
 def checked_timeout_s(timeout: float) -> float | None:

@@ -95,4 +95,4 @@ class LoadEstimator:
         while position < len(keys) and (plan := plan_get(self._tiers.survey(keys[position : position + BATCH_BLOCKS]))):
             tier, _, slots = plan.serving
             position += len(slots)
-            yield Stretch(position, sum(tier.blocks.sizes(slots)), tier.route(last_link))
+            yield Stretch(position, sum(tier.blocks.stored_sizes(slots)), tier.route(last_link))

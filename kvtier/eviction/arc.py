@@ -61,6 +61,9 @@ class Arc:
             slot = parents[slot]
         queues.push(rows[::-1], _USED, None)
 
+    def resize(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        self._queues.resize(slots, costs)
+
     def touch(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, _USED, None)
 

@@ -42,6 +42,9 @@ class Eviction(Protocol):
     def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
         """Take side blocks in. `reused` says whether the chain that they end has been used more than once."""
 
+    def resize(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        """Give these blocks other costs, in the same order. A block's stored size is known only once it is packed."""
+
     def touch(self, slots: Sequence[int]) -> None:
         """Count one use of each block."""
 

@@ -32,6 +32,9 @@ class Lru:
     def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
         self.insert(slots, costs)
 
+    def resize(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        self._queues.resize(slots, costs)
+
     def touch(self, slots: Sequence[int]) -> None:
         self._queues.push(slots, _IN, None)
 

@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
-from kvtier.columns import FIRST_SLOT, Column, column, extend
+from kvtier.columns import FIRST_SLOT, Column, column, extend, pick, scatter
 from kvtier.native import with_c_version
 
 Route = bytes
@@ -79,6 +80,14 @@ class Queues:
             self._move(slot, 0, 0)
             forgotten.append(slot)
         return forgotten
+
+    def resize(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        """Replace the costs of some slots, which keep their places."""
+        queues, old = pick(self.where, slots), pick(self.cost, slots)
+        for queue in filter(None, set(queues)):
+            is_here = list(map(queue.__eq__, queues))
+            self.total[queue] += sum(compress(costs, is_here)) - sum(compress(old, is_here))
+        scatter(self.cost, slots, costs)
 
     def _move(self, slot: int, queue: int, cost: int) -> None:
         newer, older = self._newer, self._older

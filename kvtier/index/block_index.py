@@ -80,7 +80,7 @@ class BlockIndex:
         self.policy = policy(capacity_bytes, EvictionView(self._refs, self.tree.parent))
         self.sides: SideOrder | None = None
         """The same object as `policy`, once the tier has had a side block."""
-        self.finished = Finished(self._refs, self.tree.parent, lambda slot: space.cost(self.size[slot]))
+        self.finished = Finished(self._refs, self.tree.parent, lambda slot: self.costs([slot])[0])
         self._space = space
         self.cost = space.cost
         self.listeners: Sequence[Callable[[list[Key]], None]] = ()
@@ -125,6 +125,10 @@ class BlockIndex:
         low, high = extremes(self.size, slots)
         return [low] * len(slots) if low == high else pick(self.size, slots)
 
+    def stored_sizes(self, slots: Sequence[int]) -> list[int]:
+        """Return the bytes that the blocks take in the tier, which are fewer if they are packed."""
+        return self.sizes(slots)
+
     def costs(self, slots: Sequence[int]) -> list[int]:
         low, high = extremes(self.size, slots)
         return [self.cost(low)] * len(slots) if low == high else list(map(self.cost, self.sizes(slots)))
@@ -160,8 +164,8 @@ class BlockIndex:
             return False
         if self.quotas and not self.quotas.could_take(scope, self.cost(size_bytes), lineage):
             return False
-        sizes = [size_bytes, *(self.size[slot] for slot in lineage if self.state[slot] and slot not in self.hard_pins)]
-        return self.hard_pinned_bytes + sum(map(self.cost, sizes)) <= self.capacity_bytes
+        staying = [slot for slot in lineage if self.state[slot] and slot not in self.hard_pins]
+        return self.hard_pinned_bytes + self.cost(size_bytes) + sum(self.costs(staying)) <= self.capacity_bytes
 
     def allocate(
         self,

@@ -79,4 +79,4 @@ class Reservations:
             if before + change:
                 blocks.hard_pins[slot] = before + change
             if blocks.live[slot] and not (before and before + change):
-                blocks.hard_pinned_bytes += change * blocks.cost(blocks.size[slot])
+                blocks.hard_pinned_bytes += change * blocks.costs([slot])[0]

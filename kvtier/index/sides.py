@@ -106,6 +106,10 @@ class SideOrder:
     def insert_sides(self, slots: Sequence[int], costs: Sequence[int], *, reused: bool) -> None:
         self._policy.insert_sides(slots, costs, reused=reused)
 
+    def resize(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        self._policy.resize(slots, costs)
+        self._spares.resize(slots, costs)
+
     def touch(self, slots: Sequence[int]) -> None:
         rows, kept, spare = self._sorted(slots)
         self._policy.touch(rows)

@@ -90,6 +90,8 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
             "tier_pins": ("pins", "Pins that transfers and requests have on blocks."),
             "hit_blocks_total": ("hits", "Blocks that gets took from this tier."),
             "written_blocks_total": ("writes", "Blocks put or promoted into this tier."),
+            "written_bytes_total": ("written_bytes", "The own size of those blocks."),
+            "packing_saved_bytes_total": ("saved_bytes", "The part of that which packing has saved."),
             "decode_blocks_total": ("decode_writes", "Written blocks that a put marked as decode."),
             "evicted_blocks_total": ("evictions by reason", "Blocks that were evicted."),
             "dropped_blocks_total": ("dropped_writes by reason", "Blocks that were admitted and not written."),

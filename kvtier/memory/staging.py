@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvtier.memory.arena import Arena
-from kvtier.memory.buffers import HostBuffers, merge, padded_bytes, round_up, zero
+from kvtier.memory.buffers import merge, padded_bytes, round_up, zero
+from kvtier.memory.relay import StagingBuffers
 from kvtier.runtime.link_queue import LinkQueue, Permit
 from kvtier.transfer.flow import Flow
 
@@ -23,7 +24,7 @@ _SHORT_BYTES = 4 << 20
 class Staged(NamedTuple):
     """Buffers that were taken from a `Staging`, and what it needs to take them back."""
 
-    buffers: HostBuffers
+    buffers: StagingBuffers
     queue: LinkQueue
     turn: Permit
     scrubs: int
@@ -48,7 +49,7 @@ class Staging:
             return None
         try:
             arena = self.arena if total_bytes <= queue.link.window.widest_bytes else Arena(total_bytes)
-            return Staged(arena.take(sizes), queue, turn, self._scrubs)
+            return Staged(StagingBuffers(arena.pages.take_all(sizes), sizes, arena, True), queue, turn, self._scrubs)
         except Exception as error:
             queue.leave([turn])
             if isinstance(error, OSError):  # no memory for a batch of its own

@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.columns import Numbers, column, extend, fill, lacking, pick
+from kvtier.columns import Numbers, column, extend, extremes, fill, having, lacking, pick, scatter
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import STORED, BlockIndex, Space
 from kvtier.index.chunks import ChunkMembers
 from kvtier.index.tags import Scope
 from kvtier.keys import Key
 from kvtier.policy.reclaim import SegmentFacts, spares
+from kvtier.stored_sizes import stored_bytes, stored_column, stored_sizes
 
 _REWRITE_SHARE = 0.08  # the bytes that reclaim may rewrite for each byte that is put
 _MAX_BALANCE = 0.1  # the limit on credit and on debt, as a share of the log
@@ -37,11 +38,34 @@ class LogBlockIndex(BlockIndex):
         """The latest shards that were dropped with their chunks, each with the time of its put."""
         self.written_elsewhere: set[int] = set()
         """The pending blocks that another process has written. Their commit counts as no write."""
+        self.saving = column("B")
+        """What packing has saved of each block, as `kvtier.stored_sizes` has it. A pending block counts as raw."""
         self._used_at = column("Q")
         self._now = self._scan_at = self._crowded_until = 0
         self._log_bytes = log_bytes
         self._balance_bytes = self._max_balance_bytes = _MAX_BALANCE * log_bytes
         super().__init__(capacity_bytes, policy, space)
+
+    def stored_sizes(self, slots: Sequence[int]) -> list[int]:
+        if not extremes(self.saving, slots)[1]:
+            return self.sizes(slots)
+        return stored_sizes(self.sizes(slots), pick(self.saving, slots))
+
+    def costs(self, slots: Sequence[int]) -> list[int]:
+        (least, most), (smallest, largest) = extremes(self.saving, slots), extremes(self.size, slots)
+        if least == most and smallest == largest:
+            return [self.cost(stored_bytes(smallest, least))] * len(slots)
+        return list(map(self.cost, self.stored_sizes(slots)))
+
+    def resize(self, slots: Sequence[int], savings: Sequence[int]) -> None:
+        """Give blocks that lie nowhere their savings. From now on, their stored sizes count."""
+        before = self.costs(live := having(self.live, slots))
+        super()._set_live(live, before, False)
+        scatter(self.saving, slots, savings)
+        super()._set_live(live, costs := self.costs(live), True)
+        self.policy.resize(live, costs)
+        self._now = max(self._now + sum(costs) - sum(before), 0)
+        fill(self._used_at, live, self._now)
 
     def touch(self, slots: Sequence[int]) -> None:
         fill(self._used_at, slots, self._now)
@@ -106,7 +130,7 @@ class LogBlockIndex(BlockIndex):
         used_at = np.frombuffer(self._used_at, np.int64)
         kept = np.frombuffer(self.live, np.bool_) & (np.frombuffer(self.state, np.uint8) == STORED)
         slots = np.flatnonzero(kept & (used_at < self._now - max_idle))
-        sizes = np.frombuffer(self.size, np.uint32)[slots]
+        sizes = stored_column(np.frombuffer(self.size, np.uint32)[slots], np.frombuffer(self.saving, np.uint8)[slots])
         distinct = sizes[:1] if (sizes == sizes[:1]).all() else np.unique(sizes)
         costs = np.array(list(map(self.cost, distinct.tolist())))[np.searchsorted(distinct, sizes)]
         return slots, costs * (1 - max_idle / (self._now - used_at[slots]))
@@ -130,10 +154,13 @@ class LogBlockIndex(BlockIndex):
             self.written_elsewhere.difference_update(slots)
             slots, size_bytes = own, sum(self.sizes(own))
         super()._count_writes(slots, size_bytes)
-        self._credit(_REWRITE_SHARE * size_bytes)
+        stored_size_bytes = sum(self.stored_sizes(slots))
+        self.counters.saved_bytes += size_bytes - stored_size_bytes
+        self._credit(_REWRITE_SHARE * stored_size_bytes)
 
     def _clear(self, slots: Sequence[int]) -> None:
         self.chunks.leave(slots)
+        fill(self.saving, slots, 0)
         super()._clear(slots)
 
     def _credit(self, size_bytes: float) -> None:
@@ -152,6 +179,6 @@ class LogBlockIndex(BlockIndex):
             fill(self._used_at, slots, self._now)
 
     def _grow(self, extra: int) -> None:
-        extend(extra, self._used_at)
+        extend(extra, self._used_at, self.saving)
         self.chunks.grow(extra)
         super()._grow(extra)

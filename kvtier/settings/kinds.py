@@ -143,6 +143,8 @@ Number = Annotated[float, BeforeValidator(_not_bool)]
 Count = Annotated[int, BeforeValidator(_not_bool)]
 LinkRate = Annotated[Rate, at_least(64 * KIB)]
 Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OnOrOff = BeforeValidator(lambda value: ("on" if value else "off") if isinstance(value, bool) else value)
+"""YAML reads the bare words `on` and `off` as booleans."""
 DeviceName = Annotated[str, BeforeValidator(_device)]
 Url = Annotated[SecretStr, AfterValidator(_url)]
 KeyPrefix = Annotated[str, AfterValidator(_key_prefix)]

@@ -66,7 +66,7 @@ class Chunks:
 
     def lend(self) -> HostBuffers | None:
         """Return the chunks for a drive to use in place, if they are on the CPU and every run is whole memory pages."""
-        pieces = self._pieces()
+        pieces = self.pieces()
         return None if pieces is None else pieces.lend()
 
     async def ready(self) -> None:
@@ -97,7 +97,7 @@ class Chunks:
             return self
         return replace(self, view=self.view.of_layers(layers), block=replace(self.block, layers=layers), layers=None)
 
-    def _pieces(self) -> Pieces | None:
+    def pieces(self) -> Pieces | None:
         """Return the runs of memory that the chunks lie in. None for GPU memory, a partial chunk, or tiny runs."""
         first_token = self._first_row(self.first)
         if self.on_gpu or self.start > first_token:
@@ -121,7 +121,7 @@ class Chunks:
                 for start, stop in (0, head), (head, self.count):
                     if start < stop:
                         self.cut(start, stop)._exchange_on_gpu(gpu, other.cut(start, stop), gather)
-        elif not other.on_gpu and (runs := self._pieces()):
+        elif not other.on_gpu and (runs := self.pieces()):
             (runs.copy_to if gather else runs.copy_from)(by_address(other))
         else:
             with torch.inference_mode():  # which lets a copy write tensors that were made in it

@@ -39,12 +39,12 @@ _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _ONE_PART = ("layers", "kv_heads", "head_dim", "latent_dim", "dtype")
 
 
-def _dtype_name(value: object) -> str:
+def dtype_name(value: object) -> str:
     name = str(value).lower().removeprefix("torch.")
     return _ALIASES.get(name, name)
 
 
-_DtypeName = Annotated[Dtype, BeforeValidator(_dtype_name)]
+_DtypeName = Annotated[Dtype, BeforeValidator(dtype_name)]
 _Size = Annotated[Count, Field(ge=1)]
 
 

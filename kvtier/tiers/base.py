@@ -61,6 +61,8 @@ class Tier(Protocol):
     """A tier behind I/O must set this. Copies in memory wait at the copier's links."""
     staging: Staging | None = None
     """A tier behind I/O must set this. Its blocks pass through these buffers, and not a caller's."""
+    fills_staging: bool = False
+    """Whether `write` takes `StagingBuffers` that are still empty, and copies from their source as it encodes."""
     reservations: Reservations | None = None
     """For a tier that is a home of requests."""
     purge_log: PurgeLog | None = None

@@ -1,22 +1,27 @@
 """What a tier is given when it opens."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvtier.eviction import POLICIES
 from kvtier.index.block_index import BlockIndex, Space
 from kvtier.index.quotas import Shares
 from kvtier.index.tags import centiseconds
-from kvtier.memory.copier import Copier
+from kvtier.memory.copier import COPY_BYTES, Copier
 from kvtier.memory.staging import SHARES, SMALL_SHARES
+from kvtier.policy.compression import Compression
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Signal, Tasks
 from kvtier.settings import PersistentTierSettings, Settings
+from kvtier.tiers.base import Links
 from kvtier.tiers.catalog import ServedNames
 from kvtier.tiers.purge_log import Purger
 from kvtier.tiers.stack import TierStack
+from kvtier.transfer.link import Link
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +61,17 @@ class TierContext:
         blocks = BlockIndex(capacity_bytes, POLICIES[self.settings.eviction], space)
         blocks.set_quotas(shares(self.settings))
         return blocks
+
+    def new_compression(self, links: Sequence[Links]) -> Compression:
+        """Return what decides whether a tier packs its blocks. It has `links` for each of its devices."""
+        reads, writes = ([partial(_speed, own[way].link) for own in links] for way in (0, 1))
+        return Compression(self.settings.compression, self.copier.cpu.count, reads, writes)
+
+
+def _speed(link: Link[Any], now_s: float) -> float:
+    """Return a link's recent speed in long transfers, or 0."""
+    seconds = link.meter.seconds_per_byte(COPY_BYTES, now_s)
+    return seconds and min(1 / seconds, link.rate or math.inf)
 
 
 def life_cs(settings: Settings) -> int:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from kvtier.errors import KVTierError
 from kvtier.memory.staging import SHARES, SMALL_SHARES
 from kvtier.settings import PersistentTierSettings, Settings
-from kvtier.tiers import secret
 from kvtier.tiers.base import Tier
 from kvtier.tiers.context import TierContext, drive_staging
 from kvtier.tiers.host import HostTier
@@ -112,9 +111,7 @@ def _host_memory(settings: Settings) -> MemoryUse:
 
 
 def _ssd_memory(settings: Settings) -> MemoryUse:
-    """An encrypted store has one more share of staging, for the ciphertext."""
-    assert settings.ssd is not None
-    return MemoryUse(sum(drive_staging(settings).values()) + (SHARES["write"] if secret.is_given(settings.ssd) else 0))
+    return MemoryUse(sum(drive_staging(settings).values()))
 
 
 TIER_TYPES = [

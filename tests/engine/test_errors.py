@@ -24,8 +24,8 @@ from kvtier.memory.pages import Pages
 from kvtier.memory.staging import Staging
 from kvtier.runtime import workers
 from kvtier.runtime.link_queue import LinkQueue
+from kvtier.tiers.codec.batches import Codec
 from kvtier.tiers.memory import MemoryTier
-from kvtier.tiers.ssd.log import payloads as ssd_payloads
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.tier import SsdTier
 from kvtier.tiers.stack import TierStack
@@ -70,7 +70,7 @@ POINTS = [
     (SsdTier, "write"),
     (SsdTier, "refresh"),
     (SsdTier, "flush"),
-    (ssd_payloads, "payload_checksums"),
+    (Codec, "_version"),
     (fake_time._Open, "read"),
     (fake_time._Open, "write"),
     (fake_time._Open, "sync"),

@@ -128,7 +128,7 @@ def _import_ahead(settings):
     names = ["concurrent.futures.thread", "kvtier.api.blocking", "numpy.ma"]
     names += [module.name for module in pkgutil.walk_packages(kvtier.engine.__path__, "kvtier.engine.")]
     names += ["kvtier.tiers.hbm", "kvtier.memory.gpu"] if settings.hbm else []
-    names += ["kvtier.tiers.cipher"] if settings.ssd.key_file else []
+    names += ["kvtier.tiers.codec.cipher"] if settings.ssd.key_file else []
     for name in names:
         importlib.import_module(name)
 

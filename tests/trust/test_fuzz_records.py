@@ -13,7 +13,7 @@ from kvtier.tiers.checksums import intact_rows
 from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format import records
 from kvtier.tiers.ssd.format.records import LEASE, RECORD_BYTES, RECORDS_PER_PAGE, Record, Records, index_image
-from kvtier.tiers.ssd.log import payloads
+from tests.support.verification import with_every_checksum
 from tests.trust.fuzzing import LARGE, examples, memory_within, mutated, sound_image, unsigned, use
 
 SEED = 7
@@ -107,6 +107,6 @@ def test_control_a_store_that_believes_its_records_is_found(tmpfs, monkeypatch):
     first, second = image.records()[0, 3], image.records()[0, 4]
     image.forge(0, 3, first._replace(segment_page=second.segment_page))
     assert check(image, tmpfs) == [0, 3, 3]
-    monkeypatch.setattr(payloads, "payload_checksums", lambda seeds, _: [first.checksum] * len(seeds))
+    with_every_checksum(monkeypatch, first.checksum)
     with pytest.raises(AssertionError, match="wrong bytes"):
         check(image, tmpfs)

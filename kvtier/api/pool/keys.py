@@ -123,7 +123,7 @@ class HashKeys(GrowingKeys):
         if calls.ranks is not None:
             common = ChainSeed.of(calls.ranks.name, owner, adapter, None, self._per_chunk)
             shard = Shard(calls.ranks.size, ChainedIds(common, packed_hashes(hashes[:known]), HASH_BYTES))
-        self.chain = Chain(keys, calls.tag(adapter), owner, shard=shard)
+        self.chain = Chain(keys, calls.tag(adapter), owner, shard=shard, contents=calls.contents)
         super().__init__(keys, hashes[:known], hash_tokens)
 
     def _read(self, items: Sequence[bytes]) -> list[bytes]:

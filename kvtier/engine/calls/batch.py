@@ -6,7 +6,7 @@ from typing import Any
 
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import Faults, Reason
-from kvtier.memory.buffers import HostBuffers
+from kvtier.memory.relay import StagingBuffers
 from kvtier.memory.staging import Staged, Staging
 from kvtier.runtime.waiting import log_failure
 from kvtier.tiers.base import Pin, Tier
@@ -46,12 +46,12 @@ class Batch:
                 pin.shorten(count)
 
     @property
-    def staged(self) -> HostBuffers | None:
+    def staged(self) -> StagingBuffers | None:
         return None if self._staged is None else self._staged[1].buffers
 
     async def stage(
         self, tier: Tier, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True
-    ) -> HostBuffers | None:
+    ) -> StagingBuffers | None:
         """Take staging buffers of a tier behind I/O. Return None if there are none to be had."""
         assert tier.staging is not None
         if staged := await tier.staging.take(sizes, flow, read=read, wait=wait):

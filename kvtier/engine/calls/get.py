@@ -8,12 +8,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.engine.calls.backfill import Backfill
 from kvtier.engine.calls.batch import Batch
 from kvtier.engine.calls.call import Call, Runs
+from kvtier.engine.calls.delivery import DirectDelivery, IsWhole
 from kvtier.engine.calls.long_loads import LoadTurn
 from kvtier.engine.calls.read import JoinableReads, Read, from_first, raise_priority
 from kvtier.engine.calls.transfers import Transfers
@@ -22,15 +24,13 @@ from kvtier.engine.purges import Purges
 from kvtier.errors import Faults, KVTierError, Reason
 from kvtier.keys import SideChain
 from kvtier.memory.buffers import Buffers
+from kvtier.memory.relay import places_of
 from kvtier.policy.tiering import ChainAllocator, GetPlan, TierRun, plan_get, shortened
 from kvtier.runtime import clock
 from kvtier.settings import Settings
 from kvtier.tiers.base import Pin, Purpose, Tier
 from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow, Priority
-
-_IsWhole = asyncio.Future[bool]
-"""Tells whether a chain has arrived without a fault, up to the end of some batch."""
 
 
 class _Path(NamedTuple):
@@ -43,6 +43,7 @@ class _Path(NamedTuple):
     dest: Buffers | None
     """None if there is nothing to copy to the caller."""
     backfill: tuple[Backfill, Batch] | None
+    direct: DirectDelivery | None
 
 
 class Get(Call):
@@ -72,7 +73,7 @@ class Get(Call):
         self._has_refreshed = False
         self._backfills: dict[Tier, Backfill] = {}
         self._served: dict[Batch, tuple[Tier, Sequence[int]]] = {}  # each batch's tier, and its blocks' sizes
-        self._is_whole: _IsWhole | None = None  # of the latest batch that is read
+        self._is_whole: IsWhole | None = None  # of the latest batch that is read
 
     async def look_up(self, timeout_s: float | None) -> None:
         await self.tiers.look_up(self.chain.keys[self.first :], Purpose.GET, timeout_s, linked=self.chain.linked)
@@ -110,7 +111,7 @@ class Get(Call):
         tier, slots = plan.serving.tier, plan.serving.slots[: batch.count]
         batch.add(Pin(tier, slots))
         sizes = tier.blocks.sizes(slots)
-        read, at, lent, backfill = None, 0, None, None
+        read, at, lent, backfill, direct = None, 0, None, None, None
         if plan.needs_read:
             read, at = self._read_in_flight(batch, dest)
             if read is None and dest is not None and not plan.is_remote:  # a network client copies in any case
@@ -120,16 +121,20 @@ class Get(Call):
         self.count_use(batch.first, batch.count, plan)
         head_is_whole = self._is_whole
         if plan.needs_read:
-            if read is not None:
+            if has_joined := read is not None:
                 tier.blocks.counters.joined_reads += batch.count
             elif (read := await self._begin_read(batch, sizes[: batch.count], lent)) is None:
                 return False
+            assert read is not None
             self._join(read, batch)
             if plan.backfill is not None and not read.is_lent:
                 filler = self._backfills[plan.backfill]
                 backfill = (filler, room) if (room := filler.allocate(batch, sizes)) else None
         self._served[batch] = tier, sizes
-        path = _Path(read, at, None if dest is None or lent else dest.cut(0, batch.count), backfill)
+        dest = None if dest is None or lent else dest.cut(0, batch.count)
+        if read is not None and dest is not None and not has_joined:
+            direct = self._offer(batch, read, dest, head_is_whole, needs_buffers=backfill is not None)
+        path = _Path(read, at, dest, backfill, direct)
         task = self.launch(batch, sum(sizes[: batch.count]), self._move(batch, path, head_is_whole, self._is_whole))
         if backfill is not None:
             self.transfers.note_write(task)
@@ -246,12 +251,23 @@ class Get(Call):
         if self.flow.priority is Priority.WAITED and read.flow.priority is not Priority.WAITED:
             raise_priority(read.flow, [links.read for tier in self.tiers for links in tier.link_sets.values()])
         if self.chain.linked:
-            is_whole = self._is_whole = asyncio.get_running_loop().create_future()
-            batch.cleanups.append(lambda: _settle(is_whole, False))
+            self._is_whole = IsWhole()
+            batch.cleanups.append(partial(self._is_whole.settle, False))
 
-    async def _move(self, batch: Batch, path: _Path, head_is_whole: _IsWhole | None, is_whole: _IsWhole | None) -> None:
+    def _offer(
+        self, batch: Batch, read: Read, dest: Buffers, head_is_whole: IsWhole | None, *, needs_buffers: bool
+    ) -> DirectDelivery | None:
+        """Let a read that this batch has begun deliver the blocks, if the caller's memory is on the host."""
+        if self._layered is not None or (places := places_of(dest)) is None:
+            return None
+        claim = (lambda: False) if needs_buffers or batch.pins[1:] else read.claim
+        read.delivery = direct = DirectDelivery(places, dest, head_is_whole, self._is_whole, self.begin_loan, claim)
+        batch.cleanups.append(direct.withdraw)
+        return direct
+
+    async def _move(self, batch: Batch, path: _Path, head_is_whole: IsWhole | None, is_whole: IsWhole | None) -> None:
         """The batch's task: wait for its blocks, then promote and deliver those that count."""
-        read, at, dest, backfill = path
+        read, at, dest, backfill, direct = path
         faults: Faults = {}
         if read is None:
             arrived: Buffers | None = _memory(batch.pins[0])
@@ -263,9 +279,12 @@ class Get(Call):
         elif self.chain.linked:
             faults = from_first(faults, batch.count)
         if is_whole is not None and is_whole is not head_is_whole:
-            _settle(is_whole, not faults)
+            is_whole.settle(not faults)
         if arrived is not None and (spans := _faultless(batch.count, faults)):
-            await self._deliver(batch, arrived, dest, spans, faults)
+            done = direct.count if direct else 0
+            spans = [(max(start, done), stop) for start, stop in spans if stop > done]
+            if spans or batch.pins[1:]:
+                await self._deliver(batch, arrived, dest, spans, faults)
         batch.land(faults)
         if read and backfill and arrived is not None:
             filler, room = backfill
@@ -317,11 +336,6 @@ def _distinct_count(slots: Sequence[int]) -> int:
 def _promoted_copy(batch: Batch, read: Read, at: int) -> Pin | None:
     """Return the copy in memory that a batch or its read has made of its blocks, if there is one."""
     return next(iter((read.pins[1:] if not at and not read.faults else []) + batch.pins[1:]), None)
-
-
-def _settle(is_whole: _IsWhole, answer: bool) -> None:
-    if not is_whole.done():
-        is_whole.set_result(answer)
 
 
 def _memory(pin: Pin) -> Buffers:

@@ -22,7 +22,7 @@ from kvtier.engine.calls.write_back import WriteBack
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
 from kvtier.errors import Reason
-from kvtier.index.block_index import ABSENT, STORED
+from kvtier.index.block_index import STORED
 from kvtier.index.history import MissCause
 from kvtier.index.tags import BlockTags
 from kvtier.keys import Origin, Phase
@@ -78,7 +78,7 @@ class Put(Call):
         if chain.linked and len(chain.keys) > MIN_NOTED_BLOCKS and not hints.ram_only:
             self._prefix = HeldPrefix(tiers, notes, chain.keys, args.first)
         self._allocator = ChainAllocator(chain, self._prefix.noted_head if self._prefix and args.first else None)
-        self._has_refreshed = hints.ram_only
+        self._has_refreshed = hints.ram_only or not (chain.shard or tiers.roles.drives)
         self._after_remote = False  # whether the chain goes on from a block that only remote tiers have
         self._first_refusals: _Refusals = {}
         self._dropped: list[range] = []  # positions that a persistent tier admitted, and then could not take
@@ -99,19 +99,14 @@ class Put(Call):
         return [run for run in runs if run.tier in self.tiers.roles.memory] if self._hints.ram_only else runs
 
     async def advance(self, position: int) -> int:
-        if self.chain.shard and not self._has_refreshed:  # another rank's loss may have cost this one its prefix
+        # Another process may have stored the blocks, or written over some that this one's index still has.
+        if not self._has_refreshed:
             self._has_refreshed = True
             if await self.tiers.refresh():
                 return 0
         if self._prefix and position < self.first and (skipped := self._skip_held(self._prefix, position)):
             return skipped
         runs = self.survey(position)
-        if not self._has_refreshed and any(
-            state == ABSENT and tier in self.tiers.roles.drives for tier, state, _ in runs
-        ):
-            self._has_refreshed = True
-            if await self.tiers.refresh():  # another process may have stored the blocks
-                return 0
         count = len(runs[0].slots)
         # Blocks that a crash may have torn are read back, if the caller has the bytes with which to mend them.
         passed = max(self.first, self._checked_to, position) - position
@@ -336,11 +331,10 @@ class Put(Call):
         """The batch's task: write to the first tier while the caller waits, and then go on as a write-back."""
         write_back, staged = self._write_back(batch), batch.staged
         if staged is not None:
-            with self.loan():
-                await self.transfers.copier.copy(source, staged, self.flow)
+            staged = await write_back.fill(batch.pins[0].tier, staged, source, self.loan, self.flow)
         with nullcontext() if staged else self.loan():
             faults = await write_back.write(batch.pins[0], staged or source, self.flow)
-        del source  # the caller's buffers must not be kept alive for as long as the write-back takes
+        del source, staged  # the caller's buffers must not be kept alive for as long as the write-back takes
         batch.unstage()  # so that a slow tier does not keep another tier's staging
         was_cancelled = batch.faults is not None
         batch.land(faults)

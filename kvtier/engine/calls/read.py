@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 from kvtier.engine.calls.batch import Batch
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import Faults, Reason
-from kvtier.memory.buffers import Buffers
+from kvtier.memory.buffers import Buffers, HostBuffers
+from kvtier.memory.relay import Delivery, with_delivery
 from kvtier.runtime import clock
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.waiting import log_failure
@@ -31,6 +32,8 @@ class Read(Batch):
         """Whether `dest` is the memory of the caller whose get began the read."""
         self.has_dest: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once the read has its `dest`, or has failed."""
+        self.delivery: Delivery | None = None
+        """The offer of the get that began the read."""
         self._error: BaseException | None = None
         self._users = 0
         self._listed_in: dict[int, Read] | None = None
@@ -57,6 +60,12 @@ class Read(Batch):
         self._users += 1
         batch.cleanups.append(self._leave)
 
+    def claim(self) -> bool:
+        """Return whether only one get needs the blocks, and not in `dest`. If so, no other can join from now on."""
+        if is_alone := self._users == 1 and len(self.pins) == 1:
+            self._unlist()
+        return is_alone
+
     async def arrival(self) -> Faults:
         """Wait for the read to end. An unexpected exception in it is raised in each get that has joined it."""
         if self.faults is None:
@@ -68,6 +77,7 @@ class Read(Batch):
 
     def land(self, faults: Faults) -> None:
         self._unlist()
+        self.delivery = None  # it refers back to this
         for future in (self.has_dest, *self._waiters):
             if not future.done():
                 future.set_result(None)
@@ -106,7 +116,10 @@ class Read(Batch):
             if self.dest is None:
                 return self.fail(Reason.BUSY)
             self.has_dest.set_result(None)
-        faults = await stored.tier.read(stored.slots, self.dest, self.flow)
+        dest: Buffers = self.dest
+        if self.delivery is not None and isinstance(dest, HostBuffers):
+            dest = with_delivery(dest, self.delivery)
+        faults = await stored.tier.read(stored.slots, dest, self.flow)
         # No block that comes after a failed one is promoted.
         if promoted and (head_is_whole is None or await asyncio.shield(head_is_whole)):
             promoted[0].commit(from_first(faults, self.count) if linked else faults)

@@ -1,7 +1,8 @@
 """Writing a batch to the slower tiers in the background, after its put has returned."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from kvtier.engine.calls.batch import Batch
@@ -10,7 +11,8 @@ from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
 from kvtier.keys import Origin
 from kvtier.memory.buffers import Buffers
-from kvtier.tiers.base import Pin
+from kvtier.memory.relay import StagingBuffers
+from kvtier.tiers.base import Pin, Tier
 from kvtier.transfer.flow import Flow, Priority
 
 _FAILURES = {Reason.FULL: MissCause.FULL, Reason.PURGED: MissCause.PURGED}
@@ -82,6 +84,21 @@ class WriteBack:
             blocks.history.note_keys([key], _FAILURES.get(reason, MissCause.IO_ERROR))
         return faults
 
+    async def fill(
+        self,
+        tier: Tier,
+        staged: StagingBuffers,
+        source: Buffers,
+        loan: Callable[[], AbstractContextManager[object]],
+        flow: Flow,
+    ) -> StagingBuffers:
+        """Copy blocks into a tier's staging, or leave that to the tier if it can do so as it encodes them."""
+        if tier.fills_staging and (empty := staged.standing_for(source, loan)):
+            return empty
+        with loan():
+            await self._transfers.copier.copy(source, staged, flow)
+        return staged
+
     def _split_off(self) -> asyncio.Task[None]:
         """Give the last pin a write-back of its own."""
         batch = self._batch
@@ -100,7 +117,7 @@ class WriteBack:
         if staged is None:
             return None
         if in_memory is not None:
-            await self._transfers.copier.copy(in_memory, staged, self._flow)
-        elif not above.tier.in_service or await above.tier.read(above.slots, staged, self._flow):
+            return await self.fill(below.tier, staged, in_memory, nullcontext, self._flow)
+        if not above.tier.in_service or await above.tier.read(above.slots, staged, self._flow):
             return None
         return staged

@@ -108,6 +108,7 @@ class SideLookup:
             chain.namespace,
             chain.tenant,
             shard=beside(chain, positions, side_spans),
+            contents=chain.contents,
             parents=[chain.keys[position] for position in positions],
             roots=[places[position][0] for position in positions],
             depths=[(places[position][1] + 1) | SIDE_BLOCK for position in positions],

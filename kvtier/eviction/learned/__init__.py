@@ -71,6 +71,9 @@ class Learned:
         self._queues.push(slots, _IN, costs)
         self._ranking.offer([self._runs.begin_beside(slots, self._view.parents[slots[-1]], reused=reused)])
 
+    def resize(self, slots: Sequence[int], costs: Sequence[int]) -> None:
+        self._queues.resize(slots, costs)
+
     def touch(self, slots: Sequence[int]) -> None:
         if not slots:
             return

@@ -19,6 +19,10 @@ class HostPool:
         """The order of a stored page's bytes. This word goes into the keys."""
 
     @property
+    def dtype(self) -> str | None:
+        return "bfloat16" if getattr(self.host, "dtype", None) is torch.bfloat16 else None
+
+    @property
     def page_bytes(self) -> int:
         return int(self.host.size_per_token) * self.page_slots
 

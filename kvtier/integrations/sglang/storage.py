@@ -209,7 +209,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         form = form or (pool.form if pool else "flat")
         if (key := (name, form, weight_updates())) not in self._views:
             scope = self._identity.pool_scope(name, pool and pool.host, form)
-            self._views[key] = scope, self._cache().scoped(scope, shard_of=self._identity.shard_of(name, form))
+            shard_of = self._identity.shard_of(name, form)
+            self._views[key] = scope, self._cache().scoped(scope, shard_of=shard_of, dtype=pool and pool.dtype)
         return self._views[key]
 
     def _look_up(self, names: list[str], transfers: list[Any], info: Any) -> tuple[int, dict[str, int], list[int]]:

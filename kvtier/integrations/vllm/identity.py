@@ -73,6 +73,8 @@ class ModelIdentity:
         for role, model in models.items():
             fields[f"{role} weights"] = model and (weights_name or self._checksum(model))
         self.namespace = f"vllm {digest(fields).hex()}"
+        self.dtype = "bfloat16" if "torch.bfloat16" in str(fields["groups"]) else None
+        """Set if any of the layers' caches is of that dtype, so that rows can be packed."""
         self.about = _about(config, offloading.parallel, fields)
         """What `kvtier store` shows of the namespace."""
 

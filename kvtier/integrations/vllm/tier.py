@@ -111,9 +111,8 @@ class KVTier(SecondaryTierManager):  # type: ignore[misc]
         replica = parallel.data_parallel_index
         own = config.for_engine(given, replica, max(parallel.data_parallel_size, replica + 1), chunk_tokens)
         self._notes = notes = RowNotes(*engine, offloading) if events.are_on(engine.vllm) else None
-        cache = BlockCache(
-            identity.namespace, own, note_bytes=notes.size_bytes if notes else None, about=identity.about
-        )
+        note_bytes = notes.size_bytes if notes else None
+        cache = BlockCache(identity.namespace, own, dtype=identity.dtype, note_bytes=note_bytes, about=identity.about)
         self.store = RowStore(cache, groups, rows)
         self._requests: dict[str, _OpenRequest] = {}
         self._unasked: list[_OpenRequest] = []

@@ -51,7 +51,7 @@ class HeadFinder:
         pieces: dict[Key, list[bytes]] = {}
         count = 0
         for key, (raw, head) in found.items():
-            pieces[key] = self._names.pieces(key, raw, head.size_bytes)
+            pieces[key] = self._names.pieces(key, raw, head.stored_bytes)
             if (count := count + len(pieces[key])) >= KEYS_AT_ONCE:
                 yield pieces
                 pieces, count = {}, 0

@@ -16,6 +16,7 @@ from kvtier.index.tags import TENANT, Scope
 from kvtier.keys import KEY_BYTES, Key
 from kvtier.limits import MAX_BLOCK_BYTES
 from kvtier.policy.purge.rules import Kind, Target
+from kvtier.stored_sizes import is_possible, stored_bytes
 
 PIECE_BYTES = (256 << 10) - 64
 """The size of a full piece. With the server's own header, it just fills one of the allocator's size classes."""
@@ -26,7 +27,7 @@ SALT_PREFIX_BYTES = 8
 
 _LABEL = struct.Struct("<12s I I Q")
 _SHORT_HEAD = struct.Struct(f"{_LABEL.format} I Q Q I 16s 28s")  # a head in format 1
-_HEAD = struct.Struct(f"{_SHORT_HEAD.format} 32s 16s I {SALT_PREFIX_BYTES}s")
+_HEAD = struct.Struct(f"{_SHORT_HEAD.format} 32s 16s I {SALT_PREFIX_BYTES}s B")
 _LABEL_BYTES, _CHECKSUM_BYTES = _LABEL.size, 8
 _HEAD_SIZES = _HEAD.size + _CHECKSUM_BYTES, _SHORT_HEAD.size + _CHECKSUM_BYTES
 _CHECKSUM = slice(_LABEL_BYTES + 4, _LABEL_BYTES + 12)
@@ -55,6 +56,11 @@ class Head(NamedTuple):
     depth: int
     salt_prefix: bytes
     """The first bytes of the purge log's salt."""
+    saving: int = 0
+
+    @property
+    def stored_bytes(self) -> int:
+        return stored_bytes(self.size_bytes, self.saving)
 
     def encode(self, key: Key) -> bytes:
         body = _HEAD.pack(*self)
@@ -67,7 +73,8 @@ class Head(NamedTuple):
             return None
         if xxh3_64_digest(key + raw[:-_CHECKSUM_BYTES]) != raw[-_CHECKSUM_BYTES:]:
             return None
-        return head if 0 < (head := cls.unpack(raw)).size_bytes <= MAX_BLOCK_BYTES else None
+        head = cls.unpack(raw)
+        return head if 0 < head.size_bytes <= MAX_BLOCK_BYTES and is_possible(head.size_bytes, head.saving) else None
 
     @classmethod
     def unpack(cls, raw: bytes) -> Self:
@@ -83,11 +90,15 @@ class Head(NamedTuple):
     def checksum_in(raw: bytes) -> int:
         return int.from_bytes(raw[_CHECKSUM], "little")
 
+    @staticmethod
+    def saving_in(raw: bytes) -> int:
+        return raw[_HEAD.size - 1] if len(raw) > _HEAD.size else 0
+
     @classmethod
     def _short(cls, raw: bytes) -> Self:
         """Decode a head of format 1, in which short digests stand in for the full ones."""
         tenant, namespace, root = (raw[at : at + SHORT_BYTES].ljust(KEY_BYTES, b"\0") for at in _DIGEST_AT.values())
-        return tuple.__new__(cls, (*_SHORT_HEAD.unpack_from(raw), namespace + tenant, root, UNKNOWN_DEPTH, b""))
+        return tuple.__new__(cls, (*_SHORT_HEAD.unpack_from(raw), namespace + tenant, root, UNKNOWN_DEPTH, b"", 0))
 
 
 def short_digests(scope: Scope, root: Key) -> bytes:

@@ -9,15 +9,17 @@ import ctypes
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, islice, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from kvtier.errors import Faults, Reason
-from kvtier.keys import Key, fold_keys
-from kvtier.memory.buffers import HostBuffers, Runs, copy_runs
+from kvtier.keys import Contents, Key, fold_keys
+from kvtier.memory.buffers import HostBuffers, Runs
+from kvtier.memory.relay import StagingBuffers
 from kvtier.runtime.link_queue import LinkQueue
-from kvtier.runtime.workers import Workers, stays_on_the_loop
-from kvtier.settings import TransferSettings
-from kvtier.tiers.checksums import payload_checksums
+from kvtier.stored_sizes import stored_sizes
+from kvtier.tiers.base import Links
+from kvtier.tiers.codec.batches import Codec, Encoding
+from kvtier.tiers.context import TierContext
 from kvtier.tiers.shared.format import Head, piece_sizes
 from kvtier.tiers.shared.send_buffers import SendBuffers
 from kvtier.tiers.shared.valkey.client import ValkeyClient
@@ -27,32 +29,26 @@ from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
 from kvtier.transfer.window import InFlightWindow
 
-if TYPE_CHECKING:
-    from kvtier.tiers.cipher import Cipher
-
-T = TypeVar("T")
-
 REQUEST_BYTES = 2 << 20
 WINDOW_BYTES = 8 << 20
 
-_CIPHER_SLACK_BYTES = 16
 _address_of: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
     ("PyBytes_AsString", ctypes.pythonapi)
 )
 
 
-class Packed(NamedTuple):
-    """A batch's payloads as they are sent: copied, encrypted if there is a key, and with their checksums."""
+class Outgoing(NamedTuple):
+    """A batch's payloads as they are sent."""
 
     bodies: list[memoryview]
-    checksums: list[int]
-    seals: list[bytes]
+    encoding: Encoding
 
 
 class SharedPayloads:
     """Sends and fetches payloads in requests of bounded size, through the tier's read and write queues."""
 
-    def __init__(self, server: Server, cpu: Workers, settings: TransferSettings, cipher: "Cipher | None") -> None:
+    def __init__(self, server: Server, context: TierContext, key: bytes | None) -> None:
+        settings = context.settings.transfer
         # Each direction has a window of its own, since a network carries both at once.
         self.reads, self.writes = (
             LinkQueue(
@@ -60,25 +56,22 @@ class SharedPayloads:
             )
             for rate in (settings.shared_read_rate, settings.shared_write_rate)
         )
-        self._server, self._cpu, self._cipher = server, cpu, cipher
+        self._server = server
+        self.codec = Codec(context.copier, context.new_compression([Links(self.reads, self.writes)]), key)
         self.send_buffers = SendBuffers()
 
-    async def pack(self, keys: Sequence[Key], source: HostBuffers, flow: Flow) -> Packed:
+    async def encode(self, keys: Sequence[Key], source: HostBuffers, contents: Contents, flow: Flow) -> Outgoing:
         starts = [0, *accumulate(source.sizes)]
-        copy = self.send_buffers.take(starts[-1] + _CIPHER_SLACK_BYTES)
+        copy = self.send_buffers.take(starts[-1])
         address, view = copy.ctypes.data, copy.data
         runs = [((address + start, size),) for start, size in zip(starts, source.sizes, strict=False)]
-        bodies = [view[start : start + size] for start, size in zip(starts, source.sizes, strict=False)]
-
-        def fill() -> Packed:
-            if self._cipher is None:
-                seals = [b""] * len(keys)
-                copy_runs(source.runs, runs)
-            else:
-                seals = self._cipher.encrypt(keys, source.runs, runs)
-            return Packed(bodies, payload_checksums(fold_keys(keys), runs), seals)
-
-        return await self._compute(starts[-1], flow, (source, copy), fill)
+        room = StagingBuffers(runs, source.sizes, copy, source=source.runs, source_owner=source)
+        if isinstance(source, StagingBuffers) and source.source is not None:
+            room.source, room.loan = source.source, source.loan
+        raw_bytes = contents.header_bytes if self.codec.packs(contents) else None
+        encoding = await self.codec.encode(keys, room, raw_bytes, flow)
+        sizes = stored_sizes(source.sizes, encoding.savings)
+        return Outgoing([view[start : start + size] for start, size in zip(starts, sizes, strict=False)], encoding)
 
     async def send(
         self, names: Sequence[list[bytes]], bodies: Sequence[memoryview], ttls_ms: Sequence[int], flow: Flow
@@ -97,30 +90,22 @@ class SharedPayloads:
     async def fetch(
         self, keys: Sequence[Key], heads: Sequence[bytes], names: Sequence[list[bytes]], dest: HostBuffers, flow: Flow
     ) -> Faults:
-        """Read blocks. Only those that pass their checksums are copied to `dest`, where they are then decrypted."""
+        """Read, verify and restore blocks. The buffer of one that fails may be left with any bytes."""
         every_name = [name for pieces in names for name in pieces]
-        sizes = list(dest.sizes)
+        sizes = stored_sizes(dest.sizes, list(map(Head.saving_in, heads)))
         if len(every_name) > len(names):
             sizes = [size for size_bytes in sizes for size in piece_sizes(size_bytes)]
         values = await self._move("read", sizes, flow, lambda part, client: client.get(every_name[part]))
         faults, runs = _locate(values, sizes, list(map(len, names)))
-
-        def deliver() -> None:
-            seeds = fold_keys(keys)
-            checksums = payload_checksums([seeds[at] for at in runs], list(runs.values()))
-            for position, checksum in zip(list(runs), checksums, strict=True):
-                if checksum != Head.checksum_in(heads[position]):
-                    faults[position] = Reason.DAMAGED
-                    del runs[position]
-            intact = list(runs)
-            copy_runs(list(runs.values()), places := [dest.runs[position] for position in intact])
-            if self._cipher is not None:
-                seals = [Head.unpack(heads[position]).seal for position in intact]
-                forged = self._cipher.decrypt([keys[position] for position in intact], seals, places)
-                faults.update({intact[at]: Reason.DAMAGED for at in forged})
-
-        await self._compute(sum(sizes), flow, (values, dest), deliver)
-        return faults
+        found = list(runs)
+        if faults:
+            keys, heads, dest = [keys[at] for at in found], [heads[at] for at in found], dest.pick(found)
+        encoding = Encoding(list(map(Head.checksum_in, heads)), list(map(Head.saving_in, heads)))
+        if self.codec.key is not None:
+            encoding = encoding._replace(seals=b"".join([Head.unpack(head).seal for head in heads]))
+        source = list(runs.values()), values
+        damaged = await self.codec.decode(fold_keys(keys), lambda: keys, encoding, dest, flow, source)
+        return faults | {found[at]: Reason.DAMAGED for at in damaged}
 
     async def _move(
         self,
@@ -145,13 +130,6 @@ class SharedPayloads:
         if len(replies) < len(sizes):
             raise Unavailable("it does not answer")
         return replies
-
-    async def _compute(self, size_bytes: int, flow: Flow, keep: object, work: Callable[[], T]) -> T:
-        return (
-            work()
-            if stays_on_the_loop(size_bytes, flow.size_bytes)
-            else await self._cpu.run_uninterrupted(work, keep=keep)
-        )
 
 
 def _parts(sizes: Sequence[int], max_bytes: int) -> Iterator[tuple[slice, int]]:

@@ -21,6 +21,7 @@ from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.workers import run_alone
 from kvtier.settings import Settings
 from kvtier.settings.url import Address, parse_url
+from kvtier.stored_sizes import stored_sizes
 from kvtier.tiers.admission import PutInfo
 from kvtier.tiers.base import Links, Purpose, Tier
 from kvtier.tiers.context import TierContext, life_cs
@@ -28,7 +29,7 @@ from kvtier.tiers.secret import Secret
 from kvtier.tiers.shared.admission import BacklogAdmission
 from kvtier.tiers.shared.catalog import ServerCatalog
 from kvtier.tiers.shared.finder import KEYS_AT_ONCE, HeadFinder
-from kvtier.tiers.shared.format import KeyNames
+from kvtier.tiers.shared.format import Head, KeyNames
 from kvtier.tiers.shared.lookup_cache import LookupCache
 from kvtier.tiers.shared.payloads import SharedPayloads
 from kvtier.tiers.shared.purge.eraser import ServerEraser
@@ -55,21 +56,18 @@ class SharedTier(Tier):
 
     name = "shared"
     traits = Traits(persistent=True, remote=True)
+    fills_staging = True
     blocks: LookupCache
     purge_log: SharedPurgeLog
 
     def __init__(self, context: TierContext, address: Address, secret: Secret | None) -> None:
-        settings, cpu, ages = context.settings, context.copier.cpu, context.ages
+        settings, ages = context.settings, context.ages
         assert settings.shared is not None
         self._stack, self._purger = context.stack, context.purger
         self._tasks, self._released, self._timeout_s = context.tasks, context.released, settings.transfer.timeout
         self.staging = Staging(SMALL_SHARES)
         local = LocalTiers(context.stack, fleet_id(settings))
-        self._names, self._cipher = KeyNames(settings.shared.prefix), None
-        if secret is not None:
-            from kvtier.tiers.cipher import Cipher
-
-            self._cipher = Cipher(secret.derive(b"shared payloads", settings.shared.prefix.encode()))
+        self._names = KeyNames(settings.shared.prefix)
         self.blocks = LookupCache(ages, life_cs(settings))
         self.server = Server(address, settings.shared.timeout, self._load_log, context.on_service_change)
         self.log = ServerLog(self.server, self._names.log, secret, local, self.blocks.forget_all)
@@ -77,7 +75,8 @@ class SharedTier(Tier):
         self.eraser = ServerEraser(self.server, self._names, self.log, purge_filter)
         names_key = secret.derive(b"shared names", settings.shared.prefix.encode()) if secret else None
         self.catalog = ServerCatalog(self.server, self.log, self._names, names_key, context.names)
-        self._payloads = SharedPayloads(self.server, cpu, settings.transfer, self._cipher)
+        payloads_key = secret.derive(b"shared payloads", settings.shared.prefix.encode()) if secret else None
+        self._payloads = SharedPayloads(self.server, context, payloads_key)
         self._finder = HeadFinder(self.server, self._names, self.log, purge_filter, self.blocks)
         self._writer = SharedWriter(
             self.server, self._names, self.log, purge_filter, self.blocks, self._finder, self._payloads, ages
@@ -186,10 +185,10 @@ class SharedTier(Tier):
         assert isinstance(source, HostBuffers)
         keys = origin.chain.keys[origin.first : origin.first + len(slots)]
         async with self._unsent.turn(sum(source.sizes), flow):
-            packed = await self._payloads.pack(keys, source, flow)
+            outgoing = await self._payloads.encode(keys, source, origin.chain.contents, flow)
             await self._purger.apply()  # so that what is left of the batch is younger than every rule in the log
             try:
-                faults = await self._writer.write(slots, packed, origin, flow)
+                faults = await self._writer.write(slots, outgoing, origin, flow)
             except Unavailable:
                 faults = dict.fromkeys(range(len(slots)), Reason.IO_ERROR)
         self.blocks.counters.io_errors += sum(reason is Reason.IO_ERROR for reason in faults.values())
@@ -199,7 +198,7 @@ class SharedTier(Tier):
         assert isinstance(dest, HostBuffers)
         blocks = self.blocks
         keys, found = list(map(blocks.table.key, slots)), [blocks.heads[slot] for slot in slots]
-        names = list(map(self._names.pieces, keys, found, dest.sizes))
+        names = list(map(self._names.pieces, keys, found, stored_sizes(dest.sizes, list(map(Head.saving_in, found)))))
         try:
             # In a cluster, blocks may be readable while the log's primary hangs.
             if clock.now_s() - self._log_read_s > _LOG_FRESH_S:
@@ -249,7 +248,7 @@ class SharedTier(Tier):
             "used_bytes": None,
             "servers": str(server.address),
             "cluster": server.client.is_cluster if server.client else None,
-            "encrypted": self._cipher is not None,
+            "encrypted": self._payloads.codec.key is not None,
             "in_service": server.in_service,
             "outages": server.outages,
             "primaries_down": len(server.primaries_down),

@@ -15,10 +15,11 @@ from kvtier.index.tags import CENTISECOND_NS, shorter_life
 from kvtier.keys import Key, Origin
 from kvtier.runtime import clock
 from kvtier.runtime.clock import AgeClock
+from kvtier.tiers.codec.passes import SEAL_BYTES
 from kvtier.tiers.shared.finder import HeadFinder
 from kvtier.tiers.shared.format import MAX_KEY_TTL_MS, SALT_PREFIX_BYTES, Head, KeyNames, short_digests
 from kvtier.tiers.shared.lookup_cache import LookupCache, StoredHead
-from kvtier.tiers.shared.payloads import Packed, SharedPayloads
+from kvtier.tiers.shared.payloads import Outgoing, SharedPayloads
 from kvtier.tiers.shared.purge.filter import PurgeFilter
 from kvtier.tiers.shared.purge.log import ServerLog
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
@@ -53,11 +54,11 @@ class SharedWriter:
         self._server, self._names, self._log, self._filter, self._cache = server, names, log, purge_filter, cache
         self._finder, self._payloads, self._ages = finder, payloads, ages
 
-    async def write(self, slots: list[int], packed: Packed, origin: Origin, flow: Flow) -> Faults:
+    async def write(self, slots: list[int], outgoing: Outgoing, origin: Origin, flow: Flow) -> Faults:
         """Write blocks, after this process has applied every rule of the purge log. Raises `Unavailable`."""
-        blocks = self._describe(slots, packed, origin)
+        blocks = self._describe(slots, outgoing, origin)
         salt, epoch, entry_checksum = self._log.window.position
-        bodies, ttls_ms = [packed.bodies[block.position] for block in blocks], [block.ttl_ms for block in blocks]
+        bodies, ttls_ms = [outgoing.bodies[block.position] for block in blocks], [block.ttl_ms for block in blocks]
         refused = await self._payloads.send([block.pieces for block in blocks], bodies, ttls_ms, flow)
         refusals = {blocks[at].position: refusal for at, refusal in refused.items()}
         current = await self._publish([block for block in blocks if block.position not in refusals], refusals)
@@ -68,6 +69,7 @@ class SharedWriter:
         purged = set(self._filter.purged_in_fleet({keys[at]: head for at, (_, head) in current.items()}))
         kept = {at: found for at, found in current.items() if tags.scope[slots[at]] and keys[at] not in purged}
         self._cache.record_heads([slots[position] for position in kept], list(kept.values()))
+        self._cache.counters.saved_bytes += sum(head.size_bytes - head.stored_bytes for _, head in kept.values())
         is_same_log = self._log.window.has(epoch, entry_checksum, salt)
         faults = dict.fromkeys(range(len(slots)), Reason.PURGED if is_same_log else Reason.IO_ERROR)
         for position, refusal in refusals.items():
@@ -79,20 +81,22 @@ class SharedWriter:
             await self._server.unlink(heads + [name for block in lost for name in block.pieces])
         return {position: reason for position, reason in faults.items() if position not in kept}
 
-    def _describe(self, slots: list[int], packed: Packed, origin: Origin) -> list[_Block]:
+    def _describe(self, slots: list[int], outgoing: Outgoing, origin: Origin) -> list[_Block]:
         """Build the heads, leaving out the blocks that were purged or have expired since their put."""
         tags, blocks, now_ns = self._cache.tags, [], self._ages.now_ns()
         ahead_ns, nonce = now_ns - clock.wall_ns(), int.from_bytes(os.urandom(8))
         salt, epoch, entry_checksum = self._log.window.position
-        for position, (slot, body, checksum, seal) in enumerate(zip(slots, *packed, strict=True)):
+        bodies, (checksums, savings, seals) = outgoing
+        for position, (slot, body, checksum, saving) in enumerate(zip(slots, bodies, checksums, savings, strict=True)):
             born_ns, ttl_cs = tags.born_ns[slot], shorter_life(tags.ttl_cs[slot], self._cache.life_cs)
             left_ms = (born_ns + ttl_cs * CENTISECOND_NS - now_ns) // 10**6 if ttl_cs else MAX_KEY_TTL_MS
             if tags.scope[slot] and left_ms > 0:
                 key, parent = origin.chain.keys[origin.first + position], origin.chain.parent(origin.first + position)
                 scope, root = tags.scope_at(slot), tags.root_at(slot)
                 label = short_digests(scope, root), epoch, entry_checksum, nonce
-                payload = len(body), checksum, max(born_ns - ahead_ns, 0), ttl_cs, parent, seal
-                head = Head._make((*label, *payload, scope, root, tags.depth[slot], salt[:SALT_PREFIX_BYTES]))
+                seal = seals[position * SEAL_BYTES : (position + 1) * SEAL_BYTES]
+                payload = self._cache.size[slot], checksum, max(born_ns - ahead_ns, 0), ttl_cs, parent, seal
+                head = Head._make((*label, *payload, scope, root, tags.depth[slot], salt[:SALT_PREFIX_BYTES], saving))
                 raw = head.encode(key)
                 pieces = self._names.pieces(key, raw, len(body))
                 blocks.append(_Block(position, key, (raw, head), pieces, min(left_ms, MAX_KEY_TTL_MS)))

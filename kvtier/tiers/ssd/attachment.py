@@ -37,6 +37,7 @@ class Attacher:
         assert context.settings.ssd is not None
         self._context, self._ssd, self._members = context, context.settings.ssd, members
         self._on_service_change, self._apply_up_to = on_service_change, apply_up_to
+        self._compression = context.new_compression([member.links for member in members])
         self.is_tolerant = len(members) > 1 or not self._ssd.required
         """Whether the cache can do without a drive."""
         self.index = self._new_index([])
@@ -92,7 +93,8 @@ class Attacher:
         context, store = self._context, None
         own = StoreContext(
             context.settings,
-            context.copier.cpu,
+            context.copier,
+            self._compression,
             context.ages,
             self._on_service_change,
             partial(self._apply_up_to, member),

@@ -6,20 +6,23 @@ Each part is handed the few others that it uses. No part refers to `OpenStore`, 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvtier.errors import StoreUnavailable
 from kvtier.index.history import MissCause
 from kvtier.io.health import MonitoredDrive
+from kvtier.memory.copier import Copier
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import sort_into_streams
 from kvtier.policy.admission import WriteBudget
+from kvtier.policy.compression import Compression
 from kvtier.runtime.clock import AgeClock
 from kvtier.runtime.waiting import Tasks, log_task_failure
-from kvtier.runtime.workers import Workers, run_alone
+from kvtier.runtime.workers import run_alone
 from kvtier.settings import DriveSettings, Settings
 from kvtier.tiers.base import Links
 from kvtier.tiers.catalog import ServedNames
+from kvtier.tiers.codec.batches import Codec
 from kvtier.tiers.context import life_cs
 from kvtier.tiers.ssd.erase.eraser import SegmentEraser
 from kvtier.tiers.ssd.erase.scheduler import EraseScheduler
@@ -56,9 +59,6 @@ from kvtier.tiers.ssd.sharing.verdicts import Verdicts
 from kvtier.tiers.ssd.store.files import StoreFiles
 from kvtier.tiers.ssd.store.meter import WriteMeter
 
-if TYPE_CHECKING:
-    from kvtier.tiers.cipher import Cipher
-
 T = TypeVar("T")
 
 _BURSTS_PER_DAY = 10
@@ -69,7 +69,8 @@ class StoreContext(NamedTuple):
     """What the drives of a store use of their cache."""
 
     settings: Settings
-    cpu: Workers
+    copier: Copier
+    compression: Compression
     ages: AgeClock
     on_service_change: Callable[[], None]
     apply_up_to: Callable[[int], Awaitable[None]]
@@ -89,7 +90,7 @@ class OpenStore:
         context: StoreContext,
         budget_share: float = 1,
     ) -> None:
-        settings, cpu, _, _, apply_up_to, names = context
+        settings, apply_up_to, names = context.settings, context.apply_up_to, context.names
         layout, timeout_s = files.layout, settings.transfer.timeout
         self.path, self.layout, self.timeout_s, self._files = ssd.path, layout, timeout_s, files
         self._index, self._on_service_change = index, context.on_service_change
@@ -133,9 +134,10 @@ class OpenStore:
         )
 
         # The log. Reclaim has a writer of its own, since the writer of the puts waits for reclaim.
-        cipher = _cipher(files)
-        self._payloads = payloads = SsdPayloads(drive, extents, cpu, links, meter, io.access.command_bytes)
-        self.reader = LogReader(payloads, extents, tailer, retention, cipher)
+        key = files.key.derive(b"payloads", layout.store_id) if files.key else None
+        codec = Codec(context.copier, context.compression, key)
+        self._payloads = payloads = SsdPayloads(drive, extents, codec, links, meter, io.access.command_bytes)
+        self.reader = LogReader(payloads, extents, tailer, retention)
         self._pool = pool = SegmentPool(extents, board, clean, erase_lock, locks, tasks)
         self.committer = committer = RecordCommitter(extents, pages, board, clean, erase_lock, rule_store, tasks)
         opener = SegmentOpener(layout, pool, committer, io.handles, pages, payloads, discards=can_discard)
@@ -149,12 +151,12 @@ class OpenStore:
         self.reclaimer = Reclaimer(extents, pool, tailer, pages, retention, self._mover, tasks)
         self._log = writer(partial(leases.acquire, reclaim=self.reclaimer.reclaim))
         sort = partial(sort_into_streams, STRATEGIES[ssd.placement], io.streams, expiring=retention.ttl_cs > 0)
-        self.puts = PutWriter(self._log, payloads, extents, sort, cipher)
+        self.puts = PutWriter(self._log, payloads, extents, sort)
 
         # Erasing.
         discards = ssd.erase == "deallocate" and (can_discard or not files.device)
         self._wiper = Wiper(payloads, layout.segment_bytes, discards=discards, is_file=not files.device)
-        eraser = SegmentEraser(extents, pages, retention, clean, erase_lock, self._wiper, cpu)
+        eraser = SegmentEraser(extents, pages, retention, clean, erase_lock, self._wiper, context.copier.cpu)
         self.erase_scheduler = EraseScheduler(eraser, retention, extents, tailer, board, locks, tasks, self.use_ring)
 
     @property
@@ -200,9 +202,6 @@ class OpenStore:
         await self.erase_scheduler.store_time()  # if this fails, a later tick tries again
         if self.ledger is not None:
             await self.ledger.open()
-        if self.puts.ciphertext is not None and not self._payloads.commands:
-            # The first puts would otherwise have to fault it in.
-            await run_alone(self.puts.ciphertext.arena.touch, self.extents.capacity_bytes // 8)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start work that a close of this drive cancels."""
@@ -266,8 +265,6 @@ class OpenStore:
         self.verdicts.marks.close()
         self._pause_writers()
         self.drive.close()
-        if idle and self.puts.ciphertext is not None:
-            self.puts.ciphertext.arena.close()
         self._locks.abandon()
         if idle:  # otherwise a stuck transfer may yet look its blocks up
             self._index.maps.remove(self.extents)
@@ -304,11 +301,3 @@ class OpenStore:
     def _pause_writers(self) -> None:
         self._log.pause()
         self._mover.log.pause()
-
-
-def _cipher(files: StoreFiles) -> "Cipher | None":
-    if files.key is None:
-        return None
-    from kvtier.tiers.cipher import Cipher
-
-    return Cipher(files.key.derive(b"payloads", files.layout.store_id))

@@ -20,6 +20,7 @@ from kvtier.errors import Faults, Reason
 from kvtier.index.history import MissCause
 from kvtier.keys import Chain, Key, Origin
 from kvtier.memory.buffers import Buffers, HostBuffers
+from kvtier.memory.relay import StagingBuffers
 from kvtier.memory.staging import Staging
 from kvtier.policy.purge.coverage import disown
 from kvtier.policy.purge.lineage import Place
@@ -51,6 +52,7 @@ class SsdTier(Tier):
 
     name = "ssd"
     traits = Traits(persistent=True)
+    fills_staging = True
 
     def __init__(
         self,
@@ -129,7 +131,18 @@ class SsdTier(Tier):
             store.erase_scheduler.add_namespace(namespace)
 
     async def write(self, slots: list[int], source: Buffers, origin: Origin, flow: Flow) -> Faults:
-        assert isinstance(source, HostBuffers)
+        assert isinstance(source, HostBuffers) and self.staging is not None
+        if not isinstance(source, StagingBuffers) and any(
+            own.puts.changes(origin.chain.contents) for own in self.stores
+        ):
+            if (staged := await self.staging.take(source.sizes, flow, read=False)) is None:
+                return dict.fromkeys(range(len(slots)), Reason.FULL)
+            try:
+                return await self.write(
+                    slots, replace(staged.buffers, source=source.runs, source_owner=source), origin, flow
+                )
+            finally:
+                self.staging.give(staged)
         if (store := self.store) and store.has_company:
             return await self._once.write(store, slots, source, origin, flow)
         return await self._write(slots, source, origin, flow)

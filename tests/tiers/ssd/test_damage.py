@@ -8,8 +8,8 @@ import pytest
 
 from kvtier import KVTierError
 from kvtier.tiers.ssd.format.superblock import SUPERBLOCK_OFFSETS
-from kvtier.tiers.ssd.log import payloads as payload_io
 from tests.support.blocks import BLOCK, MIB, chain, check, empties, get, page_aligned, payload, put, ssd_cache, tier
+from tests.support.verification import with_every_checksum
 
 KEYS = chain("a", 6)
 
@@ -74,7 +74,7 @@ async def test_damage_is_a_counted_miss_and_a_put_mends_it(filled, io, damage, w
 
 
 async def test_control_without_checksums_a_flipped_bit_gets_through(store, monkeypatch):
-    monkeypatch.setattr(payload_io, "payload_checksums", lambda keys, blocks: [0] * len(keys))
+    with_every_checksum(monkeypatch)
     async with ssd_cache(store) as cache:
         await put(cache, KEYS)
         flip_a_bit(store)

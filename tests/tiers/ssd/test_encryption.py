@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvtier import KVTierError
 from kvtier.keys import fold_keys
-from kvtier.tiers import cipher
+from kvtier.tiers.codec import cipher
 from kvtier.tiers.secret import Secret
 from kvtier.tiers.ssd.admin import survey
 from kvtier.tiers.ssd.format.records import EXTENT
@@ -37,6 +37,7 @@ from tests.support.blocks import (
     ssd_cache,
     tier,
 )
+from tests.support.verification import in_python
 from tests.trust.fuzzing import Image
 
 KEY, OTHER = b"\xfb\xff\xfe" + payload(b"key", 28) + b"\n", payload(b"other key", 32)
@@ -278,8 +279,9 @@ async def test_a_changed_payload_or_seal_is_a_counted_miss_and_a_put_mends_it(fi
 
 
 async def test_control_without_the_tags_check_a_forged_payload_is_served(filled, monkeypatch):
-    decrypt = cipher.Cipher.decrypt
-    monkeypatch.setattr(cipher.Cipher, "decrypt", lambda *arguments: decrypt(*arguments)[:0])
+    decrypt = cipher.decrypt
+    in_python(monkeypatch)
+    monkeypatch.setattr(cipher, "decrypt", lambda *arguments: decrypt(*arguments) or True)
     tamper(filled, "payload")
     async with ssd_cache(filled, None) as cache:
         with pytest.raises(AssertionError, match="wrong bytes"):
@@ -288,11 +290,11 @@ async def test_control_without_the_tags_check_a_forged_payload_is_served(filled,
 
 WRITERS = """
     import itertools, types
-    from kvtier.tiers import cipher
+    from kvtier.tiers.codec import batches
 
     if sys.argv[2] == "counted":
         counter = itertools.count()
-        cipher.os = types.SimpleNamespace(urandom=lambda size: next(counter).to_bytes(size))
+        batches.os = types.SimpleNamespace(urandom=lambda size: next(counter).to_bytes(size))
 
     def write(name):
         settings = kvtier.Settings(ssd={"path": sys.argv[1], "capacity": 4 * MIB})

@@ -7,17 +7,14 @@ from kvtier.io.slices import Slices
 from kvtier.policy.purge.rules import Rules
 from kvtier.tiers.host_pool.entries import PoolEntries
 from kvtier.tiers.ssd.erase.wiper import Wiper
-from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing import retention
 from kvtier.tiers.ssd.sharing.clean import CleanTracker
 from kvtier.tiers.ssd.tier import SsdTier
+from tests.support.verification import with_every_checksum
 
 
 def no_checksum(monkeypatch):
-    async def all_alike(payloads, seeds, *_):
-        return [0] * len(seeds)
-
-    monkeypatch.setattr(SsdPayloads, "checksums", all_alike)
+    with_every_checksum(monkeypatch)
 
 
 def no_flush(monkeypatch):

@@ -61,7 +61,7 @@ class Holdings:
         """The drive's `catalog` must have been set."""
         tags, born_ns = extents["namespace"].tolist(), extents.numbers("born_ns")
         is_older = born_ns < (self.catalog.tagged_since_ns or NEVER)
-        columns = map(self._tags.setdefault, tags, tags), extents["size_bytes"].tolist(), born_ns.tolist()
+        columns = map(self._tags.setdefault, tags, tags), extents.stored_sizes().tolist(), born_ns.tolist()
         self._blocks.update(zip(extents["key"].tolist(), zip(*columns, is_older.tolist(), strict=True), strict=True))
 
     def add_counts(self, catalog: Catalog, counts: Mapping[bytes, int]) -> None:

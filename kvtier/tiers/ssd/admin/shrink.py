@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from kvtier.columns import having
 from kvtier.memory.buffers import PAGE_BYTES, Runs, round_up
+from kvtier.memory.copier import Copier
+from kvtier.policy.compression import Compression
 from kvtier.policy.packing import BatchPacker
 from kvtier.policy.reclaim import live_capacity_bytes
 from kvtier.runtime.clock import AgeClock
-from kvtier.runtime.workers import Workers
 from kvtier.settings import DriveSettings, Settings
 from kvtier.tiers.catalog import ServedNames
 from kvtier.tiers.ssd.admin.resize_contents import write_all
@@ -48,11 +49,12 @@ def keep_most_useful(drives: Sequence[Shrinking]) -> list[int]:
 
 
 async def _keep_most_useful(drives: Sequence[Shrinking]) -> list[int]:
-    settings, cpu = Settings.model_construct(), Workers("resize", 1)
+    settings = Settings.model_construct()
+    copier, never = Copier(settings.transfer), Compression("off", 1)
     index = StoreIndex([drive.old for drive in drives], settings.eviction, len(drives))
-    context = StoreContext(settings, cpu, AgeClock(), lambda: None, lambda _: asyncio.sleep(0), ServedNames())
+    context = StoreContext(settings, copier, never, AgeClock(), lambda: None, lambda _: asyncio.sleep(0), ServedNames())
     async with AsyncExitStack() as stack:
-        stack.callback(cpu.shutdown)
+        stack.callback(copier.close, wait=True)
         stores = []
         for drive in drives:
             own = DriveSettings.model_construct(path=drive.path, io="threads", placement="none")
@@ -101,7 +103,7 @@ class _DraftLog:
 
     def append(self, record: Record, runs: Runs) -> None:
         payload = memoryview(b"".join(os.pread(self._source_fd, length, offset) for offset, length in runs))
-        packer, done_bytes = BatchPacker([round_up(record.size_bytes)]), 0
+        packer, done_bytes = BatchPacker([round_up(record.stored_bytes)]), 0
         copy = int.from_bytes(os.urandom(3)) * MOVES + record.copy % MOVES
         while not packer.is_done:
             if self._at == self._end or len(self._encoded) == self._layout.records_per_segment:

@@ -37,7 +37,7 @@ async def check_payloads(reader: StoreReader, pages: IndexPages, report: DamageR
     suspects: list[tuple[_Copy, Damage]] = []
     async for copy in _copies(reader, pages):
         report.checked_blocks += 1
-        report.checked_bytes += copy[0].record.size_bytes
+        report.checked_bytes += copy[0].record.stored_bytes
         if _fault(reader, copy, ahead=True) and (fault := _fault(reader, copy, ahead=False)):
             suspects.append((copy, fault))
         if len(suspects) == _MAX_SUSPECTS:
@@ -58,7 +58,7 @@ async def _copies(reader: StoreReader, pages: IndexPages, keys: Container[Key] |
         for position, record in zip(found.positions.tolist(), found.each(), strict=True):
             extent, whole_pages = (
                 _Extent(segment, position, record, ahead_to),
-                round_up(record.size_bytes) // PAGE_BYTES,
+                round_up(record.stored_bytes) // PAGE_BYTES,
             )
             if record.pages == whole_pages:
                 yield [extent]
@@ -70,7 +70,7 @@ async def _copies(reader: StoreReader, pages: IndexPages, keys: Container[Key] |
 
 def _fault(reader: StoreReader, copy: _Copy, *, ahead: bool) -> Damage | None:
     first = copy[0].record
-    checksum, left_bytes = xxh3_64(seed=fold_keys([first.key])[0]), first.size_bytes
+    checksum, left_bytes = xxh3_64(seed=fold_keys([first.key])[0]), first.stored_bytes
     for segment, _, record, ahead_to in copy:
         offset = reader.layout.data_offset(segment) + record.segment_page * PAGE_BYTES
         for piece in reader.stream(offset, min(record.pages * PAGE_BYTES, left_bytes), ahead_to * ahead):

@@ -19,6 +19,7 @@ from xxhash import xxh3_64_intdigest
 from kvtier.keys import KEY_BYTES, NO_KEY, Key, Origin, SideChain
 from kvtier.memory.buffers import PAGE_BYTES, Run
 from kvtier.native import with_c_version, with_c_version_if
+from kvtier.stored_sizes import MAX_SAVING, stored_bytes, stored_column
 from kvtier.tiers.checksums import CHECKSUM_BYTES, HAS_XXH3, intact_rows
 
 LEASE, EXTENT, TOMBSTONE = 1, 2, 3
@@ -26,6 +27,7 @@ SEAL_BYTES = 28
 PHASES = {"prefill": 0, "decode": 1}
 SHARD, CHUNK_ID_BYTES = 0x80, 4
 """The bit in `Record.phase` which says that the nonce begins with a chunk's id, and that id's size."""
+_SAVING_SHIFT = 1  # the six bits of `Record.phase` from this one on are the block's saving
 MOVES = 256
 """`Record.copy` counts a block's moves modulo this. Its upper bytes are a random id if the copy has several extents."""
 
@@ -63,6 +65,14 @@ class Record(NamedTuple):
     pages: int
     segment_page: int
     copy: int
+
+    @property
+    def saving(self) -> int:
+        return self.phase >> _SAVING_SHIFT & MAX_SAVING
+
+    @property
+    def stored_bytes(self) -> int:
+        return stored_bytes(self.size_bytes, self.saving)
 
     def description(self) -> bytes:
         """Return the part that stays the same when the block is moved."""
@@ -131,6 +141,13 @@ class Records:
     def moves(self) -> list[int]:
         counts: list[int] = (self["copy"] % MOVES).tolist()
         return counts
+
+    def savings(self) -> NDArray[np.uint8]:
+        savings: NDArray[np.uint8] = self["phase"] >> _SAVING_SHIFT & MAX_SAVING
+        return savings
+
+    def stored_sizes(self) -> NDArray[np.int64]:
+        return stored_column(self["size_bytes"], self.savings())
 
     def end_bytes(self) -> int:
         """Return the offset in the segment's payloads at which the last of these extents ends."""
@@ -233,9 +250,26 @@ def describe(origin: Origin, sizes: Sequence[int], born_ns: Sequence[int], ttl_c
     return [own[:_PHASE] + flag + chunk.ljust(SEAL_BYTES, b"\0") for own, chunk in zip(described, ids, strict=True)]
 
 
-def nonce_start(description: bytes) -> bytes:
-    """Return the part of a block's nonce that its description dictates."""
-    return description[_PHASE + 1 : _PHASE + 1 + CHUNK_ID_BYTES] if description[_PHASE] & SHARD else b""
+def nonce_starts(descriptions: Sequence[bytes]) -> bytes:
+    """Return the parts of a batch's nonces that its descriptions dictate, one after the other."""
+    are_shards = descriptions[0][_PHASE] & SHARD
+    return b"".join([own[_PHASE + 1 : _PHASE + 1 + CHUNK_ID_BYTES] for own in descriptions]) if are_shards else b""
+
+
+def with_encoding(descriptions: Sequence[bytes], savings: Sequence[int], seals: bytes) -> Sequence[bytes]:
+    """Complete the descriptions of new blocks, now that they have been packed or encrypted."""
+    if not (seals or any(savings)):
+        return descriptions
+    rows = np.frombuffer(bytearray().join(descriptions), np.uint8).reshape(-1, _DESCRIPTION.size)
+    rows[:, _PHASE] |= np.array(savings, np.uint8) << _SAVING_SHIFT
+    if seals:
+        rows[:, -SEAL_BYTES:] = np.frombuffer(seals, np.uint8).reshape(-1, SEAL_BYTES)
+    completed: list[bytes] = np.frombuffer(rows, f"V{_DESCRIPTION.size}").tolist()
+    return completed
+
+
+def savings_in(descriptions: Sequence[bytes]) -> list[int]:
+    return [own[_PHASE] >> _SAVING_SHIFT & MAX_SAVING for own in descriptions]
 
 
 @with_c_version

@@ -34,7 +34,7 @@ def whole_copies(extents: ExtentMap, found: Iterable[tuple[Segment, Records]], s
             own[record.block_page] = start + record.segment_page * PAGE_BYTES, record.pages * PAGE_BYTES
             said = record.size_bytes, record.namespace + record.tenant, record.root, record.parent
             known = blocks.size[slot], blocks.tags.scope_at(slot), blocks.tags.root_at(slot), blocks.parent_key(slot)
-            if said == known and (runs := joined(own, record.size_bytes)):
+            if said == known and (runs := joined(own, record.stored_bytes)):
                 copies[slot] = Copy(record, runs)
     return copies
 

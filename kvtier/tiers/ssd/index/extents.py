@@ -25,7 +25,7 @@ from kvtier.policy.purge.coverage import covered_by, disown, only_present
 from kvtier.policy.purge.lineage import Lineage, Place
 from kvtier.policy.purge.rules import TargetIndex
 from kvtier.policy.reclaim import SegmentFacts
-from kvtier.tiers.ssd.format.records import Records
+from kvtier.tiers.ssd.format.records import SEAL_BYTES, Records, savings_in
 from kvtier.tiers.ssd.format.superblock import ENCRYPTED, Superblock
 from kvtier.tiers.ssd.index import stale
 
@@ -110,7 +110,7 @@ class ExtentMap(BlockLocations[Segment]):
 
     def runs_of(self, slots: Sequence[int]) -> Runs:
         """Return where these placed blocks lie, one after the other. Blocks that were put together are one run."""
-        offsets, lengths = pick(self._offset, slots), padded_sizes(self.blocks.sizes(slots))
+        offsets, lengths = pick(self._offset, slots), padded_sizes(self.blocks.stored_sizes(slots))
         if not self._split.keys().isdisjoint(slots):
             return merge(map(self._split.get, slots, zip(zip(offsets, lengths, strict=True))))
         if offsets and offsets == list(accumulate(lengths[:-1], initial=offsets[0])):
@@ -142,15 +142,20 @@ class ExtentMap(BlockLocations[Segment]):
         return self.by_segment(self._stored(among)).get(segment.number, [])
 
     def place(
-        self, slots: Sequence[int], extents: Sequence[Runs], checksums: Sequence[int], seals: Sequence[bytes]
+        self, slots: Sequence[int], extents: Sequence[Runs], checksums: Sequence[int], descriptions: Sequence[bytes]
     ) -> None:
-        """Record where each block's one valid copy is. Only an encrypted store has seals."""
+        """Record where each block's one valid copy is."""
         self._unplace_elsewhere(slots)
+        if (savings := savings_in(descriptions)) != pick(self.blocks.saving, slots):
+            self.unplace(slots)
+            self.blocks.resize(slots, savings)
+        seals = [description[-SEAL_BYTES:] for description in descriptions] if self.seals else ()
         self._describe(slots, self.locate(slots, extents), checksums, seals)
 
     def place_records(self, slots: Sequence[int], number: int, found: Records, split: dict[int, Runs]) -> None:
-        """Place blocks by their records in one segment. `split` has, by row, the extents of those with several."""
+        """Place new blocks by their records in one segment. `split` has, by row, the extents of those with several."""
         offsets = self._offsets(number, found)
+        scatter(self.blocks.saving, slots, found.savings().tolist())
         for row, extents in split.items():
             offsets[row] = extents[0][0]
         by_segment = self._locate(slots, offsets, {slots[row]: extents for row, extents in split.items()})

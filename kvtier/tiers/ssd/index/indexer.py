@@ -94,11 +94,9 @@ class RecordIndexer:
         if not copies:
             return
         extents, slots, records = self._extents, list(copies), [copy.record for copy in copies.values()]
-        described = Records.described([record.description() for record in records])
+        described = Records.described(descriptions := [record.description() for record in records])
         extents.blocks.tags.write(slots, self._retention.block_tags(described))
-        extents.place(
-            slots, [own.runs for own in copies.values()], [own.checksum for own in records], described.seals()
-        )
+        extents.place(slots, [own.runs for own in copies.values()], [own.checksum for own in records], descriptions)
         scatter(extents.moves, slots, [record.copy % MOVES for record in records])
         extents.join_chunks(slots, described)
         extents.blocks.written_elsewhere.update(slots)
@@ -119,7 +117,7 @@ class RecordIndexer:
             segment.stale += stale.of_records(found.pick(dead))
             found = found.pick(~dead)
         keys = found["key"].tolist()
-        special = found["pages"] != -(-found.numbers("size_bytes") // PAGE_BYTES)
+        special = found["pages"] != -(-found.stored_sizes() // PAGE_BYTES)
         if having(blocks.state, known := blocks.table.find_all(keys)):
             special |= (states := np.array(pick(blocks.state, known))) > 0
             unrecorded = np.isin(known, list(chain.from_iterable(extents.unrecorded.values()))) & (states == STORED)
@@ -155,14 +153,14 @@ class RecordIndexer:
             return ()
         offset = extents.layout.data_offset(segment.number) + record.segment_page * PAGE_BYTES
         runs: Runs = ((offset, record.pages * PAGE_BYTES),)
-        if runs[0][1] != round_up(record.size_bytes):
+        if runs[0][1] != round_up(record.stored_bytes):
             runs = self._assemble(segment, record, runs[0])
         born_ns = blocks.tags.born_ns[slot]
         if not runs or (state and record.born_ns < born_ns):
             return ()
         if state and (blocks.size[slot], born_ns) == (record.size_bytes, record.born_ns):
             if self._replaces(slot, record.copy % MOVES, runs[0][0]):
-                extents.place([slot], [runs], [record.checksum], [record.nonce + record.tag])
+                extents.place([slot], [runs], [record.checksum], [record.description()])
                 extents.moves[slot] = record.copy % MOVES
                 moved.append(slot)
             return ()
@@ -186,7 +184,7 @@ class RecordIndexer:
         parts = self._fragments.setdefault(copy, {})
         parts[record.block_page] = extent
         segment.fragments[copy] = note = stale.of_records(Records.described([record.description()]))
-        if not (runs := joined(parts, record.size_bytes)):
+        if not (runs := joined(parts, record.stored_bytes)):
             return ()
         del self._fragments[copy]
         for spanned in (self._extents.segment_at(offset) for offset, _ in runs):

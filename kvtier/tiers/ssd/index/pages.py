@@ -87,6 +87,8 @@ class IndexPages:
         """Return the records in these pages that are intact and plausible."""
         found = Records.decode(raw, page, self._layout.record_seed(segment))
         inside = found.numbers("segment_page") + found["pages"] <= self._layout.segment_bytes // PAGE_BYTES
+        if found.savings().any():
+            inside &= (found.savings() == 0) | (found.stored_sizes() < found["size_bytes"])
         return found.pick(inside & (found["size_bytes"] <= MAX_BLOCK_BYTES) & (found["born_ns"] <= LATEST_NS))
 
     async def write(self, segment: int, page: int, encoded: list[bytes]) -> bool:

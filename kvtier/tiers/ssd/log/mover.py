@@ -47,7 +47,7 @@ class BlockMover:
             slot = blocks.table.find(record.key)
             if blocks.live[slot] and self._describes(record, slot) and extents.residents(victim, [slot]):
                 batch[slot] = record
-                batch_bytes += record.size_bytes
+                batch_bytes += record.stored_bytes
             if batch_bytes >= _BATCH_BYTES:
                 yield batch
                 batch, batch_bytes = {}, 0
@@ -66,7 +66,7 @@ class BlockMover:
         """Moving part of a segment frees nothing, so the write budget must cover all that is left in it."""
         if (ledger := self._ledger) is None:
             return await self._move(batch, epoch, moved)
-        size_bytes = sum(round_up(record.size_bytes) for record in batch.values())
+        size_bytes = sum(round_up(record.stored_bytes) for record in batch.values())
         if not await ledger.secure(max(victim.live_bytes, size_bytes)):
             return False
         find, end_reservation = self._extents.blocks.table.find, ledger.set_aside(size_bytes)
@@ -78,7 +78,7 @@ class BlockMover:
 
     async def _move(self, batch: dict[int, Record], epoch: int, moved: list[Key]) -> bool:
         extents, slots = self._extents, list(batch)
-        sizes = [record.size_bytes for record in batch.values()]
+        sizes = [record.stored_bytes for record in batch.values()]
         # The buffers are not from the staging pool, since writers that wait for this segment may hold all of that.
         buffers = Arena(sum(map(round_up, sizes))).take(sizes)
         extents.blocks.pin(slots)
@@ -94,7 +94,8 @@ class BlockMover:
 
             source = buffers.pick(intact)
             keys, descriptions = [record.key for record in records], [record.description() for record in records]
-            copies = AppendBatch(moving, keys, descriptions, epoch, [next_move(record.copy) for record in records])
+            moves, checksums = [next_move(record.copy) for record in records], [record.checksum for record in records]
+            copies = AppendBatch(moving, keys, descriptions, epoch, moves, checksums)
             failed = await self.log.append(RECLAIM_STREAM, copies, source, self._flow, is_unchanged)
             moved += [key for p, key in enumerate(keys) if p not in failed]
             moved_bytes = sum(size for p, size in enumerate(source.sizes) if p not in failed)

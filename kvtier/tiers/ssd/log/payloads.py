@@ -7,15 +7,15 @@ import asyncio
 import errno
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvtier.columns import pick
 from kvtier.errors import Faults, Reason
 from kvtier.io.drive import Command, cut_commands
 from kvtier.io.health import MonitoredDrive
 from kvtier.io.slices import Slices
-from kvtier.keys import Key, fold_keys
+from kvtier.keys import Key
 from kvtier.memory.buffers import (
     MEMORY,
     PAGE_BYTES,
@@ -31,20 +31,14 @@ from kvtier.runtime import clock
 from kvtier.runtime.libc import MAX_RUNS
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.waiting import wait_uninterrupted
-from kvtier.runtime.workers import Workers, stays_on_the_loop
 from kvtier.settings import TransferSettings
 from kvtier.tiers.base import Links
-from kvtier.tiers.checksums import payload_checksums
+from kvtier.tiers.codec.batches import Codec, Encoding, stored_part
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.store.meter import WriteMeter
 from kvtier.transfer.flow import Flow
 from kvtier.transfer.link import Link
 from kvtier.transfer.window import InFlightWindow
-
-if TYPE_CHECKING:
-    from kvtier.tiers.cipher import Cipher
-
-T = TypeVar("T")
 
 WIDEST_BYTES = 64 << 20
 NARROWEST_BYTES = 4 << 20
@@ -73,8 +67,7 @@ class PayloadWrite:
             if whole is not runs:  # the rest of the last page holds bytes of an earlier block, maybe another tenant's
                 zero([(sum(runs[-1]), whole[-1][1] - runs[-1][1])])
         self.checksums: list[int] = []
-        self._payloads, self._source, self._flow = payloads, source, flow
-        self._seeds = fold_keys(keys)
+        self._payloads, self._keys, self._source, self._flow = payloads, keys, source, flow
         self._commands = payloads.plan(places, padded, payloads.writes)
 
     async def send(self, chosen: Callable[[int], bool], hint: int, handle: int) -> None:
@@ -85,7 +78,7 @@ class PayloadWrite:
             command.hint = hint
         slices = Slices(payloads.writes, payloads.drive.write, commands, self._source, self._flow)
         try:
-            self.checksums = self.checksums or await payloads.checksums(self._seeds, self._source, self._flow)
+            self.checksums = self.checksums or await payloads.codec.checksums(self._keys, self._source, self._flow)
         finally:
             try:
                 await slices.wait()
@@ -105,7 +98,7 @@ class SsdPayloads:
         self,
         drive: MonitoredDrive,
         extents: ExtentMap,
-        cpu: Workers,
+        codec: Codec,
         links: Links,
         meter: WriteMeter,
         max_bytes: int | None,
@@ -113,40 +106,44 @@ class SsdPayloads:
         """`max_bytes` is the drive's limit on a command. Keeping to it lets the parts of a large one run at once."""
         self.reads, self.writes = links
         self.commands = 0
-        self.drive, self.meter = drive, meter
-        self._extents, self._cpu, self._max_bytes = extents, cpu, max_bytes or WIDEST_BYTES
+        self.drive, self.meter, self.codec = drive, meter, codec
+        self._extents, self._max_bytes = extents, max_bytes or WIDEST_BYTES
 
-    async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None") -> Faults:
-        """Read, verify and decrypt pinned blocks. The buffer of one that fails or has left is zeroed."""
-        extents, asked = self._extents, dest
-        sizes, placed, present = extents.blocks.sizes(slots), extents.placed(slots), list(range(len(slots)))
+    async def read(self, slots: Sequence[int], dest: HostBuffers, flow: Flow, *, as_stored: bool = False) -> Faults:
+        """Read, verify and restore pinned blocks, or leave them `as_stored`. One that fails or has left is zeroed."""
+        extents, blocks, asked = self._extents, self._extents.blocks, dest
+        sizes = blocks.stored_sizes(slots) if as_stored else blocks.sizes(slots)
+        placed, present = extents.placed(slots), list(range(len(slots)))
         if not all(placed) or sizes != list(dest.sizes):
             present = [position for position in present if placed[position] and sizes[position] == dest.sizes[position]]
             slots, dest = [slots[position] for position in present], dest.pick(present)
-        expected = pick(extents.checksum, slots)
-        seals = [extents.seals[slot] for slot in slots] if extents.seals else []
-        commands = self.plan([extents.runs_of(slots)], _padded(dest), self.reads)
+        encoding = Encoding(
+            pick(extents.checksum, slots), [0] * len(slots) if as_stored else pick(blocks.saving, slots)
+        )
+        if extents.seals and not as_stored:
+            encoding = encoding._replace(seals=b"".join([extents.seals[slot] for slot in slots]))
+        stored = stored_part(dest, encoding.savings)
+        commands = self.plan([extents.runs_of(slots)], _padded(stored), self.reads)
         try:
             await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
-            checksums = await self.checksums(extents.blocks.table.folded(slots), dest, flow)
+            self.meter.note_errors(commands)
+            if failed := _faults(commands, stored.sizes, Reason.DAMAGED):
+                dest = dest.cut(0, len(slots))  # which withdraws an offer of delivery
+            names = partial(map, blocks.table.original_key, slots)
+            damaged = await self.codec.decode(blocks.table.folded(slots), names, encoding, dest, flow)
         except (asyncio.CancelledError, Exception):
             if not dest.padded and any(command.done_bytes for command in commands):
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
             raise
-        self.meter.note_errors(commands)
-        failed = _faults(commands, dest.sizes, Reason.DAMAGED)
-        if cipher is not None:
-            keys = list(map(extents.blocks.table.original_key, slots))
-            forged = await self.compute(cipher.decrypt, keys, seals, dest.runs, over=dest, flow=flow)
-            failed = dict.fromkeys(forged, Reason.DAMAGED) | failed
-        if checksums == expected and not failed and dest is asked:
+        if not (damaged or failed) and dest is asked:
             return {}
+        failed = dict.fromkeys(damaged, Reason.DAMAGED) | failed
         faults: Faults = dict.fromkeys(range(len(asked.sizes)), Reason.MISS)
         for at, position in enumerate(present):
-            if at in failed or checksums[at] != expected[at]:
+            if at in failed:
                 # The index does not follow a removed block, which may have been moved or erased since.
                 if slots[at] not in extents.blocks.table.hidden:
-                    faults[position] = failed.get(at, Reason.DAMAGED)
+                    faults[position] = failed[at]
             else:
                 del faults[position]
         for position in faults:
@@ -154,7 +151,7 @@ class SsdPayloads:
         return faults
 
     async def read_again(
-        self, slots: Sequence[int], dest: HostBuffers, flow: Flow, cipher: "Cipher | None", faults: Faults
+        self, slots: Sequence[int], dest: HostBuffers, flow: Flow, faults: Faults, *, as_stored: bool = False
     ) -> Faults:
         """Read the blocks that failed once more. Return those that fail again.
 
@@ -162,14 +159,12 @@ class SsdPayloads:
         """
         again: Faults = {}
         for position in faults:
-            if failed := await self.read([slots[position]], dest.pick([position]), flow, cipher):
+            if failed := await self.read([slots[position]], dest.pick([position]), flow, as_stored=as_stored):
                 again[position] = failed[0]
         # If the drive has gone out of service, the blocks may be intact when it comes back, so they only miss.
         return again if self.drive.in_service else dict.fromkeys(again, Reason.MISS)
 
-    async def read_headers(
-        self, keys: Sequence[Key], dest: HostBuffers, flow: Flow, cipher: "Cipher | None"
-    ) -> dict[Key, bytes]:
+    async def read_headers(self, keys: Sequence[Key], dest: HostBuffers, flow: Flow) -> dict[Key, bytes]:
         """Return the unverified start of each block that is placed, by way of buffers that all have that size."""
         extents, size_bytes = self._extents, dest.sizes[0]
         slots = extents.blocks.table.find_all(keys)
@@ -184,7 +179,7 @@ class SsdPayloads:
         for at, key in enumerate(placed):
             if at not in failed:
                 header = b"".join(MEMORY[start : start + length] for start, length in dest.runs[at])
-                headers[key] = cipher.decrypt_start(key, seals[at], header) if cipher else header
+                headers[key] = self.codec.decrypt_start(key, seals[at], header) if seals else header
         return headers
 
     async def sync(self) -> bool:
@@ -194,15 +189,6 @@ class SsdPayloads:
     async def discard(self, command: Command) -> None:
         await wait_uninterrupted(self.drive.discard([command]))
         self.meter.note_errors([command])
-
-    async def checksums(self, seeds: Sequence[int], blocks: HostBuffers, flow: Flow) -> list[int]:
-        return await self.compute(payload_checksums, seeds, blocks.runs, over=blocks, flow=flow)
-
-    async def compute(self, function: Callable[..., T], *arguments: Any, over: HostBuffers, flow: Flow) -> T:
-        """Make a pass over some blocks' bytes, on a thread if that is worth it."""
-        if stays_on_the_loop(sum(over.sizes), flow.size_bytes):
-            return function(*arguments)
-        return await self._cpu.run_uninterrupted(function, *arguments, keep=over)
 
     def plan(self, places: Sequence[Runs], memory: Sequence[Runs], queue: LinkQueue) -> list[Command]:
         """Cut a transfer into commands. Each costs the loop about 50 µs, so they are large unless others wait."""

@@ -5,7 +5,6 @@ that. A block counts as damaged only if it fails again with an up-to-date index,
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from kvtier.columns import fill, having
 from kvtier.errors import Faults, Reason
@@ -19,9 +18,6 @@ from kvtier.tiers.ssd.log.payloads import SsdPayloads
 from kvtier.tiers.ssd.sharing.retention import Retention
 from kvtier.transfer.flow import Flow
 
-if TYPE_CHECKING:
-    from kvtier.tiers.cipher import Cipher
-
 
 class LogReader:
     """Reads pinned blocks with retries, and drops from the index those that cannot be read."""
@@ -32,19 +28,18 @@ class LogReader:
         extents: ExtentMap,
         tailer: LogTailer,
         retention: Retention,
-        cipher: "Cipher | None",
     ) -> None:
         self._payloads, self._extents, self._tailer = payloads, extents, tailer
-        self._retention, self._cipher = retention, cipher
+        self._retention = retention
 
     async def read(self, slots: list[int], dest: HostBuffers, flow: Flow) -> Faults:
-        if faults := await self._payloads.read(slots, dest, flow, self._cipher):
+        if faults := await self._payloads.read(slots, dest, flow):
             if self._payloads.drive.in_service and self._retention.rule_store.is_known:
                 await self._tailer.refresh()
             await self._drop_expired_elsewhere([slots[position] for position in faults])
-            faults = await self._payloads.read_again(slots, dest, flow, self._cipher, faults)
+            faults = await self._payloads.read_again(slots, dest, flow, faults)
             if restored := await self._drop_or_restore(slots, faults):
-                again = await self._payloads.read_again(slots, dest, flow, self._cipher, restored)
+                again = await self._payloads.read_again(slots, dest, flow, restored)
                 self._drop_failed(slots, again)
                 faults = {position: reason for position, reason in faults.items() if position not in restored} | again
         fill(self._extents.unchecked, [s for p, s in enumerate(slots) if p not in faults] if faults else slots, 0)
@@ -52,12 +47,12 @@ class LogReader:
 
     async def read_headers(self, keys: Sequence[Key], dest: HostBuffers, flow: Flow) -> dict[Key, bytes]:
         """Read the start of each block. A failure drops nothing, since only a whole block can be verified."""
-        return await self._payloads.read_headers(keys, dest, flow, self._cipher)
+        return await self._payloads.read_headers(keys, dest, flow)
 
     async def read_to_move(self, slots: list[int], dest: HostBuffers, flow: Flow) -> Faults:
-        """Read blocks as they are stored, without decrypting them, from a segment that this process has locked."""
-        if faults := await self._payloads.read(slots, dest, flow, None):
-            faults = await self._payloads.read_again(slots, dest, flow, None, faults)
+        """Read blocks as they are stored, still packed and encrypted, from a segment that this process has locked."""
+        if faults := await self._payloads.read(slots, dest, flow, as_stored=True):
+            faults = await self._payloads.read_again(slots, dest, flow, faults, as_stored=True)
         self._drop_failed(slots, faults)
         return faults
 

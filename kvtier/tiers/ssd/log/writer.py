@@ -17,7 +17,7 @@ from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, padded_sizes
 from kvtier.policy.packing import BatchPacker
-from kvtier.tiers.ssd.format.records import MOVES, SEAL_BYTES, Entry, Records
+from kvtier.tiers.ssd.format.records import MOVES, Entry, Records
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.log.committer import RecordCommitter
@@ -40,11 +40,14 @@ class AppendBatch(NamedTuple):
     """The latest purge rule that is known not to cover them."""
     moves: Sequence[int] = ()
     """For reclaim's copies: how often each has been moved, this time included."""
+    checksums: Sequence[int] = ()
+    """If they are not known yet, they are computed while the drive writes."""
 
     def pick(self, positions: Sequence[int]) -> "AppendBatch":
         slots, keys = [self.slots[p] for p in positions], [self.keys[p] for p in positions]
         moves = self.moves and [self.moves[p] for p in positions]
-        return AppendBatch(slots, keys, [self.descriptions[p] for p in positions], self.epoch, moves)
+        checksums = self.checksums and [self.checksums[p] for p in positions]
+        return AppendBatch(slots, keys, [self.descriptions[p] for p in positions], self.epoch, moves, checksums)
 
 
 class _Purged(Exception):
@@ -110,6 +113,7 @@ class LogWriter:
             why_no_room = await self._streams.allocate(stream, packer, used)
             count = len(runs := packer.blocks)
             write = PayloadWrite(self._payloads, batch.keys[:count], runs, source.cut(0, count), flow)
+            write.checksums = list(batch.checksums[:count])
             # One segment after the other: on a handle, a segment starts only when the last one's payloads have landed.
             for opened in used.values():
                 if await opened.started():
@@ -158,8 +162,7 @@ class LogWriter:
 
     def _record(self, batch: AppendBatch, checksums: list[int], runs: list[Runs], used: dict[int, OpenSegment]) -> None:
         extents = self._extents
-        seals = [description[-SEAL_BYTES:] for description in batch.descriptions] if extents.seals else ()
-        extents.place(batch.slots, runs, checksums, seals)
+        extents.place(batch.slots, runs, checksums, batch.descriptions)
         scatter(extents.moves, batch.slots, moves := batch.moves or [0] * len(batch.slots))
         entries: list[Entry] = list(zip(batch.descriptions, checksums, (own[0] for own in runs), repeat(0), moves))
         slots = list(batch.slots)
