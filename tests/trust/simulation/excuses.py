@@ -41,10 +41,8 @@ class Excuses:
             dropping.pop()
 
         def watched_victim(pool):
-            """An idle process may not learn of it, and then takes a later put of those blocks for done."""
             if victim := lock_victim(pool):
                 evicted(pool._extents.blocks, pool._extents.residents(victim, victim.members))
-                model.excuse_all()
             return victim
 
         def watched_admit(blocks, slots, *others):
