@@ -9,7 +9,7 @@ from kvtier.tiers.ssd.format.records import is_later, next_move
 from kvtier.tiers.ssd.index.board_view import BoardView
 from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
-from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_tier, put, settled, ssd_cache, until
+from tests.support.blocks import KIB, MIB, chain, get, on_disk, open_tier, prefilled, put, settled, ssd_cache, until
 
 
 def home(cache, keys):
@@ -227,10 +227,8 @@ async def test_an_open_that_reads_both_copies_of_the_rules_as_they_are_written_l
 
 
 async def test_an_idle_process_puts_again_what_another_has_written_over(store):
-    keys = chain("a", 4)
+    await prefilled(store, 2 * MIB, [keys := chain("a", 4)])
     async with ssd_cache(store, 2 * MIB) as idle, ssd_cache(store, 2 * MIB) as busy:
-        await put(idle, keys)
-        await idle.flush()
         for name in range(40):
             await put(busy, chain(name, 8))
         assert await busy.flush() and not on_disk(store, keys) and idle.lookup(keys) == 4
