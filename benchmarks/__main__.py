@@ -16,6 +16,7 @@ import click
 from benchmarks import PURE_VARIABLE, environment, harness, plot, release, report, traces
 from benchmarks.memory import half_bytes
 from benchmarks.plan import BLOCK_SIZES, ROUNDS, Plan
+from benchmarks.real_kv import real_kv
 from kvtier.errors import KVTierError
 from kvtier.settings.units import KIB, format_size, parse_size
 
@@ -84,6 +85,8 @@ def _check(plan: Plan) -> None:
 def _measure(plan: Plan, out: Path, pure: bool) -> Path:
     python = environment.python_with_peers() if plan.peers else sys.executable
     release.build()
+    if "real" in plan.suites:
+        real_kv(0)  # now, since the measuring process may not download the model
     variables = environment.variables() | {PURE_VARIABLE: "1" if pure else ""}
     # The last results stay until there are new ones.
     (path := out / "results.partial.json").unlink(missing_ok=True)

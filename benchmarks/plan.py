@@ -10,6 +10,7 @@ from kvtier.settings.units import KIB, MIB
 BLOCK_SIZES = (16 * KIB, 192 * KIB, 2 * MIB, 32 * MIB)
 ROUNDS = {
     "throughput": 8,
+    "real": 3,
     "first": 5,
     "short": 5,
     "latency": 3,

@@ -3,19 +3,26 @@
 import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks import checks
 from benchmarks.contenders.base import Batch, Store
 from benchmarks.memory import Arena, Chain, in_calls
 from benchmarks.plan import Figures
-from kvtier.settings.units import KIB, MIB
+from kvtier.settings.units import GIB, KIB, MIB
 
 CALL_BLOCKS, CALL_BYTES = 512, 256 * MIB
 SCATTERED_UP_TO_BYTES = 16 * KIB
 WARM_UP_BYTES, MAX_WARM_UP_BLOCKS = 4 * MIB, 16
 _PAYLOAD_SHARE = 0.9
 """At least this much of what a log writes is payloads."""
+
+
+@dataclass
+class PutWatch(checks.Stopwatch):
+    """On a drive with a volatile cache, the flush can be most of a put's time."""
+
+    flush: checks.Stopwatch = field(default_factory=checks.Stopwatch)
 
 
 @dataclass(frozen=True)
@@ -58,14 +65,17 @@ async def warm_up(store: Store, work: Work) -> None:
 async def durable_put(
     store: Store, batches: Sequence[Batch], *, replacing: Sequence[Batch] = (), lead_in: Sequence[Batch] = ()
 ) -> checks.Stopwatch:
-    """The lead-in is put just before the clock starts."""
+    """The lead-in is put just before the clock starts, and flushed with the rest."""
     gc.collect()
-    if lead_in:
-        await _put(store, lead_in)
-    with checks.Stopwatch() as watch:
+    for batch in lead_in:
+        await store.put(batch)
+    with PutWatch() as watch:
         if replacing:
             await store.remove(replacing)
-        await _put(store, batches)
+        for batch in batches:
+            await store.put(batch)
+        with watch.flush:
+            await store.sync()
     return watch
 
 
@@ -98,10 +108,6 @@ async def cold_get(
 
 def rates(watches: dict[str, checks.Stopwatch], size_bytes: int) -> Figures:
     speeds = {f"{name} GiB/s": watch.gib_per_s(size_bytes) for name, watch in watches.items()}
+    if isinstance(put := watches.get("put"), PutWatch):
+        speeds["unflushed put GiB/s"] = size_bytes / GIB / (put.wall_s - put.flush.wall_s)
     return speeds | {f"{name} CPU s/GiB": watch.cpu_s_per_gib(size_bytes) for name, watch in watches.items()}
-
-
-async def _put(store: Store, batches: Sequence[Batch]) -> None:
-    for batch in batches:
-        await store.put(batch)
-    await store.sync()

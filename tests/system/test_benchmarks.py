@@ -74,6 +74,7 @@ def test_a_filter_that_matches_nothing_leaves_the_last_results(tmp_path):
         ("stalls", "kvtier", "192"),
         ("scaling", "1x", "blocks|tenants"),
         ("steady", "zero_copy", ""),
+        ("real", "compression on", "2 MiB"),
         ("first", "default", ""),
         ("short", "default", "16"),
         ("shared", "default", ""),
