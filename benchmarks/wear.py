@@ -1,4 +1,4 @@
-"""The figures of docs/wear.md: each strategy on an FDP drive, with one worker and decode blocks."""
+"""The figures of docs/wear.md: each strategy on an FDP drive, with one worker, decode blocks and no packing."""
 
 import math
 import statistics
@@ -31,7 +31,7 @@ def main(sources):
         drive = SimDrive.sized(
             trace, layout, math.ceil(share * trace.unique_blocks / FILL) * layout.chunk_bytes, None, FILL
         )
-        results = WearStudy(trace, layout, POLICIES[policy], drive, cases.values()).run()
+        results = WearStudy(trace, layout, layout, POLICIES[policy], drive, cases.values()).run()
         found = {name: results[case] for name, case in cases.items()}
         for name, wear in found.items():
             relative[name].append(wear.nand_bytes_per_token / found[DEFAULT].nand_bytes_per_token)

@@ -12,7 +12,7 @@ import click
 
 from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import PathOption, Quantity, json_option
-from kvtier.cli.common.replay import TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
+from kvtier.cli.common.replay import PACKING, TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
 from kvtier.errors import KVTierError, explained
 from kvtier.eviction import POLICIES
 from kvtier.settings.kinds import MAX_CAPACITY_BYTES, MAX_DRIVES
@@ -54,6 +54,7 @@ _TYPES: dict[str, Any] = {
     ),
     "rate": Quantity("rate", parse_rate, lambda rate: 0 < rate <= 1 << 60, "above 0, and at most 1024PiB/s"),
     "time": Quantity("time", parse_seconds, lambda seconds: seconds < 1, "under 1s. Write it like '2ms'"),
+    "packing": PACKING,
     "host": click.Choice(["private", "pool"], case_sensitive=False),
     "policy": click.Choice(list(POLICIES), case_sensitive=False),
 }

@@ -8,12 +8,12 @@ import click
 
 from kvtier.cli.common.model import takes_model
 from kvtier.cli.common.options import Quantity, echo_result, json_option
-from kvtier.cli.common.replay import TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
+from kvtier.cli.common.replay import PACKING, TRACE_HELP, chunk_option, in_cache_chunks, progress, takes_trace
 from kvtier.eviction import POLICIES
 from kvtier.placement import STRATEGIES
 from kvtier.settings.units import MIB, YEAR_S, format_duration, format_size, parse_size
 from kvtier.tools.sim.log import DEFAULT_PLACEMENT
-from kvtier.tools.sizing.blocks import ReplicaLayout
+from kvtier.tools.sizing.blocks import PACKING_RATIO, ReplicaLayout, describe_packing, packing_json
 from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.trace import Trace
 from kvtier.tools.wear.drive import SimDrive
@@ -38,6 +38,13 @@ def _parse_percent(text: str) -> float:
 @takes_trace
 @takes_model
 @chunk_option
+@click.option(
+    "--packing",
+    type=PACKING,
+    default=PACKING_RATIO,
+    show_default=True,
+    help="How many times packing shrinks bfloat16 KV. 1 or off for none.",
+)
 @click.option("--policy", type=click.Choice(list(POLICIES), case_sensitive=False), default="arc", show_default=True)
 @click.option(
     "--drive",
@@ -76,8 +83,9 @@ def wear(trace: Trace, model: ModelSize, chunk_tokens: int | None, policy: str, 
     if sized_to_trace and click.get_current_context().params["requests"] is None:
         trace = truncated(trace)
     layout = ReplicaLayout(model, trace.block_tokens)
-    drive = SimDrive.sized(trace, layout, **options)
-    study = WearStudy(trace, layout, POLICIES[policy], drive, selected)
+    stored = layout.packed(options.pop("packing"))
+    drive = SimDrive.sized(trace, stored, **options)
+    study = WearStudy(trace, layout, stored, POLICIES[policy], drive, selected)
     with progress(len(study), "Replaying") as advance:
         rows = study.run(advance)
     share = drive.store_bytes / study.distinct_bytes
@@ -94,6 +102,8 @@ def wear(trace: Trace, model: ModelSize, chunk_tokens: int | None, policy: str, 
         "model": model.as_json(),
         "policy": policy,
         "block_bytes": layout.largest_block_bytes,
+        "stored_block_bytes": stored.largest_block_bytes,
+        "packing": packing_json(layout, stored),
         "drive": asdict(drive),
         "store_share_of_blocks": share,
         "warm_up_requests": study.load.warm_up,
@@ -101,18 +111,20 @@ def wear(trace: Trace, model: ModelSize, chunk_tokens: int | None, policy: str, 
         "notes": notes,
         "runs": [case._asdict() | asdict(found) for case, found in rows.items()],
     }
-    echo_result(as_json, report, "\n".join(_heading(report, drive, model) + _table(report) + _ending(report)))
+    heading = _heading(report, drive, model, describe_packing(layout, stored))
+    echo_result(as_json, report, "\n".join(heading + _table(report) + _ending(report)))
 
 
-def _heading(report: dict[str, Any], drive: SimDrive, model: ModelSize) -> list[str]:
+def _heading(report: dict[str, Any], drive: SimDrive, model: ModelSize, packing: str) -> list[str]:
     at_most = "up to " * bool(model.window_bytes or model.state_bytes)
     cut = f"Only its first {report['requests']:,} requests are used, to be quick. --requests or --drive takes more."
     return [
         f"Simulated wear of {report['trace']}, under {report['policy']}.",
         *[cut] * bool(report["requests_left_out"]),
         f"Model: {model}, so {at_most}{format_size(report['block_bytes'])} a block.",
+        f"Packing: {packing}",
         f"Drive: {format_size(drive.capacity_bytes)}, in reclaim units of {format_size(drive.unit_bytes)} "
-        f"({drive.unit_bytes / report['block_bytes']:,.0f} blocks), with {drive.handles} handles, "
+        f"({drive.unit_bytes / report['stored_block_bytes']:,.0f} blocks), with {drive.handles} handles, "
         f"{100 * drive.over_provisioning:g}% spare flash and {drive.cycles:,} erase cycles.",
         f"Store: {100 * drive.fill:g}% of it, or {report['store_share_of_blocks']:.0%} of the trace's distinct blocks.",
         f"Measured over {report['measured_requests']:,} requests, after {report['warm_up_requests']:,} to warm up.",

@@ -267,6 +267,14 @@ def test_ranks_each_bring_their_memory_and_share_the_store(doctor, tmp_path, sto
     assert one["ssd"] == two["ssd"] and 32 * MIB < one["ssd"]["size_bytes"] < 64 * MIB
 
 
+def test_a_store_holds_more_bfloat16_unless_compression_is_off(doctor, store):
+    tiers = {"host": {"capacity": "1GiB"}, "ssd": {"path": store, "capacity": "64MiB"}}
+    model = "--json", "--layers=1", "--kv-heads=2", "--head-dim=256"
+    packed, raw = (json.loads(doctor(*model, compression=mode, **tiers).stdout)["room"] for mode in ("on", "off"))
+    assert packed["host"] == raw["host"] and (packed["ssd"]["packing_ratio"], raw["ssd"]["packing_ratio"]) == (1.39, 1)
+    assert packed["ssd"]["tokens"] / raw["ssd"]["tokens"] == pytest.approx(1.39, rel=0.02)
+
+
 def test_a_checkpoint_that_does_not_fit_warns_and_a_chunk_that_does_not_suit_fails(doctor, tmp_path):
     found = checks(doctor(*hybrid(tmp_path)[1], host={"capacity": "64KiB"}))["host room"]
     assert found["status"] == "warn" and "windows and states" in found["found"] and "2 times" in found["fix"]

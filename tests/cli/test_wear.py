@@ -12,7 +12,7 @@ from kvtier.tools.traces.trace import TraceBuilder
 from kvtier.tools.wear.study import WearStudy
 from kvtier.tools.wear.workload import LoopedTrace, conversations
 
-MODEL = "--layers 4 --kv-heads 4 --head-dim 64"
+MODEL = "--layers 4 --kv-heads 4 --head-dim 64 --packing off"
 ONE_ROW = "--store fdp --placement lifetime --workers 1 --no-decode"
 
 
@@ -53,6 +53,17 @@ def test_new_blocks_alone_wear_just_what_is_written(tmp_path):
     assert prefill["nand_bytes_per_token"] == 4096
     assert decode["nand_bytes_per_token"] == pytest.approx(4096 * 10 / 8 * decode["total_amplification"])
     assert prefill["life_years"] * 365 * 86400 == pytest.approx(1100 * 3000 / (101 * 8 / 100))
+
+
+def test_packed_blocks_wear_by_their_stored_size(tmp_path):
+    command = (
+        f"wear {trace_file(tmp_path / 'trace', 101)} {MODEL.removesuffix('--packing off')} {ONE_ROW} --store slots"
+    )
+    for options, ratio in ("", 1.39), ("--packing 1.6", 1.6), ("--dtype float16", 1):
+        found = json.loads(CliRunner().invoke(main, f"{command} {options} --json".split()).stdout)
+        put = [row["nand_bytes_per_token"] / row["total_amplification"] for row in found["runs"]]
+        assert put == pytest.approx([4096 / ratio] * 2, rel=0.002) and found["packing"]["ratio"] == ratio
+    assert "shrink 1.39 times, so a chunk, of 1 MiB, is stored in 736 KiB" in CliRunner().invoke(main, command).stdout
 
 
 def test_a_recordings_own_decode_blocks_are_put_once_and_only_with_decode(tmp_path):

@@ -9,9 +9,11 @@ from typing import Any
 
 import click
 
+from kvtier.cli.common.options import Quantity
 from kvtier.errors import KVTierError
 from kvtier.tools.plan.traffic import in_chunks
 from kvtier.tools.sim.replay import Progress
+from kvtier.tools.sizing.blocks import MAX_PACKING_RATIO
 from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.generators import GENERATORS
 from kvtier.tools.traces.reader import load
@@ -29,6 +31,18 @@ chunk_option = click.option(
     type=click.IntRange(1, 1 << 20),
     metavar="N",
     help="The cache's chunk, a multiple of the trace's block.  [default: one block, or the least that suits the model]",
+)
+
+
+def _packing_ratio(text: str) -> float:
+    try:
+        return 1.0 if str(text).lower() == "off" else float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither a ratio, such as 1.39, nor off") from None
+
+
+PACKING = Quantity(
+    "ratio", _packing_ratio, lambda ratio: 1 <= ratio <= MAX_PACKING_RATIO, f"off, or from 1 to {MAX_PACKING_RATIO}"
 )
 
 

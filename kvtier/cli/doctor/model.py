@@ -6,11 +6,13 @@ from typing import Self
 from kvtier.cli.doctor.check import Diagnosis
 from kvtier.cli.doctor.drives import PlannedDrive, planned_drives
 from kvtier.errors import KVTierError
+from kvtier.policy.compression import PACKED_DTYPE, Compression
 from kvtier.policy.reclaim import live_capacity_bytes
 from kvtier.settings import Settings
 from kvtier.settings.units import format_size
+from kvtier.tiers.packing import VECTORS
 from kvtier.tiers.ssd.format.superblock import Superblock
-from kvtier.tools.sizing.blocks import ReplicaLayout, writers
+from kvtier.tools.sizing.blocks import PACKING_RATIO, ReplicaLayout, writers
 from kvtier.tools.sizing.model import ModelSize
 
 
@@ -26,12 +28,15 @@ class TierFit:
     checkpoint_bytes: int
     """The windows and states at the end of one conversation."""
     conversation_bytes: int
+    packing_ratio: float
+    """How many times bfloat16 is taken to shrink in the tier. The sizes are those that it stores."""
 
     @classmethod
     def of(cls, size_bytes: int, blocks: ReplicaLayout, chunks: int) -> Self:
         tokens = size_bytes // blocks.chunk_bytes * blocks.chunk_tokens if blocks.rows else None
         each_bytes = blocks.prefix_bytes(chunks)
-        return cls(size_bytes, tokens, size_bytes // each_bytes, blocks.checkpoint_bytes(chunks), each_bytes)
+        checkpoint_bytes = blocks.checkpoint_bytes(chunks)
+        return cls(size_bytes, tokens, size_bytes // each_bytes, checkpoint_bytes, each_bytes, blocks.packing_ratio)
 
 
 def check_model(
@@ -50,7 +55,9 @@ def check_model(
         tiers["host"] = settings.host.capacity, ReplicaLayout(model, chunk_tokens, writers(model, ranks))
     if settings.ssd and (layouts := list(filter(None, map(_store_layout, planned_drives(settings.ssd))))):
         size_bytes = sum(max(live_capacity_bytes(own.segments, own.segment_bytes), 0) for own in layouts)
-        tiers["ssd"] = size_bytes, ReplicaLayout(model, chunk_tokens, writers(model, ranks))
+        packs = Compression(settings.compression, 1).packs(PACKED_DTYPE, 0, has_vectors=VECTORS is not None)
+        ratio = PACKING_RATIO if packs else 1
+        tiers["ssd"] = size_bytes, ReplicaLayout(model, chunk_tokens, writers(model, ranks)).packed(ratio)
     chunks = -(-conversation_tokens // chunk_tokens)
     rooms = {name: TierFit.of(size, blocks, chunks) for name, (size, blocks) in tiers.items()}
     checks = [Diagnosis("model", "ok", " ".join((f"{model}.", *model.notes)))]
@@ -68,7 +75,8 @@ def _diagnosis(tier: str, room: TierFit, tokens: int) -> Diagnosis:
         rows = f"the rows of {room.tokens:,} tokens, or " if room.tokens else ""
         count = f"{room.conversations:,} conversation{'s' * (room.conversations > 1)}"
         checkpoint = ", each with one checkpoint" if room.checkpoint_bytes else ""
-        return Diagnosis(name, "ok", f"{size} holds {rows}{count} of {tokens:,} tokens{checkpoint}.")
+        packed = f", if packing shrinks bfloat16 {room.packing_ratio:g} times" if room.packing_ratio > 1 else ""
+        return Diagnosis(name, "ok", f"{size} holds {rows}{count} of {tokens:,} tokens{checkpoint}{packed}.")
     if room.checkpoint_bytes > room.size_bytes:
         found = (
             f"The windows and states of a conversation of {tokens:,} tokens take {format_size(room.checkpoint_bytes)}, "

@@ -9,8 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from kvtier.errors import KVTierError
 from kvtier.settings.units import GIB, TIB, exact_size
+from kvtier.tools.sizing.blocks import PACKING_RATIO
 
-ValueKind = Literal["count", "drives", "spares", "number", "share", "price", "size", "rate", "time", "policy", "host"]
+ValueKind = Literal[
+    "count", "drives", "spares", "number", "share", "price", "size", "rate", "time", "policy", "host", "packing"
+]
 
 
 class OptionSpec(NamedTuple):
@@ -29,7 +32,7 @@ class OptionSpec(NamedTuple):
             return size + "/s" * (self.kind == "rate") if value else "0"
         if self.kind == "time":
             return f"{value * 1e3:g}ms"
-        return f"{value:g}" if self.kind in ("number", "share", "price") else str(value)
+        return f"{value:g}" if self.kind in ("number", "share", "price", "packing") else str(value)
 
 
 def _option(default: Any, flag: str, kind: ValueKind, meaning: str) -> Any:
@@ -63,6 +66,9 @@ class Assumptions:
     ram_price_per_gib: float = _option(8.0, "--ram-price", "price", "Dollars for a GiB of RAM.")
     drive_price_per_tb: float = _option(200.0, "--drive-price", "price", "Dollars for a TB of flash.")
     policy: str = _option("arc", "--policy", "policy", "The eviction policy of each local tier.")
+    bfloat16_packing: float = _option(
+        PACKING_RATIO, "--packing", "packing", "How many times packing shrinks bfloat16 KV. 1 or off for none."
+    )
     nodes: int = _option(1, "--nodes", "count", "Nodes, each with as much traffic as the trace. Several share a tier.")
     affinity: float = _option(
         0.9, "--affinity", "share", "The share of requests that go to their conversation's node. The rest go to any."

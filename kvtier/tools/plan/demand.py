@@ -25,7 +25,7 @@ class Demand:
 
 
 def demand(trace: Trace, layout: ReplicaLayout, min_tokens: int = 0) -> Demand:
-    """Return the demand of the prompts that have at least `min_tokens`. Only a hybrid model's takes a replay."""
+    """Return the demand of the prompts of at least `min_tokens`, in the layout's sizes. A hybrid's takes a replay."""
     admitted = trace.lengths * trace.block_tokens >= min_tokens
     rows_bytes = distinct_tokens(trace, min_tokens) // trace.block_tokens * layout.chunk_bytes
     if not layout.sides:

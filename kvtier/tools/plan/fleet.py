@@ -57,14 +57,14 @@ class FleetModel:
         self.common_share = trace.token_share(self._common[trace.blocks].astype(np.int64))
         """The share of the input tokens that lie in popular prefixes."""
         admitted_blocks = np.unique(trace.blocks[np.repeat(self._admitted, trace.lengths)])
-        self.admitted_bytes = int(self._copies[admitted_blocks].sum()) * node.layout.chunk_bytes
+        self.admitted_bytes = int(self._copies[admitted_blocks].sum()) * node.stored.chunk_bytes
         """What a shared tier that never evicts would come to hold."""
         self._sides = node.layout.sides
         if self._sides and min_tokens:
-            self.admitted_bytes += node.assumed.nodes * demand(trace, node.layout, min_tokens).checkpoint_bytes
+            self.admitted_bytes += node.assumed.nodes * demand(trace, node.stored, min_tokens).checkpoint_bytes
         # Block numbers stand for the rows. Each side's blocks have the same numbers again, in a further range.
-        sizes = [node.layout.chunk_bytes, *(side.size_bytes for side in self._sides)]
-        self._sizes = np.repeat(sizes, len(self._common))
+        sizes = [[layout.chunk_bytes, *layout.side_bytes] for layout in (node.layout, node.stored)]
+        self._sizes = np.repeat(sizes, len(self._common), axis=1)  # indexed by [raw or stored, block]
 
     def routed(self) -> Trace:
         """Return the trace that one node receives.
@@ -84,11 +84,12 @@ class FleetModel:
         computed it.
         """
         trace, nodes, kinds = self._trace, self._node.assumed.nodes, 1 + len(self._sides)
-        servers = _SharedLru(size_bytes, np.tile(self._copies, kinds) * self._sizes, len(trace))
+        servers = _SharedLru(size_bytes, np.tile(self._copies, kinds) * self._sizes[1], len(trace))
         common, ranges = np.tile(self._common, kinds), np.arange(kinds)[:, None] * len(self._common)
         # The first node to need a popular prefix computes it for the others. This node is first once in `nodes` times.
         first = np.random.default_rng(1).integers(nodes, size=len(trace)) == 0
-        (served, read_bytes, written_bytes), filled_s = np.zeros((3, len(trace)), np.int64), None
+        served, filled_s = np.zeros(len(trace), np.int64), None
+        read_bytes, written_bytes = np.zeros((2, 2, len(trace)), np.int64)  # indexed by [raw or stored, request]
         requests = zip(trace.requests(), local.served.sum(axis=1).tolist(), strict=True)
         for number, (chain, had) in enumerate(requests):
             blocks, admitted = chain + ranges, self._admitted[number]  # indexed by [rows or side, position]
@@ -96,17 +97,19 @@ class FleetModel:
             matched = had + int(np.argmin(np.append(held[0, had:], False)))
             end = self._last_hit(held, had, had + self._loaded(had, self._last_hit(held, had, matched)))
             used = self._needed(blocks.shape, had, end)
-            served[number], read_bytes[number] = end - had, self._sizes[blocks[used]].sum()
+            served[number], read_bytes[:, number] = end - had, self._sizes[:, blocks[used]].sum(axis=1)
             if admitted:  # a put also refreshes the blocks that the servers have already
                 used |= self._put(blocks.shape, end, matched)
-                written_bytes[number] = self._sizes[blocks[used & ~held]].sum()
+                written_bytes[:, number] = self._sizes[:, blocks[used & ~held]].sum(axis=1)
             if servers.use(blocks[used], number) and filled_s is None:
                 filled_s = float(trace.arrival_s[number])
         return ReplayResult(
             [*local.specs, self._kind],
             np.column_stack((local.served, served)),
-            np.column_stack((local.read_bytes, read_bytes)),
-            np.column_stack((local.written_bytes, written_bytes)),
+            np.column_stack((local.read_bytes, read_bytes[0])),
+            np.column_stack((local.written_bytes, written_bytes[0])),
+            np.column_stack((local.stored_read_bytes, read_bytes[1])),
+            np.column_stack((local.stored_written_bytes, written_bytes[1])),
             local.rewritten_bytes,
             [*local.filled_s, filled_s],
         )

@@ -27,13 +27,15 @@ class LinkSpec:
     """One direction of a bus, a drive or a network."""
 
     copies: int
-    """How many times each stored byte crosses it. Ranks that share one stored copy each load their own."""
+    """How many times each byte crosses it. Ranks that share one stored copy each load their own."""
     bytes_per_s: int
     """The bandwidth that the whole node has."""
     request_bytes_per_s: int
     """The bandwidth that a single request can use."""
     latency_s: float = 0.0
     carries_reclaim: bool = False
+    is_packed: bool = False
+    """Whether blocks cross it at their stored size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,7 @@ class TierSpec:
     name: str
     """The name of the tier's section in the settings."""
     copies: int
-    """How many times the tier holds each stored byte."""
+    """How many times the tier holds each byte."""
     max_bytes: int
     processes: int
     """The number of processes among which the tier is split. The settings give the size of one part."""
@@ -72,7 +74,8 @@ class NodeSpec:
     """One node's tiers, links and prefill speed, for one model.
 
     The model's replicas on the node are taken to pool their caches, as if each request went to the replica that has its
-    prefix. Bytes are counted as flash stores them, and each tier and link has some `copies` of those.
+    prefix. Bytes are counted as often as flash stores them, and each tier and link has some `copies` of those. Flash,
+    the shared tier and their links have the sizes in `stored`, and the others those in `layout`.
     """
 
     def __init__(self, model: ModelSize, assumed: Assumptions, chunk_tokens: int) -> None:
@@ -81,6 +84,7 @@ class NodeSpec:
         self._writers = writers(model, assumed.tensor_parallel)
         self.layout = ReplicaLayout(model, chunk_tokens, self._writers)
         self.layout.join_states()
+        self.stored = self.layout.packed(assumed.bfloat16_packing)
         copies = assumed.tensor_parallel // self._writers
         if (block_bytes := self.layout.largest_block_bytes) > _LARGEST_REPLAYED_BYTES:
             raise KVTierError(
@@ -96,8 +100,10 @@ class NodeSpec:
         self.links = {
             "to_gpu": bus,
             "from_gpu": bus,
-            "ssd_read": LinkSpec(copies, read_rate, read_rate, assumed.read_latency_s, True),
-            "ssd_write": LinkSpec(1, write_rate, write_rate, 0.0, True),
+            "ssd_read": LinkSpec(
+                copies, read_rate, read_rate, assumed.read_latency_s, carries_reclaim=True, is_packed=True
+            ),
+            "ssd_write": LinkSpec(1, write_rate, write_rate, carries_reclaim=True, is_packed=True),
         }
         hours = assumed.years * YEAR_S / 3600
         self.tiers = (
@@ -127,8 +133,8 @@ class NodeSpec:
         if assumed.nodes > 1:
             network = assumed.network_bytes_per_s
             request_speed = min(network, assumed.tensor_parallel * valkey.CLIENT_BYTES_PER_S)
-            self.links["shared_read"] = LinkSpec(copies, network, request_speed, valkey.LATENCY_S)
-            self.links["shared_write"] = LinkSpec(1, network, request_speed)
+            self.links["shared_read"] = LinkSpec(copies, network, request_speed, valkey.LATENCY_S, is_packed=True)
+            self.links["shared_write"] = LinkSpec(1, network, request_speed, is_packed=True)
             price_per_byte = (1 + assumed.shared_replicas) / assumed.nodes / GIB * assumed.ram_price_per_gib / hours
             self.shared = TierSpec(
                 "shared",
@@ -144,38 +150,50 @@ class NodeSpec:
 
     def maxmemory_bytes(self, size_bytes: int) -> int:
         """Return the `maxmemory` that the primaries need together, to hold `size_bytes` of unbroken prefixes."""
-        part_bytes = -(-self.layout.largest_block_bytes // self._writers)
+        part_bytes = -(-self.stored.largest_block_bytes // self._writers)
         return math.ceil(size_bytes * valkey.stored_bytes(part_bytes) / part_bytes / valkey.WHOLE_SHARE)
 
     def build(self, spec: TierSpec, size_bytes: int, policy: Policy) -> SimTier:
         """Return a simulated tier of this size."""
         if spec.rated_bytes_per_day:
-            return LogTier(size_bytes, policy)
+            return LogTier(size_bytes, policy, savings=self.stored.savings)
         chunk_bytes = self.layout.chunk_bytes
         return SimMemory(size_bytes // (spec.copies * chunk_bytes), policy, chunk_bytes)
 
+    def layout_on(self, name: str) -> ReplicaLayout:
+        """Return the sizes with which blocks cross a link."""
+        return self.stored if self.links[name].is_packed else self.layout
+
     def link_s(self, name: str, size_bytes: int) -> float:
-        """Return how long these stored bytes take to cross a link that nothing else is using."""
+        """Return how long these bytes take to cross a link that nothing else is using."""
         link = self.links[name]
         return link.latency_s + size_bytes * link.copies / link.request_bytes_per_s if size_bytes else 0.0
 
     def load_s(self, links: Iterable[str], tokens: int) -> float:
         """Return how long a prefix and its checkpoint take to cross `links`. Links overlap, so the slowest decides."""
         chunks = tokens / self.chunk_tokens
-        size_bytes = round(chunks * self.layout.chunk_bytes) + self.layout.checkpoint_bytes(math.ceil(chunks))
-        return max((self.link_s(name, size_bytes) for name in links), default=0.0)
+        return max((self._prefix_s(name, chunks, math.ceil(chunks)) for name in links), default=0.0)
 
     def worth_loading(self, first: int, stretches: Sequence[Stretch]) -> int:
         """Return the position up to which these rows, with a checkpoint, load sooner than they are recomputed."""
-        last = stretches[-1:] if self.layout.sides else ()
-        checkpoint = [own._replace(size_bytes=self.layout.checkpoint_bytes(own.stop)) for own in last]
-        return worth_loading(first, stretches, self.prefill, self.chunk_tokens, self.link_s, None, checkpoint).stop
+        checkpoint = [own._replace(size_bytes=0) for own in stretches[-1:] if self.layout.sides]
+        ends = {name: own.stop for own in checkpoint for name in own.links}
+
+        def load_s(name: str, rows_bytes: int) -> float:
+            return self._prefix_s(name, rows_bytes / self.layout.chunk_bytes, ends.get(name, 0))
+
+        return worth_loading(first, stretches, self.prefill, self.chunk_tokens, load_s, None, checkpoint).stop
 
     def break_even_tokens(self, spec: TierSpec) -> int | None:
         """Return the shortest prefix, in whole chunks, that loads from this tier sooner than it is recomputed."""
         lengths = range(self.chunk_tokens, _MAX_PREFIX_TOKENS, self.chunk_tokens)
         at = bisect_left(lengths, True, key=lambda n: self.load_s(spec.reads, n) < self.prefill.estimate_s(0, n))
         return lengths[at] if at < len(lengths) else None
+
+    def _prefix_s(self, name: str, chunks: float, end: int) -> float:
+        """Return how long so many chunks take to cross a link, with the checkpoint at position `end`."""
+        layout = self.layout_on(name)
+        return self.link_s(name, round(chunks * layout.chunk_bytes) + layout.checkpoint_bytes(end))
 
     def _added_gpus_price(self, hbm_bytes: int) -> float:
         return (hbm_bytes / self.assumed.hbm_bytes - self.assumed.gpus) * self.assumed.gpu_price_per_hour

@@ -33,7 +33,10 @@ class ReplayResult:
     read_bytes: Numbers
     """The bytes served, windows and states included, indexed in the same way."""
     written_bytes: Numbers
-    """The bytes stored, indexed in the same way."""
+    """The bytes put, indexed in the same way."""
+    stored_read_bytes: Numbers
+    stored_written_bytes: Numbers
+    """These two are the same blocks again, at the size that they have in their tier."""
     rewritten_bytes: Numbers
     """The bytes that the log's reclaim moved during each request."""
     filled_s: list[float | None]
@@ -49,6 +52,7 @@ def replay_node(
     log = next((tier for tier in tiers if isinstance(tier, LogTier)), None)
     admission = log and _FlashAdmission(node, cache, log, node.break_even_tokens(specs[-1]) or 0, budget_bytes)
     served, read, before, after, moved_bytes = [], [[0] * len(tiers)], [], [], [0]
+    saved = [(0, 0)]  # by packing, of all that flash has served and taken so far
     filled_s: list[float | None] = [None] * len(tiers)
     for chain, now_s in zip(chains(trace, progress), trace.arrival_s.tolist(), strict=True):
         served.append(cache.get(_trimmed(chain, node, specs, cache)))
@@ -59,13 +63,17 @@ def replay_node(
         else:
             cache.put(chain)
         after.append([counts.written_bytes for counts in counters])
+        saved.append((cache.saved_read_bytes, log.blocks.counters.saved_bytes if log else 0))
         moved_bytes.append(log.rewritten_bytes if log else 0)
         for level, counts in enumerate(counters):
             if filled_s[level] is None and (counts.evictions["capacity"] or counts.evictions["reclaim"]):
                 filled_s[level] = now_s
     read_bytes = np.array(read[1:], np.int64) - np.array(read[:-1], np.int64)
     written_bytes = np.array(after, np.int64) - np.array(before, np.int64)
-    return ReplayResult(specs, np.array(served, np.int64), read_bytes, written_bytes, np.diff(moved_bytes), filled_s)
+    is_log = np.array([tier is log for tier in tiers], np.bool_)
+    saved_read, saved_written = np.diff(saved, axis=0).T[:, :, None] * is_log
+    moved = read_bytes, written_bytes, read_bytes - saved_read, written_bytes - saved_written
+    return ReplayResult(specs, np.array(served, np.int64), *moved, np.diff(moved_bytes), filled_s)
 
 
 def _trimmed(chain: Chain, node: NodeSpec, specs: Sequence[TierSpec], cache: SimCache) -> Chain:
@@ -91,6 +99,7 @@ class _FlashAdmission:
 
     Flash takes a chain from its start, as far as the budget allows. The budget's burst starts out spent, as it would be
     in steady state for any traffic that needs a budget. The checkpoint comes last, so it is taken only with all rows.
+    As in the real tier, a put needs budget for its raw size, and is charged its stored size.
     """
 
     def __init__(

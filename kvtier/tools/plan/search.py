@@ -44,6 +44,7 @@ class SizeSearch:
         self._trace, self._node, self._progress = trace, node, progress
         self.demand = cache(partial(demand, trace, node.layout))
         """Gives the `Demand` of the prompts of at least some length."""
+        self._stored_demand = cache(partial(demand, trace, node.stored)) if node.stored.savings else self.demand
         self._min_bytes = node.layout.prefix_bytes(_MIN_BLOCKS)
         self.trials: list[Trial] = []
         """Every trial so far. The first is the baseline: the node as it is."""
@@ -71,8 +72,10 @@ class SizeSearch:
 
     def fillable_bytes(self, spec: TierSpec) -> int:
         """Return the largest tier that this trace fills with something to spare."""
-        min_tokens = self._node.break_even_tokens(spec) if spec.rated_bytes_per_day else 0
-        return 0 if min_tokens is None else int(FILLABLE_SHARE * self.demand(min_tokens).size_bytes * spec.copies)
+        if not spec.rated_bytes_per_day:
+            return int(FILLABLE_SHARE * self.demand(0).size_bytes * spec.copies)
+        min_tokens = self._node.break_even_tokens(spec)
+        return 0 if min_tokens is None else int(FILLABLE_SHARE * self._stored_demand(min_tokens).size_bytes)
 
     def _sweep_shared(self, fleet: FleetModel, above: Trial, local: ReplayResult) -> list[Trial]:
         """Try the largest shared tier, and halve it until the total cost rises or the tier is nearly free."""

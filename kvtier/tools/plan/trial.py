@@ -97,7 +97,7 @@ def evaluate(
         for level, spec in enumerate(result.specs)
     }
     prefill_s = node.prefill.estimate_s(result.served.sum(axis=1) * trace.block_tokens, trace.input_tokens)
-    loaded, stored = _link_bytes(result)
+    loaded, stored = _link_bytes(node, result)
     load_s = np.zeros(len(trace))
     for name, sizes_bytes in loaded.items():
         load_s = np.maximum(load_s, [node.link_s(name, size) for size in sizes_bytes.tolist()])
@@ -124,7 +124,7 @@ def peak_rate(arrival_s: NDArray[np.float64], amounts: NDArray[np.floating]) -> 
     return float((totals[np.searchsorted(arrival_s, arrival_s + PEAK_S)] - totals[:-1]).max() / PEAK_S)
 
 
-def _link_bytes(result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+def _link_bytes(node: NodeSpec, result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
     """Return the bytes that each request loads over each link, and those that it stores.
 
     A block that is stored in several tiers leaves the GPU only once.
@@ -133,9 +133,11 @@ def _link_bytes(result: ReplayResult) -> tuple[dict[str, Numbers], dict[str, Num
     stored: dict[str, Numbers] = {}
     for level, spec in enumerate(result.specs):
         for name in spec.reads:
-            loaded[name] = loaded.get(name, 0) + result.read_bytes[:, level]
+            read_bytes = result.stored_read_bytes if node.links[name].is_packed else result.read_bytes
+            loaded[name] = loaded.get(name, 0) + read_bytes[:, level]
         for name in spec.writes:
-            stored[name] = np.maximum(stored.get(name, 0), result.written_bytes[:, level])
+            written_bytes = result.stored_written_bytes if node.links[name].is_packed else result.written_bytes
+            stored[name] = np.maximum(stored.get(name, 0), written_bytes[:, level])
     return loaded, stored
 
 
@@ -154,7 +156,7 @@ def _link_loads(trace: Trace, node: NodeSpec, result: ReplayResult, moved: dict[
 def _wear(trace: Trace, node: NodeSpec, result: ReplayResult, budget_bytes: int | None) -> WearEstimate | None:
     for level, spec in enumerate(result.specs):
         if rated := spec.rated_bytes_per_day:
-            total_bytes = int(result.written_bytes[:, level].sum() + result.rewritten_bytes.sum())
+            total_bytes = int(result.stored_written_bytes[:, level].sum() + result.rewritten_bytes.sum())
             per_day = total_bytes * DAY_S / trace.duration_s
             return WearEstimate(per_day, rated, budget_bytes, node.assumed.years * rated / per_day if per_day else None)
     return None

@@ -15,7 +15,7 @@ from kvtier.columns import having, pick
 from kvtier.errors import KVTierError
 from kvtier.eviction.base import Policy
 from kvtier.index.block_index import STORED, BlockIndex
-from kvtier.keys import Origin
+from kvtier.keys import Origin, SideChain
 from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
 from kvtier.placement.handles import DEFAULT_HANDLE, Roles
@@ -26,6 +26,7 @@ from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, Superblock
 from kvtier.tools.sim.log_view import LogView, SimSegment
 from kvtier.tools.sim.replay import SimTier
+from kvtier.tools.sizing.blocks import Savings
 
 DEFAULT_PLACEMENT: str = SsdSettings.model_fields["placement"].default
 
@@ -170,7 +171,7 @@ class SimStore:
         moved = self._append(view, live, partial(self._segment_for_reclaim, view))
         blocks.unpin(live)
         victim.locks -= 1
-        self.rewritten_bytes += (moved_bytes := sum(blocks.sizes(live[:moved])))
+        self.rewritten_bytes += (moved_bytes := sum(blocks.stored_sizes(live[:moved])))
         blocks.note_rewritten(moved_bytes)
         self.announce(view, live[:moved])
         return moved == len(live)
@@ -194,19 +195,20 @@ class LogTier(SimTier):
         unit_bytes: int | None = None,
         handles: int = 0,
         medium: Medium | None = None,
+        savings: Savings | None = None,
     ) -> None:
         if unit_bytes is None:
             layout = Superblock.plan(b"", store_bytes, 0)
         else:
             layout = Superblock.plan_device(b"", store_bytes, 0, unit_bytes)
         self.log = SimStore(layout, policy, workers, 0 if placement == "none" else handles, medium)
-        self._place = STRATEGIES[placement]
+        self._place, self._savings = STRATEGIES[placement], savings or {}
         self._become(0)
 
     @property
     def written_bytes(self) -> int:
-        """The bytes that all workers have put, without those that reclaim has rewritten."""
-        return sum(view.blocks.counters.written_bytes for view in self.log.views)
+        """The stored bytes that all workers have put, without those that reclaim has rewritten."""
+        return sum(view.blocks.counters.written_bytes - view.blocks.counters.saved_bytes for view in self.log.views)
 
     @property
     def rewritten_bytes(self) -> int:
@@ -220,6 +222,8 @@ class LogTier(SimTier):
 
     def write(self, slots: list[int], origin: Origin) -> None:
         view, failed = self._view, set[int]()
+        is_side = isinstance(origin.chain, SideChain)
+        view.pack(slots, [self._savings.get((is_side, size), 0) for size in self.blocks.sizes(slots)])
         by_stream = sort_into_streams(self._place, self._streams, origin, self.blocks.policy.reused(slots))
         for stream, positions in by_stream.items():
             own = slots if len(by_stream) == 1 else [slots[position] for position in positions]

@@ -35,6 +35,9 @@ class LogView(BlockLocations[SegmentUsage]):
         """The segments whose place in the reclaim order may be out of date."""
         self._shared, self._layout = shared, layout
         self._costs: dict[int, int] = {}  # by size, for every size that has been here
+        self._placed_costs: set[int] = set()
+        self.one_cost: int | None = None
+        """What each placed block costs, while all cost the same. A plain model's blocks then need no lookup."""
         sizes = live_capacity_bytes(len(shared), layout.segment_bytes), len(shared) * layout.segment_bytes
         super().__init__(layout, [SegmentUsage(own.number) for own in shared], LogBlockIndex(*sizes, policy, self))
         # The reclaim order is kept sorted, since a large store has too many segments to sort for each lease.
@@ -47,8 +50,15 @@ class LogView(BlockLocations[SegmentUsage]):
         return self._costs[size_bytes]
 
     def costs(self, slots: Sequence[int]) -> list[int]:
-        """A plain model's blocks all have one size, which needs no lookup."""
-        return [*self._costs.values()] * len(slots) if len(self._costs) == 1 else self.blocks.costs(slots)
+        return [self.one_cost] * len(slots) if self.one_cost else self.blocks.costs(slots)
+
+    def pack(self, slots: list[int], savings: list[int]) -> None:
+        """Give blocks their savings before they are placed, as the real log does."""
+        if savings != pick(self.blocks.saving, slots):
+            self.unplace(slots)
+            self.blocks.resize(slots, savings)
+        self._placed_costs.update(self.blocks.costs(slots))
+        self.one_cost = min(self._placed_costs) if len(self._placed_costs) == 1 else None
 
     def candidates(self) -> Iterator[SegmentFacts]:
         """Yield the segments that nobody is using, the cheapest to reclaim first."""
@@ -68,7 +78,7 @@ class LogView(BlockLocations[SegmentUsage]):
         """Have other processes index the blocks that this one has written or moved."""
         keys, parent_keys = list(map(self.blocks.table.key, written)), list(map(self.blocks.parent_key, written))
         offsets, sizes = pick(self._offset, written), self.blocks.sizes(written)
-        depths = pick(self.blocks.tags.depth, written)
+        depths, savings = pick(self.blocks.tags.depth, written), pick(self.blocks.saving, written)
         split = {written.index(slot): self._split[slot] for slot in self._spanning(written)}
         # Each part ends with a block that spans, which so becomes the first member of the next segment.
         parts = list(pairwise([0, *sorted(position + 1 for position in split), len(written)]))
@@ -77,6 +87,7 @@ class LogView(BlockLocations[SegmentUsage]):
             new = list(map(not_, pick(blocks.state, blocks.table.find_all(keys))))
             blocks.adopt(list(compress(keys, new)), list(compress(sizes, new)), list(compress(parent_keys, new)))
             scatter(blocks.tags.depth, slots := blocks.table.find_all(keys), depths)
+            other.pack(slots, savings)
             for start, stop in parts:
                 last = {slots[stop - 1]: split[stop - 1]} if start < stop and stop - 1 in split else {}
                 other._locate(slots[start:stop], offsets[start:stop], last)
@@ -94,9 +105,8 @@ class LogView(BlockLocations[SegmentUsage]):
         self.unplace(slots)
 
     def _count_in(self, number: int, slots: Sequence[int], sign: int) -> None:
-        if len(self._costs) == 1:  # a plain model's blocks, whose sizes need no lookup
-            (cost_bytes,) = self._costs.values()
-            self.segments[number].live_bytes += sign * len(slots) * cost_bytes
+        if self.one_cost:
+            self.segments[number].live_bytes += sign * len(slots) * self.one_cost
         else:
             super()._count_in(number, slots, sign)
         self.changed.add(number)

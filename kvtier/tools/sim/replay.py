@@ -21,6 +21,7 @@ from kvtier.policy.checkpoints import kept_at, note_checkpoint, note_short_hit, 
 from kvtier.policy.hits import SideKeys, hit_ends, needed
 from kvtier.policy.tiering import ChainAllocator, Traits, plan_get, plan_put, survey
 from kvtier.tensors.layout import BlockLayout
+from kvtier.tools.sizing.blocks import ReplicaLayout
 from kvtier.tools.traces.trace import Trace
 
 Progress = Callable[[int], object]
@@ -73,6 +74,10 @@ class SimCache:
         """Whether a put has a checkpoint for each chunk that it computed. Only a model without states does."""
         self._hits: set[Key] = set()  # the last key of each hit. No window before one is taken as spare
         self._side_bytes = [layout.size_bytes for layout in self._layouts]
+        if isinstance(blocks, ReplicaLayout):
+            self._side_bytes = blocks.side_bytes
+        self.saved_read_bytes = 0
+        """The part of the bytes served that packing has saved."""
 
     def held(self, chain: Chain) -> int:
         """Return how many of the chain's leading blocks some tier has."""
@@ -167,6 +172,8 @@ class SimCache:
             for tier, _, slots in (plan.serving, *plan.other_copies):
                 tier.blocks.touch(slots)
             plan.serving.tier.blocks.counters.read_bytes += sum(own)
+            if plan.serving.tier.blocks.counters.saved_bytes:
+                self.saved_read_bytes += sum(own) - sum(plan.serving.tier.blocks.stored_sizes(plan.serving.slots))
             served[self.tiers.index(plan.serving.tier)] += count
             position += count
         return served

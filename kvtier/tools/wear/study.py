@@ -66,12 +66,19 @@ class WearStudy:
     """The replays that a set of cases needs, on one trace and one drive."""
 
     def __init__(
-        self, trace: Trace, blocks: ReplicaLayout, policy: Policy, drive: SimDrive, cases: Iterable[WearCase]
+        self,
+        trace: Trace,
+        blocks: ReplicaLayout,
+        stored: ReplicaLayout,
+        policy: Policy,
+        drive: SimDrive,
+        cases: Iterable[WearCase],
     ) -> None:
-        self._trace, self._blocks, self._policy, self._drive = trace, blocks, policy, drive
+        """`stored` is `blocks` with the sizes that they have on flash."""
+        self._trace, self._blocks, self._stored, self._policy, self._drive = trace, blocks, stored, policy, drive
         self.layout = Superblock.plan_device(b"", drive.store_bytes, 0, drive.unit_bytes)
         require_segments(self.layout)
-        self.distinct_bytes = distinct_bytes(trace, blocks)
+        self.distinct_bytes = distinct_bytes(trace, stored)
         self.load = LoopedTrace(trace, drive.capacity_bytes * trace.unique_blocks // max(self.distinct_bytes, 1))
         self._equivalent = {case: self._simplest(case) for case in cases}
         # One replay of the slot store covers all placement strategies, and also gives the reference hit rate.
@@ -106,7 +113,7 @@ class WearStudy:
         return case
 
     def _with_log(self, case: WearCase, progress: Progress) -> _ReplayCounts:
-        drive, block_bytes, has_fdp = self._drive, self._blocks.largest_block_bytes, case.store == "fdp"
+        drive, block_bytes, has_fdp = self._drive, self._stored.largest_block_bytes, case.store == "fdp"
         flash = drive.flash(block_bytes)
         tier = LogTier(
             drive.store_bytes,
@@ -116,6 +123,7 @@ class WearStudy:
             unit_bytes=drive.unit_bytes * has_fdp,
             handles=drive.handles * has_fdp,
             medium=FlashMedium(flash, drive.unit_bytes, drive.unit_pages(block_bytes)),
+            savings=self._stored.savings,
         )
         caches = [SimCache([tier.worker(rank)], self._blocks) for rank in range(case.workers)]
 
@@ -125,10 +133,10 @@ class WearStudy:
         return self._replay(caches.__getitem__, case.workers, case.decode, written, {case.placement: flash}, progress)
 
     def _with_slots(self, workers: int, decode: bool, placements: set[str], progress: Progress) -> _ReplayCounts:
-        drive, block_bytes = self._drive, self._blocks.largest_block_bytes
+        drive, block_bytes = self._drive, self._stored.largest_block_bytes
         flashes = {placement: drive.flash(block_bytes) for placement in placements}
         tier = SlotTier(drive.store_bytes // block_bytes, block_bytes, self._policy, flashes)
-        cache = SimCache([tier], self._blocks)
+        cache = SimCache([tier], self._stored)
         streams = [Streams(drive.handles, rank, workers) for rank in range(workers)]
 
         def cache_of(rank: int) -> SimCache:

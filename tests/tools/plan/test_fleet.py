@@ -25,7 +25,9 @@ from tests.tools.plan.test_plan import BLOCK, MODEL, SLOW, trace_of
 
 CHUNK = 256 * KIB
 CHAT = generate("chat", requests=800)
-QUICK = Assumptions(gpus=1, prefill_tokens_per_s=2000, hbm_bytes=100 * CHUNK, max_host_bytes=0, drive_bytes=0)
+QUICK = Assumptions(
+    gpus=1, prefill_tokens_per_s=2000, hbm_bytes=100 * CHUNK, max_host_bytes=0, drive_bytes=0, bfloat16_packing=1
+)
 
 
 def scaled(trace, assumed, shared_bytes):
@@ -111,6 +113,16 @@ def test_traffic_memory_and_primaries_by_hand():
     assert (cluster.maxmemory_bytes, cluster.ram_bytes) == (3 * MIB, 249 * 3 * MIB)
     assert found.cost.hardware_per_hour == approx(3 * 229 / 1024 * 8 / (5 * 365 * 24) / 1000, rel=1e-3)
     assert cluster.purge_reads_per_s == approx(1000 * (1 + 3 / 120))
+
+
+def test_the_servers_and_the_network_count_packed_bytes():
+    trace, fleet = trace_of((0, "a", 4), (50, "b", 4), (120, "a", 4)), replace(SLOW, nodes=1000, affinity=1)
+    packing = replace(fleet, bfloat16_packing=1.39)  # which leaves 3 of a block's 4 pages
+    raw, packed = scaled(trace, fleet, 8000 * BLOCK), scaled(trace, packing, 6000 * BLOCK)
+    assert raw.token_hit_rate == packed.token_hit_rate > scaled(trace, packing, 5999 * BLOCK).token_hit_rate
+    shares = {name: load.mean_bytes_per_s / raw.links[name].mean_bytes_per_s for name, load in packed.links.items()}
+    assert shares == approx({"to_gpu": 1, "from_gpu": 1, "shared_read": 3 / 4, "shared_write": 3 / 4})
+    assert packed.valkey.ram_bytes < 3 / 4 * raw.valkey.ram_bytes
 
 
 def test_primaries_cover_memory_too_and_a_cluster_has_three():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from kvtier import KVTierError
+from kvtier import KVTierError, Part
 from kvtier.settings.units import GIB, KIB, MIB
 from kvtier.tools.plan import search, traffic, trial
 from kvtier.tools.plan.assumptions import Assumptions
@@ -15,7 +15,8 @@ from kvtier.tools.plan.node import NodeSpec
 from kvtier.tools.plan.output import summary
 from kvtier.tools.plan.planner import make_plan
 from kvtier.tools.plan.replay import replay_node
-from kvtier.tools.sizing.model import from_dimensions
+from kvtier.tools.sizing.blocks import ReplicaLayout
+from kvtier.tools.sizing.model import ModelSize, from_dimensions
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import TraceBuilder
 
@@ -30,6 +31,7 @@ SLOW = Assumptions(  # 64 tokens take 2 s to prefill and 0.5 s to cross the bus,
     read_bytes_per_s=128 * KIB,
     read_latency_s=0.5,
     gpu_price_per_hour=3600,
+    bfloat16_packing=1,
 )
 
 
@@ -100,6 +102,32 @@ def test_prefixes_under_the_break_even_stay_off_flash_and_the_rest_wear_it():
     assert found.cost.hardware_per_hour == approx(6.25), "a dollar an hour, for each drive that is worn out"
     assert "wears the drive out" in found.objections
     assert run(trace, {"ssd": MIB}, read_latency_s=0).token_hit_rate == approx(6 / 12)
+
+
+def test_flash_moves_and_wears_by_packed_bytes_and_the_bus_by_raw_ones():
+    raw, packed = (run(ABA, {"ssd": MIB}, read_latency_s=0, bfloat16_packing=ratio) for ratio in (1, 1.39))
+    shares = {name: load.mean_bytes_per_s / raw.links[name].mean_bytes_per_s for name, load in packed.links.items()}
+    assert shares == approx({"to_gpu": 1, "from_gpu": 1, "ssd_read": 3 / 4, "ssd_write": 3 / 4})  # 3 pages for 4
+    assert packed.wear.bytes_per_day == approx(3 / 4 * raw.wear.bytes_per_day)
+    assert packed.ttft_s == raw.ttft_s, "the bus is as slow as the drive was"
+    slow_drive = {"read_latency_s": 0, "read_bytes_per_s": 26 * KIB}  # 64 tokens load in 2.5 s raw, and 1.8 s packed
+    hit_rates = [run(ABA, {"ssd": MIB}, **slow_drive, bfloat16_packing=ratio).token_hit_rate for ratio in (1, 1.39)]
+    assert hit_rates == [0, approx(1 / 3)]
+    nodes = [NodeSpec(MODEL, replace(SLOW, **slow_drive, bfloat16_packing=ratio), 16) for ratio in (1, 1.39)]
+    assert [node.break_even_tokens(node.tiers[-1]) for node in nodes] == [96, 64]
+
+
+def test_only_bfloat16_is_packed_and_each_rank_saves_whole_pages():
+    def stored_share(parts, chunk_tokens, ranks=1):
+        raw = ReplicaLayout(ModelSize("", tuple(parts)), chunk_tokens, ranks)
+        sizes = [[layout.chunk_bytes, *layout.side_bytes] for layout in (raw.packed(1.39), raw)]
+        return [stored / size for stored, size in zip(*sizes, strict=True)]
+
+    rows, state = Part("kv", 1, (2, 4, 64), "bfloat16"), Part("ssm", 1, (4, 1 << 16), "float32", state=True)
+    assert stored_share([rows, state], 1024) == [approx(1 / 1.39, rel=0.002), 1]  # the two blocks have one size
+    assert stored_share([rows, Part("index", 1, (1024,), "uint8")], 1024) == [approx((1 + 1 / 1.39) / 2, rel=0.002)]
+    assert stored_share([replace(rows, dtype="float16")], 1024) == [1]
+    assert [stored_share([rows], 32, ranks) for ranks in (1, 2, 4)] == [[3 / 4], [3 / 4], [1]]
 
 
 def test_a_write_budget_is_kept_in_the_replay():

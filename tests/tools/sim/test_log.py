@@ -5,15 +5,18 @@ from typing import NamedTuple
 
 import pytest
 
-from kvtier import KVTierError
+from kvtier import KVTierError, Part
 from kvtier.eviction import POLICIES
 from kvtier.keys import Chain
 from kvtier.tiers.ssd.log.leases import Leases
 from kvtier.tiers.ssd.log.reclaim import Reclaimer
 from kvtier.tools.sim.log import LogTier
 from kvtier.tools.sim.replay import SimCache, replay
+from kvtier.tools.sizing.blocks import PACKING_RATIO, ReplicaLayout
+from kvtier.tools.sizing.model import ModelSize
 from kvtier.tools.traces.generators import generate
 from kvtier.tools.traces.trace import TraceBuilder
+from tests.support.bfloat16 import kv_like
 from tests.support.blocks import KIB, MIB, open_cache, tier
 
 
@@ -24,8 +27,9 @@ class Outcome(NamedTuple):
     given_up: int
 
 
-def simulated(trace, store_bytes, block_bytes, workers=1):
-    log = LogTier(store_bytes, POLICIES["arc"], workers=workers)
+def simulated(trace, store_bytes, block_bytes, workers=1, packing=1):
+    layout = ReplicaLayout(ModelSize("", (Part("kv", 1, (block_bytes // 2,), "bfloat16"),)), 1)
+    log = LogTier(store_bytes, POLICIES["arc"], workers=workers, savings=layout.packed(packing).savings)
     caches, hits = [SimCache([log.worker(rank)], block_bytes) for rank in range(workers)], 0
     for number, keys in enumerate(trace.chains()):
         hits += caches[number % workers].get(Chain(keys, b"", b""))[0]
@@ -34,19 +38,21 @@ def simulated(trace, store_bytes, block_bytes, workers=1):
     return Outcome(hits / len(trace.blocks), log.written_bytes, log.rewritten_bytes, given_up)
 
 
-async def real(store, trace, store_bytes, block_bytes, workers=1):
+async def real(store, trace, store_bytes, block_bytes, workers=1, compression="off"):
+    block = kv_like(b"", block_bytes)
     async with AsyncExitStack() as stack:
         caches, hits = [], 0
         for rank in range(workers):
             settings = {"ssd": {"path": store, "capacity": store_bytes}, "worker": {"rank": rank, "count": workers}}
-            caches.append(await stack.enter_async_context(open_cache(**settings)))
+            caches.append(await stack.enter_async_context(open_cache(compression=compression, **settings)))
         for number, keys in enumerate(trace.chains()):
-            cache, buffers = caches[number % workers], [bytearray(block_bytes) for _ in keys]
+            cache, buffers = caches[number % workers], [bytearray(block) for _ in keys]
             hits += (await cache.get(keys, buffers)).blocks
             await cache.put(keys, buffers)
             await cache.flush()  # as in the model, others see each put
         stats = [tier(cache, "ssd") for cache in caches]
-        totals = (sum(each[name] for each in stats) for name in ("written_bytes", "rewritten_bytes"))
+        written_bytes = sum(each["written_bytes"] - each["saved_bytes"] for each in stats)
+        totals = written_bytes, sum(each["rewritten_bytes"] for each in stats)
         return Outcome(hits / len(trace.blocks), *totals, sum(each["evictions"]["reclaim"] for each in stats))
 
 
@@ -97,6 +103,16 @@ async def test_the_model_hits_and_rewrites_as_a_real_store_does(tmpfs, name, sto
     assert_alike(simulated(trace, store_bytes, block_bytes, workers), found)
     with pytest.raises(AssertionError):
         assert_alike(simulated(trace, store_bytes * 3 // 4, block_bytes, workers), found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_the_model_agrees_with_a_real_store_of_packed_blocks(tmpfs, workers):
+    trace, sizes = generate("document-qa", requests=500), (12 * MIB, 16 * KIB, workers)
+    found = await real(tmpfs / "store", trace, *sizes, compression="on")
+    assert_alike(simulated(trace, *sizes, PACKING_RATIO), found)
+    with pytest.raises(AssertionError):
+        assert_alike(simulated(trace, *sizes), found)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from typing import Any
 from kvtier.settings.units import exact_size
 from kvtier.tools.plan.output import summary
 from kvtier.tools.plan.planner import CapacityPlan
+from kvtier.tools.sizing.blocks import packing_json
 
 _POOL_PATH = "/dev/shm/kvtier"
 _REMARKS = {
@@ -28,6 +29,7 @@ def result(plan: CapacityPlan, ssd_paths: Sequence[Path]) -> dict[str, Any]:
         "verdict": summary.verdict(plan),
         "notes": list(summary.notes(plan)),
         "model": plan.model.as_json(),
+        "packing": packing_json(plan.node.layout, plan.node.stored),
         "assumptions": asdict(plan.node.assumed),
         "traffic": asdict(plan.traffic),
         "break_even_tokens": plan.break_even_tokens,

@@ -45,7 +45,7 @@ def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
         return
     tier = shared.tiers["shared"]
     above = ", ".join(f"{name} {size(size_bytes)}" for name, size_bytes in shared.sizes.items() if name != "shared")
-    text = f"{size(tier.size_bytes)} of KV adds hits for {tier.token_hit_rate:.1%} of the input tokens"
+    text = f"{size(tier.size_bytes)} of stored KV adds hits for {tier.token_hit_rate:.1%} of the input tokens"
     text += f", under {above}." if above else "."
     yield "Shared", text if shared is plan.recommended else f"{text} It is not recommended."
     text = (

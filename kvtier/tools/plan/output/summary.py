@@ -9,6 +9,7 @@ from kvtier.tools.plan.output import fleet_summary
 from kvtier.tools.plan.planner import CapacityPlan
 from kvtier.tools.plan.search import MIN_SAVING
 from kvtier.tools.plan.trial import Trial
+from kvtier.tools.sizing.blocks import describe_packing
 from kvtier.tools.sizing.model import default_model
 
 _WIDTH = 110
@@ -42,6 +43,7 @@ def findings(plan: CapacityPlan) -> Iterator[tuple[str, str]]:
     """Yield the plan's findings as (topic, text)."""
     traffic, best, tokens = plan.traffic, plan.recommended, plan.break_even_tokens
     yield "Model", str(plan.model)
+    yield "Packing", describe_packing(plan.node.layout, plan.node.stored)
     yield "Trace", f"{traffic.name}: {traffic.requests:,} requests in {format_duration(traffic.duration_s)}"
     reuse = f"A cache without a limit would hit {traffic.unlimited_token_hit_rate:.1%} of the input tokens."
     if traffic.prefix_tokens:
