@@ -5,7 +5,7 @@ segments, `policy.packing` cuts batches, `policy.locations` counts live bytes an
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from itertools import accumulate, count
@@ -49,7 +49,7 @@ def require_segments(layout: Superblock) -> None:
 
 
 class SimStore:
-    """A store and the processes that write to it. Each sees the others' writes at once, and never their hits."""
+    """A store and the processes that write to it. Each sees the others' writes and hits at once."""
 
     def __init__(self, layout: Superblock, policy: Policy, workers: int, handles: int, medium: Medium | None) -> None:
         require_segments(layout)
@@ -234,6 +234,13 @@ class LogTier(SimTier):
             slots = slots[:cut]
         self.blocks.commit(slots)
         self.log.announce(view, slots)
+
+    def share_use(self, slots: Sequence[int], *, is_hit: bool) -> None:
+        if others := [view.blocks for view in self.log.views if view is not self._view]:
+            keys = list(map(self.blocks.table.key, slots))
+            for blocks in others:
+                if known := having(blocks.state, blocks.table.find_all(keys)):
+                    (blocks.touch if is_hit else blocks.revive)(known)
 
     def _become(self, rank: int) -> None:
         self._view, self._streams = self.log.views[rank], Streams(self.log.streams, rank, len(self.log.views))

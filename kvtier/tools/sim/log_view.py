@@ -26,7 +26,7 @@ class SimSegment:
 
 
 class LogView(BlockLocations[SegmentUsage]):
-    """One simulated process's index. Which blocks are live differs between processes, since each sees only its hits."""
+    """One simulated process's index. Which blocks are live can differ between processes, since each evicts alone."""
 
     keeps_evicted = True
 

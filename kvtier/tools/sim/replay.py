@@ -41,6 +41,10 @@ class SimTier(Protocol):
     def write(self, slots: list[int], origin: Origin) -> None:
         """Store the newly allocated blocks in `slots`: commit those that find room, and drop the rest."""
 
+    def share_use(self, slots: Sequence[int], *, is_hit: bool) -> None:
+        """Tell the tier's other processes, if it has any, that these blocks have been read or put again."""
+        return
+
 
 _Allocator = ChainAllocator[SimTier]
 
@@ -171,6 +175,7 @@ class SimCache:
                 self._write(allocator, plan.promote_to, Origin(chain, position), own)
             for tier, _, slots in (plan.serving, *plan.other_copies):
                 tier.blocks.touch(slots)
+                tier.share_use(slots, is_hit=True)
             plan.serving.tier.blocks.counters.read_bytes += sum(own)
             if plan.serving.tier.blocks.counters.saved_bytes:
                 self.saved_read_bytes += sum(own) - sum(plan.serving.tier.blocks.stored_sizes(plan.serving.slots))
@@ -191,6 +196,7 @@ class SimCache:
                 plan = plan_put(runs)
                 for tier, _, slots in plan.revive:
                     tier.blocks.revive(slots)
+                    tier.share_use(slots, is_hit=False)
                 self._write(allocator, plan.targets, Origin(chain, position, prompt_id=origin.prompt_id), own)
             position += count
 
@@ -200,6 +206,7 @@ class SimCache:
             plan = plan_put(runs := survey(tiers, chain.keys[position:]))
             for tier, _, slots in plan.revive:
                 tier.blocks.revive(slots[-1:])
+                tier.share_use(slots[-1:], is_hit=False)
             if plan.targets:
                 sizes = [self._block_bytes] * len(runs[0].slots)
                 self._write(allocator, plan.targets, Origin(chain, position, phase, prompt_id), sizes)

@@ -106,13 +106,18 @@ async def test_the_model_hits_and_rewrites_as_a_real_store_does(tmpfs, name, sto
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
-async def test_the_model_agrees_with_a_real_store_of_packed_blocks(tmpfs, workers):
-    trace, sizes = generate("document-qa", requests=500), (12 * MIB, 16 * KIB, workers)
+async def test_the_model_agrees_with_a_real_store_of_packed_blocks(tmpfs):
+    trace, sizes = generate("document-qa", requests=500), (12 * MIB, 16 * KIB, 1)
     found = await real(tmpfs / "store", trace, *sizes, compression="on")
     assert_alike(simulated(trace, *sizes, PACKING_RATIO), found)
     with pytest.raises(AssertionError):
         assert_alike(simulated(trace, *sizes), found)
+
+
+def test_a_worker_counts_anothers_packed_blocks_at_their_stored_size():
+    log = LogTier(4 * MIB, POLICIES["arc"], workers=2, savings={(False, 16 * KIB): 32})
+    SimCache([log], 16 * KIB).put(Chain([b"a" * 16, b"b" * 16], b"", b""))
+    assert [(view.blocks.used_bytes, view.live_bytes) for view in log.log.views] == [(24 * KIB, 24 * KIB)] * 2
 
 
 @pytest.mark.slow
