@@ -48,10 +48,21 @@ bool append(PyObject *list, PyObject *fresh);
 #define OBJECT(name) AT_EXIT(free_object) PyObject *name
 #define VIEW(name) AT_EXIT(PyBuffer_Release) Py_buffer name = {0}
 
-/* An array with an entry for each slot: `owner` itself, or an attribute of it. It lowers the local `limit`. */
-#define COLUMN(type, name, owner, attribute)                                         \
-    VIEW(name##_view);                                                               \
-    if (!borrow(&name##_view, owner, attribute, sizeof(type), &limit)) return NULL;  \
+static inline bool intern(PyObject **name, const char *text) {
+    return *name || !text || (*name = PyUnicode_InternFromString(text));
+}
+
+/* Borrow `owner` itself, or an attribute of it. Its name is kept, since to make it takes longer than a short loop. */
+#define BORROW(view, owner, attribute, item_bytes, shortest)                                                   \
+    VIEW(view);                                                                                                \
+    static PyObject *view##_name;                                                                              \
+    if (!intern(&view##_name, attribute)) return NULL;                                                         \
+    OBJECT(view##_array) = view##_name ? PyObject_GetAttr(owner, view##_name) : Py_NewRef(owner);              \
+    if (!view##_array || !borrow(&view, view##_array, NULL, item_bytes, shortest)) return NULL
+
+/* An array with an entry for each slot. It lowers the local `limit`. */
+#define COLUMN(type, name, owner, attribute)                     \
+    BORROW(name##_view, owner, attribute, sizeof(type), &limit); \
     type *name = name##_view.buf
 
 /* Slots that are safe to use on every column declared so far. */
@@ -61,7 +72,7 @@ bool append(PyObject *list, PyObject *fresh);
 
 #define FUNCTIONS(each)                                                                                   \
     each(pick) each(extremes) each(fill) each(scatter) each(bump) each(having) each(lacking)              \
-    each(pick_bytes) each(scatter_bytes) each(zero_padding)                                               \
+    each(pick_bytes) each(scatter_bytes) each(zero_padding) each(read_cached)                             \
     each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
     each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \

@@ -12,8 +12,7 @@ typedef struct {
     COLUMN(uint64_t, low, self, "_low");                                                    \
     COLUMN(uint64_t, high, self, "_high");                                                  \
     COLUMN(uint32_t, next, self, "_next");                                                  \
-    VIEW(buckets);                                                                          \
-    if (!borrow(&buckets, self, "_buckets", sizeof(uint32_t), &bucket_count)) return NULL;  \
+    BORROW(buckets, self, "_buckets", sizeof(uint32_t), &bucket_count);                     \
     Table name = {low, high, next, buckets.buf, bucket_count}
 
 static uint64_t top_bit(uint64_t number) { return 1ull << (63 - __builtin_clzll(number)); }

@@ -18,6 +18,7 @@ from kvtier.index.table import KeyTable
 from kvtier.index.tree import Tree
 from kvtier.io import drive
 from kvtier.memory import buffers, pieces
+from kvtier.runtime import libc
 from kvtier.tiers import checksums
 from kvtier.tiers.codec import passes
 from kvtier.tiers.ssd.format import records
@@ -26,7 +27,7 @@ from tests.support.index import key, new_index, put
 pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
 CLASSES = KeyTable, Tree, Queues
-MODULES = columns, keys, drive, buffers, pieces, caller_buffers, checksums, records, passes
+MODULES = columns, libc, keys, drive, buffers, pieces, caller_buffers, checksums, records, passes
 
 
 def c_versions_of(owner):
@@ -221,3 +222,12 @@ def test_rows_buffers_and_tokens_are_read_alike():
 def test_a_mistake_is_an_exception(call):
     with pytest.raises((IndexError, OverflowError, ValueError)):
         call()
+
+
+@pytest.mark.parametrize(("size_bytes", "offset"), [(0, 0), (4, 1), (8, 3), (4, 99)])
+def test_a_cached_read_is_filled_up_with_zeros(tmp_path, size_bytes, offset):
+    (path := tmp_path / "file").write_bytes(b"abcdef")
+    with path.open("rb") as file:
+        found = both(libc.read_cached, file.fileno(), size_bytes, offset)
+    assert found == b"abcdef"[offset : offset + size_bytes].ljust(size_bytes, b"\0")
+    assert both(libc.read_cached, -1, size_bytes, offset) == bytes(size_bytes)

@@ -322,7 +322,7 @@ class BlockCache(BaseCache):
         self._engine.check()
         chain, first = self._calls.chain_behind(prefix, names, tenant, chained, is_put=not writable)
         blocks, gpu = describe(buffers, len(chain.keys) - first, self._engine.gpus.hbm_device, after, writable=writable)
-        return CallArgs(chain, first, blocks, call_timeout_s(self.settings, timeout), zero_copy, gpu=gpu)
+        return CallArgs(chain, first, blocks, call_timeout_s(self._settings, timeout), zero_copy, gpu=gpu)
 
 
 def _part_names(prefix: Sequence[bytes], keys: Sequence[bytes], chained: bool) -> tuple[list[bytes], list[bytes]]:
@@ -332,6 +332,8 @@ def _part_names(prefix: Sequence[bytes], keys: Sequence[bytes], chained: bool) -
 
 
 def _prompt_blocks(value: int) -> int:
+    if type(value) is int and 0 <= value <= MAX_KEYS:
+        return value
     check_key_count(count := whole_number(value, "prompt_blocks"))
     return count
 

@@ -4,7 +4,6 @@ In the API a caller's own keys are *names*, to tell them from the 16-byte keys t
 hashing happen on the caller's thread. Only the coroutines run on the cache's event loop.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -76,10 +75,14 @@ class BlockCalls:
     ) -> tuple[Chain, int]:
         """Return the chain of a prefix and a batch, and where the batch begins in it."""
         owner = tenant_digest(tenant)
-        check_key_count(length(prefix) + length(names))
+        if has_prefix := type(prefix) is not tuple or prefix:
+            check_key_count(length(prefix) + length(names))
         if (feeds := self._subscriptions.feeds.get(self.view)) or self._ranks:  # an iterator can be read only once
             prefix, names = checked_names(prefix), checked_names(names)
-        keys, first = self._keys_behind(prefix, names, owner, distinct=is_put and linked)
+        if has_prefix or is_put:
+            keys, first = self._keys_behind(prefix, names, owner, distinct=is_put and linked)
+        else:
+            keys, first = self.keys(names, owner), 0
         if first and not linked:
             raise KVTierError("prefix= belongs to a chain, so it cannot go with chained=False.")
         shard = Shard(self._ranks.size, NamedIds(self._ranks, [*prefix, *names])) if self._ranks else None
@@ -173,16 +176,13 @@ class BlockCalls:
     async def get(self, args: CallArgs, *, record: bool = True, prompt_blocks: int = 0) -> BlockHit:
         """A get that is part of a long prompt runs as a request of that length would: in a slot, and labelled long."""
         engine, prompt_tokens = self._engine, prompt_blocks * self._chunk_tokens
-        if record:
+        if record and engine.settings.trace:
             self._record_get(args.chain, args.first, args.use)
-        is_long = engine.is_long(prompt_tokens)
+        is_long = prompt_tokens and engine.is_long(prompt_tokens)
         with announcing(engine, args.chain, args.first):
             outcome = await (self._get_in_slot(args, prompt_tokens) if is_long else engine.get(args))
-        by_tier: Counter[str] = Counter()
-        for tier, _, count in outcome.sources:
-            by_tier[tier] += count
         each = outcome.each + [False] * (len(args.chain.keys) - args.first - len(outcome.each))
-        return BlockHit(by_tier.total(), dict(by_tier), outcome.reason, each)
+        return BlockHit(sum(each), outcome.by_tier(), outcome.reason, each)
 
     def report_lookup(self, prefix: Sequence[bytes], names: Sequence[bytes], missed: int, tenant: str | None) -> None:
         """Count a lookup's misses, and record its prompt. With neither to do, skip the trip to the event loop."""

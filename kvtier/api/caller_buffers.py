@@ -23,6 +23,7 @@ Block = Any
 Blocks = Sequence[Block] | Regions
 
 _SEQUENCES = (list, tuple)
+_ONE_BUFFER = (str, bytes, bytearray, memoryview)
 _FIELD_NAME = re.compile(":[^:]*:")  # in the format of a structured buffer
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
@@ -36,7 +37,7 @@ def describe(
 
     The result holds a view of each buffer, so none can be freed or resized while the result lives.
     """
-    if isinstance(blocks, str | bytes | bytearray | memoryview) or not hasattr(blocks, "__len__"):
+    if isinstance(blocks, _ONE_BUFFER) or not hasattr(blocks, "__len__"):
         raise KVTierError(f"buffers must be a list with an entry for each key, not {type(blocks).__name__}.")
     if length(blocks) != count:
         raise KVTierError(f"There are {count} keys but {length(blocks)} buffers. Each key needs one entry.")

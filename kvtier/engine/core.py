@@ -10,6 +10,7 @@ from typing import Any
 
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.get import Get
+from kvtier.engine.calls.immediate import ImmediateGets
 from kvtier.engine.calls.layered import LayerDest, LayeredCopy
 from kvtier.engine.calls.long_loads import LoadTurn, LongLoads
 from kvtier.engine.calls.prefixes import PrefixNotes
@@ -102,8 +103,9 @@ class Engine(Lifecycle):
         self.statistics = Statistics(settings, tiers, self._copier)
         self._estimator = LoadEstimator(tiers, self._copier, settings.chunk_tokens)
         self._explainer = Explainer(tiers, settings.chunk_tokens)
+        immediate = ImmediateGets(tiers, self._copier, self.purges, self.expiry)
         self._loader = Loader(
-            self._running, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
+            self._running, immediate, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
         )
         self._kinds, self.names = Kinds(), ServedNames()
         self.gpus = CacheGpus(settings, self._tasks)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -28,7 +27,7 @@ class Lifecycle(ABC):
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._pid = os.getpid()
+        self._pid = forks.pid
         self._call_on_loop: CallOnLoop | None = None
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -48,24 +47,26 @@ class Lifecycle(ABC):
 
     @property
     def is_open(self) -> bool:
-        return self._has_opened and self._closing is None and self._pid == os.getpid()
+        return self._has_opened and self._closing is None and self._pid == forks.pid
 
     def check_process(self) -> None:
-        if self._pid != os.getpid():
+        if self._pid != forks.pid:
             raise KVTierError(forks.REFUSAL)
 
     def check(self) -> None:
         """Raise unless the cache is open. Any thread may call this."""
+        if self._has_opened and self._closing is None and self._pid == forks.pid:
+            return
         self.check_process()
         if self._closing is not None:
             raise KVTierError("The cache is closed.")
-        if not self._has_opened:
-            raise KVTierError("The cache is not open. Use it in `async with`, or `await cache.open()` first.")
+        raise KVTierError("The cache is not open. Use it in `async with`, or `await cache.open()` first.")
 
     def check_loop(self) -> None:
         """Raise unless the cache is open and this is its event loop."""
         self.check()
-        self._bind()
+        if self.loop is not running_loop():
+            self._bind()
 
     def check_thread(self) -> None:
         """Raise unless the cache is open and `on_loop` would work from this thread."""
@@ -82,7 +83,7 @@ class Lifecycle(ABC):
         return work()
 
     async def close(self) -> None:
-        if self._pid != os.getpid() or (self._closing is not None and self._closing.done()):
+        if self._pid != forks.pid or (self._closing is not None and self._closing.done()):
             return
         self._bind()
         self._closing = self._closing or start_task(self._close())

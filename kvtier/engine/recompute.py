@@ -44,7 +44,7 @@ class LoadEstimator:
         self._prefill.setdefault(namespace_start(namespace), Prefill()).report(start, stop, seconds)
 
     def may_decline(self, args: CallArgs) -> bool:
-        return args.chain.linked and namespace_start(args.chain.namespace) in self._prefill
+        return bool(self._prefill) and args.chain.linked and namespace_start(args.chain.namespace) in self._prefill
 
     def decline(
         self, args: CallArgs, flow: Flow, ends: Sequence[int] | None, checkpoint: Sequence[Key]

@@ -19,7 +19,7 @@ class RunningCalls:
         self._ended: dict[Call, asyncio.Future[None]] = {}
         self._series: set[asyncio.Future[None]] = set()
         self._copies: dict[LayeredCopy, Chain] = {}
-        self._is_drained = False
+        self.is_drained = False
 
     @contextmanager
     def series(self) -> Iterator[None]:
@@ -37,7 +37,7 @@ class RunningCalls:
         copy.ended.add_done_callback(lambda _: self._copies.pop(copy))
 
     async def run(self, call: Call, position: int, counters: CallCounters) -> Outcome:
-        if self._is_drained:
+        if self.is_drained:
             return Outcome([False] * (len(call.chain.keys) - call.first), Reason.CLOSED)
         self._ended[call] = asyncio.get_running_loop().create_future()
         try:
@@ -63,7 +63,7 @@ class RunningCalls:
             if ends := [*self._ended.values(), *self._series, *(copy.ended for copy in self._copies)]:
                 await asyncio.wait(ends, timeout=timeout_s)
         finally:
-            self._is_drained = True
+            self.is_drained = True
             for call in self._ended:
                 call.stop(Reason.CLOSED)
 

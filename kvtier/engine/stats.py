@@ -21,11 +21,13 @@ class Statistics:
 
     def count_hits(self, outcome: Outcome, seconds: float) -> None:
         """Count a get's blocks for the tiers that served them, and its time for the slowest of those."""
-        by_name = {tier.name: tier for tier in self._tiers.all}
-        for name, _, count in outcome.sources:
-            by_name[name].blocks.counters.hits += count
-        if served := {name for name, _, _ in outcome.sources}:
-            self._latency[next(name for name in reversed(by_name) if name in served)].observe(seconds)
+        served, slowest = outcome.by_tier(), None
+        for tier in self._tiers.all:
+            if count := served.get(tier.name):
+                tier.blocks.counters.hits += count
+                slowest = tier.name
+        if slowest is not None:
+            self._latency[slowest].observe(seconds)
 
     def count_prefill(self, seconds: float) -> None:
         self._latency["recompute"].observe(seconds)

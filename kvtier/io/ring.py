@@ -95,6 +95,7 @@ class Ring:
         self.thread = threading.current_thread()
         """The only thread that may use the ring."""
         self._freed: io.FileIO | None = None
+        self._signals = ctypes.byref(ctypes.c_uint64())
         try:
             self._map(*parameters)
             self.eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -175,27 +176,33 @@ class Ring:
         self._words[self._sq_tail] = self._words[self._sq_head]
         return count
 
-    def reap(self) -> list[tuple[int, int]]:
-        """Return the (tag, result) of each operation that has completed, without waiting."""
+    def reap(self, outstanding: int) -> list[tuple[int, int]]:
+        """Return the (tag, result) of each of the `outstanding` operations that has completed, without waiting."""
         if self.closed:  # in a forked child, whose loop still hears the parent's eventfd
             return []
-        quick_libc.eventfd_read(self.eventfd, ctypes.byref(ctypes.c_uint64()))
-        found: list[tuple[int, int]] = []
-        words = self._words
+        found = self._completed()
+        # To post those has signalled the eventfd once more. If it were cleared first, that would wake the loop in vain.
+        quick_libc.eventfd_read(self.eventfd, self._signals)
         # One enter runs a bounded amount of deferred work, and what it leaves does not signal again.
-        while True:
-            _quick_syscall(_ENTER, self._fd, 0, 0, _GETEVENTS, 0, 0)
-            head, tail = words[self._cq_head], words[self._cq_tail]
-            if head == tail:
+        while len(found) < outstanding:
+            if not (more := self._completed()):
                 # Work that another CPU was still linking into the queue does not signal either, nor does any after it.
-                if words[self._sq_flags] & _SQ_TASKRUN:
+                if self._words[self._sq_flags] & _SQ_TASKRUN:
                     quick_libc.eventfd_write(self.eventfd, ctypes.c_uint64(1))
-                return found
-            while head != tail:
-                at = self._completions + head % self._completion_slots * self._completion_bytes
-                found.append(_COMPLETION.unpack_from(self._shared, at))
-                head = (head + 1) & _WRAP
-            words[self._cq_head] = head
+                break
+            found += more
+        return found
+
+    def _completed(self) -> list[tuple[int, int]]:
+        _quick_syscall(_ENTER, self._fd, 0, 0, _GETEVENTS, 0, 0)
+        found, words = [], self._words
+        head, tail = words[self._cq_head], words[self._cq_tail]
+        while head != tail:
+            at = self._completions + head % self._completion_slots * self._completion_bytes
+            found.append(_COMPLETION.unpack_from(self._shared, at))
+            head = (head + 1) & _WRAP
+        words[self._cq_head] = head
+        return found
 
     def close(self) -> None:
         for name in ("_words", "_shared", "_submissions"):  # each mapping holds the ring open

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from kvtier.io.drive import Command
+from kvtier.runtime import clock
 from kvtier.runtime.link_queue import LinkQueue, Permit
-from kvtier.runtime.waiting import wait_uninterrupted
+from kvtier.runtime.waiting import UncancellableFuture, wait_uninterrupted
 from kvtier.transfer.flow import Flow, Move
 
 Issue = Callable[[list[Command], object], asyncio.Future[None]]
@@ -24,7 +25,11 @@ class Slices:
         self._error: BaseException | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._turns: list[Permit] = [Move(command.size_bytes, flow, self._start) for command in commands]
-        queue.submit(self._turns)
+        self._latest: asyncio.Future[None] | None = None  # of the commands that were issued last
+        if len(commands) == 1 and queue.link.try_start(self._turns[0], clock.now_s()):
+            self._start(1)
+        else:
+            queue.submit(self._turns)
         self._end_if_idle()
 
     async def wait(self) -> None:
@@ -32,6 +37,10 @@ class Slices:
 
         An unexpected exception from the drive recalls them too, and is raised here.
         """
+        latest, is_all_issued = self._latest, self._issued == len(self._turns)
+        if is_all_issued and self._running == 1 and isinstance(latest, UncancellableFuture) and not latest.done():
+            await wait_uninterrupted(latest)  # this goes on right after `_finish`, and not a turn later
+            return
         try:
             await self._ended
         except asyncio.CancelledError:
@@ -59,6 +68,7 @@ class Slices:
         except Exception as error:  # this may run in another call's callback, which must not get it
             issued = asyncio.get_running_loop().create_future()
             issued.set_exception(error)
+        self._latest = issued
         issued.add_done_callback(partial(self._finish, self._turns[batch]))
 
     def _finish(self, turns: list[Permit], issued: asyncio.Future[None]) -> None:

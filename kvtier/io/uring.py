@@ -11,12 +11,13 @@ from array import array
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import chain, count
+from itertools import chain, count, repeat
 from typing import Any
 
 from kvtier.io import block
 from kvtier.io.drive import Command
 from kvtier.io.ring import FSYNC_DATASYNC, OP_FSYNC, OP_READV, OP_WRITEV, Ring
+from kvtier.runtime.waiting import UncancellableFuture
 
 _DEPTH = 256
 _RETRY_S = 0.001
@@ -126,14 +127,14 @@ class UringDrive:
         return Next.DONE
 
     def _start(self, job: Operation, commands: list[Command], keep: object) -> asyncio.Future[Any]:
-        batch = _Submission(job, self._loop.create_future(), len(commands), keep)
+        batch = _Submission(job, UncancellableFuture(loop=self._loop), len(commands), keep)
         if self._closed or not commands:
             for command in commands:
                 command.errno = errno.EBADF
             batch.future.set_result(errno.EBADF if job is Operation.SYNC else None)
         else:
             _IN_FLIGHT.add(batch)
-            self._queued.extend((batch, command) for command in commands)
+            self._queued.extend(zip(repeat(batch), commands))
             self._issue()
         return batch.future
 
@@ -198,7 +199,7 @@ class UringDrive:
         if self._ring.thread is not threading.current_thread():
             self._issue()
             return
-        for tag, result in self._ring.reap():
+        for tag, result in self._ring.reap(len(self._issued)):
             batch, command, _ = self._issued.pop(tag)
             try:
                 then = self._take(batch.job, command, result)

@@ -29,7 +29,8 @@ class Pages:
 
     def take(self, size_bytes: int) -> Runs:
         """Return runs of exactly this length. The caller has made sure that there is room."""
-        self._provide(round_up(size_bytes, self.page_bytes))
+        if size_bytes > self._freed_bytes:
+            self._provide(round_up(size_bytes, self.page_bytes))
         runs: list[Run] = []
         while size_bytes:
             start, end = self._end_of.popitem()

@@ -18,6 +18,9 @@ from kvtier.errors import KVTierError
 
 REFUSAL = "This cache was made before a fork. Open one in each process."
 
+pid = os.getpid()
+"""This process's id, without a system call."""
+
 
 class _Closable(Protocol):
     """A file, or anything else with a `close`."""
@@ -46,10 +49,10 @@ class PrivateFuture(Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pid = os.getpid()
+        self._pid = pid
 
     def done(self) -> bool:
-        return self._pid != os.getpid() or super().done()
+        return self._pid != pid or super().done()
 
     def result(self, timeout: float | None = None) -> T:
         self._refuse_child()
@@ -60,7 +63,7 @@ class PrivateFuture(Future[T]):
         return super().exception(timeout)
 
     def _refuse_child(self) -> None:
-        if self._pid != os.getpid():
+        if self._pid != pid:
             raise KVTierError(REFUSAL)
 
 
@@ -125,6 +128,8 @@ def _after() -> None:
 
 
 def _after_in_child() -> None:
+    global pid
+    pid = os.getpid()
     if _forking_loop is not None:
         _inherited_loops.append(_forking_loop)
     _after()

@@ -7,6 +7,8 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtier.native import with_c_version
+
 MAX_RUNS = 1024
 """The kernel's limit on the vectors of one command."""
 
@@ -32,9 +34,10 @@ Vectors = NDArray[np.int64]
 """Rows of address and length."""
 
 
-def read_cached(fd: int, size_bytes: int, offset: int) -> bytes:
+@with_c_version
+def read_cached(fd: int, size_bytes: int, offset: int, /) -> bytes:
     """Read what is in the page cache. What cannot be read comes back as zeros."""
-    buffer = ctypes.create_string_buffer(size_bytes)
+    buffer = (ctypes.c_char * size_bytes)()
     _pread(fd, buffer, size_bytes, offset)
     return buffer.raw
 

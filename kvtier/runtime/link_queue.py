@@ -63,7 +63,8 @@ class LinkQueue:
         now_s = clock.now_s()
         for turn in turns:
             self.link.finish(turn, now_s)
-        self.start_next()
+        if self.link.queued_bytes:
+            self.start_next()
 
     def start_next(self) -> None:
         link = self.link

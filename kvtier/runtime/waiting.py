@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from kvtier.runtime.forks import is_inherited
@@ -123,11 +124,17 @@ class Tasks:
         self.running: set[asyncio.Task[Any]] = set()
         self.was_stopped = False
 
-    def spawn(self, work: Coroutine[Any, Any, T], *, logged: bool = True) -> asyncio.Task[T]:
-        """An exception that ends the task is logged, unless the caller handles it and turns `logged` off."""
+    def spawn(
+        self,
+        work: Coroutine[Any, Any, T],
+        *,
+        logged: bool = True,
+        on_end: Callable[[asyncio.Task[T]], None] | None = None,
+    ) -> asyncio.Task[T]:
+        """An exception that ends the task is logged, unless `on_end` handles it, or the caller turns `logged` off."""
         task = start_task(work)
         self.running.add(task)
-        task.add_done_callback(self._reap if logged else self.running.discard)
+        task.add_done_callback(partial(self._reap, on_end or (log_task_failure if logged else None)))
         return task
 
     async def stop(self, timeout_s: float) -> bool:
@@ -139,9 +146,10 @@ class Tasks:
             await asyncio.wait(self.running, timeout=left_s)
         return not self.running
 
-    def _reap(self, task: asyncio.Task[Any]) -> None:
+    def _reap(self, on_end: Callable[[asyncio.Task[Any]], None] | None, task: asyncio.Task[Any]) -> None:
         self.running.discard(task)
-        log_task_failure(task)
+        if on_end is not None:
+            on_end(task)
 
 
 def log_task_failure(task: asyncio.Future[Any]) -> None:

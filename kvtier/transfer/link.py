@@ -112,23 +112,26 @@ class Link(Generic[T]):
 
     def _arrive(self, move: Move[T], now_s: float) -> None:
         move.priority, move.queued_s = move.flow.priority, now_s
-        if self._yields_to is None and move.priority is Priority.WAITED:
+        if self.window.in_flight_bytes and self._yields_to is None and move.priority is Priority.WAITED:
             self.window.notice(move.flow, now_s)
 
     def _may_start(self, move: Move[T], now_s: float) -> bool:
         if now_s < self.paid_until_s:
             return False
+        if not self.in_flight_bytes:
+            return True
         limit_bytes = self.window.limit_bytes(move.flow, now_s)
         if self._yields_to is not None and self._yields_to.in_flight_bytes:
             limit_bytes = 0 if self.throttled else self.window.narrowest_bytes
-        return not self.in_flight_bytes or self.in_flight_bytes + move.size_bytes <= limit_bytes
+        return self.in_flight_bytes + move.size_bytes <= limit_bytes
 
     def _start(self, move: Move[T], now_s: float) -> None:
         move.started = True
         self.meter.started(move, now_s, was_idle=not self.in_flight_bytes)
         self.in_flight_bytes += move.size_bytes
         self.window.in_flight_bytes += move.size_bytes
-        self.charge(move.size_bytes, now_s)
+        if self.rate is not None:
+            self.charge(move.size_bytes, now_s)
 
     def _count_queued(self, move: Move[T], sign: int, now_s: float) -> None:
         self.queued_bytes += sign * move.size_bytes

@@ -44,7 +44,7 @@ def scripted(monkeypatch, tmp_path, needs_uring):
             drive._ring.push(tag, uring.OP_FSYNC, fd, 0, 0, 0, 0, 0)
 
         drive._ring.push_command = push_command
-        drive._ring.reap = lambda: [(tag, next(results, 0)) for tag, _ in reap()]
+        drive._ring.reap = lambda count: [(tag, next(results, 0)) for tag, _ in reap(count)]
         return drive, sent
 
     with io.FileIO(os.devnull) as file:

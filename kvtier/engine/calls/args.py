@@ -25,9 +25,9 @@ class RequestUsage:
     """The copies that its gets leave running when they return."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallArgs:
-    """The checked arguments of a get or a put."""
+    """The checked arguments of a get or a put. Nothing changes them, but a frozen class is slow to make."""
 
     chain: Chain
     first: int
@@ -48,6 +48,11 @@ class CallArgs:
     layered: LayeredCopy | None = None
     """For a get that loads layer by layer: what takes over the blocks that are in memory."""
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the call has no time left."""
+        return self.timeout_s is not None and self.timeout_s <= 0
+
     def up_to(self, stop: int) -> "CallArgs":
         """Return the arguments without the blocks from `stop` on, which then count as misses."""
         if (cut := len(self.chain.keys) - stop) <= 0:
@@ -67,7 +72,7 @@ class CallArgs:
         return self if self.timeout_s is None else replace(self, timeout_s=self.timeout_s - spent_s)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PutHints:
     """What a caller says about the blocks that it puts."""
 
@@ -100,6 +105,13 @@ class Outcome:
     @classmethod
     def nothing(cls, args: CallArgs, reason: Reason) -> "Outcome":
         return cls([False] * (len(args.chain.keys) - args.first), reason)
+
+    def by_tier(self) -> dict[str, int]:
+        """For a get: return how many blocks each tier supplied."""
+        blocks: dict[str, int] = {}
+        for name, _, count in self.sources:
+            blocks[name] = blocks.get(name, 0) + count
+        return blocks
 
     def count(self, counters: CallCounters, beyond_blocks: int) -> None:
         """Add the call to the totals. `beyond_blocks` were asked for too, and cut off its chain."""

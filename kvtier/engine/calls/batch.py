@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from typing import Any, Self
 
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import Faults, Reason
@@ -29,10 +29,17 @@ class Batch:
         """Run at `release`, last first."""
         self.faults: Faults | None = None
         """None until the batch has landed."""
-        self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.task: asyncio.Task[None] | None = None
         self._transfers = transfers
         self._staged: tuple[Staging, Staged] | None = None
+        self._landed: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.task is None:
+            self.release()
 
     def add(self, pin: Pin) -> None:
         """Take over a pin. The batch shrinks to the shortest of its pins."""
@@ -78,8 +85,7 @@ class Batch:
             self.fail(Reason.CLOSED if task.cancelled() else Reason.IO_ERROR)
             self.release()
 
-        self.task = self._transfers.tasks.spawn(work, logged=False)
-        self.task.add_done_callback(ended)
+        self.task = self._transfers.tasks.spawn(work, on_end=ended)
         self._transfers.on_stuck[self.task] = self.step_aside
         return self.task
 
@@ -97,8 +103,14 @@ class Batch:
     def land(self, faults: Faults) -> None:
         if self.faults is None:
             self.faults = faults
-            if not self.landed.done():
-                self.landed.set_result(None)
+            if self._landed is not None and not self._landed.done():
+                self._landed.set_result(None)
+
+    async def landing(self) -> None:
+        """For the batch's call: wait until it has landed."""
+        if self.faults is None:
+            self._landed = asyncio.get_running_loop().create_future()
+            await self._landed
 
     def fail(self, reason: Reason) -> None:
         if self.faults is None:

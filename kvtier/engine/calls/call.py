@@ -12,8 +12,8 @@ launches a `Batch`, which runs in a task of the cache's. These invariants hold:
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from kvtier.engine.calls.args import CallArgs, Outcome
@@ -23,10 +23,10 @@ from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
 from kvtier.errors import KVTierError, Reason
-from kvtier.index.block_index import STORED, fitting
+from kvtier.index.block_index import fitting
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.metrics import CallCounters
-from kvtier.policy.tiering import TierRun, shortened
+from kvtier.policy.tiering import TierRun, holders, shortened
 from kvtier.runtime.waiting import log_failure, wait_through_cancels
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
@@ -56,20 +56,9 @@ class Call(ABC):
         args: CallArgs,
         flow: Flow,
     ) -> None:
-        self.settings, self.tiers, self.transfers, self.expiry, self._purges = (
-            settings,
-            tiers,
-            transfers,
-            expiry,
-            purges,
-        )
-        self.chain, self.first, self.timeout_s, self.use, self.flow = (
-            args.chain,
-            args.first,
-            args.timeout_s,
-            args.use,
-            flow,
-        )
+        self.settings, self.tiers, self.transfers = settings, tiers, transfers
+        self.expiry, self._purges, self.flow = expiry, purges, flow
+        self.chain, self.first, self.use, self.timeout_s = args.chain, args.first, args.use, args.timeout_s
         self.beyond, self._beyond_blocks = args.beyond, args.beyond_blocks
         self._buffers, self._zero_copy = args.buffers, args.zero_copy
         self.waits_when_busy = settings.transfer.when_busy == "wait"
@@ -83,7 +72,7 @@ class Call(ABC):
         self._window: deque[Batch] = deque()
         self._window_bytes = 0
         self._shortfall: tuple[int, Reason] | None = None
-        self._deadline = asyncio.timeout(args.timeout_s)
+        self._deadline = asyncio.Timeout(None)
         self._deadline_reason = Reason.TIMEOUT
         self._ended = False
         self._error: BaseException | None = None  # an unexpected one, from a batch
@@ -108,6 +97,7 @@ class Call(ABC):
         purges, count = self._purges, len(self.chain.keys)
         try:
             async with self._deadline:
+                self.transfers.deadlines.start(self._deadline, self.timeout_s)
                 # The lookup comes first. A purge that it hears of then cannot stop a call that began after that purge.
                 if self.tiers.roles.remote:
                     await self.look_up(self.timeout_s and self.timeout_s / 2)
@@ -115,7 +105,7 @@ class Call(ABC):
                     await purges.apply()
                 self.epochs = purges.epochs
                 while position < count and not self._is_broken:
-                    if self._pacing.is_full(len(self._window), self._window_bytes, self.depth):
+                    if self._window and self._pacing.is_full(len(self._window), self._window_bytes, self.depth):
                         await self.wait_for_own_batch()
                         continue
                     if count - position > _SHORT_CALL_BLOCKS and not (self._window and self._pacing.plans_at_once):
@@ -139,6 +129,7 @@ class Call(ABC):
                 log_failure(self._error)
             raise
         finally:
+            self.transfers.deadlines.forget(self._deadline)
             counters.zero_copy_fallbacks += self._zero_copy_fallbacks
             await self._end()
         if self._error is not None:
@@ -175,7 +166,7 @@ class Call(ABC):
         """Return each tier's run of the keys that the next batch could take."""
         self._batch_bytes = self._pacing.max_batch_bytes
         runs = self.tiers.survey(self.chain.keys[position : position + self._batch_blocks(position)])
-        fastest = next((run for run in runs if run.state == STORED), runs[0]).tier
+        fastest = (holders(runs) or runs)[0].tier
         if fastest.staging and (read_bytes := self._pacing.read_bytes(fastest)) < self._batch_bytes:
             self._batch_bytes = read_bytes
             return shortened(runs, self._batch_blocks(position))
@@ -190,15 +181,9 @@ class Call(ABC):
         assert self._buffers is not None
         return self._buffers.cut(position - self.first, position - self.first + count)
 
-    @contextmanager
-    def planning(self, position: int, count: int) -> Iterator[Batch]:
-        """Yield a new batch. Whatever it has taken is released at the end, unless it was started."""
-        batch = Batch(self.transfers, position, count)
-        try:
-            yield batch
-        finally:
-            if batch.task is None:
-                batch.release()
+    def planning(self, position: int, count: int) -> Batch:
+        """Return a new batch, for a `with`. Whatever it has taken is released at the end, unless it was started."""
+        return Batch(self.transfers, position, count)
 
     def launch(self, batch: Batch, size_bytes: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a batch that the call will wait for."""
@@ -234,7 +219,7 @@ class Call(ABC):
         """Wait until the oldest batch in flight has landed. Return False if there is none."""
         if not self._window:
             return False
-        await self._window[0].landed
+        await self._window[0].landing()
         self._retire()
         return True
 
@@ -247,14 +232,9 @@ class Call(ABC):
         self._has_lent |= lent is not None
         return lent
 
-    @contextmanager
-    def loan(self) -> Iterator[None]:
+    def loan(self) -> AbstractContextManager[None]:
         """Surround any use of the caller's memory. The call does not return while a loan is out."""
-        end_loan = self.begin_loan()
-        try:
-            yield
-        finally:
-            end_loan()
+        return _Loan(self)
 
     def begin_loan(self) -> Callable[[], None]:
         """Return what ends the loan."""
@@ -317,3 +297,16 @@ class Call(ABC):
                 ) from self._error
             if was_cancelled:
                 raise asyncio.CancelledError
+
+
+class _Loan(AbstractContextManager[None]):
+    """The context manager of `Call.loan`."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        self._end = self._call.begin_loan()
+
+    def __exit__(self, *exception: object) -> None:
+        self._end()

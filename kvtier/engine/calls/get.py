@@ -19,6 +19,7 @@ from kvtier.engine.calls.delivery import DirectDelivery, IsWhole
 from kvtier.engine.calls.long_loads import LoadTurn
 from kvtier.engine.calls.read import JoinableReads, Read, from_first, raise_priority
 from kvtier.engine.calls.transfers import Transfers
+from kvtier.engine.calls.uses import count_use
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
 from kvtier.errors import Faults, KVTierError, Reason
@@ -118,7 +119,7 @@ class Get(Call):
                 lent = self.lend(dest.cut(0, batch.count))
         if lent is None:
             self.allocate_promotions(batch, plan.promote_to, sizes)
-        self.count_use(batch.first, batch.count, plan)
+        count_use(self.tiers, self.chain, self.use, batch.first, batch.count, plan)
         head_is_whole = self._is_whole
         if plan.needs_read:
             if has_joined := read is not None:
@@ -130,10 +131,18 @@ class Get(Call):
             if plan.backfill is not None and not read.is_lent:
                 filler = self._backfills[plan.backfill]
                 backfill = (filler, room) if (room := filler.allocate(batch, sizes)) else None
-        self._served[batch] = tier, sizes
         dest = None if dest is None or lent else dest.cut(0, batch.count)
         if read is not None and dest is not None and not has_joined:
             direct = self._offer(batch, read, dest, head_is_whole, needs_buffers=backfill is not None)
+        is_only = not self.batches and batch.first + batch.count == len(self.chain.keys)
+        if read is not None and is_only and not (backfill or batch.pins[1:]) and (dest is None or direct):
+            # The read may leave nothing to do, so the call waits for it before it spends a task on the batch.
+            has_failed = await read.arrival()
+            if not has_failed and (direct is None or direct.count == batch.count):
+                batch.land({})
+        self._served[batch] = tier, sizes
+        if batch.faults is not None:
+            return True
         path = _Path(read, at, dest, backfill, direct)
         task = self.launch(batch, sum(sizes[: batch.count]), self._move(batch, path, head_is_whole, self._is_whole))
         if backfill is not None:
@@ -172,18 +181,6 @@ class Get(Call):
                 batch.add(Pin(tier, slots, pending=True))
         if len(batch.pins) > 1:
             blocks.damper.promoted(stored.slots, clock.now_s())
-
-    def count_use(self, position: int, count: int, plan: GetPlan[Tier]) -> None:
-        """Tell eviction of a hit. A request counts once for each block, however often it asks."""
-        use, skip = self.use, 0
-        if use is not None:
-            skip, use.counted = max(use.counted - position, 0), max(use.counted, position + count)
-        plan.serving.tier.blocks.touch(plan.serving.slots[skip:count])
-        for tier, _, slots in plan.other_copies:
-            tier.blocks.touch(slots[skip:count])
-            tier.blocks.damper.reset(slots[:count])  # their promotion has paid off
-        for tier in self.tiers.roles.drives if skip < count else ():
-            tier.share_use(self.chain, position + skip, position + count, is_hit=True)
 
     async def _ask_backfill(self, drive: Tier, position: int, serving: TierRun[Tier]) -> bool:
         """Ask a drive's admission policy about blocks of a slower tier. Return True if that took a wait."""
@@ -346,6 +343,8 @@ def _memory(pin: Pin) -> Buffers:
 
 def _faultless(count: int, faults: Faults) -> list[tuple[int, int]]:
     """Return the (start, stop) of each span of the first `count` blocks that has no fault."""
+    if not faults:
+        return [(0, count)] if count > 0 else []
     spans, start = [], 0
     for stop in (*sorted(position for position in faults if position < count), count):
         if stop > start:

@@ -1,5 +1,7 @@
 """How large a call's batches are, and how many it keeps in flight."""
 
+from operator import attrgetter
+
 from kvtier.memory.buffers import Buffers
 from kvtier.memory.copier import GPU_COPY_BYTES, QUEUED_COPIES
 from kvtier.policy.tiering import TierRoles
@@ -12,14 +14,15 @@ BATCH_BLOCKS = 256
 _WINDOW_BYTES = 64 << 20
 _MAX_BATCHES = 64
 _LARGE_BLOCK_BYTES = 2 << 20  # a batch has so few of these that planning it is quick
+_batch_bytes = attrgetter("batch_bytes")
 
 
 class Pacing:
     """The limits on one call's batches."""
 
     def __init__(self, settings: Settings, roles: TierRoles[Tier], buffers: Buffers | None) -> None:
-        self._drive_links = roles.drives[0].link_sets.values() if roles.drives else ()
-        self.max_batch_bytes = self._local_bytes = min(tier.batch_bytes for tier in roles.local or roles.remote)
+        self._drives = roles.drives
+        self.max_batch_bytes = self._local_bytes = min(map(_batch_bytes, roles.local or roles.remote))
         hbm, transfer = settings.hbm, settings.transfer
         on_gpu = buffers.on_gpu if buffers is not None else hbm is not None and hbm.device != "cpu"
         # A GPU's bus needs large batches. Under a rate they stay small, so that a call that times out has some result.
@@ -42,7 +45,8 @@ class Pacing:
 
         To plan further ahead would only be a burst of work for the loop.
         """
-        ahead_bytes = 2 * sum(links.read.link.window.width_bytes(clock.now_s()) for links in self._drive_links)
+        drive_links = self._drives[0].link_sets.values() if self._drives else ()
+        ahead_bytes = 2 * sum(links.read.link.window.width_bytes(clock.now_s()) for links in drive_links)
         ahead_bytes = ahead_bytes or _WINDOW_BYTES
         min_batches = max(depth, QUEUED_COPIES + 1) if self._on_bus else depth
         return batches >= _MAX_BATCHES or (batches >= min_batches and size_bytes >= ahead_bytes)

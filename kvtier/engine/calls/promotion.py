@@ -7,6 +7,7 @@ from kvtier.engine.calls.args import Outcome
 from kvtier.engine.calls.batch import Batch
 from kvtier.engine.calls.call import Runs
 from kvtier.engine.calls.get import Get
+from kvtier.engine.calls.uses import count_use
 from kvtier.errors import Reason
 from kvtier.index.block_index import PENDING
 from kvtier.policy.tiering import GetPlan, starting_at
@@ -32,7 +33,7 @@ class Promotion(Get):
         tier, _, slots = plan.serving
         if tier is self._target:
             self._in_place.append((position, len(slots)))
-            self.count_use(position, len(slots), plan)
+            count_use(self.tiers, self.chain, self.use, position, len(slots), plan)
             return len(slots)
         if runs[0].state == PENDING:  # another call is bringing the blocks to the target, and may yet fail
             if await self.wait_for_room():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvtier.memory.copier import Copier
+from kvtier.runtime.deadlines import Deadlines
 from kvtier.runtime.waiting import Signal, Tasks, Turnstile
 from kvtier.tiers.base import Tier
 
@@ -14,6 +15,7 @@ class Transfers:
 
     def __init__(self, tasks: Tasks, copier: Copier) -> None:
         self.tasks, self.copier = tasks, copier
+        self.deadlines = Deadlines()
         self.released = Signal()
         """Pulses when a batch or a request releases its pins."""
         self.turnstile = Turnstile()
