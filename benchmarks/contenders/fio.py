@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks import checks
-from benchmarks.contenders.base import preallocate
+from benchmarks.contenders.base import preallocate, sync_file_system
 from benchmarks.plan import Figures
 from kvtier.settings.units import GIB
 
@@ -37,19 +37,18 @@ async def throughput(directory: Path, *, block_bytes: int, blocks: int, depth: i
         "iodepth_batch_complete_max": depth,
         "scramble_buffers": 0,
         "invalidate": 0,
-        "end_fsync": 1,
         "output-format": "json",
     }
     command = ["fio", *(f"--{name}={value}" for name, value in options.items())]
+    environment, figures = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}, {}
     for work, direction in _JOBS.items():
-        command += [f"--name={work}", f"--rw={direction}", "--stonewall"]
-    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-    with checks.cold(size_bytes):  # a child's reads count once it has ended
-        output = subprocess.check_output(command, env=environment, text=True)
-    figures = {}
-    for job in json.loads(output[output.index("{") :])["jobs"]:
-        work = job["jobname"]
+        with checks.cold(size_bytes if direction == "read" else 0):  # a child's reads count once it has ended
+            output = subprocess.check_output([*command, "--name=job", f"--rw={direction}"], env=environment, text=True)
+        with checks.Stopwatch() as flush:  # fio's rates leave out its own `end_fsync`
+            if direction == "write":
+                sync_file_system(directory)
+        (job,) = json.loads(output[output.index("{") :])["jobs"]
         cpu_s = (job["usr_cpu"] + job["sys_cpu"]) / 100 * job["job_runtime"] / 1000
-        figures[f"{work} GiB/s"] = job[_JOBS[work]]["bw_bytes"] / GIB
+        figures[f"{work} GiB/s"] = size_bytes / GIB / (size_bytes / job[direction]["bw_bytes"] + flush.wall_s)
         figures[f"{work} CPU s/GiB"] = cpu_s / (size_bytes / GIB)
     return figures

@@ -1,7 +1,7 @@
 """A trace, as fast as it will go, on an SSD store of 2 GiB with a block of 192 KiB for each of its ids.
 
 One request at a time gets the prefix that is held and puts the rest. A lap puts the store's size, and ends with a
-flush. The first lap starts with an empty store, and is *fresh*; the other figures are from the next two. A trace that
+flush. The first lap starts with an empty store, and is *fresh*; the other figures are from the second. A trace that
 runs out starts again under new keys. Every get is cold, and compared.
 
 A peer holds what kvtier's eviction policy would hold in the same space, so that all make nearly the same gets. It is
@@ -25,9 +25,8 @@ from benchmarks.plan import Case, Cases, Figures, Plan
 from kvtier.settings.units import KIB
 
 BLOCK_BYTES, PAGE_BYTES = 192 * KIB, 4 * KIB
-WRAPPED_LAPS = 2
-HELD_SHARE = 0.76
-"""How much of a full log is blocks that can be got."""
+HELD_SHARE = 0.9
+"""A peer that holds this much of the store's size hits as often as kvtier. The report has both hit rates."""
 REMOVED_AT_ONCE = 64
 
 
@@ -84,9 +83,9 @@ async def measure(arena: Arena, trace: traces.Trace, variant: Variant, directory
         if not isinstance(store, own.KVTier):
             settings = kvtier.Settings(host={"capacity": held_blocks * PAGE_BYTES})
             peer = PeerIndex(store, await stack.enter_async_context(kvtier.BlockCache("index", settings)))
-        for totals, laps in (fresh, 1), (wrapped, WRAPPED_LAPS):
+        for totals in fresh, wrapped:
             read_before, flash_before = harness.bytes_read_from_disk(), 0 if peer else store.flash_bytes()
-            while totals.put_bytes < laps * store_bytes:
+            while totals.put_bytes < store_bytes:
                 await _serve(store, peer, next(requests), totals)
             with totals.put:
                 await store.sync()
