@@ -1,7 +1,7 @@
 """Moving payloads between memory and their pieces on the server.
 
-The Valkey client is only ever given copies, because it cannot be made to release a buffer, and a request may outlive
-its call.
+The Valkey client only ever touches buffers that are not reused while anything refers to them, because a request may
+outlive its call.
 """
 
 import asyncio
@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Contents, Key, fold_keys
@@ -21,7 +23,7 @@ from kvtier.tiers.base import Links
 from kvtier.tiers.codec.batches import Codec, Encoding
 from kvtier.tiers.context import TierContext
 from kvtier.tiers.shared.format import Head, piece_sizes
-from kvtier.tiers.shared.send_buffers import SendBuffers
+from kvtier.tiers.shared.valkey.buffers import WireBuffers
 from kvtier.tiers.shared.valkey.client import ValkeyClient
 from kvtier.tiers.shared.valkey.replies import Refusal, Unavailable
 from kvtier.tiers.shared.valkey.server import Lane, Server
@@ -32,7 +34,8 @@ from kvtier.transfer.window import InFlightWindow
 REQUEST_BYTES = 2 << 20
 WINDOW_BYTES = 8 << 20
 
-_address_of: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
+_VALUES = {bytes, np.ndarray}
+_address_of_bytes: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
     ("PyBytes_AsString", ctypes.pythonapi)
 )
 
@@ -58,11 +61,11 @@ class SharedPayloads:
         )
         self._server = server
         self.codec = Codec(context.copier, context.new_compression([Links(self.reads, self.writes)]), key)
-        self.send_buffers = SendBuffers()
+        self._sent, self._received = self.buffers = WireBuffers(), WireBuffers()
 
     async def encode(self, keys: Sequence[Key], source: HostBuffers, contents: Contents, flow: Flow) -> Outgoing:
         starts = [0, *accumulate(source.sizes)]
-        copy = self.send_buffers.take(starts[-1])
+        copy = self._sent.take(starts[-1])
         address, view = copy.ctypes.data, copy.data
         runs = [((address + start, size),) for start, size in zip(starts, source.sizes, strict=False)]
         room = StagingBuffers(runs, source.sizes, copy, source=source.runs, source_owner=source)
@@ -95,7 +98,9 @@ class SharedPayloads:
         sizes = stored_sizes(dest.sizes, list(map(Head.saving_in, heads)))
         if len(every_name) > len(names):
             sizes = [size for size_bytes in sizes for size in piece_sizes(size_bytes)]
-        values = await self._move("read", sizes, flow, lambda part, client: client.get(every_name[part]))
+        values = await self._move(
+            "read", sizes, flow, lambda part, client: client.fetch(every_name[part], sizes[part], self._received)
+        )
         faults, runs = _locate(values, sizes, list(map(len, names)))
         found = list(runs)
         if faults:
@@ -143,19 +148,24 @@ def _parts(sizes: Sequence[int], max_bytes: int) -> Iterator[tuple[slice, int]]:
         yield slice(start, len(sizes)), total_bytes
 
 
+def _address_of(value: Any) -> int:
+    return _address_of_bytes(value) if type(value) is bytes else int(value.ctypes.data)
+
+
 def _locate(values: list[Any], sizes: list[int], counts: list[int]) -> tuple[Faults, dict[int, Runs]]:
     """Return the blocks that lack a piece or have one of the wrong size, and where the others lie in memory."""
-    if set(map(type, values)) == {bytes} and list(map(len, values)) == sizes:
-        located, ends = list(zip(map(_address_of, values), sizes, strict=True)), [0, *accumulate(counts)]
+    if (types := set(map(type, values))) <= _VALUES and list(map(len, values)) == sizes:
+        addresses = map(_address_of_bytes if types == {bytes} else _address_of, values)
+        located, ends = list(zip(addresses, sizes, strict=True)), [0, *accumulate(counts)]
         return {}, {position: located[start:stop] for position, (start, stop) in enumerate(pairwise(ends))}
     faults: Faults = {}
     runs: dict[int, Runs] = {}
     pieces = zip(values, sizes, strict=True)
     for position, count in enumerate(counts):
         own = list(islice(pieces, count))
-        found = [(_address_of(value), size) for value, size in own if type(value) is bytes and len(value) == size]
+        found = [(_address_of(value), size) for value, size in own if type(value) in _VALUES and len(value) == size]
         if len(found) == count:
             runs[position] = found
         else:
-            faults[position] = Reason.DAMAGED if all(type(value) is bytes for value, _ in own) else Reason.MISS
+            faults[position] = Reason.DAMAGED if all(type(value) in _VALUES for value, _ in own) else Reason.MISS
     return faults, runs

@@ -220,7 +220,8 @@ class SharedTier(Tier):
         return faults
 
     async def scrub(self) -> bool:
-        self._payloads.send_buffers.scrub()
+        for buffers in self._payloads.buffers:
+            buffers.scrub()
         return True
 
     def tick(self) -> None:
@@ -230,7 +231,8 @@ class SharedTier(Tier):
 
     def _poll_server(self) -> None:
         """Read the purge log, which also shows whether a server that lagged still does."""
-        self._payloads.send_buffers.tick()
+        for buffers in self._payloads.buffers:
+            buffers.tick()
         if self.in_service:
             self._start("poll", self._poll)
             if self.eraser.has_pending and clock.now_s() >= self._retry_s:
@@ -239,7 +241,8 @@ class SharedTier(Tier):
 
     async def close(self, *, idle: bool) -> None:
         await self.server.close()
-        self._payloads.send_buffers.close()
+        for buffers in self._payloads.buffers:
+            buffers.close()
 
     def stats(self) -> dict[str, Any]:
         server = self.server

@@ -9,11 +9,14 @@ from valkey import exceptions
 from kvtier.errors import KVTierError
 from kvtier.runtime.workers import run_alone
 from kvtier.settings.url import Address, Seed
+from kvtier.tiers.shared.valkey.buffers import WireBuffers
 from kvtier.tiers.shared.valkey.cluster import Cluster
 from kvtier.tiers.shared.valkey.connections import Endpoint, at_login, tls_context, unavailable
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
+from kvtier.tiers.shared.valkey.wire import Fetch
 
 _SCAN_COUNT = 1000
+_LARGE_BYTES = 32 << 10  # libvalkey copies a smaller value sooner than Python finds it in a buffer
 _OUTAGES = (exceptions.ClusterDownError, exceptions.ReadOnlyError)
 _REFUSALS: dict[type[Exception], Refusal] = {
     exceptions.OutOfMemoryError: Refusal.FULL,
@@ -101,6 +104,16 @@ class ValkeyClient:
             return replies
         values, *others = await self.run([("MGET", *names), *also])
         return (values if isinstance(values, list) else [values] * len(names)) + others
+
+    async def fetch(self, names: Sequence[bytes], sizes: Sequence[int], buffers: WireBuffers) -> list[Any]:
+        """Do `get` for values that should have these sizes. Large ones may come as arrays that lie in `buffers`."""
+        if sum(sizes) < len(sizes) * _LARGE_BYTES:
+            return await self.get(names)
+        if self.is_cluster:
+            pairs = zip(names, sizes, strict=True)
+            return await self.run_on_blocks([Fetch.of(("GET", name), [size], buffers) for name, size in pairs])
+        (values,) = await self.run_on_blocks([Fetch.of(("MGET", *names), sizes, buffers)])
+        return values if isinstance(values, list) else [values] * len(names)
 
     async def touch(self, groups: Sequence[list[bytes]]) -> list[bool]:
         """Tell for each group of keys, which share a slot, whether all are there."""

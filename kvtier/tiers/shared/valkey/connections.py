@@ -16,11 +16,14 @@ from valkey.asyncio.cluster import ClusterParser
 from kvtier.errors import KVTierError
 from kvtier.runtime.shutdown import start_task
 from kvtier.settings.url import Address, Seed, format_seed
+from kvtier.tiers.shared.valkey import wire
 from kvtier.tiers.shared.valkey.replies import Command, Refusal, Unavailable
 
 _MIN_LINGER_S = 10.0
 _KEEPALIVE_S = 30  # sooner than load balancers and NAT forget an idle connection, which they may do silently
 _COPIED_BYTES = 32 << 10
+_PLAIN_COMMANDS = frozenset(("MGET", "GET", "SET", "TOUCH", "UNLINK"))
+_EMPTY_VALUE = b"\r\n$0\r\n"
 
 
 class _WholeChunks(asyncio.StreamReader):
@@ -59,15 +62,44 @@ class _Connection(Connection):
         await super()._connect()  # type: ignore[no-untyped-call]
         reader: Any = self._reader
         reader.__class__, reader.chunks = _WholeChunks, deque()
+        if self._tls is None and self._writer is not None:
+            self._writer.transport.set_write_buffer_limits(0)
+
+    async def send(self, commands: Sequence[Command]) -> None:
+        chunks = self.pack_commands(commands)
+        if self._tls is not None or len(chunks) == 1:
+            return await self.send_packed_command(chunks)
+        await self.connect()  # type: ignore[no-untyped-call]
+        assert self._writer is not None
+        try:
+            return await wire.send(self._writer, chunks)
+        except OSError as error:
+            raise exceptions.ConnectionError(f"Error while writing to {self._host_error()}: {error}") from None
+
+    async def receive_fetched(self, commands: Sequence[Any]) -> list[Any] | None:
+        """Return the replies to fetches that have found all their values, or None if they have to be parsed."""
+        if self._writer is None or self.is_stale or set(map(type, commands)) != {wire.Fetch}:
+            return None
+        transport: Any = self._writer.transport
+        return await wire.Receiver(transport, commands).replies()
 
     def _connection_arguments(self) -> dict[str, Any]:
         return {**super()._connection_arguments(), "ssl": self._tls}
 
-    def pack_command(self, *args: Any) -> list[bytes]:
-        """Pack with libvalkey, unless that would copy a large value. valkey-py's Python takes 2 µs an argument."""
-        if args[0] in ("MGET", "GET", "TOUCH", "UNLINK") or (args[0] == "SET" and len(args[2]) <= _COPIED_BYTES):
-            return [pack_command(args)]
-        return super().pack_command(*args)
+    def pack_commands(self, commands: Any) -> list[Any]:
+        """Pack with libvalkey, around the large values, which stay where they are. valkey-py takes 2 µs an argument."""
+        chunks: list[Any] = []
+        small: list[bytes] = []
+        for command in commands:
+            if command[0] == "SET" and len(value := command[2]) > _COPIED_BYTES:
+                before, _, after = pack_command((*command[:2], b"", *command[3:])).rpartition(_EMPTY_VALUE)
+                chunks += b"".join([*small, before, b"\r\n$%d\r\n" % len(value)]), value
+                small = [after]
+            elif command[0] in _PLAIN_COMMANDS:
+                small.append(pack_command(command))
+            else:
+                small += self.pack_command(*command)
+        return [*chunks, b"".join(small)]
 
 
 class Endpoint:
@@ -119,8 +151,9 @@ class Endpoint:
     async def _exchange(self, connection: _Connection, commands: Sequence[Command]) -> list[Any]:
         replies: list[Any] = []
         try:
-            await connection.send_packed_command(connection.pack_commands(commands))
-            for _ in commands:
+            await connection.send(commands)
+            replies = await connection.receive_fetched(commands) or []
+            while len(replies) < len(commands):
                 try:
                     replies.append(await connection.read_response())
                 except exceptions.ResponseError as error:

@@ -1,8 +1,8 @@
-"""The memory that a put's copy is sent from."""
+"""The memory that payloads are sent from and received into."""
 
 import weakref
 
-from kvtier.tiers.shared.send_buffers import SendBuffers
+from kvtier.tiers.shared.valkey.buffers import WireBuffers
 from tests.support.blocks import MIB
 
 
@@ -11,7 +11,7 @@ def whole(copy):
 
 
 def test_a_buffer_is_used_again_only_when_its_last_piece_is_let_go():
-    copies = SendBuffers()
+    copies = WireBuffers()
     first = copies.take(MIB + 1)
     memory, piece = whole(first), first.data[10:20]
     del first
@@ -21,8 +21,20 @@ def test_a_buffer_is_used_again_only_when_its_last_piece_is_let_go():
     assert (len(second), len(third)) == (MIB, MIB + 5)
 
 
+def test_a_scrub_clears_the_free_buffers_and_those_in_use_when_they_come_back():
+    copies = WireBuffers()
+    free, used = copies.take(MIB), copies.take(MIB)
+    free[:] = used[:] = 1
+    memories = free.base.obj, used.base.obj
+    del free
+    copies.scrub()
+    assert [memory.any() for memory in memories] == [False, True]
+    del used
+    assert not memories[1].any()
+
+
 def test_memory_goes_back_when_it_does_not_fit_or_is_not_in_demand_or_at_close():
-    copies = SendBuffers()
+    copies = WireBuffers()
     small = whole(copies.take(MIB))
     large = whole(copies.take(2 * MIB))
     assert small() is None

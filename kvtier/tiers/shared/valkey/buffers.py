@@ -1,4 +1,4 @@
-"""A pool of memory for the copies that are sent to the server. Faulting in fresh pages costs more than the copy."""
+"""A pool of memory for payloads on their way to or from the server. Faulting in fresh pages costs more than a copy."""
 
 import weakref
 
@@ -10,12 +10,13 @@ _MIN_BYTES = 256 << 10  # smaller buffers are not pooled, since malloc reuses th
 _MAX_WASTE = 1.25
 
 
-class SendBuffers:
-    """A pool of buffers. One is reused only when nothing refers to it: a connection may hold it beyond its put."""
+class WireBuffers:
+    """A pool of buffers. One is reused only when nothing refers to it: a connection may hold it beyond its call."""
 
     def __init__(self) -> None:
         self._free: list[NDArray[np.uint8]] = []  # any thread may drop the last reference, and so append
-        self._in_demand = False
+        self._in_demand = self._is_closed = False
+        self._scrubs = 0
 
     def take(self, size_bytes: int) -> NDArray[np.uint8]:
         if size_bytes < _MIN_BYTES:
@@ -23,7 +24,7 @@ class SendBuffers:
         self._in_demand, buffer = True, self._buffer(size_bytes + -size_bytes % _STEP_BYTES)
         # Not a slice: slices of a slice would refer to `buffer`, and not keep `copy` alive.
         copy = np.frombuffer(buffer.data, np.uint8, size_bytes)
-        weakref.finalize(copy, self._free.append, buffer).atexit = False
+        weakref.finalize(copy, self._give, buffer, self._scrubs).atexit = False
         return copy
 
     def tick(self) -> None:
@@ -33,13 +34,20 @@ class SendBuffers:
         self._in_demand = False
 
     def scrub(self) -> None:
-        """Fill the pooled buffers with zeros, and free them."""
+        """Fill the pooled buffers with zeros, and free them. Those that are in use follow when they come back."""
+        self._scrubs += 1
         while self._free:
             self._free.pop().fill(0)
 
     def close(self) -> None:
+        self._is_closed = True
         self._free.clear()
-        self._free = []  # buffers that are returned later go to the old list, and are freed with it
+
+    def _give(self, buffer: NDArray[np.uint8], scrubs: int) -> None:
+        if scrubs != self._scrubs:
+            buffer.fill(0)
+        elif not self._is_closed:
+            self._free.append(buffer)
 
     def _buffer(self, size_bytes: int) -> NDArray[np.uint8]:
         """Return a pooled buffer, or a new one in place of as many pooled bytes, so the pool stays within its peak."""
