@@ -11,8 +11,6 @@ from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Contents, Key, fold_keys
 from kvtier.memory.buffers import HostBuffers, Runs
@@ -34,7 +32,7 @@ from kvtier.transfer.window import InFlightWindow
 REQUEST_BYTES = 2 << 20
 WINDOW_BYTES = 8 << 20
 
-_VALUES = {bytes, np.ndarray}
+_VALUES = {bytes, memoryview}
 _address_of_bytes: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
     ("PyBytes_AsString", ctypes.pythonapi)
 )
@@ -149,7 +147,7 @@ def _parts(sizes: Sequence[int], max_bytes: int) -> Iterator[tuple[slice, int]]:
 
 
 def _address_of(value: Any) -> int:
-    return _address_of_bytes(value) if type(value) is bytes else int(value.ctypes.data)
+    return _address_of_bytes(value) if type(value) is bytes else ctypes.addressof(ctypes.c_char.from_buffer(value))
 
 
 def _locate(values: list[Any], sizes: list[int], counts: list[int]) -> tuple[Faults, dict[int, Runs]]:

@@ -1,5 +1,6 @@
 """Passwords, TLS and encryption, and what `kvtier doctor` says of them."""
 
+import asyncio
 import json
 import logging
 import secrets
@@ -8,13 +9,14 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
+import uvloop
 from click.testing import CliRunner
 
 import kvtier
 from kvtier.cli import main
 from kvtier.keys import fold_keys
 from kvtier.tiers.shared.format import Head
-from tests.support.blocks import KIB, chain, get, payload, until
+from tests.support.blocks import KIB, chain, get, payload, tier, until
 from tests.support.valkey import SLOTS, Valkey, free_port, wait_for
 from tests.tiers.shared.fleet import in_service, node, publish, shared_by
 
@@ -118,6 +120,18 @@ async def test_tls_works_and_checks_the_server(tmp_path, cluster):
         await publish(at(trusting), KEYS, 600 * KIB)
         async with node(at(trusting.replace("valkeys", "rediss"))) as cache:
             assert (await get(cache, KEYS, 600 * KIB)).blocks == 4
+
+        async def with_a_lost_piece(keys):
+            earlier = set(server.pieces())
+            async with node(at(trusting), host=0) as cache:
+                await shared_by(cache, keys, 600 * KIB)
+                assert (await get(cache, keys, 600 * KIB)).blocks == 4
+                server("DEL", min(set(server.pieces()) - earlier))
+                assert (await get(cache, keys, 600 * KIB, chained=False)).blocks == 3
+                assert tier(cache, "shared")["outages"] == 0
+
+        for run in asyncio.run, uvloop.run:
+            await asyncio.to_thread(run, with_a_lost_piece(chain(run.__module__, 4)))
         assert "is not trusted" in await refusal(at(url))
         assert "mismatch" in await refusal(at(trusting.replace("127.0.0.1", "localhost")))
         assert "ssl_ca_certs cannot be loaded" in await refusal(at(f"{url}&ssl_ca_certs={tmp_path}/none"))

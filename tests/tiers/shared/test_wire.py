@@ -74,7 +74,7 @@ def test_expected_values_arrive_in_one_buffer_however_the_reply_is_cut(run):
         second = WHOLE.index(A) + len(A)
         async with scripted(*cut(WHOLE, 1, 6, 100, second + 1, second + 5, -2, -1)) as endpoint:
             values = await fetch(endpoint)
-            assert list(map(bytes, values)) == [A, B] and values[0].base is values[1].base
+            assert list(map(bytes, values)) == [A, B] and values[0].obj is values[1].obj
             assert await endpoint.call("PING") == b"OK"
 
     run(main())

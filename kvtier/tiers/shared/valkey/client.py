@@ -106,7 +106,7 @@ class ValkeyClient:
         return (values if isinstance(values, list) else [values] * len(names)) + others
 
     async def fetch(self, names: Sequence[bytes], sizes: Sequence[int], buffers: WireBuffers) -> list[Any]:
-        """Do `get` for values that should have these sizes. Large ones may come as arrays that lie in `buffers`."""
+        """Do `get` for values that should have these sizes. Large ones may come as views of `buffers`."""
         if sum(sizes) < len(sizes) * _LARGE_BYTES:
             return await self.get(names)
         if self.is_cluster:

@@ -10,9 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvtier.tiers.shared.valkey.buffers import WireBuffers
 
 _MAX_CHUNKS = 1024  # Linux's limit for one writev
@@ -20,7 +17,7 @@ _WAKING_BYTES = 1 << 10
 
 
 class Fetch(tuple[Any, ...]):
-    """A GET or an MGET of values whose sizes are known. Each may come back as an array in `buffers`, or as bytes."""
+    """A GET or an MGET of values whose sizes are known. Each may come back as a view of `buffers`, or as bytes."""
 
     sizes: Sequence[int]
     buffers: WireBuffers
@@ -40,8 +37,8 @@ class Receiver(asyncio.BufferedProtocol):
         self._usual: Any = transport.get_protocol()
         self._frames = _frames(fetches)
         last_start, last = self._frames[-1]
-        self._buffer = fetches[0].buffers.take(last_start + len(last))
-        self._view, self._filled_bytes, self._checked = self._buffer.data, 0, 0
+        self._view = fetches[0].buffers.take(last_start + len(last)).data
+        self._filled_bytes = self._checked = 0
         self._is_as_expected: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
     async def replies(self) -> list[Any] | None:
@@ -50,9 +47,9 @@ class Receiver(asyncio.BufferedProtocol):
         if not await self._is_as_expected:
             return None
         starts = (start + len(frame) for start, frame in self._frames)
-        replies: list[NDArray[np.uint8] | list[NDArray[np.uint8]]] = []
+        replies: list[memoryview | list[memoryview]] = []
         for fetch in self._fetches:
-            values = [self._buffer[at : at + size] for size, at in zip(fetch.sizes, starts, strict=False)]
+            values = [self._view[at : at + size] for size, at in zip(fetch.sizes, starts, strict=False)]
             replies.append(values if fetch[0] == "MGET" else values[0])
         return replies
 
@@ -63,15 +60,13 @@ class Receiver(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_as_expected.done():
             return
-        self._filled_bytes = filled_bytes = self._filled_bytes + nbytes
-        while self._checked < len(self._frames):
-            start, frame = self._frames[self._checked]
-            arrived = self._view[start : min(start + len(frame), filled_bytes)]
-            if arrived != frame[: len(arrived)]:
-                self._end(is_as_expected=False)
-                self._usual.data_received(bytes(self._view[:filled_bytes]))
-                return
-            if len(arrived) < len(frame):
+        self._filled_bytes += nbytes
+        filled = self._view[: self._filled_bytes]
+        for start, frame in self._frames[self._checked :]:
+            if (arrived := filled[start : start + len(frame)].tobytes()) != frame:
+                if not frame.startswith(arrived):
+                    self._end(is_as_expected=False)
+                    self._usual.data_received(filled.tobytes())
                 return
             self._checked += 1
         self._end(is_as_expected=True)
