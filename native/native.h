@@ -74,6 +74,7 @@ static inline bool intern(PyObject **name, const char *text) {
     each(pick) each(extremes) each(fill) each(scatter) each(bump) each(having) each(lacking)              \
     each(pick_bytes) each(scatter_bytes) each(zero_padding) each(read_cached)                             \
     each(KeyTable_find_all) each(KeyTable_alike) each(KeyTable__intern) each(KeyTable__remove)            \
+    each(KeyTable__folded) each(evenly_spaced)                                                            \
     each(KeyTable__split) each(Tree_attach) each(Tree_detach) each(Tree_paths)                            \
     each(Queues_push) each(Queues_wake) each(Queues_evict) each(Queues_forget)                            \
     each(merge) each(copy_runs) each(copy_vectors) each(cut_commands) each(plain_runs)                    \

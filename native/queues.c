@@ -15,8 +15,7 @@ typedef struct {
     COLUMN(uint32_t, cost, self, "cost");                                             \
     COLUMN(uint32_t, newer, self, "_newer");                                          \
     COLUMN(uint32_t, older, self, "_older");                                          \
-    VIEW(total);                                                                      \
-    if (!borrow(&total, self, "total", sizeof(uint64_t), &queue_count)) return NULL;  \
+    BORROW(total, self, "total", sizeof(uint64_t), &queue_count);                     \
     if (queue_count != QUEUE_COUNT) return refuse("FIRST_SLOT has changed");          \
     Queues name = {where, cost, newer, older, total.buf}
 

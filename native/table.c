@@ -7,6 +7,8 @@ typedef struct {
     size_t bucket_count;
 } Table;
 
+#define AHEAD 16
+
 #define TABLE(name, self)                                                                   \
     size_t limit = SIZE_MAX, bucket_count = SIZE_MAX;                                       \
     COLUMN(uint64_t, low, self, "_low");                                                    \
@@ -70,13 +72,34 @@ FUNCTION(KeyTable_alike) {
     if (limit < slot_count) return refuse("the column is shorter than the table");
     Py_ssize_t count = PySequence_Size(keys);
     NUMBERS(slots);
-    for (uint64_t halves[2]; position < count; position++) {
-        if (!read_key(keys, position, halves) || !make_room(&slots, 1)) return NULL;
-        uint32_t slot = find(&table, halves);
-        if (slots.count && states[slot] != states[slots.at[0]]) break;
-        slots.at[slots.count++] = slot;
+    while (position < count) {
+        /* A few keys at a time, so that their cache misses overlap and a short run still ends early. */
+        uint64_t halves[AHEAD][2];
+        size_t ahead = 0;
+        for (; ahead < AHEAD && position < count; ahead++, position++) {
+            if (!read_key(keys, position, halves[ahead])) return NULL;
+            __builtin_prefetch(bucket_of(&table, halves[ahead][0]));
+        }
+        if (!make_room(&slots, ahead)) return NULL;
+        for (size_t i = 0; i < ahead; i++) __builtin_prefetch(&low[*bucket_of(&table, halves[i][0])]);
+        for (size_t i = 0; i < ahead; i++) {
+            uint32_t slot = find(&table, halves[i]);
+            if (slots.count && states[slot] != states[slots.at[0]]) return as_list(slots.at, slots.count);
+            slots.at[slots.count++] = slot;
+        }
     }
     return count < 0 ? NULL : as_list(slots.at, slots.count);
+}
+
+FUNCTION(KeyTable__folded) {
+    PyObject *self, *given;
+    size_t limit = SIZE_MAX;
+    ARGUMENTS("OO", &self, &given);
+    COLUMN(uint64_t, low, self, "_low");
+    COLUMN(uint64_t, high, self, "_high");
+    SLOTS(slots, given);
+    for (size_t i = 0; i < slots.count; i++) slots.at[i] = low[slots.at[i]] ^ high[slots.at[i]];
+    return as_list(slots.at, slots.count);
 }
 
 FUNCTION(KeyTable__intern) {

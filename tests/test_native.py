@@ -17,7 +17,7 @@ from kvtier.eviction.queues import OUT, Queues
 from kvtier.index.table import KeyTable
 from kvtier.index.tree import Tree
 from kvtier.io import drive
-from kvtier.memory import buffers, pieces
+from kvtier.memory import buffers, pages, pieces
 from kvtier.runtime import libc
 from kvtier.tiers import checksums
 from kvtier.tiers.codec import passes
@@ -27,7 +27,7 @@ from tests.support.index import key, new_index, put
 pytestmark = pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
 
 CLASSES = KeyTable, Tree, Queues
-MODULES = columns, libc, keys, drive, buffers, pieces, caller_buffers, checksums, records, passes
+MODULES = columns, libc, keys, drive, buffers, pages, pieces, caller_buffers, checksums, records, passes
 
 
 def c_versions_of(owner):
@@ -231,3 +231,18 @@ def test_a_cached_read_is_filled_up_with_zeros(tmp_path, size_bytes, offset):
         found = both(libc.read_cached, file.fileno(), size_bytes, offset)
     assert found == b"abcdef"[offset : offset + size_bytes].ljust(size_bytes, b"\0")
     assert both(libc.read_cached, -1, size_bytes, offset) == bytes(size_bytes)
+
+
+@given(st.integers(0, 2**47), st.integers(1, 2**30), st.integers(0, 40), st.integers(1, 2**30))
+def test_evenly_spaced_blocks(start, stride_bytes, count, size_bytes):
+    assert len(both(pages.evenly_spaced, start, stride_bytes, count, size_bytes)) == count
+
+
+def test_folded_keys_and_runs_of_every_length():
+    index, names = new_index(1 << 20, "lru"), [key(number) for number in range(40)]
+    table, states = index.table, index.state
+    slots = table.intern(names)
+    assert both(KeyTable._folded, table, slots) == keys.fold_keys(names)
+    for stop in range(1, 41):
+        states[slots[stop - 1]] = 2
+        assert both(KeyTable.alike, table, names, 0, states) == slots[:stop]

@@ -62,7 +62,7 @@ class KeyTable:
         """Return `fold_keys` of these slots' original keys."""
         if self.hidden and not self.hidden.keys().isdisjoint(slots):
             return fold_keys(list(map(self.original_key, slots)))
-        return list(map(xor, pick(self._low, slots), pick(self._high, slots)))
+        return self._folded(slots)
 
     def find(self, key: Key) -> int:
         """Return the key's slot, or 0."""
@@ -123,6 +123,10 @@ class KeyTable:
             self._count -= len(slots)
         for slot in slots if self.hidden else ():
             self.hidden.pop(slot, None)
+
+    @with_c_version
+    def _folded(self, slots: Sequence[int], /) -> list[int]:
+        return list(map(xor, pick(self._low, slots), pick(self._high, slots)))
 
     @with_c_version
     def _intern(self, keys: Sequence[Key], /) -> tuple[list[int], int]:

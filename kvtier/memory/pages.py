@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
 from kvtier.memory.buffers import Run, Runs, round_up, zero
+from kvtier.native import with_c_version
 
 _SCRUB_BYTES = 4 << 20  # between two turns of the event loop
 
@@ -57,7 +58,7 @@ class Pages:
             start, end = next(reversed(self._end_of.items()))
             if count := min(left, (end - start) // stride_bytes):
                 self.take(count * stride_bytes)
-                blocks += zip(zip(range(start, start + count * stride_bytes, stride_bytes), repeat(size_bytes)))
+                blocks += evenly_spaced(start, stride_bytes, count, size_bytes)
             else:
                 blocks.append(self.take(size_bytes))
         return blocks
@@ -108,6 +109,11 @@ class Pages:
             self._end_of.pop(start, None)  # so that it moves to the end, where `take` looks
             self._end_of[start] = end
             self._start_of[end] = start
+
+
+@with_c_version
+def evenly_spaced(start: int, stride_bytes: int, count: int, size_bytes: int, /) -> list[Runs]:
+    return list(zip(zip(range(start, start + count * stride_bytes, stride_bytes), repeat(size_bytes))))
 
 
 def _cut(ranges: list[Run], max_bytes: int) -> list[Run]:

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Self
 
+from kvtier.engine.calls.pacing import FEW_BLOCKS
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.errors import Faults, Reason
 from kvtier.memory.relay import StagingBuffers
 from kvtier.memory.staging import Staged, Staging
+from kvtier.runtime.turns import Budgeted
 from kvtier.runtime.waiting import log_failure
 from kvtier.tiers.base import Pin, Tier
 from kvtier.transfer.flow import Flow
@@ -85,6 +87,8 @@ class Batch:
             self.fail(Reason.CLOSED if task.cancelled() else Reason.IO_ERROR)
             self.release()
 
+        if self.count > FEW_BLOCKS:
+            work = Budgeted(work, self._transfers.budget)
         self.task = self._transfers.tasks.spawn(work, on_end=ended)
         self._transfers.on_stuck[self.task] = self.step_aside
         return self.task

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.engine.calls.batch import Batch
-from kvtier.engine.calls.pacing import BATCH_BLOCKS, Pacing
+from kvtier.engine.calls.pacing import BATCH_BLOCKS, FEW_BLOCKS, Pacing
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
@@ -27,6 +27,7 @@ from kvtier.index.block_index import fitting
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.metrics import CallCounters
 from kvtier.policy.tiering import TierRun, holders, shortened
+from kvtier.runtime.turns import Budgeted
 from kvtier.runtime.waiting import log_failure, wait_through_cancels
 from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
@@ -34,8 +35,6 @@ from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow
 
 Runs = list[TierRun[Tier]]
-
-_SHORT_CALL_BLOCKS = 32
 
 
 class Call(ABC):
@@ -108,11 +107,11 @@ class Call(ABC):
                     if self._window and self._pacing.is_full(len(self._window), self._window_bytes, self.depth):
                         await self.wait_for_own_batch()
                         continue
-                    if count - position > _SHORT_CALL_BLOCKS and not (self._window and self._pacing.plans_at_once):
+                    if count - position > FEW_BLOCKS and not (self._window and self._pacing.plans_at_once):
                         await self.transfers.turnstile.enter()
-                    while self.expiry.due_ns():
-                        await self.expiry.sweep()
-                    position += await self.advance(position)
+                        position += await Budgeted(self._step(position), self.transfers.budget)
+                    else:
+                        position += await self._step(position)
                     if self._window and position < count and not self._pacing.plans_at_once:
                         await asyncio.sleep(0)  # the batch gets going, and other calls get a turn
                 while self._window and not (self._is_broken and self._window[0].first >= self.limit):
@@ -246,6 +245,11 @@ class Call(ABC):
     def note_drive_abandoned(self) -> None:
         """Learn that a close has given up on the drive. It may use lent memory even after the loan has ended."""
         self._left_with_drive = self._has_lent and self._loans > 0
+
+    async def _step(self, position: int) -> int:
+        while self.expiry.due_ns():
+            await self.expiry.sweep()
+        return await self.advance(position)
 
     def _end_loan(self) -> None:
         self._loans -= 1

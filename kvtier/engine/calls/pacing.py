@@ -10,6 +10,8 @@ from kvtier.settings import Settings
 from kvtier.tiers.base import Tier
 
 BATCH_BLOCKS = 256
+FEW_BLOCKS = 32
+"""The bookkeeping of up to so many blocks is too quick to be worth spreading over turns of the loop."""
 
 _WINDOW_BYTES = 64 << 20
 _MAX_BATCHES = 64

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvtier.memory.copier import Copier
 from kvtier.runtime.deadlines import Deadlines
+from kvtier.runtime.turns import TurnBudget
 from kvtier.runtime.waiting import Signal, Tasks, Turnstile
 from kvtier.tiers.base import Tier
 
@@ -20,6 +21,8 @@ class Transfers:
         """Pulses when a batch or a request releases its pins."""
         self.turnstile = Turnstile()
         """Long calls pass it before they plan a batch, so that many of them stall the loop no longer than one."""
+        self.budget = TurnBudget()
+        """Batches of many blocks keep to it, so that those which are ready together do not all run in one turn."""
         self.writes: set[asyncio.Task[None]] = set()
         """The tasks that a flush waits for."""
         self.write_backs: dict[asyncio.Task[Any], Tier] = {}
