@@ -5,7 +5,6 @@ stream is captured. Only the coroutines run on the cache's event loop. Importing
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,7 +46,7 @@ from kvtier.tiers.hbm import HbmTier
 from kvtier.token_keys import ChainSeed
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HashedPrompt:
     """All the tokens that a caller gave: their count, and the keys of their whole chunks."""
 
@@ -57,7 +56,7 @@ class HashedPrompt:
     """Set when the prompt is an open request's."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TokenSpan:
     """The part of a prompt that one call covers: from token `start` to the end of the last chunk of `chain`."""
 
@@ -92,7 +91,7 @@ class KVCalls:
         self._engine.check()
         view = PartViews.of(kv, self.layout, "kv", writable=False)
         span = self.span(prompt, view, start, stop, timeout, zero_copy, is_put=True)
-        span = replace(span, start=min(span.start - span.start % self.chunk_tokens, self._end(span)))
+        span.start = min(span.start - span.start % self.chunk_tokens, self._end(span))
         if self.layout.sides:
             check_end(view, prompt.tokens if stop is None else whole_number(stop, "stop"), self._end(span))
         view.check_pages(span.start, self._end(span), writable=False)
@@ -114,7 +113,7 @@ class KVCalls:
         view = None if out is None else PartViews.of(out, self.layout, "out", writable=True)
         span = self.span(prompt, view, start, stop, timeout, zero_copy)
         if checked_flag(by_layer, "by_layer") and self.layout.rows:
-            span = replace(span, by_layer=True)
+            span.by_layer = True
         if view is not None:
             view.check_pages(span.start, self._end(span), writable=True)
             check_room(view, self._end(span))
@@ -206,7 +205,9 @@ class KVCalls:
                 raise KVTierError(f"start is {start}, which is after stop, {stop}. Both count from the first token.")
         keys, chunks = prompt.chain.keys, count // self.chunk_tokens
         is_append = is_put and start >= MIN_NOTED_BLOCKS * self.chunk_tokens
-        chain = replace(prompt.chain, keys=LazyKeys.leading(keys, chunks) if is_append else keys[:chunks])
+        chain = prompt.chain
+        if prompt.usage is not None or chunks < len(keys):  # a request's keys go on growing
+            chain = replace(chain, keys=LazyKeys.leading(keys, chunks) if is_append else keys[:chunks])
         too_short = bool(given and not chain.keys)
         return TokenSpan(chain, start, call_timeout_s(self._engine.settings, timeout), zero_copy, too_short, prompt)
 
@@ -264,12 +265,13 @@ class KVCalls:
         return Hit(hit.tokens, kv, hit.by_tier, hit.reason, max(matched, hit.tokens), layered)
 
     def hit(self, span: TokenSpan, outcome: Outcome) -> Hit:
-        by_tier: Counter[str] = Counter()
+        by_tier: dict[str, int] = {}
         for tier, first, count in outcome.sources:
-            by_tier[tier] += (first + count) * self.chunk_tokens - max(first * self.chunk_tokens, span.start)
+            tokens = (first + count) * self.chunk_tokens - max(first * self.chunk_tokens, span.start)
+            by_tier[tier] = by_tier.get(tier, 0) + tokens
         reason = Reason.PARTIAL_CHUNK if span.too_short else outcome.reason
-        tokens = span.start + by_tier.total()
-        return Hit(tokens, None, dict(by_tier), reason, tokens)
+        tokens = span.start + sum(by_tier.values())
+        return Hit(tokens, None, by_tier, reason, tokens)
 
     async def _look_and_get(self, span: TokenSpan, out: KV | None, view: PartViews | None, stream: CallerStream) -> Hit:
         """Find out where the hit ends, and then get it. Without `out`, make tensors that have room for only that."""

@@ -59,7 +59,7 @@ class Call(ABC):
         self.expiry, self._purges, self.flow = expiry, purges, flow
         self.chain, self.first, self.use, self.timeout_s = args.chain, args.first, args.use, args.timeout_s
         self.beyond, self._beyond_blocks = args.beyond, args.beyond_blocks
-        self._buffers, self._zero_copy = args.buffers, args.zero_copy
+        self._buffers, self.zero_copy = args.buffers, args.zero_copy
         self.waits_when_busy = settings.transfer.when_busy == "wait"
         self.batches: list[Batch] = []
         self.epochs: Mapping[str, int] | None = None
@@ -224,7 +224,7 @@ class Call(ABC):
 
     def lend(self, buffers: Buffers) -> HostBuffers | None:
         """Return the caller's memory for a drive to use in place, if that was asked for and is possible."""
-        if not self._zero_copy:
+        if not self.zero_copy:
             return None
         lent = buffers.lend()
         self._zero_copy_fallbacks += lent is None

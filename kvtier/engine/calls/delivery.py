@@ -53,7 +53,8 @@ class DirectDelivery:
         `claim_read` returns whether nobody else needs the read's buffers, and if so sees to it that nobody will.
         """
         self.places, self.owner, self.count = places, owner, 0
-        self.before, self.own = (Gate([WHOLE]) if known is None else known.gate for known in (head_is_whole, is_whole))
+        self.before = Gate([WHOLE]) if head_is_whole is None else head_is_whole.gate
+        self.own = Gate([WHOLE]) if is_whole is None else is_whole.gate
         self._head_is_whole, self._is_whole = head_is_whole, is_whole
         self._begin_loan: Callable[[], Callable[[], None]] | None = begin_loan
         self._claim_read = claim_read

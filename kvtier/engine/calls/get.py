@@ -115,7 +115,7 @@ class Get(Call):
         read, at, lent, backfill, direct = None, 0, None, None, None
         if plan.needs_read:
             read, at = self._read_in_flight(batch, dest)
-            if read is None and dest is not None and not plan.is_remote:  # a network client copies in any case
+            if self.zero_copy and read is None and dest is not None and not plan.is_remote:  # a client always copies
                 lent = self.lend(dest.cut(0, batch.count))
         if lent is None:
             self.allocate_promotions(batch, plan.promote_to, sizes)

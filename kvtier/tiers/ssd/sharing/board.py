@@ -77,7 +77,7 @@ class ChangeBoard:
     async def post(self, segment: int, token: bytes) -> bool:
         """Set a token. Return False if that fails: the others then find the change when they next open the store."""
         with suppress(OSError):
-            await wait_uninterrupted(self._writer.run(self._write, segment, token))
+            await self._writer.run_uninterrupted(self._write, segment, token)
             return True
         return False
 
