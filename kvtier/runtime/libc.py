@@ -28,7 +28,8 @@ for _call in _vector_calls:
     _call.argtypes, _call.restype = [ctypes.c_long] * 6, ctypes.c_ssize_t
 
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_STATX_DONT_SYNC, _STATX_INO = -100, 0x1000, 0x4000, 0x100
-_STATX_BYTES, _INODE, _DEVICE = 256, slice(32, 40), slice(136, 144)  # of `struct statx`
+_INODE, _DEVICE = slice(32, 40), slice(136, 144)  # of `struct statx`
+_Statx = ctypes.c_char * 256  # ctypes would make a type that nobody keeps anew after each garbage collection
 
 Vectors = NDArray[np.int64]
 """Rows of address and length."""
@@ -57,7 +58,7 @@ def file_identity(file: int | bytes, if_unknown: bytes | None = None) -> bytes |
 
     Unlike `os.stat` it keeps the GIL, so it is for a path whose entries the kernel has cached.
     """
-    found = ctypes.create_string_buffer(_STATX_BYTES)
+    found = _Statx()
     fd, path, flags = (file, b"", _AT_EMPTY_PATH) if isinstance(file, int) else (_AT_FDCWD, file, 0)
     if quick_libc.statx(fd, path, flags | _AT_STATX_DONT_SYNC, _STATX_INO, found):
         return None if ctypes.get_errno() in (errno.ENOENT, errno.ENOTDIR) else if_unknown

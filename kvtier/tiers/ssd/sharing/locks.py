@@ -22,6 +22,7 @@ from kvtier.runtime.libc import quick_libc
 from kvtier.tiers.ssd.format.superblock import USERS_LOCK
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_Flock = ctypes.c_char * _FLOCK.size
 _MIGRATION_S = 1.0  # for how long another opener may have the store to itself
 _USERS_CHECKED_EVERY_S = 0.01
 
@@ -143,7 +144,7 @@ class Locks:
 
 
 def _call_quickly(file: io.FileIO, command: int, kind: int, start: int, stop: int) -> tuple[int, int, int] | None:
-    flock = ctypes.create_string_buffer(_FLOCK.pack(kind, os.SEEK_SET, start, stop - start, 0), _FLOCK.size)
+    flock = _Flock.from_buffer_copy(_FLOCK.pack(kind, os.SEEK_SET, start, stop - start, 0))
     if file.closed or quick_libc.fcntl(file.fileno(), command, flock):
         return None
     kind, _, start, length, _ = _FLOCK.unpack(flock.raw)
