@@ -62,12 +62,14 @@ class Purges(Purger):
 
     async def apply(self) -> None:
         while self.due:
+            if self._tasks.was_stopped:  # a drive's own task may still ask, while the faster tiers are being closed
+                raise asyncio.CancelledError
             self._applying = self._applying or self._tasks.spawn(self._apply())
             await asyncio.shield(self._applying)
 
     def tick(self) -> None:
         """A cache that nobody calls removes what was purged too."""
-        if self.due:
+        if self.due and not self._tasks.was_stopped:
             self._applying = self._applying or self._tasks.spawn(self._apply())
 
     def queue(self, targets: Collection[Target]) -> None:

@@ -107,10 +107,12 @@ class SsdPurgeLog(PurgeLog):
         if any(store.rule_store.was_overwritten and store.paths for _, store in members):
             return  # there is news again at once, and the store counts as replaced
         joining = [member for member, _ in members if not member.is_in_step]
-        if await self._roster.share_rules():
-            await self._purger.remove([EVERYTHING])
-        # A member that has just fallen behind may be the only one with a rule.
+        has_missed = await self._roster.share_rules()
+        # Only the rules that have been shared may count as applied. A member that has just fallen behind may be the
+        # only one with some of them.
         news = {own: (store, store.rule_store.rules, store.rule_store.missed) for own, store in members}
+        if has_missed:
+            await self._purger.remove([EVERYTHING])
         targets = await self._apply({own: found for own, found in news.items() if own not in joining})
         if not self.tier.stores and any(news[member][1].epoch for member in joining):
             await self._purger.remove([EVERYTHING])  # nothing tells which of its purges came while it was away

@@ -86,8 +86,11 @@ class Roster:
 
         Return whether one that was in step has missed rules which nobody remembers.
         """
-        members = [member for member in self.members if member.store and (member.is_in_step or member.may_join)]
         has_missed = False
+
+        def sharing() -> dict[Member, Rules]:
+            taking_part = (own for own in self.members if own.is_in_step or own.may_join)
+            return {own: own.store.rule_store.rules for own in taking_part if own.store}
 
         async def copy_to(member: Member) -> None:
             nonlocal has_missed
@@ -102,8 +105,10 @@ class Roster:
                 return
             self._fall_behind(member, "a purge could not be recorded on it")
 
-        if len(self.members) > 1:
-            await asyncio.gather(*(start_task(copy_to(member)) for member in members))
+        # A purge may record a rule while others are being copied, so this goes on until a round changes nothing.
+        epochs: dict[Member, int] = {}
+        while len(self.members) > 1 and epochs != (epochs := {own: rules.epoch for own, rules in sharing().items()}):
+            await asyncio.gather(*map(start_task, map(copy_to, epochs)))
         return has_missed
 
     def join(self, member: Member, tier_epoch: int) -> None:

@@ -10,6 +10,7 @@ from kvtier import KVTierError
 from kvtier.engine.calls.promotion import Promotion
 from kvtier.keys import tenant_digest
 from kvtier.policy.purge.coverage import present
+from kvtier.policy.purge.rules import EVERYTHING
 from kvtier.tiers.base import Pin
 from kvtier.tiers.host_pool import purge_log, rules
 from tests.cli.commands import store_command
@@ -235,3 +236,19 @@ async def test_the_command_purges_a_pool_that_nobody_has_open_and_makes_none(tmp
     purged = await store_command("purge", "--settings", file, "--tenant=gone")
     assert purged.stdout == f"Purged 4 of the blocks in the pool at {tmpfs}.\n"
     assert (in_pool(tmpfs, A), in_pool(tmpfs, B)) == (0, 4)
+
+
+async def test_no_purge_begins_to_be_applied_while_the_tiers_are_being_closed(tmpfs, store, monkeypatch):
+    async with pool_cache(tmpfs, ssd={"path": store, "capacity": 4 * MIB}) as cache:
+        purges, ssd, started = cache._engine.purges, open_tier(cache, "ssd"), []
+        close = ssd.close
+
+        async def close_with_news(*, idle):
+            purges.queue([EVERYTHING])
+            purges.tick()  # as the pool's timer would
+            await asyncio.wait([asyncio.ensure_future(purges.apply())])
+            started.append(not purges.due)
+            await close(idle=idle)
+
+        monkeypatch.setattr(ssd, "close", close_with_news)
+    assert started == [False]

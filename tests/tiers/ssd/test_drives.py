@@ -12,7 +12,8 @@ import pytest
 import kvtier
 from kvtier.integrations.prometheus import Collector
 from kvtier.io import health
-from kvtier.policy.purge.rules import Rules
+from kvtier.keys import tenant_digest
+from kvtier.policy.purge.rules import Kind, Rules, Target
 from kvtier.tiers.ssd import roster
 from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS
 from kvtier.tiers.ssd.sharing import rule_store
@@ -414,3 +415,26 @@ def test_a_list_is_read_from_any_source_and_checked(monkeypatch, tmp_path):
     ]:
         with pytest.raises(pydantic.ValidationError, match=words):
             kvtier.Settings(ssd={"path": path})
+
+
+async def test_a_purge_that_is_recorded_while_an_earlier_one_is_being_copied_reaches_every_drive(paths, monkeypatch):
+    copy_from, is_copying, may_go_on = rule_store.RuleStore.copy_from, asyncio.Event(), asyncio.Event()
+
+    async def slow_copy(store, others):
+        is_copying.set()
+        await may_go_on.wait()
+        return await copy_from(store, others)
+
+    async with ssd_cache(paths, 24 * MIB) as cache:
+        await put(cache, KEYS, SIZE, tenant="second")
+        monkeypatch.setattr(rule_store.RuleStore, "copy_from", slow_copy)
+        stores = open_tier(cache, "ssd").stores
+        for tenant in ("first", "second"):
+            await stores[0].erase_scheduler.record([Target(Kind.TENANT, tenant_digest(tenant))], is_local=True)
+            if tenant == "first":
+                applying = asyncio.ensure_future(cache.find(KEYS))
+                await is_copying.wait()
+        await stores[0].rule_store.follow()
+        may_go_on.set()
+        await applying
+        assert [store.rule_store.rules.epoch for store in stores] == [2, 2, 2]
