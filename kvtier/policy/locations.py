@@ -14,7 +14,7 @@ import numpy as np
 
 from kvtier.columns import Column, Numbers, column, extend, extremes, fill, having, scatter
 from kvtier.policy.aging import LogBlockIndex
-from kvtier.policy.packing import Extent
+from kvtier.policy.extents import Extent
 from kvtier.policy.reclaim import SegmentFacts, live_capacity_bytes
 
 

@@ -1,7 +1,7 @@
 """The SSD log with transfers that take no time.
 
 This is only a driver. The decisions come from the code that makes them for the real log: `policy.reclaim` chooses
-segments, `policy.packing` cuts batches, `policy.locations` counts live bytes and `policy.aging` evicts idle blocks.
+segments, `policy.extents` cuts batches, `policy.locations` counts live bytes and `policy.aging` evicts idle blocks.
 """
 
 from bisect import bisect_right
@@ -20,7 +20,7 @@ from kvtier.placement import STRATEGIES
 from kvtier.placement.base import Streams, sort_into_streams
 from kvtier.placement.handles import DEFAULT_HANDLE, Roles
 from kvtier.policy import reclaim
-from kvtier.policy.packing import BatchPacker
+from kvtier.policy.extents import BatchPacker
 from kvtier.settings import SsdSettings
 from kvtier.settings.units import format_size
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM, Superblock

@@ -16,7 +16,7 @@ from kvtier.columns import having
 from kvtier.memory.buffers import PAGE_BYTES, Runs, round_up
 from kvtier.memory.copier import Copier
 from kvtier.policy.compression import Compression
-from kvtier.policy.packing import BatchPacker
+from kvtier.policy.extents import BatchPacker
 from kvtier.policy.reclaim import live_capacity_bytes
 from kvtier.runtime.clock import AgeClock
 from kvtier.settings import DriveSettings, Settings

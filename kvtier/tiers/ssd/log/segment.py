@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvtier.policy.packing import BatchPacker
+from kvtier.policy.extents import BatchPacker
 from kvtier.tiers.ssd.format.records import Entry, Lease, RecordWriter
 from kvtier.tiers.ssd.format.superblock import Superblock
 from kvtier.tiers.ssd.index.extents import Segment

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from kvtier.errors import Reason
-from kvtier.policy.packing import BatchPacker
+from kvtier.policy.extents import BatchPacker
 from kvtier.runtime.waiting import Tasks
 from kvtier.tiers.ssd.log.leases import POLL_S
 from kvtier.tiers.ssd.log.pool import SegmentPool

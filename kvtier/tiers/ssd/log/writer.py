@@ -16,7 +16,7 @@ from kvtier.columns import pick, scatter
 from kvtier.errors import Faults, Reason
 from kvtier.keys import Key
 from kvtier.memory.buffers import PAGE_BYTES, HostBuffers, Runs, padded_sizes
-from kvtier.policy.packing import BatchPacker
+from kvtier.policy.extents import BatchPacker
 from kvtier.tiers.ssd.format.records import MOVES, Entry, Records
 from kvtier.tiers.ssd.format.superblock import RECLAIM_STREAM
 from kvtier.tiers.ssd.index.extents import ExtentMap

@@ -1,6 +1,6 @@
 import pytest
 
-from kvtier.policy.packing import BatchPacker
+from kvtier.policy.extents import BatchPacker
 
 
 @pytest.mark.parametrize(
