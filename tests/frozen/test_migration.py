@@ -111,7 +111,9 @@ async def test_more_unerased_rules_than_format_2_has_room_for_void_nothing_else(
 
 
 _OLD_PROCESS = """
-import json, sys, kvtier
+import json, sys
+sys.modules["kvtier._native"] = None  # an editable install would lend it the C module of today
+import kvtier
 with kvtier.BlockingBlockCache("test", kvtier.Settings(**json.loads(sys.argv[1]))) as cache:
     for line in sys.stdin:
         print(eval(line), flush=True)
