@@ -19,6 +19,7 @@ from kvtier.settings.kinds import (
     LinkRate,
     Number,
     OnOrOff,
+    PathsAsText,
     Section,
     Share,
     Shares,
@@ -120,7 +121,7 @@ class DriveSettings(FlashSettings):
 class SsdSettings(FlashSettings):
     """The tier on flash."""
 
-    path: Annotated[Path | tuple[Path, ...], paths_of("a directory or a device")]
+    path: Annotated[Path | tuple[Path, ...], paths_of("a directory or a device"), PathsAsText]
     """A directory (missing, empty or a store), a device that `kvtier store init` has prepared, or a list of such."""
 
     @property

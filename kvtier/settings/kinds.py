@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     SecretStr,
     TypeAdapter,
     ValidationError,
@@ -145,6 +146,10 @@ LinkRate = Annotated[Rate, at_least(64 * KIB)]
 Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OnOrOff = BeforeValidator(lambda value: ("on" if value else "off") if isinstance(value, bool) else value)
 """YAML reads the bare words `on` and `off` as booleans."""
+PathsAsText = PlainSerializer(
+    lambda value: list(map(str, value)) if isinstance(value, tuple) else str(value), when_used="json"
+)
+"""For one path or several. Older releases of pydantic would write several as one text."""
 DeviceName = Annotated[str, BeforeValidator(_device)]
 Url = Annotated[SecretStr, AfterValidator(_url)]
 KeyPrefix = Annotated[str, AfterValidator(_key_prefix)]

@@ -8,7 +8,6 @@ import time
 import numpy as np
 import pytest
 
-from kvtier import native
 from kvtier.memory.buffers import MEMORY, leading_runs
 from kvtier.memory.relay import CHECKING, UNKNOWN, WHOLE, Gate
 from kvtier.stored_sizes import stored_sizes
@@ -126,7 +125,7 @@ def test_a_block_that_is_malformed_under_a_right_checksum_fails(decode):
     assert results == [DELIVERED, FAILED, IN_ROOM, IN_ROOM, IN_ROOM] and delivered[1:] == empty().read()[1:]
 
 
-@pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
+@pytest.mark.native
 @pytest.mark.parametrize("verdict", [WHOLE, UNKNOWN, CHECKING])
 def test_a_job_waits_a_while_for_the_thread_that_checks_the_batch_before(verdict):
     block = kv_like(b"", 2 << 20)
@@ -142,7 +141,7 @@ def test_a_job_waits_a_while_for_the_thread_that_checks_the_batch_before(verdict
     assert own[0] == (WHOLE if verdict == WHOLE else UNKNOWN) or not was_waiting
 
 
-@pytest.mark.skipif(native.MODULE is None, reason="the C module is not built")
+@pytest.mark.native
 def test_the_c_versions_refuse_what_would_take_them_outside_their_memory():
     room, short = empty(), Scattered([bytes(10)])
     zeros, gate = [0] * 5, Gate([WHOLE])

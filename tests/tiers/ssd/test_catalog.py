@@ -136,7 +136,8 @@ async def test_an_adapters_blocks_count_for_their_namespaces_quota_and_time_to_l
 
 
 async def test_the_log_names_the_field_in_which_a_stored_spec_differs(store, caplog):
-    tensors = pytest.importorskip("tests.support.tensors")
+    from tests.support import tensors  # which needs torch
+
     ssd, first = {"path": store, "capacity": 4 * MIB}, tensors.spec(tp_size=2)
     async with tensors.open_cache(first, ssd=ssd) as cache:
         await cache.put(list(range(16)), tensors.random_kv(first, 16))
