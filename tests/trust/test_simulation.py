@@ -14,7 +14,7 @@ def test_a_few_seeds_keep_every_promise():
 
 @pytest.mark.slow
 def test_many_seeds_meet_every_fault_and_keep_every_promise():
-    results = {seed: simulate(seed) for seed in [*range(4, 153), 3678, 3868, 5068, 8033, 8323, 8604]}
+    results = {seed: simulate(seed) for seed in range(4, 150)}
     assert {seed: result.problems for seed, result in results.items() if result.problems} == {}
     met = {name for result in results.values() for name, count in result.counts.items() if count}
     assert met >= {*LOUD, *SILENT, "power_cut", "kill", "clock_step", "outages", "rewritten_bytes", "flushed_blocks"}

@@ -67,7 +67,7 @@ class Heap:
         runs: list[Runs] = [((base + first * PAGE_BYTES, size),) for first, size in zip(firsts, sizes, strict=True)]
         for at, first in enumerate(firsts) if having(self._following, firsts) else ():
             page, left_bytes, own = first, sizes[at], list[Run]()
-            while page:
+            while page and left_bytes:
                 own.append((base + page * PAGE_BYTES, min(self._length[page] * PAGE_BYTES, left_bytes)))
                 page, left_bytes = self._following[page], left_bytes - own[-1][1]
             runs[at] = own

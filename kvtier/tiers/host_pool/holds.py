@@ -69,7 +69,9 @@ class HoldingReplica(Replica):
                 self._driver.hurry()
             if state != STORED or not (lost := self._hold(slots)):
                 return state, slots
-            self.compare(pick(self._entry, lost))
+            entries = pick(self._entry, lost)
+            self._lose(lost)  # by slot, so that this loop ends whatever the shared tables say
+            self.compare(entries)
 
     def held(self, keys: Sequence[Key]) -> list[int]:
         """Return the slots of those keys that are stored. Their memory can be used until the next turn."""

@@ -2,8 +2,10 @@
 
 import asyncio
 
+from kvtier.columns import pick
 from kvtier.engine.expiry import Expiry
 from kvtier.io.slices import Slices
+from kvtier.memory.buffers import zero
 from kvtier.policy.purge.rules import Rules
 from kvtier.tiers.host_pool.entries import PoolEntries
 from kvtier.tiers.ssd.erase.wiper import Wiper
@@ -50,7 +52,19 @@ def rules_not_copied_between_drives(monkeypatch):
 
 
 def pool_reuses_held_blocks(monkeypatch):
+    """Their pages are overwritten and not really freed. A page that was freed twice could make the allocator spin."""
+    real_claims, real_free = PoolEntries.claims_of_others, PoolEntries.free
+
+    def free(pool, entries):
+        with monkeypatch.context() as patch:
+            patch.setattr(PoolEntries, "claims_of_others", real_claims)
+            freed, held = real_free(pool, entries)
+        for runs in pool.runs(list(held), pick(pool.tables.size, list(held))) if held else ():
+            zero(runs)
+        return freed, held
+
     monkeypatch.setattr(PoolEntries, "claims_of_others", lambda *_: {})
+    monkeypatch.setattr(PoolEntries, "free", free)
 
 
 SYMPTOMS = {
