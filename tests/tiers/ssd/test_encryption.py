@@ -293,8 +293,8 @@ WRITERS = """
     from kvtier.tiers.codec import batches
 
     if sys.argv[2] == "counted":
-        counter = itertools.count()
-        batches.os = types.SimpleNamespace(urandom=lambda size: next(counter).to_bytes(size))
+        nonces = (number.to_bytes(12) for number in itertools.count())
+        batches.os = types.SimpleNamespace(urandom=lambda size: b"".join(itertools.islice(nonces, size // 12)))
 
     def write(name):
         settings = kvtier.Settings(ssd={"path": sys.argv[1], "capacity": 4 * MIB})
