@@ -11,7 +11,8 @@ STAND_IN := $(BIN)/python -m tests.system.cuda.environment
 BY_FILE := --dist loadfile
 # These check arithmetic at length. On other versions of Python and the libraries, shorter tests run the same code.
 NO_STUDIES := $(addprefix --ignore tests/,tools/sim/test_log.py tools/sim/test_replay.py tools/plan tools/wear \
-	tools/gate/test_gain.py engine/test_flash.py engine/test_purge_model.py tiers/ssd/test_purge_cost.py)
+	tools/gate/test_gain.py engine/test_flash.py engine/test_purge_model.py tiers/ssd/test_purge_cost.py \
+	tiers/ssd/test_reclaim.py cli/test_wear.py index/test_block_index.py system/test_checkpoint_benchmark.py)
 # Tests start hundreds of Python processes. Without bytecode files, each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -30,6 +30,7 @@ async def write_until_refused(cache, name):
 
 @pytest.mark.parametrize("budgeted", [True, False], ids=["budgeted", "control"])
 @on_fake_time
+@pytest.mark.slow
 async def test_no_day_holds_more_than_the_budget_through_restarts(fake, store, budgeted):
     began_s = fake.now_s
     for hour in range(0, 72 if budgeted else 24, 2):

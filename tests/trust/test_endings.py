@@ -55,6 +55,7 @@ def test_an_arena_that_is_closed_is_not_touched(monkeypatch):
 
 
 @pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
+@pytest.mark.slow
 def test_a_cache_whose_loop_ends_in_a_write_holds_up_no_purge(store, monkeypatch, new_loop):
     async def forget():
         await (cache := ssd_cache(store, 8 * MIB)).open()

@@ -90,6 +90,7 @@ async def test_one_writer_can_fill_what_another_wrote_and_a_stale_reader_misses(
         assert tier(stale, "ssd")["damaged"] == 0
 
 
+@pytest.mark.slow
 async def test_a_reader_beside_writers_that_wrap_the_store_gets_no_wrong_byte(store):
     hits, choose = 0, random.Random(0)
     async with ssd_cache(store, 4 * MIB) as cache:
@@ -103,6 +104,7 @@ async def test_a_reader_beside_writers_that_wrap_the_store_gets_no_wrong_byte(st
 
 
 @pytest.mark.parametrize("io", ["auto", "threads"])
+@pytest.mark.slow
 async def test_after_a_kill_flushed_blocks_hit_and_no_space_is_lost(tmp_path, store, io):
     for lives, name in enumerate("abcd", 1):
         with ExitStack() as stack:

@@ -106,6 +106,7 @@ def test_a_cache_that_cannot_be_accounted_for_is_refused(read, given, words):
         read(given)
 
 
+@pytest.mark.slow
 def test_the_real_process_is_quiet_and_runs_no_code_from_the_models_folder(tmp_path, monkeypatch, capfd):
     for name in ("custom.py", "transformers.py"):
         (tmp_path / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
