@@ -144,8 +144,8 @@ Number = Annotated[float, BeforeValidator(_not_bool)]
 Count = Annotated[int, BeforeValidator(_not_bool)]
 LinkRate = Annotated[Rate, at_least(64 * KIB)]
 Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-OnOrOff = BeforeValidator(lambda value: ("on" if value else "off") if isinstance(value, bool) else value)
-"""YAML reads the bare words `on` and `off` as booleans."""
+OnOrOff = BeforeValidator(lambda value: {"true": "on", "false": "off"}.get(str(value).strip().lower(), value))
+"""YAML reads the bare words `on` and `off` as booleans, and a boolean in the environment is text."""
 PathsAsText = PlainSerializer(
     lambda value: list(map(str, value)) if isinstance(value, tuple) else str(value), when_used="json"
 )

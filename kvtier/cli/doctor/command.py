@@ -146,7 +146,8 @@ def _io_uring(if_missing: Severity) -> Diagnosis:
 def _c_module() -> Diagnosis:
     if native.MODULE is None:
         fix = "Install a C compiler and Python's headers, then install kvtier again with `--force-reinstall`."
-        return Diagnosis("C module", "warn", "Not built. Everything works, but small blocks are slower.", fix)
+        found = "Not built. Everything works, but small blocks are slower, and by default KV is not packed."
+        return Diagnosis("C module", "warn", found, fix)
     return Diagnosis("C module", "ok", "Built.")
 
 

@@ -19,8 +19,9 @@ class HostPool:
         """The order of a stored page's bytes. This word goes into the keys."""
 
     @property
-    def dtype(self) -> str | None:
-        return "bfloat16" if getattr(self.host, "dtype", None) is torch.bfloat16 else None
+    def dtype(self) -> str:
+        """Only bfloat16 is packed. All other pages are plain bytes to kvtier."""
+        return "bfloat16" if getattr(self.host, "dtype", None) is torch.bfloat16 else "uint8"
 
     @property
     def page_bytes(self) -> int:

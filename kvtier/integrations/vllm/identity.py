@@ -73,8 +73,8 @@ class ModelIdentity:
         for role, model in models.items():
             fields[f"{role} weights"] = model and (weights_name or self._checksum(model))
         self.namespace = f"vllm {digest(fields).hex()}"
-        self.dtype = "bfloat16" if "torch.bfloat16" in str(fields["groups"]) else None
-        """Set if any of the layers' caches is of that dtype, so that rows can be packed."""
+        self.dtype = "bfloat16" if "torch.bfloat16" in str(fields["groups"]) else "uint8"
+        """Rows are packed if any layer's cache is bfloat16. All others are plain bytes to kvtier."""
         self.about = _about(config, offloading.parallel, fields)
         """What `kvtier store` shows of the namespace."""
 

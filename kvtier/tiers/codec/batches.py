@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -72,10 +73,9 @@ class Codec:
                     results = await self._copier.cpu.run_uninterrupted(function, *arguments, keep=(room, secrets))
         if not results:
             raise KVTierError("OpenSSL failed to encrypt a block, so nothing of its batch was stored.")
-        savings = results[count:-1]
-        if all(savings):
-            self.compression.packing.note(size_bytes, results[-1] / 1e9, clock.now_s())
-        return Encoding(results[:count], savings, bytes(secrets.seals) if secrets else b"")
+        if packing_ns := results[-1]:
+            self.compression.packing.note(size_bytes, packing_ns / 1e9, clock.now_s())
+        return Encoding(results[:count], results[count:-1], bytes(secrets.seals) if secrets else b"")
 
     async def decode(
         self,
@@ -109,8 +109,9 @@ class Codec:
                         function, *arguments, offer.onward, keep=keep
                     )
         *results, unpacking_ns = offer.results
-        if unpacking_ns and all(encoding.savings):
-            self.compression.unpacking.note(size_bytes, unpacking_ns / 1e9, clock.now_s())
+        if unpacking_ns:
+            unpacked_bytes = sum(compress(room.sizes, encoding.savings))
+            self.compression.unpacking.note(unpacked_bytes, unpacking_ns / 1e9, clock.now_s())
         return [position for position, result in enumerate(results) if result == FAILED] if FAILED in results else []
 
     def decrypt_start(self, name: Key, seal: bytes, hidden: bytes) -> bytes:

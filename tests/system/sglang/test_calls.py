@@ -68,6 +68,17 @@ def write(storage, start=0, stop=8):
     return storage.batch_set_v1(KEYS[start:stop], slots, Info(prefix_keys=KEYS[:start]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_only_bfloat16_pages_are_packed(store, dtype):
+    with backend(extra_config(store), {"dtype": dtype, "heads": 4}) as storage:
+        pool = storage.mem_pool_host
+        pool.kv_buffer.view(torch.bfloat16).normal_()
+        source, dest = torch.arange(16 * PAGE).reshape(2, -1)
+        assert all(write(storage)) and all(storage.batch_get_v1(KEYS[:8], dest, Info(prefix_keys=[])))
+        assert contents(pool, dest) == contents(pool, source)
+        assert (storage._cache().stats()["tiers"]["ssd"]["saved_bytes"] > 0) == (dtype is torch.bfloat16)
+
+
 @pytest.mark.parametrize("zero_copy", [1, 0], ids=["zero-copy", "copying"])
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)
 def test_every_layout_comes_back_through_the_controller_in_a_few_large_commands(store, kind, layout, zero_copy):

@@ -75,6 +75,17 @@ def test_an_encrypted_store_hits_and_has_none_of_the_rows_bytes(is_encrypted, tm
         assert (raw.find(sample) == -1) == is_encrypted
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_only_bfloat16_rows_are_packed_and_they_give_the_same_tokens(dtype, tmp_path):
+    with with_kvtier(save_tiny(tmp_path / "model", "full"), tmp_path, dtype=dtype, block_size=6 * PAGE) as engine:
+        engine.generate(prompt(1))
+        from_own_cache = engine.generate(prompt(1))
+        forget(engine)
+        assert engine.generate(prompt(1)) == from_own_cache and from_own_cache.cached == HIT
+        ssd = stats(engine)["tiers"]["ssd"]
+        assert ssd["read_bytes"] and (ssd["saved_bytes"] > 0) == (dtype == "bfloat16")
+
+
 def flushed(llm):
     return (tier := tier_of(llm)).thread.submit(tier.store.cache.flush()).result()
 

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import kvtier
 from kvtier.cli import main
+from kvtier.policy.compression import CpuRate
 from kvtier.tiers import packing
 from tests.support.bfloat16 import kv_like
 from tests.support.blocks import KIB, MIB, chain, empties, open_tier, page_aligned, payloads, settled, tier
@@ -69,6 +70,8 @@ async def test_packed_blocks_come_back_in_any_process_whatever_its_setting(store
         (" Off", "bfloat16", False),
         (True, "bfloat16", True),
         (False, "bfloat16", False),
+        ("True", None, True),
+        ("false", "bfloat16", False),
     ],
 )
 async def test_the_setting_and_the_dtype_decide(store, compression, dtype, packs):
@@ -95,6 +98,15 @@ async def test_a_block_that_does_not_shrink_is_stored_raw_beside_those_that_do(s
         blocks = open_tier(cache, "ssd").blocks
         assert sorted(size < SIZE for size in blocks.stored_sizes(range(8, 14))) == [False] * 2 + [True] * 4
         assert (await cache.get(KEYS, buffers := empties(6, SIZE))).blocks == 6 and buffers == mixed
+
+
+async def test_the_cpu_is_measured_even_if_some_blocks_stay_raw(store, monkeypatch):
+    noted = []
+    monkeypatch.setattr(CpuRate, "note", lambda rate, size_bytes, cpu_s, now_s: noted.append(size_bytes))
+    async with packing_cache(store, 64 * MIB) as cache:
+        await cache.put(KEYS, [*blocks_of(KEYS[:4]), *payloads(KEYS[4:], SIZE)])
+        await cache.get(KEYS, empties(6, SIZE))
+    assert noted == [6 * SIZE, 4 * SIZE]
 
 
 @pytest.mark.parametrize(("eviction", "share"), [("arc", 1), ("lru", 0.7), ("learned", 1)])
