@@ -215,6 +215,20 @@ async def test_a_put_writes_a_block_whose_record_has_no_payload(store, host, cha
         assert (await get(cache, A, chained=chained)).blocks == 4
 
 
+async def test_so_it_does_after_the_records_have_been_read_again(store):
+    async with ssd_cache(store) as cache:
+        await put(cache, A)
+    tear(store, A[1])
+    async with ssd_cache(store) as cache:
+        opened = open_tier(cache, "ssd").store
+        for segment in opened.extents.segments:
+            segment.unread = 0  # as a gap among its records leaves it
+        await opened.tailer.catch_up(range(len(opened.extents.segments)))
+        assert (await put(cache, A)).blocks == 4 and await cache.flush()
+    async with ssd_cache(store) as cache:
+        assert (await get(cache, A)).blocks == 4
+
+
 @pytest.mark.parametrize("torn", [0, 1])
 async def test_a_torn_copy_does_not_hide_another_processs_flushed_one(store, monkeypatch, torn):
     async with ssd_cache(store) as one, ssd_cache(store) as other:

@@ -43,6 +43,8 @@ class Segment(SegmentUsage):
     """The position after the last known record."""
     unread: int = 0
     """The first position that may hold a record which this process has not read."""
+    records_at_open: int = 0
+    """The position after the last record that was there at open. A power cut may have torn the payloads up to it."""
     used_bytes: int = 0
     covered_pages: int = 0
     """How many payload pages its records cover, those of tombstones too."""

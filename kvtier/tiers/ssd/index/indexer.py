@@ -24,10 +24,7 @@ from kvtier.tiers.ssd.sharing.retention import Mask, Retention, branches_since, 
 
 
 class RecordIndexer:
-    """Turns records into blocks of the index, and keeps those that cannot be judged yet.
-
-    `at_open` marks the records that are read as the store opens. A power cut may have torn their payloads.
-    """
+    """Turns records into blocks of the index, and keeps those that cannot be judged yet."""
 
     def __init__(self, extents: ExtentMap, retention: Retention) -> None:
         self._extents, self._retention = extents, retention
@@ -46,6 +43,8 @@ class RecordIndexer:
         """Index records of one segment. Call `add_undecided` after the last."""
         retention, rules = self._retention, self._retention.rule_store.rules
         segment.used_bytes = max(segment.used_bytes, found.end_bytes())
+        if at_open:
+            segment.records_at_open = max(segment.records_at_open, int(found.positions.max(initial=-1)) + 1)
         if not retention.rule_store.is_known:
             segment.stale += stale.ANYONE
             self._deferred.append((segment, found))
@@ -57,9 +56,9 @@ class RecordIndexer:
             segment.stale += stale.of_records(found.pick(undecided))
             self._undecided.append((segment, found.pick(undecided)))
             found = found.pick(~undecided)
-        self._add(segment, found, retention.dead(found, retention.namespaces, None), at_open)
+        self._add(segment, found, retention.dead(found, retention.namespaces, None))
 
-    def add_undecided(self, *, at_open: bool = False) -> None:
+    def add_undecided(self) -> None:
         """Index the records that turn out not to be on a purged branch, now that their ancestors have been read."""
         waiting, self._undecided, retention = self._undecided, [], self._retention
         pairs = (zip(found["key"].tolist(), found["parent"].tolist(), strict=True) for _, found in waiting)
@@ -67,7 +66,7 @@ class RecordIndexer:
         for segment, found in waiting:
             if self._extents.is_current(segment):
                 purged = on_branches(found, retention.rule_store.rules.index.branches, lineage)
-                self._add(segment, found, purged | retention.dead(found, retention.namespaces, None), at_open)
+                self._add(segment, found, purged | retention.dead(found, retention.namespaces, None))
 
     def add_deferred(self) -> None:
         """Judge again the records that came while the rules were unknown, or while this process wrote the same block.
@@ -107,7 +106,7 @@ class RecordIndexer:
         )
         self._deferred = [(segment, found) for segment, found in left if found]
 
-    def _add(self, segment: Segment, found: Records, dead: Mask, at_open: bool) -> None:
+    def _add(self, segment: Segment, found: Records, dead: Mask) -> None:
         """Index whole new blocks in bulk. Parts of blocks and copies of known ones are `special`, and go one by one."""
         extents, blocks = self._extents, self._extents.blocks
         if blocks.orphaned and any(found.moves()):
@@ -117,6 +116,7 @@ class RecordIndexer:
             segment.stale += stale.of_records(found.pick(dead))
             found = found.pick(~dead)
         keys = found["key"].tolist()
+        may_be_torn = bool(keys) and int(found.positions.min()) < segment.records_at_open  # also when read again
         special = found["pages"] != -(-found.stored_sizes() // PAGE_BYTES)
         if having(blocks.state, known := blocks.table.find_all(keys)):
             special |= (states := np.array(pick(blocks.state, known))) > 0
@@ -140,7 +140,7 @@ class RecordIndexer:
         extents.join_chunks(slots, found)
         split = {keys.index(key): runs for key, runs in assembled.items() if len(runs) > 1}
         extents.place_records(slots, segment.number, found, split)
-        fill(extents.unchecked, moved + slots, at_open)
+        fill(extents.unchecked, moved + slots, may_be_torn)
         blocks.revive(moved + slots)
         if maybe_stale is not None:
             self._note_unindexed(segment, maybe_stale)

@@ -117,7 +117,7 @@ class LogTailer:
                 segment = self._indexer.renew(segment, lease)
             if lease.number:
                 await self._read_new_records(segment, at_open)
-        self._indexer.add_undecided(at_open=at_open)
+        self._indexer.add_undecided()
         await self._drop_stranded(lost, even_live=False)
 
     async def start_lease(self, old: Segment, stream: int, handle: int) -> Segment:
