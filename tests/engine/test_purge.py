@@ -12,6 +12,7 @@ from kvtier.index.digests import as_digests
 from kvtier.keys import tenant_digest
 from kvtier.policy.purge.rules import Kind, Rules, Target
 from kvtier.tiers.ssd.format.superblock import RULES_OFFSETS
+from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
 from kvtier.tiers.ssd.store.header import FIXED_BYTES
 from tests.support import processes
@@ -178,6 +179,21 @@ async def test_a_purge_that_is_carried_out_late_spares_what_another_process_put_
         await purger.flush()
         await late._engine.tiers.refresh()  # as its reclaim does, between calls
         assert await held(late, tenant="acme") == 4
+
+
+async def test_so_does_one_that_comes_while_a_process_opens_the_store(store, monkeypatch):
+    load = LogTailer.load
+
+    async def load_late(tailer):
+        await purger.purge(tenant="acme")
+        await put(purger, A, tenant="acme")
+        assert await purger.flush()
+        await load(tailer)
+
+    async with ssd_cache(store) as purger:
+        monkeypatch.setattr(LogTailer, "load", load_late)
+        async with ssd_cache(store) as late:
+            assert await held(late, tenant="acme") == 4
 
 
 async def test_a_prefix_takes_every_chain_that_begins_as_it_does(store):

@@ -43,6 +43,9 @@ class BoardView:
         """Count every segment as changed, because some changes may have been missed."""
         self._seen = bytearray(os.urandom(len(self._seen)))
 
+    def count_as_changed(self, number: int) -> None:
+        self._seen[_entry(number)] = os.urandom(BOARD_ENTRY_BYTES)
+
     def check_before_lease(self) -> bool:
         """Invalidate the view if some process may have posted on another board file. Return whether it may have."""
         if in_doubt := self._paths is not None and self._paths.may_have_missed_posts():

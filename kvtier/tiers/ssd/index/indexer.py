@@ -58,6 +58,10 @@ class RecordIndexer:
             found = found.pick(~undecided)
         self._add(segment, found, retention.dead(found, retention.namespaces, None))
 
+    def is_ahead(self, found: Records) -> bool:
+        """Whether some of these records were put after a purge that this process has yet to apply."""
+        return bool((found["purge_epoch"] > self._retention.rule_store.applied).any())
+
     def add_undecided(self) -> None:
         """Index the records that turn out not to be on a purged branch, now that their ancestors have been read."""
         waiting, self._undecided, retention = self._undecided, [], self._retention

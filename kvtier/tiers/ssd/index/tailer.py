@@ -167,9 +167,11 @@ class LogTailer:
             await self.follow()
 
     async def _read_new_records(self, segment: Segment, at_open: bool) -> None:
-        known, gap, has_moves = segment.records, None, False
+        known, gap, has_moves, is_ahead = segment.records, None, False, False
         async for found in self._pages.scan(segment.number, segment.lease, segment.unread):
-            if not at_open:
+            if at_open:
+                is_ahead = is_ahead or self._indexer.is_ahead(found)
+            else:
                 await self._apply_up_to(int(found["purge_epoch"].max()))
             self._indexer.add(segment, found, at_open=at_open)
             has_moves = has_moves or any(found.moves())
@@ -180,6 +182,9 @@ class LogTailer:
                 segment.records = int(new[-1]) + 1
         # A new gap among the records may be a write in flight, so it is read once more. An old gap is damage.
         segment.unread = max(known, segment.records if gap is None else gap)
+        if is_ahead:  # to apply that purge will take these later blocks too, so they are read again after it
+            segment.unread = 0
+            self._board.count_as_changed(segment.number)
         # A writer may have been killed before it announced moved blocks. This process would then reclaim their old
         # copies, and the others their new ones.
         if has_moves and self._board.has_unannounced_records(segment):
