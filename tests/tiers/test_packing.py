@@ -98,6 +98,16 @@ def test_bell_shaped_values_shrink(size_bytes, ratio):
     assert size_bytes / len(pack(KV[:size_bytes], 0)[0]) >= ratio
 
 
+@pytest.mark.parametrize(
+    ("channels", "factor", "ratio"), [(0, 1, 1.4), (16, 0, 1.2), (32, 0, 1.05), (8, 100, 1.3), (32, 100, 1.0)]
+)
+def test_values_of_unlike_magnitude_shrink_less(channels, factor, ratio):
+    heads = np.random.default_rng(0).standard_normal((4096, 128), np.float32)
+    heads[:, :channels] *= factor
+    raw = (heads.view(np.uint32) >> 16).astype("<u2").tobytes()
+    assert len(raw) / len(pack(raw, 0)[0]) == pytest.approx(ratio, abs=0.04)
+
+
 def test_rows_of_padding_pack_too():
     slabs = np.frombuffer(KV, np.uint16).reshape(-1, 16, 1024).copy()
     slabs[:, 5:] = 0
