@@ -34,8 +34,9 @@ PACKAGES = {
 TEST_FILES = [
     "tests/api/test_real_gpu.py",
     "tests/api/test_gpu_order.py tests/api/test_gpu_memory.py tests/api/test_gpu_blocks.py",
-    "tests/api/test_by_layer.py tests/api/pool/test_by_layer.py",
+    "tests/api/test_by_layer.py tests/api/pool/test_by_layer.py tests/api/pool/test_loop.py",
     "tests/api/test_tensors.py tests/api/test_kv_requests.py tests/tiers/test_conformance.py",
+    "tests/integrations/test_transformers_gpu.py",
 ]
 """Each entry gets a process of its own, since one illegal access fails all later CUDA calls of a process."""
 BENCHMARKS = {

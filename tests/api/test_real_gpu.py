@@ -70,6 +70,37 @@ async def test_the_driver_pins_the_arena_in_pieces_that_blocks_span_and_lets_go_
     assert not first_page.is_pinned()
 
 
+@pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "encrypted"])
+async def test_packed_blocks_come_back_from_flash(store, tmp_path, encrypted):
+    kv, ssd = torch.randn(MODEL.shape(len(TOKENS))).bfloat16().cuda(), {"capacity": "1GiB", "path": store}
+    if encrypted:
+        ssd["key_file"] = tmp_path / "key"
+        ssd["key_file"].touch(0o600)
+        ssd["key_file"].write_text(os.urandom(32).hex())
+    out, read = separate_pools(torch.zeros_like(kv))
+    async with open_large(ssd=ssd, compression="on") as cache:
+        await cache.put(TOKENS, kv)
+        assert await cache.flush()
+        assert tier(cache, "ssd")["used_bytes"] < 0.8 * kv.nbytes
+        assert (await cache.get(TOKENS, out)).by_tier == {"ssd": len(TOKENS)}
+    assert same(read(), kv)
+
+
+@pytest.mark.driver
+async def test_two_processes_pin_one_pool_and_one_loads_what_the_other_saved(kv, tmpfs):
+    async with open_large(host={"capacity": "256MiB", "path": tmpfs}, gpu={"device": "cuda"}) as cache:
+        assert tier(cache, "host")["pinning"] == "registered"
+        code = f"from {__name__} import save_to_pool; save_to_pool({str(tmpfs)!r})"
+        await asyncio.to_thread(subprocess.run, [sys.executable, "-c", code], check=True)
+        assert same((await cache.get(TOKENS, torch.zeros_like(kv))).kv, kv)
+
+
+def save_to_pool(path):
+    settings = kvtier.Settings(host={"capacity": "256MiB", "path": path}, gpu={"device": "cuda"})
+    with kvtier.BlockingKVCache(MODEL, settings) as cache:
+        cache.put(TOKENS, random_kv(MODEL, len(TOKENS), device="cuda"))
+
+
 async def test_temporary_gpu_memory_is_bounded_whatever_the_sizes_of_the_calls(kv):
     out = torch.zeros_like(kv)
     torch.cuda.empty_cache()

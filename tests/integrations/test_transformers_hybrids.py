@@ -65,15 +65,15 @@ def turns(model, settings, chunk=CHUNK):
         return got.sequences, has_state
 
     same, past = [], transformers.DynamicCache(config=model.config)
-    first, has_state = turn(prompt(3 * chunk - 5), 0, past, 2 * chunk, new_tokens=8)
+    first, has_state = turn(prompt(3 * chunk - 5).to(model.device), 0, past, 2 * chunk, new_tokens=8)
     # The second turn goes on from the answer, whose last edge was passed while decoding.
     in_memory(model, first, range(3 * chunk - 5, 3 * chunk + 1), past)
-    second = torch.cat([first, prompt(chunk + 4, 1)], 1)
+    second = torch.cat([first, prompt(chunk + 4, 1).to(model.device)], 1)
     turn(second, 3 * chunk, past, 4 * chunk)
     # The third leaves out the second's answer, and so goes on from the last edge of its prompt.
     if not has_state:
         cut_back(model, second, past, second.shape[1], 4 * chunk)
-    turn(torch.cat([second[:, :-2], prompt(5, 2)], 1), 4 * chunk, past, None)
+    turn(torch.cat([second[:, :-2], prompt(5, 2).to(model.device)], 1), 4 * chunk, past, None)
     return same
 
 

@@ -16,12 +16,13 @@ class WrongKv(AssertionError):
 class PagedEngine:
     """Each part has a pool of its own: one tensor for each layer. A page is overwritten as soon as it is free."""
 
-    def __init__(self, spec, pages=256):
+    def __init__(self, spec, pages=256, device="cpu"):
         self.parts, self.pools = spec.parts, {}
         for part in spec.parts:
             layers, planes, _, heads, dim = part.dense_shape(0)
             shape = (pages, *part.shape) if part.state else (planes, pages, PAGE, heads, dim)
-            self.pools[part.name] = [torch.empty(shape, dtype=getattr(torch, part.dtype)) for _ in range(layers)]
+            dtype = getattr(torch, part.dtype)
+            self.pools[part.name] = [torch.empty(shape, dtype=dtype, device=device) for _ in range(layers)]
         self.free = {part.name: [] for part in spec.parts}
         self.take_back([(part.name, page) for part in spec.parts for page in range(pages)])
 
@@ -63,7 +64,8 @@ class PagedEngine:
             first = max(count + 1 - part.window, 0) if part.window else 0
             for row in [0] if part.state else range(first, count // part.every)[-(recent or count) :]:
                 wanted = values(part, tokens[: count if part.state else (row + 1) * part.every])
-                if not torch.equal(bits(torch.stack(self._places(part, table, row))).flatten(), bits(wanted).flatten()):
+                found = bits(torch.stack(self._places(part, table, row))).cpu()
+                if not torch.equal(found.flatten(), bits(wanted).flatten()):
                     raise WrongKv(f"{part.name} has wrong bytes in row {row}, after {count} tokens")
 
     def _places(self, part, table, row):

@@ -16,9 +16,9 @@ from tests.support.paged_engine import PagedEngine, WrongKv, settings, settle
 MODELS = {"rows": (FULL, INDEX), "windows": (FULL, SHORT, LONG), "states": (SSM,), "all": EVERY_KIND}
 
 
-async def serve(cache, seed, turns=14, by_layer=False):
+async def serve(cache, seed, turns=14, by_layer=False, device="cpu"):
     """Run conversations with chunked prefill, drafts, preemption and aborts. Return what happened how often."""
-    chance, engine, seen = random.Random(seed), PagedEngine(cache.spec), Counter()
+    chance, engine, seen = random.Random(seed), PagedEngine(cache.spec, device=device), Counter()
     pool, waiting, running = cache.attach(engine.pools, by_layer=by_layer), [], []
     moments = itertools.count(1)
 
@@ -91,6 +91,17 @@ async def test_every_hit_is_right_layer_by_layer_when_ram_is_too_small_for_all(s
     async with kvtier.KVCache(hybrid(*EVERY_KIND), own) as cache:
         seen = await serve(cache, 0, by_layer=True)
     assert seen["host"] + seen["ssd"] and seen["preempted"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "by_layer"), [("rows", True), ("windows", False), ("all", False), ("all", True)])
+async def test_every_hit_is_right_on_a_gpu_through_every_tier(model, by_layer, store):
+    tiers = {"hbm": {"capacity": "128KiB"}, "host": {"capacity": "256KiB"}, "ssd": {"path": store, "capacity": "64MiB"}}
+    seen = Counter()
+    for _ in range(2):
+        async with kvtier.KVCache(hybrid(*MODELS[model]), settings(**tiers, transfer={"prefetch_share": 0})) as cache:
+            seen += await serve(cache, 0, by_layer=by_layer, device="cuda")
+    assert seen["hbm"] and seen["ssd"] and seen["preempted"]
 
 
 async def test_a_loop_needs_no_change_when_the_cache_is_off(store):
