@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = {
     "aiofiles": "aiofiles",
     "click": "click",
+    "cryptography": "cryptography",
     "hypothesis": "hypothesis",
     "numpy": "numpy",
     "pydantic": "pydantic",
@@ -26,6 +27,7 @@ PACKAGES = {
     "pytest": "pytest",
     "pytest_asyncio": "pytest-asyncio",
     "pytest_timeout": "pytest-timeout",
+    "transformers": "transformers",
     "uvloop": "uvloop",
     "xxhash": "xxhash",
     "yaml": "pyyaml",
@@ -35,8 +37,8 @@ TEST_FILES = [
     "tests/api/test_real_gpu.py",
     "tests/api/test_gpu_order.py tests/api/test_gpu_memory.py tests/api/test_gpu_blocks.py",
     "tests/api/test_by_layer.py tests/api/pool/test_by_layer.py tests/api/pool/test_loop.py",
-    "tests/api/test_tensors.py tests/api/test_kv_requests.py tests/tiers/test_conformance.py",
-    "tests/integrations/test_transformers_gpu.py",
+    "tests/api/test_tensors.py tests/api/test_kv_requests.py tests/tiers/test_conformance.py"
+    " tests/integrations/test_transformers_gpu.py",
 ]
 """Each entry gets a process of its own, since one illegal access fails all later CUDA calls of a process."""
 BENCHMARKS = {
@@ -91,6 +93,8 @@ def stages(options, temporary):
     for title, parts in BENCHMARKS.items():
         chosen = [word for part in parts.split() for word in ("--part", part)]
         yield title, ["benchmarks/gpu.py", "--model", "Llama-3-8B", "--dir", temporary, *size, *chosen], 1
+    if not options.stand_in:
+        yield "A model's first token", ["benchmarks/gpu_model.py", "--dir", temporary], 1
 
 
 def section(title, status, output, errors, taken_s):

@@ -6,6 +6,7 @@ from typing import Any
 from kvtier.memory.buffers import Buffers, HostBuffers, copy, copy_runs
 from kvtier.memory.pieces import Pieces, copy_vectors
 from kvtier.memory.queueing import finish, queue_copy
+from kvtier.runtime import clock
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.native_pool import NativePool
 from kvtier.runtime.workers import Workers, stays_on_the_loop
@@ -20,6 +21,8 @@ GPU_COPY_BYTES = 64 << 20
 """The same for a GPU, whose bus would move a smaller copy in less time than Python takes to prepare the next."""
 QUEUED_COPIES = 8
 """How many copies of each direction are queued on a GPU at once, so that its bus does not wait for Python."""
+GPU_BATCH_BYTES = 4 * GPU_COPY_BYTES
+"""The most that takes one turn on a GPU's bus. A call plans a window of batches before its first copy begins."""
 LANES = 2
 """A GPU's streams for each direction."""
 INDEX_BYTES, TABLE_BYTES = 4 << 20, 2 << 20
@@ -55,6 +58,11 @@ class Copier:
             for name, workers in self._workers.items()
         }
 
+    @property
+    def bus_has_short_calls(self) -> bool:
+        now_s = clock.now_s()
+        return any(self.queues[name].link.window.is_narrowed(now_s) for name in self._queueing)
+
     async def copy(self, source: Buffers, dest: Buffers, flow: Flow) -> None:
         """Copy a batch. A cancel stops a copy that has not begun, and waits for one that has."""
         await source.ready()
@@ -78,9 +86,9 @@ class Copier:
         size_bytes = sum(source.sizes)
         if source.on_gpu or dest.on_gpu:
             # Beside short calls, the window narrows to a copy for each lane.
-            window = self.queues[name].link.window
-            window.widest_bytes = max(window.widest_bytes, QUEUED_COPIES * size_bytes)
-            window.narrowest_bytes = max(window.narrowest_bytes, LANES * size_bytes)
+            window, copy_bytes = self.queues[name].link.window, min(size_bytes, max(GPU_COPY_BYTES, *source.sizes))
+            window.widest_bytes = max(window.widest_bytes, QUEUED_COPIES * copy_bytes)
+            window.narrowest_bytes = max(window.narrowest_bytes, LANES * copy_bytes)
         async with self.queues[name].turn(size_bytes, flow):
             if source.rank == dest.rank == 0 and stays_on_the_loop(size_bytes, flow.size_bytes):
                 copy(source, dest)

@@ -74,7 +74,7 @@ class Gpu:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Make this the thread's device for a while. Torch sets the earlier one again only if that has a context."""
-        with self.api.device(self.device):
+        with self.api.device(self.device.index):
             before = self.runtime.exchange_capture_mode(CAPTURE_RELAXED) if self.runtime else 0
             try:
                 yield
@@ -91,7 +91,7 @@ class Gpu:
     def fence(self, stream: Any = None) -> GpuFence:
         """Mark the present end of a stream, by default the calling thread's current one."""
         with self.entered():
-            stream = stream or self.api.current_stream(self.device)
+            stream = stream or self.api.current_stream(self.device.index)
             return GpuFence(self, stream, self._record(stream))
 
     def caller_fence(self, after: Any) -> GpuFence:
@@ -99,10 +99,10 @@ class Gpu:
         self.check_not_capturing()
         if after is None:
             return self.fence()
-        return GpuFence(self, self.api.current_stream(self.device), None if after is False else after)
+        return GpuFence(self, self.api.current_stream(self.device.index), None if after is False else after)
 
     def check_not_capturing(self) -> None:
-        with self.api.device(self.device):
+        with self.api.device(self.device.index):
             if self.api.is_current_stream_capturing():
                 raise KVTierError(
                     "The current stream is being captured into a graph, which cannot hold kvtier's copies or wait "
@@ -113,7 +113,7 @@ class Gpu:
         """Have the calling thread's current stream wait for recorded events."""
         self.check_not_capturing()
         with self.entered():
-            stream = self.api.current_stream(self.device)
+            stream = self.api.current_stream(self.device.index)
             for event in events:
                 stream.wait_event(event)
 

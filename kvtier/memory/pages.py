@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
-from kvtier.memory.buffers import Run, Runs, round_up, zero
+from kvtier.memory.buffers import Run, Runs, merge, round_up, zero
 from kvtier.native import with_c_version
 
 _SCRUB_BYTES = 4 << 20  # between two turns of the event loop
@@ -88,7 +88,7 @@ class Pages:
         """Zero some freed pages. Return whether any are left."""
         if runs := _cut(self._to_scrub, max_bytes):
             self._clear(runs)
-            self._clean += runs
+            self._clean[-1:] = merge([self._clean[-1:], runs])
         return bool(self._to_scrub)
 
     def _provide(self, size_bytes: int) -> None:

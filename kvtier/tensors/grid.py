@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Self
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,6 +11,10 @@ from kvtier.columns import Numbers
 from kvtier.memory.gpu import Gpu
 from kvtier.memory.row_table import MIN_ROW_BYTES, RowTable
 from kvtier.tensors.views import KVView
+
+_KEPT_GRIDS = 32
+
+_Places = tuple[tuple[int, int, int], ...]  # each tensor's first layer, its first plane in that, and its address
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,33 +35,14 @@ class Grid:
     memory: torch.Tensor | None = field(repr=False)
     """On a GPU, a tensor over all memory from the first plane to the last, one run a row. Touch only the planes."""
 
-    @classmethod
-    def of(cls, view: KVView, unit_tokens: int, gpu: Gpu | None) -> Self | None:
+    @staticmethod
+    def of(view: KVView, unit_tokens: int, gpu: Gpu | None) -> "Grid | None":
         """Return the grid of a view, or None if its runs are tiny or its tensors are not laid out alike."""
-        first, shape = view.tensors[0], view.shape
+        first = view.tensors[0]
         if any(own.strides != first.strides for own in view.tensors):
             return None
-        item_bytes = first.tensor.itemsize
-        strides = [stride * item_bytes * (size > 1) for size, stride in zip(shape, first.strides, strict=True)]
-        planes = _planes(view, strides)
-        axes, run_bytes = list(zip((unit_tokens, *shape[4:]), strides[3:], strict=True)), item_bytes
-        while axes and (axes[-1][0] == 1 or axes[-1][1] == run_bytes):
-            run_bytes *= axes.pop()[0]
-        if gpu is not None:  # a kernel takes rows of one tensor, so runs must be whole rows apart
-            steps = [strides[2], strides[3] * unit_tokens, *(stride for size, stride in axes if size > 1)]
-            row_bytes = math.gcd(run_bytes, *steps, *(planes - planes[0]).tolist())
-            axes, run_bytes = [*axes, (run_bytes // row_bytes, row_bytes)], row_bytes
-        if run_bytes < MIN_ROW_BYTES:
-            return None
-        within = np.zeros(1, np.int64)
-        for size, stride in axes:
-            within = np.add.outer(within, np.arange(size) * stride).ravel()
-        memory = None
-        if gpu is not None:
-            start, end = int(planes.min()), int(planes.max()) + item_bytes
-            end += sum((size - 1) * stride for size, stride in zip(shape[2:], strides[2:], strict=True))
-            memory = gpu.bytes_at(start, end - start - (end - start) % run_bytes).view(-1, run_bytes)
-        return cls(planes, strides[2], strides[3], within, run_bytes, memory)
+        places = tuple((own.layer, own.kv, own.tensor.data_ptr()) for own in view.tensors)
+        return _grid(places, view.shape, first.strides, first.tensor.itemsize, unit_tokens, gpu)
 
     def vectors(self, pages: Numbers, tokens: Numbers, planes: range) -> Numbers:
         """Given each unit's page and first token as [chunk, unit], return each chunk's addresses and lengths."""
@@ -79,9 +64,41 @@ class Grid:
         return pages * self.page_bytes + tokens * self.token_bytes
 
 
-def _planes(view: KVView, strides: list[int]) -> Numbers:
-    layer, kv, address = np.array([(own.layer, own.kv, own.tensor.data_ptr()) for own in view.tensors]).T
-    own_layers, own_kvs = np.arange(view.shape[0])[:, None, None], np.arange(view.shape[1])[:, None]
+@lru_cache(_KEPT_GRIDS)
+def _grid(
+    places: _Places,
+    shape: tuple[int, ...],
+    item_strides: tuple[int, ...],
+    item_bytes: int,
+    unit_tokens: int,
+    gpu: Gpu | None,
+) -> Grid | None:
+    """A grid follows from these numbers and owns no tensor's memory. So all calls on one pool can share it."""
+    strides = [stride * item_bytes * (size > 1) for size, stride in zip(shape, item_strides, strict=True)]
+    planes = _planes(places, shape, strides)
+    axes, run_bytes = list(zip((unit_tokens, *shape[4:]), strides[3:], strict=True)), item_bytes
+    while axes and (axes[-1][0] == 1 or axes[-1][1] == run_bytes):
+        run_bytes *= axes.pop()[0]
+    if gpu is not None:  # a kernel takes rows of one tensor, so runs must be whole rows apart
+        steps = [strides[2], strides[3] * unit_tokens, *(stride for size, stride in axes if size > 1)]
+        row_bytes = math.gcd(run_bytes, *steps, *(planes - planes[0]).tolist())
+        axes, run_bytes = [*axes, (run_bytes // row_bytes, row_bytes)], row_bytes
+    if run_bytes < MIN_ROW_BYTES:
+        return None
+    within = np.zeros(1, np.int64)
+    for size, stride in axes:
+        within = np.add.outer(within, np.arange(size) * stride).ravel()
+    memory = None
+    if gpu is not None:
+        start, end = int(planes.min()), int(planes.max()) + item_bytes
+        end += sum((size - 1) * stride for size, stride in zip(shape[2:], strides[2:], strict=True))
+        memory = gpu.bytes_at(start, end - start - (end - start) % run_bytes).view(-1, run_bytes)
+    return Grid(planes, strides[2], strides[3], within, run_bytes, memory)
+
+
+def _planes(places: _Places, shape: tuple[int, ...], strides: list[int]) -> Numbers:
+    layer, kv, address = np.array(places).T
+    own_layers, own_kvs = np.arange(shape[0])[:, None, None], np.arange(shape[1])[:, None]
     planes = np.empty((layer.max() + len(own_layers), kv.max() + len(own_kvs)), np.int64)
     planes[layer + own_layers, kv + own_kvs] = address + own_layers * strides[0] + own_kvs * strides[1]
     return planes.ravel()

@@ -94,13 +94,13 @@ class KVView:
     def check_pages(self, start: int, stop: int, *, writable: bool) -> None:
         """Check the table's entries for tokens `start` to `stop`. Entries before `start` are unused, and may be -1."""
         used = self._checked_entries(start, stop, 0)
-        if writable and len(np.unique(used)) < len(used):
+        if writable and _has_repeats(used):
             raise KVTierError(f"{self.table_name} names a page twice. Each page holds other tokens.")
 
     def check_window_pages(self, start: int, stop: int) -> None:
         """Check a window's table, in which any entry may be -1."""
         used = self._checked_entries(start, stop, -1)
-        if len(np.unique(pages := used[used >= 0])) < len(pages):
+        if _has_repeats(used[used >= 0]):
             raise KVTierError(f"{self.table_name} names a page twice. Give -1 where the window has no page.")
 
     def _entries(self, start: int, stop: int) -> NDArray[np.int64]:
@@ -110,7 +110,8 @@ class KVView:
 
     def _checked_entries(self, start: int, stop: int, lowest: int) -> NDArray[np.int64]:
         used, pages = self._entries(start, stop), self.pages
-        if used.size and (outside := np.flatnonzero((used < lowest) | (used >= pages))).size:
+        if used.size and not lowest <= used.min() <= used.max() < pages:
+            outside = np.flatnonzero((used < lowest) | (used >= pages))
             at = start // self.page_tokens + outside[0]
             raise KVTierError(
                 f"{self.table_name}[{at}] is {used[outside[0]]}, but the pool has pages 0 to {pages - 1}."
@@ -178,8 +179,16 @@ def leading(kv: KV, part: Part, tokens: int) -> KV:
     return kv if isinstance(kv, Paged) or part.state else cut(kv, _dense_axes(kv, part).index("token"))
 
 
+def _has_repeats(pages: NDArray[np.int64]) -> bool:
+    """Many times as fast as `np.unique`, which hashes."""
+    ordered = np.sort(pages)
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
 def _without_padding(table: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return a block table without the entries of -1 at its end."""
+    if not table.size or table[-1] != -1:
+        return table
     used = np.flatnonzero(table != -1)
     return table[: used[-1] + 1 if used.size else 0]
 

@@ -24,6 +24,9 @@ class InFlightWindow:
     def width_bytes(self, now_s: float) -> int:
         return self._narrow_bytes if now_s < self._narrow_until_s else self.widest_bytes
 
+    def is_narrowed(self, now_s: float) -> bool:
+        return self.width_bytes(now_s) < self.widest_bytes
+
     def limit_bytes(self, flow: Flow, now_s: float) -> int:
         width_bytes = self.width_bytes(now_s)
         if self._spare_bytes and flow.priority is Priority.WAITED and flow.size_bytes <= width_bytes:

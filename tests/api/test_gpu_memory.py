@@ -12,7 +12,8 @@ import kvtier
 from kvtier.engine.footprint import Footprint
 from kvtier.memory import gpu, lanes, pinning, row_table
 from kvtier.memory.arena import Arena
-from kvtier.memory.copier import QUEUED_COPIES, SCRATCH_BYTES
+from kvtier.memory.buffers import round_up
+from kvtier.memory.copier import QUEUED_COPIES, SCRATCH_BYTES, Copier
 from kvtier.memory.lanes import Lane
 from kvtier.runtime import numa
 from kvtier.tensors import chunks
@@ -175,6 +176,7 @@ async def test_a_calls_copies_are_queued_before_any_is_waited_for_and_each_lane_
     late_gpu, monkeypatch
 ):
     monkeypatch.setattr("kvtier.engine.calls.pacing.GPU_COPY_BYTES", CHUNK_BYTES)
+    monkeypatch.setattr("kvtier.engine.calls.pacing.GPU_BATCH_BYTES", CHUNK_BYTES)
     monkeypatch.setattr("kvtier.tiers.host.HostTier.batch_bytes", CHUNK_BYTES)
     out, read = FORMS["pages-of-1"](torch.zeros_like(KV))
     async with open_cache(MODEL) as cache:
@@ -187,6 +189,36 @@ async def test_a_calls_copies_are_queued_before_any_is_waited_for_and_each_lane_
             late_gpu.host_may_wait.set()
         await getting
     assert same(read(), KV) and len(late_gpu.copies) == QUEUED_COPIES + 2
+
+
+@pytest.mark.parametrize(
+    ("tiers", "is_narrowed", "put_chunks", "get_chunks"),
+    [
+        ({"host": {"capacity": "1MiB"}}, False, 4, 4),
+        ({"host": {"capacity": "1MiB"}}, True, 1, 1),
+        ({"host": {"capacity": 8 * round_up(CHUNK_BYTES)}}, False, 2, 2),
+        ({"host": {"capacity": "1MiB"}, "ssd": {"capacity": "64MiB"}}, False, 1, 4),
+    ],
+    ids=["alone", "beside short calls", "small tier", "with a drive"],
+)
+async def test_a_batch_is_several_copies_unless_it_would_hold_others_up(
+    late_gpu, monkeypatch, store, tiers, is_narrowed, put_chunks, get_chunks
+):
+    def noting(copier, name, source, *rest):
+        counts.setdefault(name, set()).add(len(source.sizes))
+        return copy(copier, name, source, *rest)
+
+    counts, copy = {}, Copier._copy
+    monkeypatch.setattr(Copier, "_copy", noting)
+    monkeypatch.setattr("kvtier.engine.calls.pacing.GPU_COPY_BYTES", CHUNK_BYTES)
+    monkeypatch.setattr("kvtier.engine.calls.pacing.GPU_BATCH_BYTES", 4 * CHUNK_BYTES)
+    monkeypatch.setattr("kvtier.tiers.host.HostTier.batch_bytes", CHUNK_BYTES)
+    monkeypatch.setattr("kvtier.transfer.window.InFlightWindow.is_narrowed", lambda *_: is_narrowed)
+    with_path = {name: own | {"path": store} if name == "ssd" else own for name, own in tiers.items()}
+    async with open_cache(MODEL, **with_path) as cache:
+        await cache.put(TOKENS, KV)
+        assert same((await cache.get(TOKENS, torch.zeros_like(KV))).kv, KV)
+    assert (counts["hbm_read"], counts["hbm_write"]) == ({put_chunks}, {get_chunks})
 
 
 async def test_a_layer_of_evenly_spaced_blocks_is_one_strided_copy(late_gpu, layer_gate):

@@ -8,9 +8,9 @@ import torch
 
 import kvtier
 from kvtier import KVTierError
-from kvtier.integrations.transformers import PrefixCache
+from kvtier.integrations.transformers import PrefixCache, device_sums
 from kvtier.integrations.transformers.models import fingerprint
-from kvtier.integrations.transformers.tensor_checksums import checksum, row_sums
+from kvtier.integrations.transformers.tensor_checksums import checksum
 from tests.integrations.test_transformers import CHUNK, GREEDY, settings
 from tests.support.models import prompt, tiny
 
@@ -160,8 +160,15 @@ def test_an_unchanged_model_is_named_by_its_configuration_and_weights_alone(tmp_
             assert prefixes.cache.spec.revision == fingerprint(model, revision)
 
 
+def as_on_a_gpu(tensor, condenses=False):
+    (sums := device_sums.DeviceSums(condenses=condenses)).add(tensor.view(torch.uint8))
+    return sums.result().tolist()
+
+
 @pytest.mark.parametrize(
-    "summed", [lambda t: checksum([("", t)]), lambda t: row_sums(t.view(torch.uint8)).tolist()], ids=["cpu", "gpu"]
+    "summed",
+    [lambda tensor: checksum([("", tensor)]), as_on_a_gpu, partial(as_on_a_gpu, condenses=True)],
+    ids=["cpu", "gpu", "condensed"],
 )
 @pytest.mark.parametrize("count", [9, 300_001])
 def test_the_checksum_sees_swaps_and_sign_flips_anywhere(summed, count):
@@ -172,6 +179,15 @@ def test_the_checksum_sees_swaps_and_sign_flips_anywhere(summed, count):
         variants[-1][places] *= -1
     assert len({str(summed(variant)) for variant in variants}) == len(variants)
     assert summed(values) == summed(values.clone())
+
+
+def test_a_condensed_checksum_sees_a_bit_in_each_piece_of_a_tensor(monkeypatch):
+    monkeypatch.setattr(device_sums, "_MAX_PRODUCT_BYTES", 20 * 4096)
+    monkeypatch.setattr(device_sums, "_CONDENSED_BYTES", 2000)
+    variants = [torch.zeros(100 * 4096 + 7, dtype=torch.uint8) for _ in range(23)]
+    for at, variant in zip([*range(0, 100 * 4096, 5 * 4096), 100 * 4096 - 1, -1], variants, strict=False):
+        variant[at] = 128
+    assert len({str(as_on_a_gpu(variant, condenses=True)) for variant in variants}) == len(variants)
 
 
 def test_the_layers_of_a_quantiser_leave_the_name_alone():

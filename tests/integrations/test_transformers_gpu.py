@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from kvtier import KVTierError
-from kvtier.integrations.transformers import PrefixCache
+from kvtier.integrations.transformers import PrefixCache, tensor_checksums
+from kvtier.integrations.transformers.models import fingerprint
 from tests.integrations.test_transformers import CHUNK, GREEDY, from_memory, identical, settings
 from tests.integrations.test_transformers_batches import assert_batch_right, padded
 from tests.integrations.test_transformers_hybrids import on_disk, turns, wiping
@@ -41,10 +42,24 @@ def test_the_rows_of_a_padded_batch_hit():
         assert_batch_right(prefixes, ids, [2 * CHUNK, 3 * CHUNK], attention_mask=mask)
 
 
-def test_one_changed_bit_of_a_weight_is_refused():
-    model, ids = tiny().cuda(), prompt(CHUNK + 1).cuda()
+@pytest.mark.parametrize("vocab_size", [128, 1001], ids=["summed", "condensed first"])
+@pytest.mark.parametrize("row", [0, -1])
+def test_one_changed_bit_of_a_weight_is_refused(vocab_size, row):
+    model, ids = tiny(vocab_size=vocab_size).cuda(), prompt(CHUNK + 1).cuda()
     with PrefixCache(model, settings()) as prefixes:
         prefixes.generate(ids, **GREEDY)
-        model.lm_head.weight.data.view(torch.int32)[-1, -1] ^= 1
+        model.lm_head.weight.data.view(torch.int32)[row, -1] ^= 1
         with pytest.raises(KVTierError, match="weights"):
             prefixes.generate(ids, **GREEDY)
+
+
+def test_a_models_name_does_not_depend_on_the_card(monkeypatch):
+    def name():
+        (model := tiny(vocab_size=1001).cuda()).model.layers[0].self_attn.scaling *= 2
+        with PrefixCache(model, settings(), revision="v1") as prefixes:
+            return prefixes.cache.spec.revision
+
+    assert fingerprint(tiny(vocab_size=300_000).cuda(), None) == fingerprint(tiny(vocab_size=300_000), None)
+    own = name()
+    monkeypatch.setattr(tensor_checksums, "multiplies_bytes", lambda _: False)
+    assert name() == own

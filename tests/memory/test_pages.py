@@ -19,3 +19,15 @@ def test_mixed_sizes_never_overlap_or_fragment(requests):
     for runs in taken:
         pages.give(runs)
     assert pages.take(640) == [(1600, 640)]
+
+
+async def test_a_scrub_leaves_the_region_in_one_piece():
+    cleared = []
+    pages = Pages(4096, 64 << 20, 4096, cleared.extend)
+    pages.give(pages.take(64 << 20))
+    await pages.scrub()
+    assert (
+        len(cleared) > 1
+        and pages.take(16 << 20) == [(4096, 16 << 20)]
+        and pages._clean == [(4096 + (16 << 20), 48 << 20)]
+    )

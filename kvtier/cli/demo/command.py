@@ -101,6 +101,8 @@ def describe(result: dict[str, Any]) -> str:
     ]
     if result["device"] == "cpu":
         lines.append("CPU only: the HBM tier ran in ordinary RAM, and slow CPU prefill flatters any cache.")
+    elif result["ttft_ms"]["host"] > result["ttft_ms"]["recompute"] / 2:
+        lines.append("This GPU computes so short a prompt in about one step. Try a larger --model, or more --tokens.")
     return "\n".join(lines)
 
 

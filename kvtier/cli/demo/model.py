@@ -47,6 +47,8 @@ class DemoModel:
     def __init__(self, name: str, document_tokens: int) -> None:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        # cuDNN's attention gives other logits from one run to the next, so no two answers could be compared.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)

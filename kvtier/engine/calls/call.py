@@ -66,7 +66,7 @@ class Call(ABC):
         """The latest purge of each tier's log when the walk began. None until then."""
         self.is_void = False
         """Whether what it has delivered may have been purged meanwhile, and so does not count."""
-        self._pacing = Pacing(settings, tiers.roles, args.buffers)
+        self._pacing = Pacing(settings, tiers.roles, transfers.copier, args.buffers, is_get=self.delivers)
         self._batch_bytes = self._pacing.max_batch_bytes
         self._window: deque[Batch] = deque()
         self._window_bytes = 0

@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from kvtier.memory.buffers import Buffers
-from kvtier.memory.copier import GPU_COPY_BYTES, QUEUED_COPIES
+from kvtier.memory.copier import GPU_BATCH_BYTES, GPU_COPY_BYTES, QUEUED_COPIES, Copier
 from kvtier.policy.tiering import TierRoles
 from kvtier.runtime import clock
 from kvtier.settings import Settings
@@ -22,9 +22,13 @@ _batch_bytes = attrgetter("batch_bytes")
 class Pacing:
     """The limits on one call's batches."""
 
-    def __init__(self, settings: Settings, roles: TierRoles[Tier], buffers: Buffers | None) -> None:
-        self._drives = roles.drives
-        self.max_batch_bytes = self._local_bytes = min(map(_batch_bytes, roles.local or roles.remote))
+    def __init__(
+        self, settings: Settings, roles: TierRoles[Tier], copier: Copier, buffers: Buffers | None, *, is_get: bool
+    ) -> None:
+        self._drives, self._copier = roles.drives, copier
+        self._local_bytes: int = min(map(_batch_bytes, roles.local or roles.remote))
+        self._short_bytes: int = self._local_bytes
+        self._long_bytes: int = self._local_bytes
         hbm, transfer = settings.hbm, settings.transfer
         on_gpu = buffers.on_gpu if buffers is not None else hbm is not None and hbm.device != "cpu"
         # A GPU's bus needs large batches. Under a rate they stay small, so that a call that times out has some result.
@@ -32,11 +36,20 @@ class Pacing:
         if self._on_bus:
             # A put's batch is written back whole, so it has to be a small part of each drive.
             drives_bytes = [tier.blocks.capacity_bytes // 32 for tier in roles.drives]
-            self.max_batch_bytes = max(self._local_bytes, min([GPU_COPY_BYTES, *drives_bytes]))
+            self._short_bytes = self._long_bytes = max(self._local_bytes, min([GPU_COPY_BYTES, *drives_bytes]))
+            if is_get or not (roles.drives or roles.remote):  # then no long batch has to fit in staging
+                # A batch pins its room, so each tier must have room for several.
+                memory_bytes = [tier.blocks.capacity_bytes // 4 for tier in roles.memory]
+                self._long_bytes = max(self._short_bytes, min([GPU_BATCH_BYTES, *memory_bytes]))
         self.plans_at_once = (
             self._on_bus and buffers is not None and min(buffers.sizes, default=0) >= _LARGE_BLOCK_BYTES
         )
         """Whether a call fills its window in one turn of the loop. Beside a busy thread, each turn can take 5 ms."""
+
+    @property
+    def max_batch_bytes(self) -> int:
+        """Short calls cannot overtake a batch on a GPU's bus, so beside them it is one copy."""
+        return self._short_bytes if self._on_bus and self._copier.bus_has_short_calls else self._long_bytes
 
     def read_bytes(self, tier: Tier) -> int:
         """Return the largest batch to read from a tier behind I/O."""
@@ -50,5 +63,6 @@ class Pacing:
         drive_links = self._drives[0].link_sets.values() if self._drives else ()
         ahead_bytes = 2 * sum(links.read.link.window.width_bytes(clock.now_s()) for links in drive_links)
         ahead_bytes = ahead_bytes or _WINDOW_BYTES
-        min_batches = max(depth, QUEUED_COPIES + 1) if self._on_bus else depth
+        bus_has_room = self._on_bus and size_bytes <= QUEUED_COPIES * GPU_COPY_BYTES
+        min_batches = max(depth, QUEUED_COPIES + 1) if bus_has_room else depth
         return batches >= _MAX_BATCHES or (batches >= min_batches and size_bytes >= ahead_bytes)

@@ -8,6 +8,8 @@ from xxhash import xxh3_128
 
 from kvtier import KVTierError
 
+_LANDING_BYTES = 16 << 20
+
 
 def model_name(model: Any) -> str:
     """Name a model by its architecture and not its path, so that a copy of the same weights elsewhere hits."""
@@ -26,10 +28,12 @@ def fingerprint(model: Any, revision: str | None) -> str:
     name = config.pop("_name_or_path", None)
     config.pop("transformers_version", None)
     state = xxh3_128(json.dumps([config, revision and [name, revision]], sort_keys=True, default=str).encode())
+    landing = torch.empty(_LANDING_BYTES, dtype=torch.uint8, device="cpu")  # reused, since new pages are slow to fill
     for name, tensor in () if revision else model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
             if tensor.is_meta:
                 raise KVTierError(f"The weight {name} is offloaded, so it cannot be hashed. Pass revision=.")
             state.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            state.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            for data in torch.split(tensor.detach().contiguous().view(-1).view(torch.uint8), _LANDING_BYTES):
+                state.update((data if data.is_cpu else landing[: len(data)].copy_(data)).numpy().data)
     return state.hexdigest()

@@ -48,7 +48,7 @@ class StateReader:
         self._offloaded = {name for name, tensor in _weights(model) if tensor.is_meta}
 
     def read(self) -> ModelState:
-        weights = checksum(item for item in _weights(self._model) if item[0] not in self._offloaded)
+        weights = self._weights_checksum(quick=True)
         return ModelState(weights, _digest([self.core.config.to_dict(), self._runtime(), _modules(self.core)]))
 
     def name(self, state: ModelState, revision: str | None) -> str:
@@ -60,9 +60,12 @@ class StateReader:
         if revision:
             named = _first_weights.setdefault(self.core, {})
             if named.setdefault((revision, self.core.dtype, self.core.device), state.weights) != state.weights:
-                return _digest([fingerprint(self._model, revision), state])
+                return _digest([fingerprint(self._model, revision), [self._weights_checksum(), state.setup]])
         name, changes = fingerprint(self._model, revision), self._runtime() | _changes(self.core)
-        return _digest([name, changes, revision and state.weights]) if changes else name
+        return _digest([name, changes, revision and self._weights_checksum()]) if changes else name
+
+    def _weights_checksum(self, *, quick: bool = False) -> str:
+        return checksum((item for item in _weights(self._model) if item[0] not in self._offloaded), quick=quick)
 
     def _runtime(self) -> dict[str, Any]:
         found, device = {}, self.core.device.type
