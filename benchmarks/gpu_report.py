@@ -34,7 +34,7 @@ PACKAGES = {
 }
 """What the tests and benchmarks import besides torch, with each one's name for pip."""
 TEST_FILES = [
-    "tests/api/test_real_gpu.py",
+    "tests/api/test_real_gpu.py tests/api/test_real_gpu_scale.py",
     "tests/api/test_gpu_order.py tests/api/test_gpu_memory.py tests/api/test_gpu_blocks.py",
     "tests/api/test_by_layer.py tests/api/pool/test_by_layer.py tests/api/pool/test_loop.py",
     "tests/api/test_tensors.py tests/api/test_kv_requests.py tests/tiers/test_conformance.py"

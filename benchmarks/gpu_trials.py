@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ MODELS = {"Llama-3-8B": (32, 8, 128), "Llama-3-70B": (80, 8, 128), "SmolLM2-135M
 FORMS = ("dense", "paged", "paged per layer", "token slots per layer")
 PARTS = ("host", "hbm", "ssd", "matmul", "short", "busy", "both", "numa", "layers", "pool")
 CHUNK_TOKENS, PAGE_TOKENS = 256, 16
-PRODUCTS = 250
+PRODUCTS, MATMUL_TURNS = 250, 5
 NUMA_NODES = Path("/sys/devices/system/node")
 READ_BYTES, READERS = 2 * MIB, 16
 
@@ -213,7 +214,7 @@ class Trials:
             torch.cuda.synchronize()
             with torch.cuda.stream(compute):
                 began.record()
-                for _ in range(PRODUCTS):
+                for _ in range(PRODUCTS // 3):
                     torch.mm(matrix, matrix, out=product)
                 ended.record()
             began_s = time.perf_counter()
@@ -237,8 +238,11 @@ class Trials:
         await put()
         ends = (self.pinned, self.on_gpu) if work == "put" else (self.on_gpu, self.pinned)
         transfers = {"none": None, "bare": partial(memcpy, *ends), "own": put if work == "put" else get}
-        await products(None)  # so that the card is at its working clock for all three
-        found = {name: await products(transfers[name]) for name in self.order.sample(list(transfers), 3)}
+        runs = {name: [] for name in transfers}
+        for turn in range(MATMUL_TURNS + 1):  # a card's clock swings under its power limit, most of all at first
+            for name in self.order.sample(list(transfers), 3):
+                runs[name].append(await products(transfers[name] if turn else None))
+        found = {name: [statistics.mean(column) for column in zip(*own[1:], strict=True)] for name, own in runs.items()}
         if work == "put":
             await get()
         self.check(self.hit, "host", source, dest)

@@ -62,7 +62,7 @@ class CacheGpus:
     async def open(self) -> int | None:
         """Take the scratch of the GPU that is known. Return the NUMA node for the cache's RAM, if there is one."""
         if self._first is not None:
-            await run_alone(self.require_scratch if self._is_named else self._reserve, self._first)
+            await run_alone(self.prepare if self._is_named else self._try_to_prepare, self._first)
         return self._numa_node(self._first)
 
     async def pin_at_open(self, arenas: Sequence[Arena]) -> None:
@@ -73,9 +73,9 @@ class CacheGpus:
         else:
             await self._pin(arenas, self._first)
 
-    def require_scratch(self, gpu: "Gpu") -> None:
-        """Any thread may call this."""
-        if not self._reserve(gpu):
+    def prepare(self, gpu: "Gpu") -> None:
+        """Take the scratch and load the kernels, which may wait for the GPU. Any thread may call this."""
+        if not self._try_to_prepare(gpu):
             raise KVTierError(_no_room(gpu))
 
     def use(self, gpu: "Gpu") -> bool:
@@ -92,6 +92,14 @@ class CacheGpus:
     def close(self) -> None:
         while self.with_scratch:
             self.with_scratch.pop().release_scratch(self)
+
+    def _try_to_prepare(self, gpu: "Gpu") -> bool:
+        from kvtier.memory.row_table import load_kernels  # which imports torch
+
+        if (has_scratch := self._reserve(gpu)) and not gpu.has_kernels:
+            load_kernels(gpu)
+            gpu.has_kernels = True
+        return has_scratch
 
     def _reserve(self, gpu: "Gpu") -> bool:
         if gpu not in self.with_scratch and gpu.reserve_scratch(self):

@@ -65,6 +65,8 @@ class Gpu:
         self.api, self.device, self.runtime = api, device, runtime
         self.planning = threading.RLock()
         """Held while a call's tables are built, so that its threads do not each build them."""
+        self.has_kernels = False
+        """Whether the kernels of the copies have been loaded."""
         self._threads = threading.local()
         self._lock = threading.Lock()
         self._lanes: dict[tuple[bool | None, int], Lane] = {}

@@ -21,6 +21,7 @@ LONG_RUN_BYTES = 1 << 20
 
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _ENTRY_BYTES = 8
+_TRIAL_ROW_BYTES, _TRIAL_ROWS = 256, (2, 64)  # torch gathers a few rows with another kernel than many
 
 
 class Step(NamedTuple):
@@ -101,6 +102,18 @@ class RowTable:
         )
         lane.indexed = self._id, held
         return first
+
+
+def load_kernels(gpu: Gpu) -> None:
+    """Run the kernels once on a lane's scratch. The first launch of each waits for all that the GPU is running."""
+    with gpu.lane(True) as lane:
+        scratch = lane.scratch()
+        memory = gpu.bytes_at(scratch.address + GPU_COPY_BYTES // 2, _TRIAL_ROW_BYTES * max(_TRIAL_ROWS))
+        for rows in _TRIAL_ROWS:
+            table = RowTable(gpu, memory.view(-1, _TRIAL_ROW_BYTES), np.arange(rows)[None], np.zeros((2, 2), np.int64))
+            for gather in True, False:
+                table.move(Step(lane, range(2), range(1), scratch, 0), 0, range(1), 0, gather=gather)
+            gpu.synchronize([gpu.fence(lane.stream).event])  # the table must outlive its upload
 
 
 def through_scratch(

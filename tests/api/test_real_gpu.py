@@ -193,6 +193,24 @@ def round_trip():
     assert same(read(), kv)
 
 
+@pytest.mark.driver
+@pytest.mark.parametrize("loads", [True, False], ids=["loaded at open", "control"])
+def test_the_first_calls_of_a_process_do_not_wait_for_another_streams_kernel(loads):
+    code = f"from {__name__} import first_calls_overtake; assert first_calls_overtake({loads}) == {loads}"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"CUDA_MODULE_LOADING": "LAZY"}, check=True)
+
+
+def first_calls_overtake(loads):
+    pool, busy = random_kv(MODEL, 1024, device="cuda").unflatten(2, (-1, 16)), torch.cuda.Stream()
+    gpu.gpu_for(pool.device).has_kernels = not loads
+    with kvtier.BlockingKVCache(MODEL, kvtier.Settings(host={"capacity": "64MiB"}, gpu={"device": "cuda"})) as cache:
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(2 * _SPIN_CYCLES)
+        assert cache.put(TOKENS, kvtier.Paged(pool, range(64))).tokens == 1024
+        assert cache.get(TOKENS, kvtier.Paged(pool, range(64)), start=3).tokens == 1024
+        return not busy.query()
+
+
 def capture_beside_calls(kv):
     """Capture a graph in torch's default mode, while the cache's threads query and wait for events."""
     out, graph, counter = torch.zeros_like(kv), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")

@@ -65,7 +65,7 @@ class BasePool:
             raise KVTierError("state_copies must be 1 or more.")
         by_layer = checked_flag(by_layer, "by_layer")
         if tensors.gpu is not None and engine.settings.enabled:
-            engine.gpus.require_scratch(tensors.gpu)
+            engine.gpus.prepare(tensors.gpu)
             engine.on_loop(partial(engine.gpus.use, tensors.gpu))
         count = state_copies if tensors.layout.states and engine.settings.enabled else 0
         self._tracker = Tracker(all_reduce, [StateCopy(tensors.layout, tensors.device) for _ in range(count)])
