@@ -43,6 +43,8 @@ class HbmPool:
             raise KVTierError(
                 f"hbm.capacity is {format_size(size_bytes)}, which {device} cannot give: {error}"
             ) from None
+        if self.gpu is not None:  # a kernel's first launch waits for the GPU, which a purge must not do on the loop
+            self._clear([(0, min(_PAGE_BYTES, self.pages.capacity_bytes))])
 
     @property
     def tensor(self) -> torch.Tensor:

@@ -203,11 +203,12 @@ def test_the_first_calls_of_a_process_do_not_wait_for_another_streams_kernel(loa
 def first_calls_overtake(loads):
     pool, busy = random_kv(MODEL, 1024, device="cuda").unflatten(2, (-1, 16)), torch.cuda.Stream()
     gpu.gpu_for(pool.device).has_kernels = not loads
-    with kvtier.BlockingKVCache(MODEL, kvtier.Settings(host={"capacity": "64MiB"}, gpu={"device": "cuda"})) as cache:
+    with kvtier.BlockingKVCache(MODEL, kvtier.Settings(hbm={"capacity": "16MiB"}, host={"capacity": "64MiB"})) as cache:
         with torch.cuda.stream(busy):
             torch.cuda._sleep(2 * _SPIN_CYCLES)
         assert cache.put(TOKENS, kvtier.Paged(pool, range(64))).tokens == 1024
         assert cache.get(TOKENS, kvtier.Paged(pool, range(64)), start=3).tokens == 1024
+        cache.purge(everything=True)
         return not busy.query()
 
 
