@@ -12,6 +12,7 @@ import torch
 import kvtier
 from kvtier.engine.calls import layered
 from kvtier.engine.calls.args import Outcome
+from kvtier.engine.calls.layered import layer_groups
 from tests.api.test_tensors import FORMS
 from tests.support import hybrids
 from tests.support.blocks import open_tier, settled, tier, until
@@ -297,3 +298,11 @@ async def test_misses_and_plain_gets_have_nothing_to_wait_for_and_misuse_is_refu
             hit.wait_layer(-1)
         with pytest.raises(kvtier.KVTierError, match="by_layer must be True or False"):
             cache.get(TOKENS, by_layer=1)
+
+
+@pytest.mark.parametrize(
+    ("layer_mib", "max_mib", "counts"), [(8, 64, [2, 4, 8, 6]), (100, 64, [1] * 20), (2, 10, [5] * 4), (0.5, 64, [20])]
+)
+def test_groups_of_layers_start_small_and_double_up_to_their_limit(layer_mib, max_mib, counts):
+    groups = list(layer_groups(20, int(20 * layer_mib) << 20, max_mib << 20))
+    assert [len(group) for group in groups] == counts and [n for group in groups for n in group] == list(range(20))

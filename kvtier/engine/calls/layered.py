@@ -10,7 +10,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -30,7 +30,9 @@ from kvtier.tiers.base import Pin, Tier
 from kvtier.transfer.flow import Flow
 
 GROUP_BYTES = 16 << 20
-"""Layers are copied together until they make this much. A GPU's bus moves less sooner than Python prepares it."""
+"""The first layers are copied together until they make this much, so that a model can begin soon."""
+GROUP_GROWTH = 4
+"""Groups double up to so many times that. A GPU's bus moves a small group sooner than Python prepares the next."""
 
 
 class LayerDest(Protocol):
@@ -189,15 +191,14 @@ class LayeredCopy:
         assert dest is not None
         size_bytes = sum(use.size_bytes for use in uses)
         rated_s = max((use.size_bytes / rate for use in uses if (rate := use.queue.link.rate)), default=0.0)
-        group_bytes = min(use.queue.link.slice_bytes(GROUP_BYTES) for use in uses)
-        step = max(group_bytes * layers // size_bytes, 1)
+        max_bytes = min(use.queue.link.slice_bytes(GROUP_GROWTH * GROUP_BYTES) for use in uses)
         try:
             try:
-                for first in range(0, layers, step):
-                    self._hurry.wait(begin_s + rated_s * first / layers - time.monotonic())
+                for group in layer_groups(layers, size_bytes, max_bytes):
+                    self._hurry.wait(begin_s + rated_s * group.start / layers - time.monotonic())
                     if len(queued) == QUEUED_COPIES:
                         dest.finish(queued.popleft())
-                    queued.append(dest.queue(group := range(first, min(first + step, layers)), sources))
+                    queued.append(dest.queue(group, sources))
                     with self._changed:
                         self._events += [queued[-1]] * len(group)
                         self._changed.notify_all()
@@ -214,3 +215,11 @@ class LayeredCopy:
             self._changed.notify_all()
         if is_first:
             self.copied.set_result(None)
+
+
+def layer_groups(layers: int, size_bytes: int, max_bytes: int) -> Iterator[range]:
+    """Cut layers that have `size_bytes` together into the groups that are copied at once."""
+    first, group_bytes = 0, min(GROUP_BYTES, max_bytes)
+    while first < layers:
+        yield (group := range(first, min(first + max(group_bytes * layers // size_bytes, 1), layers)))
+        first, group_bytes = group.stop, min(2 * group_bytes, max_bytes)
