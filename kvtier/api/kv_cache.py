@@ -198,6 +198,7 @@ class KVCache(BaseCache):
         With `all_reduce`, polls give the same results on all ranks. It takes the minimum of a tensor over them.
         A model with states takes memory for `state_copies` of them, which is how many can be saved at once.
         With `by_layer`, polls report a load before it is copied, and the model calls `wait_layer` before each layer.
+        Unless the GPU was known at open, this waits once for the kernels that are running on it.
         """
         return Pool(
             self._parts(self), pool, axes, page_tokens, PoolOptions(hash_tokens, all_reduce, state_copies, by_layer)

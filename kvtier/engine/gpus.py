@@ -97,8 +97,13 @@ class CacheGpus:
         from kvtier.memory.row_table import load_kernels  # which imports torch
 
         if (has_scratch := self._reserve(gpu)) and not gpu.has_kernels:
-            load_kernels(gpu)
-            gpu.has_kernels = True
+            try:
+                load_kernels(gpu)
+                gpu.has_kernels = True
+            except RuntimeError as error:
+                log.warning(
+                    "The kernels for %s could not be loaded yet, so the first copy will try: %s", gpu.device, error
+                )
         return has_scratch
 
     def _reserve(self, gpu: "Gpu") -> bool:

@@ -22,7 +22,7 @@ GPU_COPY_BYTES = 64 << 20
 QUEUED_COPIES = 8
 """How many copies of each direction are queued on a GPU at once, so that its bus does not wait for Python."""
 GPU_BATCH_BYTES = 4 * GPU_COPY_BYTES
-"""The most that takes one turn on a GPU's bus. A call plans a window of batches before its first copy begins."""
+"""The most that takes one turn on a GPU's bus. The fewer batches a call plans, the sooner its first copy begins."""
 LANES = 2
 """A GPU's streams for each direction."""
 INDEX_BYTES, TABLE_BYTES = 4 << 20, 2 << 20

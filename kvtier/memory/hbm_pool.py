@@ -39,12 +39,12 @@ class HbmPool:
             # On a stream of kvtier's own, torch cannot hand out memory that the caller's queued kernels still touch.
             with self.gpu.lane(None) if self.gpu else nullcontext(), torch.inference_mode(False):
                 self.views = ByteViews(torch.empty(self.pages.capacity_bytes, dtype=torch.uint8, device=device))
+            if self.gpu is not None:  # a kernel's first launch waits for the GPU, which a purge must not do on the loop
+                self._clear([(0, min(_PAGE_BYTES, self.pages.capacity_bytes))])
         except RuntimeError as error:
             raise KVTierError(
                 f"hbm.capacity is {format_size(size_bytes)}, which {device} cannot give: {error}"
             ) from None
-        if self.gpu is not None:  # a kernel's first launch waits for the GPU, which a purge must not do on the loop
-            self._clear([(0, min(_PAGE_BYTES, self.pages.capacity_bytes))])
 
     @property
     def tensor(self) -> torch.Tensor:

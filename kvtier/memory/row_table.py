@@ -105,7 +105,10 @@ class RowTable:
 
 
 def load_kernels(gpu: Gpu) -> None:
-    """Run the kernels once on a lane's scratch. The first launch of each waits for all that the GPU is running."""
+    """Run the kernels once on a lane's scratch. The first launch of each waits for all that the GPU is running.
+
+    The scratch's second half stands for a caller's memory, in which two blocks of two units all begin at row 0.
+    """
     with gpu.lane(True) as lane:
         scratch = lane.scratch()
         memory = gpu.bytes_at(scratch.address + GPU_COPY_BYTES // 2, _TRIAL_ROW_BYTES * max(_TRIAL_ROWS))

@@ -4,11 +4,14 @@ import asyncio
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import kvtier
+from kvtier.engine.calls.get import Get
+from kvtier.engine.calls.pacing import Pacing
 from kvtier.engine.footprint import Footprint
 from kvtier.memory import gpu, lanes, pinning, row_table
 from kvtier.memory.arena import Arena
@@ -219,6 +222,41 @@ async def test_a_batch_is_several_copies_unless_it_would_hold_others_up(
         await cache.put(TOKENS, KV)
         assert same((await cache.get(TOKENS, torch.zeros_like(KV))).kv, KV)
     assert (counts["hbm_read"], counts["hbm_write"]) == ({put_chunks}, {get_chunks})
+
+
+async def test_a_prefetch_keeps_its_reads_short_when_the_hbm_tier_has_the_blocks_too(late_gpu, monkeypatch, store):
+    def on_the_bus(pacing, settings, roles, copier, buffers, **options):
+        make(pacing, settings, roles, copier, buffers or SimpleNamespace(on_gpu=True, sizes=[]), **options)
+
+    def noting(get, batch, sizes, lent):
+        counts.append(len(sizes))
+        return begin_read(get, batch, sizes, lent)
+
+    counts, make, begin_read = [], Pacing.__init__, Get._begin_read
+    monkeypatch.setattr(Pacing, "__init__", on_the_bus)
+    monkeypatch.setattr(Get, "_begin_read", noting)
+    monkeypatch.setattr("kvtier.tiers.host.HostTier.batch_bytes", CHUNK_BYTES)
+    memory = {"hbm": {"capacity": "1MiB", "device": "cpu"}, "host": {"capacity": "1MiB"}}
+    async with open_cache(MODEL, **memory, ssd={"path": store, "capacity": "64MiB"}) as cache:
+        await cache.put(TOKENS, KV)
+        await cache.flush()
+        for name, kept in ("host", 0), ("hbm", 7):
+            blocks = open_tier(cache, name).blocks
+            blocks.drop([slot for slot, is_live in enumerate(blocks.live) if is_live][kept:][::-1])
+        request = cache.request(TOKENS)
+        await until(lambda: sum(counts) == 8)
+        await request.close()
+    assert counts == [1] * 8
+
+
+async def test_kernels_that_cannot_be_loaded_at_open_are_left_to_the_first_copy(late_gpu, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(late_gpu.gpu, "pinned", no_room)
+        async with open_cache(MODEL, **NAMED) as cache:
+            patch.undo()
+            await cache.put(TOKENS, KV)
+            assert same((await cache.get(TOKENS)).kv, KV)
+    assert "could not be loaded yet" in caplog.text
 
 
 async def test_a_layer_of_evenly_spaced_blocks_is_one_strided_copy(late_gpu, layer_gate):

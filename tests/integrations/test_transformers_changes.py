@@ -190,6 +190,11 @@ def test_a_condensed_checksum_sees_a_bit_in_each_piece_of_a_tensor(monkeypatch):
     assert len({str(as_on_a_gpu(variant, condenses=True)) for variant in variants}) == len(variants)
 
 
+def test_a_condensed_checksum_keeps_no_copy_of_a_large_tensor_alive():
+    (sums := device_sums.DeviceSums(condenses=True)).add(torch.zeros((1 << 20) + 6, dtype=torch.uint8))
+    assert sum(own.untyped_storage().nbytes() for own in sums._condensed) == (1 << 20) // 64 + 6
+
+
 def test_the_layers_of_a_quantiser_leave_the_name_alone():
     model = new_model(adapted=True)  # which stands for a quantiser's layer here
     model.config.quantization_config = {"quant_method": "example"}

@@ -61,5 +61,8 @@ def test_a_models_name_does_not_depend_on_the_card(monkeypatch):
 
     assert fingerprint(tiny(vocab_size=300_000).cuda(), None) == fingerprint(tiny(vocab_size=300_000), None)
     own = name()
+    assert tensor_checksums.multiplies_bytes(torch.device("cuda", 0)) == (
+        not torch.version.hip and torch.cuda.get_device_capability(0) >= (8, 0)
+    )
     monkeypatch.setattr(tensor_checksums, "multiplies_bytes", lambda _: False)
     assert name() == own

@@ -24,6 +24,7 @@ from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
 from kvtier.errors import KVTierError, Reason
 from kvtier.index.block_index import fitting
+from kvtier.keys import Key
 from kvtier.memory.buffers import Buffers, HostBuffers
 from kvtier.metrics import CallCounters
 from kvtier.policy.tiering import TierRun, holders, shortened
@@ -164,12 +165,16 @@ class Call(ABC):
     def survey(self, position: int) -> Runs:
         """Return each tier's run of the keys that the next batch could take."""
         self._batch_bytes = self._pacing.max_batch_bytes
-        runs = self.tiers.survey(self.chain.keys[position : position + self._batch_blocks(position)])
+        runs = self.runs_of(self.chain.keys[position : position + self._batch_blocks(position)])
         fastest = (holders(runs) or runs)[0].tier
         if fastest.staging and (read_bytes := self._pacing.read_bytes(fastest)) < self._batch_bytes:
             self._batch_bytes = read_bytes
             return shortened(runs, self._batch_blocks(position))
         return runs
+
+    def runs_of(self, keys: Sequence[Key]) -> Runs:
+        """Return the runs of the tiers that may serve this call."""
+        return self.tiers.survey(keys)
 
     def one_batch(self, sizes: Sequence[int]) -> int:
         """Return how many of these blocks one batch should move."""

@@ -32,7 +32,7 @@ from kvtier.transfer.flow import Flow
 GROUP_BYTES = 16 << 20
 """The first layers are copied together until they make this much, so that a model can begin soon."""
 GROUP_GROWTH = 4
-"""Groups double up to so many times that. A GPU's bus moves a small group sooner than Python prepares the next."""
+"""Later groups double, up to this multiple. A GPU's bus moves a small one sooner than Python prepares the next."""
 
 
 class LayerDest(Protocol):

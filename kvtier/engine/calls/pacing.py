@@ -37,7 +37,8 @@ class Pacing:
             # A put's batch is written back whole, so it has to be a small part of each drive.
             drives_bytes = [tier.blocks.capacity_bytes // 32 for tier in roles.drives]
             self._short_bytes = self._long_bytes = max(self._local_bytes, min([GPU_COPY_BYTES, *drives_bytes]))
-            if is_get or not (roles.drives or roles.remote):  # then no long batch has to fit in staging
+            # A put's batch may have to fit in staging. A get's reads have their own limit, `read_bytes`.
+            if is_get or not (roles.drives or roles.remote):
                 # A batch pins its room, so each tier must have room for several.
                 memory_bytes = [tier.blocks.capacity_bytes // 4 for tier in roles.memory]
                 self._long_bytes = max(self._short_bytes, min([GPU_BATCH_BYTES, *memory_bytes]))
@@ -48,7 +49,7 @@ class Pacing:
 
     @property
     def max_batch_bytes(self) -> int:
-        """Short calls cannot overtake a batch on a GPU's bus, so beside them it is one copy."""
+        """Nothing overtakes a batch on a GPU's bus. So batches are short while smaller calls have had to wait there."""
         return self._short_bytes if self._on_bus and self._copier.bus_has_short_calls else self._long_bytes
 
     def read_bytes(self, tier: Tier) -> int:
@@ -63,6 +64,7 @@ class Pacing:
         drive_links = self._drives[0].link_sets.values() if self._drives else ()
         ahead_bytes = 2 * sum(links.read.link.window.width_bytes(clock.now_s()) for links in drive_links)
         ahead_bytes = ahead_bytes or _WINDOW_BYTES
+        # A GPU gets its full queue of copies, and one batch more that is ready to follow them.
         bus_has_room = self._on_bus and size_bytes <= QUEUED_COPIES * GPU_COPY_BYTES
         min_batches = max(depth, QUEUED_COPIES + 1) if bus_has_room else depth
         return batches >= _MAX_BATCHES or (batches >= min_batches and size_bytes >= ahead_bytes)

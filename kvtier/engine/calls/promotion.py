@@ -10,6 +10,7 @@ from kvtier.engine.calls.get import Get
 from kvtier.engine.calls.uses import count_use
 from kvtier.errors import Reason
 from kvtier.index.block_index import PENDING
+from kvtier.keys import Key
 from kvtier.policy.tiering import GetPlan, starting_at
 from kvtier.tiers.base import Tier
 
@@ -26,8 +27,8 @@ class Promotion(Get):
         self._target = target
         self._in_place: list[tuple[int, int]] = []  # the position and length of each run that the target had already
 
-    def survey(self, position: int) -> Runs:
-        return starting_at(super().survey(position), self._target)
+    def runs_of(self, keys: Sequence[Key]) -> Runs:
+        return starting_at(super().runs_of(keys), self._target)
 
     async def serve(self, position: int, runs: Runs, plan: GetPlan[Tier]) -> int:
         tier, _, slots = plan.serving

@@ -9,7 +9,7 @@ SLICE_BYTES = 32 << 20
 """The most that `row_sums` is given. It needs twice this much scratch memory."""
 
 _ROW_WORDS = 1 << 16
-_PRODUCT_ROW_BYTES, _PRODUCT_COLUMNS = 4096, 16
+_PRODUCT_ROW_BYTES, _PRODUCT_COLUMNS, _PRODUCT_ALIGN_BYTES = 4096, 16, 16
 _MIN_PRODUCT_BYTES = 17 * _PRODUCT_ROW_BYTES  # torch's product of bytes takes no fewer rows
 _MAX_PRODUCT_BYTES = 512 << 20
 _CONDENSED_BYTES = 8 << 20
@@ -19,7 +19,7 @@ class DeviceSums:
     """The `row_sums` of a series of byte tensors on one device.
 
     If it `condenses`, it first multiplies each 4 KiB, exactly, by a random matrix. That leaves a 64th of the bytes, is
-    as fast as the GPU reads them, and misses a change once in 2**128 times.
+    as fast as the GPU reads them, and hides a change far more rarely than `row_sums` does.
     """
 
     def __init__(self, *, condenses: bool) -> None:
@@ -32,7 +32,9 @@ class DeviceSums:
         if not self._condenses:
             self._sums += map(row_sums, torch.split(data, SLICE_BYTES))
             return
-        for piece in torch.split(data, _MAX_PRODUCT_BYTES) if len(data) > _MAX_PRODUCT_BYTES else (data,):
+        is_aligned = not data.data_ptr() % _PRODUCT_ALIGN_BYTES
+        max_bytes = _MAX_PRODUCT_BYTES if is_aligned else SLICE_BYTES  # the product then needs a copy
+        for piece in torch.split(data, max_bytes) if data.numel() > max_bytes else (data,):
             self._condensed += (pieces := _condense(piece))
             self._condensed_bytes += sum(map(torch.numel, pieces))
             if self._condensed_bytes >= _CONDENSED_BYTES:
@@ -63,20 +65,26 @@ def row_sums(data: torch.Tensor) -> torch.Tensor:
 
 
 def _condense(data: torch.Tensor) -> list[torch.Tensor]:
-    """Return the product of the whole rows, and the bytes after them."""
+    """Return the product of the whole rows, and a copy of the bytes after them. A view would keep all of them alive."""
     if (size_bytes := data.numel()) < _MIN_PRODUCT_BYTES:
         return [data]
     odd_bytes = size_bytes % _PRODUCT_ROW_BYTES
     rows, *rest = torch.split(data, size_bytes - odd_bytes) if odd_bytes else (data,)
-    rows = rows.clone() if rows.data_ptr() % 16 else rows
+    rows = rows.clone() if rows.data_ptr() % _PRODUCT_ALIGN_BYTES else rows
     product = torch._int_mm(rows.view(torch.int8).view(-1, _PRODUCT_ROW_BYTES), _matrix(data.device))
-    return [product.view(-1).view(torch.uint8), *rest]
+    return [product.view(-1).view(torch.uint8), *map(torch.clone, rest)]
 
 
 @cache
 def multiplies_bytes(device: torch.device) -> bool:
     """Whether torch has a product of bytes for a device."""
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        _condense(torch.zeros(_MIN_PRODUCT_BYTES, dtype=torch.uint8, device=device))
+    except RuntimeError:
+        return False
+    return True
 
 
 @cache
