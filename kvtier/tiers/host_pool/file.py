@@ -26,6 +26,8 @@ from kvtier.tiers.host_pool.heap import Heap
 from kvtier.tiers.host_pool.tables import MAGIC, MAX_CAPACITY_BYTES, PoolShape, PoolTables, Word
 
 NAME = "kvtier.pool"
+CHECK_PATH_S = 0.01
+"""For how long a process goes on using its pool before it looks again whether another has taken its path."""
 
 _START = struct.Struct("QQ")  # the magic number and the capacity
 _MAKING_S_PER_GIB, _MIN_MAKING_S = 3, 30
@@ -82,6 +84,7 @@ class PoolFile:
     def __init__(self, directory: Path, capacity_bytes: int, check_ram: Callable[[int], None]) -> None:
         """`check_ram` is told how many bytes a new pool would take, and raises if the machine lacks them."""
         self.directory, self.path = directory, directory / NAME
+        self._was_replaced, self._checked_s = False, 0.0
         _check_filesystem(directory)
         try:
             with ExitStack() as self._undo:
@@ -94,8 +97,11 @@ class PoolFile:
 
     @property
     def was_replaced(self) -> bool:
-        """Whether another pool is at its path. It is quick."""
-        return file_identity(bytes(self.path), self._identity) not in (None, self._identity)
+        """Whether another pool is at its path. It is quick, and true before anyone can use that other pool."""
+        if (now_s := clock.now_s()) - self._checked_s >= CHECK_PATH_S:
+            self._was_replaced = file_identity(bytes(self.path), self._identity) not in (None, self._identity)
+            self._checked_s = now_s
+        return self._was_replaced
 
     def close(self) -> None:
         self._undo.close()
@@ -115,6 +121,7 @@ class PoolFile:
         is_usable = magic == MAGIC and os.fstat(fd).st_size == file_bytes(max(found_bytes, 4096), page_bytes)
         is_new = (not is_usable or found_bytes != shape.capacity_bytes) and locks.try_lock(self.lock_file, locks.USERS)
         if is_new:
+            time.sleep(CHECK_PATH_S)  # or the users of an earlier pool at this path could miss this one's first purge
             check_place(self.directory, capacity_bytes)
             check_ram(file_bytes(capacity_bytes, page_bytes) - allocated_bytes(self.directory))
             if magic:

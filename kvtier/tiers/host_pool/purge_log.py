@@ -17,7 +17,6 @@ from kvtier.index.history import MissCause
 from kvtier.policy.purge.coverage import covered_by
 from kvtier.policy.purge.lineage import Lineage
 from kvtier.policy.purge.rules import EVERYTHING, Target, TargetIndex
-from kvtier.runtime import clock
 from kvtier.tiers.context import TierContext
 from kvtier.tiers.host_pool.entries import PoolEntries
 from kvtier.tiers.host_pool.file import PoolFile
@@ -26,7 +25,7 @@ from kvtier.tiers.host_pool.rules import RuleTable, Stamped
 from kvtier.tiers.purge_log import Purge, PurgeHistory, PurgeLog
 
 _TARGETS_AT_ONCE = 1024
-_RETRY_S, _CHECK_PATH_S = 0.001, 0.01
+_RETRY_S = 0.001
 
 log = logging.getLogger("kvtier")
 
@@ -45,15 +44,12 @@ class PoolPurgeLog(PurgeLog):
         self._histories: dict[str, PurgeHistory] = {}  # as they were when the pool last took them in
         self._logs_seen = 0
         self._is_ahead = False  # whether a rule has been applied here that a slower log may still have as news
-        self._was_replaced, self._checked_s = False, 0.0
 
     @property
     def has_news(self) -> bool:
         if self.is_closed or self.is_cut_off:
             return False
-        if (now_s := clock.now_s()) - self._checked_s >= _CHECK_PATH_S:
-            self._was_replaced, self._checked_s = self._file.was_replaced, now_s
-        return self.table.has_news or self._was_replaced or self._logs_seen != len(self._stack.purge_logs)
+        return self.table.has_news or self._file.was_replaced or self._logs_seen != len(self._stack.purge_logs)
 
     @property
     def allows_new_blocks(self) -> bool:
@@ -70,7 +66,7 @@ class PoolPurgeLog(PurgeLog):
         if not self.has_news:
             return
         slower = [tier.blocks for tier in self._stack if tier not in self._stack.roles.memory]
-        if self._was_replaced:
+        if self._file.was_replaced:
             await self._purger.remove([EVERYTHING], spare=slower)
             self.is_cut_off = True
             log.warning(

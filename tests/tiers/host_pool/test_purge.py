@@ -211,11 +211,12 @@ async def test_a_cache_that_misses_rules_drops_only_its_own_memory(tmpfs, monkey
         assert await sources(late) == [{}, {"host": 4}]
 
 
-async def test_a_cache_whose_pool_was_replaced_serves_nothing_from_ram(tmpfs, caplog):
+async def test_a_cache_whose_pool_was_replaced_serves_nothing_from_ram(tmpfs, caplog, monkeypatch):
+    monkeypatch.setattr("kvtier.tiers.host_pool.file.CHECK_PATH_S", 0.2)  # far longer than an open and a purge take
     async with pool_cache(tmpfs / "pool") as old:
         await both(old)
         shutil.rmtree(tmpfs / "pool")
-        await asyncio.sleep(0.02)
+        open_tier(old, "host")._file._checked_s = 0  # so that it looks now, and finds no other pool
         assert await sources(old) == [{"host": 4}] * 2
         async with pool_cache(tmpfs / "pool") as new:
             await new.purge(tenant="gone")
