@@ -27,10 +27,10 @@ LLAMA_3_8B = {
 QUESTION_TOKENS = 20
 
 
-def milliseconds(work, *arguments, **options):
+def milliseconds(work, *arguments):
     torch.cuda.synchronize()
     began = time.perf_counter()
-    result = work(*arguments, **options)
+    result = work(*arguments)
     torch.cuda.synchronize()
     return 1000 * (time.perf_counter() - began), result
 

@@ -109,14 +109,13 @@ def load_kernels(gpu: Gpu) -> None:
 
     The scratch's second half stands for a caller's memory, in which two blocks of two units all begin at row 0.
     """
-    with gpu.lane(True) as lane:
-        scratch = lane.scratch()
-        memory = gpu.bytes_at(scratch.address + GPU_COPY_BYTES // 2, _TRIAL_ROW_BYTES * max(_TRIAL_ROWS))
-        for rows in _TRIAL_ROWS:
+    for rows in _TRIAL_ROWS:
+        with gpu.lane(True) as lane:  # to leave it waits for the upload, which the table must outlive
+            scratch = lane.scratch()
+            memory = gpu.bytes_at(scratch.address + GPU_COPY_BYTES // 2, _TRIAL_ROW_BYTES * rows)
             table = RowTable(gpu, memory.view(-1, _TRIAL_ROW_BYTES), np.arange(rows)[None], np.zeros((2, 2), np.int64))
             for gather in True, False:
                 table.move(Step(lane, range(2), range(1), scratch, 0), 0, range(1), 0, gather=gather)
-            gpu.synchronize([gpu.fence(lane.stream).event])  # the table must outlive its upload
 
 
 def through_scratch(

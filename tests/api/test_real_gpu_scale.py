@@ -4,13 +4,13 @@ import asyncio
 import os
 import random
 from collections import Counter
-from contextlib import contextmanager
 
 import pytest
 import torch
 
 import kvtier
 from tests.api.test_tensors import separate_pools
+from tests.support.gpu_callers import no_memory_left
 from tests.support.tensors import bits, open_cache, spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.driver]
@@ -32,18 +32,6 @@ def noise(*shape):
 
 def is_same(left, right):
     return torch.equal(bits(left), bits(right))
-
-
-@contextmanager
-def no_memory_left():
-    fillers, size_bytes = [], 1 << 36
-    while size_bytes >= 512:
-        try:
-            fillers.append(torch.empty(size_bytes, dtype=torch.uint8, device="cuda"))
-        except torch.cuda.OutOfMemoryError:
-            size_bytes //= 2
-    yield
-    fillers.clear()
 
 
 @pytest.mark.parametrize("form", ["one tensor", "a tensor for each layer", "heads before tokens"])

@@ -7,6 +7,19 @@ import torch
 _SPIN_CYCLES = 200_000_000
 
 
+@contextmanager
+def no_memory_left():
+    """Hold all the GPU memory that torch can still get, as an engine's pool does."""
+    fillers, size_bytes = [], 1 << 36
+    while size_bytes >= 512:
+        try:
+            fillers.append(torch.empty(size_bytes, dtype=torch.uint8, device="cuda"))
+        except torch.cuda.OutOfMemoryError:
+            size_bytes //= 2
+    yield
+    fillers.clear()
+
+
 class _Caller:
     def new_event(self):
         return self.api.Event()

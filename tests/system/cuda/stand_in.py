@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.support.gpu_callers import no_memory_left
 from tests.system.cuda.environment import RUNTIME
 
 _library = ctypes.CDLL(RUNTIME)
@@ -39,14 +40,9 @@ def full():
     """Refuse every allocation. Torch's cache is emptied first, and the gaps in its segments are filled."""
     torch.cuda.empty_cache()
     _library.stand_in_set_full(1)
-    fillers, size_bytes = [], 1 << 30
-    while size_bytes >= 512:
-        try:
-            fillers.append(torch.empty(size_bytes, dtype=torch.uint8, device="cuda"))
-        except torch.cuda.OutOfMemoryError:
-            size_bytes //= 2
     try:
-        yield
+        with no_memory_left():
+            yield
     finally:
         _library.stand_in_set_full(0)
 
