@@ -49,8 +49,10 @@ test-pure: $(READY)
 		$(addprefix tests/,io memory runtime eviction index policy tiers/ssd tiers/test_conformance.py api/test_tensors.py) $(ARGS)
 
 # What `make test` runs, less what needs torch. It uses the C module that setup built, as a wheel's user would.
+# Its gets all run in batches, so that the same tests cover both ways of a get.
 test-newest: $(READY)
-	$(ENVIRONMENT) newest -m pytest $(PARALLEL) $(NO_STUDIES) --no-skips --without torch --without transformers $(ARGS)
+	$(ENVIRONMENT) newest -m pytest $(PARALLEL) $(NO_STUDIES) --no-skips --without torch --without transformers \
+		--no-short-gets $(ARGS)
 
 # The tests of processes that share a store depend on Python and the kernel, which are those of `make test` here.
 test-lowest: $(READY) $(SERVERS)

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -22,6 +22,8 @@ def with_c_version(function: F) -> F:
     if MODULE is None:
         return function
     c_version = getattr(MODULE, function.__qualname__.replace(".", "_"))
+    if "." not in function.__qualname__:  # a partial costs no Python frame, but cannot be a method
+        return cast(F, wraps(function)(partial(c_version)))
 
     @wraps(function)
     def call(*arguments: Any) -> Any:

@@ -21,6 +21,7 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--pure", action="store_true", help="run this process as if the C module had not been built")
+    parser.addoption("--no-short-gets", action="store_true", help="make short gets go the way of long ones")
     parser.addoption("--without", action="append", default=[], help="tests that import this package are to fail")
 
 
@@ -50,6 +51,8 @@ def pytest_make_collect_report(collector):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--pure"):
         items[:] = [item for item in items if not item.get_closest_marker("native")]
+    if config.getoption("--no-short-gets"):
+        items[:] = [item for item in items if not item.get_closest_marker("short_gets")]
     items.sort(key=lambda item: not item.get_closest_marker("first"))
 
 
@@ -72,6 +75,18 @@ def pytest_runtest_makereport(item, call):
 def _no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.upper().startswith("KVTIER_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _short_gets_as_asked(request):
+    if request.config.getoption("--no-short-gets"):
+        request.getfixturevalue("no_short_gets")
+
+
+@pytest.fixture
+def no_short_gets(monkeypatch):
+    """Most tests' gets are short. With this they run in batches, as long ones do."""
+    monkeypatch.setattr("kvtier.engine.calls.short.ShortGets.plan", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import random
 from array import array
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -31,10 +32,13 @@ MODULES = columns, libc, keys, drive, buffers, pages, pieces, caller_buffers, ch
 
 
 def c_versions_of(owner):
-    return {name: value for name, value in vars(owner).items() if getattr(value, "__code__", None) in CALLS}
+    return {name: value for name, value in vars(owner).items() if has_c_version(value)}
 
 
-CALLS = columns.pick.__code__, buffers.copy_runs.__code__
+def has_c_version(function):
+    if isinstance(function, partial):
+        return hasattr(function, "__wrapped__")
+    return getattr(function, "__code__", None) in (Tree.attach.__code__, buffers.copy_runs.__code__)
 
 
 def both(function, *arguments):

@@ -10,13 +10,13 @@ from typing import Any
 
 from kvtier.engine.calls.args import CallArgs, Outcome, PutHints, RequestUsage
 from kvtier.engine.calls.get import Get
-from kvtier.engine.calls.immediate import ImmediateGets
 from kvtier.engine.calls.layered import LayerDest, LayeredCopy
 from kvtier.engine.calls.long_loads import LoadTurn, LongLoads
 from kvtier.engine.calls.prefixes import PrefixNotes
 from kvtier.engine.calls.promotion import Promotion
 from kvtier.engine.calls.put import Put
 from kvtier.engine.calls.read import JoinableReads
+from kvtier.engine.calls.short import ShortGets
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.discard import discard
 from kvtier.engine.events import BlockEvent
@@ -103,9 +103,9 @@ class Engine(Lifecycle):
         self.statistics = Statistics(settings, tiers, self._copier)
         self._estimator = LoadEstimator(tiers, self._copier, settings.chunk_tokens)
         self._explainer = Explainer(tiers, settings.chunk_tokens)
-        immediate = ImmediateGets(tiers, self._copier, self.purges, self.expiry)
+        short = ShortGets(tiers, self._transfers, self.purges, self.expiry, self._running, reads)
         self._loader = Loader(
-            self._running, immediate, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
+            self._running, short, long_loads, self._estimator, self._explainer, self.statistics, self._new_load
         )
         self._kinds, self.names = Kinds(), ServedNames()
         self.gpus = CacheGpus(settings, self._tasks)

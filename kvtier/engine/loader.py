@@ -6,8 +6,8 @@ from functools import partial
 
 from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.engine.calls.get import Get
-from kvtier.engine.calls.immediate import ImmediateGets
 from kvtier.engine.calls.long_loads import LoadTurn, LongLoads
+from kvtier.engine.calls.short import ShortGets
 from kvtier.engine.explain import Explainer
 from kvtier.engine.hybrid.restore import Restore
 from kvtier.engine.recompute import LoadEstimator
@@ -25,14 +25,14 @@ class Loader:
     def __init__(
         self,
         running: RunningCalls,
-        immediate: ImmediateGets,
+        short: ShortGets,
         long_loads: LongLoads,
         estimator: LoadEstimator,
         explainer: Explainer,
         statistics: Statistics,
         new_get: Callable[[CallArgs, Flow, LoadTurn | None], Get],
     ) -> None:
-        self._running, self._immediate, self._long_loads, self._new_get = running, immediate, long_loads, new_get
+        self._running, self._short, self._long_loads, self._new_get = running, short, long_loads, new_get
         self._estimator, self._explainer, self._statistics = estimator, explainer, statistics
 
     async def get(self, args: CallArgs, flow: Flow, began_s: float) -> Outcome:
@@ -62,14 +62,20 @@ class Loader:
         return outcome
 
     async def load(self, args: CallArgs, flow: Flow, counters: CallCounters) -> Outcome:
-        """Run one get: at once if it can, and otherwise as a `Get`, in its turn if it is a long request's."""
-        if self._immediate.owes_a_turn():
+        """Run one get: the short way if it can, and otherwise as a `Get`, in its turn if it is a long request's."""
+        if (short := self._short).owes_a_turn():
             with self._running.series():
                 await asyncio.sleep(0)
-        if not self._running.is_drained and (outcome := self._immediate.serve(args, flow)):
-            outcome.count(counters, args.beyond_blocks)
-            self._explainer.note_get(args, outcome)
-            return outcome
+        if (dest := args.buffers) is not None and (plan := short.plan(args, flow, dest)):
+            began_s = clock.now_s()
+            outcome = (
+                await short.read(args, flow, plan, dest) if plan.needs_read else short.copy(args, flow, plan, dest)
+            )
+            if outcome is not None:
+                outcome.count(counters, args.beyond_blocks)
+                self._explainer.note_get(args, outcome)
+                return outcome
+            args = args.after(clock.now_s() - began_s)
         turn = None
         if args.use is not None and args.use.label.length == "long" and self._long_loads.limit is not None:
             turn = LoadTurn(self._long_loads, args.chain, flow)

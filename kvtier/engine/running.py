@@ -1,8 +1,9 @@
 """The calls that are running, which a purge or a close has to stop."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Protocol
 
 from kvtier.engine.calls.args import Outcome
 from kvtier.engine.calls.call import Call
@@ -12,11 +13,22 @@ from kvtier.keys import Chain
 from kvtier.metrics import CallCounters
 
 
+class RunningCall(Protocol):
+    """What a purge or a close needs of a call. `Call` has the documentation."""
+
+    chain: Chain
+    epochs: Mapping[str, int] | None
+
+    def stop(self, reason: Reason) -> None: ...
+
+    def note_drive_abandoned(self) -> None: ...
+
+
 class RunningCalls:
     """The gets and puts that callers are waiting for."""
 
     def __init__(self) -> None:
-        self._ended: dict[Call, asyncio.Future[None]] = {}
+        self._ended: dict[RunningCall, asyncio.Future[None]] = {}
         self._series: set[asyncio.Future[None]] = set()
         self._copies: dict[LayeredCopy, Chain] = {}
         self.is_drained = False
@@ -39,11 +51,17 @@ class RunningCalls:
     async def run(self, call: Call, position: int, counters: CallCounters) -> Outcome:
         if self.is_drained:
             return Outcome([False] * (len(call.chain.keys) - call.first), Reason.CLOSED)
-        self._ended[call] = asyncio.get_running_loop().create_future()
+        self.enter(call)
         try:
             return await call.run(position, counters)
         finally:
-            self._ended.pop(call).set_result(None)
+            self.leave(call)
+
+    def enter(self, call: RunningCall) -> None:
+        self._ended[call] = asyncio.Future()
+
+    def leave(self, call: RunningCall) -> None:
+        self._ended.pop(call).set_result(None)
 
     def stop_purged(self, is_covered: Callable[[Chain], bool]) -> list[asyncio.Future[None]]:
         """Stop the calls that a purge covers. One that has not begun its walk comes after the purge, and goes on."""

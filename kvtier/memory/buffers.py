@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
+from math import gcd
 from operator import or_
 from typing import ClassVar, Protocol, Self
 
@@ -121,7 +122,7 @@ def runs_within(runs: Runs, offset: int, size_bytes: int) -> list[Run]:
 
 def padded_sizes(sizes: Sequence[int]) -> Sequence[int]:
     """Return each size in whole pages, which is `sizes` itself if they are all such already."""
-    return list(map(round_up, sizes)) if any(size_bytes % PAGE_BYTES for size_bytes in set(sizes)) else sizes
+    return list(map(round_up, sizes)) if gcd(*sizes) % PAGE_BYTES else sizes
 
 
 def padded_bytes(sizes: Sequence[int]) -> int:

@@ -18,7 +18,7 @@ A large share is the drive's window and two batches, so the drive stays busy whi
 SMALL_SHARES = {"write": 32 << 20, "read": 32 << 20, "short_read": 8 << 20}
 """For a drive behind a pool of RAM, and for a remote tier. That has its own, so that it never holds up a drive."""
 
-_SHORT_BYTES = 4 << 20
+SHORT_READ_BYTES = 4 << 20
 
 
 class Staged(NamedTuple):
@@ -42,19 +42,15 @@ class Staging:
 
     async def take(self, sizes: Sequence[int], flow: Flow, *, read: bool, wait: bool = True) -> Staged | None:
         """Return buffers, to `give` back, or None if there are none now and `wait` is off."""
-        queue = self.queues["write" if not read else "read" if flow.size_bytes > _SHORT_BYTES else "short_read"]
-        total_bytes = padded_bytes(sizes)
-        turn = await queue.enter(total_bytes, flow) if wait else queue.try_enter(total_bytes, flow)
-        if turn is None:
-            return None
-        try:
-            arena = self.arena if total_bytes <= queue.link.window.widest_bytes else Arena(total_bytes)
-            return Staged(StagingBuffers(arena.pages.take_all(sizes), sizes, arena, True), queue, turn, self._scrubs)
-        except Exception as error:
-            queue.leave([turn])
-            if isinstance(error, OSError):  # no memory for a batch of its own
-                return None
-            raise
+        if not wait:
+            return self.try_take(sizes, flow, read=read)
+        queue = self._share(flow, read)
+        return self._buffers(sizes, queue, await queue.enter(padded_bytes(sizes), flow))
+
+    def try_take(self, sizes: Sequence[int], flow: Flow, *, read: bool) -> Staged | None:
+        queue = self._share(flow, read)
+        turn = queue.try_enter(padded_bytes(sizes), flow)
+        return None if turn is None else self._buffers(sizes, queue, turn)
 
     async def scrub(self) -> None:
         """Clear the free buffers, and those that are in use when they come back."""
@@ -67,3 +63,16 @@ class Staging:
                 zero([(start, round_up(length)) for runs in staged.buffers.runs for start, length in runs])
             self.arena.pages.give(merge(staged.buffers.runs))
         staged.queue.leave([staged.turn])
+
+    def _share(self, flow: Flow, read: bool) -> LinkQueue:
+        return self.queues["write" if not read else "read" if flow.size_bytes > SHORT_READ_BYTES else "short_read"]
+
+    def _buffers(self, sizes: Sequence[int], queue: LinkQueue, turn: Permit) -> Staged | None:
+        try:
+            arena = self.arena if turn.size_bytes <= queue.link.window.widest_bytes else Arena(turn.size_bytes)
+            return Staged(StagingBuffers(arena.pages.take_all(sizes), sizes, arena, True), queue, turn, self._scrubs)
+        except Exception as error:
+            queue.leave([turn])
+            if isinstance(error, OSError):  # no memory for a batch of its own
+                return None
+            raise

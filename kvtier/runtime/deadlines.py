@@ -1,18 +1,27 @@
 """Deadlines that cost no timer for work that ends long before them."""
 
 import asyncio
+from typing import Protocol
 
 _SET_AFTER_S = 0.1
+
+
+class Deadline(Protocol):
+    """As much of an `asyncio.Timeout` as is needed."""
+
+    def when(self) -> float | None: ...
+
+    def reschedule(self, when_s: float, /) -> None: ...
 
 
 class Deadlines:
     """Sets each distant deadline's timer only once its work has lasted for a while."""
 
     def __init__(self) -> None:
-        self._unset: dict[asyncio.Timeout, float] = {}
+        self._unset: dict[Deadline, float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def start(self, deadline: asyncio.Timeout, timeout_s: float | None) -> None:
+    def start(self, deadline: Deadline, timeout_s: float | None) -> None:
         """Have a timeout that has been entered expire so long from now. Call `forget` when it has been left."""
         if timeout_s is None:
             return
@@ -23,7 +32,7 @@ class Deadlines:
             self._unset[deadline] = loop.time() + timeout_s
             self._timer = self._timer or loop.call_later(_SET_AFTER_S, self._set_all)
 
-    def forget(self, deadline: asyncio.Timeout) -> None:
+    def forget(self, deadline: Deadline) -> None:
         self._unset.pop(deadline, None)
 
     def _set_all(self) -> None:

@@ -122,6 +122,8 @@ class Tasks:
 
     def __init__(self) -> None:
         self.running: set[asyncio.Task[Any]] = set()
+        self.awaited: set[UncancellableFuture[None]] = set()
+        """Work without a task, which `stop` waits for too. Its owner removes it when it is done."""
         self.was_stopped = False
 
     def spawn(
@@ -140,11 +142,11 @@ class Tasks:
     async def stop(self, timeout_s: float) -> bool:
         """Cancel them all. Return whether they ended in time: one that waits for a hung device cannot."""
         deadline_s, self.was_stopped = asyncio.get_running_loop().time() + timeout_s, True
-        while self.running and (left_s := deadline_s - asyncio.get_running_loop().time()) > 0:
+        while (self.running or self.awaited) and (left_s := deadline_s - asyncio.get_running_loop().time()) > 0:
             for task in self.running:
                 task.cancel()
-            await asyncio.wait(self.running, timeout=left_s)
-        return not self.running
+            await asyncio.wait([*self.running, *self.awaited], timeout=left_s)
+        return not (self.running or self.awaited)
 
     def _reap(self, on_end: Callable[[asyncio.Task[Any]], None] | None, task: asyncio.Task[Any]) -> None:
         self.running.discard(task)

@@ -9,8 +9,9 @@ blocks it is offered. Every tier keeps these rules:
 - All methods are called on the cache's event loop, and none may block it.
 """
 
+import asyncio
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum, auto
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +24,7 @@ from kvtier.keys import Chain, Key, Origin
 from kvtier.memory.arena import Arena
 from kvtier.memory.buffers import MEMORY, Buffers, HostBuffers, leading_runs
 from kvtier.memory.copier import COPY_BYTES
+from kvtier.memory.relay import Places
 from kvtier.memory.staging import Staging
 from kvtier.policy.purge.coverage import covered_by, evict, present
 from kvtier.policy.purge.lineage import Lineage, Place
@@ -39,6 +41,15 @@ class Links(NamedTuple):
 
     read: LinkQueue
     write: LinkQueue
+
+
+class IssuedRead(NamedTuple):
+    """A read that a device has been given."""
+
+    ended: asyncio.Future[None]
+    """Done when the device is done with the buffers. It must not be cancelled."""
+    deliver: Callable[[Places], bool]
+    """Then this verifies each block and copies it to its place. It returns whether all were intact."""
 
 
 class Purpose(Enum):
@@ -103,6 +114,10 @@ class Tier(Protocol):
 
     def memory(self, slots: list[int]) -> Buffers | None:
         """Return these blocks in place, or None if the tier is behind I/O."""
+        return None
+
+    def issue_read(self, slots: list[int], room: HostBuffers, flow: Flow) -> IssuedRead | None:
+        """Give the device a short read this instant, or return None. Any fault is left for `read` to deal with."""
         return None
 
     async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:

@@ -14,7 +14,7 @@ BLOCKS = [kv_like(key, SIZE) for key in KEYS]
 
 
 @pytest.fixture(params=["on", "off"])
-async def cache(request, tmpfs, faults):
+async def cache(request, tmpfs, faults, no_short_gets):
     async with ssd_cache(tmpfs / "store", 68 * MIB, compression=request.param) as cache:
         await cache.put(KEYS, BLOCKS)
         await cache.flush()

@@ -10,6 +10,7 @@ import os
 
 import pytest
 
+from kvtier.engine.calls.short import ShortGets
 from kvtier.engine.stats import Statistics
 from kvtier.eviction.arc import Arc
 from kvtier.index.block_index import BlockIndex
@@ -216,9 +217,11 @@ async def test_an_exception_in_a_completion_or_on_a_thread_reaches_the_get(store
     await prefilled(store, 4 * MIB, [keys := chain("a", 20)])
     injector = Injector(monkeypatch, [point])
     async with ssd_cache(store, None, io) as cache:
-        for calls in range(3):
+        for calls, is_short in (0, True), (0, False), (1, False), (2, False):
             injector.arm(point, calls)
-            with pytest.raises(Injected):
+            with monkeypatch.context() as patch, pytest.raises(Injected):
+                if not is_short:
+                    patch.setattr(ShortGets, "plan", lambda *_: None)
                 await get(cache, keys)
             await settled(cache)
             assert (await get(cache, keys)).blocks == 20

@@ -11,7 +11,7 @@ from kvtier.errors import KVTierError
 from kvtier.keys import Contents, Key, fold_keys
 from kvtier.memory.buffers import HostBuffers, leading_runs
 from kvtier.memory.copier import Copier
-from kvtier.memory.relay import CHECKING, UNKNOWN, WHOLE, Delivery, Places, StagingBuffers
+from kvtier.memory.relay import CHECKING, UNKNOWN, WHOLE, Delivery, Gate, Places, StagingBuffers
 from kvtier.policy.compression import Compression
 from kvtier.runtime import clock
 from kvtier.runtime.workers import stays_on_the_loop
@@ -38,10 +38,10 @@ class Codec:
     def __init__(self, copier: Copier, compression: Compression, key: bytes | None) -> None:
         self.compression, self.key = compression, key
         self._copier = copier
-        self._is_native = HAS_XXH3 and (key is None or passes.HAS_AES)
+        self.is_native = HAS_XXH3 and (key is None or passes.HAS_AES)
 
     def packs(self, contents: Contents) -> bool:
-        has_vectors = self._is_native and packing.VECTORS is not None
+        has_vectors = self.is_native and packing.VECTORS is not None
         return self.compression.packs(contents.dtype, clock.now_s(), has_vectors=has_vectors)
 
     async def checksums(self, keys: Sequence[Key], blocks: HostBuffers, flow: Flow) -> list[int]:
@@ -91,9 +91,7 @@ class Codec:
         The stored bytes are in their room, or at a `source`, which comes with its owner. Those of `ReadBuffers` are
         delivered if their chain allows. Blocks without seals are not decrypted, and `names` is not called.
         """
-        size_bytes, secrets = sum(room.sizes), None
-        if self.key is not None and encoding.seals:
-            secrets = Secrets(self.key, b"".join(names()), bytearray(encoding.seals))
+        size_bytes, secrets = sum(room.sizes), self._secrets(names(), encoding) if encoding.seals else None
         arguments = source and source[0], room.runs, room.sizes, seeds, encoding.checksums, encoding.savings, secrets
         function, delivery = self._version(passes.decode_blocks), getattr(room, "delivery", None)
         if stays_on_the_loop(size_bytes, flow.size_bytes):
@@ -108,11 +106,15 @@ class Codec:
                     offer.results = await self._copier.cpu.run_uninterrupted(
                         function, *arguments, offer.onward, keep=keep
                     )
-        *results, unpacking_ns = offer.results
-        if unpacking_ns:
-            unpacked_bytes = sum(compress(room.sizes, encoding.savings))
-            self.compression.unpacking.note(unpacked_bytes, unpacking_ns / 1e9, clock.now_s())
-        return [position for position, result in enumerate(results) if result == FAILED] if FAILED in results else []
+        return self._failures(offer.results, room, encoding)
+
+    def deliver(
+        self, seeds: Sequence[int], names: Iterable[Key], encoding: Encoding, room: HostBuffers, places: Places
+    ) -> bool:
+        """`decode` a short chain from its room to these places, on this thread. Return whether all of it is intact."""
+        secrets, onward = self._secrets(names, encoding), Onward(places, False, Gate([WHOLE]), Gate([CHECKING]))
+        arguments = None, room.runs, room.sizes, seeds, encoding.checksums, encoding.savings, secrets, onward
+        return not self._failures(self._version(passes.decode_blocks)(*arguments), room, encoding)
 
     def decrypt_start(self, name: Key, seal: bytes, hidden: bytes) -> bytes:
         """Decrypt a block's header. Without the rest of the block, nothing shows that it is authentic."""
@@ -121,8 +123,21 @@ class Codec:
         assert self.key is not None
         return cipher.decrypt_start(self.key, name, seal, hidden)
 
+    def _secrets(self, names: Iterable[Key], encoding: Encoding) -> Secrets | None:
+        if self.key is None or not encoding.seals:
+            return None
+        return Secrets(self.key, b"".join(names), bytearray(encoding.seals))
+
+    def _failures(self, results: list[int], room: HostBuffers, encoding: Encoding) -> list[int]:
+        """Note how long a pass took to unpack, and return the positions that failed."""
+        *results, unpacking_ns = results
+        if unpacking_ns:
+            unpacked_bytes = sum(compress(room.sizes, encoding.savings))
+            self.compression.unpacking.note(unpacked_bytes, unpacking_ns / 1e9, clock.now_s())
+        return [position for position, result in enumerate(results) if result == FAILED] if FAILED in results else []
+
     def _version(self, function: Callable[..., list[int]]) -> Callable[..., list[int]]:
-        return function if self._is_native else getattr(function, "__wrapped__", function)
+        return function if self.is_native else getattr(function, "__wrapped__", function)
 
 
 class _Offer:

@@ -27,9 +27,8 @@ async def read(members: Sequence[Member], slots: list[int], dest: HostBuffers, f
     shares: list[_Share] = []
     for member in members:
         if member.store and (own := list(compress(range(len(slots)), member.store.extents.placed(slots)))):
-            shares.append(
-                (member, own, partial(member.store.reader.read, [slots[p] for p in own], dest.pick(own), flow))
-            )
+            room = dest if len(own) == len(slots) else dest.pick(own)  # only the whole has an offer of delivery
+            shares.append((member, own, partial(member.store.reader.read, [slots[p] for p in own], room, flow)))
     faults = await _side_by_side(shares, dict.fromkeys(range(len(slots)), Reason.MISS))
     for position in faults:
         zero(dest.runs[position])

@@ -31,7 +31,7 @@ from kvtier.runtime.shutdown import start_task
 from kvtier.runtime.waiting import log_task_failure, wait_uninterrupted
 from kvtier.runtime.workers import run_alone
 from kvtier.tiers.admission import Admission, PutInfo
-from kvtier.tiers.base import Links, Tier
+from kvtier.tiers.base import IssuedRead, Links, Tier
 from kvtier.tiers.purge_log import PurgeLog
 from kvtier.tiers.ssd import spread
 from kvtier.tiers.ssd.admission import BudgetAdmission, ShardAdmission
@@ -159,6 +159,12 @@ class SsdTier(Tier):
         if self.members[1:] or not self.stores:
             return await spread.read(self._own_members(), slots, dest, flow)
         return await self.stores[0].reader.read(slots, dest, flow)
+
+    def issue_read(self, slots: list[int], room: HostBuffers, flow: Flow) -> IssuedRead | None:
+        for store in self.stores:
+            if store.extents.offset_of(slots[0]):
+                return store.reader.issue(slots, room, flow)
+        return None
 
     async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:
         staging, flow, headers = self.staging, Flow(Priority.BACKGROUND, size_bytes * len(keys)), dict[Key, bytes]()

@@ -102,7 +102,7 @@ async def test_a_block_that_is_being_read_keeps_its_bytes_whatever_the_others_do
             await copy(*arguments)
 
         copier.copy = late
-        reader._engine._loader._immediate.serve = lambda *_: None  # so that the short get waits, as a long one does
+        reader._engine._loader._short.plan = lambda *_: None  # so that the short get waits, as a long one does
         getting = asyncio.create_task(get(reader, A))
         await until(lambda: tier(reader, "host")["pins"])
         await fill(writer, "evicting", 2 * FITTING)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 
 import kvtier
+from kvtier.engine.calls.short import ShortGets
 from kvtier.policy import striping
 from kvtier.tiers.ssd.sharing import rule_store
 from tests.support.blocks import KIB, MIB, held_resources, tier
@@ -66,6 +67,8 @@ class World:
             few = random.choice([1, 2, 5])
             monkeypatch.setattr(rule_store, "max_rules", lambda version: few)
             monkeypatch.setattr(rule_store, "_READERS_TIMEOUT_S", random.choice([0, 3]))
+        if random.random() < 0.5:  # all its gets are short, and would seldom run in batches otherwise
+            monkeypatch.setattr(ShortGets, "plan", lambda *_: None)
         self.excuses = Excuses(monkeypatch, self.model, self.clients.names)
         logger, handler = logging.getLogger("kvtier"), logging.Handler()
         handler.emit = self._on_log

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
-from kvtier.columns import pick
+from kvtier.columns import fill, pick
 from kvtier.errors import Faults, Reason
 from kvtier.io.drive import Command, cut_commands
 from kvtier.io.health import MonitoredDrive
@@ -27,12 +27,14 @@ from kvtier.memory.buffers import (
     round_up,
     zero,
 )
+from kvtier.memory.relay import Places
 from kvtier.runtime import clock
 from kvtier.runtime.libc import MAX_RUNS
 from kvtier.runtime.link_queue import LinkQueue
 from kvtier.runtime.waiting import wait_uninterrupted
+from kvtier.runtime.workers import stays_on_the_loop
 from kvtier.settings import TransferSettings
-from kvtier.tiers.base import Links
+from kvtier.tiers.base import IssuedRead, Links
 from kvtier.tiers.codec.batches import Codec, Encoding, stored_part
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.store.meter import WriteMeter
@@ -117,11 +119,7 @@ class SsdPayloads:
         if not all(placed) or sizes != list(dest.sizes):
             present = [position for position in present if placed[position] and sizes[position] == dest.sizes[position]]
             slots, dest = [slots[position] for position in present], dest.pick(present)
-        encoding = Encoding(
-            pick(extents.checksum, slots), [0] * len(slots) if as_stored else pick(blocks.saving, slots)
-        )
-        if extents.seals and not as_stored:
-            encoding = encoding._replace(seals=b"".join([extents.seals[slot] for slot in slots]))
+        encoding = Encoding(pick(extents.checksum, slots), [0] * len(slots)) if as_stored else self._encoding(slots)
         stored = stored_part(dest, encoding.savings)
         commands = self.plan([extents.runs_of(slots)], _padded(stored), self.reads)
         try:
@@ -130,7 +128,8 @@ class SsdPayloads:
             if failed := _faults(commands, stored.sizes, Reason.DAMAGED):
                 dest = dest.cut(0, len(slots))  # which withdraws an offer of delivery
             names = partial(map, blocks.table.original_key, slots)
-            damaged = await self.codec.decode(blocks.table.folded(slots), names, encoding, dest, flow)
+            seeds, has_any = blocks.table.folded(slots), len(failed) < len(slots)
+            damaged = await self.codec.decode(seeds, names, encoding, dest, flow) if has_any else []
         except (asyncio.CancelledError, Exception):
             if not dest.padded and any(command.done_bytes for command in commands):
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
@@ -149,6 +148,38 @@ class SsdPayloads:
         for position in faults:
             zero(asked.runs[position])
         return faults
+
+    def issue_read(self, slots: list[int], room: HostBuffers, flow: Flow) -> IssuedRead | None:
+        """Give the drive a read of placed blocks as one move, if the link lets that start at once."""
+        # A lone read of a few MiB ends sooner on the loop. Several at once are better off on the threads.
+        is_alone = not self.reads.link.in_flight_bytes
+        if not (stays_on_the_loop(sum(room.sizes), flow.size_bytes) or (is_alone and self.codec.is_native)):
+            return None
+        extents, table, encoding = self._extents, self._extents.blocks.table, self._encoding(slots)
+        places, memory = extents.runs_of(slots), _padded(stored_part(room, encoding.savings))
+        size_bytes = sum([length for _, length in places])
+        if self.reads.link.slice_bytes(size_bytes) < size_bytes or not (turn := self.reads.try_enter(size_bytes, flow)):
+            return None
+        try:
+            ended = self.drive.read(commands := self.plan([places], memory, self.reads), room)
+        except BaseException:
+            self.reads.leave([turn])
+            raise
+        seeds, names = table.folded(slots), list(map(table.original_key, slots)) if encoding.seals else ()
+
+        def end(_: object) -> None:
+            self.reads.leave([turn])
+            self.meter.note_errors(commands)
+
+        def deliver(onward: Places) -> bool:
+            if sum([command.done_bytes for command in commands]) < size_bytes:
+                return False
+            if is_intact := self.codec.deliver(seeds, names, encoding, room, onward):
+                fill(extents.unchecked, slots, 0)
+            return is_intact
+
+        ended.add_done_callback(end)
+        return IssuedRead(ended, deliver)
 
     async def read_again(
         self, slots: Sequence[int], dest: HostBuffers, flow: Flow, faults: Faults, *, as_stored: bool = False
@@ -199,6 +230,11 @@ class SsdPayloads:
         commands = [Command(*command) for command in cut_commands(places, memory, max_bytes, MAX_RUNS)]
         self.commands += len(commands)
         return commands
+
+    def _encoding(self, slots: Sequence[int]) -> Encoding:
+        extents = self._extents
+        seals = b"".join([extents.seals[slot] for slot in slots]) if extents.seals else b""
+        return Encoding(pick(extents.checksum, slots), pick(extents.blocks.saving, slots), seals)
 
 
 def _faults(commands: list[Command], sizes: Sequence[int], if_cut_short: Reason) -> Faults:

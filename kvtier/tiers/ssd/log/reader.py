@@ -12,6 +12,7 @@ from kvtier.index.history import MissCause
 from kvtier.index.tags import CENTISECOND_NS
 from kvtier.keys import Key
 from kvtier.memory.buffers import HostBuffers
+from kvtier.tiers.base import IssuedRead
 from kvtier.tiers.ssd.index.extents import ExtentMap
 from kvtier.tiers.ssd.index.tailer import LogTailer
 from kvtier.tiers.ssd.log.payloads import SsdPayloads
@@ -44,6 +45,10 @@ class LogReader:
                 faults = {position: reason for position, reason in faults.items() if position not in restored} | again
         fill(self._extents.unchecked, [s for p, s in enumerate(slots) if p not in faults] if faults else slots, 0)
         return faults
+
+    def issue(self, slots: list[int], room: HostBuffers, flow: Flow) -> IssuedRead | None:
+        """Give the drive a short read now, if it has all these blocks and nothing is queued for it."""
+        return self._payloads.issue_read(slots, room, flow) if all(self._extents.placed(slots)) else None
 
     async def read_headers(self, keys: Sequence[Key], dest: HostBuffers, flow: Flow) -> dict[Key, bytes]:
         """Read the start of each block. A failure drops nothing, since only a whole block can be verified."""
