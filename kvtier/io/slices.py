@@ -1,8 +1,10 @@
 """A batch of commands on its way through a link to a drive, each command a move of its own."""
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import repeat
 
 from kvtier.io.drive import Command
 from kvtier.runtime import clock
@@ -19,12 +21,23 @@ class Slices:
     A completion starts the next commands from its own callback, so the drive never waits for bookkeeping.
     """
 
-    def __init__(self, queue: LinkQueue, issue: Issue, commands: list[Command], keep: object, flow: Flow) -> None:
+    def __init__(
+        self,
+        queue: LinkQueue,
+        issue: Issue,
+        commands: list[Command],
+        keep: object,
+        flow: Flow,
+        windows: Iterable[float] = repeat(math.inf),
+    ) -> None:
+        """`windows` has each command's own bound on the bytes in flight."""
         self._queue, self._issue, self._commands, self._keep = queue, issue, commands, keep
         self._issued = self._running = 0
         self._error: BaseException | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._turns: list[Permit] = [Move(command.size_bytes, flow, self._start) for command in commands]
+        self._turns: list[Permit] = [
+            Move(own.size_bytes, flow, self._start, window) for own, window in zip(commands, windows, strict=False)
+        ]
         self._latest: asyncio.Future[None] | None = None  # of the commands that were issued last
         if len(commands) == 1 and queue.link.try_start(self._turns[0], clock.now_s()):
             self._start(1)

@@ -1,6 +1,7 @@
 """Spreading bulk work over the turns of the event loop, so that the program's own tasks are never kept waiting long."""
 
 import asyncio
+import math
 from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,7 @@ from kvtier.runtime import clock
 T = TypeVar("T")
 
 _TURN_S = 0.0003
+_SLOW_TURN_S, _SLOW_FOR_S = 0.003, 1.0
 
 
 class TurnBudget:
@@ -22,12 +24,25 @@ class TurnBudget:
         self.line: dict[object, None] = {}
         """The work that waits for a later turn, in order."""
         self._spent_until_s: float | None = None  # None until this turn has had a step
+        self._slow_until_s = -math.inf
+
+    @property
+    def turns_are_slow(self) -> bool:
+        """Whether a turn that was timed has lately taken several milliseconds, as each does beside a busy thread."""
+        return clock.now_s() < self._slow_until_s
+
+    def time_turn(self) -> None:
+        asyncio.get_running_loop().call_soon(self._note_turn, clock.now_s())
 
     def spend(self, began_s: float) -> None:
         if self._spent_until_s is None:
             asyncio.get_running_loop().call_soon(self._renew)
         self._spent_until_s = clock.now_s()
         self.left_s -= self._spent_until_s - began_s
+
+    def _note_turn(self, began_s: float) -> None:
+        if (now_s := clock.now_s()) - began_s > _SLOW_TURN_S:
+            self._slow_until_s = now_s + _SLOW_FOR_S
 
     def _renew(self) -> None:
         others_s = clock.now_s() - (self._spent_until_s or 0)

@@ -1,5 +1,6 @@
 """Whose bytes a link is moving, and how urgent they are."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
@@ -36,6 +37,8 @@ class Flow:
     size_bytes: int
     tenant: bytes = b""
     label: Label = OWN_WORK
+    unread_bytes: float = math.inf
+    """For a get whose reads taper off: how much it has yet to ask of the drives."""
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +49,8 @@ class Move(Generic[T]):
     flow: Flow
     ticket: T
     """Whatever the link's user needs to start the move."""
+    window_bytes: float = math.inf
+    """A bound of its own on the bytes in flight, if that is lower than the link's."""
     priority: Priority = Priority.WAITED
     """The priority that its flow had when the move arrived. The flow's own may rise later."""
     queued_s: float = 0.0

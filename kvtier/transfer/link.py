@@ -123,7 +123,7 @@ class Link(Generic[T]):
         limit_bytes = self.window.limit_bytes(move.flow, now_s)
         if self._yields_to is not None and self._yields_to.in_flight_bytes:
             limit_bytes = 0 if self.throttled else self.window.narrowest_bytes
-        return self.in_flight_bytes + move.size_bytes <= limit_bytes
+        return self.in_flight_bytes + move.size_bytes <= min(limit_bytes, move.window_bytes)
 
     def _start(self, move: Move[T], now_s: float) -> None:
         move.started = True

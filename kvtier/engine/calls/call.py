@@ -67,7 +67,7 @@ class Call(ABC):
         """The latest purge of each tier's log when the walk began. None until then."""
         self.is_void = False
         """Whether what it has delivered may have been purged meanwhile, and so does not count."""
-        self._pacing = Pacing(settings, tiers.roles, transfers.copier, args.buffers, is_get=self.delivers)
+        self._pacing = Pacing(settings, tiers.roles, transfers, args.buffers, is_get=self.delivers)
         self._batch_bytes = self._pacing.max_batch_bytes
         self._window: deque[Batch] = deque()
         self._window_bytes = 0
@@ -167,8 +167,8 @@ class Call(ABC):
         self._batch_bytes = self._pacing.max_batch_bytes
         runs = self.runs_of(self.chain.keys[position : position + self._batch_blocks(position)])
         fastest = (holders(runs) or runs)[0].tier
-        if fastest.staging and (read_bytes := self._pacing.read_bytes(fastest)) < self._batch_bytes:
-            self._batch_bytes = read_bytes
+        if fastest.staging and (io_bytes := self._pacing.io_bytes(fastest)) < self._batch_bytes:
+            self._batch_bytes = io_bytes
             return shortened(runs, self._batch_blocks(position))
         return runs
 
@@ -195,6 +195,7 @@ class Call(ABC):
         self.batches.append(batch)
         self._window.append(batch)
         self._window_bytes += size_bytes
+        self._pacing.note_launched(size_bytes)
         return batch.start(work, self._abort)
 
     async def stage(self, batch: Batch, tier: Tier, sizes: Sequence[int], *, read: bool) -> bool:

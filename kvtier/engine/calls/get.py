@@ -7,6 +7,7 @@
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -222,6 +223,10 @@ class Get(Call):
     async def _begin_read(self, batch: Batch, sizes: Sequence[int], lent: Buffers | None) -> Read | None:
         """Read into the caller's memory if it is lent, else into room in host RAM, else into staging."""
         stored, *promoted = batch.pins
+        if not self._pacing.tapers:
+            self.flow.unread_bytes = math.inf
+        elif self.flow.unread_bytes == math.inf:
+            self.flow.unread_bytes = self._pacing.left_bytes
         read = Read(self.transfers, batch.first, batch.count, self.flow)
         try:
             if lent is not None:

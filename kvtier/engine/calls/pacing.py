@@ -2,8 +2,9 @@
 
 from operator import attrgetter
 
+from kvtier.engine.calls.transfers import Transfers
 from kvtier.memory.buffers import Buffers
-from kvtier.memory.copier import GPU_BATCH_BYTES, GPU_COPY_BYTES, QUEUED_COPIES, Copier
+from kvtier.memory.copier import GPU_BATCH_BYTES, GPU_COPY_BYTES, QUEUED_COPIES
 from kvtier.policy.tiering import TierRoles
 from kvtier.runtime import clock
 from kvtier.settings import Settings
@@ -14,6 +15,7 @@ FEW_BLOCKS = 32
 """The bookkeeping of up to so many blocks is too quick to be worth spreading over turns of the loop."""
 
 _WINDOW_BYTES = 64 << 20
+_END_BYTES = 4 << 20
 _MAX_BATCHES = 64
 _LARGE_BLOCK_BYTES = 2 << 20  # a batch has so few of these that planning it is quick
 _batch_bytes = attrgetter("batch_bytes")
@@ -23,9 +25,10 @@ class Pacing:
     """The limits on one call's batches."""
 
     def __init__(
-        self, settings: Settings, roles: TierRoles[Tier], copier: Copier, buffers: Buffers | None, *, is_get: bool
+        self, settings: Settings, roles: TierRoles[Tier], transfers: Transfers, buffers: Buffers | None, *, is_get: bool
     ) -> None:
-        self._drives, self._copier = roles.drives, copier
+        self._drives, self._transfers, self._is_get = roles.drives, transfers, is_get
+        self._size_bytes = self.left_bytes = 0 if buffers is None else sum(buffers.sizes)
         self._local_bytes: int = min(map(_batch_bytes, roles.local or roles.remote))
         self._short_bytes: int = self._local_bytes
         self._long_bytes: int = self._local_bytes
@@ -37,7 +40,7 @@ class Pacing:
             # A put's batch is written back whole, so it has to be a small part of each drive.
             drives_bytes = [tier.blocks.capacity_bytes // 32 for tier in roles.drives]
             self._short_bytes = self._long_bytes = max(self._local_bytes, min([GPU_COPY_BYTES, *drives_bytes]))
-            # A put's batch may have to fit in staging. A get's reads have their own limit, `read_bytes`.
+            # A put's batch may have to fit in staging. A get's reads have their own limit, `io_bytes`.
             if is_get or not (roles.drives or roles.remote):
                 # A batch pins its room, so each tier must have room for several.
                 memory_bytes = [tier.blocks.capacity_bytes // 4 for tier in roles.memory]
@@ -50,11 +53,27 @@ class Pacing:
     @property
     def max_batch_bytes(self) -> int:
         """Nothing overtakes a batch on a GPU's bus. So batches are short while smaller calls have had to wait there."""
-        return self._short_bytes if self._on_bus and self._copier.bus_has_short_calls else self._long_bytes
+        return self._short_bytes if self._on_bus and self._transfers.copier.bus_has_short_calls else self._long_bytes
 
-    def read_bytes(self, tier: Tier) -> int:
-        """Return the largest batch to read from a tier behind I/O."""
-        return min(self._local_bytes, tier.batch_bytes)
+    @property
+    def tapers(self) -> bool:
+        """Whether batches shrink towards one end of the call. That takes more turns, so those must be quick."""
+        return self._size_bytes > _END_BYTES and not self._transfers.budget.turns_are_slow
+
+    def io_bytes(self, tier: Tier) -> int:
+        """Return the largest batch for a tier behind I/O.
+
+        No I/O overlaps a put's first copy, or a get's last check. So batches taper off towards that end.
+        """
+        if not self.tapers:
+            return min(self._local_bytes, tier.batch_bytes)
+        tapered_bytes = self.left_bytes * 2 // 3 if self._is_get else 2 * (self._size_bytes - self.left_bytes)
+        return min(self._local_bytes, tier.batch_bytes, max(tapered_bytes, _END_BYTES))
+
+    def note_launched(self, size_bytes: int) -> None:
+        self.left_bytes -= size_bytes
+        if self._size_bytes > _END_BYTES:
+            self._transfers.budget.time_turn()
 
     def is_full(self, batches: int, size_bytes: int, depth: int) -> bool:
         """Whether a call has enough in flight: `depth` batches at least, and twice what the drive takes at once.

@@ -6,7 +6,7 @@ A read of whole blocks verifies each, and zeroes the buffer of one that fails, s
 import asyncio
 import errno
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -47,6 +47,9 @@ NARROWEST_BYTES = 4 << 20
 
 _MIN_COMMAND_BYTES = 2 << 20
 _COMMANDS_PER_WINDOW = 8
+_TAPERED_BYTES = (
+    2 * WIDEST_BYTES // _COMMANDS_PER_WINDOW
+)  # two commands, so that the drive has one while the next is issued
 
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
@@ -122,8 +125,9 @@ class SsdPayloads:
         encoding = Encoding(pick(extents.checksum, slots), [0] * len(slots)) if as_stored else self._encoding(slots)
         stored = stored_part(dest, encoding.savings)
         commands = self.plan([extents.runs_of(slots)], _padded(stored), self.reads)
+        flow.unread_bytes -= sum(asked.sizes)
         try:
-            await Slices(self.reads, self.drive.read, commands, dest, flow).wait()
+            await Slices(self.reads, self.drive.read, commands, dest, flow, _tapered(commands, flow)).wait()
             self.meter.note_errors(commands)
             if failed := _faults(commands, stored.sizes, Reason.DAMAGED):
                 dest = dest.cut(0, len(slots))  # which withdraws an offer of delivery
@@ -235,6 +239,18 @@ class SsdPayloads:
         extents = self._extents
         seals = b"".join([extents.seals[slot] for slot in slots]) if extents.seals else b""
         return Encoding(pick(extents.checksum, slots), pick(extents.blocks.saving, slots), seals)
+
+
+def _tapered(commands: list[Command], flow: Flow) -> Iterator[float]:
+    """Yield each command's bound on the bytes in flight: twice what its get will read after it.
+
+    Some drives, virtual ones above all, report all their commands at once. A get would then be left with a whole window
+    to check, while the drive had nothing more to do for it.
+    """
+    later_bytes = flow.unread_bytes + sum([command.size_bytes for command in commands])
+    for command in commands:
+        later_bytes -= command.size_bytes
+        yield max(2 * later_bytes, _TAPERED_BYTES)
 
 
 def _faults(commands: list[Command], sizes: Sequence[int], if_cut_short: Reason) -> Faults:
