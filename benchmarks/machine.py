@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import ssl
 import subprocess
 from datetime import UTC, datetime
 from importlib import import_module, metadata
@@ -26,6 +27,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "commit": _output("git", "-C", environment.ROOT, "describe", "--always", "--dirty"),
         "the release": release.COMMIT if release.is_built() else "left out, since it could not be built",
         "Python": platform.python_version(),
+        "OpenSSL": ssl.OPENSSL_VERSION.split()[1],
         "fio": fio.version(),
     }
     if plan.peers:

@@ -111,13 +111,13 @@ _OVER_THE_BEST = {"16 KiB": (3.5, 6), "192 KiB": (1.3, 1.5), "2 MiB": (0.92, 0.9
 TARGETS = (
     *(
         Target("real", f"{size}, capped at {cap} GiB/s", f"{work} over the cap", _AUTO, None, least=1.3)
-        for size in _SIZES[1:3]
+        for size in _SIZES[1:]
         for cap in (1, 2)
         for work in (*_WORKS, "unflushed put")
     ),
     *(
         Target("real", f"{size}, uncapped", f"{work} GiB/s", _AUTO, only(_OFF), least=1)
-        for size in _SIZES[1:3]
+        for size in _SIZES[1:]
         for work in _WORKS
     ),
     *(

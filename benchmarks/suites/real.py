@@ -18,7 +18,7 @@ from benchmarks.real_kv import real_kv
 from benchmarks.work import Work, cold_get, durable_put, prepared, rates
 from kvtier.settings.units import GIB, KIB, MIB, format_size
 
-BLOCK_SIZES, CAPS = (192 * KIB, 2 * MIB), (GIB, 2 * GIB)
+BLOCK_SIZES, CAPS = (192 * KIB, 2 * MIB, 32 * MIB), (GIB, 2 * GIB)
 
 
 def cases(plan: Plan) -> Cases:

@@ -38,9 +38,21 @@ class Compression:
         self._threads, self._directions = threads, ((self.packing, writes), (self.unpacking, reads))
 
     def packs(self, dtype: str | None, now_s: float, *, has_vectors: bool) -> bool:
-        if self.mode != "auto":
-            return self.mode == "on" and dtype in (PACKED_DTYPE, None)
-        return dtype == PACKED_DTYPE and has_vectors and self.keeps_up(now_s)
+        return self.why_not(dtype, now_s, has_vectors=has_vectors) is None
+
+    def why_not(self, dtype: str | None, now_s: float, *, has_vectors: bool) -> str | None:
+        """Return why blocks of this dtype are stored raw now, or None if they are packed."""
+        if self.mode == "off":
+            return "compression is off"
+        if dtype not in (PACKED_DTYPE, None):
+            return f"the dtype is {dtype}"
+        if self.mode == "on":
+            return None
+        if dtype is None:
+            return "the dtype is not known"
+        if not has_vectors:
+            return "the C module is missing, or has no vector code for this CPU"
+        return None if self.keeps_up(now_s) else "the CPU packs or unpacks more slowly than the tier moves raw blocks"
 
     def keeps_up(self, now_s: float) -> bool:
         """Whether the threads pack and unpack at least as fast as the devices would move the blocks raw."""

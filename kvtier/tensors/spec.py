@@ -40,7 +40,7 @@ _ONE_PART = ("layers", "kv_heads", "head_dim", "latent_dim", "dtype")
 
 
 def dtype_name(value: object) -> str:
-    name = str(value).lower().removeprefix("torch.")
+    name = (value.__name__ if isinstance(value, type) else str(value)).lower().removeprefix("torch.")
     return _ALIASES.get(name, name)
 
 

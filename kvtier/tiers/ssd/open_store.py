@@ -279,6 +279,7 @@ class OpenStore:
         return {
             **self._io.stats(),
             "encrypted": self._files.key is not None,
+            "why_not_packed": self._payloads.codec.why_not_packed,
             "in_service": self.in_service,
             "outages": self.drive.outages,
             "erased_bytes": self._wiper.erased_bytes,

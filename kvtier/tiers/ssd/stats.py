@@ -11,6 +11,7 @@ _SUMMED += ["rewritten_bytes", "flash_bytes"]
 _SUMMED_BY_KEY = ["handle_bytes", "drive_errors"]
 _SUMMED_IF_ANY = ["drive", "write_budget"]
 _OF_THE_FIRST = ["io", "direct", "fallback", "hints", "why_no_hints", "streams", "encrypted", "segment_bytes"]
+_OF_THE_FIRST += ["why_not_packed"]
 
 
 def store_stats(members: Sequence[Member]) -> dict[str, Any]:

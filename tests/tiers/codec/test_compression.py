@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -60,24 +61,26 @@ async def test_packed_blocks_come_back_in_any_process_whatever_its_setting(store
 
 
 @pytest.mark.parametrize(
-    ("compression", "dtype", "packs"),
+    ("compression", "dtype", "why_not"),
     [
-        ("auto", "bf16", packing.VECTORS is not None),
-        ("auto", None, False),
-        ("auto", "float16", False),
-        ("on", None, True),
-        ("on", "fp8_e4m3", False),
-        (" Off", "bfloat16", False),
-        (True, "bfloat16", True),
-        (False, "bfloat16", False),
-        ("True", None, True),
-        ("false", "bfloat16", False),
+        ("auto", "bf16", None if packing.VECTORS else "the C module is missing, or has no vector code for this CPU"),
+        ("auto", None, "the dtype is not known"),
+        ("auto", "float16", "the dtype is float16"),
+        ("auto", np.float16, "the dtype is float16"),
+        ("on", None, None),
+        ("on", "fp8_e4m3", "the dtype is float8_e4m3fn"),
+        (" Off", "bfloat16", "compression is off"),
+        (True, "bfloat16", None),
+        (False, "bfloat16", "compression is off"),
+        ("True", None, None),
+        ("false", "bfloat16", "compression is off"),
     ],
 )
-async def test_the_setting_and_the_dtype_decide(store, compression, dtype, packs):
+async def test_the_setting_and_the_dtype_decide(store, compression, dtype, why_not):
     async with packing_cache(store, compression=compression, dtype=dtype) as cache:
         await cache.put(KEYS, blocks_of(KEYS))
-        assert (tier(cache, "ssd")["saved_bytes"] > 0) == packs
+        assert (tier(cache, "ssd")["saved_bytes"] > 0) == (why_not is None)
+        assert tier(cache, "ssd")["why_not_packed"] == why_not
 
 
 async def test_a_view_has_its_caches_dtype_unless_it_is_given_one(store):
