@@ -1,7 +1,7 @@
 """The calls that are running, which a purge or a close has to stop."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -17,7 +17,9 @@ class RunningCall(Protocol):
     """What a purge or a close needs of a call. `Call` has the documentation."""
 
     chain: Chain
-    epochs: Mapping[str, int] | None
+
+    @property
+    def has_begun(self) -> bool: ...
 
     def stop(self, reason: Reason) -> None: ...
 
@@ -65,7 +67,7 @@ class RunningCalls:
 
     def stop_purged(self, is_covered: Callable[[Chain], bool]) -> list[asyncio.Future[None]]:
         """Stop the calls that a purge covers. One that has not begun its walk comes after the purge, and goes on."""
-        covered = [call for call in self._ended if call.epochs is not None and is_covered(call.chain)]
+        covered = [call for call in self._ended if call.has_begun and is_covered(call.chain)]
         for call in covered:
             call.stop(Reason.PURGED)
         copies = [copy for copy, chain in self._copies.items() if copy.is_settled and is_covered(chain)]

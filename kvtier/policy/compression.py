@@ -34,14 +34,17 @@ class Compression:
     def __init__(self, mode: Mode, threads: int, reads: Sequence[Speed] = (), writes: Sequence[Speed] = ()) -> None:
         """There is a speed in each direction for each of the tier's devices."""
         self.mode = mode
+        self.why_not_packed: str | None = "nothing has been put"
+        """Why the latest batch was stored raw, or None if packing was tried."""
         self.packing, self.unpacking = CpuRate(), CpuRate()
         self._threads, self._directions = threads, ((self.packing, writes), (self.unpacking, reads))
 
     def packs(self, dtype: str | None, now_s: float, *, has_vectors: bool) -> bool:
-        return self.why_not(dtype, now_s, has_vectors=has_vectors) is None
+        """Decide for a batch, and keep the reason."""
+        self.why_not_packed = self._why_not(dtype, now_s, has_vectors)
+        return self.why_not_packed is None
 
-    def why_not(self, dtype: str | None, now_s: float, *, has_vectors: bool) -> str | None:
-        """Return why blocks of this dtype are stored raw now, or None if they are packed."""
+    def _why_not(self, dtype: str | None, now_s: float, has_vectors: bool) -> str | None:
         if self.mode == "off":
             return "compression is off"
         if dtype not in (PACKED_DTYPE, None):

@@ -48,7 +48,7 @@ class IssuedRead(NamedTuple):
 
     ended: asyncio.Future[None]
     """Done when the device is done with the buffers. It must not be cancelled."""
-    deliver: Callable[[Places], bool]
+    copy_out: Callable[[Places], bool]
     """Then this verifies each block and copies it to its place. It returns whether all were intact."""
 
 
@@ -117,7 +117,7 @@ class Tier(Protocol):
         return None
 
     def issue_read(self, slots: list[int], room: HostBuffers, flow: Flow) -> IssuedRead | None:
-        """Give the device a short read this instant, or return None. Any fault is left for `read` to deal with."""
+        """Give the device a short read of pinned blocks this instant, or return None. `read` deals with any fault."""
         return None
 
     async def read_headers(self, keys: Sequence[Key], size_bytes: int) -> dict[Key, bytes]:

@@ -37,8 +37,10 @@ class Flow:
     size_bytes: int
     tenant: bytes = b""
     label: Label = OWN_WORK
-    unread_bytes: float = math.inf
-    """For a get whose reads taper off: how much it has yet to ask of the drives."""
+    found_bytes: int = 0
+    """For a get: how much it has asked of the drives so far, or needs no read for."""
+    tapers: bool = False
+    """For a get: whether its last reads should go to a drive a few at a time."""
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +52,7 @@ class Move(Generic[T]):
     ticket: T
     """Whatever the link's user needs to start the move."""
     window_bytes: float = math.inf
-    """A bound of its own on the bytes in flight, if that is lower than the link's."""
+    """A bound of its own on the bytes in flight. It holds only while its flow has the link to itself."""
     priority: Priority = Priority.WAITED
     """The priority that its flow had when the move arrived. The flow's own may rise later."""
     queued_s: float = 0.0

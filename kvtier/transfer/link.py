@@ -36,6 +36,7 @@ class Link(Generic[T]):
         self._yields_to = yields_to
         self._queues: list[FairQueue[T]] = [FairQueue() for _ in Priority]
         self._overtaken = [0] * len(Priority)
+        self._only_flow: Flow | None = None  # unless another has come since the link was last idle
 
     def slice_bytes(self, max_bytes: int) -> int:
         return max_bytes if self.rate is None else min(max_bytes, int(self.rate * SLICE_S))
@@ -112,6 +113,10 @@ class Link(Generic[T]):
 
     def _arrive(self, move: Move[T], now_s: float) -> None:
         move.priority, move.queued_s = move.flow.priority, now_s
+        if not (self.in_flight_bytes or self.queued_bytes):
+            self._only_flow = move.flow
+        elif move.flow is not self._only_flow:
+            self._only_flow = None
         if self.window.in_flight_bytes and self._yields_to is None and move.priority is Priority.WAITED:
             self.window.notice(move.flow, now_s)
 
@@ -123,7 +128,8 @@ class Link(Generic[T]):
         limit_bytes = self.window.limit_bytes(move.flow, now_s)
         if self._yields_to is not None and self._yields_to.in_flight_bytes:
             limit_bytes = 0 if self.throttled else self.window.narrowest_bytes
-        return self.in_flight_bytes + move.size_bytes <= min(limit_bytes, move.window_bytes)
+        total_bytes = self.in_flight_bytes + move.size_bytes
+        return total_bytes <= limit_bytes and (total_bytes <= move.window_bytes or move.flow is not self._only_flow)
 
     def _start(self, move: Move[T], now_s: float) -> None:
         move.started = True

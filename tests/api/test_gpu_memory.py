@@ -220,6 +220,7 @@ async def test_a_batch_is_several_copies_unless_it_would_hold_others_up(
     with_path = {name: own | {"path": store} if name == "ssd" else own for name, own in tiers.items()}
     async with open_cache(MODEL, **with_path) as cache:
         await cache.put(TOKENS, KV)
+        await cache.flush()  # a batch also ends where the drive's copies are still on their way
         assert same((await cache.get(TOKENS, torch.zeros_like(KV))).kv, KV)
     assert (counts["hbm_read"], counts["hbm_write"]) == ({put_chunks}, {get_chunks})
 

@@ -16,6 +16,7 @@ from kvtier.eviction.arc import Arc
 from kvtier.index.block_index import BlockIndex
 from kvtier.index.history import MissCause
 from kvtier.index.reservations import Reservations
+from kvtier.index.table import KeyTable
 from kvtier.io import uring
 from kvtier.io.ring import Ring
 from kvtier.memory import copier
@@ -68,6 +69,8 @@ POINTS = [
     (MemoryTier, "memory"),
     (MemoryTier, "write"),
     (SsdTier, "read"),
+    (SsdTier, "issue_read"),
+    (KeyTable, "folded"),
     (SsdTier, "write"),
     (SsdTier, "refresh"),
     (SsdTier, "flush"),

@@ -9,8 +9,9 @@ import pytest
 from kvtier import native
 from kvtier.engine.calls import short
 from kvtier.errors import KVTierError
+from kvtier.io import health
 from kvtier.memory.relay import StagingBuffers
-from kvtier.policy.purge.rules import EVERYTHING
+from kvtier.policy.purge.rules import EVERYTHING, Kind, Target
 from tests.support.blocks import (
     BLOCK,
     MIB,
@@ -21,6 +22,7 @@ from tests.support.blocks import (
     held_resources,
     open_cache,
     open_tier,
+    payloads,
     prefilled,
     put,
     settled,
@@ -164,7 +166,35 @@ async def test_news_of_a_purge_that_comes_with_the_read_lets_nothing_be_delivere
     task = await hung_get(cache, faults, buffers := empties(3))
     cache._engine.purges.queue([EVERYTHING])
     faults.release()
-    assert (await task).blocks == 0 and buffers == empties(3)
+    assert (await task).reason == "purged" and buffers == empties(3)
+
+
+async def test_a_purge_of_other_blocks_that_comes_with_the_read_costs_no_second_read(cache, faults):
+    task = await hung_get(cache, faults, buffers := empties(3))
+    cache._engine.purges.queue([Target(Kind.TENANT, b"x" * 16)])
+    faults.issued.clear()
+    faults.release()
+    assert (await task).blocks == 3 and buffers == payloads(KEYS) and not faults.issued
+
+
+async def test_short_reads_that_are_stuck_on_one_drive_leave_staging_for_the_other(tmp_path, faults, monkeypatch):
+    monkeypatch.setattr(health, "MIN_TIMEOUT_S", 0.2)
+    async with ssd_cache([tmp_path / "a", tmp_path / "b"], 128 * MIB, transfer={"timeout": "0.2s"}) as cache:
+        on_drive, ssd = ([], []), open_tier(cache, "ssd")
+        for keys in (chain(name, 1) for name in range(40)):
+            await put(cache, keys, MIB, timeout=20)
+            (slot,) = ssd.blocks.stored(cache._calls.chain(keys, None).keys)
+            on_drive[bool(ssd.members[1].store.extents.offset_of(slot))].append(keys)
+        await cache.flush()
+        staging, faults.at = ssd.staging, tmp_path / "a"
+        faults.hung |= {"read", "write", "sync"}
+        await asyncio.gather(*(get(cache, keys, MIB) for keys in on_drive[0][:16]))
+        assert len(cache._engine._tasks.awaited) == 16
+        await until(lambda: not ssd.members[0].is_in_step)
+        assert (await get(cache, on_drive[1][0], MIB, timeout=5)).blocks == 1
+        faults.release()
+        await until(lambda: not cache._engine._tasks.awaited)
+        assert staging.arena.pages._freed_bytes >= 16 * MIB
 
 
 async def test_a_close_never_frees_the_buffers_of_a_hung_read(cache, faults, monkeypatch):

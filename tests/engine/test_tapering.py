@@ -57,3 +57,20 @@ async def test_a_gets_last_reads_are_held_back_unless_the_loop_is_slow(cache, fa
     assert link()["queued_bytes"] == 0 if loop_is_slow else 12 * MIB <= link()["queued_bytes"] <= 28 * MIB
     faults.release()
     assert (await getting).blocks == 60 and buffers == payloads(KEYS, MIB)
+
+
+async def test_a_get_that_tapers_holds_up_no_other(cache, faults):
+    await put(cache, first := chain("b", 24), MIB)
+    await put(cache, KEYS, MIB)
+    faults.hung.add("read")
+
+    def link():
+        return cache.stats()["links"]["ssd_read"]
+
+    gets = [asyncio.create_task(get(cache, first, MIB))]
+    await until(lambda: link()["in_flight_bytes"] + link()["queued_bytes"] == 24 * MIB)
+    assert link()["queued_bytes"]
+    gets.append(asyncio.create_task(get(cache, KEYS, MIB)))
+    await until(lambda: link()["in_flight_bytes"] > 48 * MIB)
+    faults.release()
+    assert [(await task).blocks for task in gets] == [24, 60]

@@ -148,6 +148,11 @@ class Call(ABC):
             self._deadline.reschedule(asyncio.get_running_loop().time())
 
     @property
+    def has_begun(self) -> bool:
+        """Whether its walk has, so that a purge which covers it has to stop it."""
+        return self.epochs is not None
+
+    @property
     def limit(self) -> int:
         """The position of the first block that is known not to be done."""
         return self._shortfall[0] if self._shortfall else len(self.chain.keys)

@@ -7,7 +7,6 @@
 """
 
 import asyncio
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -132,6 +131,8 @@ class Get(Call):
             if plan.backfill is not None and not read.is_lent:
                 filler = self._backfills[plan.backfill]
                 backfill = (filler, room) if (room := filler.allocate(batch, sizes)) else None
+        if read is None or has_joined:
+            self.flow.found_bytes += sum(sizes[: batch.count])
         dest = None if dest is None or lent else dest.cut(0, batch.count)
         if read is not None and dest is not None and not has_joined:
             direct = self._offer(batch, read, dest, head_is_whole, needs_buffers=backfill is not None)
@@ -223,10 +224,7 @@ class Get(Call):
     async def _begin_read(self, batch: Batch, sizes: Sequence[int], lent: Buffers | None) -> Read | None:
         """Read into the caller's memory if it is lent, else into room in host RAM, else into staging."""
         stored, *promoted = batch.pins
-        if not self._pacing.tapers:
-            self.flow.unread_bytes = math.inf
-        elif self.flow.unread_bytes == math.inf:
-            self.flow.unread_bytes = self._pacing.left_bytes
+        self.flow.tapers = self._buffers is not None and not self.transfers.budget.turns_are_slow
         read = Read(self.transfers, batch.first, batch.count, self.flow)
         try:
             if lent is not None:

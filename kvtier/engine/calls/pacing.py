@@ -15,7 +15,7 @@ FEW_BLOCKS = 32
 """The bookkeeping of up to so many blocks is too quick to be worth spreading over turns of the loop."""
 
 _WINDOW_BYTES = 64 << 20
-_END_BYTES = 4 << 20
+_MIN_TAPERED_BYTES = 4 << 20
 _MAX_BATCHES = 64
 _LARGE_BLOCK_BYTES = 2 << 20  # a batch has so few of these that planning it is quick
 _batch_bytes = attrgetter("batch_bytes")
@@ -28,7 +28,7 @@ class Pacing:
         self, settings: Settings, roles: TierRoles[Tier], transfers: Transfers, buffers: Buffers | None, *, is_get: bool
     ) -> None:
         self._drives, self._transfers, self._is_get = roles.drives, transfers, is_get
-        self._size_bytes = self.left_bytes = 0 if buffers is None else sum(buffers.sizes)
+        self._size_bytes = self._left_bytes = 0 if buffers is None else sum(buffers.sizes)
         self._local_bytes: int = min(map(_batch_bytes, roles.local or roles.remote))
         self._short_bytes: int = self._local_bytes
         self._long_bytes: int = self._local_bytes
@@ -55,24 +55,21 @@ class Pacing:
         """Nothing overtakes a batch on a GPU's bus. So batches are short while smaller calls have had to wait there."""
         return self._short_bytes if self._on_bus and self._transfers.copier.bus_has_short_calls else self._long_bytes
 
-    @property
-    def tapers(self) -> bool:
-        """Whether batches shrink towards one end of the call. That takes more turns, so those must be quick."""
-        return self._size_bytes > _END_BYTES and not self._transfers.budget.turns_are_slow
-
     def io_bytes(self, tier: Tier) -> int:
         """Return the largest batch for a tier behind I/O.
 
-        No I/O overlaps a put's first copy, or a get's last check. So batches taper off towards that end.
+        No I/O overlaps a put's first copy, or a get's last check. So batches taper off towards that end, each about
+        twice the size of all that lie beyond it. That takes more turns of the loop, so those have to be quick.
         """
-        if not self.tapers:
+        if self._size_bytes <= _MIN_TAPERED_BYTES or self._transfers.budget.turns_are_slow:
             return min(self._local_bytes, tier.batch_bytes)
-        tapered_bytes = self.left_bytes * 2 // 3 if self._is_get else 2 * (self._size_bytes - self.left_bytes)
-        return min(self._local_bytes, tier.batch_bytes, max(tapered_bytes, _END_BYTES))
+        tapered_bytes = self._left_bytes * 2 // 3 if self._is_get else 2 * (self._size_bytes - self._left_bytes)
+        return min(self._local_bytes, tier.batch_bytes, max(tapered_bytes, _MIN_TAPERED_BYTES))
 
     def note_launched(self, size_bytes: int) -> None:
-        self.left_bytes -= size_bytes
-        if self._size_bytes > _END_BYTES:
+        """Count a batch, and find out how long the loop takes to come round."""
+        self._left_bytes -= size_bytes
+        if self._size_bytes > _MIN_TAPERED_BYTES:
             self._transfers.budget.time_turn()
 
     def is_full(self, batches: int, size_bytes: int, depth: int) -> bool:

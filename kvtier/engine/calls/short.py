@@ -4,8 +4,6 @@ Such a get has the effects of a `Get` of one batch, at a fraction of its cost. W
 fall short, this leaves the get to a `Get`.
 """
 
-from functools import partial
-
 from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.engine.calls.pacing import BATCH_BLOCKS
 from kvtier.engine.calls.read import JoinableReads
@@ -15,14 +13,13 @@ from kvtier.engine.calls.uses import count_use
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
 from kvtier.engine.running import RunningCalls
-from kvtier.errors import Reason
 from kvtier.keys import Key
 from kvtier.memory.buffers import Buffers, HostBuffers, copy
 from kvtier.memory.relay import places_of
-from kvtier.memory.staging import SHORT_READ_BYTES, Staged
+from kvtier.memory.staging import SHORT_READ_BYTES
 from kvtier.policy.tiering import GetPlan, plan_get, survey
 from kvtier.runtime.workers import stays_on_the_loop
-from kvtier.tiers.base import Tier
+from kvtier.tiers.base import Pin, Tier
 from kvtier.tiers.stack import TierStack
 from kvtier.transfer.flow import Flow
 
@@ -95,35 +92,33 @@ class ShortGets:
             return None
         if tier.blocks.sizes(slots) != sizes or (places := places_of(dest)) is None:
             return None
-        assert tier.staging is not None
-        if (staged := tier.staging.try_take(sizes, flow, read=True)) is None:
+        if (staging := tier.staging) is None or (staged := staging.try_take(sizes, flow, read=True)) is None:
             return None
-        issued = None
+        issued, pin = None, None
+
+        def release() -> None:
+            self._being_read.discard(key)
+            staging.give(staged)
+            if pin is not None:
+                pin.release()
+
         try:
+            pin = Pin(tier, slots)
             if (issued := tier.issue_read(slots, staged.buffers, flow)) is None:
                 return None
         finally:
             if issued is None:
-                tier.staging.give(staged)
-        tier.blocks.pin(slots)
+                release()
         self._being_read.add(key)
-        read = ShortRead(self._transfers, args, issued, partial(self._release, tier, slots, staged, key))
-        self._running.enter(read)
+        self._running.enter(read := ShortRead(self._transfers, args, issued.ended, release))
         try:
             count_use(self._tiers, args.chain, args.use, args.first, len(slots), plan)
-            result = await read.deliver(places, self._purges)
+            if (reason := await read.wait(self._purges)) is not None:
+                return Outcome.nothing(args, reason)
+            return _served(args, tier, sum(sizes)) if issued.copy_out(places) else None
         finally:
             self._running.leave(read)
             read.leave()
-        if isinstance(result, Reason):
-            return Outcome.nothing(args, result)
-        return _served(args, tier, sum(sizes)) if result else None
-
-    def _release(self, tier: Tier, slots: list[int], staged: Staged, key: Key) -> None:
-        assert tier.staging is not None
-        self._being_read.remove(key)
-        tier.staging.give(staged)
-        tier.blocks.unpin(slots)
 
 
 def _served(args: CallArgs, tier: Tier, size_bytes: int) -> Outcome:

@@ -37,17 +37,12 @@ class Codec:
 
     def __init__(self, copier: Copier, compression: Compression, key: bytes | None) -> None:
         self.compression, self.key = compression, key
-        self.why_not_packed: str | None = None
-        """Why the latest batch was not to be packed."""
         self._copier = copier
         self.is_native = HAS_XXH3 and (key is None or passes.HAS_AES)
 
-    def packs(self, contents: Contents, objection: str | None = None) -> bool:
-        """An `objection` is the tier's own reason not to."""
+    def packs(self, contents: Contents) -> bool:
         has_vectors = self.is_native and packing.VECTORS is not None
-        why_not = self.compression.why_not(contents.dtype, clock.now_s(), has_vectors=has_vectors) or objection
-        self.why_not_packed = why_not
-        return why_not is None
+        return self.compression.packs(contents.dtype, clock.now_s(), has_vectors=has_vectors)
 
     async def checksums(self, keys: Sequence[Key], blocks: HostBuffers, flow: Flow) -> list[int]:
         """Return the checksums of blocks that are stored as they are. A cancel waits for that."""
@@ -113,7 +108,7 @@ class Codec:
                     )
         return self._failures(offer.results, room, encoding)
 
-    def deliver(
+    def decode_at_once(
         self, seeds: Sequence[int], names: Iterable[Key], encoding: Encoding, room: HostBuffers, places: Places
     ) -> bool:
         """`decode` a short chain from its room to these places, on this thread. Return whether all of it is intact."""

@@ -252,7 +252,7 @@ class SharedTier(Tier):
             "servers": str(server.address),
             "cluster": server.client.is_cluster if server.client else None,
             "encrypted": self._payloads.codec.key is not None,
-            "why_not_packed": self._payloads.codec.why_not_packed,
+            "why_not_packed": self._payloads.codec.compression.why_not_packed,
             "in_service": server.in_service,
             "outages": server.outages,
             "primaries_down": len(server.primaries_down),

@@ -275,11 +275,11 @@ class OpenStore:
             close()
 
     def stats(self) -> dict[str, Any]:
-        layout = self.layout
+        layout, why_not_packed = self.layout, self._payloads.codec.compression.why_not_packed
         return {
             **self._io.stats(),
             "encrypted": self._files.key is not None,
-            "why_not_packed": self._payloads.codec.why_not_packed,
+            "why_not_packed": why_not_packed if layout.version > 1 else "the store is in format 1",
             "in_service": self.in_service,
             "outages": self.drive.outages,
             "erased_bytes": self._wiper.erased_bytes,

@@ -219,8 +219,12 @@ class Roster:
             transfer.cancel()
         if member.transfers:
             store.spawn(self._give_up_on_stuck(dict(member.transfers))).add_done_callback(log_task_failure)
-        if member.transfers and not store.drive.in_service and not store.drive.is_idle:
-            self.tier.staging = self._new_staging()  # the stuck batches keep theirs, and the other drives need some
+        # A short read is no part of a batch, and shows only on the link.
+        holds_staging = member.transfers or (self.members[1:] and member.links.read.link.in_flight_bytes)
+        if holds_staging and not store.drive.in_service and not store.drive.is_idle:
+            self.tier.staging = (
+                self._new_staging()
+            )  # the stuck reads and writes keep theirs, and the other drives need some
         self._unload(member)
         if why is not None:
             log.warning("The cache goes on without %s for now, because %s.", member.path, why)

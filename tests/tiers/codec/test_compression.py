@@ -186,3 +186,11 @@ async def test_the_shared_tier_packs_too_and_a_drive_takes_what_it_serves(valkey
         assert await hits(cache, KEYS, size) == 6 and await cache.flush() and tier(cache, "ssd")["saved_bytes"] > 0
     async with packing_cache(store, 24 * MIB) as cache:
         assert await hits(cache, KEYS, size) == 6
+
+
+async def test_the_reason_for_not_packing_is_that_of_the_latest_put_on_any_drive(tmp_path):
+    async with packing_cache([tmp_path / "a", tmp_path / "b"], 32 * MIB) as cache:
+        assert tier(cache, "ssd")["why_not_packed"] == "nothing has been put"
+        for number, dtype in enumerate(["bfloat16", "float16", "float16", "bfloat16", "bfloat16", "float16"]):
+            await cache.namespace(str(number), dtype=dtype).put(KEYS[:1], blocks_of(KEYS[:1]))
+            assert (tier(cache, "ssd")["why_not_packed"] is None) == (dtype == "bfloat16")

@@ -5,6 +5,7 @@ A read of whole blocks verifies each, and zeroes the buffer of one that fails, s
 
 import asyncio
 import errno
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -47,9 +48,8 @@ NARROWEST_BYTES = 4 << 20
 
 _MIN_COMMAND_BYTES = 2 << 20
 _COMMANDS_PER_WINDOW = 8
-_TAPERED_BYTES = (
-    2 * WIDEST_BYTES // _COMMANDS_PER_WINDOW
-)  # two commands, so that the drive has one while the next is issued
+# Two commands, so that the drive has one while the next is issued.
+_MIN_TAPERED_BYTES = 2 * WIDEST_BYTES // _COMMANDS_PER_WINDOW
 
 _REASONS = {errno.ENOSPC: Reason.FULL, errno.EDQUOT: Reason.FULL}
 
@@ -125,15 +125,16 @@ class SsdPayloads:
         encoding = Encoding(pick(extents.checksum, slots), [0] * len(slots)) if as_stored else self._encoding(slots)
         stored = stored_part(dest, encoding.savings)
         commands = self.plan([extents.runs_of(slots)], _padded(stored), self.reads)
-        flow.unread_bytes -= sum(asked.sizes)
+        flow.found_bytes += sum(asked.sizes)
         try:
             await Slices(self.reads, self.drive.read, commands, dest, flow, _tapered(commands, flow)).wait()
             self.meter.note_errors(commands)
             if failed := _faults(commands, stored.sizes, Reason.DAMAGED):
                 dest = dest.cut(0, len(slots))  # which withdraws an offer of delivery
             names = partial(map, blocks.table.original_key, slots)
-            seeds, has_any = blocks.table.folded(slots), len(failed) < len(slots)
-            damaged = await self.codec.decode(seeds, names, encoding, dest, flow) if has_any else []
+            damaged: list[int] = []
+            if len(failed) < len(slots):
+                damaged = await self.codec.decode(blocks.table.folded(slots), names, encoding, dest, flow)
         except (asyncio.CancelledError, Exception):
             if not dest.padded and any(command.done_bytes for command in commands):
                 zero(merge(dest.runs))  # a caller's own memory never keeps bytes that were not verified
@@ -154,7 +155,7 @@ class SsdPayloads:
         return faults
 
     def issue_read(self, slots: list[int], room: HostBuffers, flow: Flow) -> IssuedRead | None:
-        """Give the drive a read of placed blocks as one move, if the link lets that start at once."""
+        """Give the drive a read of placed, pinned blocks as one move, if the link lets that start at once."""
         # A lone read of a few MiB ends sooner on the loop. Several at once are better off on the threads.
         is_alone = not self.reads.link.in_flight_bytes
         if not (stays_on_the_loop(sum(room.sizes), flow.size_bytes) or (is_alone and self.codec.is_native)):
@@ -169,21 +170,18 @@ class SsdPayloads:
         except BaseException:
             self.reads.leave([turn])
             raise
-        seeds, names = table.folded(slots), list(map(table.original_key, slots)) if encoding.seals else ()
+        ended.add_done_callback(lambda _: self.reads.leave([turn]))
 
-        def end(_: object) -> None:
-            self.reads.leave([turn])
-            self.meter.note_errors(commands)
-
-        def deliver(onward: Places) -> bool:
+        def copy_out(onward: Places) -> bool:
             if sum([command.done_bytes for command in commands]) < size_bytes:
+                self.meter.note_errors(commands)
                 return False
-            if is_intact := self.codec.deliver(seeds, names, encoding, room, onward):
+            names = map(table.original_key, slots)
+            if is_intact := self.codec.decode_at_once(table.folded(slots), names, encoding, room, onward):
                 fill(extents.unchecked, slots, 0)
             return is_intact
 
-        ended.add_done_callback(end)
-        return IssuedRead(ended, deliver)
+        return IssuedRead(ended, copy_out)
 
     async def read_again(
         self, slots: Sequence[int], dest: HostBuffers, flow: Flow, faults: Faults, *, as_stored: bool = False
@@ -247,10 +245,11 @@ def _tapered(commands: list[Command], flow: Flow) -> Iterator[float]:
     Some drives, virtual ones above all, report all their commands at once. A get would then be left with a whole window
     to check, while the drive had nothing more to do for it.
     """
-    later_bytes = flow.unread_bytes + sum([command.size_bytes for command in commands])
+    later_bytes = flow.size_bytes - flow.found_bytes if flow.tapers else math.inf
+    later_bytes += sum([command.size_bytes for command in commands])
     for command in commands:
         later_bytes -= command.size_bytes
-        yield max(2 * later_bytes, _TAPERED_BYTES)
+        yield max(2 * later_bytes, _MIN_TAPERED_BYTES)
 
 
 def _faults(commands: list[Command], sizes: Sequence[int], if_cut_short: Reason) -> Faults:

@@ -55,7 +55,7 @@ class PutWriter:
 
     def _packs(self, contents: Contents) -> bool:
         """While a store is in format 1, a release that cannot unpack may have it open."""
-        return self._codec.packs(contents, None if self._extents.layout.version > 1 else "the store is in format 1")
+        return self._extents.layout.version > 1 and self._codec.packs(contents)
 
     async def _append(self, batch: AppendBatch, source: HostBuffers, origin: Origin, flow: Flow) -> Faults:
         by_stream = self._sort(origin, self._extents.blocks.policy.reused(batch.slots))
