@@ -16,6 +16,7 @@ from kvtier.engine.calls.prefixes import PrefixNotes
 from kvtier.engine.calls.promotion import Promotion
 from kvtier.engine.calls.put import Put
 from kvtier.engine.calls.read import JoinableReads
+from kvtier.engine.calls.running import RunningCalls
 from kvtier.engine.calls.short import ShortGets
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.discard import discard
@@ -40,7 +41,6 @@ from kvtier.engine.recording.recorder import Recorder
 from kvtier.engine.requests.context import Ready
 from kvtier.engine.requests.manager import RequestManager
 from kvtier.engine.requests.prefetch import Prefetcher
-from kvtier.engine.running import RunningCalls
 from kvtier.engine.scrubber import Scrubber
 from kvtier.engine.stats import Statistics
 from kvtier.errors import Reason

@@ -7,11 +7,11 @@ from functools import partial
 from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.engine.calls.get import Get
 from kvtier.engine.calls.long_loads import LoadTurn, LongLoads
+from kvtier.engine.calls.running import RunningCalls
 from kvtier.engine.calls.short import ShortGets
 from kvtier.engine.explain import Explainer
 from kvtier.engine.hybrid.restore import Restore
 from kvtier.engine.recompute import LoadEstimator
-from kvtier.engine.running import RunningCalls
 from kvtier.engine.stats import Statistics
 from kvtier.keys import Key
 from kvtier.metrics import CallCounters

@@ -7,12 +7,12 @@ fall short, this leaves the get to a `Get`.
 from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.engine.calls.pacing import BATCH_BLOCKS
 from kvtier.engine.calls.read import JoinableReads
+from kvtier.engine.calls.running import RunningCalls
 from kvtier.engine.calls.short_read import ShortRead
 from kvtier.engine.calls.transfers import Transfers
 from kvtier.engine.calls.uses import count_use
 from kvtier.engine.expiry import Expiry
 from kvtier.engine.purges import Purges
-from kvtier.engine.running import RunningCalls
 from kvtier.keys import Key
 from kvtier.memory.buffers import Buffers, HostBuffers, copy
 from kvtier.memory.relay import places_of
