@@ -7,13 +7,16 @@ import click
 import numpy as np
 from harness import row
 
+from kvtier.eviction import POLICIES
+from kvtier.eviction.learned.runs import SCALES
 from kvtier.tools.sim import compare
 from kvtier.tools.sim.compare import DEFAULT_SHARES, OPTIMUM
+from kvtier.tools.sim.replay import SimCache, SimMemory, replay
 from kvtier.tools.traces.generators import GENERATORS, generate
 from kvtier.tools.traces.reader import load
 
 PAPER_BLOCK_TOKENS, PAPER_CAPACITIES, PAPER_BATCHES = 16, (3125, 6250, 12_500, 18_750), (1, 2, 4, 8)
-PAPER_POLICIES = "lru", "dbl", "arc", "learned"
+PAPER_POLICIES = "lru", "dbl", "arc", "learned", "auto"
 
 
 @click.group(help=__doc__, context_settings={"show_default": True})
@@ -31,7 +34,7 @@ def gap(files, seed):
     for source in (*files, *(f"generated:{name}" for name in GENERATORS)):
         trace, runs, cpu_s = load(source, seed=seed), defaultdict(list), defaultdict(float)
         for share in DEFAULT_SHARES:
-            for policy in ("lru", "arc", "learned", OPTIMUM):
+            for policy in ("lru", "arc", "learned", "auto", OPTIMUM):
                 began = time.process_time()
                 runs[policy].append(compare.simulate(trace, policy, int(share * trace.unique_blocks)))
                 cpu_s[policy] += (time.process_time() - began) / len(DEFAULT_SHARES)
@@ -39,14 +42,33 @@ def gap(files, seed):
         shares = compare.gaps_closed([run for own in runs.values() for run in own])
         for policy, own in rates.items():
             closed[policy] += [shares[policy]] if policy in shares else []
-            margins[policy].append(min(own - rates["lru"]))
+            margins[policy].append(min(own - np.maximum(rates["lru"], rates["arc"])))
             share = f"{shares[policy]:.0%}" if policy in shares else ""
             row(trace.name, policy, *(f"{rate:.1f}" for rate in own), share, f"{cpu_s[policy]:.2f}")
-    for policy in ("arc", "learned"):
+    for policy in ("arc", "learned", "auto"):
         click.echo(
             f"{policy} closes {np.mean(closed[policy]):.1%} of the gap over {len(closed[policy])} traces, "
-            f"and at worst is {min(margins[policy]):+.2f} points from LRU."
+            f"and at worst is {min(margins[policy]):+.2f} points from the better of LRU and ARC."
         )
+
+
+@main.command()
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False))
+def sizes(files):
+    """How far `auto`'s estimates for other sizes are from replays at those sizes, in points."""
+    shares = [0.01 * 2**power for power in range(6)]
+    row("Trace", "Size", "Hit rate", *(f"At {scale:g} times" for scale in SCALES))
+    for source in (*files, "generated:document-qa"):
+        trace = load(source)
+        tiers = {share: SimMemory(int(share * trace.unique_blocks), POLICIES["auto"]) for share in shares}
+        rates = {
+            share: 100 * replay(trace, SimCache([tier])).sum() / len(trace.blocks) for share, tier in tiers.items()
+        }
+        for share, tier in tiers.items():
+            stats = tier.blocks.policy.stats()
+            estimates = {scale * share: 100 * stats[f"hits_at_{scale:g}x"] / stats["uses"] for scale in SCALES}
+            errors = (f"{rate - rates[size]:+.1f}" if size in rates else "" for size, rate in estimates.items())
+            row(trace.name, f"{share:.0%}", f"{rates[share]:.1f}", *errors)
 
 
 @main.command()

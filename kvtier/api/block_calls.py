@@ -188,9 +188,11 @@ class BlockCalls:
         """Count a lookup's misses, and record its prompt. With neither to do, skip the trip to the event loop."""
         engine = self._engine
         chain = self.chain_behind(prefix, names, tenant, True, is_put=False)[0] if engine.settings.trace else None
+        missed_keys = self.keys(names[len(names) - missed :], tenant_digest(tenant))
 
         def report() -> None:
             engine.statistics.gets.asked_blocks += missed
+            engine.statistics.misses.count(missed_keys)
             if chain is not None:
                 self._record_get(chain, len(chain.keys) - len(names), None)
 

@@ -67,8 +67,8 @@ class TokenSpan:
     too_short: bool
     """Whether the caller gave some tokens, but less than a whole chunk."""
     prompt: HashedPrompt
-    beyond_blocks: int = 0
-    """How many chunks were cut off the end of `chain` because they are known to miss."""
+    beyond_keys: Sequence[Key] = ()
+    """The chunks that were cut off the end of `chain` because they are known to miss."""
     by_layer: bool = False
     earlier_chunks: int = 0
     """For a put: how many chunks before `start` have had their rows stored, but not their windows."""
@@ -218,7 +218,7 @@ class KVCalls:
         return CallerStream.now(view.device if view else None, self._engine.gpus.hbm_device, after)
 
     def _args(self, span: TokenSpan, view: PartViews, stream: CallerStream) -> CallArgs:
-        beyond = Reason.MISS if span.beyond_blocks else None
+        beyond = Reason.MISS if span.beyond_keys else None
         return CallArgs(
             span.chain,
             span.start // self.chunk_tokens,
@@ -227,7 +227,7 @@ class KVCalls:
             span.zero_copy,
             span.prompt.usage,
             beyond,
-            span.beyond_blocks,
+            span.beyond_keys,
             gpu=stream.gpu,
         )
 
@@ -287,7 +287,5 @@ class KVCalls:
                 )
             view, stream = PartViews.of(out, self.layout, "out", writable=False), stream.again()
         left_s = None if span.timeout_s is None else span.timeout_s - (clock() - began_s)
-        span = replace(
-            span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s, beyond_blocks=max(len(keys) - held, 0)
-        )
+        span = replace(span, chain=replace(span.chain, keys=keys[:held]), timeout_s=left_s, beyond_keys=keys[held:])
         return await self._get(span, out, view, stream, reach)

@@ -41,12 +41,14 @@ class Loader:
         finally:
             self._estimator.forget(flow)
         self._statistics.count_hits(outcome, clock.now_s() - began_s)
+        if outcome.reason is not None:
+            self._statistics.misses.count_get(args, outcome)
         return outcome
 
     async def restore(self, restore: Restore, args: CallArgs, ends: Sequence[int], flow: Flow) -> Outcome:
         """Run a hybrid model's get, which may end at `ends`. Its loads share one flow, and count as one call."""
-        began_s, gets, counters = clock.now_s(), self._statistics.gets, CallCounters()
-        asked_blocks = max(len(args.chain.keys) - args.first, 0) + args.beyond_blocks
+        began_s, gets, counters, asked = clock.now_s(), self._statistics.gets, CallCounters(), args
+        asked_blocks = max(len(args.chain.keys) - args.first, 0) + len(args.beyond_keys)
         try:
             if ends:
                 checkpoint = restore.checkpoint(args, ends[-1])
@@ -58,6 +60,7 @@ class Loader:
             self._estimator.forget(flow)
         outcome.count(gets, asked_blocks - len(outcome.each))
         gets.zero_copy_fallbacks += counters.zero_copy_fallbacks
+        self._statistics.misses.count_get(asked, outcome, needs_checkpoint=True)
         self._statistics.count_hits(outcome, clock.now_s() - began_s)
         return outcome
 
@@ -72,7 +75,7 @@ class Loader:
                 await short.read(args, flow, plan, dest) if plan.needs_read else short.copy(args, flow, plan, dest)
             )
             if outcome is not None:
-                outcome.count(counters, args.beyond_blocks)
+                outcome.count(counters, len(args.beyond_keys))
                 self._explainer.note_get(args, outcome)
                 return outcome
             args = args.after(clock.now_s() - began_s)

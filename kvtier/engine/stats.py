@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kvtier.engine.calls.args import Outcome
+from kvtier.engine.misses import Misses
 from kvtier.memory.copier import Copier
 from kvtier.metrics import LATENCY_BOUNDS_S, CallCounters, Histogram
 from kvtier.settings import Settings
@@ -16,7 +17,8 @@ class Statistics:
 
     def __init__(self, settings: Settings, tiers: TierStack, copier: Copier) -> None:
         self.puts, self.gets = CallCounters(), CallCounters()
-        self._tiers, self._copier = tiers, copier
+        self.misses = Misses(tiers, settings.chunk_tokens)
+        self._tiers, self._copier, self._chunk_tokens = tiers, copier, settings.chunk_tokens
         self._latency = {source: Histogram() for source in (*settings.tier_names(), "recompute")}
 
     def count_hits(self, outcome: Outcome, seconds: float) -> None:
@@ -42,6 +44,11 @@ class Statistics:
             "tiers": by_tier,
             "put": asdict(self.puts),
             "get": asdict(self.gets),
+            "tokens": {
+                "asked": self.gets.asked_blocks * self._chunk_tokens,
+                "hit": self.gets.blocks * self._chunk_tokens,
+                "missed": self.misses.tokens.copy(),
+            },
             "latency": {"bounds_s": list(LATENCY_BOUNDS_S), "sources": latency},
             "links": {name: queue.stats() for name, queue in (self._copier.queues | link_queues(tiers)).items()},
             "staging": {

@@ -64,7 +64,7 @@ class Eviction(Protocol):
         """For each block, whether more than one request is known to have used it."""
 
     def stats(self) -> dict[str, int]:
-        """Sizes worth watching, in bytes."""
+        """Figures worth watching. Those that do not end in `_bytes` count blocks."""
 
 
 Policy = Callable[[int, EvictionView], Eviction]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtier.keys import Key
 
@@ -33,11 +34,11 @@ class MissCause(Enum):
     BUSY = "not_admitted", "was dropped, because {tier} was busy"
 
 
-_CAUSES = list(MissCause)
+CAUSES = list(MissCause)
 
 
 class History:
-    """A ring of the latest blocks that left a tier or were refused, nine bytes each. A lookup scans it.
+    """A ring of the latest blocks that left a tier or were refused, 13 bytes each.
 
     The ring takes all its memory at once. If it grew into it, that would look like a leak for days.
     """
@@ -45,6 +46,7 @@ class History:
     def __init__(self, tier_bytes: int) -> None:
         entries = min(max(tier_bytes // _TIER_BYTES_PER_ENTRY, _MIN_ENTRIES), _MAX_ENTRIES)
         self._fingerprints, self._causes = array("Q", [0]) * entries, bytearray(b"\0") * entries
+        self._places = np.full(entries, entries - 1, np.uint32)  # by fingerprint: where the latest such entry is
         self._next = 0
         self.complete = True
         """Whether nothing has been forgotten yet."""
@@ -56,17 +58,26 @@ class History:
                 self._next, self.complete = 0, False
             batch, fingerprints = fingerprints[: entries - self._next], fingerprints[entries - self._next :]
             where = slice(self._next, self._next + len(batch))
-            self._fingerprints[where] = array("Q", batch)
-            self._causes[where] = bytes([_CAUSES.index(cause)]) * len(batch)
+            self._fingerprints[where] = noted = array("Q", batch)
+            self._places[np.frombuffer(noted, np.uint64) % entries] = np.arange(where.start, where.stop)
+            self._causes[where] = bytes([CAUSES.index(cause)]) * len(batch)
             self._next = where.stop
 
     def note_keys(self, keys: Sequence[Key], cause: MissCause) -> None:
         self.note([_fingerprint(key) for key in keys], cause)
 
+    def causes(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.uint8]:
+        """Return 1 more than each block's cause's place in `CAUSES`, or 0. It is quick, and misses some old ones."""
+        places = self._places[fingerprints % len(self._places)]
+        is_noted = np.frombuffer(self._fingerprints, np.uint64)[places] == fingerprints
+        found: NDArray[np.uint8] = (np.frombuffer(self._causes, np.uint8)[places] + 1) * is_noted
+        return found
+
     def latest(self, key: Key) -> MissCause | None:
+        """Scan the whole ring."""
         noted = np.frombuffer(self._fingerprints, np.uint64)[: self._next if self.complete else None]
         found = np.flatnonzero(noted == np.uint64(_fingerprint(key))).tolist()
-        return _CAUSES[self._causes[max(found, key=lambda at: (at < self._next, at))]] if found else None
+        return CAUSES[self._causes[max(found, key=lambda at: (at < self._next, at))]] if found else None
 
 
 def _fingerprint(key: Key) -> int:

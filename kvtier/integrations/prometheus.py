@@ -19,8 +19,8 @@ except ImportError as error:
 __all__ = ["Collector"]
 
 _OWN_LABELS = (
-    *("call", "direction", "drive", "error", "handle", "kind", "le", "length"),
-    *("link", "list", "reason", "sign", "source", "state", "tier"),
+    *("call", "cause", "direction", "drive", "error", "handle", "kind", "le", "length"),
+    *("link", "list", "policy", "reason", "sign", "size", "source", "state", "tier"),
 )
 _PRESSURE_SIGNS = "cgroup", "ram", "swap", "psi"  # each has a series, whether or not this machine has its reading
 
@@ -52,10 +52,12 @@ def _classes(stats: _Stats) -> _Rows:
             yield {"link": name, "length": row["length"], "kind": row["kind"]}, row
 
 
-def _arc(stats: _Stats) -> _Rows:
+def _eviction(stats: _Stats, needed: str, pattern: str) -> _Rows:
+    """Yield the figures of each policy that has the `needed` one. `found` has those whose names fit a pattern."""
     for labels, tier in _by("tier", stats["tiers"]):
-        if "t1_bytes" in (arc := tier["eviction"]):
-            yield labels, {"lists": {name: arc[f"{name}_bytes"] for name in ("t1", "t2", "b1", "b2")}, **arc}
+        if needed in (own := tier["eviction"]):
+            matches = (re.fullmatch(pattern, name) for name in own)
+            yield labels, own | {"found": {match[1]: own[match[0]] for match in matches if match}}
 
 
 def _pressure(stats: _Stats) -> _Rows:
@@ -79,6 +81,14 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
     (
         lambda stats: [({}, stats["get"])],
         {"declined_load_blocks_total": ("declined_blocks", "Cached blocks that were quicker to recompute.")},
+    ),
+    (
+        lambda stats: [({}, stats["tokens"])],
+        {
+            "asked_tokens_total": ("asked", "Tokens in the whole chunks that gets asked for."),
+            "hit_tokens_total": ("hit", "Those that were loaded."),
+            "missed_tokens_total": ("missed by cause", "The others."),
+        },
     ),
     (
         lambda stats: _by("tier", stats["tiers"]),
@@ -107,9 +117,24 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         {"tier_pinned_bytes": ("pinned_bytes", "RAM that a GPU's driver has pinned for its copies.")},
     ),
     (
-        _arc,
+        lambda stats: _eviction(stats, "uses", r"hits_at_(.+)x"),
         {
-            "arc_list_bytes": ("lists by list", "The sizes of ARC's four lists."),
+            "tier_uses_total": ("uses", "Blocks that were hit or stored in the tier, by any process."),
+            "estimated_hits_total": ("found by size", "How many of those would have hit at so many times its size."),
+        },
+    ),
+    (
+        lambda stats: _eviction(stats, "arc_leads", r"(.+)_missed_bytes"),
+        {"policy_missed_bytes_total": ("found by policy", "What the tier would have missed under this policy alone.")},
+    ),
+    (
+        lambda stats: _eviction(stats, "arc_leads", r"(.+)_leads"),
+        {"policy_leads": ("found by policy", "1 for the policy that the tier follows now.")},
+    ),
+    (
+        lambda stats: _eviction(stats, "t1_bytes", r"([tb][12])_bytes"),
+        {
+            "arc_list_bytes": ("found by list", "The sizes of ARC's four lists."),
             "arc_target_bytes": ("t1_target_bytes", "The size that ARC wants for t1."),
         },
     ),

@@ -254,7 +254,7 @@ class Settings(BaseSettings):
     enabled: bool = True
     """When off, every get is a miss and every put does nothing. No memory is taken, and no store is opened."""
     chunk_tokens: Count = Field(default=256, ge=1)
-    eviction: Annotated[Literal["arc", "lru", "learned"], Folded] = "arc"
+    eviction: Annotated[Literal["auto", "arc", "lru", "learned"], Folded] = "arc"
     compression: Annotated[Literal["auto", "on", "off"], Folded, OnOrOff] = "auto"
     """Whether bfloat16 blocks are packed, without loss, on flash and in the shared tier."""
     hbm: HbmSettings | None = None

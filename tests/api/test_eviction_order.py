@@ -6,7 +6,7 @@ from kvtier import EvictionOrder, KVTierError
 from kvtier.tools.sim import compare
 from kvtier.tools.traces.generators import generate
 
-each_policy = pytest.mark.parametrize("policy", ["lru", "arc", "learned"])
+each_policy = pytest.mark.parametrize("policy", ["lru", "arc", "learned", "auto"])
 
 
 @each_policy
@@ -116,7 +116,7 @@ def test_the_memory_of_evicted_keys_is_bounded(policy):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda order: EvictionOrder("fifo", 1), "one of 'arc', 'lru', 'learned', not 'fifo'"),
+        (lambda order: EvictionOrder("fifo", 1), "one of 'auto', 'arc', 'lru', 'learned', not 'fifo'"),
         (lambda order: EvictionOrder("arc", -1), "capacity must be a whole number"),
         (lambda order: order.evict(0.5), "size must be a whole number"),
         (lambda order: order.use("cd", sizes=[1]), "1 entries for 2 keys"),

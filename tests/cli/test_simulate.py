@@ -27,6 +27,7 @@ def test_all_policies_are_compared_and_plotted(tmp_path):
         "Blocks",
         "lru",
         "dbl",
+        "auto",
         "arc",
         "learned",
         "optimum",

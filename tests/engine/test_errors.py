@@ -255,7 +255,7 @@ async def test_an_exception_in_a_copy_from_hbm_to_host_fails_the_next_flush(monk
 
 @pytest.mark.parametrize("chained", [False, True])
 @pytest.mark.parametrize("tiers", TIERS)
-@pytest.mark.parametrize("eviction", ["arc", "learned"])
+@pytest.mark.parametrize("eviction", ["arc", "learned", "auto"])
 async def test_one_key_twice_in_a_batch_is_stored_once_and_fills_each_buffer(store, tiers, eviction, chained):
     a, b, c = chain("a", 3)
     async with ssd_cache(store, eviction=eviction, **TIERS[tiers]) as cache:

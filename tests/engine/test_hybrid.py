@@ -360,7 +360,7 @@ async def test_racing_conversations_in_small_tiers_never_get_a_wrong_byte(seed, 
             else:
                 await cache.purge(prefix=tokens, start=chance.randrange(5) * CHUNK)
 
-    tiers = {"host": {"capacity": 256 * KIB}, "eviction": ["lru", "arc", "learned"][seed % 3]}
+    tiers = {"host": {"capacity": 256 * KIB}, "eviction": ["auto", "lru", "arc", "learned"][seed % 4]}
     for _ in range(2):
         async with on_flash(model, store, {"capacity": 2 * MIB}, **tiers) as cache:
             await asyncio.gather(*(client(cache) for _ in range(3)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvtier.eviction import POLICIES
-from kvtier.eviction.learned import ranking, runs
+from kvtier.eviction.learned import runs
 from kvtier.eviction.learned.hazards import HazardModel, Waits
 from kvtier.keys import NO_KEY
 from kvtier.tools.sim import compare
@@ -64,7 +64,7 @@ def test_a_score_is_hits_for_the_room_and_time_that_they_take():
     """Half of kind 0 come back at age 100, and the rest are forgotten at 1,000. Kind 1 never comes back."""
     model, zeros = HazardModel([(1,), (1,)]), np.zeros(4000, np.int64)
     kinds, reused = np.arange(4000) % 2, (np.arange(4000) % 4 == 0).astype(int)
-    model.fit(Waits(kinds, zeros, np.where(reused, 100, 1000), zeros + 1, zeros + 1, reused), 1)
+    list(model.fit(Waits(kinds, zeros, np.where(reused, 100, 1000), zeros + 1, zeros + 1, reused), 1))
     assert model.score(0, 0) == pytest.approx(0.5 / 100, rel=0.2)
     assert model.score(0, 50) == pytest.approx(0.5 / 50, rel=0.3)
     assert max(model.score(0, 300), model.score(1, 0)) < model.score(0, 0) / 20
@@ -82,8 +82,7 @@ def test_memory_stops_growing():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_free_block_can_be_found_among_pinned_ones_and_past_one_window(seed, monkeypatch):
-    for module in (runs, ranking):
-        monkeypatch.setattr(module, "WINDOW", 4)
+    monkeypatch.setattr(runs, "WINDOW", 4)
     choose, blocks, pinned = Random(seed), new_index(40, "learned"), []
     for number in range(300):
         room = 40 - len(set(pinned))

@@ -57,7 +57,7 @@ def test_the_index_does_not_grow_under_churn(eviction):
         put(blocks, keys, [1] * 5)
         blocks.touch(blocks.stored(keys[: number % 6]))
     assert blocks.stored_count == 50
-    assert len(blocks.table) <= (250 if eviction == "learned" else 100)
+    assert len(blocks.table) <= (250 if eviction == "learned" else 350 if eviction == "auto" else 100)
 
 
 def test_callers_keys_cannot_tie_the_tree_in_a_loop():

@@ -78,7 +78,11 @@ def scraped(tmp_path, store, valkey):
     """Yield a cache, its registry, and a way to query the Prometheus that scrapes it."""
     ssd = {"path": store, "capacity": 16 * MIB, "write_budget_per_day": "1GiB"}
     settings = kvtier.Settings(
-        hbm={"capacity": 65536, "device": "cpu"}, host={"capacity": MIB}, ssd=ssd, shared={"url": valkey.url}
+        hbm={"capacity": 65536, "device": "cpu"},
+        host={"capacity": MIB},
+        ssd=ssd,
+        shared={"url": valkey.url},
+        eviction="auto",
     )
     with kvtier.BlockingBlockCache("test", settings) as cache, socket.socket() as probe:
         registry = CollectorRegistry()
@@ -118,6 +122,7 @@ def test_every_query_finds_data_in_a_live_scrape(scraped):
             request.report_prefill(2048, 1.0)
         for earlier in (turn, turn - 3, turn - 12):
             cache.get(chain(earlier, 8), empties(8))
+        cache.get([*keys, b"never stored"], empties(9))
         time.sleep(0.05)
         with suppress(OSError):  # not listening yet
             scrapes = query("count_over_time(kvtier_overload_level[1m])")
@@ -131,4 +136,5 @@ def test_every_query_finds_data_in_a_live_scrape(scraped):
         found[rule["alert"]] = query(rule["expr"].rsplit(maxsplit=2)[0])
     assert [name for name, values in found.items() if not any(value >= 0 for value in values)] == []
     assert 0.7 < sum(found["Hit rate by tier", "A"]) < 1.01
+    assert sum(found[title := "Tokens hit, and missed by cause", "A"] + found[title, "B"]) == pytest.approx(1)
     assert not query("kvtier_no_such_metric")

@@ -1,11 +1,12 @@
 """What the public classes pass to the engine, and what they get back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from kvtier.engine.calls.layered import LayeredCopy
 from kvtier.errors import Reason
-from kvtier.keys import Chain, SideChain
+from kvtier.keys import Chain, Key, SideChain
 from kvtier.memory.buffers import Buffers
 from kvtier.metrics import CallCounters
 from kvtier.transfer.flow import Label
@@ -39,8 +40,8 @@ class CallArgs:
     use: RequestUsage | None = None
     beyond: Reason | None = None
     """Why the chain is shorter than the caller's was."""
-    beyond_blocks: int = 0
-    """By how much it is shorter."""
+    beyond_keys: Sequence[Key] = ()
+    """The keys that were cut off."""
     label: Label | None = None
     """For side blocks, the label of their request. They have no `use`, which counts by position in the chain."""
     gpu: "Gpu | None" = None
@@ -55,11 +56,11 @@ class CallArgs:
 
     def up_to(self, stop: int) -> "CallArgs":
         """Return the arguments without the blocks from `stop` on, which then count as misses."""
-        if (cut := len(self.chain.keys) - stop) <= 0:
+        if stop >= len(self.chain.keys):
             return self
         buffers = self.buffers and self.buffers.cut(0, stop - self.first)
-        chain, beyond_blocks = replace(self.chain, keys=self.chain.keys[:stop]), self.beyond_blocks + cut
-        return replace(self, chain=chain, buffers=buffers, beyond=Reason.MISS, beyond_blocks=beyond_blocks)
+        chain, cut = replace(self.chain, keys=self.chain.keys[:stop]), [*self.chain.keys[stop:], *self.beyond_keys]
+        return replace(self, chain=chain, buffers=buffers, beyond=Reason.MISS, beyond_keys=cut)
 
     def for_sides(self, chain: SideChain, buffers: Buffers, first: int = 0) -> "CallArgs":
         """Return the arguments for the side blocks of this call."""

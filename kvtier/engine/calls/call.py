@@ -59,7 +59,7 @@ class Call(ABC):
         self.settings, self.tiers, self.transfers = settings, tiers, transfers
         self.expiry, self._purges, self.flow = expiry, purges, flow
         self.chain, self.first, self.use, self.timeout_s = args.chain, args.first, args.use, args.timeout_s
-        self.beyond, self._beyond_blocks = args.beyond, args.beyond_blocks
+        self.beyond, self._beyond_blocks = args.beyond, len(args.beyond_keys)
         self._buffers, self.zero_copy = args.buffers, args.zero_copy
         self.waits_when_busy = settings.transfer.when_busy == "wait"
         self.batches: list[Batch] = []

@@ -5,7 +5,7 @@ the simulator and the cache decide alike. docs/eviction.md has the method and it
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from kvtier.columns import having, lacking, pick
@@ -14,6 +14,7 @@ from kvtier.eviction.learned.hazards import HazardModel
 from kvtier.eviction.learned.kinds import SHAPES, TreeWalk
 from kvtier.eviction.learned.ranking import Ranking
 from kvtier.eviction.learned.runs import Runs
+from kvtier.eviction.learned.sizes import SizeEstimates
 from kvtier.eviction.queues import OUT, Queues, route
 
 _RESIDENT, _EVICTED = 1, 2
@@ -23,7 +24,7 @@ _HISTORY = 4  # times the capacity
 _MAX_HISTORY_BLOCKS = 1 << 20  # unless the tier itself holds more
 _MAX_OPEN_WALKS = 1024
 _SAME_AGE = 16  # requests
-_MIN_FIT_EVERY, _MAX_FIT_EVERY = 16, 192  # requests
+_MIN_FIT_EVERY, _MAX_FIT_EVERY = 24, 192  # requests. A fit has fewer steps than that
 
 
 class Learned:
@@ -32,10 +33,11 @@ class Learned:
     def __init__(self, capacity_bytes: int, view: EvictionView) -> None:
         self._capacity_bytes, self._view = capacity_bytes, view
         self._queues, self._runs, self._model = Queues(), Runs(), HazardModel(SHAPES)
-        self._ranking = Ranking(self._runs, self._model)
+        self._ranking, self._sizes = Ranking(self._runs, self._model), SizeEstimates(self._runs, self._model)
         self.remembered = self._queues.where
         self._walks: dict[int, TreeWalk] = {}  # by the last slot that each has reached
         self._fit_at = _MIN_FIT_EVERY
+        self._fitting: Iterator[None] = iter(())  # each request takes it one step further
 
     def grow(self, extra: int) -> None:
         self._queues.grow(extra)
@@ -89,6 +91,7 @@ class Learned:
             runs.move(piece, source, run)
             runs.gap[run] = gap
         self._ranking.offer(walk.label(runs))
+        self._sizes.note_uses(len(slots), self._capacity_bytes, sum(self._queues.total))
 
     def renew(self, slots: Sequence[int]) -> None:
         """Ages count from a request's arrival. How long requests run is part of what is learned."""
@@ -111,7 +114,7 @@ class Learned:
         return [uses > 1 for uses in pick(self._runs.uses, pick(self._runs.of, slots))]
 
     def stats(self) -> dict[str, int]:
-        return {"history_bytes": self._queues.total[_EVICTED]}
+        return {"history_bytes": self._queues.total[_EVICTED]} | self._sizes.stats()
 
     def _walk(self, slots: Sequence[int]) -> TreeWalk:
         """Return a batch's walk. A batch that starts where an earlier one ended continues that one's walk."""
@@ -119,8 +122,9 @@ class Learned:
         if (walk := walks.pop(self._view.parents[slots[0]], None)) is None:
             walk = TreeWalk()
             runs.now += 1
+            next(self._fitting, None)
             if runs.now >= self._fit_at:
-                self._model.fit(runs.waits(), runs.now)
+                self._fitting = self._model.fit(runs.waits(), runs.now)
                 self._fit_at += min(max(runs.now // 4, _MIN_FIT_EVERY), _MAX_FIT_EVERY)
         walks[slots[-1]] = walk
         if len(walks) > _MAX_OPEN_WALKS:

@@ -7,7 +7,7 @@ any horizon.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -24,8 +24,9 @@ _LAST_PLACE = _BINS - 1.001
 _WIDTHS = np.diff(2 ** (np.arange(_BINS + 1) / _BINS_PER_DOUBLING)).astype(np.float32)[:, None]
 
 _HALF_LIFE = 8000  # requests
+_SCORING_STEPS = 2
 _FIRST_HAZARD = 0.05  # the same in every bin is LRU
-_CURVE_PRIOR, _FACTOR_PRIOR = 2.0, 8.0  # how many runs, and reuses, the default is worth
+_CURVE_PRIOR, _FACTOR_PRIOR = 2.0, 4.0  # how many runs, and reuses, the default is worth
 _NEARNESS = (np.exp(-0.2 * np.subtract.outer(np.arange(_BINS), np.arange(_BINS)) ** 2) + 0.02).astype(np.float32)
 """How much what happens at one age says of a factor at another."""
 
@@ -62,16 +63,25 @@ class HazardModel:
         scores: NDArray[np.float64] = young + (old - young) * (places - bins)
         return scores
 
-    def fit(self, waits: Waits, now: int) -> None:
+    def fit(self, waits: Waits, now: int) -> Iterator[None]:
+        """Yield between the steps, each of which is short enough for an event loop. The scores change at the last."""
+        yield
         kept, self._fitted_at = 0.5 ** ((now - self._fitted_at) / _HALF_LIFE), now
         self._reuses *= kept
         self._waited *= kept
         if len(waits.kind):
-            self._count(waits)
-        hazards = [family.fit(self._reuses[kinds], self._waited[kinds]) for kinds, family in self._families]
-        self._scores = _scores(np.concatenate(hazards))
+            yield from self._count(waits)
+        yield
+        hazards = []
+        for kinds, family in self._families:
+            hazards.append((yield from family.fit(self._reuses[kinds], self._waited[kinds])))
+        scores = []
+        for part in np.array_split(np.concatenate(hazards), _SCORING_STEPS):
+            yield
+            scores.append(_scores(part))
+        self._scores = np.concatenate(scores)
 
-    def _count(self, waits: Waits) -> None:
+    def _count(self, waits: Waits) -> Iterator[None]:
         """A long run is more evidence than a short one, but not in proportion, since its blocks go together."""
         roots = np.sqrt(waits.size)
         weights = waits.blocks / roots / roots.mean()
@@ -79,6 +89,7 @@ class HazardModel:
         bins, signed = places.astype(int), np.concatenate((weights, -weights))
         cells = np.tile(waits.kind, 2) * _BINS + bins
         ends, within = (self._sum(cells, each) for each in (signed, signed * (places - bins)))
+        yield
         self._waited += np.maximum(within - ends.cumsum(axis=1), 0)
         self._reuses += self._sum(cells[: len(weights)], weights * waits.reused)
 
@@ -94,7 +105,7 @@ class _Family:
         alone = np.where(np.eye(len(shape), dtype=bool), shape, 1)  # each feature's axis, with the others at 1
         self._factors = [np.ones((*axes, _BINS), np.float32) for axes in alone]
 
-    def fit(self, reuses: Table, waited: Table) -> Table:
+    def fit(self, reuses: Table, waited: Table) -> Generator[None, None, Table]:
         """Do one sweep of iterative scaling, from the last fit. A bin without evidence is like the one before it."""
         reuses, waited = reuses.reshape(*self._shape, _BINS), waited.reshape(*self._shape, _BINS)
         axes, curve = tuple(range(len(self._shape))), [_FIRST_HAZARD]
@@ -103,6 +114,7 @@ class _Family:
             curve.append((seen + _CURVE_PRIOR * curve[-1] + 1e-4) / (time + _CURVE_PRIOR))
         hazards *= np.array(curve[1:], np.float32)
         for axis, factor in enumerate(self._factors):
+            yield
             others = axes[:axis] + axes[axis + 1 :]
             seen, expected = reuses.sum(others), (waited * hazards).sum(others) / factor.reshape(-1, _BINS)
             fitted = (_smooth(seen) + _FACTOR_PRIOR) / (_smooth(expected) + _FACTOR_PRIOR)

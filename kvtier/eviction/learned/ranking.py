@@ -5,13 +5,15 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kvtier.columns import Numbers
 from kvtier.eviction.learned.hazards import HazardModel
-from kvtier.eviction.learned.runs import WINDOW, Runs, view
+from kvtier.eviction.learned.runs import Runs, view
 
 _RANKINGS_PER_TURNOVER = 32
 _MIN_CANDIDATES, _CANDIDATE_SHARE = 16, 8
-_OLDEST_DISCOUNT = 0.65
+_OLDEST_DISCOUNT = 0.85
 """Scales the oldest run's score, and fades out over the older half. Where scores differ only by chance, that is LRU."""
 
 
@@ -23,7 +25,7 @@ class Ranking:
         self._heap: list[tuple[float, int, int, int]] = []  # score, birth, kind, run
         self._bar = -math.inf  # the heap has every ready run that scores less
         self._offered: set[int] = set()
-        self._due = self._scanned = 0
+        self._due = self._scans = 0
 
     def offer(self, runs: Iterable[int]) -> None:
         """Learn that these runs may now have an evictable block, or another kind."""
@@ -52,21 +54,26 @@ class Ranking:
         return 0
 
     def _rank(self) -> bool:
-        """Fill the heap. If there are very many runs, only those in the next window are ranked."""
+        """Fill the heap. If there are very many runs, only a sample is ranked."""
         runs = self._runs
-        for _ in range(0, len(runs), WINDOW):
-            first = self._scanned if self._scanned < len(runs) else 0
-            self._scanned = first + WINDOW
-            if len(ready := first + np.flatnonzero(np.frombuffer(runs.ready, bool)[first : self._scanned])):
+        for _ in range(runs.samples):
+            self._scans += 1
+            if len(ready := runs.sample(np.frombuffer(runs.ready, np.uint8), self._scans)):
                 break
         else:
             return False
         born, kinds = view(runs.born)[ready], view(runs.kind)[ready]
-        scores = self._model.scores(kinds, runs.now - born)
-        oldest = np.argsort(born, kind="stable")[: len(ready) // 2 + 1]
-        scores[oldest] *= np.linspace(_OLDEST_DISCOUNT, 1, len(oldest), endpoint=False)
+        scores = scores_of(runs, self._model, ready)
         lowest = np.argsort(scores)[: max(len(ready) // _CANDIDATE_SHARE, _MIN_CANDIDATES)]
         self._heap[:] = sorted(zip(*(each[lowest].tolist() for each in (scores, born, kinds, ready)), strict=True))
-        self._bar = self._heap[-1][0] if len(lowest) < len(ready) or len(runs) > WINDOW else math.inf
+        self._bar = self._heap[-1][0] if len(lowest) < len(ready) or runs.samples > 1 else math.inf
         self._due = runs.now + max(len(ready) // _RANKINGS_PER_TURNOVER, 2)
         return True
+
+
+def scores_of(runs: Runs, model: HazardModel, among: Numbers) -> NDArray[np.float64]:
+    born = view(runs.born)[among]
+    scores = model.scores(view(runs.kind)[among], runs.now - born)
+    oldest = np.argsort(born, kind="stable")[: len(among) // 2 + 1]
+    scores[oldest] *= _OLDEST_DISCOUNT + np.arange(len(oldest)) * ((1 - _OLDEST_DISCOUNT) / len(oldest))
+    return scores

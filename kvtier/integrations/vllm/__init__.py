@@ -6,8 +6,10 @@ from typing import Any
 _MODULES = {
     "KVTier": "tier",
     "OffloadingConnector": "connector",
+    "AutoScheduler": "eviction.schedulers",
     "ArcScheduler": "eviction.schedulers",
     "LearnedScheduler": "eviction.schedulers",
+    "AutoCachePolicy": "eviction.ram_tier",
     "ArcCachePolicy": "eviction.ram_tier",
     "LearnedCachePolicy": "eviction.ram_tier",
 }

@@ -15,7 +15,13 @@ from kvtier.integrations.vllm.eviction.gpu_pool import PoolEviction
 
 init_none_hash(sha256)
 _SAMPLING = SamplingParams(max_tokens=1 << 20)
-RAM_POLICIES = {"arc": "ArcCachePolicy", "learned": "LearnedCachePolicy", "lru": "lru", "vllm-arc": "arc"}
+RAM_POLICIES = {
+    "auto": "AutoCachePolicy",
+    "arc": "ArcCachePolicy",
+    "learned": "LearnedCachePolicy",
+    "lru": "lru",
+    "vllm-arc": "arc",
+}
 
 
 def full(page):

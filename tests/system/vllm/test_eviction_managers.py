@@ -19,7 +19,7 @@ from tests.system.vllm import cache_managers as managers
 from tests.system.vllm.cache_managers import full, state, window
 
 pytestmark = pytest.mark.vllm
-each_policy = pytest.mark.parametrize("policy", ["arc", "learned"])
+each_policy = pytest.mark.parametrize("policy", ["arc", "learned", "auto"])
 
 MODELS = {
     "full": ([full(4)], {}),

@@ -112,7 +112,7 @@ async def test_the_cpu_is_measured_even_if_some_blocks_stay_raw(store, monkeypat
     assert noted == [6 * SIZE, 4 * SIZE]
 
 
-@pytest.mark.parametrize(("eviction", "share"), [("arc", 1), ("lru", 0.7), ("learned", 1)])
+@pytest.mark.parametrize(("eviction", "share"), [("arc", 1), ("lru", 0.7), ("learned", 1), ("auto", 1)])
 async def test_capacity_and_quotas_count_stored_bytes_also_after_reclaim(tmpfs, eviction, share):
     live = {}
     for compression in ("on", "off"):

@@ -47,7 +47,7 @@ async def test_a_block_that_all_put_at_once_is_written_once(tmpfs):
         assert sum(tier(cache, "host")["writes"] for cache in caches) == 8
 
 
-@pytest.mark.parametrize("eviction", ["arc", "lru", "learned"])
+@pytest.mark.parametrize("eviction", ["arc", "lru", "learned", "auto"])
 async def test_a_hit_in_one_cache_counts_for_eviction_in_all(tmpfs, eviction):
     async with pool_cache(tmpfs, eviction=eviction) as reader, pool_cache(tmpfs, eviction=eviction) as writer:
         await put(writer, A), await put(writer, B)
@@ -244,7 +244,7 @@ async def test_a_hybrid_models_checkpoints_are_shared(tmpfs):
         audit(one), audit(other)
 
 
-@pytest.mark.parametrize(("seed", "eviction"), [*enumerate(["arc", "lru", "learned"])])
+@pytest.mark.parametrize(("seed", "eviction"), [*enumerate(["arc", "lru", "learned", "auto"])])
 async def test_random_calls_from_three_caches_give_right_bytes_and_leak_nothing(tmpfs, seed, eviction):
     rng = random.Random(seed)
 

@@ -321,7 +321,7 @@ def _settings(random, directory):
     return {
         "ssd": _ssd_settings(random, directory),
         "host": _host_settings(random, directory),
-        "eviction": random.choice(["arc", "arc", "lru", "learned"]),
+        "eviction": random.choice(["arc", "arc", "auto", "lru", "learned"]),
         "compression": random.choice(["off", "off", "on"]),
         "transfer": {"timeout": 2, "when_busy": random.choice(["wait", "wait", "drop"])},
         "quota": {"tenant_share": random.choice([1, 1, 1, 0.4])},

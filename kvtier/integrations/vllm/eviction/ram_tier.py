@@ -103,6 +103,12 @@ class _RamTierPolicy(CachePolicy):  # type: ignore[misc]
         return [*keys, *islice(leased, count - len(keys))]
 
 
+class AutoCachePolicy(_RamTierPolicy):
+    """The `auto` policy for vLLM's RAM tier."""
+
+    policy = "auto"
+
+
 class ArcCachePolicy(_RamTierPolicy):
     """The `arc` policy for vLLM's RAM tier."""
 

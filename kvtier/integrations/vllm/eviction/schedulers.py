@@ -49,6 +49,12 @@ def _order_the_ram_tier(transfer: Any, policy: str) -> None:
         )
 
 
+class AutoScheduler(_PolicyScheduler):
+    """vLLM's scheduler, with the `auto` policy in its block pool."""
+
+    policy = "auto"
+
+
 class ArcScheduler(_PolicyScheduler):
     """vLLM's scheduler, with the `arc` policy in its block pool."""
 
