@@ -6,6 +6,7 @@ equal sizes and one block at a time, this is the published algorithm exactly.
 """
 
 import math
+import struct
 from collections.abc import Sequence
 from itertools import compress
 
@@ -15,6 +16,7 @@ from kvtier.eviction.queues import OUT, SAME, Queues, route
 
 _T1, _T2, _B1, _B2 = 1, 2, 3, 4
 _INSERTED, _USED, _EVICTED = route({0: _T1}, _T2), route({}, _T2), route({_T1: _B1, _T2: _B2})
+_LESSONS = struct.Struct("<d")  # T1's target, as a share of the capacity
 
 
 class Arc:
@@ -81,6 +83,13 @@ class Arc:
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         return [queue == _T2 for queue in pick(self._queues.where, slots)]
+
+    def lessons(self) -> bytes:
+        return _LESSONS.pack(self._target / max(self._capacity, 1))
+
+    def recall(self, lessons: bytes) -> None:
+        if len(lessons) == _LESSONS.size and 0 <= (share := _LESSONS.unpack(lessons)[0]) <= 1:
+            self._target = share * self._capacity
 
     def stats(self) -> dict[str, int]:
         total = self._queues.total

@@ -63,6 +63,12 @@ class Eviction(Protocol):
     def reused(self, slots: Sequence[int]) -> list[bool]:
         """For each block, whether more than one request is known to have used it."""
 
+    def lessons(self) -> bytes:
+        """Return what has been learned of the traffic, apart from any block."""
+
+    def recall(self, lessons: bytes) -> None:
+        """Take up an earlier process's lessons, once the blocks are in. Ignore those of another policy or version."""
+
     def stats(self) -> dict[str, int]:
         """Figures worth watching. Those that do not end in `_bytes` count blocks."""
 

@@ -52,5 +52,11 @@ class Lru:
         """LRU keeps no count."""
         return [False] * len(slots)
 
+    def lessons(self) -> bytes:
+        return b""
+
+    def recall(self, lessons: bytes) -> None:
+        """LRU learns nothing."""
+
     def stats(self) -> dict[str, int]:
         return {}

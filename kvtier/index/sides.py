@@ -135,6 +135,12 @@ class SideOrder:
     def reused(self, slots: Sequence[int]) -> list[bool]:
         return self._policy.reused(slots)
 
+    def lessons(self) -> bytes:
+        return self._policy.lessons()
+
+    def recall(self, lessons: bytes) -> None:
+        self._policy.recall(lessons)
+
     def stats(self) -> dict[str, int]:
         own = {"spare_bytes": self._spares.total[_QUEUED], "spare_target_bytes": self.share.size_bytes}
         return self._policy.stats() | own

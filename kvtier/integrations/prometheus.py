@@ -19,8 +19,9 @@ except ImportError as error:
 __all__ = ["Collector"]
 
 _OWN_LABELS = (
-    *("call", "cause", "direction", "drive", "error", "handle", "kind", "le", "length"),
-    *("link", "list", "policy", "reason", "sign", "size", "source", "state", "tier"),
+    *("eviction_policy", "miss_cause", "size_factor"),
+    *("call", "direction", "drive", "error", "handle", "kind", "le", "length"),
+    *("link", "list", "reason", "sign", "source", "state", "tier"),
 )
 _PRESSURE_SIGNS = "cgroup", "ram", "swap", "psi"  # each has a series, whether or not this machine has its reading
 
@@ -87,7 +88,7 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         {
             "asked_tokens_total": ("asked", "Tokens in the whole chunks that gets asked for."),
             "hit_tokens_total": ("hit", "Those that were loaded."),
-            "missed_tokens_total": ("missed by cause", "The others."),
+            "missed_tokens_total": ("missed by miss_cause", "The others."),
         },
     ),
     (
@@ -120,16 +121,24 @@ _METRICS: list[tuple[Callable[[_Stats], _Rows], dict[str, tuple[str, str]]]] = [
         lambda stats: _eviction(stats, "uses", r"hits_at_(.+)x"),
         {
             "tier_uses_total": ("uses", "Blocks that were hit or stored in the tier, by any process."),
-            "estimated_hits_total": ("found by size", "How many of those would have hit at so many times its size."),
+            "estimated_hits_total": (
+                "found by size_factor",
+                "How many of those would have hit at so many times its size.",
+            ),
         },
     ),
     (
         lambda stats: _eviction(stats, "arc_leads", r"(.+)_missed_bytes"),
-        {"policy_missed_bytes_total": ("found by policy", "What the tier would have missed under this policy alone.")},
+        {
+            "policy_missed_bytes_total": (
+                "found by eviction_policy",
+                "What the tier would have missed under this policy alone.",
+            )
+        },
     ),
     (
         lambda stats: _eviction(stats, "arc_leads", r"(.+)_leads"),
-        {"policy_leads": ("found by policy", "1 for the policy that the tier follows now.")},
+        {"policy_leads": ("found by eviction_policy", "1 for the policy that the tier follows now.")},
     ),
     (
         lambda stats: _eviction(stats, "t1_bytes", r"([tb][12])_bytes"),

@@ -40,6 +40,7 @@ class LogBlockIndex(BlockIndex):
         """The pending blocks that another process has written. Their commit counts as no write."""
         self.saving = column("B")
         """What packing has saved of each block, as `kvtier.stored_sizes` has it. A pending block counts as raw."""
+        self.touches = 0
         self._used_at = column("Q")
         self._now = self._scan_at = self._crowded_until = 0
         self._log_bytes = log_bytes
@@ -69,6 +70,7 @@ class LogBlockIndex(BlockIndex):
 
     def touch(self, slots: Sequence[int]) -> None:
         fill(self._used_at, slots, self._now)
+        self.touches += 1
         super().touch(slots)
         if self.chunks:  # the other ranks are about to read their shards, which must not be written over first
             ends = set(slots).difference(pick(self.tree.parent, slots))
@@ -88,6 +90,9 @@ class LogBlockIndex(BlockIndex):
         fill(self._used_at, slots, max(self._now - newer_bytes, 0))
         if self.quotas is not None:
             self.quotas.touch(slots)
+
+    def idle_bytes(self, slots: Numbers) -> Numbers:
+        return np.maximum(self._now - np.frombuffer(self._used_at, np.int64)[slots], 0)
 
     def evict_down_to(self, used_bytes: int) -> None:
         self._evict(used_bytes)

@@ -4,6 +4,8 @@ Each of the three has a *shadow*: the blocks that the tier would hold under it. 
 *leader's* shadow no longer has, so it comes to hold what that shadow does. A change of leader moves nothing.
 """
 
+import math
+import struct
 from collections.abc import Sequence
 
 from kvtier.columns import column, extend, extremes, fill, having, lacking, pick
@@ -16,6 +18,8 @@ from kvtier.eviction.queues import OUT, SAME, Queues, route
 
 CANDIDATES: dict[str, Policy] = {"arc": Arc, "learned": Learned, "lru": Lru}
 """The first leads until another has missed less."""
+
+_LESSONS = struct.Struct("<B3d8s")  # the leader, the recent misses and ARC's lessons. The learned policy's follow
 
 _QUEUED = 1
 _IN = route({}, _QUEUED)
@@ -116,6 +120,20 @@ class Auto:
     def reused(self, slots: Sequence[int]) -> list[bool]:
         self._show_hits()
         return self._learned.policy.reused(slots)
+
+    def lessons(self) -> bytes:
+        arc, learned = self._arc.policy.lessons(), self._learned.policy.lessons()
+        return _LESSONS.pack(self._leader, *self._recent_misses, arc) + learned
+
+    def recall(self, lessons: bytes) -> None:
+        self._show_hits()
+        if len(lessons) != len(self.lessons()):
+            return
+        leader, *misses, arc = _LESSONS.unpack_from(lessons)
+        if leader < len(self._shadows) and all(map(math.isfinite, misses)):
+            self._leader, self._recent_misses = leader, misses
+        self._arc.policy.recall(arc)
+        self._learned.policy.recall(lessons[_LESSONS.size :])
 
     def stats(self) -> dict[str, int]:
         """The sizes of ARC's lists are those in its shadow."""

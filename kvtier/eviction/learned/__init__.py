@@ -24,6 +24,7 @@ _HISTORY = 4  # times the capacity
 _MAX_HISTORY_BLOCKS = 1 << 20  # unless the tier itself holds more
 _MAX_OPEN_WALKS = 1024
 _SAME_AGE = 16  # requests
+_SWEEPS_AT_RECALL = 4
 _MIN_FIT_EVERY, _MAX_FIT_EVERY = 24, 192  # requests. A fit has fewer steps than that
 
 
@@ -112,6 +113,18 @@ class Learned:
 
     def reused(self, slots: Sequence[int]) -> list[bool]:
         return [uses > 1 for uses in pick(self._runs.uses, pick(self._runs.of, slots))]
+
+    def lessons(self) -> bytes:
+        return self._model.evidence()
+
+    def recall(self, lessons: bytes) -> None:
+        """The blocks of a restart all come at once, so their waits until now are no evidence."""
+        runs = self._runs
+        if self._model.restore(lessons, runs.now):
+            no_waits = runs.skip_waits()
+            self._fitting = iter(())
+            for _ in range(_SWEEPS_AT_RECALL):
+                list(self._model.fit(no_waits, runs.now))
 
     def stats(self) -> dict[str, int]:
         return {"history_bytes": self._queues.total[_EVICTED]} | self._sizes.stats()

@@ -25,6 +25,7 @@ _WIDTHS = np.diff(2 ** (np.arange(_BINS + 1) / _BINS_PER_DOUBLING)).astype(np.fl
 
 _HALF_LIFE = 8000  # requests
 _SCORING_STEPS = 2
+_MAX_EVIDENCE = 60_000  # what a float16 can hold
 _FIRST_HAZARD = 0.05  # the same in every bin is LRU
 _CURVE_PRIOR, _FACTOR_PRIOR = 2.0, 4.0  # how many runs, and reuses, the default is worth
 _NEARNESS = (np.exp(-0.2 * np.subtract.outer(np.arange(_BINS), np.arange(_BINS)) ** 2) + 0.02).astype(np.float32)
@@ -80,6 +81,18 @@ class HazardModel:
             yield
             scores.append(_scores(part))
         self._scores = np.concatenate(scores)
+
+    def evidence(self) -> bytes:
+        return np.stack((self._reuses, self._waited)).clip(0, _MAX_EVIDENCE).astype("<f2").tobytes()
+
+    def restore(self, evidence: bytes, now: int) -> bool:
+        """Put earlier `evidence` in the place of all that was seen. Return False if it is of another shape."""
+        if len(evidence) != 2 * 2 * self._waited.size:
+            return False
+        tables = np.nan_to_num(np.frombuffer(evidence, "<f2").astype(np.float32)).clip(0, _MAX_EVIDENCE)
+        self._reuses, self._waited = tables.reshape(2, *self._waited.shape)
+        self._fitted_at = now
+        return True
 
     def _count(self, waits: Waits) -> Iterator[None]:
         """A long run is more evidence than a short one, but not in proportion, since its blocks go together."""

@@ -100,6 +100,11 @@ class Runs:
         waits = Waits(*np.concatenate((ended, (kinds, since, ages, left, sizes, np.zeros_like(runs))), axis=1))
         return waits if waits.size.all() else Waits(*(each[waits.size > 0] for each in waits))
 
+    def skip_waits(self) -> Waits:
+        """Count all waits so far as reported, and return none."""
+        view(self._counted)[:], self._ended = self.now - view(self.born), array("q")
+        return Waits(*np.zeros((len(Waits._fields), 0), np.int64))
+
     def _end(self, run: int, count: int, *, reused: bool) -> None:
         self._ended.extend((self.kind[run], self._counted[run], self.age(run), count, self.size[run], reused))
         self.blocks_at[level := self.level[run]] -= count

@@ -51,6 +51,7 @@ from kvtier.tiers.ssd.sharing.clean import CleanTracker
 from kvtier.tiers.ssd.sharing.erase_lock import SegmentEraseLock
 from kvtier.tiers.ssd.sharing.ledger import BudgetLedger
 from kvtier.tiers.ssd.sharing.marks import Marks
+from kvtier.tiers.ssd.sharing.notes_store import NotesStore
 from kvtier.tiers.ssd.sharing.path_watch import PathWatch
 from kvtier.tiers.ssd.sharing.retention import Retention
 from kvtier.tiers.ssd.sharing.rule_store import RuleStore
@@ -118,6 +119,10 @@ class OpenStore:
             budget = WriteBudget(round(per_day_bytes * budget_share), round(burst_bytes * budget_share))
             self.ledger = BudgetLedger(budget, drive, layout, locks, tasks)
         self._meter = meter = WriteMeter(io.handles.roles.index_handle, links.write.link, self.ledger)
+
+        self.notes = NotesStore(
+            drive, layout, locks, meter.count_index, self.ledger, on_device=files.device is not None
+        )
 
         rule_store.is_behind = True
 

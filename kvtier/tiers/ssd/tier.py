@@ -37,6 +37,7 @@ from kvtier.tiers.ssd import spread
 from kvtier.tiers.ssd.admission import BudgetAdmission, ShardAdmission
 from kvtier.tiers.ssd.index.store_index import StoreIndex
 from kvtier.tiers.ssd.member import Member
+from kvtier.tiers.ssd.note_keeper import NoteKeeper
 from kvtier.tiers.ssd.open_store import OpenStore
 from kvtier.tiers.ssd.sharing.catalog_store import record_at_open
 from kvtier.tiers.ssd.stats import store_stats
@@ -69,6 +70,7 @@ class SsdTier(Tier):
         self._link_sets = {f"ssd{at}" if members[1:] else "ssd": own.links for at, own in enumerate(members)}
         self._striper = Striper[Member]()
         self._once = WriteOnce(self._write, self.refresh, lambda: self.stores)
+        self._notes = NoteKeeper(index.blocks)
         self._following: asyncio.Task[None] | None = None
         self.stores: list[OpenStore] = []
         """Those of the members that are in step, the oldest first."""
@@ -116,8 +118,8 @@ class SsdTier(Tier):
         assert self.staging is not None
         touching = run_alone(self.staging.arena.touch, self.blocks.capacity_bytes // 8)
         await wait_uninterrupted(asyncio.ensure_future(touching))
-        loaded = [member.store.catalog for member in self.members if member.store and member.is_ready]
-        await record_at_open(loaded, self.blocks)
+        await record_at_open([store.catalog for store in self._ready_stores()], self.blocks)
+        await self._notes.recall(self._ready_stores())
 
     def admission(self, put: PutInfo) -> Admission:
         ledgers = [store.ledger for store in self.stores if store.ledger and (store.in_service or store is self.store)]
@@ -223,9 +225,12 @@ class SsdTier(Tier):
         if (store := self.store) and not is_following and (self.index.uses.has_news or self.blocks.chunks):
             self._following = store.spawn(self._keep_up())
             self._following.add_done_callback(log_task_failure)
+        self._notes.tick(self._ready_stores())
         self._upkeep()
 
     async def close(self, *, idle: bool) -> None:
+        if idle:
+            await wait_uninterrupted(start_task(self._notes.close(self._ready_stores())))
         stores = [store for member in self.members for store in (member.store, *member.leaving) if store]
         closing = [start_task(store.close(idle=idle)) for store in dict.fromkeys(stores)]
         await wait_uninterrupted(asyncio.gather(*closing))
@@ -239,6 +244,9 @@ class SsdTier(Tier):
         if self.index.uses.has_unknown or self.blocks.chunks:
             await self.refresh()
             self.index.uses.retry(is_last=True)
+
+    def _ready_stores(self) -> list[OpenStore]:
+        return [member.store for member in self._own_members() if member.store and member.is_ready]
 
     def _own_members(self) -> list[Member]:
         return [member for member in self.members if member.store in self.stores]

@@ -128,7 +128,7 @@ async def test_capacity_and_quotas_count_stored_bytes_also_after_reclaim(tmpfs, 
             assert tier(cache, "ssd")["drives"][0]["used_bytes"] == blocks.used_bytes and not blocks.counters.damaged
             if eviction == "arc":
                 assert blocks.policy.stats()["t1_bytes"] + blocks.policy.stats()["t2_bytes"] == blocks.used_bytes
-            assert tier(cache, "ssd")["rewritten_bytes"] > 0 or share < 1
+            assert tier(cache, "ssd")["rewritten_bytes"] > 0 or eviction in ("lru", "learned")  # which let those go
             live[compression] = len(slots)
     assert live["on"] >= 1.2 * live["off"]
 

@@ -26,7 +26,7 @@ LEDGER_LOCK = 1 << 40
 """Locks are on byte offsets of the store's file. Byte `n` stands for segment `n`, and all others lie far beyond."""
 USERS_LOCK, DEVICE_LOCK, TAKING_LOCK, RULES_LOCK, WAITING_LOCK, USES_LOCK = range(LEDGER_LOCK + 1, LEDGER_LOCK + 7)
 FIRST_HANDLE_LOCK = LEDGER_LOCK + (1 << 16)
-CATALOG_LOCK = LEDGER_LOCK + 16
+CATALOG_LOCK, NOTES_LOCK = LEDGER_LOCK + 16, LEDGER_LOCK + 17
 FIRST_ERASER_LOCK = 1 << 41
 FIRST_CLEAN_WRITER_LOCK = 1 << 42
 FIRST_EPOCH_LOCK = 1 << 43
@@ -38,6 +38,7 @@ DEVICE_BOARD_OFFSET = 64 * KIB
 """Where a device's board begins. It goes through the page cache, so it must share no memory page with other data."""
 ENCRYPTED = KNOWN_FEATURES = 1
 BOARD_ENTRY_BYTES = 8
+_SPARE_PAGE_OFFSET = 44 * KIB
 _MIN_USES_BYTES, _MAX_USES_BYTES = 16 * KIB, 256 * KIB
 
 # The envelope is the magic, the version, and a checksum of the rest of the page that is seeded with the version. Every
@@ -91,7 +92,8 @@ class Superblock:
         if unit_bytes:
             segment_bytes = unit_bytes * -(-capacity_bytes // (unit_bytes * MAX_SMALL_SEGMENTS))
         board_bytes = board_size_bytes(capacity_bytes // segment_bytes) + _uses_bytes(capacity_bytes)
-        header_bytes = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET)
+        notes_bytes = min(capacity_bytes // 4096, MIB) // DEVICE_BOARD_OFFSET * DEVICE_BOARD_OFFSET
+        header_bytes = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET) + notes_bytes
         segments = (capacity_bytes - header_bytes) // _stride_bytes(segment_bytes)
         geometry = header_bytes, segment_bytes, segments, _index_pages(segment_bytes)
         return cls(store_id, capacity_bytes, *geometry, created_ns, unit_bytes=unit_bytes)
@@ -140,6 +142,13 @@ class Superblock:
         return (
             max(min(_uses_bytes(self.capacity_bytes), room_bytes), 0) if on_device else _uses_bytes(self.capacity_bytes)
         )
+
+    def notes_extent(self, *, on_device: bool) -> tuple[int, int]:
+        """Return the offset and size of the notes on reuse: the rest of the header, or else its one spare page."""
+        board_bytes = board_size_bytes(self.segments) + self.uses_bytes(on_device=True) if on_device else 0
+        start = DEVICE_BOARD_OFFSET + round_up(board_bytes, DEVICE_BOARD_OFFSET)
+        room_bytes = min(self.header_bytes - start, MIB)
+        return (start, room_bytes) if room_bytes > 0 else (_SPARE_PAGE_OFFSET, PAGE_BYTES)
 
     def cost_bytes(self, size_bytes: int) -> int:
         """Return how much of a segment a block uses up. Small ones run out of records before they run out of pages."""

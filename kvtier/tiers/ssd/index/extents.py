@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate, compress, filterfalse, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvtier.columns import column, extend, extremes, fill, having, pick, scatter
+from kvtier.columns import Numbers, column, extend, extremes, fill, having, pick, scatter
 from kvtier.index.block_index import PENDING, STORED
 from kvtier.index.history import MissCause
 from kvtier.index.tags import NEVER
@@ -109,6 +110,11 @@ class ExtentMap(BlockLocations[Segment]):
     def offset_of(self, slot: int) -> int:
         """Return where a block begins, or 0 if it is not placed."""
         return self._offset[slot]
+
+    def leases_at(self, offsets: Numbers) -> NDArray[np.uint64]:
+        """Return the lease of the segment at each offset. An offset outside the log gets the nearest one's."""
+        numbers = (offsets.astype(np.int64) - self.layout.header_bytes) // self.layout.stride_bytes
+        return np.array([segment.lease for segment in self.segments], np.uint64).take(numbers, mode="clip")
 
     def runs_of(self, slots: Sequence[int]) -> Runs:
         """Return where these placed blocks lie, one after the other. Blocks that were put together are one run."""
