@@ -10,6 +10,7 @@ from kvtier.engine.calls.args import CallArgs, Outcome
 from kvtier.errors import Reason
 from kvtier.index.history import CAUSES
 from kvtier.keys import Key
+from kvtier.settings import Settings
 from kvtier.tiers.stack import TierStack
 
 _OF_HELD_BLOCKS = {
@@ -18,15 +19,15 @@ _OF_HELD_BLOCKS = {
     Reason.BUSY: "busy",
     Reason.FULL: "full",
 }
-_OF_ABSENT_BLOCKS = ["never_stored", *(cause.value[0] for cause in CAUSES)]
 
 
 class Misses:
     """The causes are those of `explain`. The event loop counts, and any thread may read `tokens`."""
 
-    def __init__(self, tiers: TierStack, chunk_tokens: int) -> None:
-        self.tokens = dict.fromkeys([*_OF_ABSENT_BLOCKS, *_OF_HELD_BLOCKS.values(), "no_checkpoint", "other"], 0)
-        self._tiers, self._chunk_tokens = tiers, chunk_tokens
+    def __init__(self, tiers: TierStack, settings: Settings) -> None:
+        self._of_absent_blocks = ["never_stored" if settings.enabled else "disabled", *(c.value[0] for c in CAUSES)]
+        self.tokens = dict.fromkeys([*self._of_absent_blocks, *_OF_HELD_BLOCKS.values(), "no_checkpoint", "other"], 0)
+        self._tiers, self._chunk_tokens = tiers, settings.chunk_tokens
 
     def count_get(self, args: CallArgs, outcome: Outcome, *, needs_checkpoint: bool = False) -> None:
         """`args` are the caller's, before any part of the get was declined."""
@@ -63,5 +64,5 @@ class Misses:
         # In a chain, a block that no history has any more was stored if a later one was, and shares its cause.
         blocks = np.bincount(causes[known], np.diff(known, prepend=-1) if linked else None).astype(int).tolist() or [0]
         blocks[0] = len(keys) - sum(blocks)
-        for cause, count in zip(_OF_ABSENT_BLOCKS, blocks, strict=False):
+        for cause, count in zip(self._of_absent_blocks, blocks, strict=False):
             self.tokens[cause] += count * self._chunk_tokens

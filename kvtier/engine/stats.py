@@ -17,7 +17,7 @@ class Statistics:
 
     def __init__(self, settings: Settings, tiers: TierStack, copier: Copier) -> None:
         self.puts, self.gets = CallCounters(), CallCounters()
-        self.misses = Misses(tiers, settings.chunk_tokens)
+        self.misses = Misses(tiers, settings)
         self._tiers, self._copier, self._chunk_tokens = tiers, copier, settings.chunk_tokens
         self._latency = {source: Histogram() for source in (*settings.tier_names(), "recompute")}
 

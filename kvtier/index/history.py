@@ -38,7 +38,7 @@ CAUSES = list(MissCause)
 
 
 class History:
-    """A ring of the latest blocks that left a tier or were refused, 13 bytes each.
+    """A ring of the latest blocks that left a tier or were refused, 25 bytes each.
 
     The ring takes all its memory at once. If it grew into it, that would look like a leak for days.
     """
@@ -46,7 +46,8 @@ class History:
     def __init__(self, tier_bytes: int) -> None:
         entries = min(max(tier_bytes // _TIER_BYTES_PER_ENTRY, _MIN_ENTRIES), _MAX_ENTRIES)
         self._fingerprints, self._causes = array("Q", [0]) * entries, bytearray(b"\0") * entries
-        self._places = np.full(entries, entries - 1, np.uint32)  # by fingerprint: where the latest such entry is
+        # A hash table of places in the ring. A block has two cells, and is found until later blocks have taken both.
+        self._places = np.full(4 * entries, entries - 1, np.uint32)
         self._next = 0
         self.complete = True
         """Whether nothing has been forgotten yet."""
@@ -59,7 +60,7 @@ class History:
             batch, fingerprints = fingerprints[: entries - self._next], fingerprints[entries - self._next :]
             where = slice(self._next, self._next + len(batch))
             self._fingerprints[where] = noted = array("Q", batch)
-            self._places[np.frombuffer(noted, np.uint64) % entries] = np.arange(where.start, where.stop)
+            self._places[self._cells(np.frombuffer(noted, np.uint64))] = np.arange(where.start, where.stop)
             self._causes[where] = bytes([CAUSES.index(cause)]) * len(batch)
             self._next = where.stop
 
@@ -67,10 +68,10 @@ class History:
         self.note([_fingerprint(key) for key in keys], cause)
 
     def causes(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.uint8]:
-        """Return 1 more than each block's cause's place in `CAUSES`, or 0. It is quick, and misses some old ones."""
-        places = self._places[fingerprints % len(self._places)]
+        """Return 1 more than each block's cause's place in `CAUSES`, or 0. It is quick, and misses one in 17."""
+        places = self._places[self._cells(fingerprints)]
         is_noted = np.frombuffer(self._fingerprints, np.uint64)[places] == fingerprints
-        found: NDArray[np.uint8] = (np.frombuffer(self._causes, np.uint8)[places] + 1) * is_noted
+        found: NDArray[np.uint8] = ((np.frombuffer(self._causes, np.uint8)[places] + 1) * is_noted).max(axis=0)
         return found
 
     def latest(self, key: Key) -> MissCause | None:
@@ -78,6 +79,11 @@ class History:
         noted = np.frombuffer(self._fingerprints, np.uint64)[: self._next if self.complete else None]
         found = np.flatnonzero(noted == np.uint64(_fingerprint(key))).tolist()
         return CAUSES[self._causes[max(found, key=lambda at: (at < self._next, at))]] if found else None
+
+    def _cells(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.uint32]:
+        """Return two rows, one from each half of the fingerprints."""
+        halves = np.ascontiguousarray(fingerprints).view(np.uint32).reshape(-1, 2).T
+        return halves % np.uint32(len(self._places))
 
 
 def _fingerprint(key: Key) -> int:

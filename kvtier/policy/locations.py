@@ -75,12 +75,6 @@ class BlockLocations(Generic[S]):
         """Return where each block begins, or 0 if it is not placed."""
         return np.frombuffer(self._offset, np.int64)[slots]
 
-    def slots_at(self, offsets: Numbers) -> Numbers:
-        """Return the block that begins at each offset, or 0."""
-        placed = np.flatnonzero(np.isin(np.frombuffer(self._offset, np.int64), offsets := offsets.astype(np.int64)))
-        slot_at = dict(zip(self.offsets(placed).tolist(), placed.tolist(), strict=True)) | {0: 0}
-        return np.array([slot_at.get(offset, 0) for offset in offsets.tolist()], np.int64)
-
     def within(self, number: int, slots: Iterable[int]) -> list[int]:
         """Return those of the slots that have an extent in a segment, in the same order."""
         start = self._header_bytes + number * self._stride_bytes

@@ -30,6 +30,12 @@ async def test_a_turn_whose_history_was_partly_evicted_tells_that_from_what_is_n
         assert missed(cache) == {"evicted": 8, "never_stored": 4}
 
 
+async def test_a_disabled_cache_says_so():
+    async with open_cache(host={"capacity": MIB}, enabled=False) as cache:
+        cache.report_lookup(chain("a", 3), 0)
+        assert missed(cache) == {"disabled": 3}
+
+
 async def test_independent_keys_have_their_own_causes():
     async with open_cache(host={"capacity": 2 * BLOCK}) as cache:
         for name in b"a", b"b", b"c":
@@ -97,4 +103,5 @@ def test_the_quick_lookup_has_the_latest_cause_of_recent_blocks_and_none_for_oth
     found = history.causes(prints)
     assert np.mean(found[69_900:70_000] == CAUSES.index(MissCause.EXPIRED) + 1) > 0.95
     assert np.mean(found[65_000:69_900] == CAUSES.index(MissCause.EVICTED) + 1) > 0.9
+    assert np.mean(found[4_464:70_000] > 0) > 0.93
     assert not found[:4_000].any() and not found[70_000:].any()

@@ -10,7 +10,7 @@ from kvtier.tiers.ssd.index import reuse
 from kvtier.tiers.ssd.open_store import OpenStore
 
 SAVE_EVERY_S = 300.0
-_LAST_SAVE_S = 2.0
+_LAST_SAVE_S = 1.0
 
 
 class NoteKeeper:
@@ -31,18 +31,24 @@ class NoteKeeper:
             self._start_saving(stores)
 
     async def close(self, stores: Sequence[OpenStore]) -> None:
-        self._start_saving(stores)
-        if self._saving is not None and not self._saving.done():
-            await asyncio.wait([self._saving], timeout=_LAST_SAVE_S)
+        for _ in range(1 + self._is_saving):  # a save that is under way may lack the latest hits
+            self._start_saving(stores)
+            if self._saving is not None and self._is_saving:
+                await asyncio.wait([self._saving], timeout=_LAST_SAVE_S)
+
+    @property
+    def _is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
 
     def _start_saving(self, stores: Sequence[OpenStore]) -> None:
-        if stores and self._blocks.touches != self._saved_touches and (self._saving is None or self._saving.done()):
-            self._saved_touches, self._saved_s = self._blocks.touches, clock.now_s()
+        if stores and self._blocks.touches != self._saved_touches and not self._is_saving:
+            self._saved_s = clock.now_s()
             self._saving = stores[0].spawn(self._save(stores))
             self._saving.add_done_callback(log_task_failure)
 
     async def _save(self, stores: Sequence[OpenStore]) -> None:
+        touches = self._blocks.touches
         each = await reuse.take_notes(self._blocks, [store.extents for store in stores])
-        for store, notes in zip(stores, each, strict=True):
-            if not store.is_closed:
-                await store.unless_hung(store.notes.write(notes))
+        pairs = [(store, notes) for store, notes in zip(stores, each, strict=True) if not store.is_closed]
+        if all(await asyncio.gather(*(store.unless_hung(store.notes.write(notes)) for store, notes in pairs))):
+            self._saved_touches = touches

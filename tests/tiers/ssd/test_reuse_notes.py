@@ -1,6 +1,7 @@
 """A restart keeps which prefixes were used again, and what eviction has learned."""
 
 import shutil
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from kvtier.tiers.ssd import note_keeper
 from kvtier.tiers.ssd.format import reuse_notes
 from kvtier.tiers.ssd.format.reuse_notes import TIP, ReuseNotes
 from kvtier.tiers.ssd.format.superblock import NOTES_LOCK, Superblock
+from kvtier.tiers.ssd.sharing.notes_store import NotesStore
 from kvtier.tools.sim.replay import SimCache, SimMemory, replay
 from tests.eviction.test_learned import returning
 from tests.support.blocks import BLOCK, KIB, MIB, chain, get, open_tier, put, ssd_cache, tier
@@ -40,6 +42,35 @@ async def test_reused_prefixes_outlast_a_burst_of_new_ones_after_a_restart(tmpfs
     async with ssd_cache(path, None, eviction=eviction) as cache:  # one that only looks leaves the notes alone
         assert cache.lookup(REUSED[0]) == 4
     assert await survivors(path, eviction=eviction) == 20
+
+
+async def test_a_process_under_lru_leaves_the_notes_of_the_others(tmpfs):
+    for eviction in "arc", "lru":
+        async with ssd_cache(tmpfs / "store", 10 * MIB, eviction=eviction) as cache:
+            await use(cache, REUSED * 2)
+    assert await survivors(tmpfs / "store") == 20
+
+
+async def test_a_shared_prefix_is_as_recent_after_a_restart_as_the_newest_chain_on_it(tmpfs):
+    chains = [[*chain("root", 2), *keys] for keys in REUSED]
+    async with ssd_cache(tmpfs / "store", 10 * MIB) as cache:
+        for keys in chains:
+            await use(cache, [keys, keys])
+    async with ssd_cache(tmpfs / "store", None) as cache:
+        blocks = open_tier(cache, "ssd").blocks
+        idle = blocks.idle_bytes(np.flatnonzero(np.array(blocks.live)))
+        assert np.count_nonzero(idle == 0) == len(chains[-1])
+
+
+async def test_notes_that_could_not_be_written_are_written_at_close(tmpfs, monkeypatch):
+    async with ssd_cache(tmpfs / "store", 10 * MIB) as cache:
+        await use(cache, REUSED * 2)
+        with monkeypatch.context() as patch:
+            patch.setattr(note_keeper, "SAVE_EVERY_S", 0)
+            patch.setattr(NotesStore, "write", AsyncMock(return_value=False))
+            (ssd := open_tier(cache, "ssd")).tick()
+            await ssd._notes._saving
+    assert await survivors(tmpfs / "store") == 20
 
 
 async def test_control_with_damaged_notes_the_store_opens_and_the_burst_takes_them(tmpfs):

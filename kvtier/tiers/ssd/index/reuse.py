@@ -15,6 +15,7 @@ from kvtier.tiers.ssd.format.reuse_notes import MAX_TIPS, TIP, ReuseNotes
 from kvtier.tiers.ssd.index.extents import ExtentMap
 
 _SLICE = 2048  # blocks between two turns of the event loop
+_SEARCH_SLICE = 8192
 _BLOCKS_PER_TIP = 200  # a tip takes as long as so many blocks
 
 
@@ -43,21 +44,46 @@ async def take_notes(blocks: LogBlockIndex, drives: Sequence[ExtentMap]) -> list
 
 async def recall(blocks: LogBlockIndex, drives: Sequence[tuple[ExtentMap, ReuseNotes]]) -> None:
     """Count a use of each noted chain that still lies where it did, the oldest first. Then hand on the lessons."""
-    chains: list[tuple[int, int]] = []
-    for extents, (tips, _) in drives:
-        tips = tips[extents.leases_at(tips["offset"]) == tips["lease"]]
-        chains += zip(tips["idle_bytes"].tolist(), extents.slots_at(tips["offset"]).tolist(), strict=True)
-    seen, work = {0}, 0
-    for idle_bytes, slot in sorted(chains, reverse=True):
+    tips = [tip for extents, notes in drives for tip in await _find_tips(blocks, extents, notes)]
+    seen, chains, pacer = {0}, [], _Pacer()
+    for idle_bytes, slot in sorted(tips):  # a shared prefix is as recent as the newest chain on it
         chain = []
         while slot not in seen and blocks.state[slot]:
             seen.add(slot)
             chain.append(slot)
             slot = blocks.tree.parent[slot]
-        blocks.touch(chain := chain[::-1])
-        blocks.renew(having(blocks.live, chain), idle_bytes)
-        if (work := work + len(chain) + _BLOCKS_PER_TIP) > _SLICE:
-            work = 0
-            await asyncio.sleep(0)
+        chains.append((idle_bytes, chain[::-1]))
+        await pacer.count(len(chain) + 1)
+    for idle_bytes, chain in reversed(chains):
+        blocks.touch(live := having(blocks.live, chain))
+        blocks.renew(live, idle_bytes)
+        await pacer.count(len(chain) + _BLOCKS_PER_TIP)
     if lessons := next((notes.lessons for _, notes in drives if notes.lessons), None):
         blocks.policy.recall(lessons)
+
+
+async def _find_tips(blocks: LogBlockIndex, extents: ExtentMap, notes: ReuseNotes) -> list[tuple[int, int]]:
+    """Return the idle time and the slot of each tip that is still there."""
+    tips = notes.tips[(extents.leases_at(notes.tips["offset"]) == notes.tips["lease"]) & (notes.tips["offset"] > 0)]
+    tips = tips[np.argsort(tips["offset"])]
+    noted, count = tips["offset"].astype(np.int64), len(blocks.state) if len(tips) else 0
+    found: list[tuple[int, int]] = []
+    for start in range(FIRST_SLOT, count, _SEARCH_SLICE):
+        offsets = extents.offsets(slots := np.arange(start, min(start + _SEARCH_SLICE, count)))
+        is_tip = noted[nearest := np.minimum(np.searchsorted(noted, offsets), len(noted) - 1)] == offsets
+        found += zip(tips["idle_bytes"][nearest[is_tip]].tolist(), slots[is_tip].tolist(), strict=True)
+        await asyncio.sleep(0)
+    return found
+
+
+class _Pacer:
+    """Gives the event loop a turn after each slice of blocks."""
+
+    def __init__(self) -> None:
+        self._blocks = 0
+
+    async def count(self, blocks: int) -> None:
+        self._blocks += blocks
+        if self._blocks > _SLICE:
+            self._blocks = 0
+            await asyncio.sleep(0)

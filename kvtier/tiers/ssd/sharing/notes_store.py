@@ -36,21 +36,25 @@ class NotesStore:
         await wait_uninterrupted(self._drive.read([Command.over(self._offset, buffer)], buffer))
         return reuse_notes.decode(self._layout, bytes(buffer))
 
-    async def write(self, notes: ReuseNotes) -> None:
-        """Do nothing if the write budget is spent, or another process is writing its own notes."""
+    async def write(self, notes: ReuseNotes) -> bool:
+        """Return False if the write budget is spent, or another process is writing its own notes."""
+        if not len(notes.tips) and not notes.lessons:  # as under LRU: leave the notes of the other processes
+            return True
         pages = await run_alone(notes.encode, self._layout, self._room_bytes)
         if not await self._is_still_ours():
-            return
+            return False
         if self._ledger is not None and not await self._ledger.secure(len(pages), is_exact=True):
-            return
-        if self._locks.try_lock(NOTES_LOCK):
-            try:
-                buffer = aligned(len(pages))
-                buffer[:] = pages
-                self._count_written(len(pages))
-                await wait_uninterrupted(self._drive.write([Command.over(self._offset, buffer)], buffer))
-            finally:
-                self._locks.unlock(NOTES_LOCK)
+            return False
+        if not self._locks.try_lock(NOTES_LOCK):
+            return False
+        try:
+            buffer = aligned(len(pages))
+            buffer[:] = pages
+            self._count_written(len(pages))
+            await wait_uninterrupted(self._drive.write([Command.over(self._offset, buffer)], buffer))
+        finally:
+            self._locks.unlock(NOTES_LOCK)
+        return True
 
     async def _is_still_ours(self) -> bool:
         """A process that only reads must not write to a file that has been emptied or written over meanwhile."""
