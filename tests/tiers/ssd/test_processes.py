@@ -115,9 +115,9 @@ async def test_after_a_kill_flushed_blocks_hit_and_no_space_is_lost(tmp_path, st
         async with ssd_cache(store, None, io) as cache:
             assert await found(cache, name, range(flushed - 5, flushed + 1)) == [5] * 6
             await found(cache, name, range(flushed, flushed + 10))
-    async with ssd_cache(store, None, io) as cache, ssd_cache(tmp_path / "new", 6 * MIB, io) as new:
-        for _ in range(2):  # the first pass teaches ARC that what was hit above is not coming back
-            survivor, fresh = await room(cache, "fill"), await room(new, "fill")
+    lru = {"eviction": "lru"}  # ARC would rightly keep room for the blocks that were hit above
+    async with ssd_cache(store, None, io, **lru) as cache, ssd_cache(tmp_path / "new", 6 * MIB, io, **lru) as new:
+        survivor, fresh = await room(cache, "fill"), await room(new, "fill")
         assert survivor >= 0.9 * fresh
 
 

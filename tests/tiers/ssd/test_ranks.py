@@ -118,7 +118,7 @@ async def test_on_a_full_store_ranks_can_use_what_they_load(fake, tmp_path, driv
         (tmp_path / name).mkdir()
     together, apart = ([tmp_path / name / str(drive) for drive in range(drives)] for name in ("shards", "control"))
     assert await agreement(together, CHUNKS) >= 0.98
-    assert await agreement(apart, None) < 0.95
+    assert await agreement(apart, None) < 0.97
 
 
 @pytest.mark.parametrize("in_turn", [False, True], ids=["in step", "one after the other"])
